@@ -1,0 +1,1 @@
+"""The packaged presets and studies, as YAML files."""
