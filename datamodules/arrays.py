@@ -1,0 +1,33 @@
+"""A DataModule for rows that are already in memory."""
+
+from typing import Any
+
+from .base import TabularDataModule
+from .tables import MemoryTable, Source, as_raw
+from .target import as_labels
+from .weights import checked_weights
+
+
+class ArrayDataModule(TabularDataModule):
+    """Arrays or frames. They never enter a checkpoint.
+
+    Args:
+        X: An array or a DataFrame, (rows, columns).
+        y: Labels of any type, or numbers, (rows,).
+        sample_weight: A weight for each row, (rows,).
+    """
+
+    unsaved = ("X", "y", "sample_weight")
+
+    def __init__(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.X, self.y, self.sample_weight = X, y, sample_weight
+
+    def load(self) -> Source:
+        rows, labels, weights = as_raw(self.X), as_labels(self.y), self.sample_weight
+        if len(rows) != len(labels):
+            raise ValueError(f"X has {len(rows)} rows, but y has {len(labels)} labels.")
+        if weights is not None:
+            weights = checked_weights(weights, len(rows), "sample_weight")
+        name = getattr(self.y, "name", None)
+        return Source(MemoryTable(rows), labels, "target" if name is None else str(name), weights)

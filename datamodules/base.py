@@ -1,0 +1,247 @@
+"""The base of every DataModule: split, fit the schema on the training rows, encode, and cut batches."""
+
+import math
+import os
+import tempfile
+from collections import Counter
+from typing import Any, ClassVar, Literal, get_args
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .batches import Batches, Rows
+from .encoder import Encoder
+from .names import plain
+from .schema import Schema
+from .splits import hold_out, hold_out_fold
+from .tables import Indices, Raw, Source
+from .target import Target, Task, distinct, has_label, infer_task
+from .weights import ClassWeight, weights_of_classes
+
+FIT_CELLS = 6_000_000  # the encoder of a larger table is fitted on a sample of its training rows
+FIT_ROWS = 100_000
+EVALUATION_BATCH = 4096
+
+
+class TabularDataModule(LightningDataModule):
+    """A seeded, stratified split of one table, encoded as its training rows suggest. Subclasses write ``load``.
+
+    Args:
+        batch_size: Rows in a training batch, for each process. By default the model and the row count decide.
+        val_fraction: The share of the rows outside the test split that is held out for validation.
+        test_fraction: The share of all rows that is held out for testing.
+        fold: Test on this fold, counted from 0, in place of ``test_fraction``.
+        n_folds: How many folds there are.
+        seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
+        class_weight: "balanced", or a weight for each label.
+        task: Inferred from the labels by default.
+        memory_cap_mb: Encoded rows beyond this size are kept in a memory-mapped temporary file.
+    """
+
+    #: Init arguments that hold rows, and so stay out of checkpoints.
+    unsaved: ClassVar[tuple[str, ...]] = ()
+
+    schema: Schema
+    source: Source
+    #: Positions in the source of the "train", "val" and "test" rows.
+    indices: dict[str, Indices]
+    train_rows: Rows
+    val_rows: Rows
+    test_rows: Rows
+    #: For each column, the number of cells whose category has no feature.
+    unseen: Counter[str]
+
+    def __init__(
+        self,
+        *,
+        batch_size: int | None = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.2,
+        fold: int | None = None,
+        n_folds: int = 5,
+        seed: int | None = None,
+        class_weight: ClassWeight = None,
+        task: Task | None = None,
+        memory_cap_mb: float = 1024,
+    ) -> None:
+        super().__init__()
+        self._seed_given = seed is not None
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed)
+        if isinstance(class_weight, dict):
+            class_weight = {plain(label): float(weight) for label, weight in class_weight.items()}
+        self.batch_size, self.val_fraction, self.test_fraction = batch_size, val_fraction, test_fraction
+        self.fold, self.n_folds, self.memory_cap_mb = fold, n_folds, memory_cap_mb
+        self.class_weight: ClassWeight = class_weight
+        self.task: Task | None = task
+        self._check_options()
+        self.save_hyperparameters(ignore=self.unsaved, logger=False)
+        self.hparams.update(
+            {name: plain(value) for name, value in self.hparams.items() if np.isscalar(value)}
+        )
+        self.hparams.update(seed=self.seed, class_weight=class_weight)
+        self._given_schema: Schema | None = None
+        self._plan: tuple[int, int] | None = None
+        self._ready = False
+
+    def load(self) -> Source:
+        """The raw rows and their labels. Called once."""
+        raise NotImplementedError
+
+    def setup(self, stage: str | None = None) -> None:
+        if self._ready:
+            return
+        if not hasattr(self, "source"):
+            self.source = self.load()
+        source, given = self.source, self._given_schema
+        labelled = has_label(source.labels)
+        if not labelled.any():
+            raise ValueError(f"No row has a value for the target {source.target_name!r}.")
+        labels = source.labels[labelled]
+        task = given.target.task if given else self.task or infer_task(labels)
+        groups = np.zeros(len(labelled), np.intp)
+        if task == "classification":
+            target = given.target if given else Target.of_classes(source.target_name, labels)
+            groups[labelled] = distinct(labels)[1]
+        self.indices = self._split(labelled, groups, task)
+        if task == "regression" and not given:
+            target = Target.of_numbers(source.target_name, source.labels[self.indices["train"]])
+        self.schema = given or Schema(self._fit_encoder(), target, source.layout)
+        self._encode()
+        self._ready = True
+
+    def use_schema(self, schema: Schema) -> None:
+        """Encode as a trained model expects, in place of fitting a new schema."""
+        self._given_schema = schema
+        if self._ready and schema != self.schema:
+            self._ready = False
+            self.setup()
+
+    def plan_batches(self, batch_size: int, min_steps: int) -> None:
+        """A model's wish for its batch size and the fewest steps in an epoch. The user's ``batch_size`` wins."""
+        self._plan = batch_size, min_steps
+
+    def raw(self, split: Literal["train", "val", "test", "all"] = "all") -> tuple[Raw, NDArray[Any]]:
+        """A split's rows before encoding and their labels, in the order of its encoded rows."""
+        self.setup()
+        rows = np.sort(np.concatenate([*self.indices.values()])) if split == "all" else self.indices[split]
+        return self.source.table.take(rows), self.source.labels[rows]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.schema.encoder.feature_names
+
+    @property
+    def classes(self) -> list[Any] | None:
+        return self.schema.target.classes
+
+    def train_dataloader(self) -> Batches:
+        self.setup()
+        if self.batch_size is None and self._plan is not None:
+            return self._batches(self.train_rows, self._plan[0], shuffle=True, min_steps=self._plan[1])
+        derived = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(len(self.train_rows.x))))))
+        return self._batches(self.train_rows, self.batch_size or derived, shuffle=True)
+
+    def val_dataloader(self) -> Batches | list[Batches]:
+        self.setup()
+        return self._evaluation_batches(self.val_rows)
+
+    def test_dataloader(self) -> Batches | list[Batches]:
+        self.setup()
+        return self._evaluation_batches(self.test_rows)
+
+    def predict_dataloader(self) -> Batches | list[Batches]:
+        """The test rows, or the training rows where none are held out."""
+        return self.test_dataloader() or self._evaluation_batches(self.train_rows)
+
+    def _check_options(self) -> None:
+        for name, valid, expected in (
+            ("batch_size", self.batch_size is None or self.batch_size >= 1, "at least 1"),
+            ("val_fraction", 0 <= self.val_fraction < 1, "at least 0 and under 1"),
+            ("test_fraction", 0 <= self.test_fraction < 1, "at least 0 and under 1"),
+            ("n_folds", self.n_folds >= 2, "at least 2"),
+            ("fold", self.fold is None or 0 <= self.fold < self.n_folds, f"from 0 to {self.n_folds - 1}"),
+            ("seed", 0 <= self.seed < 2**32, "from 0 to 2**32 - 1"),
+            ("task", self.task in (None, *get_args(Task)), "'classification' or 'regression'"),
+            (
+                "class_weight",
+                isinstance(self.class_weight, dict) or self.class_weight in (None, "balanced"),
+                "'balanced' or a dict from label to weight",
+            ),
+        ):
+            if not valid:
+                raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+    def _split(self, labelled: NDArray[np.bool_], groups: Indices, task: Task) -> dict[str, Indices]:
+        free, held = labelled.copy(), {}
+        for name, rows in self.source.given.items():
+            free[rows], held[name] = False, rows[labelled[rows]]
+        train, rng = np.flatnonzero(free), np.random.default_rng(self.seed)
+        if "test" not in held and self.fold is not None:
+            classes = groups if task == "classification" else None
+            train, held["test"] = hold_out_fold(train, classes, self.fold, self.n_folds, self.seed)
+        for name, fraction in (("test", self.test_fraction), ("val", self.val_fraction)):
+            if name not in held:
+                train, held[name] = hold_out(train, groups, fraction, rng)
+        if self.source.weights is not None:
+            train = train[self.source.weights[train] > 0]
+        if not len(train):
+            raise ValueError("No training row has both a label and a weight above zero.")
+        return {"train": train, "val": held["val"], "test": held["test"]}
+
+    def _fit_encoder(self) -> Encoder:
+        rows, table = self.indices["train"], self.source.table
+        if len(rows) > 10_000:
+            most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(rows[:1]).shape[1])))
+            rows = np.sort(np.random.default_rng(self.seed).permutation(rows)[:most])
+        return Encoder.fit(table.take(rows), **self.source.encoder_options)
+
+    def _encode(self) -> None:
+        """Fills one tensor, split after split, in a single pass over the source."""
+        source, encoder = self.source, self.schema.encoder
+        sizes = [len(rows) for rows in self.indices.values()]
+        # Rows that are in no split all land on one spare row at the end.
+        place = torch.full((len(source.labels),), sum(sizes))
+        place[np.concatenate([*self.indices.values()])] = torch.arange(sum(sizes))
+        x = self._allocate(sum(sizes) + 1, encoder.n_features)
+        self.unseen, start = Counter(), 0
+        for chunk in source.table.chunks():
+            for block in encoder.blocks(chunk, self.unseen):
+                x.index_copy_(0, place[start : start + len(block)], block)
+                start += len(block)
+        ys = [self.schema.target.encode(source.labels[rows]) for rows in self.indices.values()]
+        self.train_rows, self.val_rows, self.test_rows = map(Rows, x[:-1].split(sizes), ys, self._weights(ys))
+
+    def _allocate(self, *shape: int) -> Tensor:
+        # Through numpy, so that a set-up inside `trainer.validate` makes the same tensor as any other.
+        if 4 * math.prod(shape) <= self.memory_cap_mb * 2**20:
+            return torch.from_numpy(np.empty(shape, np.float32))
+        with tempfile.TemporaryFile() as file:  # has no name, so nothing is left behind even by a kill
+            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+
+    def _weights(self, ys: list[Tensor]) -> list[Tensor | None]:
+        """Class weights shape the loss, so they reach validation too, but never the test score."""
+        own = self.source.weights
+        weights = [None if own is None else own[rows] for rows in self.indices.values()]
+        if self.class_weight is not None:
+            by_class = weights_of_classes(self.class_weight, self.classes, ys[0].numpy(), weights[0])
+            for split, weight in enumerate(weights[:2]):
+                weights[split] = by_class[ys[split].numpy()] * (1.0 if weight is None else weight)
+        if weights[0] is not None and not weights[0].any():
+            raise ValueError("class_weight gives every training row a weight of zero.")
+        return [
+            None if each is None or not each.any() else torch.from_numpy(each / each.mean()).float()
+            for each in weights
+        ]
+
+    def _evaluation_batches(self, rows: Rows) -> Batches | list[Batches]:
+        return self._batches(rows, max(EVALUATION_BATCH, self.batch_size or 0)) if len(rows.x) else []
+
+    def _batches(self, rows: Rows, batch_size: int, **options: Any) -> Batches:
+        if trainer := self.trainer:
+            options.update(
+                rank=trainer.global_rank, world_size=trainer.world_size, device=trainer.strategy.root_device
+            )
+        return Batches(rows, batch_size, seed=self.seed, **options)

@@ -1,0 +1,147 @@
+"""Batches cut from whole tensors."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .splits import draw
+
+Batch = tuple[Tensor, ...]
+
+
+class Rows(NamedTuple):
+    """An encoded split: features (rows, features), class indices or standardised numbers (rows,), weights (rows,)."""
+
+    x: Tensor
+    y: Tensor
+    weight: Tensor | None = None
+
+
+class Batches:
+    """Yields ``(x, y)``, or ``(x, y, weight)`` where the rows have weights.
+
+    Args:
+        batch_size: The most rows in one process's batch.
+        shuffle: Reorder the rows by ``seed`` and the epoch, which Lightning sets through ``set_epoch``.
+        min_steps: If given, batches are near-equal and an epoch repeats whole passes until it has this many.
+        rank, world_size: This process takes its share of every batch, so all ranks take equally many steps.
+            Unshuffled rows are never repeated to fill a share, which may therefore be empty.
+        device: Where the model is. The rows move there if they fit, and else stream through pinned memory.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        min_steps: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        device: torch.device | None = None,
+    ) -> None:
+        self.n_rows = len(rows.x)
+        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
+        self.rank, self.world_size = rank, world_size
+        self.epoch = 0
+        self._labels = rows.y
+        self._tensors: Batch = tuple(tensor for tensor in rows if tensor is not None)
+        self._pin = False
+        if device is not None and device.type != "cpu":
+            if _fits(self._tensors, device):
+                self._tensors = tuple(tensor.to(device) for tensor in self._tensors)
+            else:
+                self._pin = True
+        self._bounds = _cut(self.n_rows, batch_size * world_size, world_size, even=min_steps is not None)
+        self.passes = max(1, math.ceil((min_steps or 1) / len(self._bounds)))
+        self._position = {"epoch": 0, "step": 0}
+        self._resume_at: dict[str, int] | None = None
+        self._samples: dict[int, Tensor] = {}
+
+    def __len__(self) -> int:
+        return self.passes * len(self._bounds)
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so this runs at the first `next`: Lightning calls `iter` before it sets the epoch.
+        epoch, resume_at, self._resume_at = self.epoch, self._resume_at, None
+        done = resume_at["step"] % len(self) if resume_at and resume_at["epoch"] == epoch else 0
+        for step, rows in enumerate(self._selections(epoch), start=1):
+            if step > done:
+                self._position = {"epoch": epoch, "step": step}
+                yield self._select(rows)
+
+    def sample(self, max_rows: int) -> Batch:
+        """One batch from the whole table, the same at every call and on every rank, with every class that fits."""
+        if self.n_rows <= max_rows:
+            return self._select(slice(None))
+        if max_rows not in self._samples:
+            groups = (
+                np.zeros(self.n_rows, np.intp) if self._labels.is_floating_point() else self._labels.numpy()
+            )
+            chosen = draw(groups, max_rows, np.random.default_rng(self.seed), spare=False)
+            self._samples[max_rows] = torch.from_numpy(chosen).to(self._tensors[0].device)
+        return self._select(self._samples[max_rows])
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for ``set_epoch``."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def state_dict(self) -> dict[str, int]:
+        """Lets a checkpoint taken within an epoch resume at the next batch."""
+        return self._position
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._position = self._resume_at = state
+
+    def _selections(self, epoch: int) -> Iterator[Tensor | slice]:
+        rank, world_size = self.rank, self.world_size
+        if not self.shuffle or (len(self._bounds) == 1 and world_size == 1):
+            for start, stop in self._bounds * self.passes:
+                yield slice(
+                    start + (stop - start) * rank // world_size,
+                    start + (stop - start) * (rank + 1) // world_size,
+                )
+            return
+        rng = np.random.default_rng([self.seed, epoch])
+        for _ in range(self.passes):
+            order = torch.from_numpy(rng.permutation(self.n_rows)).to(
+                self._tensors[0].device, non_blocking=True
+            )
+            for start, stop in self._bounds:
+                # A rank with no row left repeats one: it must still take part in the gradient's reduction.
+                yield order[min(start + rank, stop - 1) : stop : world_size]
+
+    def _select(self, rows: Tensor | slice) -> Batch:
+        if isinstance(rows, slice):
+            batch = tuple([tensor[rows] for tensor in self._tensors])
+        else:
+            batch = tuple([tensor.index_select(0, rows) for tensor in self._tensors])
+        return tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch
+
+
+def _cut(n_rows: int, size: int, world_size: int, *, even: bool) -> list[tuple[int, int]]:
+    """The start and stop of each batch of one pass, all ranks' shares together."""
+    count = max(1, math.ceil(n_rows / size))
+    if even:
+        return list(pairwise(n_rows * index // count for index in range(count + 1)))
+    starts = [index * size for index in range(count)]
+    if count > 1 and size > 2 * world_size:
+        starts[-1] = min(starts[-1], n_rows - 2 * world_size)  # batch normalisation fails on a single row
+    return list(pairwise([*starts, n_rows]))
+
+
+def _fits(tensors: Batch, device: torch.device) -> bool:
+    """Whether the tensors leave half of a GPU's free memory to the model. Other devices share the host's."""
+    return (
+        device.type != "cuda" or 2 * sum(each.nbytes for each in tensors) < torch.cuda.mem_get_info(device)[0]
+    )

@@ -1,0 +1,72 @@
+"""The data sets that work offline. data/CREDITS.md credits the three that ship here."""
+
+from importlib.resources import files
+
+from .base import TabularDataModule
+from .tables import MemoryTable, Source
+
+
+def _from_sklearn(name: str) -> Source:
+    from sklearn import datasets
+
+    data = getattr(datasets, f"load_{name}")(as_frame=True)
+    labels = data.target_names[data.target.to_numpy()]
+    return Source(MemoryTable(data.data), labels, "class", origin=name, fingerprint=name)
+
+
+def _from_package(name: str) -> Source:
+    import pandas as pd
+
+    with (files(__package__) / "data" / f"{name}.csv.gz").open("rb") as file:
+        frame = pd.read_csv(file, compression="gzip")
+    labels = frame.pop("class").to_numpy(dtype=str)
+    return Source(MemoryTable(frame), labels, "class", origin=name, fingerprint=name)
+
+
+class IrisDataModule(TabularDataModule):
+    """Iris flowers: 150 rows, 4 columns, 3 classes."""
+
+    def load(self) -> Source:
+        return _from_sklearn("iris")
+
+
+class WineDataModule(TabularDataModule):
+    """Wine cultivars: 178 rows, 13 columns, 3 classes."""
+
+    def load(self) -> Source:
+        return _from_sklearn("wine")
+
+
+class DigitsDataModule(TabularDataModule):
+    """Handwritten digits: 1,797 rows, 64 columns, 10 classes."""
+
+    def load(self) -> Source:
+        return _from_sklearn("digits")
+
+
+class BreastCancerDataModule(TabularDataModule):
+    """Wisconsin breast cancer diagnoses: 569 rows, 30 columns, 2 classes."""
+
+    def load(self) -> Source:
+        return _from_sklearn("breast_cancer")
+
+
+class VehicleDataModule(TabularDataModule):
+    """Vehicle silhouettes, from the Turing Institute, Glasgow: 846 rows, 18 columns, 4 classes."""
+
+    def load(self) -> Source:
+        return _from_package("vehicle")
+
+
+class SegmentDataModule(TabularDataModule):
+    """Image segmentation: 2,310 rows, 19 columns, 7 classes."""
+
+    def load(self) -> Source:
+        return _from_package("segment")
+
+
+class SatimageDataModule(TabularDataModule):
+    """Landsat satellite images: 6,435 rows, 36 columns, 6 classes."""
+
+    def load(self) -> Source:
+        return _from_package("satimage")

@@ -1,0 +1,91 @@
+"""Raw rows before encoding, whether an array, a frame or a file too large to hold."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .names import quote
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Raw: TypeAlias = "NDArray[Any] | pd.DataFrame"
+Indices: TypeAlias = NDArray[np.intp]
+
+
+def as_raw(rows: Any) -> Raw:
+    """A pandas frame as it is, and anything else as a matrix."""
+    if hasattr(rows, "to_pandas"):
+        rows = rows.to_pandas()
+    if not hasattr(rows, "iloc"):
+        rows = np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows)
+    if rows.ndim != 2:
+        raise ValueError(f"The rows have shape {rows.shape}; a table of shape (rows, columns) is needed.")
+    raw: Raw = rows
+    return raw
+
+
+def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
+    return isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
+
+
+def column_names(rows: Raw) -> list[str]:
+    if isinstance(rows, np.ndarray):
+        return [f"x{index}" for index in range(rows.shape[1])]
+    names = [str(name).strip() for name in rows.columns.tolist()]
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        raise ValueError(f"More than one column is named {quote(repeated)}; give each its own name.")
+    return names
+
+
+def take(rows: Raw, which: Indices | slice) -> Raw:
+    return rows[which] if isinstance(rows, np.ndarray) else rows.iloc[which]
+
+
+class Table(Protocol):
+    """Rows that can be gone through any number of times."""
+
+    def chunks(self) -> Iterator[Raw]: ...
+
+    def take(self, indices: Indices) -> Raw:
+        """The rows at these ascending positions."""
+
+
+@dataclass
+class MemoryTable:
+    rows: Raw
+
+    def chunks(self) -> Iterator[Raw]:
+        yield self.rows
+
+    def take(self, indices: Indices) -> Raw:
+        return take(self.rows, indices)
+
+
+@dataclass
+class Source:
+    """What a DataModule loads: the feature columns, and a label and perhaps a weight for each row.
+
+    Attributes:
+        given: Positions of the rows that must form the "val" or "test" split.
+        encoder_options: Passed to ``Encoder.fit``.
+        layout: How the file was written; see ``Schema``.
+        origin, fingerprint: Where the rows came from and a digest of them, if they can be loaded again.
+        notes: What a user should know about how the rows were read.
+    """
+
+    table: Table
+    labels: NDArray[Any]
+    target_name: str = "target"
+    weights: NDArray[np.float64] | None = None
+    given: dict[str, Indices] = field(default_factory=dict)
+    encoder_options: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)
+    origin: str | None = None
+    fingerprint: str | None = None
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,133 @@
+"""The column to predict: class labels or numbers, to tensors and back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from .limits import MAX_CLASSES, check_limit
+from .names import plain, positions, quote
+
+Task = Literal["classification", "regression"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """``classes`` holds the user's labels in output order, or is None for regression."""
+
+    name: str
+    classes: list[Any] | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def of_classes(cls, name: str, labels: NDArray[Any]) -> Self:
+        found = distinct(labels)[0]
+        check_limit(
+            len(found), MAX_CLASSES, f"classes in {name!r}", "choose another target, or task=regression"
+        )
+        if len(found) < 2:
+            raise ValueError(
+                f"The target {name!r} has only one class, {quote(found)}; two or more are needed."
+            )
+        return cls(name, sorted(found, key=lambda label: (isinstance(label, str), label)))
+
+    @classmethod
+    def of_numbers(cls, name: str, labels: NDArray[Any]) -> Self:
+        values = _numbers(name, labels)
+        size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
+        values = values / size
+        return cls(name, None, float(values.mean()) * size, float(values.std()) * size or 1.0)
+
+    @property
+    def task(self) -> Task:
+        return "regression" if self.classes is None else "classification"
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if self.classes is None else len(self.classes)
+
+    def encode(self, labels: ArrayLike) -> Tensor:
+        """Labels (rows,) to int64 class indices, or to float32 standardised numbers."""
+        labels = as_labels(labels)
+        if self.classes is None:
+            return torch.from_numpy((_numbers(self.name, labels) - self.mean) / self.scale).float()
+        found, codes = distinct(labels)
+        indices = positions(found, self.classes)
+        if unknown := [label for label, index in zip(found, indices, strict=True) if index < 0]:
+            raise ValueError(
+                f"{self.name!r} holds {quote(unknown)}, but the classes are {quote(self.classes)}."
+            )
+        return torch.from_numpy(np.array(indices, dtype=np.int64)[codes])
+
+    def decode(self, encoded: Tensor) -> NDArray[Any]:
+        """Class indices (rows,) to the user's labels, or standardised numbers to the target's units."""
+        encoded = encoded.detach().cpu()
+        if self.classes is None:
+            return encoded.double().numpy() * self.scale + self.mean
+        return as_labels(self.classes)[encoded.numpy()]
+
+
+def as_labels(labels: Any) -> NDArray[Any]:
+    """A vector that keeps each label's type: numpy alone would turn [1, "a"] into text."""
+    mixed = isinstance(labels, list | tuple) and len(set(map(type, labels))) > 1
+    array = np.asarray(labels, dtype=object if mixed else None)
+    if array.ndim == 2 and array.shape[1] == 1:
+        return array[:, 0]
+    if array.ndim != 1:
+        raise ValueError(f"The labels have shape {array.shape}; one label a row is needed.")
+    return array
+
+
+def has_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
+    if labels.dtype.kind in "biuUS":
+        return np.ones(len(labels), dtype=bool)
+    if labels.dtype.kind == "f":
+        return ~np.isnan(labels)
+    import pandas as pd
+
+    return ~pd.isna(labels)
+
+
+def distinct(labels: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:
+    """The different labels, and each row's position among them."""
+    if labels.dtype == object:
+        import pandas as pd
+
+        codes, found = pd.factorize(labels, use_na_sentinel=False)
+    else:
+        found, codes = np.unique(labels, return_inverse=True)
+    return [plain(label) for label in found], codes
+
+
+def infer_task(labels: NDArray[Any]) -> Task:
+    """Numbers are classes when they are two, or whole and few, or a numbering of groups of like size."""
+    if labels.dtype == object and all(type(plain(label)) in (int, float) for label in labels):
+        labels = labels.astype(np.float64)
+    if labels.dtype.kind not in "iuf":
+        return "classification"
+    values, counts = np.unique(labels, return_counts=True)
+    if len(values) <= 2:
+        return "classification"
+    if (values != np.floor(values)).any() or counts.mean() < 2:
+        return "regression"
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    even = len(values) <= 100 and counts.min() >= max(5, counts.mean() / 4)
+    return (
+        "classification" if len(values) <= (20 if numbered else 10) or (numbered and even) else "regression"
+    )
+
+
+def _numbers(name: str, labels: NDArray[Any]) -> NDArray[np.float64]:
+    try:
+        values = labels.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"Regression needs numbers in {name!r} ({error}); try task=classification."
+        ) from None
+    if not np.isfinite(values).all():
+        raise ValueError(f"The target {name!r} holds {values[~np.isfinite(values)][0]}; it must be finite.")
+    return values

@@ -1,0 +1,41 @@
+"""Row weights, from the user's own and from class weights."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .names import positions, quote
+from .tables import Indices
+
+ClassWeight = Literal["balanced"] | dict[Any, float] | None
+
+
+def checked_weights(weights: Any, count: int, what: str) -> NDArray[np.float64]:
+    values = np.asarray(weights, dtype=np.float64)
+    if values.shape != (count,):
+        raise ValueError(f"{what} has shape {values.shape}, but there are {count} rows.")
+    if (bad := ~(np.isfinite(values) & (values >= 0))).any():
+        raise ValueError(f"{what} holds {values[bad][0]}; weights must be finite and not negative.")
+    return values
+
+
+def weights_of_classes(
+    class_weight: ClassWeight, classes: list[Any] | None, y: Indices, weights: NDArray[np.float64] | None
+) -> NDArray[np.float64]:
+    """One weight a class, given the training rows' class indices and own weights."""
+    if classes is None:
+        raise ValueError("class_weight needs classes, but the task is regression; set task=classification.")
+    if not isinstance(class_weight, dict):
+        totals = np.bincount(y, weights, minlength=len(classes))
+        return np.asarray(
+            totals.sum() / len(classes) / np.where(totals > 0, totals, totals.max()), np.float64
+        )
+    where = positions(class_weight, classes)
+    unknown = [label for label, index in zip(class_weight, where, strict=True) if index < 0]
+    # Spare keys beside a full set are no typing error: a fold may lack a rare class.
+    if unknown and len(set(where) - {-1}) < len(classes):
+        raise ValueError(f"class_weight names {quote(unknown)}, but the classes are {quote(classes)}.")
+    result = np.ones(len(classes) + 1)
+    result[where] = checked_weights(list(class_weight.values()), len(where), "class_weight")
+    return result[:-1]
