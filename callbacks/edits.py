@@ -1,0 +1,117 @@
+"""What changes: edits to a module's tensors, and ranked offers of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+NEW = -1
+EXTRA_STATE = "_extra_state"
+
+
+@dataclass(frozen=True)
+class TensorEdit:
+    """Gives one parameter or buffer a new value, of any size.
+
+    Attributes:
+        module: The module that owns the tensor directly.
+        name: The tensor's attribute, or `EXTRA_STATE` for what `module.set_extra_state` takes.
+        value: The tensor after the edit.
+        source: For each slice of `value` along `dim`, the old slice that it continues, or `NEW`.
+            Optimizer state and averaged weights follow it. With `None`, they start afresh.
+        dim: The dimension that changes size.
+    """
+
+    module: nn.Module
+    name: str
+    value: Any
+    source: Tensor | None = None
+    dim: int = 0
+
+    def carry(self, old: Tensor) -> Tensor:
+        """Lay out a tensor of the old shape like the new one, with zeros in the new slices."""
+        assert self.source is not None
+        source = self.source.to(old.device)
+        survivors = (source != NEW).nonzero().squeeze(1)
+        return old.new_zeros(self.value.shape).index_copy_(
+            self.dim, survivors, old.index_select(self.dim, source[survivors])
+        )
+
+
+Edit = Sequence[TensorEdit]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Changes that a model could make, the most attractive first.
+
+    Attributes:
+        values: One number a change: the gain of growing or the cost of pruning, given the changes before it.
+        take: Makes the edit for the first `count` changes.
+    """
+
+    values: Sequence[float] = ()
+    take: Callable[[int], Edit] = lambda count: ()
+
+
+def reslice(
+    module: nn.Module,
+    name: str,
+    *,
+    keep: Sequence[int] | Tensor | None = None,
+    append: Tensor | None = None,
+    dim: int = 0,
+    value: Tensor | None = None,
+) -> TensorEdit:
+    """Keep some slices of a tensor (by default all) and append others.
+
+    `value`, of the old shape, stands in for the tensor where surviving slices change too.
+    """
+    old: Tensor = getattr(module, name).detach()
+    old = old if value is None else value.to(old)
+    source = torch.arange(old.shape[dim]) if keep is None else torch.as_tensor(keep, dtype=torch.long).cpu()
+    new = old.index_select(dim, source.to(old.device))
+    if append is not None:
+        new = torch.cat([new, append.detach().to(old)], dim)
+        source = torch.cat([source, torch.full((append.shape[dim],), NEW)])
+    return TensorEdit(module, name, new, source, dim)
+
+
+def assign(module: nn.Module, name: str, value: Any) -> None:
+    """Put a copy of `value` in the slot of a parameter or buffer, with the old one's dtype and device."""
+    if name == EXTRA_STATE:
+        module.set_extra_state(value)
+        return
+    old = getattr(module, name)
+    # A tensor made during validate or test would be an inference tensor, and break a later fit.
+    with torch.inference_mode(False):
+        new = old.new_empty(value.shape).copy_(value.detach())
+        # A new Parameter, since DDP and live graphs hold on to the shape of the old one.
+        setattr(module, name, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new)
+    _refresh_sizes(module, name, new)
+
+
+def _refresh_sizes(module: nn.Module, name: str, tensor: Tensor) -> None:
+    if isinstance(module, nn.Linear) and name == "weight":
+        module.out_features, module.in_features = tensor.shape
+    elif isinstance(module, nn.BatchNorm1d) and tensor.ndim == 1:
+        module.num_features = len(tensor)
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = len(tensor)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers that `module` holds directly."""
+    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+
+def state_edit(root: nn.Module, state: dict[str, Any]) -> Edit:
+    """The edit that takes `root` back to an earlier `state_dict()` of its own, whatever its shapes were."""
+    edit = []
+    for path, module in root.named_modules():
+        prefix = f"{path}." if path else ""
+        names = [name for name in (*own_tensors(module), EXTRA_STATE) if prefix + name in state]
+        edit += [TensorEdit(module, name, state[prefix + name]) for name in names]
+    return edit

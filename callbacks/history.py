@@ -1,0 +1,28 @@
+"""The record of what the callbacks changed, and why."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Change:
+    """One change of architecture, made before the first batch of `epoch`.
+
+    Attributes:
+        action: "grow", "prune" or "undo".
+        unit: What the sizes count.
+        predicted_gain: The nats of training loss that the change was expected to remove, where it was priced.
+            A removal's is minus its cost.
+        realised_gain: The nats by which that loss had fallen at the next check.
+    """
+
+    epoch: int
+    action: str
+    size_before: int
+    size_after: int
+    unit: str
+    reason: str
+    predicted_gain: float | None = None
+    realised_gain: float | None = None
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}: {self.action} {self.size_before} -> {self.size_after} {self.unit} ({self.reason})"

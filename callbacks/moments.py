@@ -1,0 +1,52 @@
+"""An optimizer's per-parameter state across an edit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .edits import NEW, TensorEdit
+
+GUARDED_STEPS = 20
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+
+
+def carry_state(
+    state: dict[str, Any], old_shape: torch.Size, change: TensorEdit, step: int
+) -> dict[str, Any]:
+    """The state of a parameter after `change`, made at optimizer step `step`. Empty means start afresh."""
+    moments = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
+    # Factored state, such as Adafactor's, has no slices to follow.
+    if change.source is None or any(moment.shape != old_shape for moment in moments.values()):
+        return {}
+    state = state | {key: change.carry(moment) for key, moment in moments.items()}
+    if (change.source == NEW).any() and (key := _second_moment_key(state)):
+        fresh = 1 - change.carry(torch.ones_like(moments[key]))
+        state["fresh"] = fresh + state.get("fresh", 0)
+        state["fresh_until"] = step + GUARDED_STEPS
+    return state
+
+
+def guard_fresh_slices(optimizer: Optimizer, step: int, gradient_scale: Tensor | float) -> None:
+    """Keep the first steps of new slices within the learning rate. Call it just before the optimizer steps.
+
+    Bias correction counts steps for a whole tensor, so a slice that joins late with no second moment would
+    move several times too far. Its second moment is held at the largest squared gradient seen instead.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if "fresh" not in state or parameter.grad is None:
+                continue
+            if step >= state["fresh_until"]:
+                del state["fresh"], state["fresh_until"]
+                continue
+            floor = (parameter.grad * state["fresh"]).div_(gradient_scale).square_().nan_to_num_(posinf=0.0)
+            if "betas" in group:
+                floor *= 1 - group["betas"][1] ** state["step"]
+            state[_second_moment_key(state)].clamp_(min=floor)
+
+
+def _second_moment_key(state: dict[str, Any]) -> str | None:
+    return next((key for key in _SECOND_MOMENTS if key in state), None)

@@ -1,0 +1,27 @@
+"""Checks on the callbacks' options."""
+
+from collections.abc import Collection, Mapping
+from typing import Literal, TypeVar
+
+from .policies import Policy
+
+GrowthPolicyName = Literal["gain", "threshold", "validation"]
+
+T = TypeVar("T")
+NumberT = TypeVar("NumberT", int, float)
+
+
+def one_of(option: str, value: T, allowed: Collection[object]) -> T:
+    if value not in allowed:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+    return value
+
+
+def at_least(option: str, value: NumberT, least: float) -> NumberT:
+    if not value >= least:
+        raise ValueError(f"{option} must be at least {least}, not {value!r}.")
+    return value
+
+
+def choose(policy: str | Policy, named: Mapping[str, Policy]) -> Policy:
+    return policy if isinstance(policy, Policy) else named[one_of("growth_policy", policy, named)]

@@ -1,0 +1,88 @@
+"""What a policy sees and what it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Protocol
+
+from ..history import Change
+from ..probe import Score
+from ..protocols import Ranking
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One step that a policy asks for.
+
+    Attributes:
+        action: "grow" and "prune" take the first `count` changes on offer. "remember" keeps a copy of the
+            weights, "undo" goes back to it, and "finish" says that the size is settled.
+        reason: A few words for the history.
+        ranking: Which ranking of removals "prune" refers to.
+    """
+
+    action: Literal["grow", "prune", "remember", "undo", "finish"]
+    reason: str = ""
+    count: int = 1
+    ranking: Ranking = "loss"
+
+
+class Evidence(Protocol):
+    """Numbers about the model as it is now. Each is computed when it is first read."""
+
+    @property
+    def epoch(self) -> int:
+        """The epochs trained so far."""
+
+    @property
+    def epochs_left(self) -> float: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def history(self) -> Sequence[Change]:
+        """This callback's changes so far."""
+
+    @property
+    def others_growing(self) -> bool:
+        """Whether another callback may still grow the model."""
+
+    @property
+    def train(self) -> Score: ...
+
+    @property
+    def validation(self) -> Score: ...
+
+    @property
+    def gains(self) -> Sequence[float]:
+        """What each growth on offer is worth, best first. Empty at the size limit, or with no time to train."""
+
+    def costs(self, ranking: Ranking = "loss") -> Sequence[float]:
+        """What each removal on offer costs, cheapest first."""
+
+    def validation_after(self, decision: Decision) -> Score:
+        """The validation score just after growing or pruning as `decision` says, without doing so."""
+
+
+class Policy(ABC):
+    """Decides when to change a model, from numbers alone.
+
+    Its attributes are its state: they go into checkpoints, so they must be plain Python values.
+    """
+
+    priced: ClassVar[bool] = False
+    """Whether `Evidence.gains` must be in nats, rather than just ranked."""
+
+    needs_validation: ClassVar[bool] = False
+
+    @abstractmethod
+    def decide(self, evidence: Evidence) -> Iterator[Decision]:
+        """Yield what to do before the coming epoch, or nothing to wait.
+
+        Each decision is carried out before the next is asked for, and `evidence` follows.
+        """
+
+    def conclude(self, evidence: Evidence) -> Iterator[Decision]:
+        """Yield what to do after the run's last batch, before it is validated and saved."""
+        yield from ()

@@ -1,0 +1,58 @@
+"""Removing what a model does not need, between epochs."""
+
+from lightning.pytorch import LightningModule
+
+from .base import SAMPLE_ROWS, ArchitectureCallback
+from .edits import Offer
+from .options import at_least
+from .policies import CostPolicy, Policy
+from .policies.gain import DEFAULT_PRICE
+from .probe import Probe
+from .protocols import Prunable, Ranking, find_part
+from .units import LinearPair
+
+
+class Pruning(ArchitectureCallback[Prunable]):
+    """Removes hidden units, subtrees or stored rows that are not worth their price. The tensors shrink.
+
+    Args:
+        layers: The Linear that makes the hidden units and the Linear that reads them, by name. Not needed
+            for a model that implements `Prunable`.
+        price: The nats of training loss that a part must be worth.
+        policy: A policy object to use in place of the priced one.
+        part: The submodule to prune, by name, where a model has several prunable ones.
+        sample_rows: The most rows to look at.
+    """
+
+    grows = False
+
+    def __init__(
+        self,
+        layers: tuple[str, str] | None = None,
+        price: float = DEFAULT_PRICE,
+        policy: Policy | None = None,
+        part: str | None = None,
+        sample_rows: int = SAMPLE_ROWS,
+    ) -> None:
+        self.layers = layers
+        self.part = part
+        super().__init__(
+            policy or CostPolicy(at_least("price", price, 0)), layers[0] if layers else part, sample_rows
+        )
+
+    def find_target(self, module: LightningModule) -> Prunable:
+        if self.layers:
+            return LinearPair.named(module, self.layers)
+        if target := find_part(module, Prunable, self.part):  # type: ignore[type-abstract]
+            return target
+        raise ValueError(
+            f"Pruning finds nothing to prune in {type(module).__name__}. "
+            "Name two Linear layers, as in layers=('net.0', 'net.2')."
+        )
+
+    def verify(self, probe: Probe) -> None:
+        if isinstance(self.target, LinearPair):
+            self.target.layout(probe)
+
+    def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
+        return self.target.propose_removals(probe, ranking=ranking)

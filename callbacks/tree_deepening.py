@@ -1,0 +1,62 @@
+"""Splitting a tree's leaves between epochs."""
+
+from typing import Literal
+
+from lightning.pytorch import LightningModule
+
+from .base import SAMPLE_ROWS, ArchitectureCallback
+from .edits import Offer
+from .options import GrowthPolicyName, at_least, choose, one_of
+from .policies import GainPolicy, Policy, ThresholdPolicy, TrialPolicy
+from .policies.gain import DEFAULT_PRICE
+from .probe import Probe
+from .protocols import Deepenable, find_part
+
+
+class TreeDeepening(ArchitectureCallback[Deepenable]):
+    """Deepens a tree while training goes on.
+
+    Args:
+        growth_policy: When to grow: "gain", "threshold", "validation", or a policy object. "validation" shares
+            the epochs between the sizes, and undoes the first growth that does not improve the validation loss.
+        mode: Whether the threshold and validation policies split a whole "level" at a time, or the one "leaf"
+            that most error reaches. The gain policy splits whichever leaves pay.
+        max_depth: The most gates on a path.
+        jitter: The sd of the noise that parts two new children. With 0, a gate that starts at zero never learns.
+        price: The nats of training loss that a split must remove under the gain policy. Higher gives smaller.
+        tree: The submodule to deepen, by name, where a model has several trees.
+        sample_rows: The most rows to look at.
+    """
+
+    def __init__(
+        self,
+        growth_policy: GrowthPolicyName | Policy = "gain",
+        mode: Literal["level", "leaf"] = "level",
+        max_depth: int = 12,
+        jitter: float = 0.2,
+        price: float = DEFAULT_PRICE,
+        tree: str | None = None,
+        sample_rows: int = SAMPLE_ROWS,
+    ) -> None:
+        self.max_depth = at_least("max_depth", max_depth, 1)
+        self.jitter = at_least("jitter", jitter, 0)
+        self.tree = tree
+        by_level = one_of("mode", mode, ("level", "leaf")) == "level"
+        policies = {
+            "gain": GainPolicy(at_least("price", price, 0)),
+            "threshold": ThresholdPolicy(all_at_once=by_level),
+            "validation": TrialPolicy(max_depth if by_level else min(2**max_depth - 1, 15), by_level),
+        }
+        super().__init__(choose(growth_policy, policies), tree, sample_rows)
+
+    def find_target(self, module: LightningModule) -> Deepenable:
+        if target := find_part(module, Deepenable, self.tree):  # type: ignore[type-abstract]
+            return target
+        raise ValueError(
+            f"TreeDeepening finds no tree {f'named {self.tree!r} ' if self.tree else ''}in {type(module).__name__}. "
+            "It needs a module that implements Deepenable; a hidden layer grows with UnitInsertion."
+        )
+
+    def propose_growth(self, probe: Probe) -> Offer:
+        priced = self.policy.priced
+        return self.target.propose_splits(probe, max_depth=self.max_depth, jitter=self.jitter, priced=priced)
