@@ -93,6 +93,8 @@ class Batches:
         """Where Lightning looks for ``set_epoch``."""
         return self
 
+    batch_sampler = None  # Lightning reads it wherever it finds `sampler`
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 

@@ -1,0 +1,220 @@
+"""What all models share: sizes from the data, scoring, prediction on raw rows, and checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch import LightningModule
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.callbacks import Probe, Score
+from zoo.callbacks.resizing import resize_on_load
+from zoo.callbacks.surgery import align_averages
+from zoo.datamodules import Rows, Schema, TabularDataModule
+from zoo.models.metrics import Scoreboard
+from zoo.models.task import Task
+
+CHECKPOINT_KEY = "growzoo"
+CHECKPOINT_FORMAT = 1
+
+_PREDICTION_BLOCK = 4096
+
+Batch = Sequence[Tensor]
+"""`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""
+
+
+class TabularModule(LightningModule, ABC):
+    """A model of encoded rows. `forward` maps (rows, n_features) to outputs as `Task` defines them.
+
+    A subclass saves its hyper-parameters and calls `build` in `__init__`, with zeros for sizes that the data
+    will give. All sizes are read from tensor shapes, so a state dict alone rebuilds a model.
+
+    Attributes:
+        schema: The fitted preprocessing and the labels, once a DataModule or a checkpoint has given them.
+        curve: One record an epoch: its number, the model's size, and the losses that were measured.
+    """
+
+    size_unit: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.schema: Schema | None = None
+        self.curve: list[dict[str, float]] = []
+        self._epoch_record: dict[str, float] = {}
+        self._scoreboard: Scoreboard | None = None
+        resize_on_load(self)
+
+    @abstractmethod
+    def build(self, n_features: int, n_outputs: int) -> None:
+        """Make fresh tensors of the starting size. With no features, it draws no random number."""
+
+    @property
+    @abstractmethod
+    def n_features(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def n_outputs(self) -> int:
+        """The number of classes, or 1 for regression."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many `size_unit` the model has."""
+
+    @property
+    def task(self) -> Task:
+        return Task.of(self.n_outputs)
+
+    def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.task.losses(self(x), y)
+
+    def score_batch(self, batch: Batch) -> Score:
+        x, y, weight = Rows(*batch)
+        outputs = self(x)
+        loss, error = self.task.losses(outputs, y), self.task.errors(outputs, y)
+        return Score(float(weighted_mean(loss, weight)), float(weighted_mean(error, weight)))
+
+    def sampled_rows(self, probe: Probe) -> Rows:
+        """This model's inputs and targets in a probe's sample, also where it is the head of a larger module."""
+        if probe.module is self:
+            return Rows(*map(torch.cat, zip(*probe.batches, strict=True)))
+        (trace,) = probe.trace(self)
+        return Rows(trace.inputs, self.task.targets_from(trace.outputs, trace.gradient))
+
+    def predict_proba(self, rows: Any) -> NDArray[Any]:
+        """Class probabilities (rows, classes) for a frame or array of raw rows."""
+        return self.task.mean(self.outputs_for(self._fitted_schema().encoder.transform(rows))).numpy()
+
+    def predict(self, rows: Any) -> NDArray[Any]:
+        """The user's labels, or numbers in the target's units, for a frame or array of raw rows."""
+        return self.decode(self.outputs_for(self._fitted_schema().encoder.transform(rows)))
+
+    def decode(self, outputs: Tensor) -> NDArray[Any]:
+        return self._fitted_schema().target.decode(
+            outputs[:, 0] if self.n_outputs == 1 else outputs.argmax(1)
+        )
+
+    @torch.no_grad()
+    def outputs_for(self, x: Tensor) -> Tensor:
+        """Outputs on the CPU for encoded rows, computed in eval mode and in blocks of bounded size."""
+        was_training = self.training
+        if was_training:
+            self.eval()
+        try:
+            blocks = [self(block.to(self.device, self.dtype)).cpu() for block in x.split(_PREDICTION_BLOCK)]
+        finally:
+            if was_training:
+                self.train()
+        return torch.cat(blocks)
+
+    def prepare_data(self) -> None:
+        # Before the DataModule's setup, so that it does not fit a schema only to drop it.
+        if self.schema is not None and (data := self._datamodule()):
+            data.use_schema(self.schema)
+
+    def setup(self, stage: str) -> None:
+        if data := self._datamodule():
+            if self.schema is not None:
+                data.use_schema(self.schema)
+            self.schema = data.schema
+            sizes = self.schema.encoder.n_features, self.schema.target.n_outputs
+            if not (self.n_features and self.n_outputs):
+                self.build(*sizes)
+            if (self.n_features, self.n_outputs) != sizes:
+                raise ValueError(
+                    f"{type(self).__name__} has {self.n_features} features and {self.n_outputs} outputs, "
+                    f"but the data has {sizes[0]} and {sizes[1]}."
+                )
+
+    def on_fit_start(self) -> None:
+        if not (self.n_features and self.n_outputs):
+            raise ValueError(
+                f"{type(self).__name__} cannot see the size of this data. Give it n_features and n_outputs, "
+                "or fit it on one of zoo.datamodules, such as ArrayDataModule(X, y)."
+            )
+        align_averages(self.trainer)
+
+    def on_train_epoch_end(self) -> None:
+        self.curve.append({"epoch": self.current_epoch, "size": self.size, **self._epoch_record})
+        self._epoch_record = {}
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._score(batch)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._score(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        scores = self._log_scores("val")
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._epoch_record["val_loss"] = float(scores["loss"])
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def predict_step(self, batch: Batch | Tensor, batch_idx: int) -> Tensor:
+        """Class probabilities (rows, classes), or numbers (rows,) in the target's units."""
+        expected = self.task.mean(self(batch if isinstance(batch, Tensor) else batch[0]))
+        if self.n_outputs > 1:
+            return expected
+        return expected[:, 0] if self.schema is None else torch.from_numpy(self.decode(expected))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = {
+            "format": CHECKPOINT_FORMAT,
+            "model": type(self).__name__,
+            "schema": self.schema and self.schema.to_dict(),
+            "curve": list(self.curve),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint[CHECKPOINT_KEY]
+        if saved["format"] > CHECKPOINT_FORMAT:
+            raise ValueError(
+                f"This checkpoint has format {saved['format']}, and this growzoo reads up to "
+                f"{CHECKPOINT_FORMAT}. Upgrade growzoo."
+            )
+        self.curve = list(saved["curve"])
+        if saved["schema"]:
+            self.schema = Schema.from_dict(saved["schema"])
+            if data := self._datamodule():
+                data.use_schema(self.schema)
+
+    def _score(self, batch: Batch) -> None:
+        x, y, weight = Rows(*batch)
+        if self._scoreboard is None:
+            scale = self.schema.target.scale if self.schema else 1.0
+            self._scoreboard = Scoreboard(self.task, scale, self.device, full=self.trainer.testing)
+        self._scoreboard.update(self(x), y, weight)
+
+    def _log_scores(self, split: str) -> dict[str, Tensor]:
+        assert self._scoreboard is not None
+        scores, self._scoreboard = self._scoreboard.compute(), None
+        if not self.trainer.barebones:
+            for name, value in scores.items():
+                # The scores are already those of all ranks; syncing equal values only spares a warning.
+                shown = name in ("loss", "accuracy", "r2")
+                self.log(f"{split}_{name}", value, prog_bar=shown, sync_dist=self.trainer.world_size > 1)
+        return scores
+
+    def _datamodule(self) -> TabularDataModule | None:
+        try:
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+        except RuntimeError:  # not attached to a Trainer
+            return None
+        return data if isinstance(data, TabularDataModule) else None
+
+    def _fitted_schema(self) -> Schema:
+        if self.schema is None:
+            raise ValueError(
+                f"This {type(self).__name__} knows no columns yet: fit it on one of zoo.datamodules."
+            )
+        return self.schema
+
+
+def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
+    """The mean over rows, for weights whose mean over the whole split is 1."""
+    return values.mean() if weight is None else (values * weight).mean()

@@ -1,0 +1,86 @@
+"""The GAL ("grow and learn") network: one hidden layer whose width the callbacks decide."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from zoo.callbacks import Offer, Probe
+from zoo.callbacks.options import at_least, one_of
+from zoo.callbacks.protocols import GrowthInit, Ranking
+from zoo.callbacks.units import LinearPair
+from zoo.callbacks.units.layout import Activation, Layout
+from zoo.models.gradient import GradientModule, Plan
+from zoo.models.layers import uniform_linear
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": torch.nn.functional.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+}
+
+
+class GALNetwork(GradientModule):
+    """outputs = link(V f(W x + b) + c)
+
+    Args:
+        n_features: The width of a row. By default the DataModule gives it.
+        n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
+        initial_hidden: The hidden units to start with.
+        activation: The hidden units' function f.
+    """
+
+    size_unit = "units"
+
+    def __init__(
+        self,
+        n_features: int = 0,
+        n_outputs: int = 0,
+        initial_hidden: int = 2,
+        activation: Literal["silu", "tanh", "sigmoid", "relu"] = "silu",
+        **training: Any,
+    ) -> None:
+        super().__init__(**training)
+        self.save_hyperparameters()
+        self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
+        self.activation = _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
+        self.build(n_features, n_outputs)
+
+    def build(self, n_features: int, n_outputs: int) -> None:
+        self.hidden = uniform_linear(n_features, self.initial_hidden, max(n_features, 1) ** -0.5)
+        self.output = uniform_linear(self.initial_hidden, n_outputs, self.initial_hidden**-0.5)
+
+    @property
+    def n_features(self) -> int:
+        return self.hidden.weight.shape[1]
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.output.weight)
+
+    @property
+    def n_hidden(self) -> int:
+        return len(self.hidden.weight)
+
+    @property
+    def size(self) -> int:
+        return self.n_hidden
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.task.link(self.output(self.activation(self.hidden(x))))
+
+    def penalty(self) -> Tensor:
+        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) / 4
+
+    def plan(self, n_rows: int) -> Plan:
+        return Plan(lr=0.05, batch_size=min(4096, max(256, n_rows // 32)), min_steps=30)
+
+    def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
+        return self._pair().propose_units(probe, limit=limit, init=init, priced=priced)
+
+    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        return self._pair().propose_removals(probe, ranking=ranking)
+
+    def _pair(self) -> LinearPair:
+        return LinearPair(self.hidden, self.output, Layout(self.activation))

@@ -1,0 +1,125 @@
+"""What the models that learn by gradient descent share: the objective, the optimizer and its schedule."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+
+from zoo.callbacks import RoundSchedule
+from zoo.callbacks.options import at_least, one_of
+from zoo.datamodules import Rows
+from zoo.models.base import Batch, TabularModule, weighted_mean
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model would like to be trained on a table. An epoch takes at least `min_steps` steps."""
+
+    lr: float
+    batch_size: int
+    min_steps: int
+    betas: tuple[float, float] = (0.9, 0.99)
+
+
+class GradientModule(TabularModule):
+    """Minimises the mean row loss plus a prior's penalty, which weighs less the more rows there are.
+
+    Args:
+        optimizer: "adam", or "sgd" with momentum 0.9.
+        lr: The peak learning rate. By default the model derives it from the data.
+        schedule: "rounds" runs a `RoundSchedule`, which stops the run once the size is settled. "constant" keeps
+            the rate, with the optimizer's usual settings, until `max_epochs`.
+        regularization: Scales the prior's penalty. 0 switches it off.
+    """
+
+    def __init__(
+        self,
+        optimizer: Literal["adam", "sgd"] = "adam",
+        lr: float | None = None,
+        schedule: Literal["rounds", "constant"] = "rounds",
+        regularization: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.optimizer_name = one_of("optimizer", optimizer, ("adam", "sgd"))
+        self.lr = lr if lr is None else at_least("lr", lr, 0)
+        self.schedule = one_of("schedule", schedule, ("rounds", "constant"))
+        self.regularization = at_least("regularization", regularization, 0)
+        self.n_rows = 0
+        self._step_losses: list[Tensor] = []
+
+    @abstractmethod
+    def plan(self, n_rows: int) -> Plan: ...
+
+    @abstractmethod
+    def penalty(self) -> Tensor:
+        """Minus the log prior of the weights, in nats."""
+
+    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        return weighted_mean(self.row_losses(x, y), weight)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.batch_loss(*Rows(*batch))
+        # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
+        self._step_losses.append(loss.detach())
+        if self.regularization:
+            return loss.add(self.penalty(), alpha=self.regularization / self.n_rows)
+        return loss
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and (data := self._datamodule()):
+            plan = self.plan(len(data.train_rows.x))
+            data.plan_batches(plan.batch_size, plan.min_steps)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        self.trainer.fit_loop.setup_data()
+        self.n_rows = _count_rows(self.trainer.train_dataloader)
+        plan = self.plan(self.n_rows)
+        lr = plan.lr if self.lr is None else self.lr
+        # Lightning cannot clip for a fused optimizer under mixed precision.
+        fused = not self.trainer.gradient_clip_val
+        optimizer: torch.optim.Optimizer
+        if self.optimizer_name == "sgd":
+            optimizer = torch.optim.SGD(self.parameters(), lr, momentum=0.9, fused=fused)
+        else:
+            betas = plan.betas if self.schedule == "rounds" else (0.9, 0.999)
+            optimizer = torch.optim.Adam(self.parameters(), lr, betas, fused=fused)
+        if self.schedule == "constant":
+            return optimizer
+        scheduler = RoundSchedule(optimizer, self.trainer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        # Again here, since the CLI's --optimizer replaces configure_optimizers.
+        self.n_rows = _count_rows(self.trainer.train_dataloader)
+
+    def on_validation_start(self) -> None:
+        self._require_finite()
+
+    def on_train_epoch_end(self) -> None:
+        self._require_finite()
+        if self._step_losses:
+            self._epoch_record["train_loss"] = loss = float(torch.stack(self._step_losses).mean())
+            self._step_losses = []
+            if not self.trainer.barebones:
+                self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
+        super().on_train_epoch_end()
+
+    def _require_finite(self) -> None:
+        """Stops the run before a checkpoint of broken weights can replace a good one."""
+        sums = [*self._step_losses[-1:], *(parameter.detach().sum() for parameter in self.parameters())]
+        if not torch.stack(sums).isfinite().all():
+            raise FloatingPointError(
+                f"The loss stopped being finite in epoch {self.current_epoch}. Try a lower lr."
+            )
+
+
+def _count_rows(loader: object) -> int:
+    """The rows of one of our loaders or of a DataLoader. A stream counts as so many that the prior hardly matters."""
+    if rows := getattr(loader, "n_rows", 0):
+        return int(rows)
+    dataset = getattr(loader, "dataset", None)
+    return len(dataset) if hasattr(dataset, "__len__") else 1_000_000  # type: ignore[arg-type]

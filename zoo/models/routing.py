@@ -1,0 +1,116 @@
+"""From gate logits to the probability of reaching each leaf, for trees of any shape.
+
+Nodes come first and rows last in every tensor, so that picking nodes copies whole lines of memory.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
+from zoo.models.task import at_least_float32
+from zoo.models.topology import ROOT, Topology
+
+# The product with the path matrix grows with the square of the leaves, the pass by levels in proportion.
+_MOST_LEAVES_FOR_PRODUCT = 96
+
+T = TypeVar("T")
+
+
+class Router(nn.Module):
+    """Holds a `Topology` and routes through it. A row goes right with probability sigmoid(logit).
+
+    The shape is extra state rather than a buffer, which weight averaging would blend.
+    """
+
+    def __init__(self, topology: Topology) -> None:
+        super().__init__()
+        self.set_extra_state(topology.to_tensor())
+
+    def get_extra_state(self) -> Tensor:
+        return self.topology.to_tensor()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.topology = Topology.from_tensor(state)
+        self._tables: dict[Any, Any] = {}
+
+    def reshape(self, topology: Topology) -> TensorEdit:
+        """The part of an edit that gives this router another shape."""
+        return TensorEdit(self, EXTRA_STATE, topology.to_tensor())
+
+    def forward(self, logits: Tensor) -> Tensor:
+        """Log arrival probabilities (..., leaves, rows), from `logits` (..., gates, rows). Never half precision."""
+        logits = at_least_float32(logits)
+        right = logsigmoid(logits)
+        if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT:
+            under, left_of = self._table(_path_matrices, logits)
+            # log(1 - sigmoid(z)) = log sigmoid(z) - z
+            return under @ right - left_of @ logits
+        edge_order, level_sizes, parents, leaf_order, n_roots = self._table(_levels, logits)
+        edges = torch.cat([right - logits, right], -2).index_select(-2, edge_order)
+        levels = [logits.new_zeros(*logits.shape[:-2], n_roots, logits.shape[-1])]
+        for into_level, above in zip(edges.split(level_sizes, -2), parents, strict=True):
+            levels.append(levels[-1].index_select(-2, above) + into_level)
+        return torch.cat(levels, -2).index_select(-2, leaf_order)
+
+    def imbalance(self, log_arrival: Tensor) -> Tensor:
+        """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
+        sides, discount = self._table(_sides, log_arrival)
+        mass = sides @ log_arrival.exp().sum(-1) + 1e-12
+        return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
+
+    def _table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:
+        key = make, like.dtype, like.device
+        if key not in self._tables:
+            with torch.inference_mode(False):
+                self._tables[key] = make(self.topology, like)
+        table: T = self._tables[key]
+        return table
+
+
+def leaves_under_edges(topology: Topology, like: Tensor) -> Tensor:
+    """(2 * gates, leaves): 1 where the leaf lies under the edge."""
+    cells = [
+        edge * topology.n_leaves + leaf for leaf, path in enumerate(topology.leaf_paths) for edge in path
+    ]
+    under = torch.zeros(2 * topology.n_gates, topology.n_leaves, dtype=like.dtype)
+    under.view(-1)[cells] = 1
+    return under.to(like.device)
+
+
+def _path_matrices(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
+    under = leaves_under_edges(topology, like).T
+    return (under[:, 0::2] + under[:, 1::2]).contiguous(), under[:, 0::2].contiguous()
+
+
+def _sides(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
+    under = leaves_under_edges(topology, like)
+    return torch.stack([under[0::2], under[1::2]]), like.new_tensor(
+        [0.5 ** len(p) for p in topology.gate_paths]
+    )
+
+
+def _levels(topology: Topology, like: Tensor) -> tuple[Tensor, list[int], list[Tensor], Tensor, int]:
+    edges = topology.gate_edges + topology.leaf_edges
+    levels: list[list[int]] = [[] for _ in range(topology.depth + 1)]
+    for node, path in enumerate(topology.gate_paths + topology.leaf_paths):
+        levels[len(path)].append(node)
+    in_level = {node: place for level in levels for place, node in enumerate(level)}
+    order = [node for level in levels for node in level]
+    overall = {node: place for place, node in enumerate(order)}
+
+    def index(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=like.device)
+
+    return (
+        index(
+            [edges[node] // 2 + edges[node] % 2 * topology.n_gates for node in order if edges[node] != ROOT]
+        ),
+        [len(level) for level in levels[1:]],
+        [index([in_level[edges[node] // 2] for node in level]) for level in levels[1:]],
+        index([overall[topology.n_gates + leaf] for leaf in range(topology.n_leaves)]),
+        len(levels[0]),
+    )

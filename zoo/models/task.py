@@ -1,0 +1,107 @@
+"""Classification or regression: the likelihood, the error and the metrics that all models share.
+
+A model's *outputs* are (rows, n_outputs): log-probabilities of the classes, or one standardised number.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+
+class Task(ABC):
+    def __init__(self, n_outputs: int) -> None:
+        self.n_outputs = n_outputs
+
+    @staticmethod
+    def of(n_outputs: int) -> "Task":
+        """One output means regression, since a classifier has one for each of at least two classes."""
+        return Regression(1) if n_outputs == 1 else Classification(n_outputs)
+
+    @abstractmethod
+    def link(self, raw: Tensor) -> Tensor:
+        """Outputs from unconstrained scores (..., n_outputs)."""
+
+    @abstractmethod
+    def mean(self, outputs: Tensor) -> Tensor:
+        """The expected target: class probabilities, or the number."""
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Each row's negative log-likelihood, (rows,)."""
+
+    @abstractmethod
+    def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Each row's error, (rows,): 1 for a wrong class, or the squared error as a share of the variance."""
+
+    @abstractmethod
+    def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        """The outputs of a mixture of constant leaves (leaves, n_outputs), weighted by `log_arrival` (leaves, rows)."""
+
+    @abstractmethod
+    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
+        """The loss of each constant leaf on each row, (leaves, rows)."""
+
+    def mixture_losses(self, log_arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return self.losses(self.mix(log_arrival, leaf_values), y)
+
+    @abstractmethod
+    def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
+        """The targets that the gradient of someone else's loss points to."""
+
+
+class Classification(Task):
+    def link(self, raw: Tensor) -> Tensor:
+        return at_least_float32(raw).log_softmax(-1)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.exp()
+
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return torch.nn.functional.nll_loss(outputs, y, reduction="none")
+
+    def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs.argmax(-1) != y).to(outputs.dtype)
+
+    def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        probabilities = log_arrival.exp().T @ self.link(leaf_values).exp()
+        return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
+
+    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return (-self.link(leaf_values)).index_select(-1, y)
+
+    def mixture_losses(self, log_arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
+        # Only the true class's column of the leaf table matters, so no (leaves, rows, classes) tensor is made.
+        return -torch.logsumexp(log_arrival - self.leaf_losses(leaf_values, y), -2)
+
+    def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
+        return gradient.argmin(-1)
+
+
+class Regression(Task):
+    def link(self, raw: Tensor) -> Tensor:
+        return at_least_float32(raw)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.errors(outputs, y) / 2
+
+    def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs.squeeze(-1) - y).square()
+
+    def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        return log_arrival.exp().T @ self.link(leaf_values)
+
+    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return (leaf_values - y).square() / 2
+
+    def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
+        # The gradient of a squared error is twice the miss.
+        return (outputs - gradient / 2).squeeze(-1)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Half precision is too coarse for log-probabilities."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
