@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
-from zoo.models.task import at_least_float32
+from zoo.models.task import at_least_float32, exact_product
 from zoo.models.topology import ROOT, Topology
 
 # The product with the path matrix grows with the square of the leaves, the pass by levels in proportion.
@@ -48,7 +48,7 @@ class Router(nn.Module):
         if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT:
             under, left_of = self._table(_path_matrices, logits)
             # log(1 - sigmoid(z)) = log sigmoid(z) - z
-            return under @ right - left_of @ logits
+            return exact_product(under, right) - exact_product(left_of, logits)
         edge_order, level_sizes, parents, leaf_order, n_roots = self._table(_levels, logits)
         edges = torch.cat([right - logits, right], -2).index_select(-2, edge_order)
         levels = [logits.new_zeros(*logits.shape[:-2], n_roots, logits.shape[-1])]
@@ -59,7 +59,7 @@ class Router(nn.Module):
     def imbalance(self, log_arrival: Tensor) -> Tensor:
         """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
         sides, discount = self._table(_sides, log_arrival)
-        mass = sides @ log_arrival.exp().sum(-1) + 1e-12
+        mass = exact_product(sides, log_arrival.exp().sum(-1)) + 1e-12
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
     def _table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:

@@ -64,7 +64,7 @@ class Classification(Task):
         return (outputs.argmax(-1) != y).to(outputs.dtype)
 
     def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        probabilities = log_arrival.exp().T @ self.link(leaf_values).exp()
+        probabilities = exact_product(log_arrival.exp().mT, self.link(leaf_values).exp())
         return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Regression(Task):
         return (outputs.squeeze(-1) - y).square()
 
     def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        return log_arrival.exp().T @ self.link(leaf_values)
+        return exact_product(log_arrival.exp().mT, self.link(leaf_values))
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         return (leaf_values - y).square() / 2
@@ -105,3 +105,11 @@ class Regression(Task):
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Half precision is too coarse for log-probabilities."""
     return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def exact_product(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product that mixed precision leaves alone."""
+    if left.is_meta or not torch.is_autocast_enabled(left.device.type):
+        return left @ right
+    with torch.autocast(left.device.type, enabled=False):
+        return left @ right

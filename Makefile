@@ -1,0 +1,27 @@
+PYTHON ?= python3
+# The release that the tests are run on. Any torch from 2.11 up will do: make test TORCH=torch
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/zoo fit --config soft_tree --data DigitsDataModule
+	$(BIN)/zoo fit --config gal --data VehicleDataModule
+
+test: .venv/.dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --cov
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+.venv/.dev-installed: .venv/.installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
