@@ -46,6 +46,14 @@ class TabularModule(LightningModule, ABC):
         self._scoreboard: Scoreboard | None = None
         resize_on_load(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes the running hook's name on the module some forty times a step, and nn.Module's
+        # search for parameters in each value would cost a tenth of a small one.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @abstractmethod
     def build(self, n_features: int, n_outputs: int) -> None:
         """Make fresh tensors of the starting size. With no features, it draws no random number."""
