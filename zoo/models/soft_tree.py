@@ -12,6 +12,7 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.gradient import GradientModule, Plan
+from zoo.models.hard_tree import HardTree, schema_of
 from zoo.models.routing import Router
 from zoo.models.topology import Topology
 from zoo.models.tree_growth import fit_splits
@@ -89,6 +90,14 @@ class SoftDecisionTree(GradientModule):
 
     def plan(self, n_rows: int) -> Plan:
         return Plan(lr=0.1, batch_size=min(4096, max(512, n_rows // 32)), min_steps=30)
+
+    def to_hard_tree(self, rows: Any = None) -> HardTree:
+        """The numpy tree that follows each gate's sign. Raw `rows` serve only to measure its `agreement`."""
+        leaves = self.task.mean(self.task.link(self.leaf_values))
+        tree = HardTree.from_gates(schema_of(self), self.topology, self.gate_weight, self.gate_bias, leaves)
+        if rows is not None:
+            tree.agreement = tree.agreement_of(self, rows)
+        return tree
 
     def split(self, leaves: Sequence[int], weight: Tensor, bias: Tensor, children: Tensor) -> Edit:
         """The edit that turns each of n leaves into a gate.
