@@ -1,0 +1,200 @@
+"""Fitting and scoring models on shared folds, in parallel, with results that the workers do not change."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from joblib import Parallel, delayed
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, clone, is_regressor
+from sklearn.metrics import r2_score, root_mean_squared_error
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+from threadpoolctl import ThreadpoolController
+
+from zoo.datamodules.tables import Raw, as_raw, take
+from zoo.datamodules.target import as_labels, distinct, has_label
+from zoo.datamodules.weights import checked_weights
+from zoo.evaluation.folds import Fold, repeated_folds
+
+Record: TypeAlias = dict[str, float]
+Measure: TypeAlias = Callable[[Any, Raw, Raw], Record]
+"""Further numbers about a fitted model, given its training rows and its test rows."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One model's numbers on each fold. `scores["size"]` gives one of them as an array (folds,).
+
+    Each record holds "score" (accuracy, or R²) and the CPU times "fit_seconds" and "predict_seconds"; then
+    "balanced_accuracy" or "rmse"; and "size" for a model that has a `size_`.
+    """
+
+    records: list[Record]
+
+    def __getitem__(self, name: str) -> NDArray[np.float64]:
+        return np.array([record[name] for record in self.records])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.records[0]
+
+    def mean(self, name: str = "score") -> float:
+        return float(self[name].mean())
+
+    def sd(self, name: str = "score") -> float:
+        """The sample standard deviation over the folds."""
+        return float(self[name].std(ddof=1))
+
+    def format(self, name: str = "score", digits: int = 3) -> str:
+        return f"{self.mean(name):.{digits}f} ± {self.sd(name):.{digits}f}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Raw rows, their targets, and perhaps their weights."""
+
+    rows: Raw
+    targets: NDArray[Any]
+    weights: NDArray[np.float64] | None = None
+
+    @classmethod
+    def of(cls, X: Any, y: Any, sample_weight: Any = None) -> "Table":
+        rows, targets = as_raw(X), as_labels(y)
+        if len(rows) != len(targets):
+            raise ValueError(f"X has {len(rows)} rows, but y has {len(targets)} labels.")
+        if not has_label(targets).all():
+            raise ValueError("y has missing values. Drop the rows that have no target.")
+        if sample_weight is None:
+            return cls(rows, targets)
+        return cls(rows, targets, checked_weights(sample_weight, len(rows), "sample_weight"))
+
+
+def cross_validate(
+    models: Mapping[str, BaseEstimator],
+    X: Any,
+    y: Any,
+    *,
+    folds: Sequence[Fold] | None = None,
+    sample_weight: Any = None,
+    measure: Measure | None = None,
+    n_jobs: int | None = None,
+    on_fold: Callable[[], None] = lambda: None,
+) -> dict[str, Scores]:
+    """Score every model on the same folds: by default three seeds of five, stratified for classifiers.
+
+    Args:
+        models: Estimators by name. A `random_state` left at None takes each fold's seed.
+        n_jobs: As joblib takes it. `joblib.parallel_config` chooses the backend.
+        on_fold: Called after each fit.
+    """
+    table = Table.of(X, y, sample_weight)
+    stratify = not are_regressors(list(models.values()))
+    folds = repeated_folds(table.targets, stratify=stratify) if folds is None else folds
+    jobs = [(name, fold) for name in models for fold in folds]
+    results = {name: Scores([]) for name in models}
+    records = score_folds([(models[name], table, fold) for name, fold in jobs], measure, n_jobs)
+    for (name, _), record in zip(jobs, records, strict=True):
+        results[name].records.append(record)
+        on_fold()
+    return results
+
+
+def are_regressors(models: Sequence[BaseEstimator]) -> bool:
+    kinds = {is_regressor(model) for model in models}
+    if len(kinds) != 1:
+        raise ValueError("The models to compare must be all classifiers or all regressors, and at least one.")
+    return bool(kinds.pop())
+
+
+def score_folds(
+    jobs: Sequence[tuple[BaseEstimator, Table, Fold]], measure: Measure | None, n_jobs: int | None
+) -> Iterator[Record]:
+    """Each job's record, in order, as soon as it is known."""
+    # Limited out here too, so that workers that are threads restore no other limit under each other.
+    with one_thread():
+        try:
+            parallel = Parallel(n_jobs, return_as="generator")
+        except ValueError:  # some backends can only return all results at once
+            parallel = Parallel(n_jobs)
+        yield from parallel(delayed(_score_fold)(*job, measure) for job in jobs)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums that are shared between threads round differently with their number."""
+    before = torch.get_num_threads()
+    with _thread_pools(len(sys.modules)).limit(limits=1):
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(n_modules: int) -> ThreadpoolController:
+    """The search takes longer than a small fit, and only an import can bring a new pool."""
+    return ThreadpoolController()
+
+
+def _score_fold(model: BaseEstimator, table: Table, fold: Fold, measure: Measure | None) -> Record:
+    model = _seeded_clone(model, fold.seed)
+    train, test = take(table.rows, fold.train), take(table.rows, fold.test)
+    weighting = {} if table.weights is None else {_weight_argument(model): table.weights[fold.train]}
+    with one_thread():
+        start = time.process_time()
+        model.fit(train, table.targets[fold.train], **weighting)
+        fitted = time.process_time()
+        predicted = model.predict(test)
+        record = {"fit_seconds": fitted - start, "predict_seconds": time.process_time() - fitted}
+        if measure:
+            record |= measure(model, train, test)
+    metrics = _regression_metrics if is_regressor(model) else _classification_metrics
+    weights = None if table.weights is None else table.weights[fold.test]
+    record |= metrics(table.targets[fold.test], as_labels(predicted), weights)
+    if (size := getattr(_last_step(model), "size_", None)) is not None:
+        record["size"] = size
+    return {name: float(value) for name, value in record.items()}
+
+
+def _seeded_clone(model: BaseEstimator, seed: int) -> BaseEstimator:
+    model = clone(model)
+    unset = [
+        name
+        for name, value in model.get_params().items()
+        if name.rpartition("__")[2] == "random_state" and value is None
+    ]
+    return model.set_params(**dict.fromkeys(unset, seed))
+
+
+def _last_step(model: BaseEstimator) -> BaseEstimator:
+    return _last_step(model[-1]) if isinstance(model, Pipeline) else model
+
+
+def _weight_argument(model: BaseEstimator) -> str:
+    if isinstance(model, Pipeline):
+        return f"{model.steps[-1][0]}__{_weight_argument(model[-1])}"
+    if not has_fit_parameter(model, "sample_weight"):
+        raise ValueError(f"The rows have weights, but {type(model).__name__} takes no sample_weight.")
+    return "sample_weight"
+
+
+def _classification_metrics(y: NDArray[Any], predicted: NDArray[Any], weights: Any) -> Record:
+    weights = np.ones(len(y)) if weights is None else weights
+    classes = distinct(y)[1]
+    right, total = np.bincount(classes, weights * (y == predicted)), np.bincount(classes, weights)
+    recall = right[total > 0] / total[total > 0]
+    return {"score": right.sum() / total.sum(), "balanced_accuracy": recall.mean()}
+
+
+def _regression_metrics(y: NDArray[Any], predicted: NDArray[Any], weights: Any) -> Record:
+    return {
+        "score": r2_score(y, predicted, sample_weight=weights),
+        "rmse": root_mean_squared_error(y, predicted, sample_weight=weights),
+    }
