@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import zlib
 from collections import Counter
 from typing import Any, ClassVar, Literal, get_args
 
@@ -17,6 +18,7 @@ from .encoder import Encoder
 from .names import plain
 from .schema import Schema
 from .splits import hold_out, hold_out_fold
+from .summary import summarise
 from .tables import Indices, Raw, Source
 from .target import Target, Task, distinct, has_label, infer_task
 from .weights import ClassWeight, weights_of_classes
@@ -129,6 +131,11 @@ class TabularDataModule(LightningDataModule):
         rows = np.sort(np.concatenate([*self.indices.values()])) if split == "all" else self.indices[split]
         return self.source.table.take(rows), self.source.labels[rows]
 
+    def summary(self) -> list[str]:
+        """What was understood: the rows, the task, each column's kind, and what was left out and why."""
+        self.setup()
+        return summarise(self.schema, self.source, self.indices, self.unseen)
+
     @property
     def feature_names(self) -> list[str]:
         return self.schema.encoder.feature_names
@@ -155,6 +162,45 @@ class TabularDataModule(LightningDataModule):
     def predict_dataloader(self) -> Batches | list[Batches]:
         """The test rows, or the training rows where none are held out."""
         return self.test_dataloader() or self._evaluation_batches(self.train_rows)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Lightning's own walks any nested structure, at a cost that shows in a small step."""
+        if type(batch) is tuple and all(type(each) is Tensor and each.device == device for each in batch):
+            return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it takes to tell whether a later split holds out the same rows."""
+        if not self._ready or self.source.origin is None:
+            return {}
+        state = {"origin": self.source.origin, "fingerprint": self.source.fingerprint, "seed": self.seed}
+        return state | {split: zlib.crc32(self.indices[split].astype("<i8")) for split in ("val", "test")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Refuses to hold out rows that the checkpoint's model may have been trained on."""
+        stage = self.trainer.state.fn if self.trainer else None
+        if stage is None or stage == "predict":
+            return
+        self.setup()
+        same_rows = state_dict["fingerprint"] == self.source.fingerprint
+        if not same_rows and state_dict["origin"] != self.source.origin:
+            return
+        if not self._seed_given and self.seed != state_dict["seed"]:
+            self.seed = self.hparams["seed"] = state_dict["seed"]
+            self._ready = False
+            self.setup()
+        for split in {"test": ["test"], "validate": ["val"]}.get(stage.value, ["val", "test"]):
+            drawn = split not in self.source.given and len(self.indices[split])
+            if drawn and not same_rows:
+                raise ValueError(
+                    f"{self.source.origin} has changed since the checkpoint was trained, so its held-out rows are "
+                    f"no longer known. Restore it, train again, or give new rows as {split}_path."
+                )
+            if drawn and state_dict[split] != self.state_dict()[split]:
+                raise ValueError(
+                    f"These {split} rows are not those that the checkpoint held out, so it may have been trained "
+                    f"on them. Use its seed ({state_dict['seed']}), fractions and fold."
+                )
 
     def _check_options(self) -> None:
         for name, valid, expected in (
@@ -215,7 +261,6 @@ class TabularDataModule(LightningDataModule):
         self.train_rows, self.val_rows, self.test_rows = map(Rows, x[:-1].split(sizes), ys, self._weights(ys))
 
     def _allocate(self, *shape: int) -> Tensor:
-        # Through numpy, so that a set-up inside `trainer.validate` makes the same tensor as any other.
         if 4 * math.prod(shape) <= self.memory_cap_mb * 2**20:
             return torch.from_numpy(np.empty(shape, np.float32))
         with tempfile.TemporaryFile() as file:  # has no name, so nothing is left behind even by a kill

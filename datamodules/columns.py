@@ -13,6 +13,24 @@ UNSEEN = -1.0
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """How a column's numbers or dates are written when they come as text.
+
+    Attributes:
+        day_first: How to read a date such as 01/02/2024; None if nothing showed it.
+        separator: That of the file in which ``decimal`` was found.
+    """
+
+    decimal: str = "."
+    unit: str = ""
+    day_first: bool | None = None
+    separator: str | None = None
+
+
+PLAIN = Spelling()
+
+
+@dataclass(frozen=True)
 class Column:
     """A column that the model uses.
 
@@ -24,7 +42,6 @@ class Column:
         scaling: Value to feature. None for categories, and where only being missing tells rows apart.
         minimum, maximum, whole: The training values' range, and whether all were whole numbers.
         categories: Those with a feature of their own, most frequent first.
-        day_first: How to read a date such as 01/02/2024; None if training did not show.
     """
 
     name: str
@@ -35,10 +52,12 @@ class Column:
     maximum: float = 0.0
     whole: bool = False
     categories: tuple[str, ...] = ()
-    day_first: bool | None = None
+    spelling: Spelling = PLAIN
 
 
-def fit_numbers(name: str, values: NDArray[Any], kind: Kind = "number") -> Column | str:
+def fit_numbers(
+    name: str, values: NDArray[Any], kind: Kind = "number", spelling: Spelling = PLAIN
+) -> Column | str:
     """The column that these values make, or the reason to leave it out."""
     values = values.astype(np.float64)
     missing = bool(np.isnan(values).any())
@@ -51,4 +70,6 @@ def fit_numbers(name: str, values: NDArray[Any], kind: Kind = "number") -> Colum
     if constant and not missing:
         return "constant"
     whole = bool((ordered == np.floor(ordered)).all())
-    return Column(name, kind, missing, None if constant else Scaling.fit(ordered), low, high, whole)
+    return Column(
+        name, kind, missing, None if constant else Scaling.fit(ordered), low, high, whole, (), spelling
+    )

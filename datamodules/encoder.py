@@ -1,21 +1,24 @@
 """Raw rows to float32 features: the one preprocessing of every DataModule, estimator and export."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .columns import Column, fit_numbers
+from .columns import PLAIN, Column, Kind, Spelling, fit_numbers
 from .limits import MAX_COLUMNS, MAX_FEATURES, check_limit
 from .names import quote, require_columns
 from .scaling import Scaling
 from .tables import Raw, as_raw, column_names, is_numeric_array, take
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 BLOCK_CELLS = 1 << 18  # rows are encoded in blocks whose float64 temporaries stay in the cache
 
@@ -57,16 +60,27 @@ class Encoder:
         ignore: Collection[str] = (),
         categorical: Collection[str] = (),
         numeric: Collection[str] = (),
-        day_first: bool | None = None,
+        spellings: Mapping[str, Spelling] | None = None,
     ) -> Self:
         """Learns from a frame or array of training rows. The options override what a column is taken for."""
         rows = as_raw(rows)
         names = column_names(rows)
         check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
         require_columns([*ignore, *categorical, *numeric], names)
+        kinds: dict[str, Kind] = {name: "number" for name in numeric} | {
+            name: "category" for name in categorical
+        }
         fitted: dict[str, Column | str] = {}
         for index, name in enumerate(names):
-            fitted[name] = "ignored" if name in ignore else fit_numbers(name, np.asarray(_cells(rows, index)))
+            if name in ignore:
+                fitted[name] = "ignored"
+            elif is_numeric_array(rows) and name not in categorical:
+                fitted[name] = fit_numbers(name, rows[:, index])
+            else:
+                from .kinds import fit_column  # plain arrays need neither pandas nor Arrow
+
+                spelling = (spellings or {}).get(name, PLAIN)
+                fitted[name] = fit_column(name, _cells(rows, index), kinds.get(name), spelling)
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
         if not columns:
@@ -101,7 +115,7 @@ class Encoder:
     def transform(self, rows: Any, unseen: Counter[str] | None = None) -> Tensor:
         """A frame (matched by name) or an array (by position) to float32 features (rows, n_features).
 
-        ``unseen`` gains, for each column, the number of cells whose category has no feature.
+        ``unseen`` gains, for each column, the number of cells whose category has no feature or that cannot be read.
         """
         rows = as_raw(rows)
         if len(rows) * self.n_features <= BLOCK_CELLS:
@@ -127,10 +141,28 @@ class Encoder:
         where = self._locate(rows)
         if self._all_numbers and is_numeric_array(rows):
             return torch.from_numpy(rows.take(where, axis=1).astype(np.float64, copy=False))
+        from .kinds import read_column
+
+        unseen = Counter() if unseen is None else unseen
         values = np.empty((len(self.columns), len(rows)))
         for at, column in enumerate(self.columns):
-            values[at] = _cells(rows, where[at])
+            values[at] = read_column(column, _cells(rows, where[at]), unseen)
         return torch.from_numpy(values).T
+
+    def frame(self, values: Tensor) -> "pd.DataFrame":
+        """The inverse of ``values``: the used columns as numbers, dates and text. Any other category is "(other)"."""
+        import pandas as pd
+
+        from .dates import to_dates
+
+        cells = {}
+        for column, value in zip(self.columns, values.double().cpu().numpy().T, strict=True):
+            if column.kind == "category":
+                value = np.array([*column.categories, None, "(other)"])[
+                    np.nan_to_num(value, nan=-2).astype(int)
+                ]
+            cells[column.name] = to_dates(value) if column.kind == "date" else value
+        return pd.DataFrame(cells)
 
     def expand(self, values: Tensor) -> Tensor:
         """Float64 values (rows, columns) to float32 features (rows, n_features), in ops that export to ONNX."""
@@ -156,7 +188,7 @@ class Encoder:
             Column(
                 **column
                 | {"scaling": column["scaling"] and Scaling(**column["scaling"])}
-                | {"categories": tuple(column["categories"])}
+                | {"categories": tuple(column["categories"]), "spelling": Spelling(**column["spelling"])}
             )
             for column in state["columns"]
         )

@@ -1,6 +1,7 @@
 """Matching and quoting the names of columns, categories and labels."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ def plain(value: Any) -> bool | int | float | str:
 
 
 def _meaning(value: Any) -> float | str:
-    text = str(value).strip()
+    text = unicodedata.normalize("NFKC", str(value)).strip()
     try:
         return float(text)
     except ValueError:
@@ -35,6 +36,23 @@ def quote(values: Iterable[Any], most: int = 12) -> str:
     """A short list for a message."""
     items = [repr(plain(value))[:60] for value in values]
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def match_columns(wanted: Sequence[str], present: Sequence[str], where: str) -> list[int]:
+    """Where each wanted column stands. Letter case and spacing may differ if just one column then fits."""
+    index = {name: at for at, name in enumerate(present)}
+    taken = set(wanted)
+    spare = [(fold(name), at) for name, at in index.items() if name not in taken]
+    for name in taken - set(index):
+        if len(alike := [at for folded, at in spare if folded == fold(name)]) == 1:
+            index[name] = alike[0]
+    if missing := [name for name in wanted if name not in index]:
+        require_columns(missing, present, where)
+    return [index[name] for name in wanted]
 
 
 def require_columns(wanted: Iterable[str], present: Sequence[str], where: str = "The table") -> None:

@@ -1,0 +1,97 @@
+"""Finding the column names and the first data row among the first rows of a sheet or text file."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from .cells import MISSING
+from .limits import MAX_COLUMNS, check_limit
+from .names import fold
+
+Row = Sequence[str]
+HEAD_ROWS = 200
+_NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/+eE-]*\)? ?[%$€£¥]?")
+
+
+class Header(NamedTuple):
+    """``start`` is the position of the first data row. Without a header the names are column1, column2..."""
+
+    names: list[str]
+    start: int
+    present: bool
+
+
+def usual_width(rows: Sequence[Row]) -> tuple[int, int]:
+    """The number of cells that the table's rows have, as opposed to a title's, and how many rows have it."""
+    widths = Counter(len(row) for row in rows if any(row))
+    return max(widths.items(), key=lambda item: (item[1] * min(item[0], 10) ** 2, item[0]), default=(0, 0))
+
+
+def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | None) -> Header:
+    """Skips titles, group names and units. A row with ``expected`` names is the header unless told otherwise."""
+    rows = [[cell.strip() for cell in row] for row in rows]
+    width = usual_width(rows)[0]
+    if not width:
+        raise ValueError("it is empty")
+    check_limit(width, MAX_COLUMNS, "columns", "select fewer")
+    fill = [sum(map(bool, row)) if abs(len(row) - width) <= 1 else 0 for row in rows]
+    wanted = {fold(name) for name in expected if not _NUMBER.fullmatch(name)}
+    matches = [
+        len(wanted.intersection(map(fold, row))) * (2 * fill[at] >= width) for at, row in enumerate(rows)
+    ]
+    named = header is not False and max(matches) > 0
+    first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill))
+    first = matches.index(max(matches)) if named else first
+    below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
+    numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below])]
+    names = _aligned(rows[first], width)
+    if not named and not (header if header is not None else _looks_like_names(names, below, numeric)):
+        while first and len(rows[first - 1]) == width and any(map(_NUMBER.fullmatch, rows[first - 1])):
+            first -= 1  # sparse data rows, not a title
+        return Header(_unique([""] * width), first, False)
+    units = len(below) > 2 and rows[first + 1] is below[0] and _looks_like_units(below[0], below[1:], numeric)
+    return Header(_unique(names), first + 1 + units, True)
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    cells = [cell for cell in cells if cell not in MISSING]
+    return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def _is_word(cell: str) -> bool:
+    return cell not in MISSING and any(map(str.isalpha, cell)) and not _NUMBER.fullmatch(cell)
+
+
+def _is_new(cell: str, at: int, below: list[Row]) -> bool:
+    return all(row[at] != cell for row in below)
+
+
+def _looks_like_names(row: list[str], below: list[Row], numeric: list[int]) -> bool:
+    if len(row) > 2 and row[:-1] == [str(at) for at in range(len(row) - 1)]:  # a frame's default names
+        return True
+    if numeric:
+        return 2 * sum(_is_word(row[at]) for at in numeric) >= sum(bool(row[at]) for at in numeric) > 0
+    return all(_is_new(cell, at, below) for at, cell in enumerate(row) if cell)
+
+
+def _looks_like_units(row: Row, below: list[Row], numeric: list[int]) -> bool:
+    """Text where numbers belong, and nothing that the data itself holds."""
+    return (
+        any(row[at] not in MISSING for at in numeric)
+        and not any(map(_NUMBER.fullmatch, row))
+        and all(_is_new(cell, at, below) for at, cell in enumerate(row) if _is_word(cell))
+    )
+
+
+def _aligned(names: Row, width: int) -> list[str]:
+    """R leaves out the name of its first column, and a trailing separator adds one."""
+    return [*[""] * (width - len(names)), *names][:width]
+
+
+def _unique(names: list[str]) -> list[str]:
+    result: dict[str, None] = {}
+    for position, name in enumerate(names, start=1):
+        name = " ".join(name.split()) or f"column{position}"
+        result[f"{name} ({position})" if name in result else name] = None
+    return list(result)

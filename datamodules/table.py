@@ -1,0 +1,142 @@
+"""A DataModule for a user's own file."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from .base import TabularDataModule
+from .tables import Source
+
+
+class TableDataModule(TabularDataModule):
+    """A CSV, TSV, Parquet, Excel or ARFF file, a DataFrame, or an OpenML data set.
+
+    A column is given by its name, by its position counted from 1, or as "first" or "last".
+
+    Args:
+        path: The file, or in Python a DataFrame.
+        target: The column to predict.
+        openml_id: An OpenML data set, in place of a path.
+        val_path: A file of validation rows, in place of ``val_fraction``.
+        test_path: A file of test rows, in place of ``test_fraction``.
+        ignore: Columns to leave out.
+        categorical: Columns to take as categories, whatever they hold.
+        numeric: Columns to take as numbers, even if they look like identifiers or codes.
+        weight: The column that holds each row's weight.
+        separator: The character between cells, or "tab". This and the next five are found from the file by default.
+        decimal: The decimal mark.
+        encoding: The text encoding, such as cp1252.
+        header: Whether a row names the columns.
+        sheet: The name of a workbook's sheet.
+        day_first: Whether 01/02/2024 is the first of February.
+    """
+
+    unsaved = ("path", "val_path", "test_path")
+
+    def __init__(
+        self,
+        path: Any = None,
+        target: str | int | None = None,
+        *,
+        openml_id: int | None = None,
+        val_path: Any = None,
+        test_path: Any = None,
+        ignore: list[str | int] | str | None = None,
+        categorical: list[str | int] | str | None = None,
+        numeric: list[str | int] | str | None = None,
+        weight: str | int | None = None,
+        separator: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+        sheet: str | None = None,
+        day_first: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        sources = {"path": path, "val_path": val_path, "test_path": test_path}
+        self.path, self.val_path, self.test_path = located = [_locate(each) for each in sources.values()]
+        self.target, self.weight = (None if name is None else str(name) for name in (target, weight))
+        self.openml_id = openml_id
+        self.roles = {
+            "ignore": _names(ignore),
+            "categorical": _names(categorical),
+            "numeric": _names(numeric),
+        }
+        self.file_options: dict[str, Any] = {
+            "separator": separator,
+            "decimal": decimal,
+            "encoding": encoding,
+            "header": header,
+            "sheet": sheet,
+            "day_first": day_first,
+        }
+        self.hparams.update({role: names or None for role, names in self.roles.items()})
+        self.hparams.update(
+            {
+                name: str(each) if isinstance(each, Path) else None
+                for name, each in zip(sources, located, strict=True)
+            }
+        )
+
+    def load(self) -> Source:
+        from .files import FileOptions
+        from .loading import fingerprint, load_table
+
+        if (self.path is None) == (self.openml_id is None):
+            raise ValueError("Give either path, the file to learn from, or openml_id.")
+        rows, target = (self.path, self.target) if self.openml_id is None else self._fetch()
+        sources = {"train": rows, "val": self.val_path, "test": self.test_path}
+        sources = {split: each for split, each in sources.items() if each is not None}
+        how = FileOptions(**self.file_options)
+        source = load_table(sources, target, self.weight, self.roles, how, self.task)
+        if self.openml_id is not None:
+            source.origin = source.fingerprint = f"OpenML {self.openml_id}"
+        elif isinstance(rows, Path):
+            source.origin, source.fingerprint = str(rows), fingerprint(rows)
+        return source
+
+    def setup(self, stage: str | None = None) -> None:
+        fitting = not self._ready and self._given_schema is None
+        super().setup(stage)
+        if not fitting:
+            return
+        name, y = self.schema.target.name, self.train_rows.y
+        if y.min() == y.max():
+            self._ready = False
+            raise ValueError(
+                f"The target {name!r} is the same in every training row: there is nothing to learn."
+            )
+        if self.classes and len(self.classes) > max(20, 0.9 * len(y)):
+            self._ready = False
+            raise ValueError(f"Nearly every row has its own label in {name!r}; choose another target.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a spawned process's, reads the rows anew: open files cannot be pickled."""
+        loaded = ("source", "train_rows", "val_rows", "test_rows")
+        return {name: value for name, value in self.__dict__.items() if name not in loaded} | {
+            "_ready": False
+        }
+
+    def _fetch(self) -> tuple[Any, str | None]:
+        from sklearn.datasets import fetch_openml
+
+        try:
+            data = fetch_openml(data_id=self.openml_id, as_frame=True)
+        except OSError as error:
+            raise ValueError(f"Cannot fetch OpenML data set {self.openml_id}: {error}.") from None
+        return data.frame, self.target or next(iter(data.target_names), None)
+
+
+def _locate(source: Any) -> Any:
+    """A frame as it is, and a path made absolute so that a checkpoint finds it from any folder."""
+    if source is None or hasattr(source, "iloc"):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"A path or a pandas DataFrame is needed, not a {type(source).__name__}.")
+    return Path(source).expanduser().absolute()
+
+
+def _names(names: Sequence[str | int] | str | None) -> list[str]:
+    return [names] if isinstance(names, str) else [str(name) for name in names or ()]
