@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zoo.models.gal import GALNetwork as GALNetwork
+    from zoo.models.knn import WeightedKNN as WeightedKNN
+    from zoo.models.omnivariate import OmnivariateDecisionTree as OmnivariateDecisionTree
     from zoo.models.soft_tree import SoftDecisionTree as SoftDecisionTree
 
 # Loaded on first use, so that `zoo --help` and `import zoo.callbacks` do not pay for them.
 _MODEL_MODULES = {
     "SoftDecisionTree": "soft_tree",
     "GALNetwork": "gal",
+    "OmnivariateDecisionTree": "omnivariate",
+    "WeightedKNN": "knn",
 }
 __all__ = [*_MODEL_MODULES]
 

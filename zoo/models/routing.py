@@ -56,6 +56,17 @@ class Router(nn.Module):
             levels.append(levels[-1].index_select(-2, above) + into_level)
         return torch.cat(levels, -2).index_select(-2, leaf_order)
 
+    def descend(self, x: Tensor, go_right: Callable[[Tensor], Tensor]) -> Tensor:
+        """The one leaf of a single tree that each row of `x` reaches, (rows,).
+
+        `go_right` takes the gate at which each row stands, and answers for each row.
+        """
+        n_gates, children = self.topology.n_gates, self._table(_children, x)
+        node = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
+        for _ in range(self.topology.depth):
+            node = children.index_select(0, 2 * node + go_right(node.clamp_max(n_gates - 1)))
+        return node - n_gates
+
     def imbalance(self, log_arrival: Tensor) -> Tensor:
         """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
         sides, discount = self._table(_sides, log_arrival)
@@ -84,6 +95,13 @@ def leaves_under_edges(topology: Topology, like: Tensor) -> Tensor:
 def _path_matrices(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
     under = leaves_under_edges(topology, like).T
     return (under[:, 0::2] + under[:, 1::2]).contiguous(), under[:, 0::2].contiguous()
+
+
+def _children(topology: Topology, like: Tensor) -> Tensor:
+    """The node under each edge, gates numbered before leaves. Both edges of a leaf lead back to it."""
+    edges = topology.gate_edges + topology.leaf_edges
+    under = {edge: node for node, edge in enumerate(edges)}
+    return torch.tensor([under.get(edge, edge // 2) for edge in range(2 * len(edges))], device=like.device)
 
 
 def _sides(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,104 @@
+"""What the classifiers that learn without gradients share: they read the whole table and stop when settled."""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+
+from zoo.callbacks import ArchitectureCallback, Edit
+from zoo.callbacks.sampling import RowSample
+from zoo.callbacks.surgery import apply_edit
+from zoo.datamodules import Rows
+from zoo.models.base import Batch, TabularModule
+from zoo.models.task import at_least_float32
+
+
+class GradientFreeModule(TabularModule):
+    """The first epoch reads the table, and before each later one a callback takes one step of growth.
+
+    The run stops once all architecture callbacks have finished.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Lightning counts steps, and so saves checkpoints, only through an optimizer; DDP needs a parameter too.
+        self.anchor = nn.Parameter(torch.zeros(()))
+        self._table: Rows | None = None
+
+    @abstractmethod
+    def start(self) -> Edit:
+        """The edit that a new run begins with."""
+
+    @abstractmethod
+    def grower(self) -> ArchitectureCallback[Any] | None:
+        """The callback that the model cannot learn without. It is added to a Trainer that has none of its kind."""
+
+    def training_loss(self) -> Tensor | float:
+        return 0.0
+
+    @property
+    def table(self) -> Rows:
+        """All training rows, from all ranks, each with a weight above zero. Only there during `fit`."""
+        if self._table is None:
+            batches = RowSample(self.trainer, self.trainer.train_dataloader, sys.maxsize).batches()
+            if not batches:
+                raise ValueError(
+                    f"{type(self).__name__} needs all its rows at once, and cannot learn from a stream. "
+                    "Use one of zoo.datamodules, or a DataLoader over an indexed dataset."
+                )
+            x, y, weight = Rows(
+                *(batches[0] if len(batches) == 1 else map(torch.cat, zip(*batches, strict=True)))
+            )
+            x = at_least_float32(x)
+            self._table = Rows(x, y, x.new_ones(len(x)) if weight is None else weight.to(x))
+            if weight is not None and not weight.all():
+                self._table = Rows(x[weight > 0], y[weight > 0], weight[weight > 0].to(x))
+        return self._table
+
+    def require_classes(self, n_outputs: int) -> None:
+        if n_outputs == 1:
+            raise ValueError(
+                f"{type(self).__name__} predicts classes, not numbers. Set the task to 'classification', or use "
+                "SoftDecisionTree, GALNetwork or HierarchicalMixtureOfExperts."
+            )
+
+    def configure_callbacks(self) -> list[Callback]:
+        grower = self.grower()
+        present = any(isinstance(each, type(grower)) for each in ArchitectureCallback.team(self.trainer))
+        return [] if grower is None or present else [grower]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and (data := self._datamodule()):
+            data.plan_batches(len(data.train_rows.x), 1)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([self.anchor], lr=0.0)
+
+    def on_train_start(self) -> None:
+        self._table = None
+        if self.global_step == 0:
+            apply_edit(self.trainer, self.start())
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self.anchor * 0 + self.training_loss()
+
+    def on_train_epoch_end(self) -> None:
+        self._epoch_record["train_loss"] = loss = float(self.training_loss())
+        if not self.trainer.barebones:
+            self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
+        if all(each.finished for each in ArchitectureCallback.team(self.trainer)):
+            self.trainer.should_stop = True
+        super().on_train_epoch_end()
+
+    def on_train_end(self) -> None:
+        self._table = None
+
+
+def blocks(x: Tensor, rows: int) -> Sequence[Tensor]:
+    """`x` in pieces of at most `rows` rows. An exported graph takes its batch whole."""
+    return [x] if torch.compiler.is_exporting() else x.split(max(1, rows))

@@ -1,0 +1,140 @@
+"""Finding the nearest stored rows, and their vote."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.models.gradient_free import blocks
+from zoo.models.task import at_least_float32
+
+Metric = Literal["euclidean", "manhattan"]
+NORMS = {"euclidean": 2, "manhattan": 1}
+
+_BLOCK_CELLS = 2**22
+_BLOCK_ROWS = 128
+_GROUP = 16
+
+
+@dataclass(frozen=True)
+class Store:
+    """Labelled rows: `points` (rows, features), `labels` (rows,) and `weights` (rows,)."""
+
+    points: Tensor
+    labels: Tensor
+    weights: Tensor
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return type(self)(self.points[rows], self.labels[rows], self.weights[rows])
+
+    def __add__(self, other: "Store") -> "Store":
+        return Store(
+            *(torch.cat(pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def merged(self) -> "Store":
+        """Each pair of point and label once, with the sum of its weights, in an order that only the rows decide."""
+        _, ids = (point_ids(self.points) * (self.labels.max() + 1) + self.labels).unique(return_inverse=True)
+        first = _first_of_each(ids)
+        return Store(self.points[first], self.labels[first], ids.bincount(self.weights))
+
+    def unambiguous(self) -> "Store":
+        """Each point of a merged store once, under its heaviest label; on a tie, under the lowest."""
+        by_weight = self[self.weights.argsort(descending=True, stable=True)]
+        return by_weight[_first_of_each(point_ids(by_weight.points))]
+
+
+@dataclass(frozen=True)
+class Voting:
+    """The `k` nearest rows vote with their weight over distance ** `power`. Exact matches take the whole vote."""
+
+    k: int
+    power: float
+    norm: int
+    n_classes: int
+
+    def shares(self, store: Store, x: Tensor) -> Tensor:
+        """Each class's share of the vote, (rows, classes)."""
+        return self.tally(store, *self.nearest(store, x, self.k))
+
+    def nearest(self, store: Store, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The positions and the distances of at most `count` stored rows, both (rows, count), the nearest first."""
+        x, points = at_least_float32(x), at_least_float32(store.points)
+        with torch.autocast("cpu", enabled=False):
+            index = _search(x, points, min(count, len(points)), self.norm)
+        # The search only ranks. Differences give distances that are zero exactly where the rows are equal.
+        rows = _BLOCK_CELLS // (count * x.shape[1])
+        pieces = zip(blocks(index, rows), blocks(x, rows), strict=True)
+        return index, torch.cat(
+            [torch.linalg.vector_norm(points[near] - block[:, None], self.norm, -1) for near, block in pieces]
+        )
+
+    def tally(self, store: Store, index: Tensor, distances: Tensor) -> Tensor:
+        # Relative to the nearest, so that no power overflows.
+        closeness = torch.where(distances > 0, distances.amin(1, keepdim=True) / distances, 1.0)
+        votes = closeness.pow(self.power) * (closeness > 0) * store.weights[index]
+        totals = votes.new_zeros(index.shape[0], self.n_classes).scatter_add(1, store.labels[index], votes)
+        return totals / totals.sum(1, keepdim=True)
+
+
+def point_ids(points: Tensor) -> Tensor:
+    """One number a row, the same for equal rows."""
+    rows = np.ascontiguousarray((at_least_float32(points) + 0.0).cpu().numpy())  # adding 0 turns -0 into 0
+    whole_rows = rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+    return torch.from_numpy(np.unique(whole_rows, return_inverse=True)[1]).to(points.device)
+
+
+def _first_of_each(ids: Tensor) -> Tensor:
+    positions = torch.arange(len(ids), device=ids.device)
+    return ids.new_zeros(int(ids.max()) + 1).scatter_reduce(0, ids, positions, "amin", include_self=False)
+
+
+def _search(x: Tensor, points: Tensor, count: int, norm: int) -> Tensor:
+    """Ranks in double precision. On a CPU, single precision first settles the rows where it cannot be wrong."""
+    widest = torch.float32 if x.is_mps else torch.float64
+    if not x.is_cpu or torch.compiler.is_exporting():
+        return _lowest_scores(x.to(widest), points.to(widest), count, norm)[1]
+    scores, index = _lowest_scores(x.float(), points.float(), min(count + 1, len(points)), norm)
+    rounding = 32 * torch.finfo(torch.float32).eps * (x.square().sum(1) + scores[:, -1].abs())
+    unsure = ~(scores.diff() > rounding[:, None]).all(1)
+    index = index[:, :count]
+    if unsure.any():
+        index[unsure] = _lowest_scores(x[unsure].to(widest), points.to(widest), count, norm)[1]
+    return index
+
+
+def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Tensor, Tensor]:
+    """A score is the Manhattan distance, or the squared Euclidean one less the query's squared length."""
+    lengths = torch.linalg.vector_norm(points, norm, -1) ** norm
+    # A slope just above the rounding error: of equally near rows the earlier wins, whatever the batch.
+    slope = 16 * torch.finfo(torch.float64).eps * lengths.mean()
+    offsets = slope * torch.arange(len(points), dtype=x.dtype, device=x.device) + (
+        lengths if norm == 2 else 0
+    )
+    lowest, places = [], []
+    for block in blocks(x, min(_BLOCK_ROWS, _BLOCK_CELLS // len(points))):
+        if norm == 2:
+            scores = torch.addmm(offsets, block, points.T, alpha=-2)
+        else:
+            scores = torch.cdist(block, points, p=1) + offsets
+        places.append(_lowest_columns(scores, count))
+        lowest.append(scores.gather(1, places[-1]))
+    return torch.cat(lowest), torch.cat(places)
+
+
+def _lowest_columns(scores: Tensor, count: int) -> Tensor:
+    """`topk`, on only those groups of columns that hold the lowest minima."""
+    n_groups = scores.shape[1] // _GROUP
+    if n_groups < 8 * count:
+        return scores.topk(count, largest=False).indices
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    grouped = n_groups * _GROUP
+    minima = scores[:, :grouped].unflatten(1, (_GROUP, n_groups)).amin(1)
+    members = minima.topk(count, largest=False, sorted=False).indices[:, :, None] + columns[:grouped:n_groups]
+    candidates = torch.cat([members.flatten(1), columns[grouped:].expand(scores.shape[0], -1)], 1)
+    return candidates.gather(1, scores.gather(1, candidates).topk(count, largest=False).indices)

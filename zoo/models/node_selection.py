@@ -1,0 +1,105 @@
+"""Choosing the gate of one node of an omnivariate tree, and what it is worth on held-out rows."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.models.f_test import combined_f
+from zoo.models.splitters import SPLITTERS, Gates, Kind
+
+Rule = Literal["accuracy", "test"]
+RULES: tuple[Rule, ...] = ("accuracy", "test")
+
+ALPHA = 0.05
+LEAST_GROUP_FOR_TEST = 50
+
+
+class Choice(NamedTuple):
+    """One gate, the rule that chose its kind, and the nats that it gains on the rows given."""
+
+    gate: Gates
+    kind: Kind
+    rule: Rule
+    gain: float
+
+
+def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], selection: Rule) -> Choice:
+    """Part the classes into two groups, and cross-validate each of `kinds`, the simplest first, on the groups."""
+    # Uneven weights hold less evidence than their sum suggests: scale them to Kish's effective number of rows.
+    weight = weight / weight.max()
+    weight = weight * weight.sum() / weight.square().sum()
+    y = y.unique(return_inverse=True)[1]
+    right = group_classes(x, y, weight)[y]
+    tested = selection == "test" and min(int(right.sum()), int((~right).sum())) >= LEAST_GROUP_FOR_TEST
+    repeats, n_folds = (5, 2) if tested else (1, 3)
+    held_out = torch.cat([_folds(right, n_folds) for _ in range(repeats)]) * weight
+    # The last fit sees every row.
+    weights = torch.cat([weight - held_out, weight[None]])
+    fits, sides, errors = [], [], []
+    for kind in kinds:
+        fits.append(SPLITTERS[kind](x, right, weights))
+        sides.append(fits[-1].go_right(x)[:-1])
+        errors.append((held_out * (sides[-1] != right)).sum(1))
+        if not errors[-1].any():
+            break
+    by_fold = torch.stack(errors)
+    chosen = int(by_fold.sum(1).argmin())
+    if tested:
+        gaps = (by_fold - by_fold[chosen]) / held_out.sum(1)
+        chosen = int((combined_f(gaps.view(-1, 5, 2).cpu().numpy())[1] >= ALPHA).argmax())
+    arrivals = torch.stack([~sides[chosen], sides[chosen]]).mul(held_out).sum(1) / repeats
+    gain = split_gain(arrivals.new_zeros(2, int(y.max()) + 1).index_add(1, y, arrivals))
+    gate = Gates(*(each[-1:] for each in fits[chosen]))
+    return Choice(gate, kinds[chosen], "test" if tested else "accuracy", float(gain))
+
+
+def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+    """For each class, whether it goes right: 2-means on the centroids, weighted by mass.
+
+    It starts from a cut at half the mass along their principal axis, which stands if the centroids coincide.
+    """
+    mass = y.bincount(weight)
+    if len(mass) == 2:
+        return torch.arange(2, device=y.device) == 1
+    centroids = x.new_zeros(len(mass), x.shape[1]).index_add(0, y, x * weight[:, None]) / mass[:, None]
+    centroids -= mass @ centroids / mass.sum()
+    axis = torch.linalg.svd(centroids * mass.sqrt()[:, None], full_matrices=False).Vh[0]
+    order = (centroids @ axis).argsort()
+    right = order.argsort() > (mass[order].cumsum(0)[:-1] - mass.sum() / 2).abs().argmin()
+    for _ in range(len(mass)):
+        members = torch.stack([~right, right]) * mass
+        nearer = torch.cdist(centroids, members @ centroids / members.sum(1, keepdim=True)).argmin(1) == 1
+        if nearer.equal(right) or nearer.all() or not nearer.any():
+            break
+        right = nearer
+    return right
+
+
+def split_gain(counts: Tensor) -> Tensor:
+    """The nats by which two leaves code the labels better than one, for class counts (..., 2, classes).
+
+    Each leaf pays for its own class shares, through their marginal likelihood under a Dirichlet prior.
+    """
+    together = counts.sum(-2, keepdim=True)
+    prior = (together / together.sum(-1, keepdim=True)).clamp_min(1e-12) * STRENGTH
+
+    def evidence(seen: Tensor) -> Tensor:
+        total = prior.sum(-1)
+        return (
+            ((seen + prior).lgamma() - prior.lgamma()).sum(-1)
+            + total.lgamma()
+            - (seen.sum(-1) + total).lgamma()
+        )
+
+    return evidence(counts).sum(-1) - evidence(together)[..., 0]
+
+
+STRENGTH = 2.0
+
+
+def _folds(right: Tensor, n_folds: int) -> Tensor:
+    """(folds, rows): which rows each fold holds out, at random within each group."""
+    order = (torch.rand(len(right)).to(right.device) + 2 * right).argsort()
+    return order.argsort() % n_folds == torch.arange(n_folds, device=right.device)[:, None]

@@ -1,0 +1,142 @@
+"""The three kinds of gate in an omnivariate tree, each fitted to several weightings of the same rows at once.
+
+A splitter takes `x` (rows, features), `right` (rows,), which says where each row should go, and `weights`
+(fits, rows), which are zero on a fit's held-out rows.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
+
+Kind = Literal["univariate", "linear", "nonlinear"]
+
+UNITS = 10
+
+_TINY = 1e-12
+_BLOCK_CELLS = 2**21
+_RIDGE_ROWS = 1.0
+_STEPS = 50
+_LEARNING_RATE = 0.2
+_DECAY = 0.05
+
+
+class Gates(NamedTuple):
+    """With a = weight @ x + bias, a gate sends a row right where a[0] + output · tanh(a[1:]) > 0.
+
+    Shapes: `weight` (gates, 1 + UNITS, features), `bias` (gates, 1 + UNITS), `output` (gates, UNITS).
+    """
+
+    weight: Tensor
+    bias: Tensor
+    output: Tensor
+
+    @classmethod
+    def linear(cls, weight: Tensor, bias: Tensor) -> "Gates":
+        return cls(
+            pad(weight[:, None], (0, 0, 0, UNITS)),
+            pad(bias[:, None], (0, UNITS)),
+            bias.new_zeros(len(bias), UNITS),
+        )
+
+    def pick(self, gates: Tensor) -> "Gates":
+        return Gates(*(each.index_select(0, gates) for each in self))
+
+    def go_right(self, x: Tensor) -> Tensor:
+        """(gates, rows), for rows that all gates share, (rows, features), or each one's own, (gates, rows, features)."""
+        sums = self.weight @ x.mT + self.bias[..., None]
+        return sums[:, 0] + (self.output[..., None] * sums[:, 1:].tanh()).sum(1) > 0
+
+
+def univariate(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
+    """The threshold on one feature that leaves the least Gini impurity."""
+    excess = weights * (right.to(x) - _mean(right[:, None].to(x), weights))
+    total = weights.sum(1)[:, None, None]
+    best = []
+    for columns in x.T.split(max(1, _BLOCK_CELLS // weights.numel())):
+        values, order = columns.contiguous().sort()
+        below, surplus = (each[:, order[:, :-1]].cumsum(2) for each in (weights, excess))
+        # The fall in impurity, but for a factor. Rounding must not make an empty side look good.
+        merit = surplus.square() / (below * (total - below)).clamp_min(1e-6 * total.square())
+        merit, place = (merit * (values.diff() > 0)).max(2, keepdim=True)
+        cut = values.expand(len(weights), -1, -1).gather(2, place)
+        best.append(torch.cat([merit, cut, surplus.gather(2, place)], 2))
+    table = torch.cat(best, 1)
+    feature = table[..., 0].argmax(1)
+    _, cut, surplus = table[torch.arange(len(table)), feature].T
+    # Halfway between the nearest of the fit's own rows on either side.
+    values, own = x.T[feature], weights > 0
+    low = values.where(own & (values <= cut[:, None]), values.amin()).amax(1)
+    high = values.where(own & (values > cut[:, None]), values.amax()).amin(1)
+    falling = surplus > 0
+    middle = (low + high) / 2
+    threshold = middle.where((low < middle) & (middle < high), high.where(falling, low))
+    sign = 1 - 2 * falling.to(x)
+    return Gates.linear(sign[:, None] * one_hot(feature, x.shape[1]), -sign * threshold)
+
+
+def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
+    """Fisher's linear discriminant, with a ridge on the pooled covariance."""
+    z, to_raw = _normalised(x, weights[-1])
+    sides = weights * ~right, weights * right
+    masses, means = [side.sum(1) + _TINY for side in sides], [_mean(z, side) for side in sides]
+    scatter = []
+    for fit, weight in enumerate(weights):
+        centred = z - torch.where(right[:, None], means[1][fit], means[0][fit])
+        scatter.append((centred.T * weight) @ centred)
+    total = weights.sum(1, keepdim=True)
+    ridge = (_RIDGE_ROWS + 1e-4 * total[..., None]) * torch.eye(z.shape[1]).to(z)
+    direction = total * torch.linalg.solve(torch.stack(scatter) + ridge, means[1] - means[0])
+    bias = (masses[1] / masses[0]).log() - (direction * (means[0] + means[1])).sum(1) / 2
+    return to_raw(Gates.linear(direction, bias))
+
+
+@torch.enable_grad()
+def nonlinear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
+    """A perceptron with one layer of tanh units, fitted to the penalised logistic loss."""
+    z, to_raw = _normalised(x, weights[-1])
+    fits, width = len(weights), z.shape[1]
+    hidden = torch.randn(UNITS, width).to(z).repeat(fits, 1) / width**0.5
+    bias, output = torch.randn(UNITS, 1).to(z).repeat(fits, 1) / 2, z.new_zeros(fits, 1, UNITS)
+    offset = z.new_zeros(fits, 1, 1)
+    parameters = [each.requires_grad_() for each in (hidden, bias, output, offset)]
+    optimizer = torch.optim.Adam(parameters, _LEARNING_RATE, (0.8, 0.95), weight_decay=_DECAY, fused=True)
+    target, columns = right.to(z).expand(fits, -1), z.T.contiguous()
+    for step in range(_STEPS):
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 * (1 - step / _STEPS))
+        units = torch.addmm(bias, hidden, columns).tanh().view(fits, UNITS, -1)
+        logits = torch.baddbmm(offset, output, units)[:, 0]
+        optimizer.zero_grad()
+        binary_cross_entropy_with_logits(logits, target, weights, reduction="sum").backward()
+        optimizer.step()
+    hidden, bias, output, offset = (each.detach() for each in parameters)
+    weight = pad(hidden.view(fits, UNITS, width), (0, 0, 1, 0))
+    return to_raw(Gates(weight, torch.cat([offset[:, 0], bias.view(fits, UNITS)], 1), output[:, 0]))
+
+
+SPLITTERS: dict[Kind, Callable[[Tensor, Tensor, Tensor], Gates]] = {
+    "univariate": univariate,
+    "linear": linear,
+    "nonlinear": nonlinear,
+}
+"""The simplest first."""
+
+
+def _mean(x: Tensor, weights: Tensor) -> Tensor:
+    return weights @ x / (weights.sum(-1, keepdim=True) + _TINY)
+
+
+def _normalised(x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Gates], Gates]]:
+    """Centred rows of unit scale, in no more dimensions than rows, and the way back for gates fitted to them."""
+    centre = _mean(x, weight)
+    scale = _mean((x - centre).square(), weight).mean().sqrt() + _TINY
+    z = (x - centre) / scale
+    basis = torch.linalg.qr(z.T).Q if len(z) < z.shape[1] else None
+
+    def to_raw(gates: Gates) -> Gates:
+        raw = (gates.weight if basis is None else gates.weight @ basis.T) / scale
+        return Gates(raw, gates.bias - raw @ centre, gates.output)
+
+    return z if basis is None else z @ basis, to_raw
