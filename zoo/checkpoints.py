@@ -1,0 +1,181 @@
+"""Opening a checkpoint as data: nothing that the file names is imported, and only our own classes are built."""
+
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import zoo
+from zoo import datamodules
+from zoo.callbacks import Change
+from zoo.datamodules import TabularDataModule
+from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
+
+DATAMODULES: dict[str, type[TabularDataModule]] = {
+    name: getattr(datamodules, name)
+    for name in datamodules.__all__
+    if name.endswith("DataModule") and name not in ("TabularDataModule", "ArrayDataModule")
+}
+"""The DataModules that plain options can build."""
+
+
+def load_model(path: str | os.PathLike[str]) -> TabularModule:
+    """The model in a checkpoint, on the CPU and in eval mode. Raises ValueError if the file is not sound."""
+    return Checkpoint(path).model
+
+
+class Checkpoint:
+    """A checkpoint file, read with `weights_only` onto the CPU.
+
+    Attributes:
+        contents: What the file holds, as Lightning wrote it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.is_dir():
+            raise ValueError(f"{path} is a folder. Name a checkpoint, such as {self.path / 'best.ckpt'}.")
+        with self.path.open("rb") as file, self.blamed():
+            _check_archive(zipfile.ZipFile(file))
+            file.seek(0)
+            self.contents: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+            for name, tensor in self.contents["state_dict"].items():
+                _check_tensor(name, tensor)
+            header = self.contents.get(CHECKPOINT_KEY, {})
+            self.model_name: str | None = header.get("model")
+            newer = header.get("format", 0) > CHECKPOINT_FORMAT
+        if newer:
+            raise ValueError(
+                f"{path} has format {header['format']}, and this growzoo reads up to {CHECKPOINT_FORMAT}. "
+                "Upgrade growzoo."
+            )
+
+    @cached_property
+    def model(self) -> TabularModule:
+        if self.model_name not in zoo.__all__:
+            raise ValueError(
+                f"{self.path} holds none of growzoo's models ({', '.join(zoo.__all__)}). "
+                "Load it with its own class."
+            )
+        # Building draws random numbers, and the caller's stream is not ours to move.
+        with self.blamed(), torch.random.fork_rng([]):
+            # The weights give the sizes, so numbers in the file cannot claim memory that it does not fill.
+            unsized = {name: 0 for name in ("n_features", "n_outputs") if name in self.model_options}
+            model: TabularModule = getattr(zoo, self.model_name)(**self.model_options | unsized)
+            model.on_load_checkpoint(self.contents)
+            model.load_state_dict(self.contents["state_dict"])
+            _check_model(model.eval())
+        return model
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        return self._options("hyper_parameters")
+
+    @property
+    def history(self) -> list[Change]:
+        """The changes that all architecture callbacks made, in order."""
+        with self.blamed():
+            changes = [Change(**each) for state in self.resizers.values() for each in state["history"]]
+            # Within an epoch, pruning comes first.
+            return sorted(changes, key=lambda change: (change.epoch, change.action == "grow"))
+
+    @property
+    def resizers(self) -> dict[str, dict[str, Any]]:
+        """The state of each architecture callback, by its state key."""
+        with self.blamed():
+            return {
+                key: state for key, state in self.contents.get("callbacks", {}).items() if "history" in state
+            }
+
+    @property
+    def data_name(self) -> str | None:
+        """The class of the training data, where its options are enough to read the rows again."""
+        return next((name for name in DATAMODULES if name in self.contents), None)
+
+    @property
+    def data_options(self) -> dict[str, Any]:
+        return self._options("datamodule_hyper_parameters")
+
+    def datamodule(self) -> TabularDataModule:
+        """The training data, split and encoded as it was."""
+        if self.data_name is None:
+            raise ValueError(
+                f"{self.path} was not trained on a file or a built-in data set, so give it rows."
+            )
+        schema = self.model.schema
+        with self.blamed():
+            data = DATAMODULES[self.data_name](**self.data_options)
+        if schema is not None:
+            data.use_schema(schema)
+        return data
+
+    def was_trained_on(self, path: str | os.PathLike[str]) -> bool:
+        """Whether a file has the contents of the training file, wherever it now is."""
+        from zoo.datamodules.loading import fingerprint
+
+        with self.blamed():
+            trained = self.contents.get("TableDataModule", {}).get("fingerprint")
+        file = Path(path).expanduser()
+        return trained is not None and file.is_file() and trained == fingerprint(file)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report whatever goes wrong with the file's contents as one ValueError."""
+        try:
+            yield
+        except Exception as error:
+            raise ValueError(f"{self.path} is not a usable checkpoint: {_reason(error)}") from error
+
+    def _options(self, key: str) -> dict[str, Any]:
+        """Saved arguments, less the class paths that another LightningCLI may have put among them."""
+        with self.blamed():
+            saved = self.contents.get(key, {})
+            options = {name: value for name, value in saved.items() if not name.startswith("_")}
+            if strange := [name for name, value in options.items() if not _is_plain(name, value)]:
+                raise ValueError(f"its option {strange[0]!r} is not a plain value.")
+        return options
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    if isinstance(value, dict) and name == "class_weight":
+        return all(isinstance(weight, int | float) for weight in value.values())
+    items = value if isinstance(value, list | tuple) else [value]
+    return name.isidentifier() and all(isinstance(item, str | int | float | None) for item in items)
+
+
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+        raise ValueError("it is compressed, which torch never does.")
+    # torch does not look at the checksums, and would load a damaged weight as any other.
+    if archive.testzip():
+        raise ValueError("it is damaged.")
+
+
+def _check_tensor(name: str, tensor: Any) -> None:
+    if isinstance(tensor, torch.Tensor) and tensor.nbytes > tensor.untyped_storage().nbytes():
+        raise ValueError(f"{name} claims the shape {tuple(tensor.shape)}, which the file does not fill.")
+
+
+def _check_model(model: TabularModule) -> None:
+    if schema := model.schema:
+        sizes = schema.encoder.n_features, schema.target.n_outputs
+        if sizes != (model.n_features, model.n_outputs):
+            raise ValueError("its weights do not fit its columns and labels.")
+    if model.outputs_for(torch.zeros(1, model.n_features)).isnan().any():
+        raise ValueError("its weights are not finite.")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, zipfile.BadZipFile):
+        return "it is cut short, or another kind of file."
+    if isinstance(error, pickle.UnpicklingError):
+        return "it holds objects other than tensors and plain values, and loading those could run code."
+    if isinstance(error, KeyError):
+        return f"it lacks {error}."
+    return " ".join(str(error).split())[:200]

@@ -1,0 +1,110 @@
+"""`zoo fit`"""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from zoo.cli.lightning import ZooCLI
+from zoo.cli.progress import Progress
+from zoo.cli.report import model_line, say, score_lines
+from zoo.cli.saving import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
+from zoo.datamodules import TabularDataModule
+
+_EXAMPLES = """
+zoo fit --config gal --data VehicleDataModule
+zoo fit --config soft_tree --data.path loans.csv --data.target status
+zoo fit --config gal --data IrisDataModule --UnitInsertion.max_hidden 8 --model.lr 0.01
+zoo fit --ckpt_path runs/version_0/last.ckpt
+zoo fit --data.help TableDataModule
+"""
+
+
+def run(argv: list[str]) -> None:
+    cli = ZooCLI("fit", argv, _EXAMPLES)
+    options = cli.config.trainer
+    on_record = not (options.fast_dev_run or options.barebones)
+    saver = (
+        RunCheckpoints(cli.plain_config())
+        if on_record and options.enable_checkpointing is not False
+        else None
+    )
+    own: list[Callback] = [saver] if saver else []
+    has_bar = any(isinstance(each, ProgressBar) for each in cli.callbacks)
+    if not (has_bar or options.barebones or options.enable_progress_bar is False):
+        own.append(Progress())
+    logs_to_folder = on_record and options.logger in (None, True)
+    root = _root(cli)
+    trainer = cli.make_trainer(*own, default_root_dir=root, **{"logger": False} if logs_to_folder else {})
+    if isinstance(cli.datamodule, TabularDataModule):
+        say(trainer, *cli.datamodule.summary())
+
+    first_rank = on_record and trainer.is_global_zero
+    # The other ranks write nothing, and learn the folder from the first.
+    with new_run_folder(root) if first_rank else nullcontext(root) as folder:
+        if logs_to_folder:
+            trainer.logger = logger = CSVLogger(root, name="", version=folder.name)
+            _ = logger.experiment  # opened while the folder is empty, or it warns
+        if first_rank:
+            (folder / "config.yaml").write_text(cli.config_text(), encoding="utf-8")
+        if saver:
+            saver.folder = folder
+        with _naming_last_checkpoint(saver, cli):
+            trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
+    best = saver.best if saver and not keeps_last_epoch(trainer) else None
+    say(trainer, *_held_out_lines(trainer, cli, best), model_line(cli.model))
+    if saver:
+        say(trainer, f"Checkpoint: {saver.best}")
+
+
+def _root(cli: ZooCLI) -> Path:
+    """The folder of the run folders. A resumed run goes beside the one that it continues."""
+    if given := cli.config.trainer.default_root_dir:
+        if "://" in str(given):
+            raise ValueError(f"--trainer.default_root_dir must be a local folder, not {given}.")
+        return Path(given).expanduser()
+    if cli.checkpoint and RUN_NAME.fullmatch(cli.checkpoint.path.parent.name):
+        return cli.checkpoint.path.parent.parent
+    return Path("runs")
+
+
+@contextmanager
+def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterator[None]:
+    """Adds to whatever ends training early the checkpoint that is left."""
+
+    def last() -> Path | None:
+        return saver.last if saver and saver.last.exists() else cli.ckpt_path
+
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except FloatingPointError as error:
+        kept = f"The last good checkpoint is {last()}." if last() else "No checkpoint was written."
+        raise FloatingPointError(f"{error} {kept}") from error
+    except MisconfigurationException as error:
+        raise ValueError(error) from error
+    except SystemExit as stop:
+        # Lightning turns Ctrl-C into an exit, and a SIGTERM into one that claims success.
+        if not isinstance(stop, SIGTERMException) and not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)
+        raise KeyboardInterrupt(f"Resume with: zoo fit --ckpt_path {last()}" if last() else "") from None
+
+
+def _held_out_lines(trainer: Trainer, cli: ZooCLI, best: Path | None) -> list[str]:
+    """Scores the test rows, or else the validation rows, after loading `best` if there is one."""
+    data = cli.datamodule
+    for split, step, score in (("test", "test", trainer.test), ("val", "validation", trainer.validate)):
+        loader = f"{split}_dataloader"
+        has_loader = is_overridden(loader, data) or is_overridden(loader, cli.model)
+        has_rows = not isinstance(data, TabularDataModule) or len(data.indices[split])
+        if is_overridden(f"{step}_step", cli.model) and has_loader and has_rows:
+            if results := score(cli.model, datamodule=data, ckpt_path=best, verbose=False, weights_only=True):
+                return score_lines(split, results[0], data)
+    return ["No rows were held out, so there is no score."]

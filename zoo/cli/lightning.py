@@ -1,0 +1,209 @@
+"""The LightningCLI behind fit, validate, test and predict."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from jsonargparse import Namespace, set_parsing_settings
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+import zoo
+from zoo.callbacks import ArchitectureCallback
+from zoo.checkpoints import Checkpoint
+from zoo.cli import VERBS, presets
+from zoo.cli.parser import Parser, joined
+from zoo.cli.recorded import Config, recorded_config, require_agreement
+from zoo.cli.saving import WholeFileIO
+from zoo.cli.wording import reword
+from zoo.fitting import MAX_EPOCHS
+
+TABLE = "zoo.datamodules.TableDataModule"
+SPLIT_OPTIONS = tuple(f"data.{name}" for name in ("val_fraction", "test_fraction", "fold", "n_folds", "seed"))
+
+# A file's name, which may come from a checkpoint, must never be taken for a class to build.
+set_parsing_settings(instantiate_subclass_spec_in_any=False)
+
+
+class ZooCLI(LightningCLI):
+    """Parses one verb's command line, over what its checkpoint records, and builds the model and the data.
+
+    Attributes:
+        checkpoint: The file that `--ckpt_path` names.
+        given: The options typed on the command line, by dotted name.
+    """
+
+    parser: Parser
+
+    def __init__(self, verb: str, argv: Sequence[str], examples: str = "") -> None:
+        self.verb = verb
+        self.checkpoint: Checkpoint | None = None
+        options = (word[2:].partition("=") for word in joined(argv) if word.startswith("--"))
+        self.given = {name.replace(".init_args.", "."): value for name, _, value in options}
+        for name in zoo.__all__:
+            getattr(zoo, name)  # the parser knows a class by its short name once it is imported
+        super().__init__(
+            args=list(argv),
+            run=False,
+            seed_everything_default=0,
+            save_config_callback=None,
+            trainer_defaults=_trainer_defaults(verb),
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": f"zoo {verb}",
+                "description": VERBS[verb],
+                "usage": "\n       ".join(examples.strip().splitlines()) or None,
+                "allow_abbrev": False,
+            },
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    @property
+    def ckpt_path(self) -> Path | None:
+        return self.checkpoint.path if self.checkpoint else None
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint to resume." if self.verb == "fit" else "The checkpoint to use.",
+        )
+        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
+        parser.add_optimizer_args()
+        parser.add_lr_scheduler_args()
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        path = self.given.get("ckpt_path")
+        self._parse(args, None if path in ("", "null") else path)
+        if self.checkpoint is None and self.config.ckpt_path:  # named in a config file
+            self._parse(args, self.config.ckpt_path)
+        if self.checkpoint is None and self.verb != "fit":
+            raise ValueError(
+                f"zoo {self.verb} needs a checkpoint, as in --ckpt_path runs/version_0/best.ckpt."
+            )
+        if self.config.get("model") is None:
+            if self.checkpoint:
+                raise ValueError(
+                    f"{self.checkpoint.path} holds none of growzoo's models. Add the --config that trained it."
+                )
+            raise ValueError(f"No model is chosen. Add --config with one of: {', '.join(presets.names())}.")
+        for name in self.given:
+            # The parser drops the options of a class when a later argument names another.
+            group, option, *_ = *name.split("."), ""
+            if group in ("model", "data") and option not in ("", "class_path", "dict_kwargs", "init_args"):
+                spec = self.config[group]
+                if spec is None or option not in spec.get("init_args", ()):
+                    self.refuse([name], f"a later argument chooses another {group} class")
+        if self.checkpoint:
+            require_agreement(self.plain_config(), self.checkpoint, resuming=self.verb == "fit")
+
+    def before_instantiate_classes(self) -> None:
+        data = self.config.get("data")
+        if data is None or data.class_path != TABLE:
+            return
+        options = data.init_args
+        for name in ("path", "val_path", "test_path"):
+            if options[name] is not None:  # so that the saved config runs from any folder
+                options[name] = str(Path(str(options[name])).expanduser().absolute())
+        if all(options[name] is None for name in ("path", "val_path", "test_path", "openml_id")):
+            if self.config.model.class_path.startswith("zoo."):
+                raise ValueError(
+                    "No data is chosen. Add --data.path FILE with --data.target COLUMN, "
+                    "or a built-in set such as --data IrisDataModule."
+                )
+            self.config.data = None  # anyone else's module may bring its own DataLoaders
+
+    def instantiate_classes(self) -> None:
+        """Builds all but the Trainer, which a verb makes when it has its own callbacks ready."""
+        try:
+            self.config_init = self.parser.instantiate(self.config)
+        except (ValueError, TypeError, MisconfigurationException) as error:
+            raise ValueError(reword(str(error))) from error
+        self.model, self.datamodule = self.config_init.model, self.config_init.get("data")
+        listed = self.config_init.trainer.callbacks or []
+        self.callbacks: list[Callback] = listed if isinstance(listed, list) else [listed]
+        if self.checkpoint and self.checkpoint.model_name in zoo.__all__:
+            self.model = self.checkpoint.model.train()
+            if self.model.schema is not None and hasattr(self.datamodule, "use_schema"):
+                self.datamodule.use_schema(self.model.schema)
+        for callback in self.callbacks:
+            if isinstance(callback, ArchitectureCallback):
+                callback.find_target(self.model)
+        optimizer, scheduler = (self.plain_config().get(key) for key in ("optimizer", "lr_scheduler"))
+        if scheduler and not optimizer:
+            raise ValueError("--lr_scheduler needs an optimizer to drive, as in --optimizer Adam.")
+        if optimizer:
+            # Lightning's own CLI would make it now, before the data has given the model its parameters.
+            self.model.configure_optimizers = partial(_configure_optimizers, self.model, optimizer, scheduler)
+
+    def make_trainer(self, *callbacks: Callback, **overrides: Any) -> Trainer:
+        options = self.config_init.trainer.as_dict() | overrides
+        try:
+            trainer = Trainer(**options | {"callbacks": [*callbacks, *self.callbacks]})
+        except (MisconfigurationException, RuntimeError, TypeError, ImportError) as error:
+            raise ValueError(error) from error
+        if not options["plugins"]:
+            trainer.strategy.checkpoint_io = WholeFileIO()
+        return trainer
+
+    def refuse(self, options: Iterable[str], reason: str) -> None:
+        """Stop if the command line has one of `options`, which this run would not use."""
+        for name in options:
+            if name in self.given:
+                raise ValueError(f"--{name} would have no effect, since {reason}. Leave it out.")
+
+    def config_text(self) -> str:
+        return self.parser.dump(self.config, skip_validation=True)
+
+    def plain_config(self) -> Config:
+        config: Config = yaml.safe_load(self.config_text())
+        return config
+
+    def _parse(self, argv: Sequence[str], ckpt_path: str | None) -> None:
+        base: Config = {"data": {"class_path": TABLE}}
+        if ckpt_path:
+            self.checkpoint = Checkpoint(ckpt_path)
+            recorded = recorded_config(self.checkpoint, resuming=self.verb == "fit")
+            if self.verb != "fit" and self._names_other_rows(self.checkpoint):
+                recorded.pop("data", None)
+            base |= recorded
+        self.config = self.parser.parse_over(self.parser.parse_object(base, defaults=False), argv)
+
+    def _names_other_rows(self, checkpoint: Checkpoint) -> bool:
+        """Whether the command names a file to which the way the training file was written need not apply."""
+        if "data.path" in self.given:
+            return not checkpoint.was_trained_on(self.given["data.path"])
+        return "data.val_path" in self.given or "data.test_path" in self.given
+
+
+def build(argv: Sequence[str]) -> tuple[LightningModule, LightningDataModule, list[Callback]]:
+    """The untrained model, the data and the callbacks that `zoo fit` would make of a command line."""
+    cli = ZooCLI("fit", argv)
+    return cli.model, cli.datamodule, cli.callbacks
+
+
+def _trainer_defaults(verb: str) -> dict[str, Any]:
+    # One device, unless torchrun has started more.
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    defaults = {
+        # Apple's GPUs lack the float64 that growth computes in.
+        "accelerator": "cpu" if torch.backends.mps.is_available() else "auto",
+        "devices": devices,
+        "num_nodes": int(os.environ["WORLD_SIZE"]) // devices if "LOCAL_WORLD_SIZE" in os.environ else 1,
+        "enable_model_summary": False,
+    }
+    return defaults | ({"max_epochs": MAX_EPOCHS} if verb == "fit" else {})
+
+
+def _configure_optimizers(model: LightningModule, optimizer: Config, scheduler: Config | None) -> Any:
+    made = instantiate_class(model.parameters(), optimizer)
+    return LightningCLI.configure_optimizers(model, made, scheduler and instantiate_class(made, scheduler))

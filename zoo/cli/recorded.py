@@ -1,0 +1,144 @@
+"""The part of a command's configuration that a checkpoint supplies, and what may not differ from it."""
+
+from typing import Any
+
+import zoo
+from zoo import callbacks
+from zoo.checkpoints import Checkpoint
+
+CONFIG_KEY = "growzoo_config"
+"""Where a checkpoint of `zoo fit` keeps the run's configuration."""
+
+Config = dict[str, Any]
+
+# What shapes training. Devices, loggers and folders belong to the machine, so the command line gives them.
+_TRAINER_OPTIONS = (
+    "max_epochs",
+    "min_epochs",
+    "max_steps",
+    "min_steps",
+    "limit_train_batches",
+    "limit_val_batches",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "precision",
+)
+_FILE_OPTIONS = ("path", "val_path", "test_path")
+_SCHEMA_OPTIONS = ("task", "ignore", "categorical", "numeric")
+
+
+def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
+    """The checkpoint's own settings, in the form of a config file that names none but our classes."""
+    config: Config = {}
+    if checkpoint.model_name in zoo.__all__:
+        options = dict(checkpoint.model.hparams) | checkpoint.model_options
+        config["model"] = {"class_path": f"zoo.{checkpoint.model_name}", "init_args": options}
+    if name := checkpoint.data_name:
+        config["data"] = {"class_path": f"zoo.datamodules.{name}", "init_args": checkpoint.data_options}
+    with checkpoint.blamed():
+        if run := checkpoint.contents.get(CONFIG_KEY):
+            config["seed_everything"] = run["seed_everything"]
+        if run and resuming:
+            trainer = run["trainer"]
+            config["trainer"] = {name: trainer[name] for name in _TRAINER_OPTIONS if name in trainer}
+            config["trainer"]["callbacks"] = [each for each in _callbacks(run) if _names_only_ours(each)]
+    return config
+
+
+def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) -> None:
+    """Refuse a value that loading the checkpoint would overrule."""
+    recorded = recorded_config(checkpoint, resuming)
+    pairs = {key: (config[key], recorded[key]) for key in ("model", "seed_everything") if key in recorded}
+    data, trained = (_options(each.get("data")) for each in (config, recorded))
+    fixed = data.keys() - _FILE_OPTIONS if resuming else _SCHEMA_OPTIONS
+    for name in fixed:
+        if data.get(name) is not None and name in trained:
+            pairs[f"data.{name}"] = _as_words(data[name]), _as_words(trained[name])
+    if resuming:
+        with checkpoint.blamed():
+            pairs |= _training_pairs(config, checkpoint)
+    for key, (given, saved) in pairs.items():
+        if difference := _first_difference(key, given, saved):
+            advice = (
+                "Resume with the run's own --config config.yaml, or start a new run without --ckpt_path."
+                if resuming
+                else "Leave that option out."
+            )
+            raise ValueError(f"{checkpoint.path} was trained with {difference}. {advice}")
+
+
+def _training_pairs(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    given = {_class_name(each): each for each in _callbacks(config)}
+    run = checkpoint.contents.get(CONFIG_KEY)
+    if not run:
+        names = (key.partition("[")[0] for key in checkpoint.resizers)
+        return {"the callback": (None, name) for name in names if name not in given}
+    pairs = {key: (config.get(key), run.get(key)) for key in ("optimizer", "lr_scheduler")}
+    for saved in _callbacks(run):
+        if (name := _class_name(saved)) not in given:
+            pairs["the callback"] = None, name
+        elif name in callbacks.__all__ and saved not in _callbacks(config):
+            pairs[name] = given[name], saved
+    return pairs
+
+
+def _first_difference(key: str, given: Any, saved: Any) -> str | None:
+    if _is_class(given) and _is_class(saved) and _class_name(given) == _class_name(saved):
+        options = _options(given)
+        differences = (
+            _first_difference(f"{key}.{name}", options.get(name, value), value)
+            for name, value in _options(saved).items()
+        )
+        return next(filter(None, differences), None)
+    given, saved = (_class_name(each) if _is_class(each) else each for each in (given, saved))
+    if given == (list(saved) if isinstance(saved, tuple) else saved):
+        return None
+    return f"{key} {saved}" + ("" if given is None else f", not {given}")
+
+
+def _names_only_ours(value: Any) -> bool:
+    """Whether parsing `value` as a callback's options can import nothing but `zoo.callbacks`."""
+    if isinstance(value, dict):
+        ours = {f"{kind.__module__}.{kind.__name__}" for kind in _callback_classes()}
+        ours |= {f"zoo.callbacks.{kind.__name__}" for kind in _callback_classes()}
+        ours |= {f"zoo.callbacks.policies.{kind.__name__}" for kind in _callback_classes()}
+        options = _options(value)
+        return (
+            value.keys() <= {"class_path", "init_args"}
+            and value.get("class_path") in ours
+            and all(name.isidentifier() and _names_only_ours(each) for name, each in options.items())
+        )
+    if isinstance(value, list):
+        return all(map(_names_only_ours, value))
+    # Where an option takes an object, the parser would take a dotted word for a class to import.
+    return value.isidentifier() if isinstance(value, str) else isinstance(value, int | float | None)
+
+
+def _callback_classes() -> list[type]:
+    members = (getattr(callbacks, name) for name in callbacks.__all__)
+    return [each for each in members if isinstance(each, type)]
+
+
+def _callbacks(config: Config) -> list[Config]:
+    listed = config["trainer"].get("callbacks") or []
+    return listed if isinstance(listed, list) else [listed]
+
+
+def _is_class(value: Any) -> bool:
+    return isinstance(value, dict) and "class_path" in value
+
+
+def _class_name(spec: Config) -> str:
+    return str(spec["class_path"]).rpartition(".")[2]
+
+
+def _options(spec: Config | None) -> Config:
+    return (spec or {}).get("init_args") or {}
+
+
+def _as_words(value: Any) -> Any:
+    """A DataModule saves "age" as ["age"], and the column 3 as "3"."""
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

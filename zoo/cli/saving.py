@@ -1,0 +1,114 @@
+"""A run's folder and the checkpoints in it."""
+
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from zoo.cli.output import whole_file
+from zoo.cli.recorded import CONFIG_KEY, Config
+from zoo.models.base import TabularModule
+
+RUN_NAME = re.compile(r"version_(\d+)")
+
+
+@contextmanager
+def new_run_folder(root: Path) -> Iterator[Path]:
+    """Claims the next `version_N` under `root`. A run that fails before its first checkpoint leaves nothing."""
+    made = [each for each in (root, *root.parents) if not each.exists()]
+    root.mkdir(parents=True, exist_ok=True)
+    taken = [int(match[1]) for each in root.iterdir() if (match := RUN_NAME.fullmatch(each.name))]
+    for number in count(max(taken, default=-1) + 1):
+        folder = root / f"version_{number}"
+        with suppress(FileExistsError):  # another run has just taken it
+            folder.mkdir()
+            break
+    try:
+        yield folder
+    except BaseException:
+        if not any(folder.rglob("*.ckpt")):
+            shutil.rmtree(folder)
+            with suppress(OSError):
+                for each in made:
+                    each.rmdir()
+        raise
+
+
+class WholeFileIO(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder and moves from there, which across disks is a copy."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any | None = None
+    ) -> None:
+        if "://" in str(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with whole_file(path) as partial, partial.open("wb") as file:
+            torch.save(checkpoint, file)
+
+
+class RunCheckpoints(Checkpoint):
+    """Keeps `last.ckpt`, to resume from, and `best.ckpt`, to use.
+
+    While the run lasts, the best is the epoch with the lowest validation loss. When one of our models trains to
+    its end, the finished model takes that place: earlier epochs have a size on trial and a high learning rate,
+    and a few validation rows rank them mostly by chance.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.folder = Path()
+        self._config = config
+        self._best_loss = math.inf
+        self._fresh_loss: float | None = None
+
+    @property
+    def best(self) -> Path:
+        return self.folder / "best.ckpt"
+
+    @property
+    def last(self) -> Path:
+        return self.folder / "last.ckpt"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.folder = Path(trainer.strategy.broadcast(os.fspath(self.folder)))
+
+    def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CONFIG_KEY] = self._config
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking and "val_loss" in trainer.callback_metrics:
+            self._fresh_loss = float(trainer.callback_metrics["val_loss"])
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self.last, weights_only=False)
+        if self._fresh_loss is not None and self._fresh_loss < self._best_loss:
+            self._best_loss = self._fresh_loss
+            self._make_last_the_best(trainer)
+        self._fresh_loss = None
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self.last, weights_only=False)
+        if keeps_last_epoch(trainer) or self._best_loss == math.inf:
+            self._make_last_the_best(trainer)
+        trainer.strategy.barrier()
+
+    def _make_last_the_best(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            with whole_file(self.best) as partial:
+                shutil.copyfile(self.last, partial)
+
+
+def keeps_last_epoch(trainer: Trainer) -> bool:
+    """Whether the model that training ended on is the one to use."""
+    stopped_early = any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
+    return isinstance(trainer.lightning_module, TabularModule) and not stopped_early

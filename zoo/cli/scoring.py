@@ -1,0 +1,60 @@
+"""What `zoo validate` and `zoo test` share."""
+
+from pathlib import Path
+
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from zoo.cli.lightning import SPLIT_OPTIONS, TABLE, ZooCLI
+from zoo.cli.report import Split, model_line, say, score_lines
+from zoo.datamodules import TabularDataModule
+
+_EXAMPLES = """
+zoo {verb} --ckpt_path runs/version_0/best.ckpt
+zoo {verb} --ckpt_path runs/version_0/best.ckpt --data.path labelled.csv
+"""
+
+
+class _ScoringCLI(ZooCLI):
+    def __init__(self, verb: str, split: Split, argv: list[str]) -> None:
+        self._split_path = f"{split}_path"
+        super().__init__(verb, argv, _EXAMPLES.format(verb=verb))
+
+    def before_instantiate_classes(self) -> None:
+        """A file other than the training file is scored whole; of that one, only the held-out rows are."""
+        super().before_instantiate_classes()
+        data = self.config.data
+        if data is None or data.class_path != TABLE:
+            return
+        assert self.checkpoint is not None
+        options = data.init_args
+        if options.path and not options[self._split_path] and self._is_new(options.path):
+            options[self._split_path], options.path = options.path, None
+        if options[self._split_path] and not options.path:
+            self.refuse(SPLIT_OPTIONS, f"all rows of {Path(options[self._split_path]).name} are scored")
+
+    def _is_new(self, path: str) -> bool:
+        assert self.checkpoint is not None
+        return path != self.checkpoint.data_options.get("path") and not self.checkpoint.was_trained_on(path)
+
+
+def score(verb: str, split: Split, argv: list[str]) -> None:
+    cli = _ScoringCLI(verb, split, argv)
+    data = cli.datamodule
+    trainer = cli.make_trainer(
+        logger=cli.config_init.trainer.logger or False,
+        enable_progress_bar=any(isinstance(each, ProgressBar) for each in cli.callbacks),
+    )
+    if isinstance(data, TabularDataModule):
+        data.setup()
+        if not len(data.indices[split]):
+            raise ValueError(
+                f"No rows were held out to {verb} on. Name a file of labelled rows with --data.path."
+            )
+    try:
+        results = getattr(trainer, verb)(
+            cli.model, datamodule=data, ckpt_path=cli.ckpt_path, verbose=False, weights_only=True
+        )
+    except MisconfigurationException as error:
+        raise ValueError(error) from error
+    say(trainer, *score_lines(split, results[0] if results else {}, data), model_line(cli.model))

@@ -1,0 +1,7 @@
+"""`zoo test`"""
+
+from zoo.cli.scoring import score
+
+
+def run(argv: list[str]) -> None:
+    score("test", "test", argv)
