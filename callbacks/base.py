@@ -1,29 +1,40 @@
 """The part that all architecture callbacks share: when to look, carrying out decisions, and saved state."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import asdict
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .check import Check
 from .edits import Offer
-from .history import Change
-from .internals import averaged_copies, callbacks_of, gradient_scale
-from .moments import guard_fresh_slices
+from .history import Change, log_change
+from .internals import (
+    averaged_copies,
+    callbacks_of,
+    gradient_scale,
+    loop_stage,
+    training_epochs,
+    validation_loaders,
+)
+from .moments import guard_fresh_slices, has_fresh_slices
 from .policies import Decision, Policy
 from .probe import Probe
 from .protocols import Ranking, Resizable
-from .resizing import resize_on_load
+from .randomness import own_randomness
+from .refusals import refuse_optimizers, refuse_set_up
+from .resizing import adopt_next_shapes, resize_on_load
+from .resuming import ExactResume
 from .sampling import RowSample
-from .schedule import RoundSchedule, epochs_left
+from .schedule import epochs_left, round_schedules
+from .stopping import on_last_patience, renew_patience, would_change
 from .surgery import align_averages, apply_edit, restore_snapshot, take_snapshot
 
 SAMPLE_ROWS = 8192
@@ -31,7 +42,7 @@ SAMPLE_ROWS = 8192
 TargetT = TypeVar("TargetT", bound=Resizable)
 
 
-class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
+class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
     """Asks a policy before each epoch, and applies the edits that its target proposes.
 
     Changes come before an epoch's first batch. By then the last epoch's scores and checkpoints are written,
@@ -52,6 +63,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self._part = part
         self._sample_rows = sample_rows
         self._fitting = False
+        self._fitted_id: int | None = None
+        self._load_hook: RemovableHandle | None = None
         self._samples: dict[str, RowSample] = {}
         self._reset()
 
@@ -61,9 +74,9 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self.finished = False
         self._seed = torch.initial_seed()
         self._checked_epoch = 0
-        self._loss_before_change: float | None = None
+        self._loss_before_change: tuple[float, float] | None = None  # and how much of it is a nat
         self._snapshot: dict[str, Any] | None = None
-        self._random_state: torch.Tensor | None = None
+        self._concluded = False
 
     @abstractmethod
     def find_target(self, module: LightningModule) -> TargetT:
@@ -89,70 +102,82 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         return f"{type(self).__name__}[{self._part}]" if self._part else type(self).__name__
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
-            raise ValueError(
-                f"{type(self).__name__} cannot resize a model that {type(trainer.strategy).__name__} has "
-                "sharded. Use one device, 'ddp' or 'ddp_spawn'."
-            )
-        for module in (pl_module, *averaged_copies(trainer)):
-            resize_on_load(module)
+        super().setup(trainer, pl_module, stage)
+        refuse_set_up(trainer, self)
+        self._load_hook = resize_on_load(pl_module)
+        for copy in averaged_copies(trainer):
+            resize_on_load(copy)
         self._fitting = stage == "fit"
-        if self._fitting and trainer.current_epoch == 0:
-            self._reset()
+        if self._fitting:
+            if trainer.current_epoch == 0 or self._fitted_id != id(pl_module):
+                self._reset()
+            self._fitted_id = id(pl_module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        refuse_optimizers(trainer, self)
         self.target = self.find_target(pl_module)
         align_averages(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         self._verified = False
-        self._samples = {"train": RowSample(trainer, trainer.train_dataloader, self._sample_rows)}
-        if self.policy.needs_validation:
-            self._samples["validation"] = RowSample(
-                trainer, self._validation_loader(trainer), self._sample_rows
-            )
-        if self._random_state is not None:
-            torch.set_rng_state(self._random_state.cpu())
-            self._random_state = None
-        self._stop_if_done(trainer)
+        self._guarding = True
+        self._samples = {}
+        self._follow_loaders(trainer)
+        if not pl_module.automatic_optimization:
+            # A step on the bare optimizer passes no hook of Lightning's.
+            for optimizer in trainer.optimizers:
+                optimizer.register_step_pre_hook(lambda each, *_: self._guard(trainer, each))
+        if loop_stage(trainer) == "between epochs":
+            _stop_if_done(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch > self._checked_epoch:
             _check_team(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, _: int) -> None:
-        if not self._verified:
+        if not self._verified and not any(map(nn.parameter.is_lazy, pl_module.parameters())):
             self._verified = True
             with self._own_randomness(trainer):
                 self.verify(Probe(pl_module, [batch], 0))
-        # Lightning skips the epoch's start hook after some resumes.
-        self.on_train_epoch_start(trainer, pl_module)
+            # Lightning skips the epoch's start hook after some resumes.
+            self.on_train_epoch_start(trainer, pl_module)
         self._samples["train"].observe(batch)
 
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any
-    ) -> None:
-        if "validation" in self._samples and not trainer.sanity_checking:
-            self._samples["validation"].observe(batch)
-
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
-        if self.grows and self.history:
-            guard_fresh_slices(optimizer, trainer.global_step, gradient_scale(trainer, optimizer))
+    def on_before_optimizer_step(self, trainer: Trainer, _: LightningModule, optimizer: Optimizer) -> None:
+        self._guard(trainer, optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._snapshot is not None and _is_last_batch_of_run(trainer):
-            self._ask(trainer, self.policy.conclude, epochs_left=0)
+            self._conclude(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fitting and not trainer.sanity_checking:
+            self._hold_off_early_stopping(trainer)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, _: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if "validation" in self._samples and dataloader_idx == 0:
+            self._samples["validation"].observe(batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.barebones:
+        if not trainer.barebones and self in _one_for_each_part(trainer):
             name = self.target.size_unit + (f"/{self._part}" if self._part else "")
             pl_module.log(name, float(self.target.size), prog_bar=True, sync_dist=trainer.world_size > 1)
-        self._stop_if_done(trainer)
+        self._hold_off_early_stopping(trainer)
+        _stop_if_done(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run that something else has stopped had no batch that was known to be its last.
+        if self._snapshot is not None:
+            self._conclude(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._let_go()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._samples = {}
+        self._let_go()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -163,12 +188,12 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             "checked_epoch": self._checked_epoch,
             "loss_before_change": self._loss_before_change,
             "snapshot": self._snapshot,
-            "random_state": torch.get_rng_state(),
+            "concluded": self._concluded,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing an earlier checkpoint must not rewind the record of the run.
-        if not self._fitting and self._checked_epoch:
+        if not self._fitting and self._fitted_id is not None:
             return
         vars(self.policy).update(deepcopy(state_dict["policy"]))
         self.history = [Change(**change) for change in state_dict["history"]]
@@ -177,46 +202,75 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self._checked_epoch = state_dict["checked_epoch"]
         self._loss_before_change = state_dict["loss_before_change"]
         self._snapshot = state_dict["snapshot"]
-        self._random_state = state_dict["random_state"] if self._fitting else None
+        self._concluded = state_dict["concluded"]
 
-    def _validation_loader(self, trainer: Trainer) -> Any:
-        if trainer.enable_validation:
-            trainer.fit_loop.epoch_loop.val_loop.setup_data()
-        loaders = trainer.val_dataloaders if trainer.enable_validation else None
-        loaders = [*loaders.values()] if isinstance(loaders, dict) else loaders
-        if loaders is None or loaders == []:
-            raise ValueError(
-                f"{type(self).__name__} with growth_policy='validation' needs validation data. "
-                "Give it some, or use growth_policy='gain'."
-            )
-        return loaders[0] if isinstance(loaders, list | tuple) else loaders
+    def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
+        return self.state_dict()
 
-    @contextmanager
-    def _own_randomness(self, trainer: Trainer) -> Iterator[None]:
-        device = trainer.strategy.root_device
-        seed = zlib.crc32(f"{self._seed} {self.state_key} {trainer.current_epoch}".encode())
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(seed)
-            yield
+    def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        self._fitted_id = None
+        self.load_state_dict(state)
+        self._fitted_id = id(trainer.lightning_module)
+        adopt_next_shapes(trainer.lightning_module)
 
-    def _probe(self, trainer: Trainer, split: str) -> Probe:
-        sample = self._samples[split]
-        return Probe(trainer.lightning_module, sample.batches(), sample.n_rows)
+    def _let_go(self) -> None:
+        """Leave nothing of ours on the module, so that it pickles without this package."""
+        self._samples = {}
+        if self._load_hook is not None:
+            self._load_hook.remove()
+            self._load_hook = None
+
+    def _guard(self, trainer: Trainer, optimizer: Optimizer) -> None:
+        if self._guarding:
+            guard_fresh_slices(optimizer, gradient_scale(trainer, optimizer))
+            self._guarding = any(map(has_fresh_slices, trainer.optimizers))
+
+    def _follow_loaders(self, trainer: Trainer) -> None:
+        """Sample the Trainer's present loaders, which it may reload between epochs."""
+        loaders = {"train": trainer.train_dataloader}
+        if self.policy.needs_validation:
+            if not (validation := validation_loaders(trainer)):
+                raise ValueError(
+                    f"{type(self).__name__} with {type(self.policy).__name__} needs validation data. "
+                    "Give it some, or use growth_policy='gain'."
+                )
+            loaders["validation"] = validation[0]
+        for split, loader in loaders.items():
+            known = self._samples.get(split)
+            if known is None or (known.loader is not loader and not known.is_stream):
+                self._samples[split] = RowSample(trainer, loader, self._sample_rows, self._seed)
+
+    def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
+        key = f"{self._seed} {self.state_key} {trainer.current_epoch}"
+        return own_randomness(key, trainer.strategy.root_device)
 
     def _new_check(self, trainer: Trainer, epochs_left: float) -> Check | None:
-        if not all(sample.batches() for sample in self._samples.values()):
+        self._follow_loaders(trainer)
+        probes = {split: probe for split, sample in self._samples.items() if (probe := sample.probe())}
+        if len(probes) < len(self._samples):
             return None
-        probe = self._probe(trainer, "train")
-        return Check(trainer, self, probe, lambda: self._probe(trainer, "validation"), epochs_left)
+        return Check(trainer, self, probes["train"], lambda: probes["validation"], epochs_left)
+
+    def _conclude(self, trainer: Trainer) -> None:
+        if not self._concluded:
+            self._concluded = True
+            self._ask(trainer, self.policy.conclude, epochs_left=0)
+
+    def _hold_off_early_stopping(self, trainer: Trainer) -> None:
+        """A stall is what many policies wait for, so it must not end a run that they would still change."""
+        if not self.finished and on_last_patience(trainer):
+            with self._own_randomness(trainer), torch.enable_grad():
+                check = self._new_check(trainer, epochs_left(trainer))
+                if check and would_change(self.policy, check):
+                    renew_patience(trainer)
 
     def _record_realised_gain(self, trainer: Trainer) -> None:
         if self._loss_before_change is None:
             return
         with self._own_randomness(trainer):
             if check := self._new_check(trainer, epochs_left(trainer)):
-                self.history[-1].realised_gain = self._loss_before_change - check.total_loss
+                before, noise = self._loss_before_change
+                self.history[-1].realised_gain = (before - check.total_loss) / noise
         self._loss_before_change = None
 
     def _ask(self, trainer: Trainer, rule: Callable[[Check], Iterator[Decision]], epochs_left: float) -> None:
@@ -235,11 +289,11 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         size_before, predicted = self.target.size, None
         if decision.action == "undo":
             assert self._snapshot is not None, "a policy must remember before it undoes"
-            restore_snapshot(trainer, self._snapshot)
-            self._loss_before_change = None
+            self._undo(trainer, self._snapshot)
         else:
             if self.policy.priced:
-                predicted, self._loss_before_change = check.gain_of(decision), check.total_loss
+                predicted = check.gain_of(decision)
+                self._loss_before_change = check.total_loss, check.noise_of(decision)
             apply_edit(trainer, check.edit_for(decision))
         check.forget()
         sizes = size_before, self.target.size
@@ -248,40 +302,59 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             Change(check.epoch, decision.action, *sizes, self.target.size_unit, decision.reason, predicted),
         )
 
+    def _undo(self, trainer: Trainer, snapshot: dict[str, Any]) -> None:
+        """Go back to a snapshot. It is of the whole model, so it also takes back what the others have done since."""
+        others = {each: each.target.size for each in _one_for_each_part(trainer) if each._part != self._part}
+        restore_snapshot(trainer, snapshot)
+        for other, size_before in others.items():
+            if other.target is not self.target and other.target.size != size_before:
+                sizes = size_before, other.target.size, other.target.size_unit
+                other._record(
+                    trainer, Change(trainer.current_epoch, "undo", *sizes, f"with {self.state_key}")
+                )
+                other.finished = False
+        for each in self.team(trainer):
+            each._loss_before_change = None
+
     def _record(self, trainer: Trainer, change: Change) -> None:
         self.history.append(change)
-        metrics = {"size": change.size_after, "size_change": change.size_after - change.size_before}
-        numbers = {f"{self.state_key}/{name}": float(value) for name, value in metrics.items()}
-        if change.predicted_gain is not None:
-            numbers[f"{self.state_key}/predicted_gain"] = change.predicted_gain
-        for logger in trainer.loggers:
-            logger.log_metrics(numbers | {"epoch": change.epoch}, trainer.global_step)
+        self._guarding = True
+        log_change(trainer, self.state_key, change)
 
-    def _stop_if_done(self, trainer: Trainer) -> None:
-        if any(schedule.done for schedule in _round_schedules(trainer)):
-            trainer.should_stop = True
+
+def _one_for_each_part(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
+    """A grower speaks for a part that is also pruned."""
+    return list({each._part: each for each in ArchitectureCallback.team(trainer)}.values())
+
+
+def _stop_if_done(trainer: Trainer) -> None:
+    if any(schedule.done for schedule in round_schedules(trainer)):
+        trainer.should_stop = True
 
 
 def _check_team(trainer: Trainer) -> None:
     team = ArchitectureCallback.team(trainer)
     for callback in team:
         callback._checked_epoch = trainer.current_epoch
+    if epochs_left(trainer) <= 0:  # the epoch in which SWA only measures
+        return
+    for callback in team:
+        callback._concluded = False
         callback._record_realised_gain(trainer)
+    growing = [each for each in team if each.grows and not each.finished]
     for callback in team:
         if not callback.finished:
             callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
+    if growing and all(each.finished for each in growing):
+        # Pruning went first, and need not spend an epoch to learn that growth has ended.
+        for callback in (each for each in team if not each.finished):
+            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
     if all(callback.finished for callback in team):
-        for schedule in _round_schedules(trainer):
+        for schedule in round_schedules(trainer):
             schedule.finish()
 
 
-def _round_schedules(trainer: Trainer) -> list[RoundSchedule]:
-    return [
-        each.scheduler for each in trainer.lr_scheduler_configs if isinstance(each.scheduler, RoundSchedule)
-    ]
-
-
 def _is_last_batch_of_run(trainer: Trainer) -> bool:
-    if trainer.global_step == trainer.max_steps or any(each.done for each in _round_schedules(trainer)):
+    if 0 <= trainer.max_steps <= trainer.global_step or any(each.done for each in round_schedules(trainer)):
         return True
-    return trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return trainer.is_last_batch and trainer.current_epoch + 1 == training_epochs(trainer)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from lightning.pytorch import Trainer
+
 
 @dataclass
 class Change:
@@ -26,3 +28,15 @@ class Change:
 
     def __str__(self) -> str:
         return f"epoch {self.epoch}: {self.action} {self.size_before} -> {self.size_after} {self.unit} ({self.reason})"
+
+
+def log_change(trainer: Trainer, prefix: str, change: Change) -> None:
+    metrics: dict[str, float] = {
+        "size": change.size_after,
+        "size_change": change.size_after - change.size_before,
+    }
+    if change.predicted_gain is not None:
+        metrics["predicted_gain"] = change.predicted_gain
+    named = {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
+    for logger in trainer.loggers:
+        logger.log_metrics(named | {"epoch": change.epoch}, trainer.global_step)

@@ -1,13 +1,49 @@
 """Every private attribute of Lightning and torch that the callbacks rely on."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, Literal
 
 import torch
+from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.loops.fit_loop import RestartStage
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import nn
 from torch.optim import LBFGS, Optimizer
+
+Stage = Literal[
+    "in step", "before validation", "after validation", "between steps", "epoch end", "between epochs"
+]
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined,no-any-return]
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
+    """Keep the Trainer from installing its SIGTERM and requeue handlers."""
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
+def prepare_batch(trainer: Trainer, batch: Any) -> Any:
+    """Take a batch from a loader through the conversions and transfer hooks that a training batch passes."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch)
+    return trainer.strategy.batch_to_device(batch)
+
+
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    """The fit's validation loaders, which Lightning would otherwise make only when it first needs them."""
+    if not trainer.enable_validation:
+        return []
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    loop.setup_data()
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened
+
+
+# Weight averaging
 
 
 def averaged_copies(trainer: Trainer) -> list[nn.Module]:
@@ -21,8 +57,23 @@ def averaged_copies(trainer: Trainer) -> list[nn.Module]:
     return copies
 
 
-def callbacks_of(trainer: Trainer) -> list[Any]:
-    return trainer.callbacks  # type: ignore[attr-defined,no-any-return]
+def restart_averages(trainer: Trainer) -> None:
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+            callback._average_model.n_averaged.zero_()
+        elif isinstance(callback, StochasticWeightAveraging) and callback.n_averaged is not None:
+            callback.n_averaged.zero_()
+
+
+def training_epochs(trainer: Trainer) -> int | None:
+    """The Trainer's `max_epochs`, less the epoch that SWA adds just to measure BatchNorm statistics."""
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, StochasticWeightAveraging):
+            return getattr(callback, "_max_epochs", trainer.max_epochs)
+    return trainer.max_epochs
+
+
+# Optimizers
 
 
 def reset_lbfgs(optimizer: LBFGS) -> None:
@@ -40,23 +91,125 @@ def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> torch.Tensor | flo
     return scaler._get_scale_async()  # type: ignore[no-any-return]
 
 
+# Modules
+
+
 def load_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [getattr(wrapper, "hook", wrapper) for wrapper in module._load_state_dict_pre_hooks.values()]
 
 
-def detach_storage_dicts(module: nn.Module) -> None:
-    """Give `module` stand-in parameters (on the same storage) and buffers (copied), in dicts of their own."""
-    module._parameters = {
-        name: None if value is None else nn.Parameter(value.detach(), value.requires_grad)
-        for name, value in module._parameters.items()
-    }
-    module._buffers = {
-        name: None if value is None else value.clone() for name, value in module._buffers.items()
-    }
+def copy_own_tensors(module: nn.Module) -> None:
+    """Put copies in the place of the parameters and buffers that `module` holds directly."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            module._parameters[name] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            module._buffers[name] = buffer.clone()
 
 
-def prepare_batch(trainer: Trainer, batch: Any) -> Any:
-    """Take a batch from a loader through the conversions and transfer hooks that a training batch passes."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch)
-    return trainer.strategy.batch_to_device(batch)
+def is_compiled(root: nn.Module) -> bool:
+    """Whether `torch.compile` has been applied to any part of `root`."""
+    return any(
+        module._compiled_call_impl is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+        or hasattr(getattr(module, "training_step", None), "_torchdynamo_orig_callable")
+        for module in root.modules()
+    )
+
+
+# The fit loop's position
+
+
+def loop_stage(trainer: Trainer) -> Stage:
+    """Where in its round of steps, validation and epoch ends the fit loop stands."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    loop = trainer.fit_loop.epoch_loop
+    batches = loop.batch_progress.current
+    if epochs.ready > epochs.started or batches.ready > batches.processed:
+        return "in step"
+    if epochs.started == epochs.processed:
+        return "epoch end" if epochs.processed > epochs.completed else "between epochs"
+    if trainer.validating:
+        return "after validation" if loop.val_loop.batch_progress.is_last_batch else "before validation"
+    return "before validation" if batches.processed > batches.completed else "between steps"
+
+
+def epochs_started(trainer: Trainer) -> int:
+    return int(trainer.fit_loop.epoch_progress.current.started)
+
+
+def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
+    """Make a restored fit loop go on from `stage` of the last of `started` epochs. Call it in `on_train_start`.
+
+    Left to itself, Lightning skips or repeats validation, epoch hooks and plateau steps there. It keeps the
+    cases that cannot be exact: a step that was cut short, or a loader that cannot say where it was.
+    """
+    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    assert fit._combined_loader is not None and fit._data_fetcher is not None
+    batches_done = loop._num_ready_batches_reached()
+    resumable = all(isinstance(loader, _Stateful) for loader in fit._combined_loader.flattened)
+    if stage == "in step" or not (batches_done or resumable):
+        return
+    for each in (fit, loop, loop.val_loop):
+        each.on_iteration_done()
+    _set_epochs(trainer, started, finished=started - 1)
+    if batches_done and stage in ("epoch end", "between epochs"):
+        if stage == "epoch end":
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        _set_epochs(trainer, started, finished=started)
+        return
+
+    # A module that counts its steps in configure_optimizers has made the loaders before their state came.
+    if states := fit._combined_loader_states_to_load:
+        fit._combined_loader._load_state_dicts(states)
+        fit._combined_loader_states_to_load = []
+        iter(fit._data_fetcher)
+    fit._restart_stage = RestartStage.RESTARTED_MID_EPOCH
+    fit._resuming_from_checkpoint = True
+
+    def finish_step() -> None:
+        del loop.reset
+        if loop.batch_progress.current.completed < loop.batch_progress.current.processed:
+            loop.batch_progress.increment_completed()
+        if stage in ("before validation", "after validation"):
+            loop._skip_next_val = stage == "after validation"
+            loop.on_advance_end(fit._data_fetcher)
+
+    # In the place of the epoch's one call of `reset`, which would clear its counters.
+    loop.reset = finish_step  # type: ignore[method-assign]
+
+
+def _set_epochs(trainer: Trainer, started: int, finished: int) -> None:
+    counts = {"ready": started, "started": started, "processed": finished, "completed": finished}
+    trainer.fit_loop.epoch_progress.load_state_dict({"total": counts, "current": counts})
+
+
+# Spawned processes
+
+
+def wrap_spawn_launcher(
+    send: Callable[[Trainer, str], None], receive: Callable[[Trainer, str], None]
+) -> None:
+    """After a spawned fit, call `send` in the first worker and `receive` in the parent, before it loads weights.
+
+    Both get the path of the file in which the weights travel. The launcher has no hook of its own for this.
+    """
+    collect = _MultiProcessingLauncher._collect_rank_zero_results
+    recover = _MultiProcessingLauncher._recover_results_in_main_process
+
+    @wraps(collect)
+    def collect_and_send(launcher: Any, trainer: Trainer, results: Any) -> Any:
+        output = collect(launcher, trainer, results)
+        if output is not None and output.weights_path is not None:
+            send(trainer, str(output.weights_path))
+        return output
+
+    @wraps(recover)
+    def receive_and_recover(launcher: Any, output: Any, trainer: Trainer) -> None:
+        if output.weights_path is not None:
+            receive(trainer, str(output.weights_path))
+        recover(launcher, output, trainer)
+
+    _MultiProcessingLauncher._collect_rank_zero_results = collect_and_send  # type: ignore[method-assign]
+    _MultiProcessingLauncher._recover_results_in_main_process = receive_and_recover  # type: ignore[method-assign]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
+from .batches import copied, count_rows
 from .edits import Edit, assign
 from .sandbox import sandbox
 
@@ -26,6 +26,12 @@ class Score(NamedTuple):
 @runtime_checkable
 class Scorable(Protocol):
     def score_batch(self, batch: Any) -> Score: ...
+
+
+class NoLossError(ValueError):
+    def __init__(self, module: LightningModule) -> None:
+        name = type(module).__name__
+        super().__init__(f"{name}.training_step gave no loss: return one, or pass it to manual_backward.")
 
 
 @dataclass(frozen=True)
@@ -47,39 +53,45 @@ class Probe:
         module: The LightningModule that the Trainer runs.
         batches: The sample, on the module's device.
         n_rows: The rows that the sample stands for. A mean loss times this is in nats over the data.
+        summed: Whether the module's loss is a sum over the rows of a batch, rather than their mean.
     """
 
-    def __init__(self, module: LightningModule, batches: Sequence[Any], n_rows: int) -> None:
+    def __init__(self, module: LightningModule, batches: Sequence[Any], n_rows: int, summed: bool = False):
         self.module = module
         self.batches = batches
         self.n_rows = n_rows
-        self.batch_sizes = [extract_batch_size(batch) for batch in batches]
+        self.summed = summed
+        self.batch_sizes = [count_rows(batch) for batch in batches]
         self.n_sampled = sum(self.batch_sizes)
+        self._foreign = not isinstance(module, Scorable)
 
     @contextmanager
-    def trial(self, edit: Edit = ()) -> Iterator[None]:
+    def trial(self, edit: Edit = (), keep_modes: bool = False) -> Iterator[None]:
         """A sandbox, with `edit` applied, in which to add hooks and call `batch_loss`."""
-        with sandbox(self.module):
+        with sandbox(self.module, keep_modes):
             for change in edit:
                 assign(change.module, change.name, change.value)
             yield
 
     def batch_loss(self, batch: Any) -> Tensor:
-        """The loss that the module's `training_step` would minimise. Call it inside `trial`."""
+        """The loss that the module's `training_step` would minimise, as a mean. Call it inside `trial`."""
         losses: list[Tensor] = []
         step = self.module.training_step
         vars(self.module)["manual_backward"] = lambda loss, *_, **__: losses.append(loss)
-        with self.module.trainer.precision_plugin.train_step_context():
-            output = (
-                step(batch, 0) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else step(batch)
-            )
+        # An unknown step may change its batch, or take gradients of its own.
+        arguments = [copied(batch) if self._foreign else batch]
+        if is_param_in_hook_signature(step, "batch_idx", min_args=2):
+            arguments.append(0)
+        with (
+            torch.set_grad_enabled(self._foreign or torch.is_grad_enabled()),
+            self.module.trainer.precision_plugin.train_step_context(),
+        ):
+            output = step(*arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if not losses and not isinstance(loss, Tensor):
-            raise ValueError(
-                f"{type(self.module).__name__}.training_step gave no loss: "
-                "return one, or pass it to manual_backward."
-            )
-        return torch.stack(losses).sum() if losses else torch.as_tensor(loss)
+            raise NoLossError(self.module)
+        total = torch.stack([each.sum() for each in losses or [loss]]).sum()  # type: ignore[union-attr]
+        return total / count_rows(batch) if self.summed else total
 
     @torch.no_grad()
     def loss(self, edit: Edit = ()) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .edits import assign, own_tensors
 from .internals import load_pre_hooks
@@ -27,10 +28,23 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
     return module
 
 
-def resize_on_load(module: nn.Module) -> None:
-    """Make every later `load_state_dict` on `module` adopt the shapes that it is given."""
-    if _resize_to_fit not in load_pre_hooks(module):
-        module.register_load_state_dict_pre_hook(_resize_to_fit)  # type: ignore[no-untyped-call]
+def resize_on_load(module: nn.Module) -> RemovableHandle | None:
+    """Make every later `load_state_dict` on `module` adopt the shapes that it is given, unless it already does."""
+    if _resize_to_fit in load_pre_hooks(module):
+        return None
+    handle: RemovableHandle = module.register_load_state_dict_pre_hook(_resize_to_fit)
+    return handle
+
+
+def adopt_next_shapes(module: nn.Module) -> None:
+    """Like `resize_on_load`, for one load."""
+    if resizing := resize_on_load(module):
+
+        def forget(*_: Any) -> None:
+            resizing.remove()
+            forgetting.remove()
+
+        forgetting = module.register_load_state_dict_post_hook(forget)
 
 
 def _resize_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:

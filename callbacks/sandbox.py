@@ -1,83 +1,110 @@
 """Running a LightningModule's own code without leaving a trace on it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from copy import copy
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from .internals import detach_storage_dicts
+from .internals import copy_own_tensors
+
+_CONTAINERS = frozenset({list, dict, set, OrderedDict, deque})
+_SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
 @contextmanager
-def sandbox(root: LightningModule) -> Iterator[None]:
+def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
     """Put `root` in eval mode with logging and optimizers switched off; on exit, undo all that happened to it.
 
-    Each submodule works on a shallow copy of its attributes, so metric updates, running statistics, hooks,
-    counters and trial edits all vanish with the copy.
+    Each submodule works on a shallow copy of its attributes and on copies of its tensors, so metric updates,
+    running statistics, hooks, counters and trial edits all vanish with the copy.
     """
-    originals = [(module, vars(module).copy()) for module in root.modules()]
-    try:
-        for module, attributes in originals:
-            vars(module).update({name: _disposable(value) for name, value in attributes.items()})
-            detach_storage_dicts(module)
-            module.training = False
+    modules = list(root.modules())
+    steppers = [] if root.automatic_optimization else _steppers(root)
+    with ExitStack() as stack:
+        stack.enter_context(_disposable_attributes([*modules, *steppers]))
+        for module in modules:
+            copy_own_tensors(module)
+            vars(module)["training"] = keep_modes and module.training
             if isinstance(module, LightningModule):
-                vars(module).update(log=_ignore, log_dict=_ignore, print=_ignore)
-        if not root.automatic_optimization:
-            _disarm_optimizers(root)
+                vars(module).update(dict.fromkeys(_SILENCED, _ignore), toggled_optimizer=_untoggled)
+        for stepper in steppers:
+            _disarm(stepper)
+        stack.enter_context(_silent_loggers(root.trainer))
+        stack.enter_context(_plain_execution())
+        yield
+
+
+@contextmanager
+def _disposable_attributes(owners: Iterable[object]) -> Iterator[None]:
+    originals = [(owner, vars(owner)) for owner in owners]
+    try:
+        for owner, attributes in originals:
+            copies = attributes.copy()
+            for name, value in attributes.items():
+                if type(value) in _CONTAINERS:
+                    copies[name] = value.copy()
+                elif type(value) is Tensor:
+                    copies[name] = value.detach().clone()
+            object.__setattr__(owner, "__dict__", copies)
+        yield
+    finally:
+        for owner, attributes in originals:
+            object.__setattr__(owner, "__dict__", attributes)
+
+
+@contextmanager
+def _silent_loggers(trainer: Trainer) -> Iterator[None]:
+    loggers = trainer.loggers
+    trainer.loggers = [DummyLogger() for _ in loggers]
+    try:
+        yield
+    finally:
+        trainer.loggers = loggers
+
+
+@contextmanager
+def _plain_execution() -> Iterator[None]:
+    """No compiled code, which would recompile for each trial, and no fused transformer layer, which skips hooks."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        for module, attributes in originals:
-            vars(module).clear()
-            vars(module).update(attributes)
+        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-def _disposable(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    return copy(value) if isinstance(value, list | dict | set) else value
+def _steppers(root: LightningModule) -> list[Any]:
+    """The optimizers and schedulers that a manual `training_step` can reach."""
+    trainer = root.trainer
+    held = [root.optimizers(), trainer.optimizers, [each.scheduler for each in trainer.lr_scheduler_configs]]
+    held += vars(root).values()
+    flat = [each for value in held for each in (value if isinstance(value, list | tuple) else [value])]
+    return list({id(each): each for each in flat if isinstance(each, Optimizer | LRScheduler)}.values())
+
+
+def _disarm(stepper: Any) -> None:
+    if isinstance(stepper, LRScheduler):
+        vars(stepper)["step"] = _ignore
+        return
+    groups = [group.copy() for group in stepper.param_groups]
+    vars(stepper).update(step=_run_closure, zero_grad=_ignore, param_groups=groups, toggle_model=_untoggled)
+
+
+def _run_closure(closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+    return closure and closure()
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-class _Inert:
-    """Stands in for an optimizer or scheduler under manual optimization: it can be read, and does nothing."""
-
-    def __init__(self, real: Any) -> None:
-        self._real = real
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._real, name)
-        return _ignore if callable(value) and not name.startswith("get_") else value
-
-    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
-        return closure() if callable(closure) else None
-
-    def toggle_model(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-def _disarm_optimizers(root: LightningModule) -> None:
-    def inert(real: Any) -> Any:
-        return [_Inert(each) for each in real] if isinstance(real, list) else real and _Inert(real)
-
-    def untoggled(optimizer: Optimizer) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    optimizers, schedulers = inert(root.optimizers()), inert(root.lr_schedulers())
-    vars(root).update(
-        optimizers=lambda *_, **__: optimizers,
-        lr_schedulers=lambda: schedulers,
-        toggle_optimizer=_ignore,
-        untoggle_optimizer=_ignore,
-        toggled_optimizer=untoggled,
-        clip_gradients=_ignore,
-    )
+def _untoggled(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+    return nullcontext()

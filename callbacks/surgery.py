@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from .edits import EXTRA_STATE, Edit, TensorEdit, assign, state_edit
-from .internals import averaged_copies, callbacks_of, reset_lbfgs
+from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
 from .moments import carry_state
 from .resizing import load_resized
+from .stopping import renew_patience
 
 
 @torch.no_grad()
@@ -31,7 +31,10 @@ def apply_edit(trainer: Trainer, edit: Edit) -> None:
         if isinstance(optimizer, LBFGS):
             reset_lbfgs(optimizer)
     _rewrap(trainer)
-    _renew_patience(trainer)
+    renew_patience(trainer)
+    if is_compiled(root):
+        # Code for the old shapes is of no more use, and torch.compile gives up once it holds eight versions.
+        torch.compiler.reset()
 
 
 def take_snapshot(trainer: Trainer) -> dict[str, Any]:
@@ -39,7 +42,11 @@ def take_snapshot(trainer: Trainer) -> dict[str, Any]:
     root = trainer.lightning_module
     names = {parameter: name for name, parameter in root.named_parameters()}
     moments = [
-        {names[parameter]: _copied(state) for parameter, state in each.state.items() if parameter in names}
+        {}
+        if isinstance(each, LBFGS)
+        else {
+            names[parameter]: _copied(state) for parameter, state in each.state.items() if parameter in names
+        }
         for each in trainer.optimizers
     ]
     return {"weights": _copied(root.state_dict()), "moments": moments}
@@ -49,11 +56,12 @@ def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any]) -> None:
     root = trainer.lightning_module
     apply_edit(trainer, state_edit(root, snapshot["weights"]))
     for optimizer, moments in zip(trainer.optimizers, snapshot["moments"], strict=True):
-        if not isinstance(optimizer, LBFGS):
-            optimizer.state.update({root.get_parameter(name): _copied(s) for name, s in moments.items()})
-            if root.device.type != "cpu":
-                # Loading puts each entry on the device where this optimizer wants it.
-                optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.state.update({root.get_parameter(name): _copied(state) for name, state in moments.items()})
+        if root.device.type != "cpu":
+            # Loading puts each entry on the device where this optimizer wants it.
+            optimizer.load_state_dict(optimizer.state_dict())
+    # The averages took in weights that have been given up.
+    restart_averages(trainer)
 
 
 def align_averages(trainer: Trainer) -> None:
@@ -98,7 +106,7 @@ def _edit_live(trainer: Trainer, change: TensorEdit) -> None:
         for group in optimizer.param_groups:
             group["params"][:] = [new if held is old else held for held in group["params"]]
         state = optimizer.state.pop(old, {})
-        if state := carry_state(state, old.shape, change, trainer.global_step):
+        if state := carry_state(state, old.shape, change):
             optimizer.state[new] = state
 
 
@@ -116,11 +124,3 @@ def _rewrap(trainer: Trainer) -> None:
     if isinstance(strategy, DDPStrategy):
         strategy.model = trainer.lightning_module
         strategy.configure_ddp()
-
-
-def _renew_patience(trainer: Trainer) -> None:
-    """Let EarlyStopping judge the new architecture on its own scores."""
-    for callback in callbacks_of(trainer):
-        if isinstance(callback, EarlyStopping):
-            callback.wait_count = 0
-            callback.best_score = torch.tensor(torch.inf if callback.mode == "min" else -torch.inf)

@@ -1,18 +1,31 @@
-"""Finding out what lies between two Linear layers of an unknown model, and whether it is safe to resize."""
+"""Finding out what lies between two Linear layers of an unknown model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from ..edits import Edit, assign
 from ..probe import Probe
+from .safety import NORMS, Inspection, is_per_unit
 
 Activation = Callable[[Tensor], Tensor]
 
 _GRID_LIMIT = 16.0
 _GRID_POINTS = 1025
+_CHECKED_POINTS = 256
+_WELL_KNOWN: tuple[Activation, ...] = (
+    torch.relu,
+    torch.tanh,
+    torch.sigmoid,
+    functional.silu,
+    functional.gelu,
+    functional.elu,
+    functional.leaky_relu,
+)
 
 
 @dataclass(frozen=True)
@@ -23,55 +36,99 @@ class Layout:
         activation: The element-wise function, with any normalisation left out.
         norms_before: BatchNorm layers ahead of the activation.
         norms_after: BatchNorm layers behind it.
+        slopes: PReLU layers with a slope for each unit. `activation` has their mean.
+        learned: Whether `activation` changes with training, so that this layout soon goes stale.
     """
 
     activation: Activation
-    norms_before: tuple[nn.BatchNorm1d, ...] = ()
-    norms_after: tuple[nn.BatchNorm1d, ...] = ()
+    norms_before: tuple[nn.BatchNorm1d | nn.SyncBatchNorm, ...] = ()
+    norms_after: tuple[nn.BatchNorm1d | nn.SyncBatchNorm, ...] = ()
+    slopes: tuple[nn.PReLU, ...] = ()
+    learned: bool = False
 
 
+@torch.no_grad()
 def discover_layout(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Layout:
-    """Tabulate the activation by feeding a grid of values through the module's own code."""
-    between = _norms_between(probe, writer, reader)
-    grid = torch.linspace(-_GRID_LIMIT, _GRID_LIMIT, _GRID_POINTS, device=writer.weight.device)
-    seen: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {module: [] for module in (*between, reader)}
-    fed = grid[:0]
+    """Tabulate the activation by feeding a grid of values through the module's own code.
 
-    def feed(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        nonlocal fed
-        start = sum(len(values) for values, _ in seen[reader])
-        fed = grid[(start + torch.arange(output.numel(), device=grid.device)) % len(grid)]
-        return fed.to(output, copy=True).view(output.shape)
+    Raises ValueError if the units cannot be resized safely.
+    """
+    inspection = Inspection(probe, writer, reader)
+    inspection.check_layers()
+    between = inspection.modules_between()
+    grid = torch.linspace(-_GRID_LIMIT, _GRID_LIMIT, _GRID_POINTS).to(writer.weight)
+    table, ahead = _feed(inspection, between, grid)
 
-    def watch(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        seen[layer].append((fed, inputs[0].flatten().float().clone()))
-        return output if layer is reader else inputs[0]
+    # An element-wise function gives the same whatever a value's neighbours are, and however many.
+    points = torch.randperm(_GRID_POINTS)[:_CHECKED_POINTS]
+    again, _ = _feed(inspection, between, grid[points], inspection.widened(between))
+    if not _agree(again, table[points]):
+        raise inspection.refusal(_not_element_wise(inspection, between))
 
-    with torch.no_grad(), probe.trial():
-        writer.register_forward_hook(feed)
-        for module in seen:
-            module.register_forward_hook(watch)
-        while sum(len(values) for values, _ in seen[reader]) < len(grid):
-            probe.batch_loss(probe.batches[0])
-    table = torch.cat([values for _, values in seen[reader]])[: len(grid)]
-    before = [norm for norm in between if all(torch.allclose(*pair, rtol=0.01) for pair in seen[norm])]
-    after = [norm for norm in between if norm not in before]
-    return Layout(partial(_interpolate, table), tuple(before), tuple(after))
+    known = (each for each in _WELL_KNOWN if _agree(each(grid), table))
+    norms = [each for each in between if isinstance(each, NORMS)]
+    return Layout(
+        next(known, partial(_interpolate, table.nan_to_num().float())),
+        tuple(norm for norm in norms if norm in ahead),
+        tuple(norm for norm in norms if norm not in ahead),
+        tuple(each for each in between if isinstance(each, nn.PReLU) and is_per_unit(each)),
+        any([*each.parameters()] for each in between if each not in norms),
+    )
+
+
+def _feed(
+    inspection: Inspection, between: Sequence[nn.Module], values: Tensor, edit: Edit = ()
+) -> tuple[Tensor, set[nn.Module]]:
+    """What the reader gets when the writer gives `values` and the norms do nothing, and the norms that get them."""
+    answers: list[Tensor] = []
+    ahead: set[nn.Module] = set()
+    waiting: list[Tensor] = []
+
+    def write(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        start = sum(map(len, (*answers, *waiting)))
+        waiting.append(values[(start + torch.arange(output.numel())) % len(values)])
+        return waiting[-1].view(output.shape).clone()
+
+    def bypass(norm: nn.Module, hidden: Tensor) -> Tensor:
+        # Sorted, since a sequence is transposed for BatchNorm.
+        if waiting and torch.equal(hidden.flatten().sort().values, waiting[-1].sort().values):
+            ahead.add(norm)
+        return hidden
+
+    def read(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        if not waiting or inputs[0].numel() != len(waiting.pop(0)):
+            raise inspection.refusal(_not_element_wise(inspection, between))
+        answers.append(inputs[0].detach().flatten().to(values, copy=True))
+        return inspection.harmless_input(inputs[0])
+
+    with inspection.probe.trial(edit):
+        inspection.writer.register_forward_hook(write)
+        inspection.reader.register_forward_pre_hook(read)
+        for module in between:
+            if isinstance(module, NORMS):
+                vars(module)["forward"] = partial(bypass, module)
+            elif isinstance(module, nn.PReLU):
+                assign(module, "weight", module.weight.mean(0, keepdim=True))
+        while sum(map(len, answers)) < len(values):
+            waiting.clear()
+            inspection.step()
+    return torch.cat(answers)[: len(values)], ahead
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    tolerance = max(1e-5, 2 * torch.finfo(first.dtype).eps)
+    return torch.allclose(first, second, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _not_element_wise(inspection: Inspection, between: Sequence[nn.Module]) -> str:
+    seen = f" ({', '.join(map(inspection.name, between))})" if between else ""
+    return (
+        f"what lies between the layers{seen} is not one function of each unit alone. "
+        "It mixes units or rows, adds a skip connection, or is random in eval mode"
+    )
 
 
 def _interpolate(table: Tensor, inputs: Tensor) -> Tensor:
     position = (inputs + _GRID_LIMIT) * ((_GRID_POINTS - 1) / (2 * _GRID_LIMIT))
-    cell = position.detach().floor().clamp(0, _GRID_POINTS - 2).long()
+    cell = position.detach().nan_to_num().floor().clamp(0, _GRID_POINTS - 2).long()
     return torch.lerp(table[cell].to(inputs), table[cell + 1].to(inputs), position - cell)
-
-
-def _norms_between(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> list[nn.BatchNorm1d]:
-    order: list[nn.Module] = []
-    with torch.no_grad(), probe.trial():
-        for module in probe.module.modules():
-            module.register_forward_hook(lambda layer, *_: order.append(layer))
-        probe.batch_loss(probe.batches[0])
-    if writer not in order or reader not in order[order.index(writer) :]:
-        raise ValueError("training_step does not call the first layer and then the second")
-    start = order.index(writer)
-    return [each for each in order[start : order.index(reader, start)] if isinstance(each, nn.BatchNorm1d)]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..edits import Edit, TensorEdit, own_tensors, reslice
 from .layout import Layout
+from .safety import keep_channels
 
 
 def insert_units(
@@ -24,6 +25,8 @@ def insert_units(
     edit = [reslice(writer, "weight", append=weight), reslice(reader, "weight", append=outgoing, dim=1)]
     if writer.bias is not None:
         edit.append(reslice(writer, "bias", append=bias))
+    for prelu in layout.slopes:
+        edit.append(reslice(prelu, "weight", append=prelu.weight.mean().expand(len(weight))))
     if layout.norms_before or layout.norms_after:
         linear = inputs @ weight.T
         wanted = linear + bias
@@ -43,14 +46,10 @@ def keep_units(
     edit = [reslice(reader, "weight", keep=keep, dim=1, value=outgoing)]
     if reader.bias is not None:
         edit.append(reslice(reader, "bias", value=reader.bias.detach() + offset))
-    for module in (writer, *layout.norms_before, *layout.norms_after):
-        edit += [
-            reslice(module, name, keep=keep) for name, tensor in own_tensors(module).items() if tensor.ndim
-        ]
-    return edit
+    return [*edit, *keep_channels([writer, *layout.norms_before, *layout.norms_after, *layout.slopes], keep)]
 
 
-def _extend_norm(norm: nn.BatchNorm1d, given: Tensor, wanted: Tensor) -> list[TensorEdit]:
+def _extend_norm(norm: nn.BatchNorm1d | nn.SyncBatchNorm, given: Tensor, wanted: Tensor) -> list[TensorEdit]:
     """New channels that turn `given` into `wanted`, which differs by a shift, in train and eval mode alike."""
     variance = given.var(0, correction=0)
     values = {

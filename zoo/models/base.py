@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.callbacks import Probe, Score
+from zoo.callbacks import ExactResume, Probe, Score
+from zoo.callbacks.internals import callbacks_of
 from zoo.callbacks.resizing import resize_on_load
 from zoo.callbacks.surgery import align_averages
 from zoo.datamodules import Rows, Schema, TabularDataModule
@@ -118,6 +119,9 @@ class TabularModule(LightningModule, ABC):
                 self.train()
         return torch.cat(blocks)
 
+    def configure_callbacks(self) -> Sequence[Callback]:
+        return [] if any(isinstance(each, ExactResume) for each in callbacks_of(self.trainer)) else [ExactResume()]
+
     def prepare_data(self) -> None:
         # Before the DataModule's setup, so that it does not fit a schema only to drop it.
         if self.schema is not None and (data := self._datamodule()):
@@ -190,6 +194,15 @@ class TabularModule(LightningModule, ABC):
             self.schema = Schema.from_dict(saved["schema"])
             if data := self._datamodule():
                 data.use_schema(self.schema)
+
+    def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
+        """What a fit in spawned processes must bring back besides the weights."""
+        state: dict[str, Any] = {}
+        self.on_save_checkpoint(state)
+        return state
+
+    def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        self.on_load_checkpoint(state)
 
     def _score(self, batch: Batch) -> None:
         x, y, weight = Rows(*batch)

@@ -1,0 +1,31 @@
+"""Handling a batch of unknown structure: tensors in any nest of tuples, lists, dicts and dataclasses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+
+def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
+    return apply_to_collection(batch, Tensor, function, allow_frozen=True)
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(batch, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+def copied(batch: Any) -> Any:
+    """A batch that a step may pop from or change in place."""
+    return map_tensors(batch, Tensor.clone)
+
+
+def count_rows(batch: Any) -> int:
+    """The length of the first tensor that has one."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+
+
+def count_bytes(batch: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))

@@ -1,0 +1,32 @@
+"""Saving a checkpoint whole or not at all."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+
+class WholeFileIO(TorchCheckpointIO):
+    """Writes beside the checkpoint, then renames.
+
+    Lightning writes to the system's temporary folder and moves the file from there. Across file systems that
+    is a copy over the earlier checkpoint, which a kill can cut short.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        if "://" in str(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        final = Path(path).expanduser()
+        final.parent.mkdir(parents=True, exist_ok=True)
+        partial = final.with_name(f".partial-{os.getpid()}-{id(self):x}")
+        try:
+            with partial.open("wb") as file:
+                torch.save(checkpoint, file)
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
