@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from zoo.models.gal import GALNetwork as GALNetwork
     from zoo.models.knn import WeightedKNN as WeightedKNN
+    from zoo.models.mixture import HierarchicalMixtureOfExperts as HierarchicalMixtureOfExperts
     from zoo.models.omnivariate import OmnivariateDecisionTree as OmnivariateDecisionTree
     from zoo.models.soft_tree import SoftDecisionTree as SoftDecisionTree
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 _MODEL_MODULES = {
     "SoftDecisionTree": "soft_tree",
     "GALNetwork": "gal",
+    "HierarchicalMixtureOfExperts": "mixture",
     "OmnivariateDecisionTree": "omnivariate",
     "WeightedKNN": "knn",
 }

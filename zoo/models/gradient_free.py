@@ -44,15 +44,14 @@ class GradientFreeModule(TabularModule):
     def table(self) -> Rows:
         """All training rows, from all ranks, each with a weight above zero. Only there during `fit`."""
         if self._table is None:
-            batches = RowSample(self.trainer, self.trainer.train_dataloader, sys.maxsize).batches()
-            if not batches:
+            probe = RowSample(self.trainer, self.trainer.train_dataloader, sys.maxsize, seed=0).probe()
+            if probe is None or probe.n_sampled < probe.n_rows:
                 raise ValueError(
-                    f"{type(self).__name__} needs all its rows at once, and cannot learn from a stream. "
-                    "Use one of zoo.datamodules, or a DataLoader over an indexed dataset."
+                    f"{type(self).__name__} needs all its rows at once, which a stream, a DataLoader that drops "
+                    "its last batch or a very large one does not give. Use ArrayDataModule(X, y)."
                 )
-            x, y, weight = Rows(
-                *(batches[0] if len(batches) == 1 else map(torch.cat, zip(*batches, strict=True)))
-            )
+            first, *others = probe.batches
+            x, y, weight = self.sampled_rows(probe) if others else Rows(*first)
             x = at_least_float32(x)
             self._table = Rows(x, y, x.new_ones(len(x)) if weight is None else weight.to(x))
             if weight is not None and not weight.all():
@@ -69,7 +68,7 @@ class GradientFreeModule(TabularModule):
     def configure_callbacks(self) -> list[Callback]:
         grower = self.grower()
         present = any(isinstance(each, type(grower)) for each in ArchitectureCallback.team(self.trainer))
-        return [] if grower is None or present else [grower]
+        return [*super().configure_callbacks(), *([] if grower is None or present else [grower])]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

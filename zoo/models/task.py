@@ -19,8 +19,8 @@ class Task(ABC):
         return Regression(1) if n_outputs == 1 else Classification(n_outputs)
 
     @abstractmethod
-    def link(self, raw: Tensor) -> Tensor:
-        """Outputs from unconstrained scores (..., n_outputs)."""
+    def link(self, raw: Tensor, dim: int = -1) -> Tensor:
+        """Outputs from unconstrained scores, which lie along `dim`."""
 
     @abstractmethod
     def mean(self, outputs: Tensor) -> Tensor:
@@ -29,6 +29,10 @@ class Task(ABC):
     @abstractmethod
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's negative log-likelihood, (rows,)."""
+
+    def dispersion(self, loss: Tensor) -> Tensor | float:
+        """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
+        return 1.0
 
     @abstractmethod
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -46,13 +50,24 @@ class Task(ABC):
         return self.losses(self.mix(log_arrival, leaf_values), y)
 
     @abstractmethod
+    def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
+        """The mixture of `outputs`, or of `answers`, over their first dimension."""
+
+    @abstractmethod
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Of outputs (experts, n_outputs, rows), the one that each row's loss depends on, (experts, rows)."""
+
+    @abstractmethod
+    def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
     def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
         """The targets that the gradient of someone else's loss points to."""
 
 
 class Classification(Task):
-    def link(self, raw: Tensor) -> Tensor:
-        return at_least_float32(raw).log_softmax(-1)
+    def link(self, raw: Tensor, dim: int = -1) -> Tensor:
+        return at_least_float32(raw).log_softmax(dim)
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.exp()
@@ -74,12 +89,21 @@ class Classification(Task):
         # Only the true class's column of the leaf table matters, so no (leaves, rows, classes) tensor is made.
         return -torch.logsumexp(log_arrival - self.leaf_losses(leaf_values, y), -2)
 
+    def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
+        return (log_shares + outputs).logsumexp(0)
+
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return outputs.gather(1, y.expand(len(outputs), -1)[:, None]).squeeze(1)
+
+    def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor:
+        return -answers
+
     def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
         return gradient.argmin(-1)
 
 
 class Regression(Task):
-    def link(self, raw: Tensor) -> Tensor:
+    def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         return at_least_float32(raw)
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -87,6 +111,9 @@ class Regression(Task):
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.errors(outputs, y) / 2
+
+    def dispersion(self, loss: Tensor) -> Tensor:
+        return 2 * loss.detach()
 
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.squeeze(-1) - y).square()
@@ -96,6 +123,15 @@ class Regression(Task):
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         return (leaf_values - y).square() / 2
+
+    def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
+        return (log_shares.exp() * outputs).sum(0)
+
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return outputs.squeeze(1)
+
+    def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor:
+        return (answers - y).square() / 2
 
     def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
         # The gradient of a squared error is twice the miss.

@@ -1,0 +1,83 @@
+"""Many small networks of one shape, run as batched products."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from zoo.callbacks import Edit, reslice
+
+Weights = Mapping[str, Tensor]
+
+
+class Perceptrons(nn.Module):
+    """`count` networks side by side, each with one hidden layer, or linear where `hidden` is 0.
+
+    Attributes:
+        weight, bias: The output layers, (count, outputs, hidden or features) and (count, outputs, 1).
+        hidden_weight, hidden_bias: (count, hidden, features) and (count, hidden, 1), unless they are linear.
+    """
+
+    weight: nn.Parameter
+
+    def __init__(
+        self, count: int, n_features: int, hidden: int, n_outputs: int, activation: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        for name, value in random_weights(count, n_features, hidden, n_outputs).items():
+            self.register_parameter(name, nn.Parameter(value))
+
+    @property
+    def weights(self) -> Weights:
+        return self._parameters  # type: ignore[return-value]
+
+    @property
+    def n_features(self) -> int:
+        return self.weights.get("hidden_weight", self.weight).shape[2]
+
+    @property
+    def n_hidden(self) -> int:
+        return self.weight.shape[2] if "hidden_weight" in self.weights else 0
+
+    def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
+        """(count, outputs, rows), for shared rows (rows, features) or each network's own (count, rows, features).
+
+        `weights` stands in for the parameters.
+        """
+        weights = weights or self.weights
+        inputs = x.mT.expand(len(weights["weight"]), -1, -1)
+        if "hidden_weight" in weights:
+            inputs = self.activation(torch.baddbmm(weights["hidden_bias"], weights["hidden_weight"], inputs))
+        return torch.baddbmm(weights["bias"], weights["weight"], inputs)
+
+    def resliced(self, keep: Sequence[int] | None = None, append: Weights | None = None) -> Edit:
+        return [
+            reslice(self, name, keep=keep, append=append[name] if append else None) for name in self.weights
+        ]
+
+
+def random_weights(count: int, n_features: int, hidden: int, n_outputs: int) -> dict[str, Tensor]:
+    """Uniform in ±1/√inputs. With no features they are zeros, and no random number is drawn."""
+    layers = (
+        {"hidden_": (hidden, n_features), "": (n_outputs, hidden)}
+        if hidden
+        else {"": (n_outputs, n_features)}
+    )
+    weights = {}
+    for prefix, (n_out, n_in) in layers.items():
+        for name, width in (("weight", n_in), ("bias", 1)):
+            value = weights[prefix + name] = torch.zeros(count, n_out, width)
+            if n_features:
+                value.uniform_(-(n_in**-0.5), n_in**-0.5)
+    return weights
+
+
+def picked(weights: Weights, networks: Sequence[int] | Tensor) -> dict[str, Tensor]:
+    return {name: value.detach()[networks] for name, value in weights.items()}
+
+
+def squares(weights: Weights) -> Tensor:
+    """Each network's sum of squared weights, biases aside, (count,)."""
+    flat = torch.cat([value.flatten(1) for name, value in weights.items() if name.endswith("weight")], 1)
+    return torch.linalg.vecdot(flat, flat)
