@@ -39,16 +39,16 @@ def run(argv: list[str]) -> None:
     has_bar = any(isinstance(each, ProgressBar) for each in cli.callbacks)
     if not (has_bar or options.barebones or options.enable_progress_bar is False):
         own.append(Progress())
-    logs_to_folder = on_record and options.logger in (None, True)
+    default_logger = options.logger in (None, True)
     root = _root(cli)
-    trainer = cli.make_trainer(*own, default_root_dir=root, **{"logger": False} if logs_to_folder else {})
+    trainer = cli.make_trainer(*own, default_root_dir=root, **{"logger": False} if default_logger else {})
     if isinstance(cli.datamodule, TabularDataModule):
         say(trainer, *cli.datamodule.summary())
 
     first_rank = on_record and trainer.is_global_zero
     # The other ranks write nothing, and learn the folder from the first.
     with new_run_folder(root) if first_rank else nullcontext(root) as folder:
-        if logs_to_folder:
+        if on_record and default_logger:
             trainer.logger = logger = CSVLogger(root, name="", version=folder.name)
             _ = logger.experiment  # opened while the folder is empty, or it warns
         if first_rank:
@@ -88,6 +88,10 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         kept = f"The last good checkpoint is {last()}." if last() else "No checkpoint was written."
         raise FloatingPointError(f"{error} {kept}") from error
     except MisconfigurationException as error:
+        raise ValueError(error) from error
+    except RuntimeError as error:
+        if not str(error).startswith("Early stopping conditioned on"):
+            raise
         raise ValueError(error) from error
     except SystemExit as stop:
         # Lightning turns Ctrl-C into an exit, and a SIGTERM into one that claims success.

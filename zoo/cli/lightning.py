@@ -18,7 +18,7 @@ from zoo.callbacks import ArchitectureCallback
 from zoo.checkpoints import Checkpoint
 from zoo.cli import VERBS, presets
 from zoo.cli.parser import Parser, joined
-from zoo.cli.recorded import Config, recorded_config, require_agreement
+from zoo.cli.recorded import FILE_OPTIONS, Config, recorded_config, require_agreement
 from zoo.cli.saving import WholeFileIO
 from zoo.cli.wording import reword
 from zoo.fitting import MAX_EPOCHS
@@ -44,7 +44,7 @@ class ZooCLI(LightningCLI):
         self.verb = verb
         self.checkpoint: Checkpoint | None = None
         options = (word[2:].partition("=") for word in joined(argv) if word.startswith("--"))
-        self.given = {name.replace(".init_args.", "."): value for name, _, value in options}
+        self.given = {name.replace(".init_args.", ".").rstrip("+"): value for name, _, value in options}
         for name in zoo.__all__:
             getattr(zoo, name)  # the parser knows a class by its short name once it is imported
         super().__init__(
@@ -111,10 +111,13 @@ class ZooCLI(LightningCLI):
         if data is None or data.class_path != TABLE:
             return
         options = data.init_args
-        for name in ("path", "val_path", "test_path"):
-            if options[name] is not None:  # so that the saved config runs from any folder
-                options[name] = str(Path(str(options[name])).expanduser().absolute())
-        if all(options[name] is None for name in ("path", "val_path", "test_path", "openml_id")):
+        for name in FILE_OPTIONS:
+            if (path := options[name]) is not None:
+                if not isinstance(path, str | Path):  # YAML has made something else of the name
+                    path = self.given.get(f"data.{name}", str(path))
+                # Absolute, so that the saved config runs from any folder.
+                options[name] = Path(path).expanduser().absolute()
+        if all(options[name] is None for name in (*FILE_OPTIONS, "openml_id")):
             if self.config.model.class_path.startswith("zoo."):
                 raise ValueError(
                     "No data is chosen. Add --data.path FILE with --data.target COLUMN, "

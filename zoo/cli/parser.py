@@ -1,6 +1,7 @@
 """Lightning's parser, with presets by name, options for a callback by its name, and one-line errors."""
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -13,6 +14,7 @@ from zoo.cli import presets
 from zoo.cli.wording import reword
 
 _CALLBACK_OPTION = re.compile(r"--[A-Z]\w*\.[\w.]+\+?")
+_COLUMN_OPTION = re.compile(r"--data\.(?:init_args\.)?(target|weight|sheet|ignore|categorical|numeric)")
 _CALLBACKS = "trainer.callbacks"
 _TABLE_SUFFIXES = {".arff", ".csv", ".data", ".gz", ".parquet", ".tsv", ".txt", ".xlsx"}
 
@@ -73,5 +75,10 @@ def _resolved(word: str) -> str:
     option, _, value = word.partition("=")
     if option == "--data" and PurePath(value).suffix.lower() in _TABLE_SUFFIXES:
         raise ValueError(f"--data takes a class. For a file, use --data.path {value}.")
+    if (match := _COLUMN_OPTION.fullmatch(option)) and value not in ("", "null"):
+        # A column's name is text, whatever YAML would make of 007, no or "Price: USD".
+        listed = match[1] in ("ignore", "categorical", "numeric") and value[0] + value[-1] == "[]"
+        names = [name.strip(" '\"") for name in value[1:-1].split(",") if name] if listed else value
+        return f"--data={json.dumps({'init_args': {match[1]: names}}, ensure_ascii=False)}"
     inline = value.startswith("{") or ": " in value or "://" in value
     return f"--config={presets.find(value)}" if option == "--config" and value and not inline else word

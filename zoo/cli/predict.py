@@ -14,6 +14,7 @@ from zoo.cli.lightning import ZooCLI
 from zoo.cli.messages import printable
 from zoo.cli.output import whole_file
 from zoo.cli.predictions import PredictionWriter
+from zoo.cli.recorded import FILE_OPTIONS
 from zoo.datamodules import Schema, TableDataModule, TabularDataModule
 from zoo.datamodules.reader import Chunk, read_rows
 
@@ -60,7 +61,7 @@ def run(argv: list[str]) -> None:
     ):
         cli.refuse(["data.target"], f"the model predicts {model.schema.target.name!r}")
     if output:
-        trained_on = (cli.checkpoint.data_options.get(name) for name in ("path", "val_path", "test_path"))
+        trained_on = (cli.checkpoint.data_options.get(name) for name in FILE_OPTIONS)
         _check_output(Path(output).expanduser(), [cli.ckpt_path, getattr(data, "path", None), *trained_on])
     trainer = cli.make_trainer(logger=False)
     if trainer.world_size > 1:
@@ -93,8 +94,7 @@ def run(argv: list[str]) -> None:
 def _chunks(data: TabularDataModule, schema: Schema, keep: list[str]) -> Iterator[Chunk]:
     if isinstance(data, TableDataModule) and data.path is not None:
         return read_rows(data.path, schema, keep, **data.file_options)
-    rows = data.load().table
-    return (chunk for part in rows.chunks() for chunk in read_rows(pd.DataFrame(part), schema, keep))
+    return read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep)
 
 
 def _check_output(output: Path, inputs: list[Path | str | None]) -> None:

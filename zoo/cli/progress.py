@@ -85,7 +85,7 @@ class Progress(ProgressBar):
 def _status(epochs: str, trainer: Trainer) -> str:
     logged = trainer.callback_metrics
     scores = [f"{label} {float(logged[name]):.3f}" for name, label in _METRICS.items() if name in logged]
-    return "  ".join([f"{epochs:<13}{model_size(trainer.lightning_module):>11}", *scores])
+    return "  ".join([f"{epochs:<14}{model_size(trainer.lightning_module):>11}", *scores])
 
 
 def _summed(changes: Sequence[Change]) -> str:

@@ -1,5 +1,6 @@
 """The part of a command's configuration that a checkpoint supplies, and what may not differ from it."""
 
+from pathlib import Path
 from typing import Any
 
 import zoo
@@ -26,7 +27,7 @@ _TRAINER_OPTIONS = (
     "gradient_clip_algorithm",
     "precision",
 )
-_FILE_OPTIONS = ("path", "val_path", "test_path")
+FILE_OPTIONS = ("path", "val_path", "test_path")
 _SCHEMA_OPTIONS = ("task", "ignore", "categorical", "numeric")
 
 
@@ -37,7 +38,11 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
         options = dict(checkpoint.model.hparams) | checkpoint.model_options
         config["model"] = {"class_path": f"zoo.{checkpoint.model_name}", "init_args": options}
     if name := checkpoint.data_name:
-        config["data"] = {"class_path": f"zoo.datamodules.{name}", "init_args": checkpoint.data_options}
+        options = {
+            key: Path(str(value)) if value and key in FILE_OPTIONS else value
+            for key, value in checkpoint.data_options.items()
+        }
+        config["data"] = {"class_path": f"zoo.datamodules.{name}", "init_args": options}
     with checkpoint.blamed():
         if run := checkpoint.contents.get(CONFIG_KEY):
             config["seed_everything"] = run["seed_everything"]
@@ -53,7 +58,7 @@ def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) ->
     recorded = recorded_config(checkpoint, resuming)
     pairs = {key: (config[key], recorded[key]) for key in ("model", "seed_everything") if key in recorded}
     data, trained = (_options(each.get("data")) for each in (config, recorded))
-    fixed = data.keys() - _FILE_OPTIONS if resuming else _SCHEMA_OPTIONS
+    fixed = data.keys() - FILE_OPTIONS if resuming else _SCHEMA_OPTIONS
     for name in fixed:
         if data.get(name) is not None and name in trained:
             pairs[f"data.{name}"] = _as_words(data[name]), _as_words(trained[name])
@@ -102,24 +107,16 @@ def _first_difference(key: str, given: Any, saved: Any) -> str | None:
 def _names_only_ours(value: Any) -> bool:
     """Whether parsing `value` as a callback's options can import nothing but `zoo.callbacks`."""
     if isinstance(value, dict):
-        ours = {f"{kind.__module__}.{kind.__name__}" for kind in _callback_classes()}
-        ours |= {f"zoo.callbacks.{kind.__name__}" for kind in _callback_classes()}
-        ours |= {f"zoo.callbacks.policies.{kind.__name__}" for kind in _callback_classes()}
         options = _options(value)
         return (
             value.keys() <= {"class_path", "init_args"}
-            and value.get("class_path") in ours
+            and value.get("class_path") in [f"zoo.callbacks.{name}" for name in callbacks.__all__]
             and all(name.isidentifier() and _names_only_ours(each) for name, each in options.items())
         )
     if isinstance(value, list):
         return all(map(_names_only_ours, value))
     # Where an option takes an object, the parser would take a dotted word for a class to import.
     return value.isidentifier() if isinstance(value, str) else isinstance(value, int | float | None)
-
-
-def _callback_classes() -> list[type]:
-    members = (getattr(callbacks, name) for name in callbacks.__all__)
-    return [each for each in members if isinstance(each, type)]
 
 
 def _callbacks(config: Config) -> list[Config]:

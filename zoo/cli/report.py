@@ -32,7 +32,8 @@ def say(trainer: Trainer, *lines: str) -> None:
 
 def model_size(model: LightningModule) -> str:
     if isinstance(model, TabularModule):
-        return f"{model.size:,} {model.size_unit}"
+        singular = "leaf" if model.size_unit == "leaves" else model.size_unit.removesuffix("s")
+        return f"{model.size:,} {singular if model.size == 1 else model.size_unit}"
     return f"{sum(each.numel() for each in model.parameters()):,} parameters"
 
 

@@ -31,11 +31,13 @@ class _ScoringCLI(ZooCLI):
         if options.path and not options[self._split_path] and self._is_new(options.path):
             options[self._split_path], options.path = options.path, None
         if options[self._split_path] and not options.path:
-            self.refuse(SPLIT_OPTIONS, f"all rows of {Path(options[self._split_path]).name} are scored")
+            self.refuse(SPLIT_OPTIONS, f"all rows of {options[self._split_path].name} are scored")
 
-    def _is_new(self, path: str) -> bool:
+    def _is_new(self, path: Path) -> bool:
         assert self.checkpoint is not None
-        return path != self.checkpoint.data_options.get("path") and not self.checkpoint.was_trained_on(path)
+        return str(path) != self.checkpoint.data_options.get("path") and not self.checkpoint.was_trained_on(
+            path
+        )
 
 
 def score(verb: str, split: Split, argv: list[str]) -> None:
