@@ -10,6 +10,7 @@ from .history import Change
 from .policies import Decision
 from .probe import Probe, Score
 from .protocols import Ranking
+from .schedule import round_schedules
 
 if TYPE_CHECKING:
     from .base import ArchitectureCallback
@@ -35,6 +36,9 @@ class Check:
         self._known: dict[Hashable, Any] = {}
         self.epoch = trainer.current_epoch
         self.epochs_left = epochs_left
+        self.step = trainer.global_step
+        self.in_rounds = bool(round_schedules(trainer))
+        self.n_rows = probe.n_rows
 
     def forget(self) -> None:
         """Call after the model has changed."""
@@ -55,7 +59,7 @@ class Check:
 
     @property
     def total_loss(self) -> float:
-        """The training objective, in nats over all training rows."""
+        """The training objective, summed over all training rows."""
         return self._agreed("total", lambda: self._probe.loss() * self._probe.n_rows)
 
     @property
@@ -77,13 +81,20 @@ class Check:
         return self._agreed(decision, lambda: self._validation_probe().score(self.edit_for(decision)))
 
     def edit_for(self, decision: Decision) -> Edit:
-        offer = self._growth() if decision.action == "grow" else self._removals(decision.ranking)
+        offer = self._offer_for(decision)
         return offer.take(min(decision.count, len(offer.values))) if offer.values else ()
 
     def gain_of(self, decision: Decision) -> float:
         if decision.action == "grow":
             return sum(self.gains[: decision.count])
         return -sum(self.costs(decision.ranking)[: decision.count])
+
+    def noise_of(self, decision: Decision) -> float:
+        """How much of `total_loss` is one nat of `gain_of`."""
+        return self._agreed(("noise", decision), lambda: self._offer_for(decision).noise)
+
+    def _offer_for(self, decision: Decision) -> Offer:
+        return self._growth() if decision.action == "grow" else self._removals(decision.ranking)
 
     def _growth(self) -> Offer:
         if self.epochs_left < 1:

@@ -50,10 +50,12 @@ class Offer:
     Attributes:
         values: One number a change: the gain of growing or the cost of pruning, given the changes before it.
         take: Makes the edit for the first `count` changes.
+        noise: How much of the model's own summed loss counts as one nat in `values`.
     """
 
     values: Sequence[float] = ()
     take: Callable[[int], Edit] = lambda count: ()
+    noise: float = 1.0
 
 
 def reslice(

@@ -7,11 +7,15 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .internals import training_epochs
+
+_FALLING_SHARE = 0.4
+
 
 class RoundSchedule(LRScheduler):
-    """Runs one cosine cycle an epoch, so that the model is settled whenever growth looks at it.
+    """Lowers the rate to `floor` of its peak late in each epoch, so the model is settled when growth looks at it.
 
-    When the callbacks call `finish`, or the Trainer's limit nears, one last cycle of `finishing_epochs` takes
+    When the callbacks call `finish`, or the Trainer's limit nears, one last fall over `finishing_epochs` takes
     the rate to zero, and the run stops. Step it after every optimizer step.
     """
 
@@ -35,9 +39,9 @@ class RoundSchedule(LRScheduler):
         step = self.last_epoch
         into_finish = step - min(self.finish_step, self.latest_finish)
         if into_finish >= 0:
-            factor = _cosine(min(1.0, into_finish / self.finishing_steps))
+            factor = max(0.0, 1 - into_finish / self.finishing_steps)
         else:
-            factor = self.floor + (1 - self.floor) * _cosine(step % self.epoch_steps / self.epoch_steps)
+            factor = min(1.0, self.floor + (1 - step % self.epoch_steps / self.epoch_steps) / _FALLING_SHARE)
         return [rate * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,16 +49,18 @@ class RoundSchedule(LRScheduler):
         return {key: value for key, value in super().state_dict().items() if key != "latest_finish"}
 
 
+def round_schedules(trainer: Trainer) -> list[RoundSchedule]:
+    return [
+        each.scheduler for each in trainer.lr_scheduler_configs if isinstance(each.scheduler, RoundSchedule)
+    ]
+
+
 def epochs_left(trainer: Trainer) -> float:
     """How many more epochs the Trainer's limits allow, counting the current one."""
     left = math.inf
-    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-        left = trainer.max_epochs - trainer.current_epoch
+    if (max_epochs := training_epochs(trainer)) is not None and max_epochs >= 0:
+        left = max_epochs - trainer.current_epoch
     if trainer.max_steps >= 0 and 0 < trainer.num_training_batches < math.inf:
         epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
         left = min(left, (trainer.max_steps - trainer.global_step) / epoch_steps)
     return left
-
-
-def _cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2

@@ -38,6 +38,22 @@ class Evidence(Protocol):
     def epochs_left(self) -> float: ...
 
     @property
+    def step(self) -> int:
+        """The optimizer steps taken so far."""
+
+    @property
+    def in_rounds(self) -> bool:
+        """Whether a `RoundSchedule` lets the model settle in each epoch, and ends the run when growth does."""
+
+    @property
+    def n_rows(self) -> int:
+        """The training rows."""
+
+    @property
+    def total_loss(self) -> float:
+        """The training objective, summed over the training rows."""
+
+    @property
     def size(self) -> int: ...
 
     @property

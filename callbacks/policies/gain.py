@@ -1,5 +1,6 @@
 """Grow what is worth its price, and prune what is not."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -8,38 +9,115 @@ from .base import Decision, Evidence, Policy
 
 DEFAULT_PRICE = 2.0
 
+PRUNING_MARGIN = 0.5
+"""A part stays while it is worth this share of what it had to be worth to enter."""
+
+# A mean loss over n rows has a standard error of about this share of itself, over the root of n.
+_LOSS_SPREAD = 1.5
+_STILL_LEARNING = 0.15
+_STEPS_TO_MATURE = 500
+
 
 @dataclass
 class GainPolicy(Policy):
-    """Take every growth that would remove more than `price` nats; finish after `patience` checks with none."""
+    """Take every growth that is worth more than `price` nats, for as long as the loss bears the gains out.
+
+    A round has stalled if the loss is not a standard error below its best. Growth ends after `patience` such
+    rounds in a row, or when nothing pays and the loss has stopped falling fast. A last growth that left the
+    loss higher than before is undone.
+
+    Without a `RoundSchedule` an epoch may be too short to show anything, so a stalled or idle check doubles
+    the wait for the next.
+    """
 
     priced = True
 
     price: float = DEFAULT_PRICE
     patience: int = 2
-    idle_checks: int = field(default=0, init=False)
+    best_loss: float = field(default=math.inf, init=False)
+    loss_before_growth: float = field(default=math.inf, init=False)
+    strikes: int = field(default=0, init=False)
+    next_check: int = field(default=0, init=False)
 
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
-        if worthwhile := list(takewhile(lambda gain: gain > self.price, evidence.gains)):
-            self.idle_checks = 0
-            yield Decision("grow", f"worth {sum(worthwhile):.1f} nats", len(worthwhile))
-            return
-        self.idle_checks += 1
-        if self.idle_checks >= self.patience:
+        if evidence.epoch >= self.next_check:
+            yield from self._after_round(evidence) if evidence.in_rounds else self._in_passing(evidence)
+
+    def _after_round(self, evidence: Evidence) -> Iterator[Decision]:
+        loss, before = evidence.total_loss, self.loss_before_growth
+        progress, self.loss_before_growth = self._progress(loss), math.inf
+        self.strikes = 0 if progress > _standard_error(evidence) else self.strikes + 1
+        if self.strikes < self.patience and (growth := self._growth(evidence)):
+            self.loss_before_growth = loss
+            yield Decision("remember")
+            yield growth
+        elif self.strikes or progress < _STILL_LEARNING or (progress == math.inf and not evidence.history):
+            if loss > before:
+                yield Decision("undo", "the loss rose")
             yield Decision("finish")
+
+    def _in_passing(self, evidence: Evidence) -> Iterator[Decision]:
+        if self._progress(evidence.total_loss) > _standard_error(evidence) and (
+            growth := self._growth(evidence)
+        ):
+            self.strikes = 0
+            yield growth
+            return
+        self.strikes += 1
+        self.next_check = evidence.epoch + 2**self.strikes
+        if self.strikes > self.patience:
+            yield Decision("finish")
+
+    def _progress(self, loss: float) -> float:
+        """The share by which `loss` is below the best so far."""
+        best, self.best_loss = self.best_loss, min(self.best_loss, loss)
+        return math.inf if best == math.inf else (best - loss) / (abs(best) or 1.0)
+
+    def _growth(self, evidence: Evidence) -> Decision | None:
+        gains = list(takewhile(lambda gain: gain > self.price, evidence.gains))
+        return Decision("grow", f"worth {sum(gains):.1f} nats", len(gains)) if gains else None
 
 
 @dataclass
 class CostPolicy(Policy):
-    """Remove every part that costs less than `margin` times the `price`, which growth must exceed."""
+    """Remove every part that is worth less than `PRUNING_MARGIN` times the `price`, once it has had time to learn.
+
+    Under a `RoundSchedule` a part that growth fitted has had that after one epoch. Any other has after some
+    hundreds of steps with no growth, or half of the epochs that were left.
+    """
 
     priced = True
 
     price: float = DEFAULT_PRICE
-    margin: float = 0.5
+    young_at_epoch: int = field(default=0, init=False)
+    young_at_step: int = field(default=0, init=False)
+    judged_at_epoch: int = field(default=0, init=False)
 
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
-        if cheap := list(takewhile(lambda cost: cost < self.price * self.margin, evidence.costs())):
-            yield Decision("prune", f"worth only {sum(cheap):.1f} nats", len(cheap))
-        elif not evidence.others_growing:
+        if evidence.others_growing:
+            self.young_at_epoch, self.young_at_step = evidence.epoch, evidence.step
+            if evidence.in_rounds and evidence.epoch > 1:
+                yield from self._prune(evidence)
+        elif evidence.in_rounds and self.young_at_epoch:
+            if self.judged_at_epoch < evidence.epoch:
+                yield from self._prune(evidence)
             yield Decision("finish")
+        elif self._is_mature(evidence):
+            self.young_at_step = evidence.step - _STEPS_TO_MATURE * 3 // 4
+            yield from list(self._prune(evidence)) or [Decision("finish")]
+
+    def _is_mature(self, evidence: Evidence) -> bool:
+        return (
+            not evidence.step  # a model that takes no gradient steps has nothing to wait for
+            or evidence.step - self.young_at_step >= _STEPS_TO_MATURE
+            or evidence.epoch - self.young_at_epoch >= evidence.epochs_left
+        )
+
+    def _prune(self, evidence: Evidence) -> Iterator[Decision]:
+        self.judged_at_epoch = evidence.epoch
+        if cheap := list(takewhile(lambda cost: cost < self.price * PRUNING_MARGIN, evidence.costs())):
+            yield Decision("prune", f"worth under {self.price * PRUNING_MARGIN:g} nats each", len(cheap))
+
+
+def _standard_error(evidence: Evidence) -> float:
+    return _LOSS_SPREAD / math.sqrt(evidence.n_rows)

@@ -1,4 +1,4 @@
-"""Choosing new hidden units for a frozen network."""
+"""New hidden units for the rules that put no price on them: random, or fitted to the residual."""
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ _LEARNING_RATE = 0.05
 _RANDOM_SD = 0.1
 
 
-def random_unit(inputs: Tensor, n_outputs: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Incoming weights (1, in), bias (1,) and outgoing weights (out, 1), all small and random."""
+def random_units(inputs: Tensor, n_outputs: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Incoming weights (count, in), biases (count,) and outgoing weights (out, count), all small and random."""
     weight, bias, outgoing = (
         inputs.new_empty(shape).normal_(0, _RANDOM_SD)
-        for shape in [(1, inputs.shape[1]), (1,), (n_outputs, 1)]
+        for shape in [(count, inputs.shape[1]), (count,), (n_outputs, count)]
     )
     return weight, bias, outgoing
 

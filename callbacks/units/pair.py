@@ -1,5 +1,6 @@
 """The adapter that makes a pair of Linear layers widenable and prunable."""
 
+from functools import partial
 from typing import Self
 
 from torch import Tensor, nn
@@ -7,24 +8,31 @@ from torch import Tensor, nn
 from ..edits import Edit, Offer
 from ..probe import Probe
 from ..protocols import GrowthInit, Ranking
-from .candidates import random_unit, residual_unit
+from .candidates import random_units, residual_unit
+from .derivatives import differentiate
 from .layout import Layout, discover_layout
-from .removal import fold_away
+from .quadratic import Quadratic
+from .removal import cheapest_units, fold_away
+from .search import best_units
 from .surgery import insert_units, keep_units
 
 
 class LinearPair:
     """The hidden units that `writer` makes and `reader` reads.
 
-    Without a `layout`, it is found by running the model.
+    Without a `layout`, it is found by running the model. `decay` tells of a penalty of decay * w² / 2 on both
+    layers' weights in the loss summed over the training rows.
     """
 
     size_unit = "units"
 
-    def __init__(self, writer: nn.Linear, reader: nn.Linear, layout: Layout | None = None) -> None:
+    def __init__(
+        self, writer: nn.Linear, reader: nn.Linear, layout: Layout | None = None, decay: float = 0.0
+    ) -> None:
         self.writer = writer
         self.reader = reader
         self._layout = layout
+        self.decay = decay
 
     @classmethod
     def named(cls, root: nn.Module, names: tuple[str, str]) -> Self:
@@ -39,29 +47,37 @@ class LinearPair:
         return len(self.writer.weight)
 
     def layout(self, probe: Probe) -> Layout:
-        if self._layout is None:
+        if self._layout is None or self._layout.learned:
             self._layout = discover_layout(probe, self.writer, self.reader)
         return self._layout
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         layout = self.layout(probe)
-        written, read = probe.trace(self.writer, self.reader)
-        unit: tuple[Tensor, ...]
-        if init == "random":
-            unit = random_unit(written.inputs, self.reader.out_features)
-        else:
-            unit = residual_unit(
-                written.inputs, read.gradient, layout.activation, self.writer.bias is not None
+        biased = self.writer.bias is not None
+        insert = partial(insert_units, self.writer, self.reader, layout)
+        if not priced:
+            written, read = probe.trace(self.writer, self.reader)
+            unit = (
+                random_units(written.inputs, self.reader.out_features, 1)
+                if init == "random"
+                else residual_unit(written.inputs, read.gradient, layout.activation, biased)
             )
-        gain = 0.0
-        if priced:
-            values = layout.activation(written.inputs @ unit[0].T + unit[1])
-            values = values - values.mean(0)
-            curvature = values.square().T @ read.gradient.abs() + 1
-            gain = float(((values.T @ read.gradient).square() / curvature).sum() / 2)
-        return Offer([gain], lambda _: insert_units(self.writer, self.reader, layout, written.inputs, *unit))
+            return Offer([0.0], lambda _: insert(written.inputs, *unit))
+        if not (loss := self._quadratic(probe)):
+            return Offer()
+        inputs = loss.sample.inputs
+        gains, units = best_units(loss, limit, biased or bool(layout.norms_before))
+
+        def take(count: int) -> Edit:
+            if init == "random":
+                return insert(inputs, *random_units(inputs, self.reader.out_features, count))
+            return insert(inputs, units.weight[:count], units.bias[:count])
+
+        return Offer(gains, take, loss.sample.noise)
 
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        if ranking == "loss":
+            return self._priced_removals(probe)
         hidden = probe.trace(self.reader)[0].inputs
         if ranking == "variance":
             values = hidden.var(0)
@@ -71,14 +87,26 @@ class LinearPair:
 
         def take(count: int) -> Edit:
             folded = fold_away(hidden, self.reader.weight, order[:count], self.reader.bias is not None)
-            return keep_units(
-                self.writer,
-                self.reader,
-                self.layout(probe),
-                sorted({*range(self.size)} - {*order[:count]}),
-                *folded,
-            )
+            return self._without(probe, order[:count], *folded)
 
-        if ranking == "loss" and order:
-            return Offer([(probe.loss(take(1)) - probe.loss()) * probe.n_rows], take)
         return Offer(values[order].tolist(), take)
+
+    def _priced_removals(self, probe: Probe) -> Offer:
+        if self.size == 1 or not (loss := self._quadratic(probe)):
+            return Offer()
+        # The quadratic model holds near the present weights only, so at most half of the units go at once.
+        removals = cheapest_units(loss, self.writer.weight.detach(), self.size // 2)
+
+        def take(count: int) -> Edit:
+            return self._without(probe, removals.units[:count], *removals.fold(count, self.size))
+
+        return Offer(removals.costs, take, loss.sample.noise)
+
+    def _without(self, probe: Probe, removed: list[int], outgoing: Tensor, offset: Tensor) -> Edit:
+        kept = sorted({*range(self.size)} - {*removed})
+        offset = offset.to(self.reader.weight)
+        return keep_units(self.writer, self.reader, self.layout(probe), kept, outgoing, offset)
+
+    def _quadratic(self, probe: Probe) -> Quadratic | None:
+        sample = differentiate(probe, self.writer, self.reader)
+        return sample and Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)

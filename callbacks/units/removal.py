@@ -1,9 +1,36 @@
 """Removing hidden units, and folding what they did into the bias and the units that remain."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from .quadratic import Quadratic
+
 _RIDGE = 1e-6
+_REFUND = 0.25
+_TINY = 1e-30
+
+
+class Removals(NamedTuple):
+    """Units in the order of their removal.
+
+    Attributes:
+        outgoing: The reader's weights beforehand, (units, out), then a row of zeros for a bias.
+        stand_ins: For each removal, the weights on the rows of `outgoing` that cancel the unit's activation.
+    """
+
+    units: list[int]
+    costs: list[float]
+    outgoing: Tensor
+    stand_ins: list[Tensor]
+
+    def fold(self, count: int, n_units: int) -> tuple[Tensor, Tensor]:
+        """What `fold_away` returns, for the first `count` removals."""
+        outgoing = self.outgoing.clone()
+        for unit, stand_ins in zip(self.units[:count], self.stand_ins, strict=False):
+            outgoing.addr_(stand_ins, outgoing[unit].clone(), alpha=-1)
+        return outgoing[:n_units].T, outgoing[n_units:].sum(0)
 
 
 def fold_away(hidden: Tensor, outgoing: Tensor, removed: list[int], biased: bool) -> tuple[Tensor, Tensor]:
@@ -22,3 +49,31 @@ def fold_away(hidden: Tensor, outgoing: Tensor, removed: list[int], biased: bool
     offset = outgoing[:, removed] @ (mean[removed] - mean[kept] @ mix)
     outgoing[:, kept] += outgoing[:, removed] @ mix.T
     return outgoing, offset
+
+
+def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
+    """The `limit` units that cost least to lose, one after another, when the rest stand in for them.
+
+    This is the optimal brain surgeon of Hassibi and Stork, on whole units. A cost is net of the prior's penalty
+    on the unit's `incoming` weights (units, in), and of the margin's share of the charge on its free weights.
+    """
+    inverse, count = loss.inverse_gram.clone(), len(incoming)
+    squares = loss.centred(loss.sample.hidden).square().T
+    # How a unit's curvature is spread over the outputs, since the Gram matrix knows only their mean.
+    spread = squares @ loss.sample.curvature + _TINY
+    spread = (spread / spread.mean(1, keepdim=True)).cpu().double()
+    refund = loss.decay * incoming.square().sum(1) / 2 + _REFUND * loss.charge * loss.present_free_weights
+    refund = refund.cpu().double()
+    outgoing = torch.nn.functional.pad(loss.outgoing.cpu().double(), (0, 0, 0, len(inverse) - count))
+    removals = Removals([], [], outgoing.clone(), [])
+    for _ in range(limit):
+        costs = (outgoing[:count].square() * spread).sum(1) / inverse.diag()[:count] / 2 - refund
+        costs[removals.units] = torch.inf
+        unit = int(costs.argmin())
+        stand_ins = inverse[unit] / inverse[unit, unit]
+        outgoing.addr_(stand_ins, outgoing[unit].clone(), alpha=-1)
+        inverse.addr_(inverse[unit].clone(), stand_ins, alpha=-1)
+        removals.units.append(unit)
+        removals.costs.append(float(costs[unit]))
+        removals.stand_ins.append(stand_ins)
+    return removals

@@ -20,6 +20,11 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": torch.relu,
 }
 
+_PRECISION_PER_INPUT = 0.03
+_MAX_PRECISION = 5.0
+# A standardised number spans less than logits do.
+_REGRESSION_PRECISION = 4.0
+
 
 class GALNetwork(GradientModule):
     """outputs = link(V f(W x + b) + c)
@@ -71,16 +76,27 @@ class GALNetwork(GradientModule):
         return self.task.link(self.output(self.activation(self.hidden(x))))
 
     def penalty(self) -> Tensor:
-        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) / 4
+        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self._precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(lr=0.05, batch_size=min(4096, max(256, n_rows // 32)), min_steps=30)
+        return Plan(lr=0.05, batch_size=min(4096, max(256, n_rows // 32)), min_steps=50)
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
-        return self._pair().propose_units(probe, limit=limit, init=init, priced=priced)
+        return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)
 
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
-        return self._pair().propose_removals(probe, ranking=ranking)
+        return self._pair(probe).propose_removals(probe, ranking=ranking)
 
-    def _pair(self) -> LinearPair:
-        return LinearPair(self.hidden, self.output, Layout(self.activation))
+    @property
+    def _precision(self) -> float:
+        """Of the Gaussian prior on a weight. The more inputs a unit sums, the less each may matter."""
+        per_input = _PRECISION_PER_INPUT * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1)
+        return min(per_input * max(self.n_features - 1, 1), _MAX_PRECISION)
+
+    def _pair(self, probe: Probe) -> LinearPair:
+        decay = 0.0
+        # As the head of someone else's module, this one's penalty is not in the loss.
+        if probe.module is self and self.regularization:
+            dispersion = self.task.dispersion(torch.tensor(probe.score().loss))
+            decay = self.regularization * self._precision * float(dispersion)
+        return LinearPair(self.hidden, self.output, Layout(self.activation), decay)

@@ -65,7 +65,7 @@ class GradientModule(TabularModule):
         # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
         self._step_losses.append(loss.detach())
         if self.regularization:
-            return loss.add(self.penalty(), alpha=self.regularization / self.n_rows)
+            return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / self.n_rows)
         return loss
 
     def setup(self, stage: str) -> None:

@@ -1,0 +1,104 @@
+"""Finding the new units that would remove most loss from a frozen network, and what each is worth."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .quadratic import Quadratic
+
+_LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 64
+_DRAWS_PER_CANDIDATE = 8
+_BLUNTEST, _SHARPEST = 0.5, 8.0
+_STEPS = 15
+_STEP_LENGTH = 0.4
+_DAMPING = 0.003
+_TINY = 1e-12
+
+
+class Units(NamedTuple):
+    """Incoming weights (units, in) and biases (units,)."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+def best_units(loss: Quadratic, limit: int, biased: bool) -> tuple[list[float], Units]:
+    """At most `limit` units, best first, and the net gain of each given those before it."""
+    count = min(max(_LEAST_CANDIDATES, len(loss.outgoing) // 2), _MOST_CANDIDATES)
+    candidates = _fit_candidates(loss, count, biased)
+    gains, chosen = _choose(loss, candidates, min(limit, count))
+    return gains, Units(candidates.weight[chosen], candidates.bias[chosen])
+
+
+def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
+    """Screen many random units, then take the best uphill side by side."""
+    # The search runs on inputs of unit spread, so that its steps suit any model.
+    centre = loss.sample.inputs.mean(0) * biased
+    inputs = loss.sample.inputs - centre
+    spread = inputs.square().mean().sqrt().clamp_min(_TINY)
+    inputs = inputs / spread
+
+    def gains(weight: Tensor, bias: Tensor) -> Tensor:
+        values = loss.activation(torch.addmm(bias, inputs, weight.T))
+        novel = loss.novel_part(values)
+        stiffness = novel.square().T @ loss.curvature + (loss.decay + _TINY)
+        return _gains(loss, novel.T @ loss.gradient, stiffness, weight / spread)
+
+    weight, bias = _random_units(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE)
+    bias = bias * biased
+    best = gains(weight, bias).topk(count).indices
+    weight, bias = weight[best].requires_grad_(), bias[best].requires_grad_(biased)
+    optimizer = torch.optim.Adam([weight, bias], betas=(0.7, 0.95), maximize=True, fused=True)
+    with torch.enable_grad():
+        for step in range(_STEPS):
+            rate = _STEP_LENGTH / inputs.shape[1] ** 0.5 * min(1, 2 * (1 - step / _STEPS))
+            optimizer.param_groups[0]["lr"] = rate
+            weight.grad = bias.grad = None
+            gains(weight, bias).sum().backward()
+            optimizer.step()
+    weight = weight.detach() / spread
+    return Units(weight, bias.detach() - weight @ centre)
+
+
+def _random_units(inputs: Tensor, gradient: Tensor, count: int) -> Units:
+    """Units that bend at one badly fitted row and face another, from blunt to sharp."""
+    rows = torch.multinomial(gradient.square().sum(1) + _TINY, 2 * count, replacement=True)
+    anchors, others = inputs[rows].chunk(2)
+    weight = anchors - others + 0.1 * torch.randn_like(anchors)
+    sharpness = _BLUNTEST * (_SHARPEST / _BLUNTEST) ** torch.rand_like(weight[:, 0])
+    weight *= (sharpness / (others @ weight.T).std(0).clamp_min(0.1)).unsqueeze(1)
+    return Units(weight, -(weight * anchors).sum(1))
+
+
+def _gains(loss: Quadratic, slope: Tensor, stiffness: Tensor, weight: Tensor) -> Tensor:
+    """The Newton decrement of each unit's outgoing weights, less the prior's penalty on its incoming ones."""
+    return ((slope.square() / stiffness).sum(1) - loss.decay * weight.square().sum(1)) / 2
+
+
+def _choose(loss: Quadratic, candidates: Units, limit: int) -> tuple[list[float], list[int]]:
+    """Take the best candidate, remove what it can imitate from the others, and repeat while any pays."""
+    count = len(candidates.bias)
+    sums = nn.functional.linear(loss.sample.inputs, *candidates)
+    values, sensitivity = loss.activation(sums), loss.sensitivity(sums)
+    novel = torch.cat([loss.novel_part(values), torch.eye(count).to(values) * loss.decay**0.5])
+    gradient = nn.functional.pad(loss.gradient, (0, 0, 0, count))
+    curvature = nn.functional.pad(loss.curvature, (0, 0, 0, count), value=1.0)
+    row_weights = curvature.mean(1)
+    # Training cannot reach the huge weights that would exploit a slight difference between two units.
+    damping = _DAMPING * loss.centred(values).square().T @ loss.sample.curvature + _TINY
+    # Half of the charge is luck in the fit, which a sample of the rows magnifies; half is harm on new rows.
+    charge = loss.charge * (loss.sample.coverage + 1) / 2
+    worth: list[float] = []
+    chosen: list[int] = []
+    while len(chosen) < limit and (not worth or worth[-1] > 0):
+        slope, stiffness = novel.T @ gradient, novel.square().T @ curvature + damping
+        free = loss.free_weights(sensitivity, slope / stiffness, stiffness - loss.decay)
+        net = (_gains(loss, slope, stiffness, candidates.weight) - charge * free).nan_to_num(-torch.inf)
+        net[chosen] = -torch.inf
+        chosen.append(int(net.argmax()))
+        worth.append(float(net[chosen[-1]]))
+        taken = novel[:, chosen[-1]]
+        overlap = (taken * row_weights) @ novel
+        novel = torch.addr(novel, taken, overlap / (overlap[chosen[-1]] + _TINY), alpha=-1)
+    return worth, chosen
