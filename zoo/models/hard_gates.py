@@ -53,8 +53,8 @@ class Threshold:
 
     def as_sum(self) -> Sum:
         step = 1 + abs(self.limit)
-        stand_in = self.limit - step if self.missing else self.limit + step
-        return Sum({Reading(self.column, "value", center=stand_in): 1.0}, self.limit)
+        center = self.limit - step if self.missing else self.limit + step
+        return Sum({Reading(self.column, "value", center=center): 1.0}, self.limit)
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,11 @@ def shortest(value: float, tolerance: float) -> float:
     return next((each for each in candidates if abs(each - value) <= tolerance), value)
 
 
+def stand_in(scaling: Scaling) -> float:
+    """The value that a missing cell counts as."""
+    return shortest(scaling.center, scaling.spread / 500)
+
+
 def _logit_at_center(column: Column, by_role: dict[Literal["value", "missing", "category"], float]) -> float:
     scaling = column.scaling
     return -by_role.get("value", 0.0) * scaling.shift / scaling.scale if scaling else 0.0
@@ -132,7 +137,9 @@ def _weighted_sum(
     encoder: Encoder, used: dict[Feature, float], bias: float, tolerance: float
 ) -> tuple[Sum, bool]:
     """Scales the gate so that its strongest number has the weight 1."""
-    ordered = sorted(used, key=lambda feature: (feature.role != "value", -abs(used[feature])))
+    strongest = sorted(used, key=lambda feature: -abs(used[feature]))
+    rank = {feature.column: at for at, feature in reversed([*enumerate(strongest)])}
+    ordered = sorted(strongest, key=lambda feature: (feature.role != "value", rank[feature.column]))
     readings = {feature: _reading(feature, encoder.columns[feature.column].scaling) for feature in ordered}
     _, lead_unit, _ = readings[ordered[0]]
     scale = used[ordered[0]] / lead_unit
@@ -153,7 +160,7 @@ def _reading(feature: Feature, scaling: Scaling | None) -> tuple[Reading, float,
     if feature.role != "value":
         return Reading(feature.column, feature.role, feature.code), 1.0, 0.0
     assert scaling
-    center, spread = (shortest(each, scaling.spread / 500) for each in (scaling.center, scaling.spread))
+    center, spread = stand_in(scaling), shortest(scaling.spread, scaling.spread / 500)
     if scaling.squash:
         return Reading(feature.column, "log", 0, center, spread), scaling.scale, scaling.shift
     return Reading(feature.column, "value", 0, center), scaling.spread, scaling.center

@@ -181,6 +181,6 @@ def schema_of(model: TabularModule) -> Schema:
     names = tuple(f"x{index}" for index in range(model.n_features))
     unscaled = Scaling(-math.inf, math.inf, 0.0, 1.0)
     encoder = Encoder(
-        names, tuple(Column(name, "number", scaling=unscaled) for name in names), {}, named=False
+        names, tuple(Column(name, "number", False, unscaled, -3.0, 3.0) for name in names), {}, named=False
     )
     return Schema(encoder, Target("target", [*range(model.n_outputs)] if model.n_outputs > 1 else None))

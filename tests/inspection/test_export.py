@@ -1,0 +1,140 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import pytest
+
+import zoo
+from tests.helpers import quiet_trainer
+from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
+from zoo.callbacks import TreeDeepening
+from zoo.datamodules import ArrayDataModule, TableDataModule
+from zoo.inspection import export, exports, tree_json
+
+MODELS = [
+    ("GALNetwork", "amount", {}),
+    ("HierarchicalMixtureOfExperts", "status", {"depth": 2, "gate_hidden": 4}),
+    ("OmnivariateDecisionTree", "status", {"kinds": ["nonlinear"]}),
+    ("WeightedKNN", "status", {"metric": "manhattan"}),
+    ("WeightedKNN", "status", {"condense": True, "n_stores": 2}),
+]
+
+
+def run_onnx(path, rows):
+    """As a user would: by the file's own metadata."""
+    session = onnxruntime.InferenceSession(path)
+    metadata, feed = session.get_modelmeta().custom_metadata_map, {}
+    for column in json.loads(metadata["columns"]):
+        cells = rows[column["name"]]
+        if column["kind"] == "date":
+            cells = (cells - pd.Timestamp(0)) / pd.Timedelta(days=1)
+        text = column["kind"] == "category"
+        feed[column["input"]] = np.array([*map(str, cells)], object) if text else cells.to_numpy(float)
+    return session.run(None, feed), json.loads(metadata["labels"])
+
+
+def assert_same_in_onnx(model):
+    assert export(model, "model.onnx", messy_table()).agreement == pytest.approx(1)
+    for rows in (new_rows(), new_rows(1)):
+        outputs, labels = run_onnx("model.onnx", rows)
+        assert labels == model.schema.target.classes
+        if labels:
+            np.testing.assert_allclose(outputs[0], model.predict_proba(rows), atol=1e-5, rtol=0)
+            assert outputs[1].tolist() == model.predict(rows).tolist()
+        else:
+            np.testing.assert_allclose(outputs[0], model.predict(rows), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "target", "options"), MODELS)
+def test_onnx_matches_on_raw_rows(name, target, options):
+    model, table = getattr(zoo, name)(**options), messy_table()
+    quiet_trainer().fit(model, TableDataModule(table[[*table.columns[:-2], target]], target))
+    assert_same_in_onnx(model)
+
+
+def test_onnx_matches_behind_sharp_gates_and_holds_no_paths(classifier):
+    model = with_random_gates(classifier[0], 1, 0)
+    model.gate_weight.data *= 30
+    model.gate_bias.data *= 30
+    assert_same_in_onnx(model)
+    assert b"site-packages" not in Path("model.onnx").read_bytes()
+    assert model.training
+
+
+def test_a_table_of_numbers_goes_in_as_one_matrix():
+    rows = np.random.default_rng(0).normal(size=(300, 4)) * [1, 0, 50, 1]
+    model = zoo.SoftDecisionTree(depth=7)
+    quiet_trainer(max_epochs=1).fit(model, ArrayDataModule(rows, np.where(rows[:, 2] > 0, 10, -3)))
+    assert "made-up rows" in str(export(model, "model.onnx"))
+    rows[::3, 0] = np.nan
+    probabilities, labels = onnxruntime.InferenceSession("model.onnx").run(None, {"rows": rows})
+    np.testing.assert_allclose(probabilities, model.predict_proba(rows), atol=1e-5, rtol=0)
+    assert labels.tolist() == model.predict(rows).tolist()
+    assert onnx.load("model.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+
+
+@pytest.mark.parametrize("n_columns", [1, 8])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_python_function_and_the_json_are_the_hard_tree(fitted, n_columns, seed):
+    model, rows, namespace = with_random_gates(fitted[0], n_columns, seed), new_rows(), {}
+    tree = model.to_hard_tree(rows)
+    for path in ("tree.py", "tree.json"):
+        result = export(model, path, rows)
+        assert (result.n_rows, result.agreement) == (len(rows), pytest.approx(tree.agreement))
+        assert result.difference < 1e-6
+    exec(Path("tree.py").read_text("utf-8"), namespace)
+    assert namespace.keys() == {"__builtins__", "predict"}
+    as_text = csv.DictReader(rows.to_csv(index=False).splitlines(keepends=True))
+    for records in (as_text, rows.iloc[:, :-2].to_numpy().tolist()):
+        assert [*map(namespace["predict"], records)] == tree.predict(rows).tolist()
+    assert json.loads(Path("tree.json").read_text("utf-8"))["columns"][COLOUR] == "category"
+
+
+def test_the_python_function_needs_no_library(classifier):
+    export(classifier[0], "tree.py")
+    row = new_rows(5).iloc[[4]]
+    cells = {name: str(cell) for name, cell in row.iloc[0].items()}
+    code = f"exec(open('tree.py', encoding='utf-8').read()); print(predict({cells!a}))"
+    printed = subprocess.run(
+        [sys.executable, "-I", "-S", "-c", code], capture_output=True, text=True, check=True
+    )
+    assert printed.stdout.strip() == classifier[0].to_hard_tree().predict(row)[0]
+
+
+def test_the_python_function_does_not_misread_decimal_commas():
+    Path("rows.csv").write_text("size;big\n" + "".join(f"{n}.{n}00,5;{n > 5}\n" for n in [*range(1, 10)] * 5))
+    model, namespace = zoo.SoftDecisionTree(), {}
+    quiet_trainer(TreeDeepening()).fit(model, TableDataModule("rows.csv", "big"))
+    export(model, "tree.py")
+    exec(Path("tree.py").read_text(), namespace)
+    assert namespace["predict"]({"size": 9100.0}) != namespace["predict"]({"size": 9.1})
+    with pytest.raises(ValueError, match="decimal comma"):
+        namespace["predict"]({"size": "9.100"})
+
+
+def test_an_export_that_answers_otherwise_is_not_written(classifier, monkeypatch):
+    Path("tree.json").write_text("the old one")
+    write = tree_json.write
+    monkeypatch.setattr(
+        tree_json, "write", lambda tree: write(tree).replace('"weight": ', '"weight": 9e9, "w": ')
+    )
+    with pytest.raises(ValueError, match="was not written"):
+        export(classifier[0], "tree.json")
+    assert [(each.name, each.read_text()) for each in Path().iterdir()] == [("tree.json", "the old one")]
+
+
+def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
+    with pytest.raises(ValueError, match=r"'\.onnx', '\.json', '\.py', not '\.pkl'"):
+        export(classifier[0], "tree.pkl")
+    with pytest.raises(ValueError, match=r"GALNetwork as \.onnx"):
+        export(zoo.GALNetwork(2, 2), "net.py")
+    monkeypatch.setattr(exports, "find_spec", lambda name: name != "onnxscript")
+    with pytest.raises(ValueError, match=r"needs onnxscript: pip install 'growzoo\[onnx\]'"):
+        export(classifier[0], "tree.onnx")
+    assert not [*Path().iterdir()]

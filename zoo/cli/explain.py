@@ -1,0 +1,120 @@
+"""`zoo explain`"""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from zoo.cli.inspecting import checkpoint_parser, parse
+
+if TYPE_CHECKING:
+    from zoo.checkpoints import Checkpoint
+
+_FILE_OPTIONS = {
+    "separator": str,
+    "decimal": str,
+    "encoding": str,
+    "sheet": str,
+    "header": bool,
+    "day_first": bool,
+}
+_DEFAULT_ROWS = 5
+_BLOCK_ROWS = 2048
+
+
+def run(argv: list[str]) -> None:
+    parser = checkpoint_parser("explain")
+    parser.add_argument("--data.path", dest="path", help="The file of rows. By default, the training data.")
+    parser.add_argument(
+        "--rows",
+        type=_spans,
+        help="Row numbers from 1, as in 3,10-12. By default all of --data.path, or else five held-out rows.",
+    )
+    parser.add_argument(
+        "--freeze", action="append", default=[], help="Columns not to change: one, or several with commas."
+    )
+    parser.add_argument(
+        "--toward", help="The label that a change must reach, or the number that it must cross."
+    )
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    for name, kind in _FILE_OPTIONS.items():
+        parser.add_argument(
+            f"--data.{name}", dest=name, type=_truth if kind is bool else kind, help="As for zoo fit."
+        )
+    options = parse(parser, argv)
+
+    from zoo.checkpoints import Checkpoint
+    from zoo.inspection import explain
+    from zoo.models.hard_tree import schema_of
+
+    checkpoint = Checkpoint(options.checkpoint)
+    known = schema_of(checkpoint.model).encoder.input_names
+    freeze = [name for each in options.freeze for name in ([each] if each in known else each.split(","))]
+    before = "[\n" if options.format == "json" else ""
+    for numbers, rows in _chosen(*_source(checkpoint, options)):
+        explanations = explain(checkpoint.model, rows, freeze=freeze, toward=options.toward)
+        for number, each in zip(numbers, explanations, strict=True):
+            if options.format == "json":
+                sys.stdout.write(before + json.dumps({"row": number, **each.to_dict()}))
+            else:
+                sys.stdout.write(f"{before}Row {number}: {each}")
+            before = ",\n" if options.format == "json" else "\n\n"
+    print("\n]" if options.format == "json" else "")
+
+
+def _spans(text: str) -> list[range]:
+    matches = [re.fullmatch(r"([1-9]\d*)(?:-(\d+))?", part.strip()) for part in text.split(",")]
+    spans = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in matches]
+    if not all(spans):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of rows counted from 1, such as 3,10-12")
+    return spans
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() == "true"
+
+
+def _source(
+    checkpoint: "Checkpoint", options: argparse.Namespace
+) -> tuple[Iterable[Any], list[range] | None]:
+    """Chunks of raw rows, and the numbers of those to explain."""
+    from zoo.datamodules import read_rows
+    from zoo.inspection.overview import training_data
+    from zoo.models.hard_tree import schema_of
+
+    if options.path:
+        how = {name: getattr(options, name) for name in _FILE_OPTIONS}
+        return (
+            chunk.rows for chunk in read_rows(options.path, schema_of(checkpoint.model), **how)
+        ), options.rows
+    data = training_data(checkpoint)
+    held_out = next(data.indices[split] for split in ("test", "val", "train") if len(data.indices[split]))
+    default = [range(at + 1, at + 2) for at in held_out[:_DEFAULT_ROWS]]
+    return data.source.table.chunks(), options.rows or default
+
+
+def _chosen(chunks: Iterable[Any], spans: list[range] | None) -> Iterable[tuple[list[int], Any]]:
+    """Blocks of rows, with their numbers. Chosen rows are all found first, so a wrong number prints nothing."""
+    import numpy as np
+
+    from zoo.datamodules.tables import take
+
+    def blocks() -> Iterator[tuple[list[int], Any]]:
+        seen, last = 0, max(span[-1] for span in spans) if spans else np.inf
+        for chunk in chunks:
+            numbers = seen + 1 + np.arange(len(chunk))
+            if spans:
+                numbers = numbers[np.any([(span[0] <= numbers) & (numbers <= span[-1]) for span in spans], 0)]
+            for start in range(0, len(numbers), _BLOCK_ROWS):
+                block = numbers[start : start + _BLOCK_ROWS]
+                yield block.tolist(), take(chunk, block - seen - 1)
+            if (seen := seen + len(chunk)) >= last:
+                return
+        if spans:
+            raise ValueError(f"There is no row {last}: the data has {seen:,}.")
+
+    return [*blocks()] if spans else blocks()

@@ -1,0 +1,19 @@
+"""Reading, drawing and exporting a trained model. matplotlib and onnx load only when they are used."""
+
+from zoo.inspection.explanations import Counterfactual, Explanation, Step, explain
+from zoo.inspection.exports import Export, export
+from zoo.inspection.importances import feature_importances
+from zoo.inspection.overview import Overview
+from zoo.inspection.rules import rules
+
+__all__ = [
+    "Counterfactual",
+    "Explanation",
+    "Export",
+    "Overview",
+    "Step",
+    "explain",
+    "export",
+    "feature_importances",
+    "rules",
+]

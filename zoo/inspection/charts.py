@@ -1,0 +1,126 @@
+"""The growth history, and the decision regions of two columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axis import Axis
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import NDArray
+
+from zoo.callbacks import Change
+from zoo.datamodules import Column
+from zoo.datamodules.names import match_columns
+from zoo.datamodules.tables import Raw
+from zoo.inspection import wording
+from zoo.inspection.figures import FAINT, INK, LINE, class_colour, label, styled
+from zoo.inspection.importances import typical_values
+from zoo.models.base import TabularModule
+from zoo.models.hard_tree import schema_of
+
+_MARKS = {"grow": ("^", class_colour(2)), "prune": ("v", class_colour(3)), "undo": ("X", class_colour(4))}
+_LOSSES = {"train_loss": "training", "val_loss": "validation"}
+_GRID = 160
+_MOST_POINTS = 600
+_MOST_NAMES = 20
+
+
+@styled
+def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
+    """Losses and size by epoch. An epoch's losses stand at its end, and a change at its start."""
+    if not model.curve:
+        raise ValueError(f"This {type(model).__name__} has no history: it has not finished an epoch.")
+    figure = Figure((7, 4.2), layout="constrained")
+    losses, sizes = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    for at, (key, name) in enumerate(_LOSSES.items()):
+        if points := [(record["epoch"] + 1, record[key]) for record in model.curve if key in record]:
+            losses.plot(*zip(*points, strict=True), ".-", color=class_colour(at), label=name, markersize=4)
+    steps = [(record["epoch"], record["size"]) for record in model.curve]
+    steps.append((steps[-1][0] + 1, steps[-1][1]))
+    sizes.step(*zip(*steps, strict=True), where="post", color=INK, linewidth=1.2)
+    for action, (marker, colour) in _MARKS.items():
+        if made := [(change.epoch, change.size_after) for change in changes if change.action == action]:
+            sizes.plot(*zip(*made, strict=True), marker, color=colour, label=action, clip_on=False)
+    for epoch in {change.epoch for change in changes}:
+        losses.axvline(epoch, color=LINE, linewidth=0.6, zorder=0)
+    for axes, name in ((losses, "loss"), (sizes, model.size_unit)):
+        axes.set(ylabel=name, ylim=(0, None))
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    sizes.set(xlabel="epoch", xlim=(0, None))
+    for axis in (sizes.xaxis, sizes.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    return figure
+
+
+@styled
+def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArray[Any]] | None) -> Figure:
+    """The model's answer over two columns, the others held at typical values, under a sample of labelled rows."""
+    schema = schema_of(model)
+    encoder, target = schema.encoder, schema.target
+    pair = match_columns(names, [column.name for column in encoder.columns], "The model")
+    if len({*pair}) != 2 or len(pair) != 2:
+        raise ValueError(f"The regions need two different columns, not {[*names]}.")
+    columns = [encoder.columns[at] for at in pair]
+    edges = [_edges(column) for column in columns]
+    centers = torch.meshgrid(
+        [torch.from_numpy(each[:-1] / 2 + each[1:] / 2) for each in edges], indexing="xy"
+    )
+    values = typical_values(encoder).repeat(centers[0].shape[1], 1)
+    lines = []
+    for line in torch.stack(centers, 2):  # a line at a time, since rows may be wide
+        values[:, pair] = line
+        lines.append(encoder.expand(values))
+    expected = torch.stack([model.task.mean(model.outputs_for(line)) for line in lines]).float()
+
+    figure = Figure((7, 4.8), layout="constrained")
+    axes = figure.subplots()
+    if target.classes:
+        palette = np.array([to_rgb(class_colour(at)) for at in range(target.n_outputs)])
+        certainty, classes = (each.numpy() for each in expected.max(2))
+        mesh = axes.pcolormesh(
+            *edges, 1 - (1 - palette[classes]) * 0.45 * certainty[..., None], rasterized=True
+        )
+        dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in palette[:_MOST_NAMES]]
+        texts = [label(each, 24) for each in target.classes[:_MOST_NAMES]]
+        axes.legend(dots, texts, title=label(target.name, 24), loc="upper left", bbox_to_anchor=(1, 1))
+    else:
+        mesh = axes.pcolormesh(*edges, target.decode(expected[..., 0]), rasterized=True, cmap="viridis")
+        figure.colorbar(mesh, label=label(target.name), extend="both")
+    if sample is not None:
+        rng = np.random.default_rng(0)
+        shown = rng.permutation(len(sample[1]))[:_MOST_POINTS]
+        points, y = encoder.values(sample[0])[:, pair].numpy()[shown], target.encode(sample[1][shown])
+        points += rng.uniform(-0.3, 0.3, points.shape) * [column.kind == "category" for column in columns]
+        colours = palette[y.numpy()] if target.classes else mesh.to_rgba(target.decode(y))
+        axes.scatter(points[:, 0], points[:, 1], s=16, c=colours, edgecolors="white", linewidths=0.5)
+    for axis, column in zip((axes.xaxis, axes.yaxis), columns, strict=True):
+        _name_axis(axis, column)
+    axes.set(xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
+    if len(encoder.columns) > 2:
+        axes.set_title("The other columns are held at typical values", loc="left", size=8, color=FAINT)
+    return figure
+
+
+def _edges(column: Column) -> NDArray[np.float64]:
+    if column.categories:
+        return np.arange(min(len(column.categories), _MOST_NAMES) + 1) - 0.5
+    low, high = column.minimum, column.maximum
+    if column.scaling:  # a few far values would leave no room for the rest
+        low, high = max(low, column.scaling.invert(-4)), min(high, column.scaling.invert(4))
+    margin = (high - low) / 40 or 0.5
+    return np.linspace(low - margin, high + margin, _GRID + 1)
+
+
+def _name_axis(axis: Axis, column: Column) -> None:
+    axis.set_label_text(label(column.name, 50))
+    slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is axis.axes.xaxis else {}
+    if names := [label(each, 20) for each in column.categories[:_MOST_NAMES]]:
+        axis.set_ticks(range(len(names)), names, **slanted)
+    elif column.kind == "date":
+        axis.set_major_locator(MaxNLocator(4, integer=True))
+        axis.set_major_formatter(FuncFormatter(lambda days, _: str(wording.cell(column, days))))

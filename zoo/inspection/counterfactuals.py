@@ -1,0 +1,231 @@
+"""The search for a small change that makes a soft tree answer otherwise, for many rows at once.
+
+A changed cell takes one of its column's *options*: a category, or a round value within the training range.
+Changes are ranked by the number of columns, then by the distance in standard deviations.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.datamodules import Column, Encoder
+from zoo.models.routing import leaves_under_edges
+from zoo.models.soft_tree import SoftDecisionTree
+
+Margin = Callable[[Tensor, Tensor], Tensor]
+"""From rows' numbers (n,) and outputs (n, tries, outputs) to how far each try is past the flip, (n, tries)."""
+
+_OPTIONS_A_NUMBER = 512
+_FIRST_TRIES = 128  # for numbers, over all columns; each column gets at least its two ends
+_REFINED = 6
+_CLEAR_MARGIN = 1e-4  # outweighs rounding, so that predicting again gives the same answer
+_BLOCK_CELLS = 1 << 20
+
+
+class Options(NamedTuple):
+    """Each option's column and value, and the `level` at which it puts one `feature`. A column's are in order."""
+
+    column: Tensor
+    value: Tensor
+    feature: Tensor
+    level: Tensor
+    ordered: Tensor
+    tried_first: Tensor
+
+
+class CounterfactualSearch:
+    """Changes whichever column helps most until the answer flips, then takes back all that was not needed."""
+
+    def __init__(self, model: SoftDecisionTree, encoder: Encoder, frozen: Collection[str], margin: Margin):
+        self.model, self.encoder, self.margin = model, encoder, margin
+        self.owners = torch.tensor([feature.column for feature in encoder.features])
+        used = set(self.owners[model.gate_weight.any(0)].tolist())
+        self.free = [at for at in sorted(used) if encoder.columns[at].name not in frozen]
+        if self.free:
+            self.options = _options(model, encoder, self.free)
+            self.tries = self.options.tried_first.nonzero()[:, 0]
+
+    def run(self, values: Tensor) -> Tensor:
+        """Values (rows, columns) after the change. A row for which none was found stays as it was."""
+        changed = values.clone()
+        if self.free:
+            step = max(1, _BLOCK_CELLS // (len(self.tries) * self.model.n_leaves))
+            for rows in torch.arange(len(values)).split(step):
+                chosen = self._search(rows, values[rows])
+                changed[rows] = torch.where(chosen < 0, values[rows], self.options.value[chosen])
+        return changed
+
+    def _search(self, rows: Tensor, values: Tensor) -> Tensor:
+        """The option taken in each cell (rows, columns), or -1."""
+        x, weight = self.encoder.expand(values).to(self.model.dtype), self.model.gate_weight
+        self._rows, self._logits = rows, self.model.gate_logits(x).T.contiguous()
+        self._parts = torch.zeros(*values.shape, len(weight), dtype=x.dtype)
+        for column in self.free:
+            self._parts[:, column] = x[:, self.owners == column] @ weight[:, self.owners == column].T
+        self._nearest, self._missing = self._nearest_options(values), values.isnan()
+        chosen = torch.full(values.shape, -1)
+        wanted = self._wanted_leaves()
+        active, found = torch.arange(len(rows)), torch.zeros(len(rows), dtype=torch.bool)
+        columns = self.options.column[self.tries]
+        for step in range(len(self.free)):
+            log_arrival = self._log_arrival(active, self.tries.expand(len(active), -1))
+            taken = chosen[active][:, columns] >= 0
+            margins = self._margins(active, log_arrival).masked_fill(taken, -torch.inf)
+            flips = (margins > _CLEAR_MARGIN).any(1)
+            if flips.any():
+                self._take(chosen, active[flips], self._cheapest_flip(active[flips], margins[flips]))
+                found[active[flips]] = True
+            # Sharp gates leave the margin flat, but the odds of reaching a wanted leaf still show the way.
+            progress = (
+                (log_arrival + wanted[active].T[:, :, None]).logsumexp(0).masked_fill(taken, -torch.inf)
+            )
+            progress = torch.where(progress.isfinite().any(1, keepdim=True), progress, margins)[~flips]
+            active = active[~flips]
+            # A long search takes ever more columns at a step.
+            for _ in range(min(2 ** max(0, step - 5), len(self.free))):
+                best, at = progress.max(1)
+                active, progress, at = (each[best.isfinite()] for each in (active, progress, at))
+                self._take(chosen, active, self.tries[at])
+                progress.masked_fill_(columns == columns[at, None], -torch.inf)
+            if not len(active):
+                break
+        chosen[~found] = -1
+        self._take_back(chosen)
+        return chosen
+
+    def _wanted_leaves(self) -> Tensor:
+        """(rows, leaves): 0 for leaves that answer otherwise and that the free columns can lead to, else -inf."""
+        everyone, task = torch.arange(len(self._rows)), self.model.task
+        leaves = task.link(self.model.leaf_values).expand(len(everyone), -1, -1)
+        highest, lowest = self._logits.clone(), self._logits.clone()
+        for column in self.free:
+            parts = self._option_parts(self.tries[self.options.column[self.tries] == column])
+            highest += (parts.amax(0) - self._parts[:, column]).relu()
+            lowest -= (self._parts[:, column] - parts.amin(0)).relu()
+        closed = torch.stack([lowest > 0, highest < 0], 2).flatten(1).to(highest.dtype)
+        wanted = self.margin(self._rows, leaves) > 0
+        reachable = wanted & (closed @ leaves_under_edges(self.model.topology, closed) == 0)
+        return torch.where(reachable.any(1, keepdim=True), reachable, wanted).log()
+
+    def _cheapest_flip(self, rows: Tensor, margins: Tensor) -> Tensor:
+        """One option a row, from the `margins` (rows, tries) of the first tries."""
+        distance = self._distance(rows, self.tries.expand(len(rows), -1))
+        before = self._margins(rows, self.model.router(self._logits[rows].T)[:, :, None])
+        # Were the margin a straight line, the flip would come after this share of the way.
+        share = torch.where(self.options.ordered[self.tries], before / (before - margins), 1).clamp(0.01, 1)
+        guess = (distance * share).masked_fill(margins <= _CLEAR_MARGIN, torch.inf)
+        guess, at = guess.topk(min(_REFINED, len(self.tries)), largest=False)
+        options = self._retreat(rows, self.tries[at])
+        best = self._distance(rows, options).masked_fill(guess.isinf(), torch.inf).argmin(1)
+        return options[torch.arange(len(rows)), best]
+
+    def _take_back(self, chosen: Tensor) -> None:
+        """Undoes each change in turn if the answer stays flipped, and else makes it as small as it can be."""
+        several = (chosen >= 0).sum(1) > 1
+        for undoing in (True, False):
+            for column in (chosen[several] >= 0).any(0).nonzero()[:, 0].tolist():
+                rows = (several & (chosen[:, column] >= 0)).nonzero()[:, 0]
+                options = chosen[rows, column]
+                self._logits[rows] -= self._shift(rows, options[:, None])[:, 0]
+                chosen[rows, column] = -1
+                if undoing:
+                    margins = self._margins(rows, self.model.router(self._logits[rows].T)[:, :, None])[:, 0]
+                    rows, options = rows[margins <= _CLEAR_MARGIN], options[margins <= _CLEAR_MARGIN]
+                else:
+                    options = self._retreat(rows, options[:, None])[:, 0]
+                self._take(chosen, rows, options)
+
+    def _retreat(self, rows: Tensor, far: Tensor) -> Tensor:
+        """Bisects from options (rows, tries) that flip the answer towards the rows' own values."""
+        nearest = self._nearest[rows[:, None], self.options.column[far]]
+        near = torch.where(self.options.ordered[far], nearest - (far - nearest).sign(), far)
+        while ((far - near).abs() > 1).any():
+            middle = far + (near - far).div(2, rounding_mode="trunc")
+            flips = self._margins(rows, self._log_arrival(rows, middle)) > _CLEAR_MARGIN
+            far, near = torch.where(flips, middle, far), torch.where(flips, near, middle)
+        return far
+
+    def _take(self, chosen: Tensor, rows: Tensor, options: Tensor) -> None:
+        self._logits[rows] += self._shift(rows, options[:, None])[:, 0]
+        chosen[rows, self.options.column[options]] = options
+
+    def _option_parts(self, options: Tensor) -> Tensor:
+        return (
+            self.model.gate_weight.T[self.options.feature[options]] * self.options.level[options][..., None]
+        )
+
+    def _shift(self, rows: Tensor, options: Tensor) -> Tensor:
+        """What each option (rows, tries) adds to each logit, (rows, tries, gates)."""
+        return self._option_parts(options) - self._parts[rows[:, None], self.options.column[options]]
+
+    def _log_arrival(self, rows: Tensor, options: Tensor) -> Tensor:
+        """(leaves, rows, tries)"""
+        logits = self._shift(rows, options).add_(self._logits[rows, None])
+        return self.model.router.forward(logits.flatten(0, 1).T).unflatten(1, options.shape)
+
+    def _margins(self, rows: Tensor, log_arrival: Tensor) -> Tensor:
+        outputs = self.model.task.mix(log_arrival.flatten(1), self.model.leaf_values)
+        return self.margin(self._rows[rows], outputs.unflatten(0, log_arrival.shape[1:]))
+
+    def _distance(self, rows: Tensor, options: Tensor) -> Tensor:
+        """A new category counts as one standard deviation, and so does filling a cell."""
+        cells, level = (rows[:, None], self.options.column[options]), self.options.level
+        moved = (level[options] - level[self._nearest[cells]]).abs() + self._missing[cells]
+        return torch.where(self.options.ordered[options], moved, 1)
+
+    def _nearest_options(self, values: Tensor) -> Tensor:
+        nearest = torch.zeros(values.shape, dtype=torch.long)
+        for at in self.free:
+            if scaling := self.encoder.columns[at].scaling:
+                own = (self.options.column == at).nonzero()[:, 0]
+                between = self.options.value[own[:-1]] / 2 + self.options.value[own[1:]] / 2
+                nearest[:, at] = own[torch.searchsorted(between, values[:, at].nan_to_num(scaling.center))]
+        return nearest
+
+
+def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Options:
+    values = [_values_to_try(encoder.columns[at]) for at in free]
+    table = torch.full((max(map(len, values)), len(encoder.columns)), torch.nan, dtype=torch.float64)
+    for at, own in zip(free, values, strict=True):
+        table[: len(own), at] = torch.from_numpy(own)
+    features, pieces = encoder.expand(table).to(model.dtype), []
+    for at, own in zip(free, values, strict=True):
+        column, count = encoder.columns[at], len(own)
+        owned = torch.tensor([index for index, each in enumerate(encoder.features) if each.column == at])
+        feature = owned[:count] if column.categories else owned[:1].repeat(count)
+        level = features[torch.arange(count), feature]
+        first = torch.full((count,), not column.scaling)
+        first[np.linspace(0, count - 1, max(2, _FIRST_TRIES // len(free))).round()] = True
+        if column.scaling:
+            # Both sides of each gate that reads this column alone, so that no narrow band is stepped over.
+            weight, alone = model.gate_weight[:, owned[0]], model.gate_weight.count_nonzero(1) <= len(owned)
+            crossed = (-model.gate_bias[:, 0] / weight)[alone & (weight != 0)].sort().values
+            between = torch.searchsorted(level, (crossed[1:] + crossed[:-1]) / 2)
+            first[between.clamp(max=count - 1)] = True
+        ordered = torch.full((count,), bool(column.scaling))
+        pieces.append((torch.full((count,), at), table[:count, at], feature, level, ordered, first))
+    return Options(*map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _values_to_try(column: Column) -> NDArray[Any]:
+    scaling = column.scaling
+    if not scaling:
+        return (
+            np.arange(len(column.categories), dtype=float)
+            if column.categories
+            else np.array([column.minimum])
+        )
+    ends = np.array([column.minimum, column.maximum])
+    if scaling.squash:
+        logs = np.linspace(*np.arcsinh((ends - scaling.center) / scaling.spread), _OPTIONS_A_NUMBER)
+        spaced = scaling.center + scaling.spread * np.sinh(logs)
+    else:
+        spaced = np.linspace(*ends, _OPTIONS_A_NUMBER)
+    digits = -np.floor(np.log10(np.gradient(spaced).clip(min=1e-300))).astype(int)
+    digits = digits.clip(max=0) if column.whole else digits
+    rounded = np.array([*map(round, spaced.tolist(), digits.tolist())])
+    return np.unique(np.concatenate([ends, rounded.clip(*ends)]))

@@ -1,0 +1,199 @@
+"""A hard tree as a diagram. It runs from left to right, so that leaves stack up like the lines of a table.
+
+All lengths are in points, with y running down.
+"""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.patches import FancyBboxPatch, PathPatch, Rectangle
+from matplotlib.path import Path
+from matplotlib.textpath import text_to_path
+from numpy.typing import NDArray
+
+from zoo.datamodules import Encoder
+from zoo.inspection import wording
+from zoo.inspection.figures import FAINT, INK, LINE, PAPER, class_colour, fonts_for, label, styled
+from zoo.inspection.rules import answer
+from zoo.models.hard_gates import Question
+from zoo.models.hard_tree import HardTree, Node, Split
+
+_MOST_TIPS = 64
+_MOST_LINES = 4
+_LINE_CHARACTERS = 26
+_FONT, _LINE_HEIGHT, _PADDING, _GAP, _BAR, _MARGIN = 9, 12.5, 6, 38, 56, 12
+_WIDEST_EDGE = 13
+
+
+@dataclass
+class _Box:
+    """A question and its two children, or a tip: a leaf, or a subtree that is too deep to draw."""
+
+    leaves: list[int]
+    lines: list[str]
+    x: float
+    y: float = 0.0
+    width: float = 0.0
+    children: list["_Box"] = field(default_factory=list)
+
+
+@styled
+def draw(tree: HardTree, tallies: NDArray[Any] | None) -> Figure:
+    """Edges are as wide as their share of the rows in `tallies` (leaves, classes), and equal without them."""
+    boxes = _lay_out(tree)
+    tips = [box for box in boxes if not box.children]
+    # Two questions are at least two tips apart.
+    pitch = max(26, (max(len(box.lines) for box in boxes) * _LINE_HEIGHT + 2 * _PADDING + 10) / 2)
+    left = max(tip.x for tip in tips)
+    for at, tip in enumerate(tips):
+        tip.x, tip.y = left, (at + 0.5) * pitch
+    for box in reversed(boxes):
+        box.y = sum(child.y for child in box.children) / 2 if box.children else box.y
+    names = max(_width(tip.lines[0], bold=True) for tip in tips) + 10
+    notes = [_note(tree, tallies, tip) for tip in tips]
+    width, height = left + _BAR + 8 + names + max(map(_width, notes)), len(tips) * pitch
+
+    figure = Figure(((width + 2 * _MARGIN) / 72, (height + 2 * _MARGIN) / 72))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(-_MARGIN, width + _MARGIN), ylim=(height + _MARGIN, -_MARGIN))
+    axes.set_axis_off()
+    for box in boxes:
+        for child, word in zip(box.children, ("yes", "no"), strict=False):
+            share = 0.1 if tallies is None else tallies[child.leaves].sum() / tallies.sum()
+            _draw_edge(axes, box, child, word, share, _edge_colour(tree, child))
+        if box.children:
+            _draw_question(axes, box)
+    for tip, note in zip(tips, notes, strict=True):
+        _draw_bar(axes, tree, tallies, tip)
+        axes.text(left + _BAR + 8, tip.y, tip.lines[0], va="center_baseline", weight="bold")
+        axes.text(left + _BAR + 8 + names, tip.y, note, va="center_baseline", color=FAINT)
+    return figure
+
+
+def _lay_out(tree: HardTree) -> list[_Box]:
+    """Each box before those under it, with its text, its x and its width."""
+    encoder, classes, nodes = _shortened(tree.schema.encoder), tree.schema.target.classes, [*tree.walk()]
+    deepest = max(
+        cut
+        for cut in range(tree.depth + 1)
+        if sum(depth < cut and isinstance(node, Split) for node, depth in nodes) < _MOST_TIPS
+    )
+    boxes: list[_Box] = []
+
+    def place(node: Node, depth: int, x: float) -> _Box:
+        box = _Box(_leaves_under(node), [], x)
+        boxes.append(box)
+        if not isinstance(node, Split):
+            box.lines = [label(classes[tree.leaves[node].argmax()], 28) if classes else answer(tree, node)]
+        elif depth == deepest:
+            box.lines = [f"… {len(box.leaves)} leaves"]
+        else:
+            box.lines = _lines(node.question, encoder)
+            box.width = max(map(_width, box.lines)) + 2 * _PADDING
+            box.children = [place(child, depth + 1, x + box.width + _GAP) for child in (node.yes, node.no)]
+        return box
+
+    place(tree.root, 0, 0)
+    return boxes
+
+
+def _leaves_under(node: Node) -> list[int]:
+    return [*_leaves_under(node.yes), *_leaves_under(node.no)] if isinstance(node, Split) else [node]
+
+
+def _shortened(encoder: Encoder) -> Encoder:
+    columns = (
+        replace(
+            column,
+            name=label(column.name, 30),
+            categories=tuple(label(each, 20) for each in column.categories),
+        )
+        for column in encoder.columns
+    )
+    return replace(encoder, columns=tuple(columns))
+
+
+def _lines(question: Question, encoder: Encoder) -> list[str]:
+    parts = [_typeset(part) for part in wording.question_parts(question, encoder, quote=str)]
+    lines = wording.wrap(parts, _LINE_CHARACTERS)
+    kept = len(parts) - 1
+    while len(lines) > _MOST_LINES:
+        kept = min(kept - 1, 4 * _MOST_LINES)
+        lines = wording.wrap(
+            [*parts[:kept], f"… {len(parts) - kept - 1} more … {parts[-1]}"], _LINE_CHARACTERS
+        )
+    return [label(line, 56) for line in lines]
+
+
+def _typeset(part: str) -> str:
+    sign, _, rest = part.partition(" ")
+    return (
+        f"{({'<=': '≤', '-': '−'}).get(sign, sign)} {rest.replace(' * ', ' × ', sign in ('+', '-'))}".rstrip()
+    )
+
+
+def _width(text: str, bold: bool = False) -> float:
+    font = FontProperties(fonts_for(text), size=_FONT, weight="bold" if bold else "normal")
+    with warnings.catch_warnings(action="ignore"):  # of glyphs that no font has
+        return 1.03 * text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
+
+
+def _amounts(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray[Any]:
+    counted = tallies is not None and tallies[tip.leaves].any()
+    amounts: NDArray[Any] = (tallies if counted and tallies is not None else tree.leaves)[tip.leaves].sum(0)
+    return amounts / amounts.sum()
+
+
+def _note(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> str:
+    notes = [] if tallies is None else [wording.counted(int(tallies[tip.leaves].sum()), "rows")]
+    if tree.schema.target.classes and len(tip.leaves) == 1 and notes != ["0 rows"]:
+        notes.insert(0, f"{_amounts(tree, tallies, tip)[tree.leaves[tip.leaves[0]].argmax()]:.0%}")
+    return " of ".join(notes)
+
+
+def _edge_colour(tree: HardTree, box: _Box) -> Any:
+    """A class's own, once every leaf below has that class."""
+    labels = {*tree.leaves[box.leaves].argmax(1).tolist()}
+    return class_colour(labels.pop()) if len(labels) == 1 and tree.schema.target.classes else "#8896a6"
+
+
+def _draw_edge(axes: Axes, box: _Box, child: _Box, word: str, share: float, colour: Any) -> None:
+    thickness, side = max(0.7, _WIDEST_EDGE * share), np.sign(child.y - box.y)
+    start, end = box.x + box.width, box.x + box.width + _GAP
+    middle, first = (start + end) / 2, box.y + side * thickness / 2
+    points = [(start, first), (middle, first), (middle, child.y), (end, child.y), (child.x, child.y)]
+    curve = Path(points, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4, Path.LINETO])
+    axes.add_patch(
+        PathPatch(curve, fill=False, linewidth=thickness, color=colour, alpha=0.5, capstyle="butt")
+    )
+    beside = child.y + side * (thickness / 2 + 5)
+    axes.text(end - 3, beside, word, ha="right", va="center_baseline", size=7, color=FAINT)
+
+
+def _draw_question(axes: Axes, box: _Box) -> None:
+    height = len(box.lines) * _LINE_HEIGHT + _PADDING
+    corner = box.x, box.y - height / 2
+    style = "round,pad=0,rounding_size=4"
+    axes.add_patch(FancyBboxPatch(corner, box.width, height, style, fc=PAPER, ec=LINE, zorder=2))
+    for at, line in enumerate(box.lines):
+        y = box.y + (at - (len(box.lines) - 1) / 2) * _LINE_HEIGHT
+        axes.text(box.x + _PADDING, y, line, va="center_baseline", color=INK)
+
+
+def _draw_bar(axes: Axes, tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> None:
+    """The class shares, or how high the leaf's number stands among the others."""
+    axes.add_patch(Rectangle((tip.x, tip.y - 7), _BAR, 14, fc=PAPER, ec=LINE, linewidth=0.5))
+    if tree.schema.target.classes:
+        shares = _amounts(tree, tallies, tip)
+    else:
+        shares = 0.05 + 0.95 * (tree.leaves[tip.leaves].mean(0) - tree.leaves.min()) / (
+            np.ptp(tree.leaves) or 1
+        )
+    start = tip.x
+    for index in np.argsort(-shares)[: np.count_nonzero(shares >= 0.005)]:
+        axes.add_patch(Rectangle((start, tip.y - 7), _BAR * shares[index], 14, fc=class_colour(index), lw=0))
+        start += _BAR * shares[index]

@@ -1,0 +1,256 @@
+"""Why a soft tree answers as it does for a row, and what would change the answer."""
+
+from collections.abc import Collection
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.datamodules import Schema
+from zoo.datamodules.names import match_columns, plain, positions, quote
+from zoo.inspection import wording
+from zoo.inspection.counterfactuals import CounterfactualSearch, Margin
+from zoo.inspection.importances import typical_values
+from zoo.models.base import TabularModule
+from zoo.models.hard_tree import schema_of
+from zoo.models.soft_tree import SoftDecisionTree
+
+_LISTED = 5
+
+
+@dataclass
+class Step:
+    """One gate on the path. The logit of going this way is `baseline` plus the `contributions`."""
+
+    gate: int
+    direction: str
+    probability: float
+    logit: float
+    baseline: float
+    contributions: dict[str, float]
+
+
+@dataclass
+class Counterfactual:
+    """`changes` gives each changed column's "from" and "to". With them, the model answers `prediction`."""
+
+    changes: dict[str, dict[str, Any]]
+    prediction: Any
+    probability: float | None
+
+
+@dataclass
+class Explanation:
+    """One row's answer. Contributions are by the user's column, against a typical row, and leave out zeros.
+
+    Attributes:
+        probability: That of the `prediction`; None for regression.
+        baseline: The typical row's probability of this prediction, or its predicted number. The
+            `contributions` add up to the difference from this row's.
+        path: The gates that lead to the main `leaf`, which the row reaches with the highest probability.
+        leaf_disagrees: Whether that leaf alone would give another label than the mixture of all leaves.
+    """
+
+    prediction: Any
+    probability: float | None
+    baseline: float
+    contributions: dict[str, float]
+    path: list[Step]
+    leaf: int
+    leaf_probability: float
+    leaf_prediction: Any
+    leaf_disagrees: bool
+    counterfactual: Counterfactual | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            _answer(self.prediction, self.probability),
+            f"  from a typical row's {self.baseline:.4g}: {_terms(self.contributions)}",
+        ]
+        lines += [
+            f"  gate {step.gate} goes {step.direction} with probability {step.probability:.3f}; "
+            f"logit {step.logit:.3g} = typical {step.baseline:.3g}, {_terms(step.contributions)}"
+            for step in self.path
+        ]
+        held = _label(self.leaf_prediction, self.probability)
+        lines.append(f"  leaf {self.leaf}, reached with probability {self.leaf_probability:.3f}, says {held}")
+        if self.leaf_disagrees:
+            lines.append("  the main leaf and the mixture disagree: the other leaves outweigh it")
+        if not (flip := self.counterfactual):
+            return "\n".join([*lines, "  no change was found that flips the answer"])
+        changes = ", ".join(
+            f"{wording.name(name)} from {_cell(change['from'])} to {_cell(change['to'])}"
+            for name, change in flip.changes.items()
+        )
+        return "\n".join([*lines, f"  changing {changes} gives {_answer(flip.prediction, flip.probability)}"])
+
+
+@torch.no_grad()
+def explain(
+    model: TabularModule, rows: Any, *, freeze: Collection[str] = (), toward: Any = None
+) -> list[Explanation]:
+    """Explains a soft tree's answer for each raw row.
+
+    Args:
+        freeze: The columns that a counterfactual must leave alone.
+        toward: The label that a counterfactual must reach; by default, and for rows that have it, any other.
+            For regression, the number that it must cross; by default the training mean.
+    """
+    if not isinstance(model, SoftDecisionTree):
+        raise ValueError(
+            f"Explanations need a SoftDecisionTree, not a {type(model).__name__}. "
+            "`zoo show` gives any model's feature importances."
+        )
+    schema = schema_of(model)
+    encoder, names = schema.encoder, [column.name for column in schema.encoder.columns]
+    freeze = [freeze] if isinstance(freeze, str) else [*freeze]
+    frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
+    values = encoder.values(rows)
+    if not len(values):
+        return []
+    x = encoder.expand(values)
+    outputs, tree = model.outputs_for(x), _on_cpu(model)
+    labels, chances = _answers(schema, outputs)
+    changed = CounterfactualSearch(tree, encoder, frozen, _margin(schema, outputs, toward)).run(values)
+    flips = _verified(model, schema, values, changed, outputs, toward)
+
+    tree, x, typical = tree.double(), x.double(), encoder.expand(typical_values(encoder)).double()
+    logits, usual = tree.gate_logits(x), tree.gate_logits(typical)
+    owners = torch.tensor([feature.column for feature in encoder.features])
+
+    def by_column(slopes: Tensor, moved: Tensor) -> list[dict[str, float]]:
+        sums = slopes.new_zeros(len(slopes), len(names)).index_add_(1, owners, slopes * moved).tolist()
+        return [{name: part for name, part in zip(names, row, strict=True) if part} for row in sums]
+
+    asked = outputs.argmax(1)
+    overall = by_column(_secant_slopes(tree, usual, logits, asked).T @ tree.gate_weight, x - typical)
+    baselines = tree.task.mean(tree(typical))[0, asked]
+    baselines = baselines.tolist() if schema.target.classes else schema.target.decode(baselines).tolist()
+    if not schema.target.classes:
+        overall = [{name: part * schema.target.scale for name, part in row.items()} for row in overall]
+    arrival, leaves = (each.tolist() for each in tree.router(logits).exp().max(0))
+    leaf_labels, _ = _answers(schema, tree.task.link(tree.leaf_values))
+
+    paths: list[list[Step]] = [[] for _ in leaves]
+    passing = [(row, edge) for row, leaf in enumerate(leaves) for edge in tree.topology.leaf_paths[leaf]]
+    at, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
+    gates, signs = edges // 2, edges % 2 * 2 - 1
+    taken = signs * logits[gates, at]
+    numbers = zip(taken.sigmoid().tolist(), taken.tolist(), (signs * usual[gates, 0]).tolist(), strict=True)
+    parts = by_column(signs[:, None] * tree.gate_weight[gates], x[at] - typical)
+    for (row, edge), own, contributions in zip(passing, numbers, parts, strict=True):
+        paths[row].append(Step(edge // 2, "right" if edge % 2 else "left", *own, contributions))
+    return [
+        Explanation(
+            labels[row],
+            chances[row],
+            baselines[row],
+            overall[row],
+            paths[row],
+            leaf,
+            arrival[row],
+            leaf_labels[leaf],
+            bool(schema.target.classes) and leaf_labels[leaf] != labels[row],
+            flips[row],
+        )
+        for row, leaf in enumerate(leaves)
+    ]
+
+
+def _on_cpu(model: SoftDecisionTree) -> SoftDecisionTree:
+    """A float32 copy of the weights, without the Trainer that the model may hold."""
+    with torch.random.fork_rng([]):
+        copy = SoftDecisionTree(depth=0)
+    copy.load_state_dict(deepcopy(model.state_dict()))
+    return copy.requires_grad_(False)
+
+
+@torch.enable_grad()
+def _secant_slopes(tree: SoftDecisionTree, start: Tensor, end: Tensor, asked: Tensor) -> Tensor:
+    """Slopes (gates, rows) whose products with `end - start` are the gates' Shapley shares of the answer.
+
+    The answer is linear in each gate's probability. Along a line through those it is a polynomial of the
+    tree's depth, which Gauss-Legendre quadrature integrates exactly.
+    """
+    first, last = start.sigmoid(), end.sigmoid()
+    nodes, weights = np.polynomial.legendre.leggauss(tree.topology.depth // 2 + 1)
+    slopes = torch.zeros_like(end)
+    for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True):
+        chances = first.lerp(last, (node + 1) / 2).clamp(1e-9, 1 - 1e-9).requires_grad_()
+        answers = tree.task.mean(tree.task.mix(tree.router(chances.logit()), tree.leaf_values))
+        slopes += weight / 2 * torch.autograd.grad(answers.gather(1, asked[:, None]).sum(), chances)[0]
+    return slopes * torch.where(
+        (end - start).abs() > 1e-6, (last - first) / (end - start), first * (1 - first)
+    )
+
+
+def _answers(schema: Schema, outputs: Tensor) -> tuple[list[Any], list[float | None]]:
+    """Labels and their probabilities, or numbers and None."""
+    best, classes = outputs.max(1)
+    if schema.target.classes:
+        return [*map(plain, schema.target.decode(classes))], best.exp().tolist()
+    return schema.target.decode(best).tolist(), [None] * len(best)
+
+
+def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
+    target = schema.target
+    if not target.classes:
+        level = 0.0 if toward is None else float(target.encode([toward]))
+        signs = torch.where(outputs > level, -1.0, 1.0)
+        return lambda rows, tried: signs[rows] * (tried[..., 0] - level)
+    wanted = torch.arange(len(target.classes)) != outputs.argmax(1, keepdim=True)
+    if toward is not None:
+        (goal,) = positions([toward], target.classes)
+        if goal < 0:
+            raise ValueError(
+                f"There is no class {toward!r} to go toward: choose from {quote(target.classes)}."
+            )
+        wanted[wanted[:, goal].clone()] = torch.arange(len(target.classes)) == goal
+    pro, contra = wanted.log()[:, None], (~wanted).log()[:, None]
+    return lambda rows, tried: (tried + pro[rows]).amax(-1) - (tried + contra[rows]).amax(-1)
+
+
+def _verified(
+    model: TabularModule, schema: Schema, values: Tensor, changed: Tensor, outputs: Tensor, toward: Any
+) -> list[Counterfactual | None]:
+    """Writes the changed rows out as a user would, and keeps those on which the model does answer otherwise."""
+    encoder = schema.encoder
+    again = model.outputs_for(encoder.transform(encoder.frame(changed)))
+    flipped = _margin(schema, outputs, toward)(torch.arange(len(values)), again[:, None]) > 0
+    changes: list[dict[str, dict[str, Any]]] = [{} for _ in range(len(values))]
+    cells = flipped & (changed != values) & ~changed.isnan()
+    for (row, at), old, new in zip(
+        cells.nonzero().tolist(), values[cells].tolist(), changed[cells].tolist(), strict=True
+    ):
+        column = encoder.columns[at]
+        changes[row][column.name] = {"from": wording.cell(column, old), "to": wording.cell(column, new)}
+    answers = zip(changes, *_answers(schema, again), strict=True)
+    return [Counterfactual(*answer) if answer[0] else None for answer in answers]
+
+
+def _label(prediction: Any, probability: float | None) -> str:
+    return f"{prediction:.6g}" if probability is None else wording.name(prediction)
+
+
+def _answer(prediction: Any, probability: float | None) -> str:
+    return _label(prediction, probability) + (
+        "" if probability is None else f" (probability {probability:.3f})"
+    )
+
+
+def _cell(value: Any) -> str:
+    return "missing" if value is None else wording.name(value)
+
+
+def _terms(contributions: dict[str, float]) -> str:
+    ranked = sorted(contributions.items(), key=lambda item: -abs(item[1]))
+    terms = [f"{wording.name(name)} {part:+.3g}" for name, part in ranked[:_LISTED]]
+    if rest := ranked[_LISTED:]:
+        terms.append(f"{wording.counted(len(rest), 'others')} {sum(part for _, part in rest):+.3g}")
+    return ", ".join(terms) or "no column differs"

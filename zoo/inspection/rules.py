@@ -1,0 +1,75 @@
+"""A hard tree as text. The text is the whole model: following it gives the tree's predictions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.datamodules import Target
+from zoo.inspection import wording
+from zoo.models.hard_gates import Question
+from zoo.models.hard_tree import HardTree, Node, Split
+
+WIDTH = 110
+_MOST_SHARES = 4
+
+
+def branches(node: Node, depth: int = 0) -> Iterator[tuple[int, str, Question | int | None]]:
+    """The lines of nested ifs: a depth, then "if" or "elif" and a question, "else", or "leaf" and its number."""
+    keyword = "if"
+    while isinstance(node, Split):
+        yield depth, keyword, node.question
+        yield from branches(node.yes, depth + 1)
+        node, keyword = node.no, "elif"
+    if keyword == "elif":
+        yield depth, "else", None
+        depth += 1
+    yield depth, "leaf", node
+
+
+def rules(tree: HardTree, tallies: NDArray[Any] | None = None) -> str:
+    """The tree's rules in the user's names and units.
+
+    Args:
+        tallies: The rows of each class in each leaf (leaves, classes), or (leaves, 1) for regression. Without
+            them, a leaf shows its own probabilities.
+    """
+    encoder, lines, questions = tree.schema.encoder, [], []
+    for depth, keyword, content in branches(tree.root):
+        indent = "    " * depth
+        if isinstance(content, int):
+            comment = _comment(tree, content, tallies)
+            lines.append(f"{indent}predict {answer(tree, content)}{comment and '  # '}{comment}")
+        elif content is None:
+            lines.append(f"{indent}else:")
+        else:
+            first, *others = wording.question_parts(content, encoder)
+            lines += wording.wrap([f"{keyword} {first}", *others], WIDTH - 1, indent, " " * 8)
+            lines[-1] += ":"
+            questions.append(content)
+    notes = [wording.wrap(each, WIDTH, hanging="    ") for each in wording.conventions(questions, encoder)]
+    return "\n".join([*lines, *[""] * bool(notes), *(line for note in notes for line in note)])
+
+
+def answer(tree: HardTree, leaf: int) -> str:
+    classes, held = tree.schema.target.classes, tree.leaves[leaf]
+    return wording.name(classes[held.argmax()]) if classes else wording.number(held[0])
+
+
+def shares(target: Target, amounts: NDArray[Any]) -> str:
+    """The largest classes among counts or probabilities (classes,), as percentages."""
+    assert target.classes
+    parts = amounts / amounts.sum()
+    largest = [at for at in np.argsort(-parts, kind="stable")[:_MOST_SHARES] if parts[at] >= 0.005]
+    texts = [f"{wording.name(target.classes[at])} {parts[at]:.0%}" for at in largest]
+    rest = 1 - parts[largest].sum()
+    return ", ".join(texts + [f"others {rest:.0%}"] * bool(rest >= 0.005))
+
+
+def _comment(tree: HardTree, leaf: int, tallies: NDArray[Any] | None) -> str:
+    target = tree.schema.target
+    if tallies is None:
+        return shares(target, tree.leaves[leaf]) if target.classes else ""
+    rows = wording.counted(int(tallies[leaf].sum()), "rows")
+    return f"{rows}: {shares(target, tallies[leaf])}" if target.classes and tallies[leaf].any() else rows

@@ -1,0 +1,91 @@
+"""The shape of each kind of model, in lines of text."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import singledispatch
+
+import torch
+from torch import Tensor
+
+from zoo.inspection import wording
+from zoo.inspection.rules import shares
+from zoo.models.base import TabularModule
+from zoo.models.gal import GALNetwork
+from zoo.models.hard_gates import question_of
+from zoo.models.hard_tree import schema_of
+from zoo.models.knn import WeightedKNN
+from zoo.models.omnivariate import OmnivariateDecisionTree
+from zoo.models.topology import Topology
+
+_NAMED_COLUMNS = 3
+
+
+@singledispatch
+def structure(model: TabularModule) -> Iterator[str]:
+    yield _sizes(model)
+
+
+@structure.register
+def _network(model: GALNetwork) -> Iterator[str]:
+    yield _sizes(model)
+    for unit, weights in enumerate(model.hidden.weight):
+        yield f"unit {unit} reads {_mostly(model, weights)}"
+
+
+@structure.register
+def _neighbours(model: WeightedKNN) -> Iterator[str]:
+    yield f"The {model.k} nearest rows vote, by {model.metric} distance."
+    for at, store in enumerate(model.stores):
+        classes = shares(
+            schema_of(model).target, store.labels.bincount(minlength=model.n_outputs).cpu().numpy()
+        )
+        yield f"store {at}: {wording.counted(len(store), 'rows')}: {classes}"
+
+
+@structure.register
+def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
+    schema, kinds, rules = schema_of(model), model.split_kinds, model.split_rules
+
+    def gate(at: int) -> str:
+        reads = _mostly(model, model.gate_weight[at])
+        if kinds[at] == "univariate":
+            question, right = question_of(
+                schema.encoder, model.gate_weight[at, 0].tolist(), model.gate_bias[at, 0].item()
+            )
+            if question:
+                asked = " ".join(wording.question_parts(question, schema.encoder))
+                reads = f"{asked} goes {'right' if right else 'left'}"
+        return f"{kinds[at]} gate, chosen by {rules[at]}: {reads}"
+
+    def leaf(at: int) -> str:
+        return shares(schema.target, model.leaf_counts[at].double().cpu().numpy() + 1e-9)
+
+    counts = ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).items())
+    yield f"Depth {model.topology.depth}; gates: {counts or 'none'}"
+    yield from _outline(model.topology, gate, leaf)
+
+
+def _sizes(model: TabularModule) -> str:
+    weights = sum(each.numel() for each in model.parameters())
+    sizes = (model.n_features, "features"), (model.size, model.size_unit), (model.n_outputs, "outputs")
+    return (
+        f"{' -> '.join(wording.counted(*size) for size in sizes)}; {wording.counted(weights, 'parameters')}"
+    )
+
+
+def _outline(topology: Topology, gate: Callable[[int], str], leaf: Callable[[int], str]) -> Iterator[str]:
+    paths = {path: gate(at) for at, path in enumerate(topology.gate_paths)}
+    paths |= {path: leaf(at) for at, path in enumerate(topology.leaf_paths)}
+    for path in sorted(paths):
+        side = "" if not path else "right: " if path[-1] % 2 else "left: "
+        yield f"{'    ' * len(path)}{side}{paths[path]}"
+
+
+def _mostly(model: TabularModule, weights: Tensor) -> str:
+    """Names the columns with the largest weights (..., features)."""
+    encoder = schema_of(model).encoder
+    owners = torch.tensor([feature.column for feature in encoder.features])
+    sizes = owners.bincount(weights.detach().double().cpu().square().reshape(-1, len(owners)).sum(0))
+    largest = sizes.argsort(descending=True, stable=True)[: min(_NAMED_COLUMNS, int(sizes.count_nonzero()))]
+    names = ", ".join(wording.name(encoder.columns[at].name) for at in largest.tolist())
+    return f"mostly {names}" if sizes.count_nonzero() > _NAMED_COLUMNS else names or "no column"

@@ -1,0 +1,127 @@
+"""How names, numbers and questions are written, so that a person or a program can read them back."""
+
+import math
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from zoo.datamodules import Column, Encoder
+from zoo.models.hard_gates import Membership, Question, Reading, Threshold, stand_in
+
+_RESERVED = {"and", "or", "not", "in", "is", "missing", "slog", "days", "True", "False"}
+
+
+def name(value: Any) -> str:
+    """A column, category or label: bare if it is one word, else as a Python literal, which escapes controls."""
+    bare = isinstance(value, str) and value.isidentifier() and value.isprintable() and value not in _RESERVED
+    return value if bare else repr(value)
+
+
+def number(value: float) -> str:
+    """Every digit of a number, and no more."""
+    return repr(float(value) + 0.0).removesuffix(".0")
+
+
+def counted(count: int, unit: str) -> str:
+    """`unit` is in the plural."""
+    singular = "leaf" if unit == "leaves" else unit.removesuffix("s")
+    return f"{count:,} {singular if count == 1 else unit}"
+
+
+def cell(column: Column, value: float) -> float | int | str | None:
+    """A column's value as the user would write it."""
+    if math.isnan(value):
+        return None
+    if column.kind == "category":
+        return column.categories[int(value)] if value >= 0 else "(other)"
+    if column.kind == "date":
+        return str(np.datetime_as_string(np.datetime64(round(value * 86_400_000), "ms"), unit="auto"))
+    if math.isinf(value):  # JSON has no such number
+        return str(value)
+    return int(value) if value.is_integer() and abs(value) < 1e15 else value
+
+
+def question_parts(question: Question, encoder: Encoder, quote: Callable[[str], str] = name) -> list[str]:
+    """A question in the pieces between which a line may break."""
+    if isinstance(question, Threshold):
+        column = encoder.columns[question.column]
+        assert column.scaling
+        parts = [quote(column.name), f"<= {_value(column, question.limit)}"]
+        if column.flag_missing or question.missing != (stand_in(column.scaling) <= question.limit):
+            parts.append("or missing" if question.missing else "and not missing")
+        return parts
+    if isinstance(question, Membership):
+        column = encoder.columns[question.column]
+        if not question.codes:
+            return [quote(column.name), "is missing"]
+        return [*_membership(column, question.codes, quote), *["or missing"] * question.missing]
+    parts = []
+    # Categories of one column that have the same weight share a term.
+    for (_, _, weight), alike in groupby(question.terms.items(), lambda term: (*term[0][:2], term[1])):
+        factor = "" if abs(weight) == 1 else f"{number(abs(weight))} * "
+        term = _readings([reading for reading, _ in alike], encoder, quote)
+        parts.append(f"{'-' if weight < 0 else '+'} {factor}{term}")
+    return [parts[0].removeprefix("+ "), *parts[1:], f"<= {number(question.limit)}"]
+
+
+def conventions(questions: Iterable[Question], encoder: Encoder) -> list[list[str]]:
+    """What else a reader needs in order to follow these questions: sentences, each in pieces."""
+    filled, notes = {}, set()
+    for question in questions:
+        for reading in question.as_sum().terms:
+            column = encoder.columns[reading.column]
+            if not isinstance(question, Threshold | Membership):
+                notes.add(reading.role)
+                notes.add(column.kind if reading.role in ("value", "log") else "test")
+            if column.scaling and reading.role != "missing":
+                filled[reading.column] = f"{name(column.name)} = {_value(column, stand_in(column.scaling))},"
+    sentences = [[text] for key, text in _NOTES.items() if key in notes]
+    if filled:
+        *others, last = (filled[at] for at in sorted(filled))
+        sentences.append(["Where a rule does not say, a missing cell counts as:", *others, last[:-1]])
+    return sentences
+
+
+_NOTES = {
+    "test": "[...] is 1 where it is true, and 0 elsewhere.",
+    "log": "slog(u) is ln(1 + |u|), with the sign of u.",
+    "date": "days(...) counts the days since 1970-01-01.",
+}
+
+
+def wrap(parts: Iterable[str], width: int, indent: str = "", hanging: str = "") -> list[str]:
+    """Joins pieces with spaces, and breaks lines only between them."""
+    lines: list[str] = []
+    for part in parts:
+        if lines and len(lines[-1]) + 1 + len(part) <= width:
+            lines[-1] += f" {part}"
+        else:
+            lines.append(indent + (hanging if lines else "") + part)
+    return lines
+
+
+def _value(column: Column, value: float) -> str:
+    return str(cell(column, value)) if column.kind == "date" else number(value)
+
+
+def _membership(column: Column, codes: Iterable[int], quote: Callable[[str], str]) -> list[str]:
+    first, *others = (quote(column.categories[code]) for code in codes)
+    if not others:
+        return [quote(column.name), f"= {first}"]
+    return [quote(column.name), f"in {{{first},", *(f"{each}," for each in others[:-1]), f"{others[-1]}}}"]
+
+
+def _readings(readings: list[Reading], encoder: Encoder, quote: Callable[[str], str]) -> str:
+    reading, column = readings[0], encoder.columns[readings[0].column]
+    if reading.role == "category":
+        return f"[{' '.join(_membership(column, [each.code for each in readings], quote))}]"
+    if reading.role == "missing":
+        return f"[{quote(column.name)} is missing]"
+    value = f"days({quote(column.name)})" if column.kind == "date" else quote(column.name)
+    if reading.role == "value":
+        return value
+    if reading.center:
+        value = f"({value} {'+' if reading.center < 0 else '-'} {number(abs(reading.center))})"
+    return f"slog({value} / {number(reading.spread)})"
