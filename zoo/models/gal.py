@@ -13,6 +13,8 @@ from zoo.callbacks.units.layout import Activation, Layout
 from zoo.models.gradient import GradientModule, Plan
 from zoo.models.layers import uniform_linear
 
+MAX_INITIAL_HIDDEN = 65_536
+
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": torch.nn.functional.silu,
     "tanh": torch.tanh,
@@ -49,6 +51,10 @@ class GALNetwork(GradientModule):
         super().__init__(**training)
         self.save_hyperparameters()
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
+        if initial_hidden > MAX_INITIAL_HIDDEN:
+            raise ValueError(
+                f"initial_hidden must be at most {MAX_INITIAL_HIDDEN:,}, not {initial_hidden!r}."
+            )
         self.activation = _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
         self.build(n_features, n_outputs)
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 ROOT = -1
+MAX_DEPTH = 256
+MAX_INITIAL_LEAVES = 2**16
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Topology:
 
     @classmethod
     def complete(cls, depth: int, n_trees: int = 1) -> "Topology":
+        if depth > MAX_DEPTH or n_trees * 2**depth > MAX_INITIAL_LEAVES:
+            raise ValueError(f"depth {depth} gives more than the limit of {MAX_INITIAL_LEAVES:,} leaves.")
         topology = Topology((), (ROOT,) * n_trees)
         for _ in range(depth):
             topology = topology.split(range(topology.n_leaves))
@@ -35,6 +39,11 @@ class Topology:
         complete = sorted(edge for edge in nodes if edge != ROOT) == [*range(2 * n_gates)]
         if not complete or any(edge // 2 >= gate for gate, edge in enumerate(nodes[:n_gates])):
             raise ValueError("These edges do not form a tree.")
+        depths: list[int] = []
+        for edge in nodes[:n_gates]:
+            depths.append(1 if edge == ROOT else depths[edge // 2] + 1)
+        if max(depths, default=0) > MAX_DEPTH:
+            raise ValueError(f"A tree {max(depths):,} gates deep is past the limit of {MAX_DEPTH}.")
         return cls(tuple(nodes[:n_gates]), tuple(nodes[n_gates:]))
 
     def to_tensor(self) -> Tensor:
