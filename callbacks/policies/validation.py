@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from .base import Decision, Evidence
 from .best_so_far import BestSoFarPolicy
 
+# A run with no epoch limit is planned as if it had this one.
+_LONGEST_PLAN = 1000
+
 
 @dataclass
 class ValidationPolicy(BestSoFarPolicy):
@@ -68,16 +71,12 @@ class TrialPolicy(BestSoFarPolicy):
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         yield from self.remember_if_best(evidence)
         share = max(1, int(min(evidence.epoch + evidence.epochs_left, _LONGEST_PLAN) // self.n_sizes))
-        if evidence.epoch % share or self.best_before_growth == -math.inf:
+        if evidence.epoch % share:
             return
         if self.best_loss >= self.best_before_growth:
-            self.best_before_growth = -math.inf
             yield Decision("undo", "validation loss did not improve")
+            yield Decision("finish")
         elif evidence.epochs_left >= share and evidence.gains:
             self.best_before_growth = self.best_loss
             count = len(evidence.gains) if self.all_at_once else 1
             yield Decision("grow", f"validation loss improved to {self.best_loss:.3g}", count)
-
-
-# A run with no epoch limit is planned as if it had this one.
-_LONGEST_PLAN = 1000

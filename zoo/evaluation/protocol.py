@@ -65,14 +65,21 @@ class Table:
 
     @classmethod
     def of(cls, X: Any, y: Any, sample_weight: Any = None) -> "Table":
-        rows, targets = as_raw(X), as_labels(y)
+        rows, targets = as_raw(X), label_vector(y, "y")
         if len(rows) != len(targets):
             raise ValueError(f"X has {len(rows)} rows, but y has {len(targets)} labels.")
-        if not has_label(targets).all():
-            raise ValueError("y has missing values. Drop the rows that have no target.")
         if sample_weight is None:
             return cls(rows, targets)
         return cls(rows, targets, checked_weights(sample_weight, len(rows), "sample_weight"))
+
+
+def label_vector(labels: Any, name: str) -> NDArray[Any]:
+    if np.ndim(labels) != 1 or not len(labels):
+        raise ValueError(f"{name} has shape {np.shape(labels)}; a vector of one label a row is needed.")
+    vector = as_labels(labels)
+    if not has_label(vector).all():
+        raise ValueError(f"{name} has missing values. Drop the rows that have no label.")
+    return vector
 
 
 def cross_validate(

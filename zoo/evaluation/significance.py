@@ -1,0 +1,172 @@
+"""Tests of whether two models differ by more than chance."""
+
+import math
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import bdtr, chdtrc, stdtr
+from sklearn.base import BaseEstimator
+
+from zoo.datamodules.names import quote
+from zoo.datamodules.target import distinct
+from zoo.evaluation.folds import Fold, halvings, repeated_folds
+from zoo.evaluation.protocol import are_regressors, cross_validate, label_vector
+from zoo.models.f_test import combined_f
+
+ALPHA = 0.05
+EXACT_BELOW = 25  # with fewer disagreements than this, chi-squared is a poor stand-in for the binomial
+
+Vector = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """The outcome of a two-sided test between models a and b.
+
+    Attributes:
+        scores_a, scores_b: Accuracy or R² on each fold. For McNemar's test, 1 or 0 on each row.
+    """
+
+    test: str
+    statistic: float
+    p_value: float
+    alpha: float
+    scores_a: Vector
+    scores_b: Vector
+
+    @property
+    def difference(self) -> float:
+        """The mean score of a, less that of b."""
+        return float((self.scores_a - self.scores_b).mean())
+
+    @property
+    def significant(self) -> bool:
+        return self.p_value < self.alpha
+
+    @property
+    def winner(self) -> Literal["a", "b"] | None:
+        """None where the test cannot tell them apart."""
+        if not self.significant or not self.difference:
+            return None
+        return "a" if self.difference > 0 else "b"
+
+    def __str__(self) -> str:
+        outcome = f"{self.winner} wins" if self.winner else "no winner"
+        return f"{self.test}: {outcome} (a - b = {self.difference:+.4f}, p = {self.p_value:.3g})"
+
+
+def combined_5x2cv_f_test(
+    a: BaseEstimator,
+    b: BaseEstimator,
+    X: Any,
+    y: Any,
+    alpha: float = ALPHA,
+    random_state: int = 0,
+    n_jobs: int | None = None,
+) -> Verdict:
+    """Alpaydın's test (1999): fits each estimator ten times, on five halvings used both ways round."""
+    _check_alpha(alpha)
+    folds = halvings(y, random_state, stratify=not are_regressors([a, b]))
+    return f_test_of_scores(*_fold_scores(a, b, X, y, folds, n_jobs), alpha)
+
+
+def paired_t_test(
+    a: BaseEstimator,
+    b: BaseEstimator,
+    X: Any,
+    y: Any,
+    n_folds: int = 10,
+    alpha: float = ALPHA,
+    random_state: int = 0,
+    n_repeats: int = 1,
+    n_jobs: int | None = None,
+) -> Verdict:
+    """The t test over shared folds, with Nadeau and Bengio's correction (2003) for their shared training rows."""
+    _check_alpha(alpha)
+    seeds = range(random_state, random_state + n_repeats)
+    folds = repeated_folds(y, seeds, n_folds, stratify=not are_regressors([a, b]))
+    return t_test_of_scores(*_fold_scores(a, b, X, y, folds, n_jobs), n_folds, alpha)
+
+
+def mcnemar_test(y_true: Any, predicted_a: Any, predicted_b: Any, alpha: float = ALPHA) -> Verdict:
+    """Compares two models' predictions for one test set, on the rows that only one of them gets right.
+
+    Under 25 such rows the test is the exact binomial one, and its statistic is the smaller count. From 25 on
+    it is chi-squared with a continuity correction.
+    """
+    _check_alpha(alpha)
+    truth = label_vector(y_true, "y_true")
+    right_a, right_b = _hits(truth, predicted_a, "predicted_a"), _hits(truth, predicted_b, "predicted_b")
+    only_a, only_b = int((right_a > right_b).sum()), int((right_b > right_a).sum())
+    if (count := only_a + only_b) < EXACT_BELOW:
+        fewer = min(only_a, only_b)
+        p_value = min(1.0, 2 * float(bdtr(fewer, count, 0.5)))
+        return Verdict("exact McNemar test", float(fewer), p_value, alpha, right_a, right_b)
+    statistic = max(0, abs(only_a - only_b) - 1) ** 2 / count
+    return Verdict("McNemar test", statistic, float(chdtrc(1, statistic)), alpha, right_a, right_b)
+
+
+def f_test_of_scores(scores_a: ArrayLike, scores_b: ArrayLike, alpha: float = ALPHA) -> Verdict:
+    """The combined 5x2cv F test, from ten scores each in the order of `halvings`."""
+    a, b = _paired(scores_a, scores_b, alpha)
+    if len(a) != 10:
+        raise ValueError(f"The 5x2cv F test needs ten scores for each model, not {len(a)}.")
+    statistic, p_value = combined_f((a - b).reshape(5, 2))
+    return Verdict("combined 5x2cv F test", float(statistic), float(p_value), alpha, a, b)
+
+
+def t_test_of_scores(scores_a: ArrayLike, scores_b: ArrayLike, n_folds: int, alpha: float = ALPHA) -> Verdict:
+    """The corrected t test, from the scores of one or more rounds of `n_folds`-fold cross-validation."""
+    a, b = _paired(scores_a, scores_b, alpha)
+    if n_folds < 2 or len(a) % n_folds:
+        raise ValueError(
+            f"{len(a)} scores are not whole rounds of {n_folds} folds; a round needs two or more."
+        )
+    mean, variance = float((a - b).mean()), float((a - b).var(ddof=1))
+    error = math.sqrt(variance * (1 / len(a) + 1 / (n_folds - 1)))
+    statistic = mean / error if error else mean and math.copysign(math.inf, mean)
+    p_value = 2 * float(stdtr(len(a) - 1, -abs(statistic)))
+    return Verdict("corrected paired t test", statistic, p_value, alpha, a, b)
+
+
+def _fold_scores(
+    a: BaseEstimator, b: BaseEstimator, X: Any, y: Any, folds: list[Fold], n_jobs: int | None
+) -> tuple[Vector, Vector]:
+    scores = cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs)
+    return scores["a"]["score"], scores["b"]["score"]
+
+
+def _check_alpha(alpha: float) -> None:
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
+
+
+def _paired(scores_a: ArrayLike, scores_b: ArrayLike, alpha: float) -> tuple[Vector, Vector]:
+    _check_alpha(alpha)
+    a, b = np.asarray(scores_a, np.float64), np.asarray(scores_b, np.float64)
+    if a.ndim != 1 or a.shape != b.shape or not len(a):
+        raise ValueError(f"The scores have shapes {a.shape} and {b.shape}; each needs one score a fold.")
+    if not np.isfinite(a - b).all():
+        raise ValueError("A fold's score is not a finite number. Use fewer folds, or more rows.")
+    return a, b
+
+
+def _hits(truth: NDArray[Any], predicted: Any, name: str) -> Vector:
+    predicted = label_vector(predicted, name)
+    if len(predicted) != len(truth):
+        raise ValueError(f"{name} has {len(predicted)} labels, but y_true has {len(truth)}.")
+    classes, guesses = distinct(truth)[0], distinct(predicted)[0]
+    # A test set may lack a class that a model predicts, so an unknown label alone proves no mismatch.
+    disjoint = len(classes) > 1 and not set(classes) & set(guesses)
+    if disjoint or not {*map(_kind, guesses)} <= {*map(_kind, classes)}:
+        raise ValueError(f"{name} holds {quote(guesses)}, but the labels of y_true are {quote(classes)}.")
+    return np.asarray(truth == predicted, np.float64)
+
+
+def _kind(label: Any) -> str:
+    if not isinstance(label, Number):
+        return "text"
+    return "fraction" if isinstance(label, float) and not label.is_integer() else "whole number"

@@ -1,0 +1,133 @@
+"""A study: variants of an estimator on built-in data sets, by the protocol, as a YAML file describes it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import yaml
+from sklearn.base import BaseEstimator
+
+from zoo import datamodules, estimators
+from zoo.callbacks.options import one_of
+from zoo.evaluation.folds import SEEDS, Fold, halvings, repeated_folds
+from zoo.evaluation.journal import Journal
+from zoo.evaluation.measures import MEASURES
+from zoo.evaluation.protocol import Scores, Table, score_folds
+from zoo.evaluation.significance import Verdict, f_test_of_scores
+
+SETS = {
+    "iris": datamodules.IrisDataModule,
+    "wine": datamodules.WineDataModule,
+    "digits": datamodules.DigitsDataModule,
+    "vehicle": datamodules.VehicleDataModule,
+    "segment": datamodules.SegmentDataModule,
+    "satimage": datamodules.SatimageDataModule,
+    "breast_cancer": datamodules.BreastCancerDataModule,
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    """The fields are the file's keys.
+
+    Attributes:
+        sets: Names from `SETS`.
+        arms: For each arm, its own settings.
+        settings: What all arms share: `estimator`, a class of `zoo.estimators`, and that class's arguments.
+        columns: The numbers to show, as {key of a fold's record: heading}.
+        measure: A name from `MEASURES`, which adds keys to the records.
+        f_test: Two arms to compare on every set by the combined 5x2cv F test.
+        reference: Published cells, as {set: {arm: {key: "mean ± sd" or mean}}}.
+        reference_p: Published p-values of the F test, by set.
+    """
+
+    sets: list[str]
+    arms: dict[str, dict[str, Any]]
+    settings: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=lambda: {"score": "accuracy"})
+    measure: str | None = None
+    f_test: list[str] = field(default_factory=list)
+    reference: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    reference_p: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            study = cls(**yaml.safe_load(path.read_text(encoding="utf-8")))
+            study._check()
+        except (TypeError, yaml.YAMLError) as error:
+            raise ValueError(f"{path} is not a study: {error}") from None
+        return study
+
+    def estimator(self, arm: str) -> BaseEstimator:
+        settings = self.settings | self.arms[one_of("arm", arm, self.arms)]
+        name = one_of("estimator", settings.pop("estimator", ""), estimators.__all__)
+        return getattr(estimators, name)(**settings)
+
+    def _check(self) -> None:
+        for name in self.sets:
+            one_of("set", name, SETS)
+        for arm in [*self.arms, *self.f_test]:
+            self.estimator(arm)
+        if self.measure:
+            one_of("measure", self.measure, MEASURES)
+        if len(self.f_test) not in (0, 2):
+            raise ValueError(f"f_test must name two arms, not {self.f_test}.")
+
+
+class Findings(NamedTuple):
+    """A study's results on one data set."""
+
+    scores: dict[str, Scores]
+    verdict: Verdict | None
+
+
+class _Fit(NamedTuple):
+    description: str
+    job: tuple[BaseEstimator, Table, Fold]
+
+
+def run_study(
+    study: Study,
+    journal: Journal,
+    *,
+    seeds: Sequence[int] = SEEDS,
+    n_jobs: int | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Findings]:
+    """The findings by set. Only the fits that `journal` lacks are run, and each is entered as it ends."""
+    protocol: dict[str, dict[str, list[_Fit]]] = {}
+    tests: dict[str, list[list[_Fit]]] = {}
+    for name in study.sets:
+        frame, labels = SETS[name]().raw()
+        table = Table.of(frame.to_numpy(), labels)  # type: ignore[union-attr]
+        folds = repeated_folds(labels, seeds)
+        protocol[name] = {arm: _fits(study, arm, name, table, folds) for arm in study.arms}
+        tests[name] = [_fits(study, arm, name, table, halvings(labels)) for arm in study.f_test]
+    groups = [group for name in study.sets for group in (*protocol[name].values(), *tests[name])]
+    jobs = dict(fit for group in groups for fit in group)
+    missing = {description: job for description, job in jobs.items() if journal.get(description) is None}
+    on_progress(done := len(jobs) - len(missing), len(jobs))
+    records = score_folds([*missing.values()], MEASURES.get(study.measure or ""), n_jobs)
+    for description, record in zip(missing, records, strict=True):
+        journal.add(description, record)
+        on_progress(done := done + 1, len(jobs))
+
+    def scores(fits: list[_Fit]) -> Scores:
+        return Scores([journal.get(fit.description) or {} for fit in fits])
+
+    def verdict(pair: list[list[_Fit]]) -> Verdict | None:
+        return f_test_of_scores(scores(pair[0])["score"], scores(pair[1])["score"]) if pair else None
+
+    return {
+        name: Findings({arm: scores(fits) for arm, fits in protocol[name].items()}, verdict(tests[name]))
+        for name in study.sets
+    }
+
+
+def _fits(study: Study, arm: str, name: str, table: Table, folds: list[Fold]) -> list[_Fit]:
+    """Described without the names of study and arm, so that studies share the fits that they have in common."""
+    model = study.estimator(arm)
+    shared = f"{type(model).__name__} {model.get_params()} {study.measure} {name}"
+    return [_Fit(f"{shared} {fold.seed} {fold.test.tolist()}", (model, table, fold)) for fold in folds]
