@@ -39,6 +39,7 @@ class Check:
         self.step = trainer.global_step
         self.in_rounds = bool(round_schedules(trainer))
         self.n_rows = probe.n_rows
+        self.learns_between_checks = getattr(probe.module, "learns_between_checks", True)
 
     def forget(self) -> None:
         """Call after the model has changed."""

@@ -46,6 +46,10 @@ class Evidence(Protocol):
         """Whether a `RoundSchedule` lets the model settle in each epoch, and ends the run when growth does."""
 
     @property
+    def learns_between_checks(self) -> bool:
+        """False for a module with this attribute set so: it changes through its edits alone."""
+
+    @property
     def n_rows(self) -> int:
         """The training rows."""
 

@@ -16,6 +16,7 @@ PRUNING_MARGIN = 0.5
 _LOSS_SPREAD = 1.5
 _STILL_LEARNING = 0.15
 _STEPS_TO_MATURE = 500
+_STEPS_TO_RECOVER = 100
 
 
 @dataclass
@@ -40,8 +41,12 @@ class GainPolicy(Policy):
     next_check: int = field(default=0, init=False)
 
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
-        if evidence.epoch >= self.next_check:
-            yield from self._after_round(evidence) if evidence.in_rounds else self._in_passing(evidence)
+        if not evidence.learns_between_checks:
+            yield self._growth(evidence) or Decision("finish")
+        elif evidence.in_rounds:
+            yield from self._after_round(evidence)
+        elif evidence.epoch >= self.next_check:
+            yield from self._in_passing(evidence)
 
     def _after_round(self, evidence: Evidence) -> Iterator[Decision]:
         loss, before = evidence.total_loss, self.loss_before_growth
@@ -80,43 +85,38 @@ class GainPolicy(Policy):
 
 @dataclass
 class CostPolicy(Policy):
-    """Remove every part that is worth less than `PRUNING_MARGIN` times the `price`, once it has had time to learn.
+    """Remove every part that is worth less than `PRUNING_MARGIN` times the `price`.
 
-    Under a `RoundSchedule` a part that growth fitted has had that after one epoch. Any other has after some
-    hundreds of steps with no growth, or half of the epochs that were left.
+    It waits until growth has ended, so the two cannot chase each other. Under a `RoundSchedule` it then prunes
+    once, and the finishing epochs repair the model. Otherwise it gives the model some hundreds of steps to learn,
+    or half of the epochs that are left, and then prunes and pauses in turn until every part is worth keeping.
     """
 
     priced = True
 
     price: float = DEFAULT_PRICE
-    young_at_epoch: int = field(default=0, init=False)
-    young_at_step: int = field(default=0, init=False)
-    judged_at_epoch: int = field(default=0, init=False)
+    last_growing_epoch: int = field(default=0, init=False)
+    due_at_step: int = field(default=_STEPS_TO_MATURE, init=False)
 
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         if evidence.others_growing:
-            self.young_at_epoch, self.young_at_step = evidence.epoch, evidence.step
-            if evidence.in_rounds and evidence.epoch > 1:
-                yield from self._prune(evidence)
-        elif evidence.in_rounds and self.young_at_epoch:
-            if self.judged_at_epoch < evidence.epoch:
-                yield from self._prune(evidence)
+            self.last_growing_epoch, self.due_at_step = evidence.epoch, evidence.step + _STEPS_TO_MATURE
+        elif evidence.in_rounds and self.last_growing_epoch:
+            if removal := self._removal(evidence):
+                yield removal
             yield Decision("finish")
-        elif self._is_mature(evidence):
-            self.young_at_step = evidence.step - _STEPS_TO_MATURE * 3 // 4
-            yield from list(self._prune(evidence)) or [Decision("finish")]
+        elif (
+            not evidence.learns_between_checks
+            or evidence.step >= self.due_at_step
+            or evidence.epoch - self.last_growing_epoch >= evidence.epochs_left
+        ):
+            self.due_at_step = evidence.step + _STEPS_TO_RECOVER
+            yield self._removal(evidence) or Decision("finish")
 
-    def _is_mature(self, evidence: Evidence) -> bool:
-        return (
-            not evidence.step  # a model that takes no gradient steps has nothing to wait for
-            or evidence.step - self.young_at_step >= _STEPS_TO_MATURE
-            or evidence.epoch - self.young_at_epoch >= evidence.epochs_left
-        )
-
-    def _prune(self, evidence: Evidence) -> Iterator[Decision]:
-        self.judged_at_epoch = evidence.epoch
-        if cheap := list(takewhile(lambda cost: cost < self.price * PRUNING_MARGIN, evidence.costs())):
-            yield Decision("prune", f"worth under {self.price * PRUNING_MARGIN:g} nats each", len(cheap))
+    def _removal(self, evidence: Evidence) -> Decision | None:
+        bar = self.price * PRUNING_MARGIN
+        costs = list(takewhile(lambda cost: cost < bar, evidence.costs()))
+        return Decision("prune", f"worth under {bar:g} nats each", len(costs)) if costs else None
 
 
 def _standard_error(evidence: Evidence) -> float:

@@ -79,10 +79,8 @@ class LinearPair:
         if ranking == "loss":
             return self._priced_removals(probe)
         hidden = probe.trace(self.reader)[0].inputs
-        if ranking == "variance":
-            values = hidden.var(0)
-        else:
-            values = hidden.std(0) * self.reader.weight.detach().abs().sum(0)
+        reach = self.reader.weight.detach().abs().sum(0)
+        values = hidden.var(0) if ranking == "variance" else hidden.std(0) * reach
         order = values.argsort()[:-1].tolist()
 
         def take(count: int) -> Edit:
