@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import zlib
 from collections import Counter
 from typing import Any, ClassVar, Literal, get_args
@@ -17,13 +16,13 @@ from .batches import Batches, Rows
 from .encoder import Encoder
 from .names import plain
 from .schema import Schema
-from .splits import hold_out, hold_out_fold
+from .splits import hold_out, hold_out_fold, with_rare_groups
 from .summary import summarise
-from .tables import Indices, Raw, Source
+from .tables import Indices, Raw, Source, allocate
 from .target import Target, Task, distinct, has_label, infer_task
-from .weights import ClassWeight, weights_of_classes
+from .weights import ClassWeight, row_weights
 
-FIT_CELLS = 6_000_000  # the encoder of a larger table is fitted on a sample of its training rows
+FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
 FIT_ROWS = 100_000
 EVALUATION_BATCH = 4096
 
@@ -110,7 +109,7 @@ class TabularDataModule(LightningDataModule):
         self.indices = self._split(labelled, groups, task)
         if task == "regression" and not given:
             target = Target.of_numbers(source.target_name, source.labels[self.indices["train"]])
-        self.schema = given or Schema(self._fit_encoder(), target, source.layout)
+        self.schema = given or Schema(self._fit_encoder(groups), target, source.layout)
         self._encode()
         self._ready = True
 
@@ -146,6 +145,8 @@ class TabularDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Batches:
         self.setup()
+        if not len(self.train_rows.x):
+            raise ValueError("There are held-out rows only; give a path to train on.")
         if self.batch_size is None and self._plan is not None:
             return self._batches(self.train_rows, self._plan[0], shuffle=True, min_steps=self._plan[1])
         derived = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(len(self.train_rows.x))))))
@@ -233,15 +234,15 @@ class TabularDataModule(LightningDataModule):
                 train, held[name] = hold_out(train, groups, fraction, rng)
         if self.source.weights is not None:
             train = train[self.source.weights[train] > 0]
-        if not len(train):
+        if not len(train) and not (self._given_schema and self.source.given):
             raise ValueError("No training row has both a label and a weight above zero.")
         return {"train": train, "val": held["val"], "test": held["test"]}
 
-    def _fit_encoder(self) -> Encoder:
+    def _fit_encoder(self, groups: Indices) -> Encoder:
         rows, table = self.indices["train"], self.source.table
         if len(rows) > 10_000:
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(rows[:1]).shape[1])))
-            rows = np.sort(np.random.default_rng(self.seed).permutation(rows)[:most])
+            rows = rows[with_rare_groups(groups[rows], most, np.random.default_rng(self.seed))]
         return Encoder.fit(table.take(rows), **self.source.encoder_options)
 
     def _encode(self) -> None:
@@ -249,37 +250,19 @@ class TabularDataModule(LightningDataModule):
         source, encoder = self.source, self.schema.encoder
         sizes = [len(rows) for rows in self.indices.values()]
         # Rows that are in no split all land on one spare row at the end.
-        place = torch.full((len(source.labels),), sum(sizes))
-        place[np.concatenate([*self.indices.values()])] = torch.arange(sum(sizes))
-        x = self._allocate(sum(sizes) + 1, encoder.n_features)
+        place = np.full(len(source.labels), sum(sizes))
+        place[np.concatenate([*self.indices.values()])] = np.arange(sum(sizes))
+        x = allocate((sum(sizes) + 1, encoder.n_features), self.memory_cap_mb)
         self.unseen, start = Counter(), 0
         for chunk in source.table.chunks():
             for block in encoder.blocks(chunk, self.unseen):
-                x.index_copy_(0, place[start : start + len(block)], block)
+                x[place[start : start + len(block)]] = block.numpy()
                 start += len(block)
         ys = [self.schema.target.encode(source.labels[rows]) for rows in self.indices.values()]
-        self.train_rows, self.val_rows, self.test_rows = map(Rows, x[:-1].split(sizes), ys, self._weights(ys))
-
-    def _allocate(self, *shape: int) -> Tensor:
-        if 4 * math.prod(shape) <= self.memory_cap_mb * 2**20:
-            return torch.from_numpy(np.empty(shape, np.float32))
-        with tempfile.TemporaryFile() as file:  # has no name, so nothing is left behind even by a kill
-            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
-
-    def _weights(self, ys: list[Tensor]) -> list[Tensor | None]:
-        """Class weights shape the loss, so they reach validation too, but never the test score."""
-        own = self.source.weights
-        weights = [None if own is None else own[rows] for rows in self.indices.values()]
-        if self.class_weight is not None:
-            by_class = weights_of_classes(self.class_weight, self.classes, ys[0].numpy(), weights[0])
-            for split, weight in enumerate(weights[:2]):
-                weights[split] = by_class[ys[split].numpy()] * (1.0 if weight is None else weight)
-        if weights[0] is not None and not weights[0].any():
-            raise ValueError("class_weight gives every training row a weight of zero.")
-        return [
-            None if each is None or not each.any() else torch.from_numpy(each / each.mean()).float()
-            for each in weights
-        ]
+        xs = torch.from_numpy(x[:-1]).split(sizes)
+        own = [None if source.weights is None else source.weights[rows] for rows in self.indices.values()]
+        weights = row_weights(own, ys, self.class_weight, self.classes)
+        self.train_rows, self.val_rows, self.test_rows = map(Rows, xs, ys, weights)
 
     def _evaluation_batches(self, rows: Rows) -> Batches | list[Batches]:
         return self._batches(rows, max(EVALUATION_BATCH, self.batch_size or 0)) if len(rows.x) else []

@@ -95,6 +95,8 @@ def number_unit(text: pa.Array) -> str | None:
     """The unit after a sample's numbers ("" for none), or None if they are not numbers."""
     if count(text, r"^0\d+$"):  # leading zeros mark a code
         return None
+    if len(text) and count(text, r"^-?\d+\.?\d*$") == len(text):  # spares a wide table the long patterns
+        return ""
     units = Counter(pc.extract_regex(text, _UNIT).drop_null().field("unit").to_pylist())
     unit = next(iter(units)) if len(units) == 1 and 2 * units.total() > len(text) else ""
     return unit if mostly(count(_bare(text, unit), "|".join(_NUMBER.values())), text) else None
@@ -102,6 +104,8 @@ def number_unit(text: pa.Array) -> str | None:
 
 def decimal_marks(text: pa.Array, unit: str) -> set[str]:
     """The decimal marks under which most of a sample reads as numbers: both for 12 or 1,234."""
+    if count(text, r"\.(\d\d?|\d{4,})$") > count(text, ","):
+        return {"."}
     bare = _bare(text, unit)
     readable = {mark: count(bare, pattern) for mark, pattern in _NUMBER.items()}
     return {mark for mark, cells in readable.items() if cells == max(readable.values())}

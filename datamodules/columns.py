@@ -66,7 +66,7 @@ def fit_numbers(
         return "empty"
     low, high = float(ordered[0]), float(ordered[-1])
     # A spread of a few roundings is noise, and standardising would blow it up.
-    constant = high - low <= 4 * np.spacing(abs(high))
+    constant = high - low <= max(4 * np.spacing(abs(high)), 1 / LARGEST)
     if constant and not missing:
         return "constant"
     whole = bool((ordered == np.floor(ordered)).all())

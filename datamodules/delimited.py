@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -23,6 +24,8 @@ SEPARATORS = (
     ",",
     " ",
 )  # a tie goes to the first, since the later ones also occur inside cells
+# In order of preference: the library's own ranking often takes valid UTF-8 for something else.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _NOT_A_ROW = re.compile(r"\s*(#.*|```|\x1a)?\s*")
 
 
@@ -43,10 +46,10 @@ def read_head(path: Path) -> bytes:
 
 
 def find_encoding(head: bytes) -> str:
-    match = charset_normalizer.from_bytes(head, preemptive_behaviour=False, threshold=1).best()
-    if match is None:
-        raise ValueError("it is not text; give a CSV, TSV, Parquet, Excel or ARFF file")
-    return "utf-8" if match.encoding in ("ascii", "utf_8") else match.encoding
+    matches = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=math.inf)
+    if not matches:
+        raise ValueError("give a CSV, TSV, Parquet, Excel or ARFF file; if it is text, set encoding")
+    return min((match.encoding for match in matches), key=ENCODINGS.index).replace("_", "-")
 
 
 class DelimitedFile:
@@ -107,7 +110,10 @@ class DelimitedFile:
                 encoding=self.encoding,
             ),
             pa.csv.ParseOptions(
-                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
+                delimiter=self.separator,
+                newlines_in_values=True,
+                ignore_empty_lines=len(names)
+                > 1,  # in a single column, an empty line is a missing cell invalid_row_handler=on_uneven_row
             ),
             pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True

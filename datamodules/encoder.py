@@ -67,20 +67,18 @@ class Encoder:
         names = column_names(rows)
         check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
         require_columns([*ignore, *categorical, *numeric], names)
-        kinds: dict[str, Kind] = {name: "number" for name in numeric} | {
-            name: "category" for name in categorical
-        }
+        kinds: dict[str, Kind] = dict.fromkeys(numeric, "number") | dict.fromkeys(categorical, "category")
         fitted: dict[str, Column | str] = {}
-        for index, name in enumerate(names):
+        for name, cells in zip(names, _columns_of(rows), strict=True):
             if name in ignore:
                 fitted[name] = "ignored"
             elif is_numeric_array(rows) and name not in categorical:
-                fitted[name] = fit_numbers(name, rows[:, index])
+                fitted[name] = fit_numbers(name, cells)
             else:
                 from .kinds import fit_column  # plain arrays need neither pandas nor Arrow
 
                 spelling = (spellings or {}).get(name, PLAIN)
-                fitted[name] = fit_column(name, _cells(rows, index), kinds.get(name), spelling)
+                fitted[name] = fit_column(name, cells, kinds.get(name), spelling)
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
         if not columns:
@@ -131,8 +129,9 @@ class Encoder:
         """``transform`` in consecutive pieces of bounded size."""
         step = max(1, BLOCK_CELLS // self.n_features)
         # Reading a frame's column has a fixed cost, so cells are read in longer runs than they are expanded.
-        for start in range(0, len(rows), 8 * step):
-            for values in self.values(take(rows, slice(start, start + 8 * step)), unseen).split(step):
+        run = max(step, 8 * BLOCK_CELLS // len(self.columns)) if not is_numeric_array(rows) else step
+        for start in range(0, len(rows), run):
+            for values in self.values(take(rows, slice(start, start + run)), unseen).split(step):
                 yield self.expand(values)
 
     def values(self, rows: Any, unseen: Counter[str] | None = None) -> Tensor:
@@ -144,9 +143,9 @@ class Encoder:
         from .kinds import read_column
 
         unseen = Counter() if unseen is None else unseen
-        values = np.empty((len(self.columns), len(rows)))
+        values, cells = np.empty((len(self.columns), len(rows))), _columns_of(rows)
         for at, column in enumerate(self.columns):
-            values[at] = read_column(column, _cells(rows, where[at]), unseen)
+            values[at] = read_column(column, cells[where[at]], unseen)
         return torch.from_numpy(values).T
 
     def frame(self, values: Tensor) -> "pd.DataFrame":
@@ -247,5 +246,5 @@ class Encoder:
         return self._training_positions
 
 
-def _cells(rows: Raw, index: int) -> Any:
-    return rows[:, index] if isinstance(rows, np.ndarray) else rows.iloc[:, index]
+def _columns_of(rows: Raw) -> list[Any]:
+    return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]

@@ -113,7 +113,11 @@ def _open_parquet(path: Path) -> Opened:
 
 def _open_delimited(path: Path, expected: Collection[str], options: FileOptions) -> Opened:
     file = DelimitedFile(path, expected, options.separator, options.encoding, options.header)
-    notes = [] if file.encoding == "utf-8" else [f"{path.name} was read in the encoding {file.encoding}."]
+    notes = (
+        []
+        if file.encoding == "utf-8"
+        else [f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong."]
+    )
     return Opened(
         path.name, file.header.names, file.chunks(), False, file.header.present, file.separator, notes
     )

@@ -45,7 +45,7 @@ def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | N
     first = matches.index(max(matches)) if named else first
     below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
     numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below])]
-    names = _aligned(rows[first], width)
+    names = _aligned(rows[first], width, below)
     if not named and not (header if header is not None else _looks_like_names(names, below, numeric)):
         while first and len(rows[first - 1]) == width and any(map(_NUMBER.fullmatch, rows[first - 1])):
             first -= 1  # sparse data rows, not a title
@@ -84,9 +84,12 @@ def _looks_like_units(row: Row, below: list[Row], numeric: list[int]) -> bool:
     )
 
 
-def _aligned(names: Row, width: int) -> list[str]:
-    """R leaves out the name of its first column, and a trailing separator adds one."""
-    return [*[""] * (width - len(names)), *names][:width]
+def _aligned(names: Row, width: int, below: list[Row]) -> list[str]:
+    """A trailing separator may add a cell to the header or to the rows, and R does not name its first column."""
+    if any(names[width:]):
+        raise ValueError(f"its header has {len(names)} names, but its rows have {width} cells")
+    unnamed = [""] * (width - len(names))
+    return [*unnamed, *names][:width] if any(row[-1] for row in below) else [*names, *unnamed][:width]
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -50,6 +50,8 @@ def fit_column(name: str, cells: Any, kind: Kind | None, spelling: Spelling) -> 
 
 def read_column(column: Column, cells: Any, unseen: Counter[str]) -> NDArray[np.float64]:
     """The cells' values. Unknown categories and unreadable cells are counted in ``unseen``."""
+    if column.kind == "number" and isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biuf":
+        return np.asarray(getattr(cells, "values", cells), np.float64)
     array = text_cells.to_arrow(cells)
     if column.kind == "category":
         found, codes = text_cells.factorize(array)
@@ -73,7 +75,8 @@ def refuse_unreadable(name: str, kind: Kind, example: str, unreadable: int, read
     """A few bad cells are taken as missing. When they are most, the column is not what it was taken for."""
     if unreadable > read:
         raise ValueError(
-            f"{name!r} should hold {kind}s, but {unreadable:,} cell(s) such as {example[:60]!r} do not."
+            f"{name!r} should hold {kind}s, but {unreadable:,} cell(s) such as {example[:60]!r} do not. "
+            "Correct them, or train with the column under categorical or ignore."
         )
 
 

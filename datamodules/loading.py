@@ -17,88 +17,111 @@ from . import cells
 from .columns import Spelling
 from .files import FileOptions, Opened, open_table
 from .names import match_columns, quote
-from .reader import NumberColumns, data_chunks, open_like
+from .reader import CellReader, data_chunks, date_columns, name_by_position, open_like
+from .schema import Schema
 from .spool import Spool
-from .tables import Source
+from .tables import Indices, Source
 from .target import Task, infer_task
 from .weights import checked_weights
 
 _TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
 
 
-def load_table(
-    sources: Mapping[str, Any],
-    target: str | None,
-    weight: str | None,
-    roles: Mapping[str, Sequence[str]],
-    how: FileOptions,
-    task: Task | None,
-) -> Source:
-    """Reads the "train" source and any "val" and "test" source, each once.
+class Loader:
+    """Collects files of labelled rows that share their columns. Each is read once."""
 
-    ``roles`` names the columns to ``ignore`` and those that are ``categorical`` or ``numeric``.
-    """
-    opened = open_table(sources["train"], [target] if target else [], how)
-    if target is None:
-        raise ValueError(
-            f"Set target to the column to predict. {opened.label} has {quote(opened.names, 30)}."
+    def __init__(self, how: FileOptions, task: Task | None) -> None:
+        self.how, self.task = how, task
+        self.spool = Spool()
+        self.labels: list[pa.Array] = []
+        self.weights: list[NDArray[np.float64]] = []
+        self.given: dict[str, Indices] = {}
+        self.notes: list[str] = []
+        self.typed = True
+        self.weight: str | None = None
+        self.roles: dict[str, list[str]] = {"ignore": [], "categorical": [], "numeric": []}
+        self.schema: Schema | None = None
+        self.default = Spelling(day_first=how.day_first)
+
+    def read_training(
+        self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
+    ) -> None:
+        """``roles`` names the columns to ``ignore`` and those that are ``categorical`` or ``numeric``."""
+        opened = open_table(source, [target] if target else [], self.how)
+        if target is None:
+            raise ValueError(
+                f"Set target to the column to predict. {opened.label} has {quote(opened.names, 30)}."
+            )
+        self.target = _resolve_one(target, opened)
+        self.weight = weight and _resolve_one(weight, opened)
+        if self.weight == self.target:
+            raise ValueError(f"{self.target!r} cannot be both the target and the weight.")
+        self.features = [name for name in opened.names if name not in (self.target, self.weight)]
+        for role, names in roles.items():
+            self.roles[role] = [name for name in _resolve(names, opened) if name in self.features]
+        self.layout = {"columns": opened.names, "target": self.target, "header": opened.has_header}
+        if not opened.has_header:
+            self.notes.append(f"{opened.label} has no header: its columns are column1, column2...")
+        self.numbers: dict[str, Spelling | None] = dict.fromkeys(
+            [*self.roles["numeric"], *filter(None, [self.weight])]
         )
-    (target,) = _resolve([target], opened)
-    weight = weight and _resolve([weight], opened)[0]
-    if weight == target:
-        raise ValueError(f"{target!r} cannot be both the target and the weight.")
-    features = [name for name in opened.names if name not in (target, weight)]
-    roles = {
-        role: [name for name in _resolve(names, opened) if name in features] for role, names in roles.items()
-    }
-    layout = {"columns": opened.names, "target": target, "header": opened.has_header}
-    notes = (
-        [] if opened.has_header else [f"{opened.label} has no header: its columns are column1, column2..."]
-    )
-    known: dict[str, Spelling | None] = dict.fromkeys([*roles["numeric"], *filter(None, [weight])])
-    spool, labels, weights, given, trained = Spool(), [], [], {}, None
-    for split, source in sources.items():
-        if trained:
-            opened = open_like(source, layout, [target], how)
-        names = [name for name in layout["columns"] if not trained or name not in roles["ignore"]]  # type: ignore[attr-defined]
-        where, start = match_columns(names, opened.names, opened.label), len(spool)
-        chunks = (chunk.select(where).rename_columns(names) for chunk in _training_chunks(opened, notes))
+        found = self._read(opened, self.features, discover=True)
+        self.default = replace(self.default, decimal=found.decimal or ".")
+
+    def follow(self, schema: Schema, target: str | None) -> None:
+        """In place of a training file, take the columns from a trained model's schema."""
+        self.schema, self.layout, self.task = schema, schema.layout, schema.target.task
+        self.target = target or schema.target.name
+        self.features = [column.name for column in schema.encoder.columns]
+        self.numbers = {each.name: each.spelling for each in schema.encoder.columns if each.kind == "number"}
+        if self.task == "regression":
+            self.numbers[self.target] = None
+
+    def read_held_out(self, split: str, source: Any) -> None:
+        opened, start = open_like(source, self.layout, [self.target], self.how), len(self.spool)
+        if self.schema:
+            name_by_position(opened, self.schema, besides=self.target)
+        self._read(
+            opened, [name for name in self.features if name not in self.roles["ignore"]], discover=False
+        )
+        self.given[split] = np.arange(start, len(self.spool))
+
+    def finish(self) -> Source:
+        spellings = {name: self.numbers.get(name) or self.default for name in [*self.features, self.target]}
+        labels = _read_labels(self.labels, spellings[self.target], self.task, self.typed)
+        weights = None
+        if self.weight:
+            weights = checked_weights(
+                np.concatenate(self.weights), len(labels), f"The column {self.weight!r}"
+            )
+        options = {**self.roles, "spellings": spellings}
+        return Source(
+            self.spool, labels, self.target, weights, self.given, options, self.layout, notes=self.notes
+        )
+
+    def _read(self, opened: Opened, features: list[str], *, discover: bool) -> CellReader:
+        names = [*features, self.target, *filter(None, [self.weight])]
+        where = match_columns(names, opened.names, opened.label)
+        chunks = (chunk.select(where).rename_columns(names) for chunk in _without_totals(opened, self.notes))
         if (first := next(chunks, None)) is None:
             raise ValueError(f"{opened.label} has no rows.")
-        skip = [*roles["ignore"], *roles["categorical"]]
-        numbers = NumberColumns(first, known, opened, how, discover=not trained, skip=skip)
+        unsure = set(names) - {*self.roles["ignore"], *self.roles["categorical"]} if discover else set()
+        reader = CellReader(first, opened, self.how, self.numbers, unsure, date_columns(self.schema))
         for chunk in chain([first], chunks):
-            labels.append(cells.to_arrow(chunk[target]))
-            chunk = numbers.read(chunk.drop_columns(target))
-            if weight:
-                weights.append(cells.read_numbers(chunk[weight], ".", "")[0])
+            self.labels.append(cells.to_arrow(chunk[self.target]))
+            columns = reader.read(chunk.drop_columns(self.target))
+            if self.weight:
+                self.weights.append(cells.read_numbers(cells.to_arrow(columns[self.weight]), ".", "")[0])
             absent = pa.nulls(len(chunk))
-            spool.append(pa.table({name: chunk[name] if name in names else absent for name in features}))
-        notes += opened.notes + [
-            f"{count:,} cell(s) of {name!r} in {opened.label}, such as {numbers.examples[name][:40]!r}, are not "
-            "numbers and count as missing."
-            for name, count in numbers.unreadable.items()
+            self.spool.append(pa.table({name: columns.get(name, absent) for name in self.features}))
+        self.numbers |= {name: each for name, each in reader.spellings.items() if not self.numbers.get(name)}
+        self.typed &= opened.typed
+        self.notes += opened.notes + [
+            f"{count:,} unreadable cell(s) of {name!r} in {opened.label}, such as {reader.examples[name][:40]!r}, "
+            "count as missing."
+            for name, count in reader.unreadable.items()
         ]
-        if trained:
-            given[split] = np.arange(start, len(spool))
-        else:
-            trained, typed = numbers, opened.typed
-            known |= {
-                name: replace(each, separator=opened.separator) for name, each in numbers.spellings.items()
-            }
-    assert trained is not None
-    default = Spelling(trained.decimal or ".", day_first=how.day_first)
-    spellings = {name: known.get(name) or default for name in features}
-    return Source(
-        spool,
-        _read_labels(labels, known.get(target) or default, task, typed),
-        target,
-        checked_weights(np.concatenate(weights), len(spool), f"The column {weight!r}") if weight else None,
-        given,
-        {**roles, "spellings": spellings},
-        layout,
-        notes=notes,
-    )
+        return reader
 
 
 def fingerprint(path: Path) -> str:
@@ -110,16 +133,24 @@ def fingerprint(path: Path) -> str:
 
 
 def _resolve(wanted: Sequence[str], opened: Opened) -> list[str]:
-    """Column names, from names or from positions counted from 1, "first" or "last"."""
+    """Column names, from names or from positions counted from 1, "first" or "last". Commas part several."""
     names = opened.names
     aliases = {str(at): name for at, name in enumerate(names, start=1)}
     aliases |= {"first": names[0], "last": names[-1], "-1": names[-1]} if names else {}
+    wanted = [part.strip() for name in wanted for part in ([name] if name in names else name.split(","))]
     wanted = [name if name in names else aliases.get(name, name) for name in wanted]
     where = opened.label if opened.has_header else f"{opened.label}, which seems to have no header,"
     return [names[at] for at in match_columns(wanted, names, where)]
 
 
-def _training_chunks(opened: Opened, notes: list[str]) -> Iterator[pa.Table]:
+def _resolve_one(name: str, opened: Opened) -> str:
+    found = _resolve([name], opened)
+    if len(found) > 1:
+        raise ValueError(f"{name!r} names {len(found)} columns, where one is needed.")
+    return found[0]
+
+
+def _without_totals(opened: Opened, notes: list[str]) -> Iterator[pa.Table]:
     """Chunks less a spreadsheet's closing row of totals."""
     held = None
     for chunk in data_chunks(opened, keep_gaps=False):

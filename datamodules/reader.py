@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from . import cells
-from .columns import Spelling
+from .columns import Kind, Spelling
 from .dates import read_dates, to_dates
+from .delimited import CHUNK_CELLS
 from .files import FileOptions, Opened, open_table
 from .kinds import refuse_unreadable
 from .names import match_columns
@@ -44,28 +46,23 @@ def read_rows(source: Any, schema: Schema, keep: Collection[str] = (), **options
     how, columns = FileOptions(**options), schema.encoder.columns
     used = [column.name for column in columns]
     opened = open_like(source, schema.layout, used, how)
-    if not schema.encoder.named and not set(used) <= set(opened.names):
-        _name_by_position(opened, schema)
+    name_by_position(opened, schema)
     where = match_columns([*used, *keep], opened.names, opened.label)
-    known = {column.name: column.spelling for column in columns if column.kind == "number"}
-    numbers, empty = None, True
-    for chunk in data_chunks(opened, keep_gaps=True):
+    numbers = {column.name: column.spelling for column in columns if column.kind == "number"}
+    reader = None
+    most = max(1, 4 * CHUNK_CELLS // schema.encoder.n_features)  # a few columns can make many features
+    chunks = data_chunks(opened, keep_gaps=True)
+    for chunk in (whole.slice(at, most) for whole in chunks for at in range(0, len(whole), most)):
         rows = chunk.select(where[: len(used)]).rename_columns(used)
-        numbers = numbers or NumberColumns(rows, known, opened, how, discover=False)
-        before = numbers.unreadable.copy()
-        frame = numbers.read(rows).to_pandas()
-        for column in columns:
-            if column.kind == "date" and how.day_first is not None:
-                days, unreadable = read_dates(column.name, cells.to_arrow(rows[column.name]), how.day_first)
-                numbers.tally(column.name, "date", days, unreadable)
-                frame[column.name] = to_dates(days)
+        reader = reader or CellReader(rows, opened, how, numbers, dates=date_columns(schema))
+        before = reader.unreadable.copy()
+        frame = pa.table(reader.read(rows)).to_pandas()
         kept = {
             name: cells.as_written(cells.to_arrow(chunk[at])).fill_null("").to_pandas()
             for name, at in zip(keep, where[len(used) :], strict=True)
         }
-        empty = False
-        yield Chunk(frame, pd.DataFrame(kept, index=frame.index), numbers.unreadable - before)
-    if empty:
+        yield Chunk(frame, pd.DataFrame(kept, index=frame.index), reader.unreadable - before)
+    if reader is None:
         raise ValueError(f"{opened.label} has no rows.")
 
 
@@ -94,14 +91,22 @@ def open_like(source: Any, layout: Mapping[str, Any], expected: Collection[str],
     return opened
 
 
-def _name_by_position(opened: Opened, schema: Schema) -> None:
+def name_by_position(opened: Opened, schema: Schema, besides: str | None = None) -> None:
     """A model trained on an array knows its columns only by their order."""
-    if len(opened.names) != len(schema.encoder.input_names):
+    encoder = schema.encoder
+    if encoder.named or {column.name for column in encoder.columns} <= set(opened.names):
+        return
+    if (count := sum(name != besides for name in opened.names)) != len(encoder.input_names):
         raise ValueError(
-            f"{opened.label} has {len(opened.names)} columns, but the model was trained on an array of "
-            f"{len(schema.encoder.input_names)}; give just those, or name them x0, x1 and so on."
+            f"{opened.label} has {count} columns{f' besides {besides!r}' if besides else ''}, but the model was "
+            f"trained on an array of {len(encoder.input_names)}; give just those, or name them x0, x1 and so on."
         )
-    opened.names = list(schema.encoder.input_names)
+    names = iter(encoder.input_names)
+    opened.names = [name if name == besides else next(names) for name in opened.names]
+
+
+def date_columns(schema: Schema | None) -> list[str]:
+    return [column.name for column in schema.encoder.columns if column.kind == "date"] if schema else []
 
 
 def data_chunks(opened: Opened, *, keep_gaps: bool) -> Iterator[pa.Table]:
@@ -128,59 +133,66 @@ def data_chunks(opened: Opened, *, keep_gaps: bool) -> Iterator[pa.Table]:
             gap.append(chunk.slice(end))
 
 
-class NumberColumns:
+class CellReader:
     """Learns from a file's first chunk how its numbers are spelled, then reads them in every chunk.
 
     Args:
-        known: Columns that hold numbers, each with its spelling in training, or None.
-        discover: Whether other columns, except those in ``skip``, may turn out to hold numbers.
+        numbers: Columns that hold numbers, each with its spelling in training, or None.
+        unsure: Columns that may turn out to hold numbers.
+        dates: Columns to read here if the options give their order. Otherwise the encoder reads them.
     """
 
     def __init__(
         self,
         first: pa.Table,
-        known: Mapping[str, Spelling | None],
         opened: Opened,
         how: FileOptions,
-        *,
-        discover: bool,
-        skip: Collection[str] = (),
+        numbers: Mapping[str, Spelling | None],
+        unsure: Collection[str] = (),
+        dates: Collection[str] = (),
     ) -> None:
         self.unreadable: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
         self._read: Counter[str] = Counter()
+        self._dates = {} if how.day_first is None else dict.fromkeys(dates, how.day_first)
         samples, units = {}, {}
-        for name in first.column_names:
-            if cells.is_text(first[name]) and name not in skip and (discover or name in known):
-                sample, trained = cells.sample(cells.to_arrow(first[name])), known.get(name)
+        for name, column in zip(first.column_names, first.columns, strict=True):
+            if cells.is_text(column) and (name in numbers or name in unsure):
+                sample, trained = cells.sample(cells.to_arrow(column)), numbers.get(name)
                 unit = trained.unit if trained else cells.number_unit(sample)
-                if unit is not None or name in known:
+                if unit is not None or name in numbers:
                     samples[name], units[name] = sample, unit or ""
         own = {name: cells.only(cells.decimal_marks(sample, units[name])) for name, sample in samples.items()}
         self.decimal = how.decimal or cells.only(filter(None, own.values()))
-        self.spellings = {
-            name: Spelling(
-                how.decimal or own[name] or self.decimal or _fallback(name, sample, known.get(name), opened),
-                units[name],
+        self.spellings = {}
+        for name, sample in samples.items():
+            decimal = (
+                how.decimal or own[name] or self.decimal or _fallback(name, sample, numbers.get(name), opened)
             )
-            for name, sample in samples.items()
-        }
+            self.spellings[name] = Spelling(decimal, units[name], separator=opened.separator)
 
-    def read(self, chunk: pa.Table) -> pa.Table:
+    def read(self, chunk: pa.Table) -> dict[str, Any]:
         columns = dict(zip(chunk.column_names, chunk.columns, strict=True))
-        for name, spelling in self.spellings.items():
-            if name in columns:
-                values, unreadable = cells.read_numbers(columns[name], spelling.decimal, spelling.unit)
-                self.tally(name, "number", values, unreadable)
-                columns[name] = values
-        return pa.table(columns)
+        for name, column in columns.items():
+            if spelling := self.spellings.get(name):
+                columns[name] = self._tally(
+                    name, "number", *cells.read_numbers(column, spelling.decimal, spelling.unit)
+                )
+            elif name in self._dates:
+                columns[name] = to_dates(
+                    self._tally(name, "date", *read_dates(name, cells.to_arrow(column), self._dates[name]))
+                )
+        return columns
 
-    def tally(self, name: str, kind: Any, values: Any, unreadable: list[str]) -> None:
+    def _tally(
+        self, name: str, kind: Kind, values: NDArray[np.float64], unreadable: list[str]
+    ) -> NDArray[np.float64]:
         self._read[name] += len(values) - int(np.isnan(values).sum())
         if unreadable:
             self.unreadable[name] += len(unreadable)
             example = self.examples.setdefault(name, unreadable[0])
             refuse_unreadable(name, kind, example, self.unreadable[name], self._read[name])
+        return values
 
 
 def _fallback(name: str, sample: pa.Array, trained: Spelling | None, opened: Opened) -> str:

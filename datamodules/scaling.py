@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 HEAVY_TAIL = 2.5  # root mean square over median of the deviations: 1.5 if normal, 2.2 if exponential
+LONG_TAIL = 20.0  # largest over median deviation
 FARTHEST_TRAINING_VALUE = 8.0
 CLIP = 12.0
 LARGEST = 1e300
@@ -38,7 +39,7 @@ class Scaling:
         sizes = np.sort(np.abs(deviations[deviations != 0]))
         unit = float(sizes[(len(sizes) - 1) // 2])
         units = deviations.clip(-1e100 * unit, 1e100 * unit) / unit
-        if float(np.square(units).sum()) / len(sizes) <= HEAVY_TAIL**2:
+        if sizes[-1] <= LONG_TAIL * unit or float(np.square(units).sum()) / len(sizes) <= HEAVY_TAIL**2:
             mean, sd = _moments(units)
             center, spread = median + mean * unit, sd * unit
             return cls(center - CLIP * spread, center + CLIP * spread, center, spread)

@@ -30,6 +30,14 @@ def draw(groups: Indices, size: int, rng: np.random.Generator, *, spare: bool) -
     return np.sort(order[np.argsort(keys, kind="stable")[:size]])
 
 
+def with_rare_groups(groups: Indices, size: int, rng: np.random.Generator) -> Indices:
+    """Ascending positions of ``size`` random rows, and of all rows of small groups: a column may vary only there."""
+    counts = np.bincount(groups)
+    chosen = (counts <= size / 4 / len(counts))[groups]
+    chosen[rng.permutation(len(groups))[:size]] = True
+    return np.flatnonzero(chosen)
+
+
 def hold_out(
     rows: Indices, groups: Indices, fraction: float, rng: np.random.Generator
 ) -> tuple[Indices, Indices]:

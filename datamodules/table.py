@@ -19,7 +19,7 @@ class TableDataModule(TabularDataModule):
         target: The column to predict.
         openml_id: An OpenML data set, in place of a path.
         val_path: A file of validation rows, in place of ``val_fraction``.
-        test_path: A file of test rows, in place of ``test_fraction``.
+        test_path: A file of test rows, in place of ``test_fraction``. To score a trained model it needs no ``path``.
         ignore: Columns to leave out.
         categorical: Columns to take as categories, whatever they hold.
         numeric: Columns to take as numbers, even if they look like identifiers or codes.
@@ -82,19 +82,25 @@ class TableDataModule(TabularDataModule):
 
     def load(self) -> Source:
         from .files import FileOptions
-        from .loading import fingerprint, load_table
+        from .loading import Loader, fingerprint
 
-        if (self.path is None) == (self.openml_id is None):
+        schema, held_out = self._given_schema, {"val": self.val_path, "test": self.test_path}
+        held_out = {split: each for split, each in held_out.items() if each is not None}
+        loader = Loader(FileOptions(**self.file_options), schema.target.task if schema else self.task)
+        if self.path is None and self.openml_id is None and schema and held_out:
+            loader.follow(schema, self.target)
+        elif (self.path is None) == (self.openml_id is None):
             raise ValueError("Give either path, the file to learn from, or openml_id.")
-        rows, target = (self.path, self.target) if self.openml_id is None else self._fetch()
-        sources = {"train": rows, "val": self.val_path, "test": self.test_path}
-        sources = {split: each for split, each in sources.items() if each is not None}
-        how = FileOptions(**self.file_options)
-        source = load_table(sources, target, self.weight, self.roles, how, self.task)
+        else:
+            rows, target = (self.path, self.target) if self.openml_id is None else self._fetch()
+            loader.read_training(rows, target, self.weight, self.roles)
+        for split, each in held_out.items():
+            loader.read_held_out(split, each)
+        source = loader.finish()
         if self.openml_id is not None:
             source.origin = source.fingerprint = f"OpenML {self.openml_id}"
-        elif isinstance(rows, Path):
-            source.origin, source.fingerprint = str(rows), fingerprint(rows)
+        elif isinstance(self.path, Path):
+            source.origin, source.fingerprint = str(self.path), fingerprint(self.path)
         return source
 
     def setup(self, stage: str | None = None) -> None:

@@ -1,5 +1,8 @@
 """Raw rows before encoding, whether an array, a frame or a file too large to hold."""
 
+import math
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -45,6 +48,20 @@ def column_names(rows: Raw) -> list[str]:
 
 def take(rows: Raw, which: Indices | slice) -> Raw:
     return rows[which] if isinstance(rows, np.ndarray) else rows.iloc[which]
+
+
+def allocate(shape: tuple[int, int], memory_cap_mb: float) -> NDArray[np.float32]:
+    """An empty matrix: in memory up to the cap, and beyond it in a memory-mapped temporary file."""
+    megabytes = 4 * math.prod(shape) / 2**20
+    if megabytes <= memory_cap_mb:
+        return np.empty(shape, np.float32)
+    folder = tempfile.gettempdir()
+    if megabytes > shutil.disk_usage(folder).free / 2**20:  # a full disk under a mapping kills the process
+        raise ValueError(
+            f"The encoded rows need {megabytes:,.0f} MB, more than is free in {folder}; set TMPDIR."
+        )
+    with tempfile.TemporaryFile() as file:  # has no name, so nothing is left behind even by a kill
+        return np.memmap(file, np.float32, "w+", shape=shape)
 
 
 class Table(Protocol):

@@ -3,7 +3,9 @@
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .names import positions, quote
 from .tables import Indices
@@ -20,7 +22,30 @@ def checked_weights(weights: Any, count: int, what: str) -> NDArray[np.float64]:
     return values
 
 
-def weights_of_classes(
+def row_weights(
+    own: list[NDArray[np.float64] | None],
+    ys: list[Tensor],
+    class_weight: ClassWeight,
+    classes: list[Any] | None,
+) -> list[Tensor | None]:
+    """Weights of mean 1 for the training, validation and test rows.
+
+    Class weights shape the loss, so they reach validation too, but never the test score.
+    """
+    weights = list(own)
+    if class_weight is not None and len(ys[0]):
+        by_class = _class_weights(class_weight, classes, ys[0].numpy(), own[0])
+        if not by_class[ys[0].numpy()].any():
+            raise ValueError("class_weight gives every training row a weight of zero.")
+        for split, weight in enumerate(own[:2]):
+            weights[split] = by_class[ys[split].numpy()] * (1.0 if weight is None else weight)
+    return [
+        None if each is None or not each.any() else torch.from_numpy(each / each.mean()).float()
+        for each in weights
+    ]
+
+
+def _class_weights(
     class_weight: ClassWeight, classes: list[Any] | None, y: Indices, weights: NDArray[np.float64] | None
 ) -> NDArray[np.float64]:
     """One weight a class, given the training rows' class indices and own weights."""
