@@ -55,7 +55,11 @@ def test_counterfactuals_flip_the_answer_and_could_exist(classifier, n_columns):
     rows, train = new_rows(), data.raw("train")[0]
     explanations = explain(model, rows, freeze=["age", "constant"])
     flips = [each.counterfactual for each in explanations]
-    assert np.mean([flip is not None for flip in flips]) > 0.9
+    stuck = rows[[flip is None for flip in flips]]
+    for age, label in zip(stuck.age, model.predict(stuck) if len(stuck) else (), strict=True):
+        assert (model.predict(train.dropna().assign(age=age)) == label).all(), (
+            "a change was there to be found"
+        )
     for before, after, flip in zip(
         model.predict(rows), model.predict(changed(rows, explanations)), flips, strict=True
     ):

@@ -7,6 +7,7 @@ import json
 import logging
 import warnings
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,10 @@ def _traced(model: TabularModule, values: Tensor) -> onnx.ModelProto:
                 input_names=["values"],
                 output_names=["answer"],
                 dynamic_shapes=[{0: torch.export.Dim("batch")}],
-                custom_translation_table={torch.ops.aten.log_sigmoid.default: _log_sigmoid},
+                custom_translation_table={
+                    torch.ops.aten.log_sigmoid.default: _log_sigmoid,
+                    torch.ops.aten._cdist_forward.default: _manhattan,
+                },
                 opset_version=20,
                 verbose=False,
             )
@@ -112,6 +116,17 @@ def _traced(model: TabularModule, values: Tensor) -> onnx.ModelProto:
 def _log_sigmoid(logits: Any) -> Any:
     """torch would write Log(Sigmoid(x)), which is minus infinity behind a sharp gate."""
     return opset20.Neg(opset20.Softplus(opset20.Neg(logits)))
+
+
+def _manhattan(first: Any, second: Any, p: float, compute_mode: int | None = None) -> Any:
+    """`cdist` with p = 1, which torch cannot export. A feature at a time, so that no 3-D tensor is made."""
+    assert p == 1
+    second = opset20.Transpose(second)
+    gaps = (
+        opset20.Abs(opset20.Sub(opset20.Gather(first, [at], axis=1), opset20.Gather(second, [at], axis=0)))
+        for at in range(first.shape[1])
+    )
+    return reduce(opset20.Add, gaps)
 
 
 def _input_names(encoder: Encoder) -> dict[str, str]:

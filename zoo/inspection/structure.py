@@ -14,7 +14,9 @@ from zoo.models.gal import GALNetwork
 from zoo.models.hard_gates import question_of
 from zoo.models.hard_tree import schema_of
 from zoo.models.knn import WeightedKNN
+from zoo.models.mixture import HierarchicalMixtureOfExperts
 from zoo.models.omnivariate import OmnivariateDecisionTree
+from zoo.models.perceptrons import Perceptrons
 from zoo.models.topology import Topology
 
 _NAMED_COLUMNS = 3
@@ -63,6 +65,23 @@ def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
     counts = ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).items())
     yield f"Depth {model.topology.depth}; gates: {counts or 'none'}"
     yield from _outline(model.topology, gate, leaf)
+
+
+@structure.register
+def _mixture(model: HierarchicalMixtureOfExperts) -> Iterator[str]:
+    def kind(n_hidden: int) -> str:
+        return f"have {wording.counted(n_hidden, 'hidden units')}" if n_hidden else "are linear"
+
+    def reads(group: Perceptrons, at: int) -> str:
+        return _mostly(model, group.weights["hidden_weight" if group.n_hidden else "weight"][at])
+
+    yield _sizes(model)
+    yield f"The gates {kind(model.gates.n_hidden)}, and the experts {kind(model.experts.n_hidden)}."
+    yield from _outline(
+        model.topology,
+        lambda at: f"gate {at} reads {reads(model.gates, at)}",
+        lambda at: f"expert {at} reads {reads(model.experts, at)}",
+    )
 
 
 def _sizes(model: TabularModule) -> str:
