@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 
 from zoo.callbacks.base import ArchitectureCallback
+from zoo.callbacks.internals import leave_signals_alone
 
 MAX_EPOCHS = 150
 
@@ -54,7 +55,7 @@ def fit_quietly(
             plugins=LightningEnvironment(),  # whichever cluster this process is part of, the fit is not
             **options | trainer_options,
         )
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        leave_signals_alone(trainer)
         with _seeded(seed, trainer.strategy.root_device), _interruptible():
             trainer.fit(module, datamodule=data)
     module.trainer = None

@@ -3,7 +3,10 @@
 sets: [breast_cancer, digits]
 settings:
   estimator: OmnivariateTreeClassifier
+  growth_policy:
+    ThresholdPolicy: {max_error: 0, check_every: 1, all_at_once: true}  # split every impure leaf
   max_depth: 3
+  max_epochs: 4
 arms:
   accuracy: {selection: accuracy}
   test: {selection: test}

@@ -67,9 +67,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     random_state: int | np.random.RandomState | None = None
 
     _task: ClassVar[Task]
-
-    @abstractmethod
-    def _module(self) -> TabularModule: ...
+    _model: ClassVar[type[TabularModule]]
 
     @abstractmethod
     def _callbacks(self) -> list[Callback]: ...
@@ -91,6 +89,9 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def size_(self) -> int:
         """The number of leaves, hidden units or stored rows."""
         return self.module_.size
+
+    def _module(self) -> TabularModule:
+        return self._build(self._model)
 
     def _build(self, cls: type[T]) -> T:
         """An instance that takes those of this estimator's parameters that it knows by name."""

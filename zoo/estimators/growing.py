@@ -9,7 +9,6 @@ from zoo.callbacks.options import GrowthPolicyName
 from zoo.callbacks.policies import Policy
 from zoo.datamodules import TabularDataModule
 from zoo.estimators.base import ZooEstimator, default_of, parameters
-from zoo.models.base import TabularModule
 from zoo.models.gradient import GradientModule
 
 
@@ -33,11 +32,7 @@ class GrowingEstimator(ZooEstimator):
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
     val_fraction: float = default_of(TabularDataModule, "val_fraction")
 
-    _model: ClassVar[type[TabularModule]]
     _growth: ClassVar[type[Callback]]
-
-    def _module(self) -> TabularModule:
-        return self._build(self._model)
 
     def _callbacks(self) -> list[Callback]:
         return [self._build(cls) for cls, used in ((self._growth, self.grow), (Pruning, self.prune)) if used]

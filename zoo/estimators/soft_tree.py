@@ -1,7 +1,12 @@
 """The soft decision tree as estimators."""
 
+from typing import Any, cast
+
+from sklearn.utils.validation import check_is_fitted
+
 from zoo.estimators.base import ZooClassifier, ZooRegressor, default_of, parameters
 from zoo.estimators.growing import DeepeningEstimator
+from zoo.models.hard_tree import HardTree
 from zoo.models.soft_tree import SoftDecisionTree
 
 
@@ -11,6 +16,11 @@ class _SoftTree(DeepeningEstimator):
     balance: float = default_of(SoftDecisionTree, "balance")
 
     _model = SoftDecisionTree
+
+    def to_hard_tree(self, X: Any = None) -> HardTree:
+        """A numpy tree that follows one path, with its `agreement` with this model on the rows `X`."""
+        check_is_fitted(self)
+        return cast(SoftDecisionTree, self.module_).to_hard_tree(X)
 
 
 @parameters

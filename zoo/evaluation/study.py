@@ -9,6 +9,7 @@ import yaml
 from sklearn.base import BaseEstimator
 
 from zoo import datamodules, estimators
+from zoo.callbacks import policies
 from zoo.callbacks.options import one_of
 from zoo.evaluation.folds import SEEDS, Fold, halvings, repeated_folds
 from zoo.evaluation.journal import Journal
@@ -35,6 +36,7 @@ class Study:
         sets: Names from `SETS`.
         arms: For each arm, its own settings.
         settings: What all arms share: `estimator`, a class of `zoo.estimators`, and that class's arguments.
+            `growth_policy` may be {class in `zoo.callbacks.policies`: its arguments}.
         columns: The numbers to show, as {key of a fold's record: heading}.
         measure: A name from `MEASURES`, which adds keys to the records.
         f_test: Two arms to compare on every set by the combined 5x2cv F test.
@@ -63,6 +65,9 @@ class Study:
     def estimator(self, arm: str) -> BaseEstimator:
         settings = self.settings | self.arms[one_of("arm", arm, self.arms)]
         name = one_of("estimator", settings.pop("estimator", ""), estimators.__all__)
+        if isinstance(policy := settings.get("growth_policy"), dict):
+            ((kind, options),) = policy.items()
+            settings["growth_policy"] = getattr(policies, one_of("policy", kind, policies.__all__))(**options)
         return getattr(estimators, name)(**settings)
 
     def _check(self) -> None:
