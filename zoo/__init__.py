@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zoo.models.forest import SoftForest as SoftForest
     from zoo.models.gal import GALNetwork as GALNetwork
     from zoo.models.knn import WeightedKNN as WeightedKNN
     from zoo.models.mixture import HierarchicalMixtureOfExperts as HierarchicalMixtureOfExperts
@@ -17,6 +18,7 @@ _MODEL_MODULES = {
     "HierarchicalMixtureOfExperts": "mixture",
     "OmnivariateDecisionTree": "omnivariate",
     "WeightedKNN": "knn",
+    "SoftForest": "forest",
 }
 __all__ = [*_MODEL_MODULES]
 

@@ -1,6 +1,7 @@
 """The zoo's models as scikit-learn estimators."""
 
 from zoo.estimators.encoding import TableEncoder
+from zoo.estimators.forest import SoftForestClassifier, SoftForestRegressor
 from zoo.estimators.gal import GALClassifier, GALRegressor
 from zoo.estimators.knn import WeightedKNNClassifier
 from zoo.estimators.mixture import MixtureOfExpertsClassifier, MixtureOfExpertsRegressor
@@ -13,6 +14,8 @@ __all__ = [
     "MixtureOfExpertsClassifier",
     "MixtureOfExpertsRegressor",
     "OmnivariateTreeClassifier",
+    "SoftForestClassifier",
+    "SoftForestRegressor",
     "SoftTreeClassifier",
     "SoftTreeRegressor",
     "TableEncoder",

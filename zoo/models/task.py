@@ -61,6 +61,10 @@ class Task(ABC):
     def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The slope and the curvature of the loss in each score behind `outputs` (experts, n_outputs, rows)."""
+
+    @abstractmethod
     def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
         """The targets that the gradient of someone else's loss points to."""
 
@@ -98,6 +102,10 @@ class Classification(Task):
     def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor:
         return -answers
 
+    def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        p = outputs.exp()
+        return p - torch.nn.functional.one_hot(y, self.n_outputs).T, p * (1 - p)
+
     def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
         return gradient.argmin(-1)
 
@@ -132,6 +140,9 @@ class Regression(Task):
 
     def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor:
         return (answers - y).square() / 2
+
+    def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs - y, torch.ones_like(outputs)
 
     def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
         # The gradient of a squared error is twice the miss.
