@@ -112,8 +112,8 @@ class DelimitedFile:
             pa.csv.ParseOptions(
                 delimiter=self.separator,
                 newlines_in_values=True,
-                ignore_empty_lines=len(names)
-                > 1,  # in a single column, an empty line is a missing cell invalid_row_handler=on_uneven_row
+                ignore_empty_lines=len(names) > 1,  # in a single column, an empty line is a missing cell
+                invalid_row_handler=on_uneven_row,
             ),
             pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True

@@ -132,7 +132,7 @@ def _open_sheet(path: Path, expected: Collection[str], options: FileOptions) -> 
             if options.sheet not in (None, *titles):
                 raise ValueError(f"it has no sheet {options.sheet!r}, only {quote(titles)}")
             sheets = {
-                title: book.get_sheet_by_name(title)
+                title: book.get_sheet_by_name(title, load_merged_cells=False)
                 for title in ([options.sheet] if options.sheet else titles)
             }
     except CalamineError as error:

@@ -9,7 +9,7 @@ from .cells import MISSING
 from .limits import MAX_COLUMNS, check_limit
 from .names import fold
 
-Row = Sequence[str]
+Row = list[str]
 HEAD_ROWS = 200
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/+eE-]*\)? ?[%$€£¥]?")
 

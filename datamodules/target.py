@@ -67,8 +67,8 @@ class Target:
         """Class indices (rows,) to the user's labels, or standardised numbers to the target's units."""
         encoded = encoded.detach().cpu()
         if self.classes is None:
-            return encoded.double().numpy() * self.scale + self.mean
-        return as_labels(self.classes)[encoded.numpy()]
+            return (encoded.double() * self.scale + self.mean).numpy()
+        return np.asarray(as_labels(self.classes)[encoded.numpy()])
 
 
 def as_labels(labels: Any) -> NDArray[Any]:
@@ -86,7 +86,7 @@ def has_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
     if labels.dtype.kind in "biuUS":
         return np.ones(len(labels), dtype=bool)
     if labels.dtype.kind == "f":
-        return ~np.isnan(labels)
+        return np.asarray(~np.isnan(labels))
     import pandas as pd
 
     return ~pd.isna(labels)

@@ -114,11 +114,11 @@ def test_columns_match_by_name_and_single_rows_read_alike(frame):
     assert torch.equal(encoder.transform(frame.to_numpy()), expected)
     assert torch.equal(encoder.transform(pd.DataFrame([frame.iloc[3].to_dict()])), expected[3:4])
     assert torch.equal(encoder.transform(encoder.frame(encoder.values(frame))), expected)
-    with pytest.raises(ValueError, match="no column 'city'. Did you mean 'citty'"):
+    with pytest.raises(ValueError, match=r"no column 'city'. Did you mean 'citty'"):
         encoder.transform(frame.rename(columns={"city": "citty"}))
     with pytest.raises(ValueError, match="2 columns, but training had 18"):
         encoder.transform(np.ones((1, 2)))
-    with pytest.raises(ValueError, match="'age' should hold numbers, .* 'old'"):
+    with pytest.raises(ValueError, match=r"'age' should hold numbers, .* 'old'"):
         encoder.transform(frame.assign(age="old"))
     with pytest.raises(ValueError, match="named 'age'"):
         Encoder.fit(frame[["age", "age"]])

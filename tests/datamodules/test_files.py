@@ -166,7 +166,7 @@ def test_a_numeric_target_with_decimal_commas():
 
 def test_an_ambiguous_number_asks_for_the_option():
     path = write("x;y\n" + "1,234;a\n987;b\n" * 5)
-    with pytest.raises(ValueError, match="'1,234' in 'x' .* set decimal"):
+    with pytest.raises(ValueError, match=r"'1,234' in 'x' .* set decimal"):
         loaded(path, "y")
     data = loaded(path, "y", decimal=",")
     assert data.raw()[0].x[0] == 1.234
@@ -229,7 +229,7 @@ def test_prediction_rows_match_the_file_one_for_one(clean):
     assert chunk.kept.to_dict("list") == {"id": ["007", "", "NA"], "amount": ["1.50", "", "?"]}
     assert chunk.unreadable == {"rate": 1}
     assert chunk.rows.opened[0] == pd.Timestamp("2024-02-01")
-    with pytest.raises(ValueError, match="table.csv has no column 'rate'"):
+    with pytest.raises(ValueError, match=r"table.csv has no column 'rate'"):
         features(write(text.replace("rate", "other")), clean.schema)
     with pytest.raises(ValueError, match="has no rows"):
         features(write(HEADER), clean.schema)
@@ -310,7 +310,7 @@ def test_a_bad_option_gets_one_clear_line(options, message):
 
 
 def test_a_missing_file():
-    with pytest.raises(FileNotFoundError, match="no file .*absent.csv"):
+    with pytest.raises(FileNotFoundError, match=r"no file .*absent.csv"):
         loaded("absent.csv")
 
 
