@@ -46,9 +46,9 @@ class Router(nn.Module):
         logits = at_least_float32(logits)
         right = logsigmoid(logits)
         if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT:
-            under, left_of = self._table(_path_matrices, logits)
-            # log(1 - sigmoid(z)) = log sigmoid(z) - z
-            return exact_product(under, right) - exact_product(left_of, logits)
+            # log(1 - sigmoid(z)) = log sigmoid(z) - z. Edges side by side make equal subtrees round alike.
+            edges = torch.stack([right - logits, right], -2).flatten(-3, -2)
+            return exact_product(self._table(_path_matrix, logits), edges)
         edge_order, level_sizes, parents, leaf_order, n_roots = self._table(_levels, logits)
         edges = torch.cat([right - logits, right], -2).index_select(-2, edge_order)
         levels = [logits.new_zeros(*logits.shape[:-2], n_roots, logits.shape[-1])]
@@ -73,6 +73,16 @@ class Router(nn.Module):
         mass = exact_product(sides, log_arrival.exp().sum(-1)) + 1e-12
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
+    def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
+        """Regroup (leaves, n) as (trees, slots, n). A smaller tree's spare slots repeat a leaf, or are zero."""
+        leaves, used, _ = self._table(_slots, per_leaf)
+        grouped = per_leaf.index_select(0, leaves).unflatten(0, used.shape[:2])
+        return grouped * used if zero_padded else grouped
+
+    def by_leaf(self, per_slot: Tensor) -> Tensor:
+        """Undo `by_tree`."""
+        return per_slot.flatten(0, 1)[self._table(_slots, per_slot)[2]]
+
     def _table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:
         key = make, like.dtype, like.device
         if key not in self._tables:
@@ -92,9 +102,8 @@ def leaves_under_edges(topology: Topology, like: Tensor) -> Tensor:
     return under.to(like.device)
 
 
-def _path_matrices(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
-    under = leaves_under_edges(topology, like).T
-    return (under[:, 0::2] + under[:, 1::2]).contiguous(), under[:, 0::2].contiguous()
+def _path_matrix(topology: Topology, like: Tensor) -> Tensor:
+    return leaves_under_edges(topology, like).T.contiguous()
 
 
 def _children(topology: Topology, like: Tensor) -> Tensor:
@@ -109,6 +118,16 @@ def _sides(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([under[0::2], under[1::2]]), like.new_tensor(
         [0.5 ** len(p) for p in topology.gate_paths]
     )
+
+
+def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each slot's leaf, which slots are in use, and each leaf's slot."""
+    trees: dict[int, list[int]] = {}
+    for leaf, path in enumerate(topology.leaf_paths):
+        trees.setdefault(path[0] // 2 if path else ~leaf, []).append(leaf)
+    leaves = nn.utils.rnn.pad_sequence([*map(torch.tensor, trees.values())], batch_first=True, padding_value=-1)
+    slots = leaves.flatten().argsort()[-topology.n_leaves :]
+    return leaves.flatten().clamp_min(0).to(like.device), (leaves >= 0)[..., None].to(like), slots.to(like.device)
 
 
 def _levels(topology: Topology, like: Tensor) -> tuple[Tensor, list[int], list[Tensor], Tensor, int]:
