@@ -62,9 +62,5 @@ def _run(verb: str, options: list[str]) -> None:
         import_module(f"zoo.cli.{verb}").run(options)
     elif verb in ("-h", "--help"):
         print(_HELP.format(verbs="\n".join(f"  {name:<10} {summary}" for name, summary in VERBS.items())))
-    elif verb == "--version":
-        from importlib.metadata import version
-
-        print("growzoo", version("growzoo"))
     else:
         raise ValueError(f"{verb!r} is not a verb. Start with one of: {', '.join(VERBS)}.")

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.progress import Progress
-from zoo.cli.report import model_line, say, score_lines
+from zoo.cli.report import Split, model_line, say, score_lines
 from zoo.cli.saving import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
 from zoo.datamodules import TabularDataModule
 
@@ -57,6 +58,8 @@ def run(argv: list[str]) -> None:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):
             trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
+    if cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step"):
+        say(trainer, "That run had finished, so nothing more was trained.")
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
     say(trainer, *_held_out_lines(trainer, cli, best), model_line(cli.model))
     if saver:
@@ -104,11 +107,13 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
 def _held_out_lines(trainer: Trainer, cli: ZooCLI, best: Path | None) -> list[str]:
     """Scores the test rows, or else the validation rows, after loading `best` if there is one."""
     data = cli.datamodule
-    for split, step, score in (("test", "test", trainer.test), ("val", "validation", trainer.validate)):
-        loader = f"{split}_dataloader"
-        has_loader = is_overridden(loader, data) or is_overridden(loader, cli.model)
+    splits: dict[Split, str] = {"test": "test_step", "val": "validation_step"}
+    for split, step in splits.items():
+        has_loader = any(is_overridden(f"{split}_dataloader", each) for each in (data, cli.model))
         has_rows = not isinstance(data, TabularDataModule) or len(data.indices[split])
-        if is_overridden(f"{step}_step", cli.model) and has_loader and has_rows:
-            if results := score(cli.model, datamodule=data, ckpt_path=best, verbose=False, weights_only=True):
-                return score_lines(split, results[0], data)
+        if not (has_loader and has_rows and is_overridden(step, cli.model)):
+            continue
+        score = trainer.test if split == "test" else trainer.validate
+        if results := score(cli.model, datamodule=data, ckpt_path=best, verbose=False, weights_only=True):
+            return score_lines(split, results[0], data)
     return ["No rows were held out, so there is no score."]

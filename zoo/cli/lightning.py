@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 import yaml
-from jsonargparse import Namespace, set_parsing_settings
+from jsonargparse import set_parsing_settings
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import zoo
 from zoo.callbacks import ArchitectureCallback
+from zoo.callbacks.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
 from zoo.cli import VERBS, presets
 from zoo.cli.parser import Parser, joined
 from zoo.cli.recorded import FILE_OPTIONS, Config, recorded_config, require_agreement
-from zoo.cli.saving import WholeFileIO
 from zoo.cli.wording import reword
 from zoo.fitting import MAX_EPOCHS
 
@@ -164,8 +164,15 @@ class ZooCLI(LightningCLI):
             if name in self.given:
                 raise ValueError(f"--{name} would have no effect, since {reason}. Leave it out.")
 
+    def is_training_file(self, path: Path) -> bool:
+        """Whether a file has the name or the contents of the one that the checkpoint was trained on."""
+        assert self.checkpoint is not None
+        saved = self.checkpoint.data_options.get("path")
+        same_name = isinstance(saved, str) and Path(saved).resolve() == path.expanduser().resolve()
+        return same_name or self.checkpoint.was_trained_on(path)
+
     def config_text(self) -> str:
-        return self.parser.dump(self.config, skip_validation=True)
+        return str(self.parser.dump(self.config, skip_validation=True))
 
     def plain_config(self) -> Config:
         config: Config = yaml.safe_load(self.config_text())
@@ -176,15 +183,15 @@ class ZooCLI(LightningCLI):
         if ckpt_path:
             self.checkpoint = Checkpoint(ckpt_path)
             recorded = recorded_config(self.checkpoint, resuming=self.verb == "fit")
-            if self.verb != "fit" and self._names_other_rows(self.checkpoint):
+            if self.verb != "fit" and self._names_other_rows():
                 recorded.pop("data", None)
             base |= recorded
         self.config = self.parser.parse_over(self.parser.parse_object(base, defaults=False), argv)
 
-    def _names_other_rows(self, checkpoint: Checkpoint) -> bool:
+    def _names_other_rows(self) -> bool:
         """Whether the command names a file to which the way the training file was written need not apply."""
         if "data.path" in self.given:
-            return not checkpoint.was_trained_on(self.given["data.path"])
+            return not self.is_training_file(Path(self.given["data.path"]))
         return "data.val_path" in self.given or "data.test_path" in self.given
 
 
@@ -209,4 +216,6 @@ def _trainer_defaults(verb: str) -> dict[str, Any]:
 
 def _configure_optimizers(model: LightningModule, optimizer: Config, scheduler: Config | None) -> Any:
     made = instantiate_class(model.parameters(), optimizer)
-    return LightningCLI.configure_optimizers(model, made, scheduler and instantiate_class(made, scheduler))
+    return LightningCLI.configure_optimizers(
+        model, made, instantiate_class(made, scheduler) if scheduler else None
+    )

@@ -11,7 +11,7 @@ from difflib import get_close_matches
 _NOT_FOR_USERS = (
     r".*smaller than the logging interval",
     r"Be aware that when using `ckpt_path`",
-    r"Dump of a value that does not round-trip: a \w*Path ",
+    r"\s*Dump of a value that does not round-trip: a \w*Path",
     r"GPU available but not used",
     r"No (positive|negative) samples in targets",
     r"Total length of .* across ranks is zero",

@@ -22,10 +22,10 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     # In the same folder, since a move between file systems is a copy that a kill can cut short.
     partial = final.with_name(f".partial-{token_hex(4)}{final.suffix}")
     try:
-        try:
-            partial.touch(final.stat().st_mode if final.exists() else 0o666, exist_ok=False)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(given)) from None
+        partial.touch(final.stat().st_mode if final.exists() else 0o666, exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(given)) from None
+    try:
         yield partial
         partial.replace(final)
     finally:

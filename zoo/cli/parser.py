@@ -73,7 +73,7 @@ def joined(argv: Sequence[str]) -> list[str]:
 
 def _resolved(word: str) -> str:
     option, _, value = word.partition("=")
-    if option == "--data" and PurePath(value).suffix.lower() in _TABLE_SUFFIXES:
+    if option == "--data" and PurePath(value).suffix in _TABLE_SUFFIXES:
         raise ValueError(f"--data takes a class. For a file, use --data.path {value}.")
     if (match := _COLUMN_OPTION.fullmatch(option)) and value not in ("", "null"):
         # A column's name is text, whatever YAML would make of 007, no or "Price: USD".

@@ -2,15 +2,16 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import pandas as pd
 from lightning.pytorch.cli import LightningArgumentParser
 
-from zoo.cli.lightning import ZooCLI
+from zoo.cli.lightning import SPLIT_OPTIONS, ZooCLI
 from zoo.cli.messages import printable
 from zoo.cli.output import whole_file
 from zoo.cli.predictions import PredictionWriter
@@ -23,14 +24,11 @@ zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output pr
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --keep id,name
 """
 _OTHER_FORMATS = {".arff", ".ckpt", ".gz", ".json", ".parquet", ".tsv", ".xls", ".xlsx", ".yaml"}
-_USED_OPTIONS = {
-    "data.path",
-    "data.target",
-    "data.openml_id",
-    "trainer.accelerator",
-    "trainer.devices",
-    "trainer.precision",
-}
+_UNUSED_OPTIONS = (
+    *SPLIT_OPTIONS,
+    *(f"data.{name}" for name in ("val_path", "test_path", "weight", "class_weight")),
+    *(f"trainer.{name}" for name in ("limit_predict_batches", "fast_dev_run", "callbacks")),
+)
 _BLOCK_CELLS = 4_000_000
 
 
@@ -48,47 +46,43 @@ def run(argv: list[str]) -> None:
     cli = _PredictCLI("predict", argv, _EXAMPLES)
     assert cli.checkpoint is not None
     model, data, output = cli.checkpoint.model.eval(), cli.datamodule, cli.config.output
-    if model.schema is None or not isinstance(data, TabularDataModule):
+    if (schema := model.schema) is None or not isinstance(data, TabularDataModule):
         raise ValueError(
             f"{cli.ckpt_path} knows no columns: zoo predict needs a model fitted on zoo.datamodules."
         )
-    used = _USED_OPTIONS | {f"data.{name}" for name in getattr(data, "file_options", ())}
-    unused = (name for name in cli.given if name.startswith(("data.", "trainer.")) and name not in used)
-    cli.refuse(unused, "zoo predict only writes one prediction for each row")
-    if cli.given.get("data.target", model.schema.target.name) not in (
-        model.schema.target.name,
-        cli.checkpoint.data_options.get("target"),
-    ):
-        cli.refuse(["data.target"], f"the model predicts {model.schema.target.name!r}")
+    trained = cli.checkpoint.data_options
+    cli.refuse(_UNUSED_OPTIONS, "zoo predict only writes one prediction for each row")
+    if cli.given.get("data.target") not in (schema.target.name, trained.get("target")):
+        cli.refuse(["data.target"], f"the model predicts {schema.target.name!r}")
     if output:
-        trained_on = (cli.checkpoint.data_options.get(name) for name in FILE_OPTIONS)
-        _check_output(Path(output).expanduser(), [cli.ckpt_path, getattr(data, "path", None), *trained_on])
+        inputs = [cli.ckpt_path, getattr(data, "path", None), *map(trained.get, FILE_OPTIONS)]
+        _check_output(Path(output).expanduser(), inputs)
     trainer = cli.make_trainer(logger=False)
     if trainer.world_size > 1:
         raise ValueError("zoo predict runs in one process. Add --trainer.devices 1 --trainer.num_nodes 1.")
     trainer.precision_plugin.convert_module(model).to(trainer.strategy.root_device)
 
-    known = model.schema.encoder.input_names
-    keep = [
-        *dict.fromkeys(
-            name for each in cli.config.keep or () for name in ([each] if each in known else each.split(","))
-        )
-    ]
+    keep = _column_names(cli.config.keep or (), schema)
     unseen: Counter[str] = Counter()
-    block = max(1, _BLOCK_CELLS // max(model.n_features, model.n_outputs))
     with _opened(output) as file, trainer.precision_plugin.forward_context():
         writer = PredictionWriter(file, model, keep)
-        for rows, kept, unreadable in _chunks(data, model.schema, keep):
+        for rows, kept, unreadable in _chunks(data, schema, keep):
             unseen += unreadable
-            for start in range(0, len(rows), block):  # a few categories can encode far wider than they read
-                x = model.schema.encoder.transform(rows.iloc[start : start + block], unseen)
-                writer.write(model.outputs_for(x), kept.iloc[start : start + block])
-    notes = [f"Wrote {writer.n_rows:,} prediction{'s' * (writer.n_rows != 1)} to {output}"] if output else []
-    if unseen := +unseen:
-        counts = ", ".join(f"{name} ({count:,})" for name, count in unseen.most_common(20))
-        notes.insert(0, f"Cells with an unseen, rare or unreadable value: {counts}")
-    for note in notes:
-        print(printable(note), file=sys.stdout if output else sys.stderr)
+            x = schema.encoder.transform(rows, unseen)
+            block = _BLOCK_CELLS // model.n_outputs  # the reader bounds a chunk by its features alone
+            for start in range(0, len(x), block):
+                writer.write(model.outputs_for(x[start : start + block]), kept.iloc[start : start + block])
+    if counts := ", ".join(f"{name} ({count:,})" for name, count in (+unseen).most_common(20)):
+        note = f"Cells with an unseen, rare or unreadable value: {printable(counts)}"
+        print(note, file=sys.stdout if output else sys.stderr)
+    if output:
+        print(f"Wrote {writer.n_rows:,} prediction{'s' * (writer.n_rows != 1)} to {output}")
+
+
+def _column_names(options: Iterable[str], schema: Schema) -> list[str]:
+    """Commas part names, unless a training column has the whole for its name."""
+    names = ([each] if each in schema.encoder.input_names else each.split(",") for each in options)
+    return [*dict.fromkeys(chain.from_iterable(names))]
 
 
 def _chunks(data: TabularDataModule, schema: Schema, keep: list[str]) -> Iterator[Chunk]:

@@ -2,9 +2,10 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from typing import BinaryIO
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import WriteOptions, write_csv
@@ -37,7 +38,7 @@ class PredictionWriter:
         carried = ["input prediction" if name == "prediction" else name for name in keep]
         self._header = as_text(pa.array(["prediction", *labels, *carried])).to_pylist()
 
-    def write(self, outputs: Tensor, kept: Mapping[str, Any]) -> None:
+    def write(self, outputs: Tensor, kept: pd.DataFrame) -> None:
         expected = self._model.task.mean(outputs).float()
         if not expected.isfinite().all():
             row = self.n_rows + int(expected.isfinite().all(1).int().argmin()) + 1

@@ -38,7 +38,8 @@ class Progress(ProgressBar):
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self._enabled:
             self._draw("")
-            print(*args, **{"flush": True} | kwargs)
+            print(*args, **kwargs)
+            sys.stdout.flush()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_epoch = self._next_untold = trainer.current_epoch

@@ -56,7 +56,9 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
 def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) -> None:
     """Refuse a value that loading the checkpoint would overrule."""
     recorded = recorded_config(checkpoint, resuming)
-    pairs = {key: (config[key], recorded[key]) for key in ("model", "seed_everything") if key in recorded}
+    pairs: dict[str, tuple[Any, Any]] = {
+        key: (config[key], recorded[key]) for key in ("model", "seed_everything") if key in recorded
+    }
     data, trained = (_options(each.get("data")) for each in (config, recorded))
     fixed = data.keys() - FILE_OPTIONS if resuming else _SCHEMA_OPTIONS
     for name in fixed:
@@ -80,7 +82,8 @@ def _training_pairs(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[A
     run = checkpoint.contents.get(CONFIG_KEY)
     if not run:
         names = (key.partition("[")[0] for key in checkpoint.resizers)
-        return {"the callback": (None, name) for name in names if name not in given}
+        missing = [name for name in names if name not in given]
+        return {"the callback": (None, missing[0])} if missing else {}
     pairs = {key: (config.get(key), run.get(key)) for key in ("optimizer", "lr_scheduler")}
     for saved in _callbacks(run):
         if (name := _class_name(saved)) not in given:
@@ -137,5 +140,5 @@ def _options(spec: Config | None) -> Config:
 
 
 def _as_words(value: Any) -> Any:
-    """A DataModule saves "age" as ["age"], and the column 3 as "3"."""
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    """A DataModule saves "age,3" as ["age", "3"]."""
+    return ",".join(map(str, value)) if isinstance(value, list) else value

@@ -10,11 +10,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
 
+from zoo.callbacks.stopping import stopped_early
 from zoo.cli.output import whole_file
 from zoo.cli.recorded import CONFIG_KEY, Config
 from zoo.models.base import TabularModule
@@ -42,19 +41,6 @@ def new_run_folder(root: Path) -> Iterator[Path]:
                 for each in made:
                     each.rmdir()
         raise
-
-
-class WholeFileIO(TorchCheckpointIO):
-    """Lightning writes to the system's temporary folder and moves from there, which across disks is a copy."""
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any | None = None
-    ) -> None:
-        if "://" in str(path):
-            super().save_checkpoint(checkpoint, path, storage_options)
-            return
-        with whole_file(path) as partial, partial.open("wb") as file:
-            torch.save(checkpoint, file)
 
 
 class RunCheckpoints(Checkpoint):
@@ -93,22 +79,19 @@ class RunCheckpoints(Checkpoint):
         trainer.save_checkpoint(self.last, weights_only=False)
         if self._fresh_loss is not None and self._fresh_loss < self._best_loss:
             self._best_loss = self._fresh_loss
-            self._make_last_the_best(trainer)
+            if trainer.is_global_zero:
+                with whole_file(self.best) as partial:
+                    shutil.copyfile(self.last, partial)
         self._fresh_loss = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.last, weights_only=False)
-        if keeps_last_epoch(trainer) or self._best_loss == math.inf:
-            self._make_last_the_best(trainer)
-        trainer.strategy.barrier()
-
-    def _make_last_the_best(self, trainer: Trainer) -> None:
-        if trainer.is_global_zero:
-            with whole_file(self.best) as partial:
-                shutil.copyfile(self.last, partial)
+        if not trainer.strategy.broadcast(self.last.exists()):  # a finished run was resumed
+            trainer.save_checkpoint(self.last, weights_only=False)
+        # Saved anew, since callbacks such as weight averaging change the model once more after its last epoch.
+        if trainer.strategy.broadcast(keeps_last_epoch(trainer) or not self.best.exists()):
+            trainer.save_checkpoint(self.best, weights_only=False)
 
 
 def keeps_last_epoch(trainer: Trainer) -> bool:
     """Whether the model that training ended on is the one to use."""
-    stopped_early = any(each.stopped_epoch for each in trainer.early_stopping_callbacks)
-    return isinstance(trainer.lightning_module, TabularModule) and not stopped_early
+    return isinstance(trainer.lightning_module, TabularModule) and not stopped_early(trainer)

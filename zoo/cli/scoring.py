@@ -1,9 +1,7 @@
 """What `zoo validate` and `zoo test` share."""
 
-from pathlib import Path
-
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from zoo.cli.lightning import SPLIT_OPTIONS, TABLE, ZooCLI
 from zoo.cli.report import Split, model_line, say, score_lines
@@ -26,18 +24,11 @@ class _ScoringCLI(ZooCLI):
         data = self.config.data
         if data is None or data.class_path != TABLE:
             return
-        assert self.checkpoint is not None
         options = data.init_args
-        if options.path and not options[self._split_path] and self._is_new(options.path):
+        if options.path and not options[self._split_path] and not self.is_training_file(options.path):
             options[self._split_path], options.path = options.path, None
         if options[self._split_path] and not options.path:
             self.refuse(SPLIT_OPTIONS, f"all rows of {options[self._split_path].name} are scored")
-
-    def _is_new(self, path: Path) -> bool:
-        assert self.checkpoint is not None
-        return str(path) != self.checkpoint.data_options.get("path") and not self.checkpoint.was_trained_on(
-            path
-        )
 
 
 def score(verb: str, split: Split, argv: list[str]) -> None:

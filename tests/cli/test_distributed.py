@@ -1,0 +1,63 @@
+"""Two one-process nodes under torchrun, on loopback. Each has a folder of its own, as a machine would."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.helpers import assert_same_weights
+from zoo.checkpoints import Checkpoint
+
+REPOSITORY = Path(__file__).parents[2]
+
+# One launch runs both commands, which spares the seconds that each start takes.
+SCRIPT = """
+import sys
+from zoo.cli import main
+
+fit = "fit --config gal --config ddp --data VehicleDataModule --trainer.accelerator cpu --trainer.max_epochs 4"
+watch = "--trainer.callbacks+=tests.cli.plugins.Witness --data.batch_size 128"
+assert main(f"{fit} {watch}".split()) == 0
+sys.exit(main(f"{fit} {watch} --ckpt_path ../node0/early.ckpt".split()))
+"""
+
+
+def test_two_nodes_grow_one_model_in_one_folder_and_resume_it():
+    Path("both.py").write_text(SCRIPT)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(REPOSITORY)}
+    environment["GLOO_SOCKET_IFNAME"] = next(
+        name for _, name in socket.if_nameindex() if name.startswith("lo")
+    )
+    nodes = []
+    for rank in (0, 1):
+        Path(f"node{rank}").mkdir()
+        launch = (
+            f"--nnodes 2 --nproc_per_node 1 --node_rank {rank} --master_addr 127.0.0.1 --master_port {port}"
+        )
+        command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "../both.py"]
+        nodes.append(
+            subprocess.Popen(command, cwd=f"node{rank}", env=environment, stdout=subprocess.PIPE, text=True)
+        )
+    try:
+        first, second = (node.communicate(timeout=300)[0] for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert second == "" and not Path("node1/runs").exists()
+    assert first.count("Test accuracy") == 2 and "on 169 rows" in first
+    whole, resumed = (Checkpoint(f"node0/runs/version_{number}/best.ckpt") for number in (0, 1))
+    assert any(change.action == "grow" and change.epoch > 1 for change in whole.history)
+    assert whole.history == resumed.history
+    assert_same_weights(whole.model, resumed.model)
+    for rank in (0, 1):
+        seen = torch.load(f"node{rank}/witness.pt")
+        assert (seen["folder"], seen["world_size"]) == ("runs/version_1", 2)
+        torch.testing.assert_close(seen["weights"], whole.model.state_dict(), rtol=0, atol=0)
