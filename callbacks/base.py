@@ -1,109 +1,39 @@
-"""The part that all architecture callbacks share: when to look, carrying out decisions, and saved state."""
+"""The hooks that all architecture callbacks share: when to look at the model, and when to leave it alone."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from copy import deepcopy
-from dataclasses import asdict
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from .check import Check
-from .edits import Offer
-from .history import Change, log_change
-from .internals import (
-    averaged_copies,
-    callbacks_of,
-    gradient_scale,
-    loop_stage,
-    training_epochs,
-    validation_loaders,
-)
-from .moments import guard_fresh_slices, has_fresh_slices
-from .policies import Decision, Policy
+from .decider import Decider, TargetT, check_team, one_for_each_part
+from .internals import averaged_copies, loop_stage, training_epochs
+from .moments import guard_fresh_slices
 from .probe import Probe
-from .protocols import Ranking, Resizable
-from .randomness import own_randomness
 from .refusals import refuse_optimizers, refuse_set_up
 from .resizing import adopt_next_shapes, resize_on_load
-from .resuming import ExactResume
-from .sampling import RowSample
 from .schedule import epochs_left, round_schedules
 from .stopping import on_last_patience, renew_patience, would_change
-from .surgery import align_averages, apply_edit, restore_snapshot, take_snapshot
+from .surgery import align_averages
 
 SAMPLE_ROWS = 8192
 
-TargetT = TypeVar("TargetT", bound=Resizable)
 
-
-class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
+class ArchitectureCallback(Decider[TargetT]):
     """Asks a policy before each epoch, and applies the edits that its target proposes.
 
     Changes come before an epoch's first batch. By then the last epoch's scores and checkpoints are written,
     so a checkpoint holds the architecture that earned its score.
-
-    Attributes:
-        history: The changes made so far.
-        finished: Whether the policy has settled on a size.
     """
 
-    grows: ClassVar[bool] = True
-    target: TargetT
-
-    def __init__(self, policy: Policy, part: str | None, sample_rows: int) -> None:
-        if sample_rows < 2:
-            raise ValueError(f"sample_rows must be at least 2, not {sample_rows}.")
-        self._initial_policy = policy
-        self._part = part
-        self._sample_rows = sample_rows
-        self._fitting = False
-        self._fitted_id: int | None = None
-        self._load_hook: RemovableHandle | None = None
-        self._samples: dict[str, RowSample] = {}
-        self._reset()
-
-    def _reset(self) -> None:
-        self.policy = deepcopy(self._initial_policy)
-        self.history: list[Change] = []
-        self.finished = False
-        self._seed = torch.initial_seed()
-        self._checked_epoch = 0
-        self._loss_before_change: tuple[float, float] | None = None  # and how much of it is a nat
-        self._snapshot: dict[str, Any] | None = None
-        self._concluded = False
-
-    @abstractmethod
-    def find_target(self, module: LightningModule) -> TargetT:
-        """The part of `module` to resize, or an adapter round it. Raises ValueError if there is none."""
-
-    def verify(self, probe: Probe) -> None:
-        """Raise ValueError if the target cannot be resized safely. Runs once, before the first step."""
-
-    def propose_growth(self, probe: Probe) -> Offer:
-        return Offer()
-
-    def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
-        return Offer()
-
-    @staticmethod
-    def team(trainer: Trainer) -> list["ArchitectureCallback[Any]"]:
-        """The Trainer's architecture callbacks in acting order: pruning first, so it never sees untrained parts."""
-        members = [each for each in callbacks_of(trainer) if isinstance(each, ArchitectureCallback)]
-        return sorted(members, key=lambda each: each.grows)
-
-    @property
-    def state_key(self) -> str:
-        return f"{type(self).__name__}[{self._part}]" if self._part else type(self).__name__
+    _fitting = False
+    _fitted_id: int | None = None
+    _load_hook: RemovableHandle | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
         refuse_set_up(trainer, self)
+        super().setup(trainer, pl_module, stage)
         self._load_hook = resize_on_load(pl_module)
         for copy in averaged_copies(trainer):
             resize_on_load(copy)
@@ -121,19 +51,16 @@ class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._verified = False
-        self._guarding = True
         self._samples = {}
         self._follow_loaders(trainer)
-        if not pl_module.automatic_optimization:
-            # A step on the bare optimizer passes no hook of Lightning's.
-            for optimizer in trainer.optimizers:
-                optimizer.register_step_pre_hook(lambda each, *_: self._guard(trainer, each))
+        for optimizer in trainer.optimizers:
+            guard_fresh_slices(optimizer)
         if loop_stage(trainer) == "between epochs":
             _stop_if_done(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch > self._checked_epoch:
-            _check_team(trainer)
+            check_team(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, _: int) -> None:
         if not self._verified and not any(map(nn.parameter.is_lazy, pl_module.parameters())):
@@ -143,9 +70,6 @@ class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
             # Lightning skips the epoch's start hook after some resumes.
             self.on_train_epoch_start(trainer, pl_module)
         self._samples["train"].observe(batch)
-
-    def on_before_optimizer_step(self, trainer: Trainer, _: LightningModule, optimizer: Optimizer) -> None:
-        self._guard(trainer, optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._snapshot is not None and _is_last_batch_of_run(trainer):
@@ -162,7 +86,7 @@ class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
             self._samples["validation"].observe(batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.barebones and self in _one_for_each_part(trainer):
+        if not trainer.barebones and self in one_for_each_part(trainer):
             name = self.target.size_unit + (f"/{self._part}" if self._part else "")
             pl_module.log(name, float(self.target.size), prog_bar=True, sync_dist=trainer.world_size > 1)
         self._hold_off_early_stopping(trainer)
@@ -179,37 +103,16 @@ class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "policy": deepcopy(vars(self.policy)),
-            "history": [asdict(change) for change in self.history],
-            "finished": self.finished,
-            "seed": self._seed,
-            "checked_epoch": self._checked_epoch,
-            "loss_before_change": self._loss_before_change,
-            "snapshot": self._snapshot,
-            "concluded": self._concluded,
-        }
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing an earlier checkpoint must not rewind the record of the run.
-        if not self._fitting and self._fitted_id is not None:
-            return
-        vars(self.policy).update(deepcopy(state_dict["policy"]))
-        self.history = [Change(**change) for change in state_dict["history"]]
-        self.finished = state_dict["finished"]
-        self._seed = state_dict["seed"]
-        self._checked_epoch = state_dict["checked_epoch"]
-        self._loss_before_change = state_dict["loss_before_change"]
-        self._snapshot = state_dict["snapshot"]
-        self._concluded = state_dict["concluded"]
+        if self._fitting or self._fitted_id is None:
+            super().load_state_dict(state_dict)
 
     def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
         return self.state_dict()
 
     def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        self._fitted_id = None
-        self.load_state_dict(state)
+        super().load_state_dict(state)
         self._fitted_id = id(trainer.lightning_module)
         adopt_next_shapes(trainer.lightning_module)
 
@@ -220,42 +123,6 @@ class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
             self._load_hook.remove()
             self._load_hook = None
 
-    def _guard(self, trainer: Trainer, optimizer: Optimizer) -> None:
-        if self._guarding:
-            guard_fresh_slices(optimizer, gradient_scale(trainer, optimizer))
-            self._guarding = any(map(has_fresh_slices, trainer.optimizers))
-
-    def _follow_loaders(self, trainer: Trainer) -> None:
-        """Sample the Trainer's present loaders, which it may reload between epochs."""
-        loaders = {"train": trainer.train_dataloader}
-        if self.policy.needs_validation:
-            if not (validation := validation_loaders(trainer)):
-                raise ValueError(
-                    f"{type(self).__name__} with {type(self.policy).__name__} needs validation data. "
-                    "Give it some, or use growth_policy='gain'."
-                )
-            loaders["validation"] = validation[0]
-        for split, loader in loaders.items():
-            known = self._samples.get(split)
-            if known is None or (known.loader is not loader and not known.is_stream):
-                self._samples[split] = RowSample(trainer, loader, self._sample_rows, self._seed)
-
-    def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
-        key = f"{self._seed} {self.state_key} {trainer.current_epoch}"
-        return own_randomness(key, trainer.strategy.root_device)
-
-    def _new_check(self, trainer: Trainer, epochs_left: float) -> Check | None:
-        self._follow_loaders(trainer)
-        probes = {split: probe for split, sample in self._samples.items() if (probe := sample.probe())}
-        if len(probes) < len(self._samples):
-            return None
-        return Check(trainer, self, probes["train"], lambda: probes["validation"], epochs_left)
-
-    def _conclude(self, trainer: Trainer) -> None:
-        if not self._concluded:
-            self._concluded = True
-            self._ask(trainer, self.policy.conclude, epochs_left=0)
-
     def _hold_off_early_stopping(self, trainer: Trainer) -> None:
         """A stall is what many policies wait for, so it must not end a run that they would still change."""
         if not self.finished and on_last_patience(trainer):
@@ -264,94 +131,10 @@ class ArchitectureCallback(ExactResume, ABC, Generic[TargetT]):
                 if check and would_change(self.policy, check):
                     renew_patience(trainer)
 
-    def _record_realised_gain(self, trainer: Trainer) -> None:
-        if self._loss_before_change is None:
-            return
-        with self._own_randomness(trainer):
-            if check := self._new_check(trainer, epochs_left(trainer)):
-                before, noise = self._loss_before_change
-                self.history[-1].realised_gain = (before - check.total_loss) / noise
-        self._loss_before_change = None
-
-    def _ask(self, trainer: Trainer, rule: Callable[[Check], Iterator[Decision]], epochs_left: float) -> None:
-        with self._own_randomness(trainer):
-            if check := self._new_check(trainer, epochs_left):
-                for decision in rule(check):
-                    self._carry_out(trainer, check, decision)
-
-    def _carry_out(self, trainer: Trainer, check: Check, decision: Decision) -> None:
-        if decision.action == "finish":
-            self.finished = True
-            return
-        if decision.action == "remember":
-            self._snapshot = take_snapshot(trainer)
-            return
-        size_before, predicted = self.target.size, None
-        if decision.action == "undo":
-            assert self._snapshot is not None, "a policy must remember before it undoes"
-            self._undo(trainer, self._snapshot)
-        else:
-            if self.policy.priced:
-                predicted = check.gain_of(decision)
-                self._loss_before_change = check.total_loss, check.noise_of(decision)
-            apply_edit(trainer, check.edit_for(decision))
-        check.forget()
-        sizes = size_before, self.target.size
-        self._record(
-            trainer,
-            Change(check.epoch, decision.action, *sizes, self.target.size_unit, decision.reason, predicted),
-        )
-
-    def _undo(self, trainer: Trainer, snapshot: dict[str, Any]) -> None:
-        """Go back to a snapshot. It is of the whole model, so it also takes back what the others have done since."""
-        others = {each: each.target.size for each in _one_for_each_part(trainer) if each._part != self._part}
-        restore_snapshot(trainer, snapshot)
-        for other, size_before in others.items():
-            if other.target is not self.target and other.target.size != size_before:
-                sizes = size_before, other.target.size, other.target.size_unit
-                other._record(
-                    trainer, Change(trainer.current_epoch, "undo", *sizes, f"with {self.state_key}")
-                )
-                other.finished = False
-        for each in self.team(trainer):
-            each._loss_before_change = None
-
-    def _record(self, trainer: Trainer, change: Change) -> None:
-        self.history.append(change)
-        self._guarding = True
-        log_change(trainer, self.state_key, change)
-
-
-def _one_for_each_part(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
-    """A grower speaks for a part that is also pruned."""
-    return list({each._part: each for each in ArchitectureCallback.team(trainer)}.values())
-
 
 def _stop_if_done(trainer: Trainer) -> None:
     if any(schedule.done for schedule in round_schedules(trainer)):
         trainer.should_stop = True
-
-
-def _check_team(trainer: Trainer) -> None:
-    team = ArchitectureCallback.team(trainer)
-    for callback in team:
-        callback._checked_epoch = trainer.current_epoch
-    if epochs_left(trainer) <= 0:  # the epoch in which SWA only measures
-        return
-    for callback in team:
-        callback._concluded = False
-        callback._record_realised_gain(trainer)
-    growing = [each for each in team if each.grows and not each.finished]
-    for callback in team:
-        if not callback.finished:
-            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
-    if growing and all(each.finished for each in growing):
-        # Pruning went first, and need not spend an epoch to learn that growth has ended.
-        for callback in (each for each in team if not each.finished):
-            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
-    if all(callback.finished for callback in team):
-        for schedule in round_schedules(trainer):
-            schedule.finish()
 
 
 def _is_last_batch_of_run(trainer: Trainer) -> bool:

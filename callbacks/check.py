@@ -13,7 +13,7 @@ from .protocols import Ranking
 from .schedule import round_schedules
 
 if TYPE_CHECKING:
-    from .base import ArchitectureCallback
+    from .decider import Decider
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Check:
     def __init__(
         self,
         trainer: Trainer,
-        callback: "ArchitectureCallback[Any]",
+        callback: "Decider[Any]",
         probe: Probe,
         validation_probe: Callable[[], Probe],
         epochs_left: float,
@@ -80,6 +80,12 @@ class Check:
 
     def validation_after(self, decision: Decision) -> Score:
         return self._agreed(decision, lambda: self._validation_probe().score(self.edit_for(decision)))
+
+    def offers(self, decision: Decision) -> bool:
+        """Whether there is anything to grow or prune as `decision` says."""
+        return decision.count > 0 and bool(
+            self.gains if decision.action == "grow" else self.costs(decision.ranking)
+        )
 
     def edit_for(self, decision: Decision) -> Edit:
         offer = self._offer_for(decision)

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Literal
 
-import torch
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS
 
 Stage = Literal[
     "in step", "before validation", "after validation", "between steps", "epoch end", "between epochs"
@@ -40,7 +39,8 @@ def validation_loaders(trainer: Trainer) -> list[Any]:
         return []
     loop = trainer.fit_loop.epoch_loop.val_loop
     loop.setup_data()
-    return [] if loop._combined_loader is None else loop._combined_loader.flattened
+    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    return [each for each in loaders if each != []]
 
 
 # Weight averaging
@@ -83,14 +83,6 @@ def reset_lbfgs(optimizer: LBFGS) -> None:
     optimizer._numel_cache = None
 
 
-def gradient_scale(trainer: Trainer, optimizer: Optimizer) -> torch.Tensor | float:
-    """The factor by which gradients are still scaled just before a step: fused optimizers unscale late."""
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
-        return 1.0
-    return scaler._get_scale_async()  # type: ignore[no-any-return]
-
-
 # Modules
 
 
@@ -106,6 +98,11 @@ def copy_own_tensors(module: nn.Module) -> None:
     for name, buffer in module._buffers.items():
         if buffer is not None:
             module._buffers[name] = buffer.clone()
+
+
+def uncompiled_path(path: str) -> str:
+    """A submodule's name without the wrappers that `torch.compile` has put on the way to it."""
+    return ".".join(step for step in path.split(".") if step != "_orig_mod")
 
 
 def is_compiled(root: nn.Module) -> bool:

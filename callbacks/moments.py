@@ -1,6 +1,7 @@
 """An optimizer's per-parameter state across an edit."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -9,7 +10,11 @@ from torch.optim import Optimizer
 from .edits import NEW, TensorEdit
 
 GUARDED_STEPS = 20
+
+# Just under 1, so that rounding cannot carry a step past the learning rate.
+_LONGEST_STEP = 0.99
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+_guarded: WeakSet[Optimizer] = WeakSet()
 
 
 def carry_state(state: dict[str, Any], old_shape: torch.Size, change: TensorEdit) -> dict[str, Any]:
@@ -19,41 +24,61 @@ def carry_state(state: dict[str, Any], old_shape: torch.Size, change: TensorEdit
     if change.source is None or any(moment.shape != old_shape for moment in moments.values()):
         return {}
     state = state | {key: change.carry(moment) for key, moment in moments.items()}
-    new_slices = bool((change.source == NEW).any())
-    if new_slices and "step" in state and (key := _second_moment_key(state)):
-        fresh = 1 - change.carry(torch.ones_like(moments[key]))
-        state["fresh"] = fresh + state.get("fresh", 0)
-        state["fresh_until"] = int(state["step"]) + GUARDED_STEPS
+    if moments and (change.source == NEW).any():
+        fresh = 1 - change.carry(torch.ones_like(next(iter(moments.values()))))
+        state.update(fresh=fresh + state.get("fresh", 0), fresh_steps=GUARDED_STEPS)
     return state
 
 
-@torch.no_grad()
-def guard_fresh_slices(optimizer: Optimizer, gradient_scale: Tensor | float) -> None:
-    """Keep the first steps of new slices within the learning rate. Call it just before the optimizer steps.
+def guard_fresh_slices(optimizer: Optimizer) -> None:
+    """Keep the first steps of new slices within the learning rate, from now on.
 
-    Bias correction counts steps for a whole tensor, so a slice that joins late with no second moment would
-    move several times too far. Its second moment is held at the largest squared gradient seen instead.
+    Adam's bias correction counts steps for a whole tensor, so a slice that joins late with no second moment
+    would move several times too far, for hundreds of steps. The hooks are the optimizer's own: they see a step
+    however it is taken, and after any clipping and unscaling.
     """
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            if "fresh" not in state or parameter.grad is None:
-                continue
-            if state["step"] >= state["fresh_until"]:
-                del state["fresh"], state["fresh_until"]
-                continue
-            gradient = parameter.grad / gradient_scale
-            if group.get("weight_decay") and not group.get("decoupled_weight_decay"):
-                gradient.abs_().add_(parameter.abs(), alpha=group["weight_decay"])
-            floor = gradient.mul_(state["fresh"]).square_().nan_to_num_(posinf=0.0)
-            if "betas" in group:
-                floor *= 1 - group["betas"][1] ** state["step"]
-            state[_second_moment_key(state)].clamp_(min=floor)
+    if optimizer in _guarded or not any("fresh" in state for state in optimizer.state.values()):
+        return
+    _guarded.add(optimizer)
+    before: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+
+    def remember(optimizer: Optimizer, *_: Any) -> None:
+        for parameter, state in optimizer.state.items():
+            if "fresh" in state:
+                second = _second_moment(state)
+                before[parameter] = parameter.detach().clone(), None if second is None else second.clone()
+
+    def restrain(optimizer: Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups if before else ():
+            for parameter in group["params"]:
+                if parameter in before:
+                    _restrain(parameter, optimizer.state[parameter], group, *before[parameter])
+        before.clear()
+
+    optimizer.register_step_pre_hook(remember)
+    optimizer.register_step_post_hook(restrain)
 
 
-def has_fresh_slices(optimizer: Optimizer) -> bool:
-    return any("fresh" in state for state in optimizer.state.values())
+@torch.no_grad()
+def _restrain(
+    parameter: Tensor,
+    state: dict[str, Any],
+    group: dict[str, Any],
+    start: Tensor,
+    second_before: Tensor | None,
+) -> None:
+    fresh, reach = state["fresh"].bool(), _LONGEST_STEP * group["lr"]
+    torch.where(fresh, parameter.clamp(start - reach, start + reach), parameter, out=parameter)
+    decay = group["betas"][1] if "betas" in group else group.get("alpha")
+    if (second := _second_moment(state)) is not None and second_before is not None and decay is not None:
+        # Raise the second moment to what a long run of gradients like this step's would have left.
+        squared_gradient = second_before + (second - second_before) / (1 - decay)
+        long_run = 1 - decay ** state["step"] if "betas" in group else 1
+        second.clamp_(min=squared_gradient * fresh * long_run)
+    state["fresh_steps"] -= 1
+    if not state["fresh_steps"]:
+        del state["fresh"], state["fresh_steps"]
 
 
-def _second_moment_key(state: dict[str, Any]) -> str | None:
-    return next((key for key in _SECOND_MOMENTS if key in state), None)
+def _second_moment(state: dict[str, Any]) -> Tensor | None:
+    return next((state[key] for key in _SECOND_MOMENTS if key in state), None)

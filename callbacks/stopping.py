@@ -20,10 +20,10 @@ def stopped_early(trainer: Trainer) -> bool:
 
 def on_last_patience(trainer: Trainer) -> bool:
     """Whether one more score without improvement would stop the run."""
-    return any(
-        each.wait_count + 1 >= each.patience and math.isfinite(each.best_score)
-        for each in trainer.early_stopping_callbacks
-    )
+    stoppers = trainer.early_stopping_callbacks
+    last = any(each.wait_count + 1 >= each.patience and math.isfinite(each.best_score) for each in stoppers)
+    # Ranks count apart if the score is not synced, and must still agree on whether to look.
+    return bool(stoppers) and trainer.strategy.reduce_boolean_decision(last, all=False)
 
 
 def renew_patience(trainer: Trainer) -> None:

@@ -13,7 +13,7 @@ from torch.optim import LBFGS
 
 from .edits import EXTRA_STATE, Edit, TensorEdit, assign, state_edit
 from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
-from .moments import carry_state
+from .moments import carry_state, guard_fresh_slices
 from .resizing import load_resized
 from .stopping import renew_patience
 
@@ -30,6 +30,7 @@ def apply_edit(trainer: Trainer, edit: Edit) -> None:
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, LBFGS):
             reset_lbfgs(optimizer)
+        guard_fresh_slices(optimizer)
     _rewrap(trainer)
     renew_patience(trainer)
     if is_compiled(root):
@@ -60,6 +61,7 @@ def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any]) -> None:
         if root.device.type != "cpu":
             # Loading puts each entry on the device where this optimizer wants it.
             optimizer.load_state_dict(optimizer.state_dict())
+        guard_fresh_slices(optimizer)
     # The averages took in weights that have been given up.
     restart_averages(trainer)
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ..edits import Edit, assign
 from ..probe import Probe
+from ..randomness import own_randomness
 from .safety import NORMS, Inspection, is_per_unit
 
 Activation = Callable[[Tensor], Tensor]
@@ -47,17 +48,21 @@ class Layout:
     learned: bool = False
 
 
-@torch.no_grad()
 def discover_layout(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Layout:
     """Tabulate the activation by feeding a grid of values through the module's own code.
 
     Raises ValueError if the units cannot be resized safely.
     """
-    inspection = Inspection(probe, writer, reader)
+    # A resumed run does this at another moment, so it must not draw on the numbers that proposals use.
+    with torch.no_grad(), own_randomness("layout", writer.weight.device):
+        return _discover(Inspection(probe, writer, reader))
+
+
+def _discover(inspection: Inspection) -> Layout:
     inspection.check_layers()
     between = inspection.modules_between()
-    grid = torch.linspace(-_GRID_LIMIT, _GRID_LIMIT, _GRID_POINTS).to(writer.weight)
-    table, ahead = _feed(inspection, between, grid)
+    grid = torch.linspace(-_GRID_LIMIT, _GRID_LIMIT, _GRID_POINTS).to(inspection.writer.weight)
+    table, behind = _feed(inspection, between, grid)
 
     # An element-wise function gives the same whatever a value's neighbours are, and however many.
     points = torch.randperm(_GRID_POINTS)[:_CHECKED_POINTS]
@@ -69,8 +74,8 @@ def discover_layout(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Layou
     norms = [each for each in between if isinstance(each, NORMS)]
     return Layout(
         next(known, partial(_interpolate, table.nan_to_num().float())),
-        tuple(norm for norm in norms if norm in ahead),
-        tuple(norm for norm in norms if norm not in ahead),
+        tuple(norm for norm in norms if norm not in behind),
+        tuple(norm for norm in norms if norm in behind),
         tuple(each for each in between if isinstance(each, nn.PReLU) and is_per_unit(each)),
         any([*each.parameters()] for each in between if each not in norms),
     )
@@ -79,9 +84,13 @@ def discover_layout(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Layou
 def _feed(
     inspection: Inspection, between: Sequence[nn.Module], values: Tensor, edit: Edit = ()
 ) -> tuple[Tensor, set[nn.Module]]:
-    """What the reader gets when the writer gives `values` and the norms do nothing, and the norms that get them."""
+    """What the reader gets when the writer gives `values` and the norms do nothing.
+
+    Also returns the norms that get something other than `values`: they lie behind the activation.
+    """
+    slopes = {each: each.weight.mean(0, keepdim=True) for each in between if isinstance(each, nn.PReLU)}
     answers: list[Tensor] = []
-    ahead: set[nn.Module] = set()
+    behind: set[nn.Module] = set()
     waiting: list[Tensor] = []
 
     def write(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -91,28 +100,27 @@ def _feed(
 
     def bypass(norm: nn.Module, hidden: Tensor) -> Tensor:
         # Sorted, since a sequence is transposed for BatchNorm.
-        if waiting and torch.equal(hidden.flatten().sort().values, waiting[-1].sort().values):
-            ahead.add(norm)
+        if waiting and not torch.equal(hidden.flatten().sort().values, waiting[-1].sort().values):
+            behind.add(norm)
         return hidden
 
-    def read(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        if not waiting or inputs[0].numel() != len(waiting.pop(0)):
+    def read(hidden: Tensor) -> None:
+        if not waiting or hidden.numel() != len(waiting.pop(0)):
             raise inspection.refusal(_not_element_wise(inspection, between))
-        answers.append(inputs[0].detach().flatten().to(values, copy=True))
-        return inspection.harmless_input(inputs[0])
+        answers.append(hidden.flatten().to(values, copy=True))
 
     with inspection.probe.trial(edit):
         inspection.writer.register_forward_hook(write)
-        inspection.reader.register_forward_pre_hook(read)
+        inspection.intercept(read)
         for module in between:
             if isinstance(module, NORMS):
                 vars(module)["forward"] = partial(bypass, module)
-            elif isinstance(module, nn.PReLU):
-                assign(module, "weight", module.weight.mean(0, keepdim=True))
+        for prelu, slope in slopes.items():
+            assign(prelu, "weight", slope)
         while sum(map(len, answers)) < len(values):
             waiting.clear()
             inspection.step()
-    return torch.cat(answers)[: len(values)], ahead
+    return torch.cat(answers)[: len(values)], behind
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from ..edits import Edit, Offer
+from ..internals import uncompiled_path
 from ..probe import Probe
 from ..protocols import GrowthInit, Ranking
 from .candidates import random_units, residual_unit
@@ -36,11 +37,13 @@ class LinearPair:
 
     @classmethod
     def named(cls, root: nn.Module, names: tuple[str, str]) -> Self:
-        linears = {name: module for name, module in root.named_modules() if isinstance(module, nn.Linear)}
-        for name in names:
+        linears = {
+            uncompiled_path(name): each for name, each in root.named_modules() if isinstance(each, nn.Linear)
+        }
+        for name in map(uncompiled_path, names):
             if name not in linears:
                 raise ValueError(f"{type(root).__name__} has no Linear layer {name!r}. It has {[*linears]}.")
-        return cls(*(linears[name] for name in names))
+        return cls(*(linears[uncompiled_path(name)] for name in names))
 
     @property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """Whether the units between two Linear layers of an unknown model can be resized, found out by experiment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,9 +32,21 @@ class Inspection:
     def step(self) -> Tensor:
         return self.probe.batch_loss(self.probe.batches[0])
 
-    def harmless_input(self, hidden: Tensor) -> Tensor:
-        """What the reader gets in the place of made-up units, so that the rest of the step runs as usual."""
-        return torch.rand_like(hidden, dtype=self.reader.weight.dtype)
+    def intercept(self, look: Callable[[Tensor], None]) -> None:
+        """Within a trial, show the reader's input to `look` and give the reader noise, so the step runs as usual."""
+        # Zero, but it keeps the outputs in the graph of the inputs, for a step that takes gradients of its own.
+        anchor: Tensor | float = 0.0
+
+        def hold(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            nonlocal anchor
+            anchor = inputs[0].flatten()[:0].sum()
+
+        def replace(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            look(inputs[0].detach())
+            return torch.rand_like(inputs[0], dtype=self.reader.weight.dtype) + anchor
+
+        self.writer.register_forward_pre_hook(hold)
+        self.reader.register_forward_pre_hook(replace)
 
     def check_layers(self) -> None:
         if self.writer is self.reader:
@@ -105,12 +117,8 @@ class Inspection:
             if any(tensor.isnan().any() for tensor in tensors_in(inputs)):
                 dyed[module] = None
 
-        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            read.append(bool(inputs[0].isnan().all()))
-            return self.harmless_input(inputs[0])
-
         with self.probe.trial(keep_modes=keep_modes):
-            self.reader.register_forward_pre_hook(stop)
+            self.intercept(lambda hidden: read.append(bool(hidden.isnan().all())))
             # Data that is itself NaN would look like the dye.
             can_tell = not self.step().isnan()
             read.clear()

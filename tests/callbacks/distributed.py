@@ -1,0 +1,156 @@
+"""Scenarios for two gloo processes on loopback. As a script, it runs those of `strategy="ddp"` in one pair."""
+
+import importlib
+import os
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.callbacks.support import LAYERS, Foreign, Invariants, Record, loader, mlp, rows, scripted, sizes, weights
+from tests.helpers import quiet_trainer
+from zoo import GALNetwork, SoftDecisionTree
+from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
+from zoo.datamodules import ArrayDataModule, VehicleDataModule
+
+
+def store_on_loopback(*, port, is_master, **options):
+    """torch's own rendezvous store would listen on every interface."""
+    if is_master:
+        options.update(master_listen_fd=socket.create_server(("127.0.0.1", port)).detach(), multi_tenant=False)
+    return torch.distributed.TCPStore(port=port, is_master=is_master, **options)
+
+
+importlib.import_module("torch.distributed.rendezvous").TCPStore = store_on_loopback
+
+
+class Loopback(Callback):
+    """Unpickling it makes a spawned worker import this module."""
+
+
+def on_two(*callbacks, strategy="ddp", max_epochs=5, **options):
+    return quiet_trainer(*callbacks, Invariants(), Loopback(), strategy=strategy, devices=2, max_epochs=max_epochs, **options)
+
+
+def outcome(module, *callbacks, **more):
+    return {"weights": weights(module), "sizes": [sizes(each) for each in callbacks], **more}
+
+
+def foreign(**options):
+    module, callback = Foreign(mlp(nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(0.2))), scripted()
+    trained = Record("on_train_batch_start", lambda *_: None)
+    trained.on_train_batch_start = lambda trainer, _, batch, index: trained.seen.extend(batch[0][:, 0].tolist())
+    probes = Record("on_train_end", lambda *_: callback._samples["train"].probe())
+    others = WeightAveraging(), EarlyStopping("val_loss", patience=1)
+    on_two(callback, trained, probes, *others, **options).fit(module, loader(47), loader(seed=1))
+    sampled = torch.cat([x[:, 0] for x, _ in probes.seen[0].batches]).tolist()
+    return outcome(module, callback, trained=trained.seen[:24], sampled=sampled, n_rows=probes.seen[0].n_rows)
+
+
+def unused_parameters():
+    return foreign(strategy=DDPStrategy(find_unused_parameters=True))
+
+
+def accumulation():
+    return foreign(accumulate_grad_batches=2)
+
+
+class Manual(Foreign):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+class Shard(IterableDataset):
+    def __iter__(self):
+        return zip(*rows(seed=torch.distributed.get_rank()), strict=True)
+
+
+def manual_stream():
+    module, callback = Manual(), scripted()
+    on_two(callback).fit(module, DataLoader(Shard(), 16))
+    return outcome(module, callback)
+
+
+def default_policies():
+    module, callbacks = Foreign(mlp(width=2)), [UnitInsertion(LAYERS), Pruning(LAYERS)]
+    on_two(*callbacks).fit(module, loader(400, batch_size=32, shuffle=True))
+    return outcome(module, *callbacks)
+
+
+def ours(model, grower):
+    module, callbacks = model(), [grower(), Pruning()]
+    on_two(*callbacks, max_epochs=4).fit(module, VehicleDataModule())
+    return outcome(module, *callbacks)
+
+
+def tree():
+    return ours(SoftDecisionTree, TreeDeepening)
+
+
+def network():
+    return ours(GALNetwork, UnitInsertion)
+
+
+def uneven_data(task):
+    """Nine test rows in batches of four a process: the last batch has one row, and one process has none of it."""
+    x, y = (each.numpy() for each in rows(45))
+    target = y if task == "classification" else x[:, 0] * 3 + 0.5
+    return ArrayDataModule(x, target, batch_size=4, seed=0, test_fraction=0.2, val_fraction=0.2)
+
+
+def scores():
+    results = {}
+    for model in (SoftDecisionTree, GALNetwork):
+        for task in ("classification", "regression"):
+            module, data, trainer = model(), uneven_data(task), on_two(max_epochs=1)
+            trainer.fit(module, data)
+            trainer.save_checkpoint(f"{model.__name__}-{task}.ckpt")
+            results[model.__name__, task] = trainer.validate(module, data, verbose=False)[0]
+            results[model.__name__, task] |= trainer.test(module, data, verbose=False)[0]
+    return results
+
+
+def resumed():
+    def run(*callbacks, ckpt_path=None):
+        module, callback = Foreign(mlp(nn.ReLU(), nn.Dropout(0.3))), scripted()
+        data = ArrayDataModule(*(each.numpy() for each in rows(64)), batch_size=8, seed=0)
+        trainer = on_two(callback, *callbacks, enable_checkpointing=bool(callbacks))
+        trainer.fit(module, data, ckpt_path=ckpt_path)
+        return weights(module)
+
+    unbroken = run(ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1))
+    return {"unbroken": unbroken, "resumed": [run(ckpt_path=f"saved/step={step}.ckpt") for step in (3, 7)]}
+
+
+def sharded_optimizer():
+    module = Foreign(optimizers=lambda m: ZeroRedundancyOptimizer(m.parameters(), torch.optim.Adam))
+    try:
+        on_two(scripted()).fit(module, loader())
+    except ValueError as error:
+        return str(error)
+
+
+GROWING = [foreign, unused_parameters, accumulation, manual_stream, default_policies, tree, network]
+
+if __name__ == "__main__":
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    results = {}
+    for scenario in [*GROWING, scores, resumed, sharded_optimizer]:
+        seed_everything(0, verbose=False)
+        torch.manual_seed(rank)  # so that nothing agrees by luck
+        results[scenario.__name__] = scenario()
+    torch.save(results, Path(sys.argv[1], f"rank{rank}.pt"))
+    torch.distributed.barrier()
