@@ -47,12 +47,13 @@ def print_tables(tables: Sequence["TextTable"], caption: str) -> None:
     if not console.is_terminal:
         console.width = 1000  # a file or a pipe has no edge to wrap at
     for header, rows in tables:
-        table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False)
+        table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
         for column in table.columns:
             column.overflow = "fold"
         for row in rows:
             table.add_row(*row)
         console.print(table)
+        console.line()
     console.print(caption)
 
 

@@ -5,6 +5,7 @@ from zoo.estimators.forest import SoftForestClassifier, SoftForestRegressor
 from zoo.estimators.gal import GALClassifier, GALRegressor
 from zoo.estimators.knn import WeightedKNNClassifier
 from zoo.estimators.mixture import MixtureOfExpertsClassifier, MixtureOfExpertsRegressor
+from zoo.estimators.module import ModuleClassifier, ModuleRegressor
 from zoo.estimators.omnivariate import OmnivariateTreeClassifier
 from zoo.estimators.soft_tree import SoftTreeClassifier, SoftTreeRegressor
 
@@ -13,6 +14,8 @@ __all__ = [
     "GALRegressor",
     "MixtureOfExpertsClassifier",
     "MixtureOfExpertsRegressor",
+    "ModuleClassifier",
+    "ModuleRegressor",
     "OmnivariateTreeClassifier",
     "SoftForestClassifier",
     "SoftForestRegressor",

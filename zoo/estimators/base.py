@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import signature
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
@@ -48,6 +49,12 @@ def _defaults(cls: type) -> dict[str, Any]:
     return (_defaults(cls.__mro__[1]) if passes_on else {}) | own
 
 
+def _needs_validation(callback: Callback) -> bool:
+    if isinstance(callback, ArchitectureCallback):
+        return callback.policy.needs_validation
+    return isinstance(callback, EarlyStopping) and callback.monitor.startswith("val")
+
+
 @parameters
 class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     """Takes arrays and frames as they are: unscaled, with text, categories, dates and missing cells.
@@ -55,6 +62,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     Args:
         max_epochs: The most epochs. A fit ends sooner once the model's size is settled.
         accelerator: Where to train, as Lightning names it. The fitted model is on the CPU.
+        encoder_options: The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each.
         random_state: With a number s, the model is the one that `seed_everything(s)` and a Trainer give.
 
     Attributes:
@@ -64,6 +72,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     max_epochs: int = MAX_EPOCHS
     accelerator: str = "cpu"
+    encoder_options: dict[str, Any] | None = None
     random_state: int | np.random.RandomState | None = None
 
     _task: ClassVar[Task]
@@ -77,6 +86,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         module, callbacks, seed = self._module(), self._callbacks(), seed_from(self.random_state)
         options = self._data_options(callbacks) | {"test_fraction": 0, "task": self._task, "seed": seed}
         data = ArrayDataModule(rows, targets, sample_weight, **options)
+        data.source = replace(data.load(), encoder_options=self.encoder_options or {})
         fit_quietly(module, data, callbacks, seed=seed, **self._trainer_options())
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = sorted(
@@ -89,6 +99,10 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def size_(self) -> int:
         """The number of leaves, hidden units or stored rows."""
         return self.module_.size
+
+    @property
+    def size_unit(self) -> str:
+        return self._module().size_unit
 
     def _module(self) -> TabularModule:
         return self._build(self._model)
@@ -108,8 +122,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _data_options(self, callbacks: list[Callback]) -> dict[str, Any]:
         options = self._options_for(TabularDataModule)
-        policies = [each.policy for each in callbacks if isinstance(each, ArchitectureCallback)]
-        return options if any(each.needs_validation for each in policies) else options | {"val_fraction": 0}
+        return options if any(map(_needs_validation, callbacks)) else options | {"val_fraction": 0}
 
     def _trainer_options(self) -> dict[str, Any]:
         return {

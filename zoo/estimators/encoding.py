@@ -13,10 +13,17 @@ from zoo.estimators.inputs import prediction_rows, training_rows
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Gives any estimator the features that the zoo's models see: scaled, with no text and no missing cell."""
+    """Gives any estimator the features that the zoo's models see: scaled, with no text and no missing cell.
+
+    Args:
+        encoder_options: The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each.
+    """
+
+    def __init__(self, encoder_options: dict[str, Any] | None = None) -> None:
+        self.encoder_options = encoder_options
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self.encoder_ = Encoder.fit(training_rows(self, X))
+        self.encoder_ = Encoder.fit(training_rows(self, X), **self.encoder_options or {})
         return self
 
     def transform(self, X: Any) -> NDArray[np.float64]:

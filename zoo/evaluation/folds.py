@@ -26,7 +26,9 @@ def repeated_folds(
     y: Any, seeds: Iterable[int] = SEEDS, n_folds: int = N_FOLDS, *, stratify: bool = True
 ) -> list[Fold]:
     """For each seed in turn, the folds of scikit-learn's shuffled `StratifiedKFold` or `KFold`."""
-    y = as_labels(y)
+    y, seeds = as_labels(y), list(seeds)
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"Give one or more seeds, each once, not {seeds}.")
     splitter, groups = (StratifiedKFold, distinct(y)[1]) if stratify else (KFold, None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")

@@ -24,16 +24,16 @@ from zoo.datamodules.weights import checked_weights
 from zoo.evaluation.folds import Fold, repeated_folds
 
 Record: TypeAlias = dict[str, float]
-Measure: TypeAlias = Callable[[Any, Raw, Raw], Record]
-"""Further numbers about a fitted model, given its training rows and its test rows."""
+Measure: TypeAlias = Callable[[Any, "Table"], Record]
+"""Further numbers about a fitted model, given its test rows."""
 
 
 @dataclass(frozen=True)
 class Scores:
     """One model's numbers on each fold. `scores["size"]` gives one of them as an array (folds,).
 
-    Each record holds "score" (accuracy, or R²) and the CPU times "fit_seconds" and "predict_seconds"; then
-    "balanced_accuracy" or "rmse"; and "size" for a model that has a `size_`.
+    Each record holds "score" (accuracy, or R²), "test_rows", and the CPU times "fit_seconds" and
+    "predict_seconds"; then "balanced_accuracy" or "rmse"; and "size" for a model that has a `size_`.
     """
 
     records: list[Record]
@@ -42,7 +42,12 @@ class Scores:
         return np.array([record[name] for record in self.records])
 
     def __contains__(self, name: str) -> bool:
-        return name in self.records[0]
+        return all(name in record for record in self.records)
+
+    @property
+    def step(self) -> float:
+        """What one test row adds to an accuracy. 0 for R², which has no steps."""
+        return 0.0 if "rmse" in self else 1 / float(self["test_rows"].max())
 
     def mean(self, name: str = "score") -> float:
         return float(self[name].mean())
@@ -72,6 +77,11 @@ class Table:
             return cls(rows, targets)
         return cls(rows, targets, checked_weights(sample_weight, len(rows), "sample_weight"))
 
+    def take(self, which: NDArray[np.intp]) -> "Table":
+        return Table(
+            take(self.rows, which), self.targets[which], None if self.weights is None else self.weights[which]
+        )
+
 
 def label_vector(labels: Any, name: str) -> NDArray[Any]:
     if np.ndim(labels) != 1 or not len(labels):
@@ -91,14 +101,14 @@ def cross_validate(
     sample_weight: Any = None,
     measure: Measure | None = None,
     n_jobs: int | None = None,
-    on_fold: Callable[[], None] = lambda: None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Scores]:
     """Score every model on the same folds: by default three seeds of five, stratified for classifiers.
 
     Args:
         models: Estimators by name. A `random_state` left at None takes each fold's seed.
         n_jobs: As joblib takes it. `joblib.parallel_config` chooses the backend.
-        on_fold: Called after each fit.
+        on_progress: Told how many fits are done, and of how many.
     """
     table = Table.of(X, y, sample_weight)
     stratify = not are_regressors(list(models.values()))
@@ -106,9 +116,10 @@ def cross_validate(
     jobs = [(name, fold) for name in models for fold in folds]
     results = {name: Scores([]) for name in models}
     records = score_folds([(models[name], table, fold) for name, fold in jobs], measure, n_jobs)
-    for (name, _), record in zip(jobs, records, strict=True):
+    on_progress(0, len(jobs))
+    for done, ((name, _), record) in enumerate(zip(jobs, records, strict=True), start=1):
         results[name].records.append(record)
-        on_fold()
+        on_progress(done, len(jobs))
     return results
 
 
@@ -152,20 +163,20 @@ def _thread_pools(n_modules: int) -> ThreadpoolController:
 
 def _score_fold(model: BaseEstimator, table: Table, fold: Fold, measure: Measure | None) -> Record:
     model = _seeded_clone(model, fold.seed)
-    train, test = take(table.rows, fold.train), take(table.rows, fold.test)
-    weighting = {} if table.weights is None else {_weight_argument(model): table.weights[fold.train]}
+    train, test = table.take(fold.train), table.take(fold.test)
+    weighting = {} if table.weights is None else {_weight_argument(model): train.weights}
     with one_thread():
         start = time.process_time()
-        model.fit(train, table.targets[fold.train], **weighting)
+        model.fit(train.rows, train.targets, **weighting)
         fitted = time.process_time()
-        predicted = model.predict(test)
+        predicted = model.predict(test.rows)
         record = {"fit_seconds": fitted - start, "predict_seconds": time.process_time() - fitted}
         if measure:
-            record |= measure(model, train, test)
+            record |= measure(model, test)
     metrics = _regression_metrics if is_regressor(model) else _classification_metrics
-    weights = None if table.weights is None else table.weights[fold.test]
-    record |= metrics(table.targets[fold.test], as_labels(predicted), weights)
-    if (size := getattr(_last_step(model), "size_", None)) is not None:
+    record |= metrics(test.targets, as_labels(predicted), test.weights)
+    record["test_rows"] = len(fold.test)
+    if (size := getattr(last_step(model), "size_", None)) is not None:
         record["size"] = size
     return {name: float(value) for name, value in record.items()}
 
@@ -180,8 +191,8 @@ def _seeded_clone(model: BaseEstimator, seed: int) -> BaseEstimator:
     return model.set_params(**dict.fromkeys(unset, seed))
 
 
-def _last_step(model: BaseEstimator) -> BaseEstimator:
-    return _last_step(model[-1]) if isinstance(model, Pipeline) else model
+def last_step(model: BaseEstimator) -> BaseEstimator:
+    return last_step(model[-1]) if isinstance(model, Pipeline) else model
 
 
 def _weight_argument(model: BaseEstimator) -> str:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import bdtr, chdtrc, stdtr
+from scipy.special import bdtr, chdtrc, fdtrc, stdtr
 from sklearn.base import BaseEstimator
 
 from zoo.datamodules.names import quote
 from zoo.datamodules.target import distinct
-from zoo.evaluation.folds import Fold, halvings, repeated_folds
+from zoo.evaluation.folds import halvings, repeated_folds
 from zoo.evaluation.protocol import are_regressors, cross_validate, label_vector
 from zoo.models.f_test import combined_f
 
@@ -70,7 +70,8 @@ def combined_5x2cv_f_test(
     """Alpaydın's test (1999): fits each estimator ten times, on five halvings used both ways round."""
     _check_alpha(alpha)
     folds = halvings(y, random_state, stratify=not are_regressors([a, b]))
-    return f_test_of_scores(*_fold_scores(a, b, X, y, folds, n_jobs), alpha)
+    first, second = cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs).values()
+    return f_test_of_scores(first["score"], second["score"], alpha, first.step)
 
 
 def paired_t_test(
@@ -88,7 +89,8 @@ def paired_t_test(
     _check_alpha(alpha)
     seeds = range(random_state, random_state + n_repeats)
     folds = repeated_folds(y, seeds, n_folds, stratify=not are_regressors([a, b]))
-    return t_test_of_scores(*_fold_scores(a, b, X, y, folds, n_jobs), n_folds, alpha)
+    first, second = cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs).values()
+    return t_test_of_scores(first["score"], second["score"], n_folds, alpha, first.step)
 
 
 def mcnemar_test(y_true: Any, predicted_a: Any, predicted_b: Any, alpha: float = ALPHA) -> Verdict:
@@ -109,34 +111,37 @@ def mcnemar_test(y_true: Any, predicted_a: Any, predicted_b: Any, alpha: float =
     return Verdict("McNemar test", statistic, float(chdtrc(1, statistic)), alpha, right_a, right_b)
 
 
-def f_test_of_scores(scores_a: ArrayLike, scores_b: ArrayLike, alpha: float = ALPHA) -> Verdict:
-    """The combined 5x2cv F test, from ten scores each in the order of `halvings`."""
+def f_test_of_scores(
+    scores_a: ArrayLike, scores_b: ArrayLike, alpha: float = ALPHA, step: float = 0.0
+) -> Verdict:
+    """The combined 5x2cv F test, from ten scores each in the order of `halvings`.
+
+    `step` is what one test row adds to a score. Accuracies can tie by chance, so their differences are taken to
+    vary at least as much as one row in one fold would make them.
+    """
     a, b = _paired(scores_a, scores_b, alpha)
     if len(a) != 10:
         raise ValueError(f"The 5x2cv F test needs ten scores for each model, not {len(a)}.")
-    statistic, p_value = combined_f((a - b).reshape(5, 2))
-    return Verdict("combined 5x2cv F test", float(statistic), float(p_value), alpha, a, b)
+    statistic = float(combined_f((a - b).reshape(5, 2))[0])
+    if step:
+        statistic = min(statistic, float(np.square((a - b) / step).sum()))
+    return Verdict("combined 5x2cv F test", statistic, float(fdtrc(10, 5, statistic)), alpha, a, b)
 
 
-def t_test_of_scores(scores_a: ArrayLike, scores_b: ArrayLike, n_folds: int, alpha: float = ALPHA) -> Verdict:
-    """The corrected t test, from the scores of one or more rounds of `n_folds`-fold cross-validation."""
+def t_test_of_scores(
+    scores_a: ArrayLike, scores_b: ArrayLike, n_folds: int, alpha: float = ALPHA, step: float = 0.0
+) -> Verdict:
+    """The corrected t test, from one or more rounds of `n_folds` folds. `step` is as in `f_test_of_scores`."""
     a, b = _paired(scores_a, scores_b, alpha)
     if n_folds < 2 or len(a) % n_folds:
         raise ValueError(
             f"{len(a)} scores are not whole rounds of {n_folds} folds; a round needs two or more."
         )
-    mean, variance = float((a - b).mean()), float((a - b).var(ddof=1))
+    mean, variance = float((a - b).mean()), max(float((a - b).var(ddof=1)), step**2 / len(a))
     error = math.sqrt(variance * (1 / len(a) + 1 / (n_folds - 1)))
     statistic = mean / error if error else mean and math.copysign(math.inf, mean)
     p_value = 2 * float(stdtr(len(a) - 1, -abs(statistic)))
     return Verdict("corrected paired t test", statistic, p_value, alpha, a, b)
-
-
-def _fold_scores(
-    a: BaseEstimator, b: BaseEstimator, X: Any, y: Any, folds: list[Fold], n_jobs: int | None
-) -> tuple[Vector, Vector]:
-    scores = cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs)
-    return scores["a"]["score"], scores["b"]["score"]
 
 
 def _check_alpha(alpha: float) -> None:

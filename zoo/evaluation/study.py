@@ -123,7 +123,10 @@ def run_study(
         return Scores([journal.get(fit.description) or {} for fit in fits])
 
     def verdict(pair: list[list[_Fit]]) -> Verdict | None:
-        return f_test_of_scores(scores(pair[0])["score"], scores(pair[1])["score"]) if pair else None
+        if not pair:
+            return None
+        first, second = map(scores, pair)
+        return f_test_of_scores(first["score"], second["score"], step=first.step)
 
     return {
         name: Findings({arm: scores(fits) for arm, fits in protocol[name].items()}, verdict(tests[name]))

@@ -1,0 +1,150 @@
+"""From the words of a `zoo compare` command line to estimators, and the table that they share."""
+
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import yaml
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.callbacks import Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.pipeline import make_pipeline
+
+from zoo.cli import presets
+from zoo.cli.lightning import ZooCLI
+from zoo.datamodules import ArrayDataModule, TabularDataModule
+from zoo.datamodules.names import positions, quote
+from zoo.estimators import ModuleClassifier, ModuleRegressor, TableEncoder
+from zoo.estimators.base import ZooEstimator
+from zoo.evaluation.protocol import Table
+
+# Those that shape a model. The others say where a run's output goes, or how many processes share it.
+_TRAINER_OPTIONS = (
+    *("accelerator", "precision", "max_epochs", "min_epochs", "max_steps", "min_steps", "max_time"),
+    *("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "limit_train_batches"),
+)
+_SPLIT_OPTIONS = ("data.test_fraction", "data.fold", "data.n_folds", "data.seed", "seed_everything")
+_OUTPUT_CALLBACKS = (Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar)
+
+
+class Contest(NamedTuple):
+    """Classes are numbered in `table`, since not every estimator takes every type of label."""
+
+    models: dict[str, BaseEstimator]
+    data: TabularDataModule
+    table: Table
+
+
+def prepare(names: list[str], options: list[str]) -> Contest:
+    """`options` are those of `zoo fit`. They choose the data, and apply to each preset and config."""
+    if len(set(names)) < len(names):
+        raise ValueError(f"Name each model once, not {' '.join(names)}.")
+    estimators = {name: made for name in names if (made := _estimator(name)) is not None}
+    configs = {name: ZooCLI("fit", ["--config", name, *options]) for name in names if name not in estimators}
+    first, *others = [*configs.values()] or [ZooCLI("fit", ["--config", "knn", *options])]
+    first.refuse([*_SPLIT_OPTIONS, "ckpt_path"], "compare trains anew, on the folds of --seeds and --folds")
+    if any(_rows_chosen(other) != _rows_chosen(first) for other in others):
+        raise ValueError("The configs name different data. Choose it once, with --data or --data.path.")
+    data = _tabular(first.datamodule)
+    table = _table(data)
+    models = {
+        name: _of_config(configs[name], data) if name in configs else _adapted(name, estimators[name], data)
+        for name in names
+    }
+    return Contest(models, data, table)
+
+
+def _estimator(name: str) -> BaseEstimator | None:
+    """The estimator that a class path, or a file with one, names. None for a preset or a config."""
+    if Path(name).expanduser().is_file():
+        try:
+            spec = yaml.safe_load(Path(name).expanduser().read_text(encoding="utf-8"))
+        except yaml.YAMLError as error:
+            raise ValueError(f"{name} is not YAML: {error}") from None
+        if not isinstance(spec, dict) or "class_path" not in spec:
+            return None
+    elif "." not in name or name.endswith((".yaml", ".yml")):
+        presets.find(name)
+        return None
+    else:
+        spec = {"class_path": name}
+    try:
+        cls = resolve_name(spec["class_path"])
+        if not (isinstance(cls, type) and issubclass(cls, BaseEstimator)):
+            raise TypeError("it is not a subclass of BaseEstimator")
+        return cls(**spec.get("init_args") or {})
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot make an estimator of {spec['class_path']!r}: {error}. Give a preset "
+            f"({', '.join(presets.names())}), a YAML file, or a class such as sklearn.svm.SVC."
+        ) from None
+
+
+def _rows_chosen(cli: ZooCLI) -> Any:
+    data = cli.plain_config()["data"] or {}
+    training = {"batch_size": None, "val_fraction": None, "class_weight": None}
+    return data.get("class_path"), data.get("init_args", {}) | training
+
+
+def _tabular(data: LightningDataModule | None) -> TabularDataModule:
+    if isinstance(data, TabularDataModule):
+        return data
+    if data is None:
+        raise ValueError(
+            "No data is chosen. Add --data.path FILE with --data.target COLUMN, or --data CLASS."
+        )
+    data.prepare_data()
+    data.setup("fit")
+    batches = list(data.train_dataloader())
+    if not all(isinstance(batch, list | tuple) and len(batch) == 2 for batch in batches):
+        raise ValueError(f"To be compared on, {type(data).__name__} must train on batches of (x, y).")
+    x, y = map(torch.cat, zip(*batches, strict=True))
+    return ArrayDataModule(x.reshape(len(x), -1).numpy(), y.numpy())
+
+
+def _table(data: TabularDataModule) -> Table:
+    rows, labels = data.raw("all")
+    targets = labels.astype(np.float64) if data.classes is None else data.schema.target.encode(labels).numpy()
+    weights = data.source.weights
+    used = np.sort(np.concatenate([*data.indices.values()]))
+    return Table.of(rows, targets, None if weights is None else weights[used])
+
+
+def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
+    own = cli.datamodule if isinstance(cli.datamodule, TabularDataModule) else data
+    trainer_options = {name: cli.config.trainer[name] for name in _TRAINER_OPTIONS}
+    if cli.config.get("lr_scheduler"):
+        trainer_options["barebones"] = False  # it may watch a logged value
+    model = (ModuleRegressor if data.classes is None else ModuleClassifier)(
+        module=cli.model,  # type: ignore[arg-type]
+        callbacks=[each for each in cli.callbacks if not isinstance(each, _OUTPUT_CALLBACKS)],
+        trainer_options=trainer_options,
+        batch_size=own.batch_size,
+        val_fraction=own.val_fraction,
+        encoder_options=data.source.encoder_options,
+    )
+    return _class_weighted(model, own.class_weight, data)
+
+
+def _adapted(name: str, model: BaseEstimator, data: TabularDataModule) -> BaseEstimator:
+    if not (is_regressor if data.classes is None else is_classifier)(model):
+        raise ValueError(f"The task is {data.schema.target.task}, which {name} does not do.")
+    model = _class_weighted(model, data.class_weight or getattr(model, "class_weight", None), data)
+    if isinstance(model, ZooEstimator):
+        return model.set_params(encoder_options=data.source.encoder_options | (model.encoder_options or {}))
+    return make_pipeline(TableEncoder(data.source.encoder_options), model)
+
+
+def _class_weighted(model: BaseEstimator, class_weight: Any, data: TabularDataModule) -> BaseEstimator:
+    if class_weight is None:
+        return model
+    if "class_weight" not in model.get_params():
+        raise ValueError(f"{type(model).__name__} takes no class_weight. Leave out one or the other.")
+    if isinstance(class_weight, dict):
+        numbers = positions(class_weight, data.classes or [])
+        if -1 in numbers:
+            raise ValueError(f"class_weight names {quote(class_weight)}, but the classes are {data.classes}.")
+        class_weight = dict(zip(numbers, class_weight.values(), strict=True))
+    return model.set_params(class_weight=class_weight)
