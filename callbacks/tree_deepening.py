@@ -1,5 +1,6 @@
 """Splitting a tree's leaves between epochs."""
 
+from dataclasses import replace
 from typing import Literal
 
 from lightning.pytorch import LightningModule
@@ -22,6 +23,7 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         mode: Whether the threshold and validation policies split a whole "level" at a time, or the one "leaf"
             that most error reaches. The gain policy splits whichever leaves pay.
         max_depth: The most gates on a path.
+        max_leaves: The most leaves. Where more splits pay than fit, the best are taken.
         jitter: The sd of the noise that parts two new children. With 0, a gate that starts at zero never learns.
         price: The nats of training loss that a split must remove under the gain policy. Higher gives smaller.
         tree: The submodule to deepen, by name, where a model has several trees.
@@ -33,12 +35,14 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         growth_policy: GrowthPolicyName | Policy = "gain",
         mode: Literal["level", "leaf"] = "level",
         max_depth: int = 12,
+        max_leaves: int | None = None,
         jitter: float = 0.2,
         price: float = DEFAULT_PRICE,
         tree: str | None = None,
         sample_rows: int = SAMPLE_ROWS,
     ) -> None:
         self.max_depth = at_least("max_depth", max_depth, 1)
+        self.max_leaves = max_leaves if max_leaves is None else at_least("max_leaves", max_leaves, 2)
         self.jitter = at_least("jitter", jitter, 0)
         self.tree = tree
         by_level = one_of("mode", mode, ("level", "leaf")) == "level"
@@ -58,5 +62,9 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         )
 
     def propose_growth(self, probe: Probe) -> Offer:
+        room = None if self.max_leaves is None else self.max_leaves - self.target.size
+        if room is not None and room <= 0:
+            return Offer()
         priced = self.policy.priced
-        return self.target.propose_splits(probe, max_depth=self.max_depth, jitter=self.jitter, priced=priced)
+        offer = self.target.propose_splits(probe, max_depth=self.max_depth, jitter=self.jitter, priced=priced)
+        return replace(offer, values=offer.values[:room])

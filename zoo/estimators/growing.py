@@ -42,6 +42,7 @@ class GrowingEstimator(ZooEstimator):
 class DeepeningEstimator(GrowingEstimator):
     mode: Literal["level", "leaf"] = default_of(TreeDeepening, "mode")
     max_depth: int = default_of(TreeDeepening, "max_depth")
+    max_leaves: int | None = default_of(TreeDeepening, "max_leaves")
     jitter: float = default_of(TreeDeepening, "jitter")
 
     _growth = TreeDeepening
