@@ -64,10 +64,12 @@ def test_a_change_in_every_epoch_still_fits_a_screen_and_adds_up(zoo):
 
 def test_a_terminal_gets_a_live_line_that_leaves_no_trace(zoo, monkeypatch):
     piped = zoo(SHORT).replace("version_0", "version_1")
+    monkeypatch.setenv("COLUMNS", "70")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     out = zoo(SHORT)
+    assert "\n  " in out and "\n  " not in piped
     assert re.search(r"\repoch 0 +2 units +\[\.{12}\]", out)
-    assert re.sub(r"\r[^\r\n]*\x1b\[K", "", out) == piped
+    assert re.sub(r"\r[^\r\n]*\x1b\[K", "", out).replace("\n  ", " ") == piped
 
 
 def test_each_run_has_its_own_folder_and_its_config_reruns_from_anywhere(zoo, trained):

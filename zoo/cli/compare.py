@@ -29,7 +29,7 @@ def _compare(options: "Namespace", fit_options: list[str]) -> None:
     import torch
 
     from zoo.cli.entrants import prepare
-    from zoo.cli.report import _uneven as uneven
+    from zoo.cli.report import uneven
     from zoo.evaluation import cross_validate, repeated_folds
     from zoo.evaluation.folds import N_FOLDS, SEEDS
     from zoo.evaluation.measures import auroc

@@ -1,5 +1,6 @@
 """`zoo fit`"""
 
+import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -62,8 +63,8 @@ def run(argv: list[str]) -> None:
         say(trainer, "That run had finished, so nothing more was trained.")
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
     say(trainer, *_held_out_lines(trainer, cli, best), model_line(cli.model))
-    if saver:
-        say(trainer, f"Checkpoint: {saver.best}")
+    if saver and trainer.is_global_zero:
+        print(f"Checkpoint: {saver.best}")
 
 
 def _root(cli: ZooCLI) -> Path:
@@ -101,7 +102,9 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         if not isinstance(stop, SIGTERMException) and not isinstance(stop.__context__, KeyboardInterrupt):
             raise
         signal.signal(signal.SIGINT, handler)
-        raise KeyboardInterrupt(f"Resume with: zoo fit --ckpt_path {last()}" if last() else "") from None
+        raise KeyboardInterrupt(
+            f"Resume with: zoo fit --ckpt_path {shlex.quote(str(last()))}" if last() else ""
+        ) from None
 
 
 def _held_out_lines(trainer: Trainer, cli: ZooCLI, best: Path | None) -> list[str]:

@@ -15,7 +15,7 @@ from zoo.cli.report import model_size
 _REDRAW_SECONDS = 0.1
 _STRETCH = 1.6  # each line ends this many times further into the run than the one before
 _METRICS = {"train_loss": "loss", "val_accuracy": "val accuracy", "val_r2": "val R²"}
-_VERBS = {"grow": "grew", "prune": "pruned", "undo": "undid"}
+_VERBS = {"grow": "grew", "undo": "undid", "prune": "pruned"}
 
 
 class Progress(ProgressBar):

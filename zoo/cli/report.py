@@ -1,5 +1,8 @@
 """What the verbs say of the data before a run, and of the model after it."""
 
+import shutil
+import sys
+import textwrap
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -26,8 +29,12 @@ _UNEVEN = 1.5  # the largest class over the smallest
 
 
 def say(trainer: Trainer, *lines: str) -> None:
-    if trainer.is_global_zero:
-        print(*map(printable, lines), sep="\n", flush=True)
+    """Print in the first process only. A terminal gets long lines broken between words."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for line in lines if trainer.is_global_zero else ():
+        print(
+            textwrap.fill(printable(line), width, subsequent_indent="  ", break_on_hyphens=False), flush=True
+        )
 
 
 def model_size(model: LightningModule) -> str:
@@ -47,7 +54,7 @@ def score_lines(split: Split, scores: Mapping[str, float], data: Any) -> list[st
     if not isinstance(data, TabularDataModule) or not scores.keys() & {"accuracy", "r2"}:
         return [f"{_SPLIT_NAMES[split]} {name} {value:.4g}" for name, value in scores.items()]
     y = (data.test_rows if split == "test" else data.val_rows).y
-    hidden = {"loss"} if data.classes is None else set() if _uneven(y) else {"balanced_accuracy", "auroc"}
+    hidden = {"loss"} if data.classes is None else set() if uneven(y) else {"balanced_accuracy", "auroc"}
     headline, *others = (
         f"{label} {scores[name]:{'.4g' if name == 'rmse' else '.3f'}}"
         for name, label in _SCORE_NAMES.items()
@@ -56,6 +63,6 @@ def score_lines(split: Split, scores: Mapping[str, float], data: Any) -> list[st
     return [f"{_SPLIT_NAMES[split]} {headline} on {len(y):,} rows ({', '.join(others)})"]
 
 
-def _uneven(y: torch.Tensor) -> bool:
+def uneven(y: torch.Tensor) -> bool:
     counts = y.unique(return_counts=True)[1]
     return len(counts) > 1 and bool(counts.max() > _UNEVEN * counts.min())

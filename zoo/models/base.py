@@ -16,6 +16,7 @@ from zoo.callbacks.surgery import align_averages
 from zoo.datamodules import Rows, Schema, TabularDataModule
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
+from zoo.models.threads import ThreadLimit
 
 CHECKPOINT_KEY = "growzoo"
 CHECKPOINT_FORMAT = 1
@@ -120,7 +121,12 @@ class TabularModule(LightningModule, ABC):
         return torch.cat(blocks)
 
     def configure_callbacks(self) -> Sequence[Callback]:
-        return [] if any(isinstance(each, ExactResume) for each in callbacks_of(self.trainer)) else [ExactResume()]
+        present = callbacks_of(self.trainer)
+        return [
+            kind()
+            for kind in (ExactResume, ThreadLimit)
+            if not any(isinstance(each, kind) for each in present)
+        ]
 
     def prepare_data(self) -> None:
         # Before the DataModule's setup, so that it does not fit a schema only to drop it.

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from tests.helpers import quiet_trainer
+from zoo import GALNetwork
+from zoo.datamodules import IrisDataModule
+from zoo.models import threads
+
+
+@pytest.fixture
+def setting(monkeypatch):
+    """Stands in for torch's number of threads, which starts at 8."""
+    numbers = [8]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: numbers[-1])
+    monkeypatch.setattr(torch, "set_num_threads", numbers.append)
+    return numbers
+
+
+@pytest.mark.parametrize(("hidden", "expected"), [(2, 1), (200, 8)])
+def test_only_a_large_step_is_shared_between_threads(setting, monkeypatch, hidden, expected):
+    monkeypatch.setattr(threads, "_WORK_WORTH_SHARING", 100_000)
+    seen = set()
+    watch = LambdaCallback(on_train_batch_end=lambda *_: seen.add(setting[-1]))
+    quiet_trainer(watch, max_epochs=2).fit(GALNetwork(initial_hidden=hidden), IrisDataModule(batch_size=100))
+    assert seen == {expected} and setting[-1] == 8
+
+
+def test_a_failed_run_gives_the_threads_back(setting):
+    with pytest.raises(FloatingPointError):
+        quiet_trainer().fit(GALNetwork(lr=1e30), IrisDataModule())
+    assert setting[-2:] == [1, 8]
