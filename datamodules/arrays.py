@@ -29,5 +29,6 @@ class ArrayDataModule(TabularDataModule):
             raise ValueError(f"X has {len(rows)} rows, but y has {len(labels)} labels.")
         if weights is not None:
             weights = checked_weights(weights, len(rows), "sample_weight")
-        name = getattr(self.y, "name", None)
-        return Source(MemoryTable(rows), labels, "target" if name is None else str(name), weights)
+        name = str(getattr(self.y, "name", None) or "target")
+        categorical = getattr(getattr(self.y, "dtype", None), "name", None) == "category"
+        return Source(MemoryTable(rows), labels, name, weights, categorical_labels=categorical)

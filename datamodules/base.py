@@ -101,7 +101,8 @@ class TabularDataModule(LightningDataModule):
         if not labelled.any():
             raise ValueError(f"No row has a value for the target {source.target_name!r}.")
         labels = source.labels[labelled]
-        task = given.target.task if given else self.task or infer_task(labels)
+        task = given.target.task if given else self.task
+        task = task or ("classification" if source.categorical_labels else infer_task(labels))
         groups = np.zeros(len(labelled), np.intp)
         if task == "classification":
             target = given.target if given else Target.of_classes(source.target_name, labels)
@@ -175,7 +176,9 @@ class TabularDataModule(LightningDataModule):
         if not self._ready or self.source.origin is None:
             return {}
         state = {"origin": self.source.origin, "fingerprint": self.source.fingerprint, "seed": self.seed}
-        return state | {split: zlib.crc32(self.indices[split].astype("<i8")) for split in ("val", "test")}
+        return state | {
+            split: zlib.crc32(self.indices[split].astype("<i8").tobytes()) for split in ("val", "test")
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Refuses to hold out rows that the checkpoint's model may have been trained on."""

@@ -17,7 +17,8 @@ _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d{1,2}(st|nd|rd|th|\.)?"
 _DAY_AND_MONTH = rf"([a-z]{{3,9}},? )?({_DAY}[- /]?{_MONTH}|{_MONTH} {_DAY})"
 _NAMED = rf"(?i:^({_DAY_AND_MONTH},?[- /]?\d\d(\d\d)?|{_MONTH}[- ]\d{{4}}){_TIME})"
-_DATE = f"{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED}"
+_CLOCK = r"^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d)?( ?[aApP][mM])?$"
+_DATE = f"{_YEAR_LAST}|{_YEAR_FIRST}|{_NAMED}|{_CLOCK}"
 _DAY_LEADS = r"^(1[3-9]|2\d|3[01])[-/.](0?\d|1[0-2])[-/.]"
 _MONTH_LEADS = r"^(0?\d|1[0-2])[-/.](1[3-9]|2\d|3[01])[-/.]"
 
@@ -66,6 +67,7 @@ def read_dates(name: str, cells: pa.Array, day_first: bool | None) -> tuple[NDAr
     iso = pc.replace_substring_regex(text, _YEAR_LAST, rf"\3-{order}\4")
     for year, century in (("69|[7-9]\\d", 19), ("\\d\\d", 20)):
         iso = pc.replace_substring_regex(iso, rf"^({year})-(\d)", rf"{century}\1-\2")
+    iso = pc.replace_substring_regex(iso, _CLOCK, r"1970-01-01 \0")
     dates = pc.if_else(pc.match_substring_regex(text, _DATE), iso, None).to_pandas()
     days = np.full(len(text) + 1, np.nan)
     for spelling in ("ISO8601", "mixed"):  # the second reads anything, but a cell at a time

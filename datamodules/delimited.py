@@ -26,7 +26,7 @@ SEPARATORS = (
 )  # a tie goes to the first, since the later ones also occur inside cells
 # In order of preference: the library's own ranking often takes valid UTF-8 for something else.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_NOT_A_ROW = re.compile(r"\s*(#.*|```|\x1a)?\s*")
+_NOT_A_ROW = re.compile(r"(?i)\s*(#.*|```|\x1a|\(\d+ rows.*\)|(source|note)s?:.*)?\s*")
 
 
 def open_bytes(path: Path) -> Any:
@@ -179,7 +179,8 @@ def _find_separator(lines: list[str], expected: Collection[str]) -> str:
     """The one that splits the most lines alike."""
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
         return declared[1]
-    if len(expected) == 1 and lines and lines[0].strip().strip('"') in expected:
+    top = "".join(lines[:1]).strip().strip('"')
+    if list(expected) == [top] and not any(top in line for line in lines[1:10]):
         return SEPARATORS[0]  # a single column
 
     def lines_alike(separator: str) -> float:

@@ -67,7 +67,8 @@ class Encoder:
         names = column_names(rows)
         check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
         require_columns([*ignore, *categorical, *numeric], names)
-        kinds: dict[str, Kind] = dict.fromkeys(numeric, "number") | dict.fromkeys(categorical, "category")
+        kinds: dict[str, Kind] = dict.fromkeys(numeric, "number")
+        kinds.update(dict.fromkeys(categorical, "category"))
         fitted: dict[str, Column | str] = {}
         for name, cells in zip(names, _columns_of(rows), strict=True):
             if name in ignore:

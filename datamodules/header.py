@@ -36,22 +36,34 @@ def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | N
         raise ValueError("it is empty")
     check_limit(width, MAX_COLUMNS, "columns", "select fewer")
     fill = [sum(map(bool, row)) if abs(len(row) - width) <= 1 else 0 for row in rows]
-    wanted = {fold(name) for name in expected if not _NUMBER.fullmatch(name)}
-    matches = [
-        len(wanted.intersection(map(fold, row))) * (2 * fill[at] >= width) for at, row in enumerate(rows)
-    ]
-    named = header is not False and max(matches) > 0
-    first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill))
-    first = matches.index(max(matches)) if named else first
+    candidates = [at for at, cells in enumerate(fill) if 2 * cells >= width]
+    named = None if header is False else _row_with_names(rows, candidates, expected)
+    first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill)) if named is None else named
     below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
     numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below])]
     names = _aligned(rows[first], width, below)
-    if not named and not (header if header is not None else _looks_like_names(names, below, numeric)):
+    if named is None and not (header if header is not None else _looks_like_names(names, below, numeric)):
         while first and len(rows[first - 1]) == width and any(map(_NUMBER.fullmatch, rows[first - 1])):
             first -= 1  # sparse data rows, not a title
-        return Header(_unique([""] * width), first, False)
+        return Header([f"column{at + 1}" for at in range(width)], first, False)
     units = len(below) > 2 and rows[first + 1] is below[0] and _looks_like_units(below[0], below[1:], numeric)
     return Header(_unique(names), first + 1 + units, True)
+
+
+def _row_with_names(rows: list[Row], candidates: list[int], expected: Collection[str]) -> int | None:
+    """The row with the most expected names. Data and comments may hold one too, so on a tie they come last."""
+    # A number names a column, as a year may, only in the first row and if it cannot be a column's position.
+    words = {fold(name) for name in expected if not _NUMBER.fullmatch(name)}
+    numbers = {name for name in expected if name.isdecimal() and int(name) > max(map(len, rows))}
+    found = {
+        at: len((words | numbers if at == candidates[0] else words) & set(map(fold, rows[at])))
+        for at in candidates
+    }
+    return min(
+        (at for at in candidates if found[at]),
+        key=lambda at: (-found[at], any(map(_NUMBER.fullmatch, rows[at])), rows[at][0].startswith("#")),
+        default=None,
+    )
 
 
 def _mostly_numbers(cells: list[str]) -> bool:
@@ -95,6 +107,6 @@ def _aligned(names: Row, width: int, below: list[Row]) -> list[str]:
 def _unique(names: list[str]) -> list[str]:
     result: dict[str, None] = {}
     for position, name in enumerate(names, start=1):
-        name = " ".join(name.split()) or f"column{position}"
+        name = " ".join(name.split()) or f"Unnamed: {position - 1}"  # as pandas calls it
         result[f"{name} ({position})" if name in result else name] = None
     return list(result)

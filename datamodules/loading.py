@@ -96,7 +96,15 @@ class Loader:
             )
         options = {**self.roles, "spellings": spellings}
         return Source(
-            self.spool, labels, self.target, weights, self.given, options, self.layout, notes=self.notes
+            self.spool,
+            labels,
+            self.target,
+            weights,
+            self.given,
+            options,
+            self.layout,
+            notes=self.notes,
+            categorical_labels=pa.types.is_dictionary(self.labels[0].type),
         )
 
     def _read(self, opened: Opened, features: list[str], *, discover: bool) -> CellReader:

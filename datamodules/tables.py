@@ -94,6 +94,7 @@ class Source:
         layout: How the file was written; see ``Schema``.
         origin, fingerprint: Where the rows came from and a digest of them, if they can be loaded again.
         notes: What a user should know about how the rows were read.
+        categorical_labels: The labels' own type says that they are classes.
     """
 
     table: Table
@@ -106,3 +107,4 @@ class Source:
     origin: str | None = None
     fingerprint: str | None = None
     notes: list[str] = field(default_factory=list)
+    categorical_labels: bool = False

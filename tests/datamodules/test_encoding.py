@@ -178,6 +178,7 @@ def test_dates_as_people_write_them(spelling):
 
 def test_dates_keep_their_time_and_zone():
     assert values_of(["1970-01-02T06:00:00Z", "1970-01-02T18:00:00+06:00"]) == [1.25, 1.5]
+    assert values_of(["06:00", "6:00:00 PM"]) == [0.25, 0.75]
 
 
 def test_the_order_of_day_and_month_is_never_guessed():

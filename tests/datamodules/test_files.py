@@ -66,6 +66,9 @@ SAVED_AS = {
     "bom": CSV.encode("utf-8-sig"),
     "decomposed": CSV.replace("ü", "u\u0308", 3).replace("é", "e\u0301", 2),
     "title": "Loans, by status\n\nExported:,today,,,,\n" + CSV,
+    "title like the target": "status\n\n" + CSV,
+    "comment and footer": "# id, amount, rate, opened, city, status\n" + CSV + "\nSource: the bank, 2024\n",
+    "with a shuffled index": LOANS.set_axis(RNG.permutation(40)).to_csv(),
     "declared": "sep=|\n" + LOANS.to_csv(index=False, sep="|"),
     "units": HEADER + ",$,%,,,\n" + "".join(LINES),
     "empty rows": CSV.replace("\n010", "\n\n  \n010") + ",,,,,\n,,,,,\n",
@@ -135,7 +138,7 @@ def test_a_file_without_a_header(clean):
         ("colour,size\nred,big\nblue,small\nred,small\n", ["colour", "size"]),
         ("red,big\nblue,small\nred,small\n", ["column1", "column2"]),
         ("0,1,y\n.5,.1,a\n.2,.3,b\n", ["0", "1", "y"]),
-        ("a,a,,y\n1,2,3,p\n4,5,6,q\n", ["a", "a (2)", "column3", "y"]),
+        ("a,a,,y\n1,2,3,p\n4,5,6,q\n", ["a", "a (2)", "Unnamed: 2", "y"]),
         ("1,,,,p\n1,2,3,4,p\n4,5,6,7,q\n", [f"column{at}" for at in range(1, 6)]),
     ],
 )
@@ -318,3 +321,15 @@ def test_an_empty_line_in_a_single_column_is_a_missing_cell():
     schema = loaded(LOANS[["city", "status"]]).schema
     (chunk,) = read_rows(write("city\nSão Paulo\n\nNew York\n"), schema, keep=["city"])
     assert chunk.kept.city.tolist() == ["São Paulo", "", "New York"]
+
+
+def test_a_year_can_name_the_target():
+    data = loaded(write("2020,2021\n" + "".join(f"{at / 2},{at / 4}\n" for at in range(9))), 2021)
+    assert (data.feature_names, data.schema.target.name) == (["2020"], "2021")
+
+
+def test_labels_declared_as_categories_are_classes():
+    frame = LOANS.assign(status=pd.Categorical(np.arange(40) % 12 * 5))
+    on_frame = ArrayDataModule(frame[["amount"]], frame.status)
+    on_frame.setup()
+    assert loaded(frame).classes == on_frame.classes == list(range(0, 60, 5))
