@@ -23,6 +23,8 @@ class GradientFreeModule(TabularModule):
     The run stops once all architecture callbacks have finished.
     """
 
+    learns_between_checks = False
+
     def __init__(self) -> None:
         super().__init__()
         # Lightning counts steps, and so saves checkpoints, only through an optimizer; DDP needs a parameter too.
@@ -50,8 +52,8 @@ class GradientFreeModule(TabularModule):
                     f"{type(self).__name__} needs all its rows at once, which a stream, a DataLoader that drops "
                     "its last batch or a very large one does not give. Use ArrayDataModule(X, y)."
                 )
-            first, *others = probe.batches
-            x, y, weight = self.sampled_rows(probe) if others else Rows(*first)
+            # Joining would copy a lone batch, which is the whole table.
+            x, y, weight = self.sampled_rows(probe) if len(probe.batches) > 1 else Rows(*probe.batches[0])
             x = at_least_float32(x)
             self._table = Rows(x, y, x.new_ones(len(x)) if weight is None else weight.to(x))
             if weight is not None and not weight.all():

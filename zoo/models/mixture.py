@@ -17,7 +17,11 @@ from zoo.models.topology import Topology
 
 MOST_DEPTH = 10
 MOST_HIDDEN = 1024
-T = dict(lr=0.05, bs=256, steps=30, lam=1.0, glam=0.2, b1=0.9, b2=0.99, act="relu")
+
+# The precisions of the Gaussian priors on a weight.
+_GATE_PRECISION = 0.2
+_EXPERT_PRECISION = 0.5
+_REGRESSION_EXPERT_PRECISION = 12.0
 
 
 class HierarchicalMixtureOfExperts(GradientModule):
@@ -41,7 +45,7 @@ class HierarchicalMixtureOfExperts(GradientModule):
         n_features: int = 0,
         n_outputs: int = 0,
         depth: int = 1,
-        expert_hidden: int = 16,
+        expert_hidden: int = 32,
         gate_hidden: int = 0,
         dropout: float = 0.0,
         **training: Any,
@@ -65,9 +69,7 @@ class HierarchicalMixtureOfExperts(GradientModule):
         gate_hidden, expert_hidden = self._hidden
         self.router = Router(topology)
         self.gates = Perceptrons(topology.n_gates, n_features, gate_hidden, 1, torch.tanh)
-        self.experts = Perceptrons(
-            topology.n_leaves, n_features, expert_hidden, n_outputs, getattr(torch.nn.functional, T["act"])
-        )
+        self.experts = Perceptrons(topology.n_leaves, n_features, expert_hidden, n_outputs, torch.relu)
 
     @property
     def n_features(self) -> int:
@@ -108,6 +110,8 @@ class HierarchicalMixtureOfExperts(GradientModule):
         return self.task.link(self.experts.forward(x, weights), dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.n_experts == 1 and not self.training:  # ONNX cannot reshape the logits of no gates
+            return self.expert_outputs(x)[0].T
         return self.task.blend(self.log_arrival(x)[:, None], self.expert_outputs(x)).T
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
@@ -116,18 +120,15 @@ class HierarchicalMixtureOfExperts(GradientModule):
 
     def penalties(self, gates: Weights, experts: Weights) -> tuple[Tensor, Tensor]:
         """Minus the log prior of each gate and of each expert."""
-        return squares(gates) * (T["glam"] / 2), squares(experts) * (T["lam"] / 2)
+        precision = _EXPERT_PRECISION if self.n_outputs > 1 else _REGRESSION_EXPERT_PRECISION
+        return squares(gates) * (_GATE_PRECISION / 2), squares(experts) * (precision / 2)
 
     def penalty(self) -> Tensor:
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(
-            lr=T["lr"],
-            batch_size=min(4096, max(T["bs"], n_rows // 64)),
-            min_steps=T["steps"],
-            betas=(T["b1"], T["b2"]),
-        )
+        steps = max(20, round(1.2 * min(n_rows, 10**5) ** 0.5))
+        return Plan(lr=0.05, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)
 
     def to_hard_router(self, rows: Any = None) -> HardRouter:
         """A frozen copy that asks one expert a row, with its agreement with this model on the raw `rows`."""

@@ -1,4 +1,4 @@
-"""What splitting an expert would buy, and what dropping a subtree of experts would cost."""
+"""What splitting an expert would buy, and what dropping a subtree of experts would cost, in nats."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from zoo.callbacks import Edit, Offer, Probe
+from zoo.models.minimise import minimise
 from zoo.models.perceptrons import Weights, picked, random_weights
+from zoo.models.routing import Router, leaves_under_edges
 
 if TYPE_CHECKING:
     from zoo.models.mixture import HierarchicalMixtureOfExperts as Mixture
@@ -15,38 +17,37 @@ if TYPE_CHECKING:
 CERTAIN = 30.0
 """A gate with this logit sends a row one way."""
 
-S = dict(steps=25, rows=256, lr=0.05, starts=1, dof=0.5, sharp=3.0, v=0, skip=1.0)
+_LEAST_STEPS = 25
+_SHARE_OF_A_ROUND = 0.7
+_BATCH = 256
+_LEARNING_RATE = 0.03
+_SHARPNESS = 5.0
+_LINEAR_TRIES = 4
+_NATS_A_WEIGHT = 0.5
+_MOST_CUTS = 64
 
 
 class Frozen:
-    """The mixture on a probe's rows, as the rest of it looks to one part that changes.
+    """The mixture on a probe's rows, as it looks to one part that changes.
 
     Attributes:
-        weight: How many training rows each row stands for, (rows,).
         logits: (gates, rows)
         log_arrival, answers: (experts, rows), the latter as `Task.answers` gives them.
-        noise: The unit of the losses: 1, or the mean squared residual of a regression.
+        noise: How much loss is one nat.
+        rows: How many training rows each row stands for, (rows,).
     """
 
     def __init__(self, model: "Mixture", probe: Probe) -> None:
-        self.task = model.task
+        task = model.task
         self.x, self.y, weight = model.sampled_rows(probe)
         self.logits = model.gate_logits(self.x)
         self.log_arrival = model.router.forward(self.logits)
-        self.answers = self.task.answers(model.expert_outputs(self.x), self.y)
-        self.losses = self.losses_under(self.log_arrival)
-        weight = torch.ones_like(self.losses) if weight is None else weight
-        self.noise = max(float(2 * (weight * self.losses).mean()), 1e-4) if model.n_outputs == 1 else 1.0
-        self.weight = weight * (probe.n_rows / len(weight) / self.noise)
-
-    def losses_under(self, log_arrival: Tensor) -> Tensor:
-        return self.task.answer_losses(self.task.blend(log_arrival, self.answers), self.y)
-
-    def others(self, leaf: int) -> Tensor:
-        """The part of the blended answer that comes from the other experts, (rows,)."""
-        log_arrival = self.log_arrival.clone()
-        log_arrival[leaf] = -1e4
-        return self.task.blend(log_arrival, self.answers)
+        self.answers = task.answers(model.expert_outputs(self.x), self.y)
+        self.losses = task.answer_losses(task.blend(self.log_arrival, self.answers), self.y)
+        weight = torch.ones_like(self.losses) if weight is None else weight.to(self.losses) + 1e-12
+        self.rows = weight * (probe.n_rows / weight.sum())
+        self.mean_loss = self.rows @ self.losses / probe.n_rows
+        self.noise = max(float(task.dispersion(self.mean_loss)), 1e-6)
 
 
 class Splits(NamedTuple):
@@ -62,131 +63,116 @@ class Splits(NamedTuple):
 
 @torch.no_grad()
 def offer_splits(model: "Mixture", probe: Probe, max_depth: int, jitter: float, priced: bool) -> Offer:
+    """A split's gain is the fall in the penalised loss after a short fit, less a charge for its new weights."""
     frozen = Frozen(model, probe)
-    errors = frozen.log_arrival.exp() @ (frozen.weight * frozen.losses)
-    leaves = torch.tensor([len(path) < max_depth for path in model.topology.leaf_paths], device=errors.device)
-    if priced:
-        charges = _charges(model, frozen)
-        own = model.regularization * model.penalties(model.gates.weights, model.experts.weights)[1]
-        if model.n_outputs > 1:
-            leaves &= errors > charges + S["skip"] * own
-    leaves = leaves.nonzero()[:, 0]
+    at_stake = frozen.log_arrival.exp() @ (frozen.rows * frozen.losses) / frozen.noise
+    open_ = at_stake.new_tensor([len(path) for path in model.topology.leaf_paths]) < max_depth
+    own_penalty = model.regularization * model.penalties(model.gates.weights, model.experts.weights)[1]
+    charges = _charges(model, frozen)
+    # Two children carry about twice their parent's penalty, so an expert with less at stake is not worth a fit.
+    leaves = (open_ & (at_stake > charges + own_penalty) if priced else open_).nonzero()[:, 0]
     if not len(leaves):
         return Offer()
-    splits, values = _twins(model, leaves, jitter), errors[leaves]
+    # A linear expert can do little under a gate that starts badly, and is cheap to try again.
+    tries = _LINEAR_TRIES if priced and not model.experts.n_hidden else 1
+    tried = leaves.repeat_interleave(tries)
+    splits, values = _twins(model, tried, jitter), at_stake[tried]
     if priced:
-        splits, values = _fitted(model, frozen, leaves, splits)
-        if S["v"]:
-            print(errors.round(), own.round(), charges.round(), (values + own[leaves]).round())
-        values += own[leaves] - charges[leaves]
-    values, order = values.nan_to_num(-torch.inf).sort(descending=True)
+        values = (own_penalty - charges)[tried] - _fit(model, frozen, tried, splits)
+    values, best = values.nan_to_num(-torch.inf).view(-1, tries).max(1)
+    values, order = values.sort(descending=True)
+    chosen = order * tries + best[order]
 
     def take(count: int) -> Edit:
-        return model.split(leaves[order[:count]].tolist(), *splits.pick(order[:count]))
+        return model.split(tried[chosen[:count]].tolist(), *splits.pick(chosen[:count]))
 
-    return Offer(values.tolist(), take)
+    return Offer(values.tolist(), take, frozen.noise)
 
 
 @torch.no_grad()
 def offer_cuts(model: "Mixture", probe: Probe) -> Offer:
-    """Cuts one after another, for as long as they cost nothing, and then the cheapest one that is left."""
-    frozen, topology = Frozen(model, probe), model.topology
-    logits, loss = frozen.logits, frozen.weight @ frozen.losses
+    """A cut's cost is the rise in the loss when the other side of its gate takes all the rows, unrefitted."""
+    frozen, task = Frozen(model, probe), model.task
+    all_logits, means = frozen.logits.to(frozen.losses).clamp(-CERTAIN, CERTAIN), task.mean(frozen.answers)
     edges: list[int] = []
     costs: list[float] = []
-
-    def bypassed(edge: int) -> Tensor:
-        return logits.index_fill(
-            0, torch.tensor(edge // 2, device=logits.device), -CERTAIN if edge % 2 else CERTAIN
-        )
-
-    while not costs or costs[-1] <= 0.5:
-        options = [2 * gate + side for gate in topology.cut(edges)[1] for side in (0, 1)]
-        if not options:
+    while len(edges) < _MOST_CUTS:
+        topology, gates, leaves = model.topology.cut(edges)
+        if not gates:
             break
-        after = (
-            torch.stack([frozen.losses_under(model.router.forward(bypassed(edge))) for edge in options])
-            @ frozen.weight
+        logits, under = all_logits[gates], leaves_under_edges(topology, means)
+        parts = Router(topology).forward(logits).exp() * means[leaves]
+        # What each side adds to the answer once all of its gate's rows take it, (gates, 2, rows).
+        alone = (under @ parts).unflatten(0, (-1, 2)) / torch.stack([-logits, logits], 1).sigmoid()
+        after = ((1 - under[0::2] - under[1::2]) @ parts)[:, None] + alone.flip(1)
+        losses = task.answer_losses(
+            task.from_mean(torch.cat([after.flatten(0, 1), parts.sum(0)[None]])), frozen.y
         )
-        best = int(after.argmin())
-        edges.append(options[best])
-        costs.append(float(after[best] - loss))
-        logits, loss = bypassed(options[best]), after[best]
-    return Offer(costs, lambda count: model.cut(edges[:count]))
+        cost, edge = ((losses[:-1] - losses[-1]) @ frozen.rows).min(0)
+        edges.append(2 * gates[int(edge) // 2] + int(edge) % 2)
+        costs.append(float(cost) / frozen.noise)
+    return Offer(costs, lambda count: model.cut(edges[:count]), frozen.noise)
 
 
 def _charges(model: "Mixture", frozen: Frozen) -> Tensor:
+    """What each split would gain by luck: more with more weights, up to its rows, and in noisier labels."""
     n_weights = sum(each[0].numel() for each in model.experts.weights.values()) + model.n_features + 1
-    rows = frozen.log_arrival.exp() @ frozen.weight * frozen.noise
-    base = 0.5 if model.n_outputs == 1 else torch.special.entr(frozen.y.bincount() / len(frozen.y)).sum()
-    unexplained = (
-        (frozen.weight @ frozen.losses / frozen.weight.sum() / base).clamp_max(1)
-        if model.n_outputs > 1
-        else 0.5
-    )
-    return S["dof"] * unexplained * n_weights * rows / (n_weights + rows)
+    rows = frozen.log_arrival.exp() @ frozen.rows
+    unexplained = 1.0  # a regression's nats are measured by its noise already
+    if model.n_outputs > 1:
+        entropy = torch.special.entr(frozen.y.bincount(frozen.rows) / frozen.rows.sum()).sum()
+        unexplained = min(1.0, float(frozen.mean_loss / entropy))
+    return _NATS_A_WEIGHT * unexplained * n_weights * rows / (n_weights + rows)
 
 
 def _twins(model: "Mixture", leaves: Tensor, jitter: float) -> Splits:
     """Gates that send half of every row each way, over two copies of the expert with noise on their biases."""
-    like = model.experts.weight
     gates = random_weights(len(leaves), model.n_features, model.gates.n_hidden, 1)
-    gates = {name: value.to(like) * name.startswith("hidden") for name, value in gates.items()}
+    gates = {
+        name: value.to(model.experts.weight) * name.startswith("hidden") for name, value in gates.items()
+    }
     children = picked(model.experts.weights, leaves.repeat_interleave(2))
     children["bias"] += jitter * torch.randn_like(children["bias"])
     return Splits(gates, children)
 
 
-def _fitted(model: "Mixture", frozen: Frozen, leaves: Tensor, splits: Splits) -> tuple[Splits, Tensor]:
-    """Trains each split in its expert's place, and gives the loss that it removes less its own penalty."""
+def _fit(model: "Mixture", frozen: Frozen, leaves: Tensor, splits: Splits) -> Tensor:
+    """Trains each split in its expert's place. Gives its penalty plus the change in the loss on all rows."""
     task, log_arrival = model.task, frozen.log_arrival[leaves]
-    others = torch.stack([frozen.others(leaf) for leaf in leaves.tolist()])
-
-    def objective(
-        splits: Splits, rows: Tensor, weight: Tensor, log_arrival: Tensor, others: Tensor
-    ) -> Tensor:
-        x, y = frozen.x[rows], frozen.y[rows]
-        logits = model.gates.forward(x, splits.gates)[:, 0]
-        answers = task.answers(
-            model.expert_outputs(x.repeat_interleave(2, 0), splits.children), y.repeat_interleave(2, 0)
-        )
-        shares = torch.cat(
-            [logsigmoid(torch.stack([-logits, logits])) + log_arrival, torch.zeros_like(others)[None]]
-        )
-        blended = task.blend(shares, torch.cat([answers.unflatten(0, (-1, 2)).transpose(0, 1), others[None]]))
-        of_gates, of_children = model.penalties(*splits)
-        penalty = of_gates + of_children.view(-1, 2).sum(1)
-        return ((task.answer_losses(blended, y) - frozen.losses[rows]) * weight).sum(
-            1
-        ) + model.regularization * penalty
-
-    chance = (log_arrival.exp() + 1e-3) * frozen.weight
-    draws = chance.multinomial(S["steps"] * S["rows"], replacement=True)
-    weights = chance.sum(1, keepdim=True) / S["rows"] / (log_arrival.exp() + 1e-3).gather(1, draws)
-    _aim(model, splits.gates, frozen.x[draws[:, : S["rows"]]])
-    parameters = [each.requires_grad_() for part in splits for each in part.values()]
-    optimizer = torch.optim.Adam(parameters, S["lr"], (0.8, 0.95), fused=True)
-    with torch.enable_grad():
-        for step, (rows, weight) in enumerate(
-            zip(draws.split(S["rows"], 1), weights.split(S["rows"], 1), strict=True)
-        ):
-            optimizer.param_groups[0]["lr"] = S["lr"] * min(1, (step + 1) / 3, 2 * (1 - step / S["steps"]))
-            optimizer.zero_grad()
-            objective(
-                splits, rows, weight, log_arrival.gather(1, rows), others.gather(1, rows)
-            ).sum().backward()
-            optimizer.step()
-    every = torch.arange(len(frozen.y), device=leaves.device)[None]
-    each = torch.arange(len(leaves), device=leaves.device)[:, None]
-    return splits, -torch.cat(
-        [objective(splits.pick(one), every, frozen.weight, log_arrival[one], others[one]) for one in each]
+    others = torch.stack(
+        [task.blend(frozen.log_arrival.index_fill(0, leaf, -1e4), frozen.answers) for leaf in leaves]
     )
+
+    def objective(splits: Splits, which: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+        """For the splits at `which` (n, 1), on `rows` (n, rows) of the given weight."""
+        x, y, rest = frozen.x[rows], frozen.y[rows], others[which, rows][None]
+        logits = model.gates.forward(x, splits.gates).squeeze(1)
+        outputs = model.expert_outputs(x.repeat_interleave(2, 0), splits.children)
+        answers = task.answers(outputs, y.repeat_interleave(2, 0)).unflatten(0, (-1, 2)).transpose(0, 1)
+        log_shares = logsigmoid(torch.stack([-logits, logits])) + log_arrival[which, rows]
+        blended = task.blend(torch.cat([log_shares, torch.zeros_like(rest)]), torch.cat([answers, rest]))
+        change = ((task.answer_losses(blended, y) - frozen.losses[rows]) * weight).sum(1) / frozen.noise
+        of_gates, of_children = model.penalties(*splits)
+        return change + model.regularization * (of_gates + of_children.view(-1, 2).sum(1))
+
+    steps = max(_LEAST_STEPS, round(_SHARE_OF_A_ROUND * model.plan(int(frozen.rows.sum())).min_steps))
+    # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
+    reach = log_arrival.exp() + 1e-3
+    draws = (reach * frozen.rows).multinomial(steps * _BATCH, replacement=True)
+    weights = (reach @ frozen.rows)[:, None] / reach.gather(1, draws) / _BATCH
+    batches = [*zip(draws.split(_BATCH, 1), weights.split(_BATCH, 1), strict=True)]
+    every = torch.arange(len(leaves), device=leaves.device)[:, None]
+    _aim(model, splits.gates, frozen.x[batches[0][0]])
+    tensors = *splits.gates.values(), *splits.children.values()
+    minimise(tensors, lambda step: objective(splits, every, *batches[step]).sum(), steps, _LEARNING_RATE)
+    all_rows = torch.arange(len(frozen.y), device=leaves.device)[None]
+    return torch.cat([objective(splits.pick(one), one[None], all_rows, frozen.rows) for one in every])
 
 
 def _aim(model: "Mixture", gates: Weights, x: Tensor) -> None:
-    """Turns each gate in a random direction, through the middle of its rows (gates, rows, features)."""
+    """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""
     gates["weight"].normal_()
-    spread, middle = torch.std_mean(model.gates.forward(x, gates), 2, keepdim=True)
-    scale = S["sharp"] / (spread + 1e-3)
+    logits = model.gates.forward(x, gates)
+    scale = _SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
     gates["weight"].mul_(scale)
-    gates["bias"].copy_(-middle * scale)
+    gates["bias"].copy_(-logits[..., :2].mean(2, keepdim=True) * scale)

@@ -6,6 +6,7 @@ from typing import Literal, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from zoo.models.gradient_free import blocks
 from zoo.models.task import at_least_float32
@@ -14,8 +15,8 @@ Metric = Literal["euclidean", "manhattan"]
 NORMS = {"euclidean": 2, "manhattan": 1}
 
 _BLOCK_CELLS = 2**22
-_BLOCK_ROWS = 128
-_GROUP = 16
+_BLOCK_ROWS = 64
+_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,7 @@ class Store:
         return type(self)(self.points[rows], self.labels[rows], self.weights[rows])
 
     def __add__(self, other: "Store") -> "Store":
-        return Store(
-            *(torch.cat(pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Store(*(torch.cat([own, getattr(other, name)]) for name, own in vars(self).items()))
 
     def merged(self) -> "Store":
         """Each pair of point and label once, with the sum of its weights, in an order that only the rows decide."""
@@ -113,15 +112,13 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
     lengths = torch.linalg.vector_norm(points, norm, -1) ** norm
     # A slope just above the rounding error: of equally near rows the earlier wins, whatever the batch.
     slope = 16 * torch.finfo(torch.float64).eps * lengths.mean()
-    offsets = slope * torch.arange(len(points), dtype=x.dtype, device=x.device) + (
-        lengths if norm == 2 else 0
-    )
+    offsets = slope * torch.arange(len(points), dtype=x.dtype, device=x.device)
+    if norm == 2:
+        # With one more column, a single product gives the scores.
+        x, points = pad(-2 * x, (0, 1), value=1.0), torch.cat([points, (lengths + offsets)[:, None]], 1)
     lowest, places = [], []
     for block in blocks(x, min(_BLOCK_ROWS, _BLOCK_CELLS // len(points))):
-        if norm == 2:
-            scores = torch.addmm(offsets, block, points.T, alpha=-2)
-        else:
-            scores = torch.cdist(block, points, p=1) + offsets
+        scores = block @ points.T if norm == 2 else torch.cdist(block, points, p=1) + offsets
         places.append(_lowest_columns(scores, count))
         lowest.append(scores.gather(1, places[-1]))
     return torch.cat(lowest), torch.cat(places)

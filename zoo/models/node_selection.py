@@ -14,6 +14,7 @@ RULES: tuple[Rule, ...] = ("accuracy", "test")
 
 ALPHA = 0.05
 LEAST_GROUP_FOR_TEST = 50
+_PRIOR_ROWS = 8.0
 
 
 class Choice(NamedTuple):
@@ -80,10 +81,11 @@ def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
 def split_gain(counts: Tensor) -> Tensor:
     """The nats by which two leaves code the labels better than one, for class counts (..., 2, classes).
 
-    Each leaf pays for its own class shares, through their marginal likelihood under a Dirichlet prior.
+    Each leaf pays for its own class shares, through their marginal likelihood under a Dirichlet prior that
+    is centred on the shares of both together.
     """
     together = counts.sum(-2, keepdim=True)
-    prior = (together / together.sum(-1, keepdim=True)).clamp_min(1e-12) * STRENGTH
+    prior = (together / together.sum(-1, keepdim=True)).clamp_min(1e-12) * _PRIOR_ROWS
 
     def evidence(seen: Tensor) -> Tensor:
         total = prior.sum(-1)
@@ -94,9 +96,6 @@ def split_gain(counts: Tensor) -> Tensor:
         )
 
     return evidence(counts).sum(-1) - evidence(together)[..., 0]
-
-
-STRENGTH = 2.0
 
 
 def _folds(right: Tensor, n_folds: int) -> Tensor:

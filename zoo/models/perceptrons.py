@@ -9,36 +9,45 @@ from zoo.callbacks import Edit, reslice
 
 Weights = Mapping[str, Tensor]
 
+_NAMES = "hidden_weight", "hidden_bias", "weight", "bias"
+
 
 class Perceptrons(nn.Module):
     """`count` networks side by side, each with one hidden layer, or linear where `hidden` is 0.
 
     Attributes:
         weight, bias: The output layers, (count, outputs, hidden or features) and (count, outputs, 1).
-        hidden_weight, hidden_bias: (count, hidden, features) and (count, hidden, 1), unless they are linear.
+        hidden_weight, hidden_bias: (count, hidden, features) and (count, hidden, 1). Linear networks keep them
+            empty and frozen, so that any state dict fits.
     """
 
     weight: nn.Parameter
+    hidden_weight: nn.Parameter
 
     def __init__(
         self, count: int, n_features: int, hidden: int, n_outputs: int, activation: Callable[[Tensor], Tensor]
     ) -> None:
         super().__init__()
         self.activation = activation
-        for name, value in random_weights(count, n_features, hidden, n_outputs).items():
-            self.register_parameter(name, nn.Parameter(value))
+        weights = random_weights(count, n_features, hidden, n_outputs)
+        for name in _NAMES:
+            self.register_parameter(
+                name, nn.Parameter(weights.get(name, torch.zeros(0, 0, 0)), name in weights)
+            )
+        self.register_load_state_dict_post_hook(_freeze_unused)  # type: ignore[no-untyped-call]
 
     @property
     def weights(self) -> Weights:
-        return self._parameters  # type: ignore[return-value]
+        """The parameters that are in use."""
+        return {name: getattr(self, name) for name in (_NAMES if self.n_hidden else _NAMES[2:])}
 
     @property
     def n_features(self) -> int:
-        return self.weights.get("hidden_weight", self.weight).shape[2]
+        return (self.hidden_weight if self.n_hidden else self.weight).shape[2]
 
     @property
     def n_hidden(self) -> int:
-        return self.weight.shape[2] if "hidden_weight" in self.weights else 0
+        return self.hidden_weight.shape[1]
 
     def forward(self, x: Tensor, weights: Weights | None = None) -> Tensor:
         """(count, outputs, rows), for shared rows (rows, features) or each network's own (count, rows, features).
@@ -55,6 +64,12 @@ class Perceptrons(nn.Module):
         return [
             reslice(self, name, keep=keep, append=append[name] if append else None) for name in self.weights
         ]
+
+
+def _freeze_unused(networks: Perceptrons, _: object) -> None:
+    """DDP would wait for a gradient of the empty tensors."""
+    for name in _NAMES[:2]:
+        getattr(networks, name).requires_grad_(networks.n_hidden > 0 and networks.weight.requires_grad)
 
 
 def random_weights(count: int, n_features: int, hidden: int, n_outputs: int) -> dict[str, Tensor]:

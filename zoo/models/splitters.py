@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
 
+from zoo.models.minimise import minimise
+
 Kind = Literal["univariate", "linear", "nonlinear"]
 
 UNITS = 10
@@ -18,9 +20,9 @@ UNITS = 10
 _TINY = 1e-12
 _BLOCK_CELLS = 2**21
 _RIDGE_ROWS = 1.0
-_STEPS = 50
+_STEPS = 100
 _LEARNING_RATE = 0.2
-_DECAY = 0.05
+_DECAY = 0.3
 
 
 class Gates(NamedTuple):
@@ -93,7 +95,6 @@ def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     return to_raw(Gates.linear(direction, bias))
 
 
-@torch.enable_grad()
 def nonlinear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     """A perceptron with one layer of tanh units, fitted to the penalised logistic loss."""
     z, to_raw = _normalised(x, weights[-1])
@@ -101,17 +102,14 @@ def nonlinear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     hidden = torch.randn(UNITS, width).to(z).repeat(fits, 1) / width**0.5
     bias, output = torch.randn(UNITS, 1).to(z).repeat(fits, 1) / 2, z.new_zeros(fits, 1, UNITS)
     offset = z.new_zeros(fits, 1, 1)
-    parameters = [each.requires_grad_() for each in (hidden, bias, output, offset)]
-    optimizer = torch.optim.Adam(parameters, _LEARNING_RATE, (0.8, 0.95), weight_decay=_DECAY, fused=True)
     target, columns = right.to(z).expand(fits, -1), z.T.contiguous()
-    for step in range(_STEPS):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1, 2 * (1 - step / _STEPS))
+
+    def loss_at(step: int) -> Tensor:
         units = torch.addmm(bias, hidden, columns).tanh().view(fits, UNITS, -1)
-        logits = torch.baddbmm(offset, output, units)[:, 0]
-        optimizer.zero_grad()
-        binary_cross_entropy_with_logits(logits, target, weights, reduction="sum").backward()
-        optimizer.step()
-    hidden, bias, output, offset = (each.detach() for each in parameters)
+        logits = torch.baddbmm(offset, output, units).squeeze(1)
+        return binary_cross_entropy_with_logits(logits, target, weights, reduction="sum")
+
+    minimise((hidden, bias, output, offset), loss_at, _STEPS, _LEARNING_RATE, _DECAY)
     weight = pad(hidden.view(fits, UNITS, width), (0, 0, 1, 0))
     return to_raw(Gates(weight, torch.cat([offset[:, 0], bias.view(fits, UNITS)], 1), output[:, 0]))
 

@@ -27,6 +27,10 @@ class Task(ABC):
         """The expected target: class probabilities, or the number."""
 
     @abstractmethod
+    def from_mean(self, mean: Tensor) -> Tensor:
+        """The inverse of `mean`."""
+
+    @abstractmethod
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's negative log-likelihood, (rows,)."""
 
@@ -76,6 +80,9 @@ class Classification(Task):
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.exp()
 
+    def from_mean(self, mean: Tensor) -> Tensor:
+        return mean.clamp_min(torch.finfo(mean.dtype).tiny).log()
+
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         return torch.nn.functional.nll_loss(outputs, y, reduction="none")
 
@@ -116,6 +123,9 @@ class Regression(Task):
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs
+
+    def from_mean(self, mean: Tensor) -> Tensor:
+        return mean
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.errors(outputs, y) / 2
