@@ -16,8 +16,9 @@ from zoo.cli import presets
 from zoo.cli.lightning import ZooCLI
 from zoo.datamodules import ArrayDataModule, TabularDataModule
 from zoo.datamodules.names import positions, quote
-from zoo.estimators import ModuleClassifier, ModuleRegressor, TableEncoder
+from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
+from zoo.estimators.module import ModuleClassifier, ModuleRegressor
 from zoo.evaluation.protocol import Table
 
 # Those that shape a model. The others say where a run's output goes, or how many processes share it.

@@ -5,7 +5,6 @@ from zoo.estimators.forest import SoftForestClassifier, SoftForestRegressor
 from zoo.estimators.gal import GALClassifier, GALRegressor
 from zoo.estimators.knn import WeightedKNNClassifier
 from zoo.estimators.mixture import MixtureOfExpertsClassifier, MixtureOfExpertsRegressor
-from zoo.estimators.module import ModuleClassifier, ModuleRegressor
 from zoo.estimators.omnivariate import OmnivariateTreeClassifier
 from zoo.estimators.soft_tree import SoftTreeClassifier, SoftTreeRegressor
 
@@ -14,8 +13,6 @@ __all__ = [
     "GALRegressor",
     "MixtureOfExpertsClassifier",
     "MixtureOfExpertsRegressor",
-    "ModuleClassifier",
-    "ModuleRegressor",
     "OmnivariateTreeClassifier",
     "SoftForestClassifier",
     "SoftForestRegressor",

@@ -1,0 +1,35 @@
+"""scikit-learn's own checks, on every estimator."""
+
+import pytest
+from sklearn.utils.estimator_checks import check_estimator
+
+from zoo import estimators as e
+
+WEIGHTS_AS_REPEATS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+MINI_BATCHES = "a repeated row lands in several mini-batches, and a weighted one in one"
+NODE_FOLDS = "a repeated row lands in several of a node's random folds, and a weighted one in one"
+SHORT = {"max_epochs": 2}
+
+
+@pytest.mark.parametrize(
+    ("estimator", "reason"),
+    [
+        (e.SoftTreeClassifier(depth=2, **SHORT), MINI_BATCHES),
+        (e.SoftTreeRegressor(**SHORT), MINI_BATCHES),
+        (e.GALClassifier(**SHORT), MINI_BATCHES),
+        (e.GALRegressor(**SHORT), MINI_BATCHES),
+        (e.MixtureOfExpertsClassifier(max_epochs=1), MINI_BATCHES),
+        (e.MixtureOfExpertsRegressor(max_epochs=1), MINI_BATCHES),
+        (e.SoftForestClassifier(n_trees=2, depth=2, max_epochs=1), MINI_BATCHES),
+        (e.SoftForestRegressor(n_trees=2, depth=2, max_epochs=1), MINI_BATCHES),
+        (e.OmnivariateTreeClassifier(), NODE_FOLDS),
+        (e.WeightedKNNClassifier(), None),
+        (e.TableEncoder(), None),
+    ],
+    ids=lambda value: type(value).__name__ if hasattr(value, "fit") else "",
+)
+def test_passes_scikit_learns_checks(estimator, reason):
+    expected = dict.fromkeys(WEIGHTS_AS_REPEATS, reason) if reason else {}
+    results = check_estimator(estimator, expected_failed_checks=expected, on_fail=None, on_skip=None)
+    assert len(results) > 40
+    assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}

@@ -1,0 +1,222 @@
+"""What users rely on, beyond scikit-learn's checks."""
+
+import datetime
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch import seed_everything
+from lightning.pytorch.callbacks import EarlyStopping
+from sklearn.base import clone
+from sklearn.datasets import load_wine
+from sklearn.decomposition import PCA
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+from tests.helpers import assert_same_weights, quiet_trainer
+from zoo import GALNetwork
+from zoo import estimators as e
+from zoo.cli.lightning import build
+from zoo.datamodules import ArrayDataModule
+from zoo.estimators.module import ModuleClassifier
+
+X, Y = load_wine(return_X_y=True)
+
+
+def quick(cls=e.GALClassifier, **options):
+    return cls(**{"max_epochs": 2, "random_state": 0} | options)
+
+
+@pytest.fixture
+def loans():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "income": rng.normal(5e4, 1e4, 300),
+            "region": rng.choice(["north", "south"], 300),
+            "branch": pd.Categorical(rng.choice(["a", "b", "c"], 300)),
+        }
+    )
+    score = frame.income + 1e4 * (frame.region == "north")
+    frame.loc[::30, "income"] = np.nan
+    return frame, score.to_numpy()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("preset", "cls"),
+    [
+        ("soft_tree", e.SoftTreeClassifier),
+        ("gal", e.GALClassifier),
+        ("hme", e.MixtureOfExpertsClassifier),
+        ("omnivariate", e.OmnivariateTreeClassifier),
+        ("knn", e.WeightedKNNClassifier),
+        ("soft_forest", e.SoftForestClassifier),
+    ],
+)
+def test_an_estimator_is_its_preset_in_a_trainer(preset, cls):
+    module, _, callbacks = build(["--config", preset, "--data", "WineDataModule"])
+    seed_everything(7)
+    quiet_trainer(*callbacks, max_epochs=4).fit(
+        module, ArrayDataModule(X, Y, val_fraction=0, test_fraction=0)
+    )
+    estimator = cls(max_epochs=4, random_state=7).fit(X, Y)
+    assert_same_weights(estimator.module_, module)
+    assert estimator.size_ == module.size
+    np.testing.assert_allclose(estimator.predict_proba(X), module.predict_proba(X), atol=1e-4)
+
+
+def test_parameters_reach_the_model_and_the_callbacks():
+    fixed = quick(initial_hidden=np.int64(5), grow=False, prune=False, max_epochs=5).fit(X, Y)
+    assert (fixed.size_, fixed.history_) == (5, [])
+    assert type(fixed.module_.hparams["initial_hidden"]) is int
+    grown = quick(initial_hidden=1, max_hidden=2, max_epochs=8).fit(X, Y)
+    assert grown.size_ == grown.history_[-1].size_after == 2
+
+
+def test_rows_are_held_out_only_for_what_needs_them():
+    assert quick().fit(X, Y).module_.n_rows == len(X)
+    assert quick(growth_policy="validation", val_fraction=0.5).fit(X, Y).module_.n_rows == len(X) // 2
+    stopping = EarlyStopping("val_loss", patience=1, min_delta=9)
+    stopped = quick(ModuleClassifier, module=GALNetwork(), callbacks=[stopping], max_epochs=9).fit(X, Y)
+    assert len(stopped.module_.curve) == 2
+    assert stopped.module.n_features == stopping.wait_count == 0
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.array([5, 7, -1], np.int8),
+        np.array(["007", "hid", "hId"]),
+        np.array([True, False, False]),
+        np.array([1, "a", 2.5], object),
+        np.array([30, 4, 100], object),
+        np.array(["2020-01-01", "2021-01-01", "1999-01-01"], "datetime64[D]"),
+        np.array([datetime.date(2020, 1, day) for day in (3, 1, 2)]),
+    ],
+    ids=str,
+)
+def test_labels_come_back_as_they_were(labels):
+    model = quick(max_epochs=3).fit(X, labels[Y])
+    predicted = model.predict(X)
+    assert predicted.dtype == labels.dtype
+    assert (predicted == labels[Y]).mean() > 0.95
+    assert (model.classes_[model.predict_proba(X).argmax(1)] == predicted).all()
+
+
+def test_a_list_may_mix_text_and_numbers():
+    rows = [[float(index), "even" if index % 2 else "odd"] for index in range(20)] + [[np.nan, "odd"]]
+    labels = [1 if row[1] == "odd" else "b" for row in rows]
+    assert quick().fit(rows, labels).predict(rows).tolist() == labels
+
+
+def test_weights_decide_between_labels_that_the_rows_cannot_tell_apart():
+    rows, labels = np.tile(np.arange(20.0), 2)[:, None], np.repeat(["no", "yes"], 20)
+    assert set(quick(class_weight={"yes": 9}).fit(rows, labels).predict(rows)) == {"yes"}
+    assert set(quick().fit(rows, labels, np.repeat([9, 1], 20)).predict(rows)) == {"no"}
+    with pytest.raises(ValueError, match="'maybe'"):
+        quick(class_weight={"maybe": 2}).fit(rows, labels)
+
+
+def test_a_frame_needs_no_cleaning_and_its_columns_match_by_name(loans):
+    frame, score = loans
+    model = quick().fit(frame, score > 55_000)
+    assert model.score(frame, score > 55_000) > 0.9
+    assert model.feature_names_in_.tolist() == ["income", "region", "branch"]
+    shuffled = frame[["branch", "income", "region"]].assign(extra=1)
+    np.testing.assert_array_equal(model.predict_proba(shuffled), model.predict_proba(frame))
+    with pytest.raises(ValueError, match="no column 'income'"):
+        model.predict(frame.rename(columns={"income": "salary"}))
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        np.testing.assert_array_equal(model.predict(frame.to_numpy()), model.predict(frame))
+
+
+@pytest.mark.parametrize(
+    "cls", [e.SoftTreeRegressor, e.GALRegressor, e.MixtureOfExpertsRegressor, e.SoftForestRegressor]
+)
+def test_a_regressor_answers_in_the_targets_units(loans, cls):
+    frame, score = loans
+    assert quick(cls, max_epochs=4).fit(frame, score + 1e12).score(frame, score + 1e12) > 0.85
+
+
+def test_columns_can_be_ignored_or_taken_as_categories(loans):
+    frame, score = loans
+    options = {"ignore": ["income", "branch"], "categorical": ["code"]}
+    frame["code"] = np.arange(300) % 3
+    names = e.TableEncoder(options).fit(frame).get_feature_names_out().tolist()
+    assert sorted(names) == ["code=0", "code=1", "code=2", "region=north", "region=south"]
+    model = quick(e.GALRegressor, encoder_options=options).fit(frame, score)
+    assert model.module_.schema.encoder.feature_names == names
+
+
+def test_float32_rows_get_float32_probabilities():
+    model = quick().fit(X, Y)
+    single, double = model.predict_proba(X.astype(np.float32)), model.predict_proba(X)
+    assert (single.dtype, double.dtype) == (np.float32, np.float64)
+    np.testing.assert_allclose(single, double, atol=1e-4)
+
+
+def test_a_pickle_predicts_alike_and_holds_no_training_rows():
+    rows = np.random.default_rng(0).normal(size=(20_000, 10))
+    model = quick(max_epochs=1).fit(rows, rows[:, 0] > 0)
+    saved = pickle.dumps(model)
+    assert len(saved) < 50_000
+    np.testing.assert_array_equal(pickle.loads(saved).predict_proba(rows[:9]), model.predict_proba(rows[:9]))
+
+
+def test_grid_search_over_a_pipeline():
+    pipeline = make_pipeline(e.TableEncoder(), PCA(5), quick(e.SoftTreeClassifier, grow=False, prune=False))
+    search = GridSearchCV(pipeline, {"softtreeclassifier__depth": np.array([0, 2])}, cv=2).fit(X, Y)
+    assert search.best_estimator_[-1].size_ == 4
+    assert search.best_score_ > 0.85
+
+
+@pytest.mark.parametrize("state", [lambda: None, lambda: np.random.RandomState(0), np.random.default_rng])
+def test_without_a_number_each_fit_differs_and_the_global_generator_rests(state):
+    before = np.random.get_state()[1].copy(), np.random.get_state()[2]
+    model = quick(max_epochs=1, random_state=state())
+    assert not np.array_equal(model.fit(X, Y).predict_proba(X), model.fit(X, Y).predict_proba(X))
+    np.testing.assert_equal(np.random.get_state()[1:3], before)
+
+
+@pytest.mark.parametrize(
+    ("cls", "export"),
+    [(e.SoftTreeClassifier, "to_hard_tree"), (e.MixtureOfExpertsClassifier, "to_hard_router")],
+)
+def test_a_hard_export_carries_its_agreement(cls, export):
+    with pytest.raises(NotFittedError):
+        getattr(cls(), export)(X)
+    model = quick(cls, depth=2).fit(X, Y)
+    hard = getattr(model, export)(X)
+    assert hard.agreement == pytest.approx((hard.predict(X) == model.predict(X)).mean())
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "message"),
+    [
+        (quick(max_epochs=0), Y, "max_epochs"),
+        (quick(growth_policy="best"), Y, "'best'"),
+        (quick(random_state=-1), Y, "between 0"),
+        (quick(), np.where(Y, "a", None), "no target"),
+        (quick(), Y / 2, "continuous"),
+        (quick(), Y[1:], "177 labels"),
+        (ModuleClassifier(module=torch.nn.Linear(1, 1)), Y, "not a Linear"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_the_estimator_unfitted(model, labels, message):
+    model = clone(model)
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, labels)
+    with pytest.raises(NotFittedError):
+        model.predict(X)
+
+
+def test_a_failed_refit_leaves_no_earlier_model_to_read_the_new_columns():
+    model = quick().fit(X, Y)
+    with pytest.raises(ValueError, match="one class"):
+        model.fit(X[:, :3], Y * 0)
+    with pytest.raises(NotFittedError):
+        model.predict(X[:, :3])

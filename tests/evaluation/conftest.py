@@ -1,0 +1,1 @@
+from tests.cli.conftest import zoo  # noqa: F401
