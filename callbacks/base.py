@@ -53,6 +53,7 @@ class ArchitectureCallback(Decider[TargetT]):
         self._verified = False
         self._samples = {}
         self._follow_loaders(trainer)
+        self._choose_batch_hooks()
         for optimizer in trainer.optimizers:
             guard_fresh_slices(optimizer)
         if loop_stage(trainer) == "between epochs":
@@ -61,6 +62,7 @@ class ArchitectureCallback(Decider[TargetT]):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch > self._checked_epoch:
             check_team(trainer)
+        self._choose_batch_hooks()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, _: int) -> None:
         if not self._verified and not any(map(nn.parameter.is_lazy, pl_module.parameters())):
@@ -72,7 +74,7 @@ class ArchitectureCallback(Decider[TargetT]):
         self._samples["train"].observe(batch)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._snapshot is not None and _is_last_batch_of_run(trainer):
+        if self._has_last_word and _is_last_batch_of_run(trainer):
             self._conclude(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -94,7 +96,7 @@ class ArchitectureCallback(Decider[TargetT]):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run that something else has stopped had no batch that was known to be its last.
-        if self._snapshot is not None:
+        if self._has_last_word:
             self._conclude(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -115,6 +117,17 @@ class ArchitectureCallback(Decider[TargetT]):
         super().load_state_dict(state)
         self._fitted_id = id(trainer.lightning_module)
         adopt_next_shapes(trainer.lightning_module)
+
+    def _choose_batch_hooks(self) -> None:
+        """Have Lightning skip the hooks that would do nothing in this epoch, unless a subclass extends them."""
+        needed = {
+            "on_train_batch_start": not self._verified or self._samples["train"].is_stream,
+            "on_train_batch_end": self._has_last_word,
+        }
+        for hook in needed:
+            vars(self).pop(hook, None)
+            if not needed[hook] and getattr(type(self), hook) is getattr(ArchitectureCallback, hook):
+                setattr(self, hook, None)
 
     def _let_go(self) -> None:
         """Leave nothing of ours on the module, so that it pickles without this package."""

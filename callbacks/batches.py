@@ -1,8 +1,9 @@
 """Handling a batch of unknown structure: tensors in any nest of tuples, lists, dicts and dataclasses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -20,6 +21,14 @@ def tensors_in(batch: Any) -> list[Tensor]:
 def copied(batch: Any) -> Any:
     """A batch that a step may pop from or change in place."""
     return map_tensors(batch, Tensor.clone)
+
+
+def joined(batches: Sequence[Any]) -> Any:
+    """One batch with the rows of all. What does not have an entry for each row is the first batch's."""
+    n_rows = count_rows(batches[0])
+    alike = zip(*map(tensors_in, batches), strict=True)
+    tensors = (torch.cat(each) if each[0].shape[:1] == (n_rows,) else each[0] for each in alike)
+    return map_tensors(batches[0], lambda _: next(tensors))
 
 
 def count_rows(batch: Any) -> int:

@@ -14,6 +14,7 @@ from .check import Check
 from .edits import Offer
 from .history import Change, log_change
 from .internals import callbacks_of, validation_loaders
+from .options import at_least, one_of
 from .policies import Decision, Policy
 from .probe import Probe
 from .protocols import Ranking, Resizable
@@ -38,11 +39,9 @@ class Decider(ExactResume, ABC, Generic[TargetT]):
     target: TargetT
 
     def __init__(self, policy: Policy, part: str | None, sample_rows: int) -> None:
-        if sample_rows < 2:
-            raise ValueError(f"sample_rows must be at least 2, not {sample_rows}.")
         self._initial_policy = policy
         self._part = part
-        self._sample_rows = sample_rows
+        self._sample_rows = at_least("sample_rows", sample_rows, 2)
         self._samples: dict[str, RowSample] = {}
         self._reset()
 
@@ -127,6 +126,10 @@ class Decider(ExactResume, ABC, Generic[TargetT]):
             return None
         return Check(trainer, self, probes["train"], lambda: probes["validation"], epochs_left)
 
+    @property
+    def _has_last_word(self) -> bool:
+        return type(self.policy).conclude is not Policy.conclude
+
     def _conclude(self, trainer: Trainer) -> None:
         if not self._concluded:
             self._concluded = True
@@ -148,6 +151,7 @@ class Decider(ExactResume, ABC, Generic[TargetT]):
                     self._carry_out(trainer, check, decision)
 
     def _carry_out(self, trainer: Trainer, check: Check, decision: Decision) -> None:
+        one_of("A decision's action", decision.action, ("grow", "prune", "remember", "undo", "finish"))
         if decision.action == "finish":
             self.finished = True
             return
@@ -156,12 +160,13 @@ class Decider(ExactResume, ABC, Generic[TargetT]):
             return
         size_before, predicted = self.target.size, None
         if decision.action == "undo":
-            assert self._snapshot is not None, "a policy must remember before it undoes"
+            if self._snapshot is None:
+                raise ValueError(f"{type(self.policy).__name__} asked to 'undo' before any 'remember'.")
             self._undo(trainer, self._snapshot)
         elif not check.offers(decision):
             return
         else:
-            if self.policy.priced:
+            if self.policy.priced and decision.ranking != "features":
                 predicted = check.gain_of(decision)
                 self._loss_before_change = check.total_loss, check.noise_of(decision)
             apply_edit(trainer, check.edit_for(decision))
@@ -208,7 +213,8 @@ def check_team(trainer: Trainer) -> None:
         callback._record_realised_gain(trainer)
     growing = [each for each in team if each.grows and not each.finished]
     for callback in team:
-        if not callback.finished:
+        held = callback.grows and any(each.policy.holds_growth for each in team)
+        if not callback.finished and not held:
             callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
     if growing and all(each.finished for each in growing):
         # Pruning went first, and need not spend an epoch to learn that growth has ended.

@@ -98,7 +98,9 @@ def assign(module: nn.Module, name: str, value: Any) -> None:
 def _refresh_sizes(module: nn.Module, name: str, tensor: Tensor) -> None:
     if isinstance(module, nn.Linear) and name == "weight":
         module.out_features, module.in_features = tensor.shape
-    elif isinstance(module, nn.BatchNorm1d) and tensor.ndim == 1:
+    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and name == "weight":
+        module.out_channels, module.in_channels = len(tensor), tensor.shape[1] * module.groups
+    elif isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm) and tensor.ndim == 1:
         module.num_features = len(tensor)
     elif isinstance(module, nn.PReLU):
         module.num_parameters = len(tensor)

@@ -61,8 +61,10 @@ def restart_averages(trainer: Trainer) -> None:
     for callback in callbacks_of(trainer):
         if isinstance(callback, WeightAveraging) and callback._average_model is not None:
             callback._average_model.n_averaged.zero_()
-        elif isinstance(callback, StochasticWeightAveraging) and callback.n_averaged is not None:
-            callback.n_averaged.zero_()
+        elif isinstance(callback, StochasticWeightAveraging):
+            callback._init_n_averaged = 0  # what a resumed run will count from
+            if callback.n_averaged is not None:
+                callback.n_averaged.zero_()
 
 
 def training_epochs(trainer: Trainer) -> int | None:
@@ -88,16 +90,6 @@ def reset_lbfgs(optimizer: LBFGS) -> None:
 
 def load_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [getattr(wrapper, "hook", wrapper) for wrapper in module._load_state_dict_pre_hooks.values()]
-
-
-def copy_own_tensors(module: nn.Module) -> None:
-    """Put copies in the place of the parameters and buffers that `module` holds directly."""
-    for name, parameter in module._parameters.items():
-        if parameter is not None:
-            module._parameters[name] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
-    for name, buffer in module._buffers.items():
-        if buffer is not None:
-            module._buffers[name] = buffer.clone()
 
 
 def uncompiled_path(path: str) -> str:

@@ -24,7 +24,7 @@ from .internals import prepare_batch
 from .probe import Probe, Scorable
 from .randomness import own_randomness
 from .sandbox import sandbox
-from .survey import sums_its_loss, usable_batches
+from .survey import survey
 
 MOST_BYTES = 2**28
 
@@ -80,8 +80,7 @@ class RowSample:
                 with sandbox(module):  # its transfer hooks run
                     self._batches, self._n_rows = self._take()
                 if self._batches and not isinstance(module, Scorable):
-                    self._batches = usable_batches(module, self._batches, self._max_rows)
-                    self._summed = sums_its_loss(module, self._batches[0])
+                    self._batches, self._summed = survey(module, self._batches, self._max_rows)
         return Probe(module, self._batches, self._n_rows, self._summed) if self._batches else None
 
     def _take(self) -> tuple[list[Any], int]:

@@ -1,6 +1,6 @@
 """Running a LightningModule's own code without leaving a trace on it."""
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .internals import copy_own_tensors
-
-_CONTAINERS = frozenset({list, dict, set, OrderedDict, deque})
+_DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
+_COPIED = _DICTS | {list, set, deque, Tensor, nn.Parameter}
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
@@ -22,16 +21,20 @@ _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer
 def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
     """Put `root` in eval mode with logging and optimizers switched off; on exit, undo all that happened to it.
 
-    Each submodule works on a shallow copy of its attributes and on copies of its tensors, so metric updates,
+    Each submodule works on copies of its tensors, lists and dicts, so metric updates,
     running statistics, hooks, counters and trial edits all vanish with the copy.
     """
-    modules = list(root.modules())
+    modules = _reachable_modules(root)
     steppers = [] if root.automatic_optimization else _steppers(root)
     with ExitStack() as stack:
-        stack.enter_context(_disposable_attributes([*modules, *steppers]))
+        stack.enter_context(_swapped_attributes(modules, _disposable))
+        stack.enter_context(_swapped_attributes(steppers, dict.copy))
         for module in modules:
-            copy_own_tensors(module)
-            vars(module)["training"] = keep_modes and module.training
+            if isinstance(module, torch.jit.ScriptModule):  # its state is out of Python's reach
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            else:
+                vars(module)["training"] = keep_modes and module.training
             if isinstance(module, LightningModule):
                 vars(module).update(dict.fromkeys(_SILENCED, _ignore), toggled_optimizer=_untoggled)
         for stepper in steppers:
@@ -41,18 +44,36 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
         yield
 
 
+def is_hookable_leaf(module: nn.Module) -> bool:
+    return not [*module.children()] and not isinstance(module, torch.jit.ScriptModule)
+
+
+def _reachable_modules(root: nn.Module) -> list[nn.Module]:
+    """The submodules, and those that `root` keeps in plain lists and dicts, as is common for metrics."""
+    holders = [value for value in vars(root).values() if type(value) in (list, tuple, dict)]
+    held = [each for value in holders for each in (value.values() if isinstance(value, dict) else value)]
+    tops = [root, *(each for each in held if isinstance(each, nn.Module))]
+    return list(dict.fromkeys(module for top in tops for module in top.modules()))
+
+
+def _disposable(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        copy = value.detach().clone()
+        return nn.Parameter(copy, value.requires_grad) if isinstance(value, nn.Parameter) else copy
+    copy = value.copy()
+    if value and type(value) in _DICTS:
+        for key, inner in value.items():
+            if type(inner) in _COPIED:
+                copy[key] = _disposable(inner)
+    return copy
+
+
 @contextmanager
-def _disposable_attributes(owners: Iterable[object]) -> Iterator[None]:
+def _swapped_attributes(owners: Iterable[object], copy: Callable[[Any], Any]) -> Iterator[None]:
     originals = [(owner, vars(owner)) for owner in owners]
     try:
         for owner, attributes in originals:
-            copies = attributes.copy()
-            for name, value in attributes.items():
-                if type(value) in _CONTAINERS:
-                    copies[name] = value.copy()
-                elif type(value) is Tensor:
-                    copies[name] = value.detach().clone()
-            object.__setattr__(owner, "__dict__", copies)
+            object.__setattr__(owner, "__dict__", copy(attributes))
         yield
     finally:
         for owner, attributes in originals:

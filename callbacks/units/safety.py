@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..batches import tensors_in
 from ..edits import Edit, own_tensors, reslice
 from ..probe import Probe
+from ..sandbox import is_hookable_leaf
 
 NORMS = (nn.BatchNorm1d, nn.SyncBatchNorm)
 
@@ -123,7 +124,7 @@ class Inspection:
             can_tell = not self.step().isnan()
             read.clear()
             for module in self._paths:
-                if module is not self.reader and not [*module.children()]:
+                if module is not self.reader and is_hookable_leaf(module):
                     module.register_forward_pre_hook(watch)
             self.writer.register_forward_hook(lambda _, __, output: output + torch.nan)
             try:

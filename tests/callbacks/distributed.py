@@ -14,7 +14,18 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.callbacks.support import LAYERS, Foreign, Invariants, Record, loader, mlp, rows, scripted, sizes, weights
+from tests.callbacks.support import (
+    LAYERS,
+    Foreign,
+    Invariants,
+    Record,
+    loader,
+    mlp,
+    rows,
+    scripted,
+    sizes,
+    weights,
+)
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork, SoftDecisionTree
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
@@ -24,7 +35,9 @@ from zoo.datamodules import ArrayDataModule, VehicleDataModule
 def store_on_loopback(*, port, is_master, **options):
     """torch's own rendezvous store would listen on every interface."""
     if is_master:
-        options.update(master_listen_fd=socket.create_server(("127.0.0.1", port)).detach(), multi_tenant=False)
+        options.update(
+            master_listen_fd=socket.create_server(("127.0.0.1", port)).detach(), multi_tenant=False
+        )
     return torch.distributed.TCPStore(port=port, is_master=is_master, **options)
 
 
@@ -36,7 +49,9 @@ class Loopback(Callback):
 
 
 def on_two(*callbacks, strategy="ddp", max_epochs=5, **options):
-    return quiet_trainer(*callbacks, Invariants(), Loopback(), strategy=strategy, devices=2, max_epochs=max_epochs, **options)
+    return quiet_trainer(
+        *callbacks, Invariants(), Loopback(), strategy=strategy, devices=2, max_epochs=max_epochs, **options
+    )
 
 
 def outcome(module, *callbacks, **more):
@@ -46,7 +61,9 @@ def outcome(module, *callbacks, **more):
 def foreign(**options):
     module, callback = Foreign(mlp(nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(0.2))), scripted()
     trained = Record("on_train_batch_start", lambda *_: None)
-    trained.on_train_batch_start = lambda trainer, _, batch, index: trained.seen.extend(batch[0][:, 0].tolist())
+    trained.on_train_batch_start = lambda trainer, _, batch, index: trained.seen.extend(
+        batch[0][:, 0].tolist()
+    )
     probes = Record("on_train_end", lambda *_: callback._samples["train"].probe())
     others = WeightAveraging(), EarlyStopping("val_loss", patience=1)
     on_two(callback, trained, probes, *others, **options).fit(module, loader(47), loader(seed=1))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.helpers import quiet_trainer
-from zoo.callbacks import Decision, Policy, UnitInsertion
+from zoo.callbacks import Decision, Policy, Pruning, UnitInsertion
 
 LAYERS = ("net.0", "net.2")
 CHANGES = {1: "grow", 2: "remember grow", 3: "undo", 4: "prune"}
@@ -30,6 +30,21 @@ class Script(Policy):
 
     def _decisions(self, actions):
         return (Decision(action, "as scripted", ranking="contribution") for action in actions.split())
+
+
+@dataclass
+class Priced(Script):
+    """Takes offers that are valued in nats, which look at more: curvature, and the loss under trial edits."""
+
+    priced = True
+
+    def _decisions(self, actions):
+        return (Decision(action, "as scripted") for action in actions.split())
+
+
+def priced_pair(**options):
+    grower = UnitInsertion(LAYERS, Priced({1: "grow", 2: "grow"}), **options)
+    return grower, Pruning(LAYERS, policy=Priced({2: "prune"}), **options)
 
 
 def scripted(actions=CHANGES, layers=LAYERS, ending="", **options):

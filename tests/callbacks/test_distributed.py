@@ -44,7 +44,9 @@ def folder(tmp_path_factory):
     command = [sys.executable, "-m", distributed.__name__, str(folder)]
     environment = os.environ | loopback() | {"PYTHONPATH": str(ROOT)}
     with (folder / "log").open("w") as log:
-        pair = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True)
+        pair = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
     try:
         assert pair.wait(600) == 0, (folder / "log").read_text()[-4000:]
     finally:
@@ -103,7 +105,9 @@ def test_the_parent_of_spawned_workers_gets_the_grown_module_and_the_history(mon
     monkeypatch.syspath_prepend(ROOT)
     module, callback = Foreign(), scripted({1: "remember grow", 2: "grow"})
     saver = ModelCheckpoint("saved")
-    on_two(callback, saver, strategy="ddp_spawn", max_epochs=3, enable_checkpointing=True).fit(module, loader())
+    on_two(callback, saver, strategy="ddp_spawn", max_epochs=3, enable_checkpointing=True).fit(
+        module, loader()
+    )
     assert sizes(callback) == [(4, 5), (5, 6)]
     assert_same_weights(module, load_resized(Foreign(), torch.load(saver.best_model_path)))
     assert b"zoo" not in pickle.dumps(module)

@@ -10,9 +10,22 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from tests.callbacks.support import LAYERS, SIZES, Foreign, Record, Script, fit, loader, mlp, rows, scripted, sizes
+from tests.callbacks.support import (
+    LAYERS,
+    SIZES,
+    Foreign,
+    Record,
+    Script,
+    fit,
+    loader,
+    mlp,
+    priced_pair,
+    rows,
+    scripted,
+    sizes,
+)
 from tests.helpers import assert_same_weights
-from zoo.callbacks import Pruning, UnitInsertion, load_resized
+from zoo.callbacks import Pruning, load_resized
 
 
 class Swish(nn.Module):
@@ -28,6 +41,7 @@ BETWEEN = {
     "relu in place": lambda: [nn.ReLU(inplace=True)],
     "gelu and dropout": lambda: [nn.GELU(), nn.Dropout(0.3)],
     "mish": lambda: [nn.Mish()],
+    "scripted": lambda: [torch.jit.script(nn.Softsign())],
     "nothing": lambda: [nn.Identity()],
     "shared prelu": lambda: [nn.PReLU()],
     "prelu": lambda: [nn.PReLU(4)],
@@ -98,7 +112,10 @@ def test_a_duplicate_is_folded_into_its_twin(bias):
 
 def test_each_layer_of_a_deep_network_has_its_own_callback():
     net = nn.Sequential(nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 3))
-    first, second = scripted({1: "grow", 2: "grow"}), scripted({1: "grow", 3: "prune prune"}, ("net.2", "net.4"))
+    first, second = (
+        scripted({1: "grow", 2: "grow"}),
+        scripted({1: "grow", 3: "prune prune"}, ("net.2", "net.4")),
+    )
     trainer = fit(Foreign(net), first, second)
     assert [tuple(net[index].weight.shape) for index in (0, 2, 4)] == [(5, 5), (3, 5), (3, 3)]
     assert trainer.callback_metrics == {"units/net.0": 5, "units/net.2": 3}
@@ -216,10 +233,9 @@ def test_any_step_and_any_batch(module, data):
     callback = scripted()
     fit(module(), callback, train=data())
     assert sizes(callback) == SIZES
-    # The default policies look at more: curvature, and the loss under trial edits.
-    grower = UnitInsertion(LAYERS, price=0)
-    fit(module(), grower, Pruning(LAYERS), train=data(), max_epochs=3)
-    assert grower._checked_epoch == 2
+    grower, pruner = priced_pair()
+    fit(module(), grower, pruner, train=data(), max_epochs=3)
+    assert (sizes(grower), sizes(pruner)) == ([(4, 5), (4, 5)], [(5, 4)])
 
 
 def test_a_fitted_module_pickles_and_copies_with_nothing_of_ours():

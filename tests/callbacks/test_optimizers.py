@@ -7,9 +7,22 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from tests.callbacks.support import LAYERS, SIZES, Foreign, Record, fit, loader, mlp, rows, scripted, sizes, weights
+from tests.callbacks.support import (
+    LAYERS,
+    SIZES,
+    Foreign,
+    Record,
+    fit,
+    loader,
+    mlp,
+    priced_pair,
+    rows,
+    scripted,
+    sizes,
+    weights,
+)
 from tests.helpers import assert_same_weights
-from zoo.callbacks import Pruning, UnitInsertion
+from zoo.callbacks import UnitInsertion
 from zoo.callbacks.moments import GUARDED_STEPS
 
 RATE = 0.01
@@ -37,7 +50,9 @@ def with_optimizer(name, module=Foreign):
 def moments(trainer, module):
     state = trainer.optimizers[0].state
     return {
-        name: {key: value.clone() for key, value in state.get(parameter, {}).items() if torch.is_tensor(value)}
+        name: {
+            key: value.clone() for key, value in state.get(parameter, {}).items() if torch.is_tensor(value)
+        }
         for name, parameter in module.named_parameters()
     }
 
@@ -62,9 +77,15 @@ def test_survivors_keep_their_state(name):
     kept = [biases.seen[3].index(bias) for bias in left.seen[4]]
     for name, dim in [("net.0.weight", 0), ("net.0.bias", 0), ("net.2.weight", 1)]:
         for key, before in ends.seen[0][name].items():
-            grown, pruned, unpruned = starts.seen[1][name][key], starts.seen[4][name][key], ends.seen[3][name][key]
+            grown, pruned, unpruned = (
+                starts.seen[1][name][key],
+                starts.seen[4][name][key],
+                ends.seen[3][name][key],
+            )
             assert torch.equal(grown.narrow(dim, 0, 4) if before.ndim else grown, before)
-            assert torch.equal(pruned, unpruned.index_select(dim, torch.tensor(kept)) if before.ndim else unpruned)
+            assert torch.equal(
+                pruned, unpruned.index_select(dim, torch.tensor(kept)) if before.ndim else unpruned
+            )
     torch.testing.assert_close(starts.seen[3], ends.seen[1], rtol=0, atol=0)  # the undo
 
 
@@ -121,12 +142,18 @@ def test_a_new_slice_steps_within_the_learning_rate(name, module, options):
     record = Record("on_train_batch_start", lambda *both: new_slices(*both).detach())
     train = loader(4 * GUARDED_STEPS, batch_size=4)
     trainer = fit(
-        with_optimizer(name, module), scripted({1: "grow"}), Aged(), record, train=train, max_epochs=4, **options()
+        with_optimizer(name, module),
+        scripted({1: "grow"}),
+        Aged(),
+        record,
+        train=train,
+        max_epochs=4,
+        **options(),
     )
     steps = torch.stack(record.seen[GUARDED_STEPS : 2 * GUARDED_STEPS + 1]).diff(dim=0).abs()
     assert 0.3 * RATE < steps.max() <= RATE
     assert not any("fresh" in state for state in trainer.optimizers[0].state.values())
-    if 'adam' not in name:
+    if "adam" not in name:
         return
     # Unguarded, the second moment would still be far too small here, and steps several times too long.
     later = torch.stack(record.seen[2 * GUARDED_STEPS :]).diff(dim=0).abs()
@@ -190,7 +217,7 @@ def test_manual_optimization_is_not_stepped_by_probing():
         trainer = fit(module, *callbacks)
         return module, trainer.global_step, [each.state_dict()["param_groups"] for each in trainer.optimizers]
 
-    probed, plain = run(UnitInsertion(LAYERS, price=1e9), Pruning(LAYERS, price=0)), run()
+    probed, plain = run(UnitInsertion(LAYERS, price=1e9)), run()
     assert_same_weights(probed[0], plain[0])
     assert probed[1:] == plain[1:]
     callback = scripted()
@@ -239,11 +266,10 @@ def test_new_tensors_inherit_the_precision(precision, dtype, activation):
         assert {each.dtype for each in module.state_dict().values()} == {dtype, torch.int64}
         assert module(rows()[0].to(dtype)).isfinite().all()
 
-    callback, grower = scripted(), UnitInsertion(LAYERS)
+    callback, (grower, pruner) = scripted(), priced_pair()
     run(callback)
-    run(grower, Pruning(LAYERS))
-    assert sizes(callback) == SIZES
-    assert grower.history
+    run(grower, pruner)
+    assert (sizes(callback), sizes(grower), sizes(pruner)) == (SIZES, [(4, 5), (4, 5)], [(5, 4)])
 
 
 def test_an_old_loss_may_outlive_a_change():

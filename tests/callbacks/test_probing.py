@@ -1,6 +1,7 @@
 """Looking at a model leaves no trace, and sees a bounded and fair sample of any loader."""
 
 import random
+from collections import defaultdict
 from typing import ClassVar
 
 import numpy as np
@@ -51,6 +52,8 @@ class Busy(Foreign):
         self.frozen_norm = nn.BatchNorm1d(5).eval()
         self.teacher = nn.Parameter(torch.zeros(3), requires_grad=False)
         self.mean, self.order = MeanMetric(), CatMetric()
+        self.unregistered, self.by_name = {"mean": MeanMetric()}, defaultdict(list)
+        self.scripted = torch.jit.script(nn.BatchNorm1d(5))
         self.steps, self.losses, self.total = 0, [], torch.zeros(())
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
@@ -59,10 +62,12 @@ class Busy(Foreign):
 
     def training_step(self, batch, batch_idx):
         x = self.frozen_norm(batch[0].add_(random.random() + np.random.rand() + torch.rand(())))
-        loss = self.loss((x, batch[1]))
+        loss = self.loss((self.scripted(x), batch[1]))
         self.teacher.data.lerp_(self.net[2].bias.detach(), 0.1)
         self.mean(loss)
         self.order.update(batch[1])
+        self.unregistered["mean"].update(loss.detach())
+        self.by_name["loss"].append(loss.item())
         self.steps += 1
         self.losses.append(loss.item())
         self.total += loss.item()
@@ -88,7 +93,15 @@ def test_probing_leaves_no_trace(own_generator):
         options = {"logger": logger, "log_every_n_steps": 1, "max_epochs": 3}
         fit(module, *callbacks, modes, train=train, val=loader(seed=1), **options)
         counters = module.steps, module.losses, module.total, module.order.compute().tolist()
-        return module, (counters, logger.records, modes.seen, random.random(), np.random.rand(), torch.rand(()))
+        counters += module.unregistered["mean"].compute(), module.by_name
+        return module, (
+            counters,
+            logger.records,
+            modes.seen,
+            random.random(),
+            np.random.rand(),
+            torch.rand(()),
+        )
 
     callback = UnitInsertion(LAYERS, growth_policy=Curious())
     (probed, traces), (plain, expected) = run(callback), run()
@@ -129,7 +142,9 @@ def in_batches():
 LOADERS = {
     "in order": lambda: DataLoader(TensorDataset(*sorted_rows()), 10),
     "shuffled": lambda: DataLoader(TensorDataset(*sorted_rows()), 10, shuffle=True, drop_last=True),
-    "own batches": lambda: DataLoader(TensorDataset(*sorted_rows()), batch_sampler=torch.arange(400).split(10)),
+    "own batches": lambda: DataLoader(
+        TensorDataset(*sorted_rows()), batch_sampler=torch.arange(400).split(10)
+    ),
     "stream": lambda: DataLoader(Stream(), 10),
     "no batch size": lambda: DataLoader(in_batches(), batch_size=None),
 }
@@ -194,6 +209,22 @@ def test_a_summed_loss_is_read_as_its_mean():
         _, loss, trace = look(module, loader(40))[0]
         results.append((loss, trace.gradient))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
+
+
+class Contrastive(Foreign):
+    def loss(self, batch):
+        outputs = self(batch[0])
+        return nn.functional.cross_entropy(outputs @ outputs.T, torch.arange(len(outputs)))
+
+
+@pytest.mark.parametrize(("module", "batch_sizes"), [(Foreign, [48]), (Contrastive, [16, 16, 16])])
+def test_batches_are_joined_only_where_rows_do_not_interact(module, batch_sizes):
+    probe = look(module(), loader())[0][0]
+    assert (probe.batch_sizes, probe.summed) == (batch_sizes, False)
+
+
+def test_a_large_model_is_probed_in_its_own_batches():
+    assert look(Foreign(mlp(width=2**16)), loader(64, batch_size=32))[0][0].batch_sizes == [32, 32]
 
 
 def test_a_batch_that_cannot_be_repeated_counts_as_a_mean():

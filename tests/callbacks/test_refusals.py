@@ -57,7 +57,15 @@ UNSAFE = {
     "reader that checks": (lambda: Wired(with_a_sampled_head), "Linear 'other'"),
     "skip out": (lambda: Wired(lambda m, x, h: m.net[2](h) + h, 3), "skip connection"),
     "pooled skip": (lambda: Wired(lambda m, x, h: m.net[2](h) + h.mean(1, True)), "skip connection"),
-    "skip in": (lambda: Wired(lambda m, x, h: m.net[2](h + x, ), 5), "depends on their number"),
+    "skip in": (
+        lambda: Wired(
+            lambda m, x, h: m.net[2](
+                h + x,
+            ),
+            5,
+        ),
+        "depends on their number",
+    ),
     "broadcast skip in": (lambda: Wired(lambda m, x, h: m.net[2](h + x[:, :1])), "skip connection"),
     "fixed width": (lambda: Wired(lambda m, x, h: m.net[2](h.view(len(h), 4))), "depends on their number"),
     "scaled by width": (lambda: Wired(lambda m, x, h: m.net[2](h / h.shape[1])), "each unit alone"),
@@ -130,7 +138,7 @@ def test_a_step_that_gives_no_loss():
         def training_step(self, batch, batch_idx):
             self.loss(batch)
 
-    with pytest.raises(ValueError, match="Silent.training_step gave no loss"):
+    with pytest.raises(ValueError, match=r"Silent\.training_step gave no loss"):
         fit(Silent(), scripted())
 
 

@@ -8,11 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback, seed_everything
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import nn
 
-from tests.callbacks.support import LAYERS, Foreign, Invariants, Record, loader, mlp, rows, scripted
+from tests.callbacks.support import Foreign, Invariants, Record, loader, mlp, priced_pair, rows, scripted
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork, SoftDecisionTree
 from zoo.callbacks import ExactResume, Pruning, TreeDeepening, UnitInsertion
@@ -94,10 +99,10 @@ def test_from_every_kind_of_checkpoint(kind):
 
 
 @pytest.mark.parametrize("kind", ["epoch end", "validation end"])
-def test_with_ordinary_loaders_and_the_default_policies(kind):
+def test_with_ordinary_loaders_a_sample_and_an_average(kind):
     def make():
         data = {"train_dataloaders": loader(96, shuffle=True), "val_dataloaders": loader(seed=1)}
-        callbacks = [UnitInsertion(LAYERS, price=0, sample_rows=64), Pruning(LAYERS), EMAWeightAveraging(decay=0.9)]
+        callbacks = [*priced_pair(sample_rows=64), EMAWeightAveraging(decay=0.9)]
         return with_dropout(), callbacks, data
 
     unbroken = assert_resumes_from_every_checkpoint(make, KINDS[kind][0], skip_last=True, max_epochs=4)
@@ -114,14 +119,30 @@ def test_a_loader_that_cannot_resume_within_an_epoch_still_gets_each_change_once
         assert (resumed[1][:2], resumed[1][4]) == (unbroken[1][:2], unbroken[1][4])
 
 
-@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 45}], ids=["epoch end", "step"])
-@pytest.mark.parametrize(("model", "grower"), [(SoftDecisionTree, TreeDeepening), (GALNetwork, UnitInsertion)])
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 20}], ids=["epoch end", "step"])
+@pytest.mark.parametrize(
+    ("model", "grower"), [(SoftDecisionTree, TreeDeepening), (GALNetwork, UnitInsertion)]
+)
 def test_our_models_with_their_defaults_to_the_end_that_they_choose(model, grower, saving):
     def make():
         return model(), [grower(), Pruning()], {"datamodule": WineDataModule()}
 
     unbroken = assert_resumes_from_every_checkpoint(make, saving, max_epochs=40)
     assert unbroken[1][0] < 40
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_with_stochastic_weight_averaging(order):
+    def make():
+        return (
+            Foreign(),
+            [StochasticWeightAveraging(0.01, 1, annealing_epochs=0), scripted()][::order],
+            our_data(),
+        )
+
+    unbroken = run(make, {})
+    resumed = run(make, ckpt_path="saved/step=009.ckpt")
+    torch.testing.assert_close(resumed[0], unbroken[0], rtol=0, atol=0)
 
 
 def test_a_model_of_ours_with_no_callback():
@@ -134,7 +155,10 @@ def test_a_model_of_ours_with_no_callback():
 
 def test_a_run_that_stopped_early_stays_stopped():
     def make():
-        callbacks = [EarlyStopping("val_loss", min_delta=9, patience=1), scripted({1: "remember grow"}, ending="undo")]
+        callbacks = [
+            EarlyStopping("val_loss", min_delta=9, patience=1),
+            scripted({1: "remember grow"}, ending="undo"),
+        ]
         return with_dropout(), callbacks, our_data()
 
     assert assert_resumes_from_every_checkpoint(make, {}, max_epochs=20)[1][0] == 3
@@ -148,7 +172,9 @@ def test_a_run_cut_short_within_an_epoch_finishes_that_epoch():
     assert_same_end(run(make, ckpt_path="saved/step=007.ckpt"), run(make))
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_validation_batch_start", "on_train_epoch_start"])
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_start", "on_validation_batch_start", "on_train_epoch_start"]
+)
 def test_a_checkpoint_saved_on_an_exception_gets_each_change_once(hook):
     def fail(trainer, _):
         if trainer.current_epoch == 2:
@@ -160,6 +186,16 @@ def test_a_checkpoint_saved_on_an_exception_gets_each_change_once(hook):
     with pytest.raises(InterruptedError):
         run(make(Record(hook, fail)), {"save_on_exception": True, "save_last": True})
     assert run(make(), ckpt_path="saved/last.ckpt")[1][4] == run(make())[1][4]
+
+
+def test_the_last_checkpoint_of_a_monitor_is_old_but_still_resumes_exactly():
+    def make(*extra):
+        return lambda: (with_dropout(), [scripted(), *extra], our_data())
+
+    widest = ModelCheckpoint("ranked", monitor="units/net.0", mode="max", save_last=True)
+    unbroken = run(make(widest), enable_checkpointing=True)
+    assert torch.load("ranked/last.ckpt")["epoch"] == 2
+    assert_same_end(run(make(), ckpt_path="ranked/last.ckpt"), unbroken)
 
 
 def die():
@@ -189,9 +225,9 @@ def test_after_sigkill(hook):
     def make(*extra):
         return lambda: (with_dropout(), [scripted(), *extra], our_data())
 
-    # An unmonitored checkpoint, since a monitored one rewrites last.ckpt only with each new best.
     child = multiprocessing.get_context("fork").Process(
-        target=run, args=(make(Killer(hook), ModelCheckpoint("saved", "last", enable_version_counter=False)),),
+        target=run,
+        args=(make(Killer(hook), ModelCheckpoint("saved", "last", enable_version_counter=False)),),
         kwargs={"enable_checkpointing": True},
     )
     child.start()

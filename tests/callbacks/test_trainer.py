@@ -87,7 +87,15 @@ def test_changes_are_logged():
 def test_a_ranked_checkpoint_holds_the_architecture_that_earned_its_score(options):
     ranked = ModelCheckpoint(".", monitor="val_loss", save_top_k=-1)
     val = loader(seed=1, batch_size=48)
-    fit(Foreign(), ranked, scripted(ending="undo"), val=val, enable_checkpointing=True, max_epochs=6, **options)
+    fit(
+        Foreign(),
+        ranked,
+        scripted(ending="undo"),
+        val=val,
+        enable_checkpointing=True,
+        max_epochs=6,
+        **options,
+    )
     widths = set()
     for path, score in ranked.best_k_models.items():
         module = load_resized(Foreign(), torch.load(path, weights_only=True))
@@ -144,7 +152,8 @@ def test_early_stopping_waits_for_a_change_that_is_coming_and_then_for_its_score
 
 
 @pytest.mark.parametrize(
-    "policy", [ThresholdPolicy(max_error=1.0, min_variance=0), Script({4: "finish", 5: "grow"}), Script({50: "grow"})]
+    "policy",
+    [ThresholdPolicy(max_error=1.0, min_variance=0), Script({4: "finish", 5: "grow"}), Script({50: "grow"})],
 )
 def test_early_stopping_still_stops_when_no_change_is_coming(policy):
     callbacks = EarlyStopping("val_loss", patience=2), UnitInsertion(LAYERS, growth_policy=policy)
@@ -190,13 +199,19 @@ def test_nothing_changes_in_the_epoch_that_swa_adds_for_batch_norm():
     callback = scripted({1: "grow", 2: "remember grow", 3: "grow prune"}, ending="undo")
     trainer = fit(module, AVERAGERS["swa"](), callback, max_epochs=3)
     assert trainer.current_epoch == 4
-    assert [(change.epoch, change.action) for change in callback.history] == [(1, "grow"), (2, "grow"), (2, "undo")]
+    assert [(change.epoch, change.action) for change in callback.history] == [
+        (1, "grow"),
+        (2, "grow"),
+        (2, "undo"),
+    ]
     torch.testing.assert_close(module.net[1][0].running_mean, module.net[0](rows()[0]).mean(0))
 
 
 @pytest.mark.filterwarnings("ignore:SWA is currently only supported every epoch")
 @pytest.mark.parametrize("averager", AVERAGERS)
-@pytest.mark.parametrize(("model", "grower"), [(SoftDecisionTree, TreeDeepening), (GALNetwork, UnitInsertion)])
+@pytest.mark.parametrize(
+    ("model", "grower"), [(SoftDecisionTree, TreeDeepening), (GALNetwork, UnitInsertion)]
+)
 def test_averaging_a_model_that_takes_its_sizes_from_the_data(averager, model, grower):
     module, callback = model(), grower(growth_policy=Script({1: "remember grow", 2: "undo grow"}))
     trainer = quiet_trainer(AVERAGERS[averager](), callback, Invariants(), max_epochs=4)
@@ -220,7 +235,10 @@ class Tunable(Foreign):
 @pytest.mark.parametrize("way", ["tuner", "callback", "batch size"])
 def test_finders_run_first_and_leave_the_callbacks_whole(way):
     module, callback = Tunable(), scripted()
-    finders = {"callback": [LearningRateFinder(num_training_steps=20)], "batch size": [BatchSizeFinder(max_trials=2)]}
+    finders = {
+        "callback": [LearningRateFinder(num_training_steps=20)],
+        "batch size": [BatchSizeFinder(max_trials=2)],
+    }
     trainer = quiet_trainer(callback, *finders.get(way, []), Invariants(), max_epochs=5)
     if way == "tuner":
         Tuner(trainer).lr_find(module, num_training=20)

@@ -1,0 +1,113 @@
+"""What the callbacks add to the CPU time of epochs in which they change nothing, on Digits.
+
+One run grows with the defaults. Once its size has settled, it goes on with the callbacks in every other epoch, so
+that a machine's drifting speed hits both kinds alike.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.common import print_table
+from zoo import GALNetwork, SoftDecisionTree
+from zoo.callbacks import ArchitectureCallback, Pruning, TreeDeepening, UnitInsertion
+from zoo.callbacks.internals import callbacks_of
+from zoo.datamodules import DigitsDataModule
+from zoo.fitting import quiet
+
+LAYERS = ("net.0", "net.2")
+
+
+class StockMLP(LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 2), nn.ReLU(), nn.Linear(2, 10))
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+class Clock(Callback):
+    """Notes when each epoch starts. After the team has finished, it takes them out for `pairs` odd epochs."""
+
+    def __init__(self, team: Sequence[ArchitectureCallback[Any]], pairs: int) -> None:
+        self.team, self.pairs = team, pairs
+        self.starts: list[float] = []
+        self.settled_at: int | None = None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.starts.append(time.process_time())
+        # Two epochs after the end of growth, the last new slices have had their guarded steps.
+        if self.settled_at is None and all(each.finished for each in self.team):
+            self.settled_at = trainer.current_epoch + 2
+        if self.settled_at is not None and (since := trainer.current_epoch - self.settled_at) >= 0:
+            callbacks_of(trainer)[1:] = [] if since % 2 else self.team
+            trainer.should_stop = since >= 2 * self.pairs
+
+
+def measure(
+    module: LightningModule, team: Sequence[ArchitectureCallback[Any]], data: Any, pairs: int
+) -> list[str]:
+    clock = Clock(team, pairs)
+    options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    with quiet():
+        trainer = Trainer(
+            accelerator="cpu", max_epochs=-1, callbacks=[clock, *team], enable_model_summary=False, **options
+        )
+        trainer.fit(module, data)
+    seconds = [end - start for start, end in pairwise(clock.starts)]
+    settled = seconds[clock.settled_at :]
+    plain = statistics.median(settled[1::2])
+    added = statistics.median(each / bare for each, bare in zip(settled[::2], settled[1::2], strict=True)) - 1
+    changed = {change.epoch for each in team for change in each.history}
+    idle = [each for epoch, each in enumerate(seconds[: clock.settled_at]) if epoch not in changed]
+    return [f"{1000 * plain:.0f}", f"{added:.1%}", f"{len(idle)}", f"{sum(idle) / plain - len(idle):.1f}"]
+
+
+def rows(pairs: int) -> Iterator[list[str]]:
+    data = DigitsDataModule()
+    data.setup("fit")
+    x, y, _ = data.train_rows
+    loader = DataLoader(TensorDataset(nn.functional.pad(x, (0, 64 - x.shape[1])), y), 64, shuffle=True)
+    yield ["stock MLP, `UnitInsertion`", *measure(StockMLP(), [UnitInsertion(LAYERS)], loader, pairs)]
+    both = [UnitInsertion(LAYERS), Pruning(LAYERS)]
+    yield ["stock MLP, and `Pruning`", *measure(StockMLP(), both, loader, pairs)]
+    # At a constant rate, since the default schedule ends the run when the size has settled.
+    for model, grower in [(GALNetwork, UnitInsertion), (SoftDecisionTree, TreeDeepening)]:
+        name = f"`{model.__name__}`, `{grower.__name__}` and `Pruning`"
+        yield [name, *measure(model(schedule="constant"), [grower(), Pruning()], DigitsDataModule(), pairs)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--pairs", type=int, default=100, help="epochs with, and as many without, the callbacks"
+    )
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    seed_everything(0, verbose=False)
+    header = [
+        "run",
+        "plain epoch, ms",
+        "added once settled",
+        "idle epochs before",
+        "added to those, in epochs",
+    ]
+    print_table(header, rows(arguments.pairs))
+
+
+if __name__ == "__main__":
+    main()
