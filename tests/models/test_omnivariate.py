@@ -131,6 +131,13 @@ def test_a_rare_class_is_not_sampled_away():
     assert fitted(x, y, TreeDeepening(sample_rows=20), kinds=["linear"]).predict(x).sum() <= 2
 
 
+def test_a_class_that_is_nowhere_the_majority_still_shapes_the_tree():
+    x = uniform(2000)
+    y = np.random.default_rng(1).random(2000) < np.where(x[:, 0] > 0, 0.15, 0.01)
+    low, high = fitted(x, y).predict_proba(np.array([[-0.5, 0], [0.5, 0]]))[:, 1]
+    assert low < 0.04 < 0.1 < high
+
+
 def test_weights_decide_between_rows_that_disagree():
     x = np.tile(uniform(100), (2, 1))
     y = np.r_[x[:100, 0] > 0, x[:100, 1] > 0]
@@ -221,7 +228,7 @@ def test_classes_are_grouped_by_place_and_mass(centres, masses, together):
 
 def test_a_split_gains_its_information_less_a_charge():
     clean, useless = split_gain(torch.tensor([[[100.0, 0, 0], [0, 100, 0]], [[50, 50, 0], [50, 50, 0]]]))
-    assert 200 * np.log(2) - 10 < clean < 200 * np.log(2)
+    assert 200 * np.log(2) - 20 < clean < 200 * np.log(2)
     assert useless < 0
 
 

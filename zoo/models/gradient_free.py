@@ -3,7 +3,7 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback
@@ -15,6 +15,14 @@ from zoo.callbacks.surgery import apply_edit
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule
 from zoo.models.task import at_least_float32
+
+
+class Table(NamedTuple):
+    """Encoded rows (rows, features), their classes (rows,), and their weights (rows,), all above zero."""
+
+    x: Tensor
+    y: Tensor
+    weight: Tensor
 
 
 class GradientFreeModule(TabularModule):
@@ -29,7 +37,7 @@ class GradientFreeModule(TabularModule):
         super().__init__()
         # Lightning counts steps, and so saves checkpoints, only through an optimizer; DDP needs a parameter too.
         self.anchor = nn.Parameter(torch.zeros(()))
-        self._table: Rows | None = None
+        self._table: Table | None = None
 
     @abstractmethod
     def start(self) -> Edit:
@@ -43,8 +51,8 @@ class GradientFreeModule(TabularModule):
         return 0.0
 
     @property
-    def table(self) -> Rows:
-        """All training rows, from all ranks, each with a weight above zero. Only there during `fit`."""
+    def table(self) -> Table:
+        """All training rows, from all ranks. Only there during `fit`."""
         if self._table is None:
             probe = RowSample(self.trainer, self.trainer.train_dataloader, sys.maxsize, seed=0).probe()
             if probe is None or probe.n_sampled < probe.n_rows:
@@ -55,9 +63,9 @@ class GradientFreeModule(TabularModule):
             # Joining would copy a lone batch, which is the whole table.
             x, y, weight = self.sampled_rows(probe) if len(probe.batches) > 1 else Rows(*probe.batches[0])
             x = at_least_float32(x)
-            self._table = Rows(x, y, x.new_ones(len(x)) if weight is None else weight.to(x))
-            if weight is not None and not weight.all():
-                self._table = Rows(x[weight > 0], y[weight > 0], weight[weight > 0].to(x))
+            weight = x.new_ones(len(x)) if weight is None else weight.to(x)
+            counted = slice(None) if weight.all() else weight > 0
+            self._table = Table(x[counted], y[counted], weight[counted])
         return self._table
 
     def require_classes(self, n_outputs: int) -> None:

@@ -47,8 +47,8 @@ class HardRouter:
             raise ValueError("A regression mixture has no class probabilities: use predict.")
         return self._outputs(rows).exp().numpy()
 
-    def _encoded(self, rows: Any) -> tuple[Tensor, ...]:
-        return self.schema.encoder.transform(rows).split(_BLOCK)
+    def _encoded(self, rows: Any) -> list[Tensor]:
+        return [*self.schema.encoder.transform(rows).split(_BLOCK)]
 
     def _route(self, x: Tensor) -> Tensor:
         right = self._model.gate_logits(x) > 0

@@ -121,9 +121,6 @@ class WeightedKNN(GradientFreeModule):
 
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         """Offers, at no cost, the stored rows without which every training row that is right stays right."""
-        # Dropping rows between sweeps could undo each sweep in turn, for ever.
-        if any(isinstance(each, Condensing) and not each.finished for each in Condensing.team(self.trainer)):
-            return Offer()
         rows, stores = self._merged_rows().unambiguous(), self.stores
         spare = [(at, row) for at, store in enumerate(stores) for row in unneeded(store, rows, self.voting)]
 

@@ -110,8 +110,6 @@ class HierarchicalMixtureOfExperts(GradientModule):
         return self.task.link(self.experts.forward(x, weights), dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.n_experts == 1 and not self.training:  # ONNX cannot reshape the logits of no gates
-            return self.expert_outputs(x)[0].T
         return self.task.blend(self.log_arrival(x)[:, None], self.expert_outputs(x)).T
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:

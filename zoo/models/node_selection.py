@@ -14,7 +14,8 @@ RULES: tuple[Rule, ...] = ("accuracy", "test")
 
 ALPHA = 0.05
 LEAST_GROUP_FOR_TEST = 50
-_PRIOR_ROWS = 8.0
+_PRIOR_ROWS = 4.0
+_LEAST_SHARE_OF_GAIN = 0.1
 
 
 class Choice(NamedTuple):
@@ -31,29 +32,33 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
     # Uneven weights hold less evidence than their sum suggests: scale them to Kish's effective number of rows.
     weight = weight / weight.max()
     weight = weight * weight.sum() / weight.square().sum()
-    y = y.unique(return_inverse=True)[1]
+    present, y = y.unique(return_inverse=True)
     right = group_classes(x, y, weight)[y]
     tested = selection == "test" and min(int(right.sum()), int((~right).sum())) >= LEAST_GROUP_FOR_TEST
     repeats, n_folds = (5, 2) if tested else (1, 3)
     held_out = torch.cat([_folds(right, n_folds) for _ in range(repeats)]) * weight
     # The last fit sees every row.
     weights = torch.cat([weight - held_out, weight[None]])
-    fits, sides, errors = [], [], []
+    fits, errors, gains = [], [], []
     for kind in kinds:
         fits.append(SPLITTERS[kind](x, right, weights))
-        sides.append(fits[-1].go_right(x)[:-1])
-        errors.append((held_out * (sides[-1] != right)).sum(1))
+        went_right = fits[-1].go_right(x)[:-1]
+        errors.append((held_out * (went_right != right)).sum(1))
+        arrivals = (torch.stack([~went_right, went_right]) * held_out).sum(1) / repeats
+        gains.append(float(split_gain(arrivals.new_zeros(2, len(present)).index_add(1, y, arrivals))))
         if not errors[-1].any():
             break
-    by_fold = torch.stack(errors)
-    chosen = int(by_fold.sum(1).argmin())
+    # Where one group is rare, a gate that sends every row one way is accurate, and useless.
+    useful = [
+        at for at, gain in enumerate(gains) if gain >= min(max(gains), _LEAST_SHARE_OF_GAIN * max(gains))
+    ]
+    chosen = min(useful, key=lambda at: float(errors[at].sum()))
     if tested:
-        gaps = (by_fold - by_fold[chosen]) / held_out.sum(1)
-        chosen = int((combined_f(gaps.view(-1, 5, 2).cpu().numpy())[1] >= ALPHA).argmax())
-    arrivals = torch.stack([~sides[chosen], sides[chosen]]).mul(held_out).sum(1) / repeats
-    gain = split_gain(arrivals.new_zeros(2, int(y.max()) + 1).index_add(1, y, arrivals))
+        gaps = (torch.stack(errors) - errors[chosen]) / held_out.sum(1)
+        _, p_values = combined_f(gaps.view(-1, 5, 2).cpu().numpy())
+        chosen = next(at for at in useful if p_values[at] >= ALPHA)
     gate = Gates(*(each[-1:] for each in fits[chosen]))
-    return Choice(gate, kinds[chosen], "test" if tested else "accuracy", float(gain))
+    return Choice(gate, kinds[chosen], "test" if tested else "accuracy", gains[chosen])
 
 
 def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
@@ -68,7 +73,7 @@ def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
     centroids -= mass @ centroids / mass.sum()
     axis = torch.linalg.svd(centroids * mass.sqrt()[:, None], full_matrices=False).Vh[0]
     order = (centroids @ axis).argsort()
-    right = order.argsort() > (mass[order].cumsum(0)[:-1] - mass.sum() / 2).abs().argmin()
+    right: Tensor = order.argsort() > (mass[order].cumsum(0)[:-1] - mass.sum() / 2).abs().argmin()
     for _ in range(len(mass)):
         members = torch.stack([~right, right]) * mass
         nearer = torch.cdist(centroids, members @ centroids / members.sum(1, keepdim=True)).argmin(1) == 1

@@ -151,8 +151,11 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        if self.n_leaves == 1 and self.current_epoch < 2 and not self.trainer.fast_dev_run:
-            rank_zero_warn("The tree is still one leaf: it gains a level in each epoch after the first.")
+        if self.n_leaves == 1:
+            rank_zero_warn(
+                "The tree is still one leaf, and gives every row the same answer. A split needs a second epoch, "
+                f"{self.min_rows} rows, and a gain on held-out rows above TreeDeepening's price."
+            )
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:

@@ -95,4 +95,4 @@ def picked(weights: Weights, networks: Sequence[int] | Tensor) -> dict[str, Tens
 def squares(weights: Weights) -> Tensor:
     """Each network's sum of squared weights, biases aside, (count,)."""
     flat = torch.cat([value.flatten(1) for name, value in weights.items() if name.endswith("weight")], 1)
-    return torch.linalg.vecdot(flat, flat)
+    return (flat * flat).sum(1)

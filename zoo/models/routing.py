@@ -44,6 +44,8 @@ class Router(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         """Log arrival probabilities (..., leaves, rows), from `logits` (..., gates, rows). Never half precision."""
         logits = at_least_float32(logits)
+        if not self.topology.n_gates and torch.compiler.is_exporting():  # ONNX cannot reshape empty logits
+            return logits.new_zeros(*logits.shape[:-2], self.topology.n_leaves, logits.shape[-1])
         right = logsigmoid(logits)
         if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT:
             # log(1 - sigmoid(z)) = log sigmoid(z) - z. Edges side by side make equal subtrees round alike.

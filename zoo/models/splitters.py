@@ -47,7 +47,7 @@ class Gates(NamedTuple):
         return Gates(*(each.index_select(0, gates) for each in self))
 
     def go_right(self, x: Tensor) -> Tensor:
-        """(gates, rows), for rows that all gates share, (rows, features), or each one's own, (gates, rows, features)."""
+        """(gates, rows), for shared rows (rows, features) or each gate's own (gates, rows, features)."""
         sums = self.weight @ x.mT + self.bias[..., None]
         return sums[:, 0] + (self.output[..., None] * sums[:, 1:].tanh()).sum(1) > 0
 
