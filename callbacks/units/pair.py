@@ -13,7 +13,7 @@ from .candidates import random_units, residual_unit
 from .derivatives import differentiate
 from .layout import Layout, discover_layout
 from .quadratic import Quadratic
-from .removal import cheapest_units, fold_away
+from .removal import cheapest_units
 from .search import best_units
 from .surgery import insert_units, keep_units
 
@@ -87,8 +87,10 @@ class LinearPair:
         order = values.argsort()[:-1].tolist()
 
         def take(count: int) -> Edit:
-            folded = fold_away(hidden, self.reader.weight, order[:count], self.reader.bias is not None)
-            return self._without(probe, order[:count], *folded)
+            removed, outgoing = order[:count], self.reader.weight.detach()
+            return self._without(
+                probe, removed, outgoing, outgoing[:, removed] @ hidden.mean(0)[removed].to(outgoing)
+            )
 
         return Offer(values[order].tolist(), take)
 

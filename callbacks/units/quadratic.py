@@ -10,6 +10,12 @@ from .layout import Activation
 
 _RIDGE = 1e-7
 _TINY = 1e-30
+_OPTIMISM = 0.5
+_LINEAR = 1.0
+_FLOOR = 0.0
+_BARE_FLOOR = 0.3
+_TOP = 2.0
+_POWER = 6
 _NUDGE = 0.01
 # With no prior, a weight counts as decided once the data's curvature along it passes this.
 _LEAST_DECAY = 1e-3
@@ -85,8 +91,10 @@ class Quadratic:
 
         That is a whole nat, as in Akaike's criterion, for a layer that would explain nothing on new rows.
         """
-        on_new_rows = self.sample.loss + float(self.present_free_weights.sum())
-        return on_new_rows / self.sample.idle_loss if 0 < on_new_rows < self.sample.idle_loss else 1.0
+        on_new_rows = self.sample.loss + _OPTIMISM * float(self.present_free_weights.sum())
+        share = on_new_rows / self.sample.idle_loss if 0 < on_new_rows < self.sample.idle_loss else 1.0
+        share = max(share, _FLOOR if self.decay else _BARE_FLOOR)
+        return _LINEAR * share + (_TOP - _LINEAR) * share**_POWER
 
     @cached_property
     def _projection(self) -> Tensor:

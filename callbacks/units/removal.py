@@ -7,7 +7,6 @@ from torch import Tensor
 
 from .quadratic import Quadratic
 
-_RIDGE = 1e-6
 _REFUND = 0.25
 _TINY = 1e-30
 
@@ -26,29 +25,11 @@ class Removals(NamedTuple):
     stand_ins: list[Tensor]
 
     def fold(self, count: int, n_units: int) -> tuple[Tensor, Tensor]:
-        """What `fold_away` returns, for the first `count` removals."""
+        """The reader's weights (out, units) after the first `count` removals, and what to add to its bias."""
         outgoing = self.outgoing.clone()
         for unit, stand_ins in zip(self.units[:count], self.stand_ins, strict=False):
             outgoing.addr_(stand_ins, outgoing[unit].clone(), alpha=-1)
         return outgoing[:n_units].T, outgoing[n_units:].sum(0)
-
-
-def fold_away(hidden: Tensor, outgoing: Tensor, removed: list[int], biased: bool) -> tuple[Tensor, Tensor]:
-    """Replace the removed units by their least-squares fit on the others.
-
-    Takes `hidden` (rows, units) and `outgoing` (out, units). Returns the new outgoing weights, of the same
-    shape, and what to add to the bias.
-    """
-    kept = [unit for unit in range(hidden.shape[1]) if unit not in removed]
-    hidden, outgoing = hidden.double(), outgoing.detach().double().clone()
-    mean = hidden.mean(0) * biased
-    centred = hidden - mean
-    gram = centred.T @ centred / len(hidden)
-    ridge = _RIDGE * torch.eye(len(kept), dtype=gram.dtype, device=gram.device)
-    mix = torch.linalg.solve(gram[kept][:, kept] + ridge, gram[kept][:, removed])
-    offset = outgoing[:, removed] @ (mean[removed] - mean[kept] @ mix)
-    outgoing[:, kept] += outgoing[:, removed] @ mix.T
-    return outgoing, offset
 
 
 def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
