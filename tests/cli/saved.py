@@ -15,6 +15,7 @@ from zoo.checkpoints import load_model
 from zoo.cli import main, presets
 
 FOLDER = Path(__file__).parent / "checkpoints"
+SMALL = {"soft_forest": ["--model.n_trees", "3"]}
 
 
 def training_rows(n_rows=150):
@@ -57,7 +58,7 @@ def write(folder):
     for name, preset, target, other in [*runs, ("gal_regression", "gal", "amount", "grade")]:
         with TemporaryDirectory() as scratch:
             training_rows().drop(columns=other).to_csv(f"{scratch}/rows.csv", index=False)
-            data = ["--data.path", f"{scratch}/rows.csv", "--data.target", target]
+            data = ["--data.path", f"{scratch}/rows.csv", "--data.target", target, *SMALL.get(preset, [])]
             assert main(["fit", "--config", preset, *data, "--trainer.default_root_dir", scratch]) == 0
             contents = _without(torch.load(f"{scratch}/version_0/best.ckpt"), scratch)
         torch.save(contents, path := folder / f"{name}.ckpt")

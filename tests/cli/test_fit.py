@@ -237,6 +237,8 @@ def test_resuming_a_finished_run_changes_nothing_unless_it_gets_more_epochs(zoo,
         ("--seed_everything 1", "seed_everything 0, not 1"),
         ("--data.val_fraction 0.3", "data.val_fraction 0.1, not 0.3"),
         ("--trainer.callbacks Pruning", "the callback UnitInsertion"),
+        ("--data IrisDataModule", "loans.csv. For other rows, start a new run"),
+        ("--data.path more.csv", "loans.csv. For other rows, start a new run"),
     ],
 )
 def test_resuming_refuses_what_the_checkpoint_would_overrule(zoo, trained, option, words):
@@ -249,6 +251,8 @@ def test_a_checkpoint_from_python_resumes_once_its_callbacks_are_named(zoo):
     trainer.save_checkpoint("own.ckpt")
     assert "the callback UnitInsertion" in zoo.error("fit --ckpt_path own.ckpt")
     assert "epoch 2" in zoo("fit --ckpt_path own.ckpt --config gal --trainer.max_epochs 3")
+    trainer.save_checkpoint("weights.ckpt", weights_only=True)
+    assert "holds only weights" in zoo.error("fit --ckpt_path weights.ckpt --config gal")
 
 
 def test_a_loss_that_stops_being_finite_names_the_last_good_checkpoint(zoo):

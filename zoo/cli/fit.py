@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -30,41 +31,51 @@ zoo fit --data.help TableDataModule
 
 def run(argv: list[str]) -> None:
     cli = ZooCLI("fit", argv, _EXAMPLES)
+    _require_same_rows(cli)
     options = cli.config.trainer
-    on_record = not (options.fast_dev_run or options.barebones)
-    saver = (
-        RunCheckpoints(cli.plain_config())
-        if on_record and options.enable_checkpointing is not False
-        else None
+    leaves_files = not (options.fast_dev_run or options.barebones)
+    saves = leaves_files and options.enable_checkpointing is not False
+    saver = RunCheckpoints(cli.plain_config()) if saves else None
+    default_logger, root = options.logger in (None, True), _root(cli)
+    trainer = cli.make_trainer(
+        *filter(None, [saver, _progress(cli)]),
+        default_root_dir=root,
+        logger=False if default_logger else cli.config_init.trainer.logger,
     )
-    own: list[Callback] = [saver] if saver else []
-    has_bar = any(isinstance(each, ProgressBar) for each in cli.callbacks)
-    if not (has_bar or options.barebones or options.enable_progress_bar is False):
-        own.append(Progress())
-    default_logger = options.logger in (None, True)
-    root = _root(cli)
-    trainer = cli.make_trainer(*own, default_root_dir=root, **{"logger": False} if default_logger else {})
     if isinstance(cli.datamodule, TabularDataModule):
         say(trainer, *cli.datamodule.summary())
 
-    first_rank = on_record and trainer.is_global_zero
     # The other ranks write nothing, and learn the folder from the first.
-    with new_run_folder(root) if first_rank else nullcontext(root) as folder:
-        if on_record and default_logger:
+    writes = leaves_files and trainer.is_global_zero
+    with new_run_folder(root) if writes else nullcontext(root) as folder:
+        if leaves_files and default_logger:
             trainer.logger = logger = CSVLogger(root, name="", version=folder.name)
             _ = logger.experiment  # opened while the folder is empty, or it warns
-        if first_rank:
+        if writes:
             (folder / "config.yaml").write_text(cli.config_text(), encoding="utf-8")
         if saver:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):
             trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
-    if cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step"):
-        say(trainer, "That run had finished, so nothing more was trained.")
-    best = saver.best if saver and not keeps_last_epoch(trainer) else None
-    say(trainer, *_held_out_lines(trainer, cli, best), model_line(cli.model))
-    if saver and trainer.is_global_zero:
-        print(f"Checkpoint: {saver.best}")
+    _report(trainer, cli, saver)
+
+
+def _require_same_rows(cli: ZooCLI) -> None:
+    """Among other rows, those held out might be some that the model has already learnt."""
+    if cli.checkpoint is None or cli.checkpoint.data_name is None:
+        return
+    path = getattr(cli.datamodule, "path", None)
+    if type(cli.datamodule).__name__ != cli.checkpoint.data_name or (path and not cli.is_training_file(path)):
+        trained_on = cli.checkpoint.data_options.get("path") or cli.checkpoint.data_name
+        raise ValueError(
+            f"{cli.ckpt_path} was trained on {trained_on}. For other rows, start a new run without --ckpt_path."
+        )
+
+
+def _progress(cli: ZooCLI) -> Progress | None:
+    options = cli.config.trainer
+    has_bar = any(isinstance(each, ProgressBar) for each in cli.callbacks)
+    return None if has_bar or options.barebones or options.enable_progress_bar is False else Progress()
 
 
 def _root(cli: ZooCLI) -> Path:
@@ -105,6 +116,18 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         raise KeyboardInterrupt(
             f"Resume with: zoo fit --ckpt_path {shlex.quote(str(last()))}" if last() else ""
         ) from None
+
+
+def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None) -> None:
+    if cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step"):
+        say(trainer, "That run had finished, so nothing more was trained.")
+    if trainer.strategy.launcher and not torch.distributed.is_initialized():
+        # Spawned workers logged through copies, and a CSVLogger cannot add to a file that it did not begin.
+        trainer.loggers = []
+    best = saver.best if saver and not keeps_last_epoch(trainer) else None
+    say(trainer, *_held_out_lines(trainer, cli, best), model_line(cli.model))
+    if saver and trainer.is_global_zero:
+        print(f"Checkpoint: {saver.best}")
 
 
 def _held_out_lines(trainer: Trainer, cli: ZooCLI, best: Path | None) -> list[str]:

@@ -104,6 +104,7 @@ class ZooCLI(LightningCLI):
                 if spec is None or option not in spec.get("init_args", ()):
                     self.refuse([name], f"a later argument chooses another {group} class")
         if self.checkpoint:
+            self.config.ckpt_path = str(self.checkpoint.path.absolute())
             require_agreement(self.plain_config(), self.checkpoint, resuming=self.verb == "fit")
 
     def before_instantiate_classes(self) -> None:

@@ -55,6 +55,8 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
 
 def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) -> None:
     """Refuse a value that loading the checkpoint would overrule."""
+    if resuming and "optimizer_states" not in checkpoint.contents:
+        raise ValueError(f"{checkpoint.path} holds only weights. Resume from a run's last.ckpt.")
     recorded = recorded_config(checkpoint, resuming)
     pairs: dict[str, tuple[Any, Any]] = {
         key: (config[key], recorded[key]) for key in ("model", "seed_everything") if key in recorded

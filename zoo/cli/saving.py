@@ -13,6 +13,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from zoo.callbacks.decider import Decider
 from zoo.callbacks.stopping import stopped_early
 from zoo.cli.output import whole_file
 from zoo.cli.recorded import CONFIG_KEY, Config
@@ -77,7 +78,8 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.save_checkpoint(self.last, weights_only=False)
-        if self._fresh_loss is not None and self._fresh_loss < self._best_loss:
+        usable = all(each.within_limits for each in Decider.team(trainer))
+        if usable and self._fresh_loss is not None and self._fresh_loss < self._best_loss:
             self._best_loss = self._fresh_loss
             if trainer.is_global_zero:
                 with whole_file(self.best) as partial:
