@@ -75,6 +75,11 @@ class Decider(ExactResume, ABC, Generic[TargetT]):
         return sorted(members, key=lambda each: each.grows)
 
     @property
+    def within_limits(self) -> bool:
+        """Whether the model, as it now is, keeps to what this callback promises of the finished one."""
+        return True
+
+    @property
     def state_key(self) -> str:
         return f"{type(self).__name__}[{self._part}]" if self._part else type(self).__name__
 

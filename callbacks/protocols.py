@@ -12,7 +12,7 @@ from .edits import Offer
 from .probe import Probe
 
 GrowthInit = Literal["residual", "random"]
-Ranking = Literal["loss", "variance", "contribution"]
+Ranking = Literal["loss", "variance", "contribution", "features"]
 
 
 class Resizable(Protocol):
@@ -48,6 +48,19 @@ class Prunable(Resizable, Protocol):
         Their cost is the loss that removal adds. Hidden layers can also rank their units by the variance of
         the activation, or by its sd times the summed outgoing weights ("contribution").
         """
+
+
+@runtime_checkable
+class Thinnable(Prunable, Protocol):
+    sparse: bool
+    """Set before training. From then on, a feature that has left a gate must stay out."""
+
+    @property
+    def widest_gate(self) -> int:
+        """The most features that a gate reads."""
+
+    def propose_thinning(self, probe: Probe, *, max_features: int) -> Offer:
+        """Offer to lower the most features that a gate reads, by one with each change, down to `max_features`."""
 
 
 T = TypeVar("T")

@@ -108,6 +108,11 @@ class Encoder:
         return len(self.features)
 
     @property
+    def owners(self) -> Tensor:
+        """The position in ``columns`` that each feature comes from, (n_features,)."""
+        return torch.tensor([feature.column for feature in self.features])
+
+    @property
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.features]
 
@@ -174,7 +179,7 @@ class Encoder:
             squashed = (features.sign() * features.abs().log1p() - table["shift"]) / table["scale"]
             features = torch.where(table["squash"], squashed, features)
         if len(table["flagged"]):
-            cells = values.float()[:, table["flagged"]]
+            cells = values.T.index_select(0, table["flagged"]).float().T
             flags = (cells == table["code"]) | (cells.isnan() & table["code"].isnan())
             features = torch.cat([features, flags.float()], dim=1)
         return features.contiguous()

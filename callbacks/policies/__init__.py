@@ -2,6 +2,7 @@
 
 from .base import Decision, Evidence, Policy
 from .gain import CostPolicy, GainPolicy
+from .sparse import SparsePolicy
 from .threshold import ThresholdPolicy
 from .validation import TrialPolicy, ValidationPolicy
 
@@ -11,6 +12,7 @@ __all__ = [
     "Evidence",
     "GainPolicy",
     "Policy",
+    "SparsePolicy",
     "ThresholdPolicy",
     "TrialPolicy",
     "ValidationPolicy",

@@ -96,6 +96,9 @@ class Policy(ABC):
 
     needs_validation: ClassVar[bool] = False
 
+    holds_growth = False
+    """While true, the other callbacks' growth policies are not asked."""
+
     @abstractmethod
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         """Yield what to do before the coming epoch, or nothing to wait.

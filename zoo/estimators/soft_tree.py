@@ -4,6 +4,7 @@ from typing import Any, cast
 
 from sklearn.utils.validation import check_is_fitted
 
+from zoo.callbacks import Pruning
 from zoo.estimators.base import ZooClassifier, ZooRegressor, default_of, parameters
 from zoo.estimators.growing import DeepeningEstimator
 from zoo.models.hard_tree import HardTree
@@ -14,6 +15,7 @@ from zoo.models.soft_tree import SoftDecisionTree
 class _SoftTree(DeepeningEstimator):
     depth: int = default_of(SoftDecisionTree, "depth")
     balance: float = default_of(SoftDecisionTree, "balance")
+    max_features: int | None = default_of(Pruning, "max_features")
 
     _model = SoftDecisionTree
 
