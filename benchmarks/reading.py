@@ -2,7 +2,7 @@
 
     python -m benchmarks.reading
 
-Each figure comes from a fresh process on one thread. Memory is the peak beyond the imports, from Linux's /proc.
+Each figure is from the faster of two fresh processes on one thread. Memory is the peak beyond the imports (Linux).
 """
 
 import argparse
@@ -19,6 +19,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import torch
 
+import zoo.datamodules.loading  # noqa: F401 - otherwise imported on first use, and counted
 from zoo.datamodules import ArrayDataModule, TableDataModule
 
 
@@ -50,8 +51,8 @@ def measure(reader: str, path: Path) -> tuple[float, float]:
 
 
 def in_fresh_process(reader: str, path: Path) -> tuple[float, float]:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(measure, (reader, path))
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        return min(pool.apply(measure, (reader, path)) for _ in range(2))
 
 
 def main() -> None:

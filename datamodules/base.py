@@ -173,7 +173,7 @@ class TabularDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """What it takes to tell whether a later split holds out the same rows."""
-        if not self._ready or self.source.origin is None:
+        if not self._ready:
             return {}
         state = {"origin": self.source.origin, "fingerprint": self.source.fingerprint, "seed": self.seed}
         return state | {
@@ -193,6 +193,8 @@ class TabularDataModule(LightningDataModule):
             self.seed = self.hparams["seed"] = state_dict["seed"]
             self._ready = False
             self.setup()
+        if self.source.origin is None:  # rows in memory cannot be recognised
+            return
         for split in {"test": ["test"], "validate": ["val"]}.get(stage.value, ["val", "test"]):
             drawn = split not in self.source.given and len(self.indices[split])
             if drawn and not same_rows:
@@ -246,7 +248,8 @@ class TabularDataModule(LightningDataModule):
         if len(rows) > 10_000:
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(rows[:1]).shape[1])))
             rows = rows[with_rare_groups(groups[rows], most, np.random.default_rng(self.seed))]
-        return Encoder.fit(table.take(rows), **self.source.encoder_options)
+        weights = None if self.source.weights is None else self.source.weights[rows]
+        return Encoder.fit(table.take(rows), weights=weights, **self.source.encoder_options)
 
     def _encode(self) -> None:
         """Fills one tensor, split after split, in a single pass over the source."""

@@ -91,11 +91,16 @@ def sample(cells: pa.Array, size: int = 1000) -> pa.Array:
     return filled(cells[:: max(1, len(cells) // size)]).drop_null()
 
 
+def has_digits(text: pa.Array) -> bool:
+    """A first test that spares plain words the long patterns."""
+    return 2 * count(text, r"\d") > len(text)
+
+
 def number_unit(text: pa.Array) -> str | None:
     """The unit after a sample's numbers ("" for none), or None if they are not numbers."""
-    if count(text, r"^0\d+$"):  # leading zeros mark a code
+    if not has_digits(text) or count(text, r"^0\d+$"):  # leading zeros mark a code
         return None
-    if len(text) and count(text, r"^-?\d+\.?\d*$") == len(text):  # spares a wide table the long patterns
+    if count(text, r"^-?\d+\.?\d*$") == len(text):  # spares a wide table the long patterns
         return ""
     units = Counter(pc.extract_regex(text, _UNIT).drop_null().field("unit").to_pylist())
     unit = next(iter(units)) if len(units) == 1 and 2 * units.total() > len(text) else ""

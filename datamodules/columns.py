@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .scaling import LARGEST, Scaling
+from .scaling import LARGEST, Floats, Scaling
 
 Kind = Literal["number", "date", "category"]
 UNSEEN = -1.0
@@ -56,12 +56,14 @@ class Column:
 
 
 def fit_numbers(
-    name: str, values: NDArray[Any], kind: Kind = "number", spelling: Spelling = PLAIN
+    name: str, values: NDArray[Any], weights: Floats | None, kind: Kind = "number", spelling: Spelling = PLAIN
 ) -> Column | str:
     """The column that these values make, or the reason to leave it out."""
     values = values.astype(np.float64)
     missing = bool(np.isnan(values).any())
-    ordered = np.sort(values[np.isfinite(values)]).clip(-LARGEST, LARGEST)
+    finite = np.isfinite(values)
+    ordered = np.sort(values[finite]).clip(-LARGEST, LARGEST)
+    weights = np.ones(len(ordered)) if weights is None else weights[finite][values[finite].argsort()]
     if not len(ordered):
         return "empty"
     low, high = float(ordered[0]), float(ordered[-1])
@@ -71,5 +73,13 @@ def fit_numbers(
         return "constant"
     whole = bool((ordered == np.floor(ordered)).all())
     return Column(
-        name, kind, missing, None if constant else Scaling.fit(ordered), low, high, whole, (), spelling
+        name,
+        kind,
+        missing,
+        None if constant else Scaling.fit(ordered, weights),
+        low,
+        high,
+        whole,
+        (),
+        spelling,
     )

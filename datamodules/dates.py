@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .cells import count, filled, mostly
+from .cells import count, filled, has_digits, mostly
 
 _TIME = r"([ T,]+\d{1,2}:\d\d.*)?$"
 _YEAR_LAST = rf"^(\d{{1,2}})[-/.](\d{{1,2}})[-/.](\d{{4}}|\d\d){_TIME}"
@@ -28,7 +28,7 @@ def is_date(cells: pa.Array) -> bool:
 
 
 def look_like_dates(sample: pa.Array) -> bool:
-    return mostly(count(sample, _DATE), sample)
+    return has_digits(sample) and mostly(count(sample, _DATE), sample)
 
 
 def find_day_first(name: str, cells: pa.Array, expected: bool | None) -> bool | None:

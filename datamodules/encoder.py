@@ -14,7 +14,7 @@ from torch import Tensor
 from .columns import PLAIN, Column, Kind, Spelling, fit_numbers
 from .limits import MAX_COLUMNS, MAX_FEATURES, check_limit
 from .names import quote, require_columns
-from .scaling import Scaling
+from .scaling import Floats, Scaling
 from .tables import Raw, as_raw, column_names, is_numeric_array, take
 
 if TYPE_CHECKING:
@@ -57,12 +57,16 @@ class Encoder:
         cls,
         rows: Any,
         *,
+        weights: Floats | None = None,
         ignore: Collection[str] = (),
         categorical: Collection[str] = (),
         numeric: Collection[str] = (),
         spellings: Mapping[str, Spelling] | None = None,
     ) -> Self:
-        """Learns from a frame or array of training rows. The options override what a column is taken for."""
+        """Learns from a frame or array of training rows, which may have weights above zero.
+
+        The other options override what a column is taken for.
+        """
         rows = as_raw(rows)
         names = column_names(rows)
         check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
@@ -74,12 +78,12 @@ class Encoder:
             if name in ignore:
                 fitted[name] = "ignored"
             elif is_numeric_array(rows) and name not in categorical:
-                fitted[name] = fit_numbers(name, cells)
+                fitted[name] = fit_numbers(name, cells, weights)
             else:
                 from .kinds import fit_column  # plain arrays need neither pandas nor Arrow
 
                 spelling = (spellings or {}).get(name, PLAIN)
-                fitted[name] = fit_column(name, cells, kinds.get(name), spelling)
+                fitted[name] = fit_column(name, cells, weights, kinds.get(name), spelling)
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
         if not columns:

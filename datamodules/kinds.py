@@ -14,6 +14,7 @@ from .columns import UNSEEN, Column, Kind, Spelling, fit_numbers
 from .dates import find_day_first, is_date, look_like_dates, read_dates
 from .limits import MAX_CATEGORIES
 from .names import positions
+from .scaling import Floats
 
 FEW_CATEGORIES = 32
 _ID_NAME = re.compile(
@@ -22,18 +23,22 @@ _ID_NAME = re.compile(
 _MEASURE_NAME = re.compile(r"(?i)^(.|x?\d+)$|time|hour|day|week|month|year|period|step|age")
 
 
-def fit_column(name: str, cells: Any, kind: Kind | None, spelling: Spelling) -> Column | str:
+def fit_column(
+    name: str, cells: Any, weights: Floats | None, kind: Kind | None, spelling: Spelling
+) -> Column | str:
     """The column that these training cells make, or the reason to leave it out. ``kind`` overrides the guess."""
     array = text_cells.to_arrow(cells)
     if kind == "category":
         return _fit_categories(name, array, forced=True)
     if is_date(array):
-        return fit_numbers(name, read_dates(name, array, None)[0], "date", spelling)
+        return fit_numbers(name, read_dates(name, array, None)[0], weights, "date", spelling)
     if text_cells.is_text(array) or kind == "number":
         sample = text_cells.sample(array)
         if look_like_dates(sample):
             spelling = replace(spelling, day_first=find_day_first(name, array, spelling.day_first))
-            return fit_numbers(name, read_dates(name, array, spelling.day_first)[0], "date", spelling)
+            return fit_numbers(
+                name, read_dates(name, array, spelling.day_first)[0], weights, "date", spelling
+            )
         unit = text_cells.number_unit(sample)
         if unit is None and kind is None:
             return _fit_categories(name, array, forced=False)
@@ -45,7 +50,7 @@ def fit_column(name: str, cells: Any, kind: Kind | None, spelling: Spelling) -> 
     values = _read_numbers(array, spelling)[0]
     if kind is None and _identifies_rows(name, values):
         return "identifier"
-    return fit_numbers(name, values, "number", spelling)
+    return fit_numbers(name, values, weights, "number", spelling)
 
 
 def read_column(column: Column, cells: Any, unseen: Counter[str]) -> NDArray[np.float64]:

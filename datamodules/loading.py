@@ -87,6 +87,7 @@ class Loader:
         self.given[split] = np.arange(start, len(self.spool))
 
     def finish(self) -> Source:
+        pa.default_memory_pool().release_unused()  # before the encoded table is allocated
         spellings = {name: self.numbers.get(name) or self.default for name in [*self.features, self.target]}
         labels = _read_labels(self.labels, spellings[self.target], self.task, self.typed)
         weights = None

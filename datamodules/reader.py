@@ -187,7 +187,7 @@ class CellReader:
     def _tally(
         self, name: str, kind: Kind, values: NDArray[np.float64], unreadable: list[str]
     ) -> NDArray[np.float64]:
-        self._read[name] += len(values) - int(np.isnan(values).sum())
+        self._read[name] += len(values) - int(np.count_nonzero(np.isnan(values)))
         if unreadable:
             self.unreadable[name] += len(unreadable)
             example = self.examples.setdefault(name, unreadable[0])

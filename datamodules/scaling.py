@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+Floats = NDArray[np.float64]
+
 HEAVY_TAIL = 2.5  # root mean square over median of the deviations: 1.5 if normal, 2.2 if exponential
 LONG_TAIL = 20.0  # largest over median deviation
 FARTHEST_TRAINING_VALUE = 8.0
@@ -31,21 +33,27 @@ class Scaling:
     scale: float = 1.0
 
     @classmethod
-    def fit(cls, ordered: NDArray[np.float64]) -> Self:
-        """Standardises sorted values, not all equal and within ±LARGEST, squashing them if their tails are heavy."""
-        median = float(ordered[len(ordered) // 2])
+    def fit(cls, ordered: Floats, weights: Floats) -> Self:
+        """Standardises values, squashing them if their tails are heavy. A weight of 2 acts as a repeated row.
+
+        The values are sorted, not all equal, and within ±LARGEST.
+        """
+        running = weights.cumsum()
+        median = float(ordered[running.searchsorted(running[-1] / 2, side="right")])
         deviations = ordered - median
         # Leaving out the median's own rows keeps the unit meaningful in a column of mostly zeros.
-        sizes = np.sort(np.abs(deviations[deviations != 0]))
-        unit = float(sizes[(len(sizes) - 1) // 2])
+        order = np.abs(deviations).argsort(kind="stable")[np.count_nonzero(deviations == 0) :]
+        sizes, running = np.abs(deviations[order]), weights[order].cumsum()
+        unit, bulk = map(float, sizes[running.searchsorted([0.5 * running[-1], 0.98 * running[-1]])])
         units = deviations.clip(-1e100 * unit, 1e100 * unit) / unit
-        if sizes[-1] <= LONG_TAIL * unit or float(np.square(units).sum()) / len(sizes) <= HEAVY_TAIL**2:
-            mean, sd = _moments(units)
+        if sizes[-1] <= LONG_TAIL * unit or np.square(units) @ weights <= HEAVY_TAIL**2 * running[-1]:
+            mean, sd = _moments(units, weights)
             center, spread = median + mean * unit, sd * unit
             return cls(center - CLIP * spread, center + CLIP * spread, center, spread)
         # A stray 1e30 would set the scale even after the logarithm, so cut far beyond the bulk.
-        reach = min(10 * float(sizes[int(0.98 * (len(sizes) - 1))]) / unit, 1e5)
-        shift, scale = _moments(np.sign(units) * np.log1p(np.abs(units).clip(max=reach)))
+        second_largest = float(sizes[sizes.searchsorted(sizes[-1]) - 1])
+        reach = min(10 * min(bulk, second_largest) / unit, 1e5)
+        shift, scale = _moments(np.sign(units) * np.log1p(np.abs(units).clip(max=reach)), weights)
         return cls(median - reach * unit, median + reach * unit, median, unit, True, shift, scale)
 
     def invert(self, feature: float) -> float:
@@ -56,8 +64,9 @@ class Scaling:
         return self.center + self.spread * feature
 
 
-def _moments(values: NDArray[np.float64]) -> tuple[float, float]:
+def _moments(values: Floats, weights: Floats) -> tuple[float, float]:
     """Mean and sd of sorted values, the sd raised where a nearly constant column would give huge features."""
-    mean = float(values.sum()) / len(values)
-    sd = math.sqrt(float(np.square(values - mean).sum()) / len(values))
+    total = float(weights.sum())
+    mean = float((values * weights).sum()) / total
+    sd = math.sqrt(float((np.square(values - mean) * weights).sum()) / total)
     return mean, max(sd, float(max(mean - values[0], values[-1] - mean)) / FARTHEST_TRAINING_VALUE)

@@ -231,3 +231,11 @@ def test_labels_that_do_not_fit_are_named():
 )
 def test_the_task_follows_from_the_labels(labels, task):
     assert infer_task(np.asarray(labels)) == task
+
+
+@pytest.mark.parametrize("values", [NORMAL, np.exp(2 * NORMAL), np.append(NORMAL[:20], 1e9)])
+def test_whole_weights_scale_as_repeated_rows_do(values):
+    rows, weights = values[:, None], np.arange(len(values)) % 4 + 1
+    weighted, repeated = Encoder.fit(rows, weights=weights / 8), Encoder.fit(rows.repeat(weights, axis=0))
+    torch.testing.assert_close(weighted.transform(rows), repeated.transform(rows))
+    assert not torch.allclose(weighted.transform(rows), Encoder.fit(rows).transform(rows), atol=1e-3)

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.helpers import assert_same_weights, quiet_trainer
-from zoo.datamodules import IrisDataModule, TableDataModule
+from zoo.datamodules import ArrayDataModule, IrisDataModule, TableDataModule
 
 
 class Foreign(LightningModule):
@@ -66,6 +66,14 @@ def test_a_checkpoint_rebuilds_its_split_from_another_folder(trained, tmp_path, 
     rebuilt = TableDataModule(**torch.load(checkpoint, weights_only=True)["datamodule_hyper_parameters"])
     unseeded = TableDataModule(tmp_path / "iris.csv", "kind")
     assert score(rebuilt, checkpoint) == score(unseeded, checkpoint) == score(trained, checkpoint)
+
+
+def test_arrays_with_no_seed_take_the_checkpoints():
+    rows = IrisDataModule().raw()
+    trainer, seeded = quiet_trainer(max_epochs=1), ArrayDataModule(*rows, seed=5)
+    trainer.fit(Foreign(), seeded)
+    trainer.save_checkpoint("model.ckpt")
+    assert score(ArrayDataModule(*rows)) == score(seeded) != score(ArrayDataModule(*rows, seed=0))
 
 
 def test_rows_that_were_trained_on_are_never_passed_off_as_held_out(trained):
