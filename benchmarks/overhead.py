@@ -1,7 +1,8 @@
 """What the callbacks add to the CPU time of epochs in which they change nothing, on Digits.
 
 One run grows with the defaults. Once its size has settled, it goes on with the callbacks in every other epoch, so
-that a machine's drifting speed hits both kinds alike.
+that a machine's drifting speed hits both kinds alike. A look is the time that the callbacks take before an
+epoch, while the size is still open, to decide on no change.
 """
 
 import argparse
@@ -12,14 +13,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import print_table
 from zoo import GALNetwork, SoftDecisionTree
 from zoo.callbacks import ArchitectureCallback, Pruning, TreeDeepening, UnitInsertion
-from zoo.callbacks.internals import callbacks_of
+from zoo.callbacks.internals import EpochCallback, callbacks_of
 from zoo.datamodules import DigitsDataModule
 from zoo.fitting import quiet
 
@@ -40,16 +41,24 @@ class StockMLP(LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-class Clock(Callback):
-    """Notes when each epoch starts. After the team has finished, it takes them out for `pairs` odd epochs."""
-
-    def __init__(self, team: Sequence[ArchitectureCallback[Any]], pairs: int) -> None:
-        self.team, self.pairs = team, pairs
+class Clock(EpochCallback):
+    def __init__(self) -> None:
         self.starts: list[float] = []
-        self.settled_at: int | None = None
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.starts.append(time.process_time())
+
+
+class Alternator(Clock):
+    """After the team has finished, it takes them out for `pairs` odd epochs."""
+
+    def __init__(self, team: Sequence[ArchitectureCallback[Any]], pairs: int) -> None:
+        super().__init__()
+        self.team, self.pairs = team, pairs
+        self.settled_at: int | None = None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_start(trainer, pl_module)
         # Two epochs after the end of growth, the last new slices have had their guarded steps.
         if self.settled_at is None and all(each.finished for each in self.team):
             self.settled_at = trainer.current_epoch + 2
@@ -61,11 +70,15 @@ class Clock(Callback):
 def measure(
     module: LightningModule, team: Sequence[ArchitectureCallback[Any]], data: Any, pairs: int
 ) -> list[str]:
-    clock = Clock(team, pairs)
+    clock, after_team = Alternator(team, pairs), Clock()
     options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
     with quiet():
         trainer = Trainer(
-            accelerator="cpu", max_epochs=-1, callbacks=[clock, *team], enable_model_summary=False, **options
+            accelerator="cpu",
+            max_epochs=-1,
+            callbacks=[clock, *team, after_team],
+            enable_model_summary=False,
+            **options,
         )
         trainer.fit(module, data)
     seconds = [end - start for start, end in pairwise(clock.starts)]
@@ -73,8 +86,10 @@ def measure(
     plain = statistics.median(settled[1::2])
     added = statistics.median(each / bare for each, bare in zip(settled[::2], settled[1::2], strict=True)) - 1
     changed = {change.epoch for each in team for change in each.history}
-    idle = [each for epoch, each in enumerate(seconds[: clock.settled_at]) if epoch not in changed]
-    return [f"{1000 * plain:.0f}", f"{added:.1%}", f"{len(idle)}", f"{sum(idle) / plain - len(idle):.1f}"]
+    looks = [end - start for start, end in zip(clock.starts, after_team.starts, strict=False)]
+    idle = [each / plain for epoch, each in enumerate(looks) if epoch and epoch not in changed]
+    waiting, dearest = statistics.median(idle), max(idle)
+    return [f"{1000 * plain:.0f}", f"{added:.1%}", f"{waiting:.1%}", f"{dearest:.0%}", f"{sum(idle):.1f}"]
 
 
 def rows(pairs: int) -> Iterator[list[str]]:
@@ -94,18 +109,12 @@ def rows(pairs: int) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--pairs", type=int, default=100, help="epochs with, and as many without, the callbacks"
+        "--pairs", type=int, default=150, help="epochs with, and as many without, the callbacks"
     )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     seed_everything(0, verbose=False)
-    header = [
-        "run",
-        "plain epoch, ms",
-        "added once settled",
-        "idle epochs before",
-        "added to those, in epochs",
-    ]
+    header = ["run", "plain epoch, ms", "settled", "median look", "dearest look", "all looks, in epochs"]
     print_table(header, rows(arguments.pairs))
 
 

@@ -1,20 +1,34 @@
 """Every private attribute of Lightning and torch that the callbacks rely on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import nn
 from torch.optim import LBFGS
+from torch.utils import checkpoint
 
 Stage = Literal[
     "in step", "before validation", "after validation", "between steps", "epoch end", "between epochs"
 ]
+
+
+class EpochCallback(Callback):
+    """Lightning times every hook that it can call, which a small model's step would feel. It skips these."""
+
+    on_train_batch_start: Any = None
+    on_before_zero_grad: Any = None
+    on_before_backward: Any = None
+    on_after_backward: Any = None
+    on_before_optimizer_step: Any = None
+    on_train_batch_end: Any = None
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
@@ -107,14 +121,27 @@ def is_compiled(root: nn.Module) -> bool:
     )
 
 
+@contextmanager
+def without_recomputation() -> Iterator[None]:
+    """Have `torch.utils.checkpoint` just call its function, so that forward hooks run once."""
+    module: Any = checkpoint
+    saved = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    module.CheckpointFunction = SimpleNamespace(apply=lambda function, _, *arguments: function(*arguments))
+    module._checkpoint_without_reentrant_generator = lambda *_, **__: (None for _ in range(1))
+    try:
+        yield
+    finally:
+        module.CheckpointFunction, module._checkpoint_without_reentrant_generator = saved
+
+
 # The fit loop's position
 
 
 def loop_stage(trainer: Trainer) -> Stage:
     """Where in its round of steps, validation and epoch ends the fit loop stands."""
-    epochs = trainer.fit_loop.epoch_progress.current
+    epochs: Any = trainer.fit_loop.epoch_progress.current
     loop = trainer.fit_loop.epoch_loop
-    batches = loop.batch_progress.current
+    batches: Any = loop.batch_progress.current
     if epochs.ready > epochs.started or batches.ready > batches.processed:
         return "in step"
     if epochs.started == epochs.processed:
@@ -125,7 +152,7 @@ def loop_stage(trainer: Trainer) -> Stage:
 
 
 def epochs_started(trainer: Trainer) -> int:
-    return int(trainer.fit_loop.epoch_progress.current.started)
+    return int(trainer.fit_loop.epoch_progress.state_dict()["current"]["started"])
 
 
 def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
@@ -134,8 +161,8 @@ def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
     Left to itself, Lightning skips or repeats validation, epoch hooks and plateau steps there. It keeps the
     cases that cannot be exact: a step that was cut short, or a loader that cannot say where it was.
     """
-    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    assert fit._combined_loader is not None and fit._data_fetcher is not None
+    fit: Any = trainer.fit_loop
+    loop = fit.epoch_loop
     batches_done = loop._num_ready_batches_reached()
     resumable = all(isinstance(loader, _Stateful) for loader in fit._combined_loader.flattened)
     if stage == "in step" or not (batches_done or resumable):
@@ -166,7 +193,7 @@ def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
             loop.on_advance_end(fit._data_fetcher)
 
     # In the place of the epoch's one call of `reset`, which would clear its counters.
-    loop.reset = finish_step  # type: ignore[method-assign]
+    loop.reset = finish_step
 
 
 def _set_epochs(trainer: Trainer, started: int, finished: int) -> None:
@@ -184,21 +211,21 @@ def wrap_spawn_launcher(
 
     Both get the path of the file in which the weights travel. The launcher has no hook of its own for this.
     """
-    collect = _MultiProcessingLauncher._collect_rank_zero_results
-    recover = _MultiProcessingLauncher._recover_results_in_main_process
+    launcher: Any = _MultiProcessingLauncher
+    collect, recover = launcher._collect_rank_zero_results, launcher._recover_results_in_main_process
 
     @wraps(collect)
-    def collect_and_send(launcher: Any, trainer: Trainer, results: Any) -> Any:
-        output = collect(launcher, trainer, results)
+    def collect_and_send(self: Any, trainer: Trainer, results: Any) -> Any:
+        output = collect(self, trainer, results)
         if output is not None and output.weights_path is not None:
             send(trainer, str(output.weights_path))
         return output
 
     @wraps(recover)
-    def receive_and_recover(launcher: Any, output: Any, trainer: Trainer) -> None:
+    def receive_and_recover(self: Any, output: Any, trainer: Trainer) -> None:
         if output.weights_path is not None:
             receive(trainer, str(output.weights_path))
-        recover(launcher, output, trainer)
+        recover(self, output, trainer)
 
-    _MultiProcessingLauncher._collect_rank_zero_results = collect_and_send  # type: ignore[method-assign]
-    _MultiProcessingLauncher._recover_results_in_main_process = receive_and_recover  # type: ignore[method-assign]
+    launcher._collect_rank_zero_results = collect_and_send
+    launcher._recover_results_in_main_process = receive_and_recover

@@ -88,9 +88,11 @@ class Probe:
         ):
             output = step(*arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        if not losses and not isinstance(loss, Tensor):
-            raise NoLossError(self.module)
-        total = torch.stack([each.sum() for each in losses or [loss]]).sum()  # type: ignore[union-attr]
+        if not losses:
+            if not isinstance(loss, Tensor):
+                raise NoLossError(self.module)
+            losses.append(loss)
+        total = torch.stack([each.sum() for each in losses]).sum()
         return total / count_rows(batch) if self.summed else total
 
     @torch.no_grad()

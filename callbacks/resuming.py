@@ -3,31 +3,23 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from .internals import callbacks_of, continue_loop, epochs_started, loop_stage
+from .internals import EpochCallback, callbacks_of, continue_loop, epochs_started, loop_stage
 from .saving import WholeFileIO
 from .stopping import stopped_early
 
 CHECKPOINT_KEY = "exact_resume"
 
 
-class ExactResume(Callback):
+class ExactResume(EpochCallback):
     """Makes saves atomic, and keeps in each checkpoint what Lightning leaves out.
 
     That is every rank's random state, the logged metrics, and the work that was still due in the step or the
     epoch. Each architecture callback is one of these; where a Trainer has several, the first acts.
     """
-
-    # Lightning times every hook that it can call, and a small model's step would feel that.
-    on_train_batch_start: Any = None
-    on_before_zero_grad: Any = None
-    on_before_backward: Any = None
-    on_after_backward: Any = None
-    on_before_optimizer_step: Any = None
-    on_train_batch_end: Any = None
 
     _resumed: dict[str, Any] | None = None
 

@@ -1,5 +1,6 @@
 """Running a LightningModule's own code without leaving a trace on it."""
 
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .internals import without_recomputation
+
+# The switches of `_plain_execution` are the whole process's.
+_SWITCHES = threading.RLock()
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _COPIED = _DICTS | {list, set, deque, Tensor, nn.Parameter}
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
@@ -40,6 +45,7 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
         for stepper in steppers:
             _disarm(stepper)
         stack.enter_context(_silent_loggers(root.trainer))
+        stack.enter_context(_SWITCHES)
         stack.enter_context(_plain_execution())
         yield
 
@@ -96,7 +102,7 @@ def _plain_execution() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), without_recomputation():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

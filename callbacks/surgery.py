@@ -41,7 +41,7 @@ def apply_edit(trainer: Trainer, edit: Edit) -> None:
 def take_snapshot(trainer: Trainer) -> dict[str, Any]:
     """A copy of the module's weights and of its optimizers' state, in a form that a checkpoint can hold."""
     root = trainer.lightning_module
-    names = {parameter: name for name, parameter in root.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in root.named_parameters()}
     moments = [
         {}
         if isinstance(each, LBFGS)

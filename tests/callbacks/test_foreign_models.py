@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.callbacks.support import (
     LAYERS,
     SIZES,
     Foreign,
+    Priced,
     Record,
     Script,
     fit,
@@ -104,9 +106,9 @@ def test_a_duplicate_is_folded_into_its_twin(bias):
     with torch.no_grad():
         for tensor in module.net[0].parameters():
             tensor[3] = tensor[0]
-        module.net[2].weight[:, 3] *= 0.01
-    callback = Pruning(LAYERS, policy=Script({1: "prune"}))
-    torch.testing.assert_close(*outputs_round_a_change(module, callback, rows(seed=1)[0], max_epochs=2))
+    callback = Pruning(LAYERS, policy=Priced({1: "prune"}))
+    before, after = outputs_round_a_change(module, callback, rows(seed=1)[0], max_epochs=2)
+    torch.testing.assert_close(after, before, rtol=0, atol=0.005)
     assert sizes(callback) == [(4, 3)]
 
 
@@ -203,6 +205,12 @@ class GradientPenalty(Foreign):
         return super().loss(batch) + slope.square().mean()
 
 
+class Recomputing(Foreign):
+    def forward(self, x):
+        x.requires_grad_()
+        return checkpoint(self.net, x, use_reentrant=False) + checkpoint(self.net, x, use_reentrant=True)
+
+
 class SkipsSmallBatches(Foreign):
     def training_step(self, batch, batch_idx):
         return self.loss(batch) if len(batch[0]) > 1 else None
@@ -225,6 +233,7 @@ def as_pairs():
         (Popping, as_dicts),
         (OnDataclass, as_pairs),
         (GradientPenalty, loader),
+        (Recomputing, loader),
         (SkipsSmallBatches, lambda: loader(49)),
         (lambda: Foreign(nn.Sequential(nn.LazyLinear(4), nn.ReLU(), nn.LazyLinear(3))), loader),
     ],

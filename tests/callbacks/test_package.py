@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils import checkpoint
 
 import zoo.callbacks
 from tests.callbacks.support import Foreign, Record, fit, loader
@@ -108,6 +109,7 @@ def test_every_private_attribute_is_still_there():
     trainer = fit(module, swa, val=loader(), max_epochs=1)
     loop = trainer.fit_loop
     owners = [
+        checkpoint,
         CombinedLoader,
         trainer,
         module,

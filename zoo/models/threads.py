@@ -1,28 +1,21 @@
 """Keeping a small model on one thread."""
 
 from itertools import chain
-from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+
+from zoo.callbacks.internals import EpochCallback
 
 # Rows in a batch times weights: about the multiplications of a forward pass.
 _WORK_WORTH_SHARING = 2**24
 
 
-class ThreadLimit(Callback):
+class ThreadLimit(EpochCallback):
     """Trains on one thread until a step is large enough to share, and gives torch its threads back afterwards.
 
     In a small step the threads mostly wait for each other, and on a busy machine for one that is not running.
     """
-
-    # Lightning times every hook that it can call, and a small model's step would feel that.
-    on_train_batch_start: Any = None
-    on_before_zero_grad: Any = None
-    on_before_backward: Any = None
-    on_after_backward: Any = None
-    on_before_optimizer_step: Any = None
-    on_train_batch_end: Any = None
 
     _allowed: int | None = None
 
