@@ -36,19 +36,19 @@ def nearest_neighbour_mistakes(store, x, y):
     return int((store.labels[torch.cdist(x.double(), store.points.double()).argmin(1)] != y).sum())
 
 
-@pytest.mark.parametrize("rows", [3, 300, 1003])
+@pytest.mark.parametrize("rows", [3, 300, 2603])
 @pytest.mark.parametrize(
     ("k", "power", "metric"),
     [(5, 2, "euclidean"), (1, 2, "euclidean"), (4, 1, "manhattan"), (7, 0, "euclidean")],
 )
 def test_votes_match_scikit_learn(rows, k, power, metric):
-    x, y = overlapping(1200)
+    x, y = overlapping(2800)
     y[:3] = torch.arange(3)
     model = fitted(x[:rows], y[:rows], k=k, power=power, metric=metric)
     oracle = KNeighborsClassifier(min(k, rows), weights=lambda d: d**-power, metric=metric).fit(
         x[:rows], y[:rows]
     )
-    np.testing.assert_allclose(model(x[1003:]).exp(), oracle.predict_proba(x[1003:]), atol=1e-5)
+    np.testing.assert_allclose(model(x[2603:]).exp(), oracle.predict_proba(x[2603:]), atol=1e-5)
 
 
 def test_neighbours_are_right_where_single_precision_cannot_rank_them():

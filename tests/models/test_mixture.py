@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -129,6 +130,33 @@ def test_noise_does_not_make_it_grow(expert_hidden, numbers):
         ).n_experts
         <= 2
     )
+
+
+def test_the_luck_of_a_small_sample_is_not_taken_for_the_tables():
+    model, batch = Mixture(4, 3), rows(3, 1000)
+    quiet_trainer().fit(model, ArrayDataModule(*(each.numpy() for each in rows(3, 3000))))
+    assert (
+        max(model.propose_splits(Probe(model, [batch], 10**6), max_depth=9, jitter=0.2, priced=True).values)
+        < 0
+    )
+
+
+def test_it_grows_as_the_head_of_another_module():
+    class Holder(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = torch.nn.Linear(2, 3), Mixture(3, 2, depth=0, expert_hidden=0)
+
+        def training_step(self, batch, batch_idx):
+            return torch.nn.functional.nll_loss(self.head(self.body(batch[0])), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.05)
+
+    x, holder = torch.randn(600, 2), Holder()
+    y = (x[:, 0] * x[:, 1] > 0).long()
+    quiet_trainer(TreeDeepening(), max_epochs=12).fit(holder, DataLoader(TensorDataset(x, y), batch_size=50))
+    assert holder.head.score_batch((holder.body(x), y)).error < 0.1
 
 
 def test_weights_decide_between_rows_that_disagree():

@@ -116,13 +116,17 @@ def offer_cuts(model: "Mixture", probe: Probe) -> Offer:
 
 def _charges(model: "Mixture", frozen: Frozen) -> Tensor:
     """What each split would gain by luck: more with more weights, up to its rows, and in noisier labels."""
-    n_weights = sum(each[0].numel() for each in model.experts.weights.values()) + model.n_features + 1
-    rows = frozen.log_arrival.exp() @ frozen.rows
+    # The luck is that of the sample, and is scaled up to the table together with the gain. The smaller the
+    # sample, the less the parent has used of it, so the more both children count.
+    scale = frozen.rows.mean()
+    an_expert = sum(each[0].numel() for each in model.experts.weights.values())
+    n_weights = an_expert * (2 - 1 / scale) + model.n_features + 1
+    rows = frozen.log_arrival.exp() @ frozen.rows / scale
     unexplained = 1.0  # a regression's nats are measured by its noise already
     if model.n_outputs > 1:
         entropy = torch.special.entr(frozen.y.bincount(frozen.rows) / frozen.rows.sum()).sum()
         unexplained = min(1.0, float(frozen.mean_loss / entropy))
-    return _NATS_A_WEIGHT * unexplained * n_weights * rows / (n_weights + rows)
+    return scale * _NATS_A_WEIGHT * unexplained * n_weights * rows / (n_weights + rows)
 
 
 def _twins(model: "Mixture", leaves: Tensor, jitter: float) -> Splits:

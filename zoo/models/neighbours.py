@@ -16,7 +16,7 @@ NORMS = {"euclidean": 2, "manhattan": 1}
 
 _BLOCK_CELLS = 2**22
 _BLOCK_ROWS = 64
-_GROUP = 32
+_GROUPS = 500
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Voting:
 
     def shares(self, store: Store, x: Tensor) -> Tensor:
         """Each class's share of the vote, (rows, classes)."""
-        return self.tally(store, *self.nearest(store, x, self.k))
+        return self.tally(store, *self.nearest(store, x, self.k, ordered=False))
 
-    def nearest(self, store: Store, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The positions and the distances of at most `count` stored rows, both (rows, count), the nearest first."""
+    def nearest(self, store: Store, x: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor]:
+        """The positions and distances of at most `count` stored rows, (rows, count), nearest first if `ordered`."""
         x, points = at_least_float32(x), at_least_float32(store.points)
         with torch.autocast("cpu", enabled=False):
-            index = _search(x, points, min(count, len(points)), self.norm)
+            index = _search(x.detach(), points, min(count, len(points)), self.norm, ordered)
         # The search only ranks. Differences give distances that are zero exactly where the rows are equal.
         rows = _BLOCK_CELLS // (count * x.shape[1])
         pieces = zip(blocks(index, rows), blocks(x, rows), strict=True)
@@ -74,6 +74,9 @@ class Voting:
         )
 
     def tally(self, store: Store, index: Tensor, distances: Tensor) -> Tensor:
+        # Always added in the same order, or rounding would settle a tied vote differently each time.
+        index, order = index.sort(1)
+        distances = distances.gather(1, order)
         # Relative to the nearest, so that no power overflows.
         closeness = torch.where(distances > 0, distances.amin(1, keepdim=True) / distances, 1.0)
         votes = closeness.pow(self.power) * (closeness > 0) * store.weights[index]
@@ -93,14 +96,14 @@ def _first_of_each(ids: Tensor) -> Tensor:
     return ids.new_zeros(int(ids.max()) + 1).scatter_reduce(0, ids, positions, "amin", include_self=False)
 
 
-def _search(x: Tensor, points: Tensor, count: int, norm: int) -> Tensor:
+def _search(x: Tensor, points: Tensor, count: int, norm: int, ordered: bool) -> Tensor:
     """Ranks in double precision. On a CPU, single precision first settles the rows where it cannot be wrong."""
     widest = torch.float32 if x.is_mps else torch.float64
     if not x.is_cpu or torch.compiler.is_exporting():
         return _lowest_scores(x.to(widest), points.to(widest), count, norm)[1]
     scores, index = _lowest_scores(x.float(), points.float(), min(count + 1, len(points)), norm)
     rounding = 32 * torch.finfo(torch.float32).eps * (x.square().sum(1) + scores[:, -1].abs())
-    unsure = ~(scores.diff() > rounding[:, None]).all(1)
+    unsure = ~(scores.diff()[:, 0 if ordered else count - 1 :] > rounding[:, None]).all(1)
     index = index[:, :count]
     if unsure.any():
         index[unsure] = _lowest_scores(x[unsure].to(widest), points.to(widest), count, norm)[1]
@@ -116,9 +119,13 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
     if norm == 2:
         # With one more column, a single product gives the scores.
         x, points = pad(-2 * x, (0, 1), value=1.0), torch.cat([points, (lengths + offsets)[:, None]], 1)
-    lowest, places = [], []
+    lowest, places, spent = [], [], None
     for block in blocks(x, min(_BLOCK_ROWS, _BLOCK_CELLS // len(points))):
-        scores = block @ points.T if norm == 2 else torch.cdist(block, points, p=1) + offsets
+        if norm == 2:
+            # Fresh memory for each block would cost about as much as the product.
+            scores = spent = torch.mm(block, points.T, out=None if spent is None else spent[: len(block)])
+        else:
+            scores = torch.cdist(block, points, p=1) + offsets
         places.append(_lowest_columns(scores, count))
         lowest.append(scores.gather(1, places[-1]))
     return torch.cat(lowest), torch.cat(places)
@@ -126,12 +133,12 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
 
 def _lowest_columns(scores: Tensor, count: int) -> Tensor:
     """`topk`, on only those groups of columns that hold the lowest minima."""
-    n_groups = scores.shape[1] // _GROUP
-    if n_groups < 8 * count:
+    group = scores.shape[1] // _GROUPS
+    if group < 5 or count > _GROUPS // 8:
         return scores.topk(count, largest=False).indices
     columns = torch.arange(scores.shape[1], device=scores.device)
-    grouped = n_groups * _GROUP
-    minima = scores[:, :grouped].unflatten(1, (_GROUP, n_groups)).amin(1)
-    members = minima.topk(count, largest=False, sorted=False).indices[:, :, None] + columns[:grouped:n_groups]
+    grouped = group * _GROUPS
+    minima = scores[:, :grouped].unflatten(1, (group, _GROUPS)).amin(1)
+    members = minima.topk(count, largest=False, sorted=False).indices[:, :, None] + columns[:grouped:_GROUPS]
     candidates = torch.cat([members.flatten(1), columns[grouped:].expand(scores.shape[0], -1)], 1)
     return candidates.gather(1, scores.gather(1, candidates).topk(count, largest=False).indices)
