@@ -62,10 +62,8 @@ def unneeded(store: Store, rows: Store, voting: Voting) -> list[int]:
         alive = kept[index[near]]
         voting_now = alive & (alive.cumsum(1) <= voters)
         if voters and voting_now.sum() == voters * len(near):
-            neighbours = (each[near][voting_now].view(-1, voters) for each in (index, distances))
-            if (
-                _right(store, next(neighbours), next(neighbours), rows.labels[near], voting) >= right[near]
-            ).all():
+            who, how_far = (each[near][voting_now].view(-1, voters) for each in (index, distances))
+            if (_right(store, who, how_far, rows.labels[near], voting) >= right[near]).all():
                 dropped.append(candidate)
                 continue
         kept[candidate] = True
