@@ -1,28 +1,137 @@
-"""What a split of each leaf would buy."""
+"""What a split of each leaf would buy: fit a gate and two children into the frozen tree, and charge for luck."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import pad
 
-from zoo.models.task import Task
+from zoo.models.tree_cuts import starting_stumps
+from zoo.models.tree_sample import OPTIMISM_SHARE, FrozenTree, Sample
+
+_NEWTON_STEPS = 5
+_LEAST_BLAME = 3.0  # nats of loss, under which a leaf is not searched
+_LEAST_ROWS = 400
+_LEAVES_AT_ONCE = 32
+_SEARCH_LUCK = 4.0  # nats that the best of many cuts finds in pure noise
 
 
-@torch.enable_grad()
-def fit_splits(task: Task, x: Tensor, y: Tensor, shares: Tensor, children: Tensor) -> tuple[Tensor, ...]:
-    """Fit a gate and two children to each leaf's share (leaves, rows) of the rows. Returns the gains too."""
-    before = (shares * task.leaf_losses(children.mean(1), y)).sum(1)
-    weight = (0.1 * torch.randn(len(shares), x.shape[1]).to(x)).requires_grad_()
-    bias = x.new_zeros(len(shares), 1).requires_grad_()
-    children = children.clone().requires_grad_()
-    optimizer = torch.optim.Adam([weight, bias, children], 0.2, fused=True)
-    for _ in range(30):
-        logits = torch.addmm(bias, weight, x.T)
-        sides = logsigmoid(torch.stack([-logits, logits], 1))
-        after = (
-            -(shares * (sides - task.leaf_losses(children, y)).logsumexp(1)).sum(1)
-            + weight.square().sum(1) / 10
-        )
-        optimizer.zero_grad()
-        after.sum().backward()
-        optimizer.step()
-    return before - after.detach() - x.shape[1] / 2, weight.detach(), bias.detach(), children.detach()
+class Splits(NamedTuple):
+    """One split for each of n leaves: `gates` (n, features + 1), the bias last, and `children` (n, 2, n_outputs)."""
+
+    leaves: Tensor
+    gains: Tensor
+    gates: Tensor
+    children: Tensor
+
+
+@dataclass(frozen=True)
+class Stumps:
+    """Several tries at a split for each leaf. A row's answer is `rest` plus `arrival` times the stump's.
+
+    Attributes:
+        rest, arrival: (leaves, 1, rows)
+        gates: (leaves, tries, dimensions + 1)
+        children: The left and the right means, (2, leaves, tries, n_outputs).
+    """
+
+    sample: Sample
+    rest: Tensor
+    arrival: Tensor
+    gates: Tensor
+    children: Tensor
+
+    def improved(self) -> "Stumps":
+        """After a Newton step for the gates and an EM step for the children."""
+        sample = self.sample
+        _, right, contrast, answers = self._evaluate()
+        gradient, curvature = sample.gate_derivatives(answers, right, contrast)
+        precision = sample.precision(self.gates)
+        pull = gradient @ sample.x - precision * self.gates
+        step = torch.cholesky_solve(pull[..., None], sample.hessian_root(curvature, precision))[..., 0]
+        sides = torch.stack([1 - right, right]) * (sample.weight * self.arrival)
+        pull = (sides * sample.likelihood.slope(answers, sample.y)) @ sample.columns
+        children = sample.likelihood.improve(self.children, pull, sides.sum(-1, keepdim=True))
+        return replace(self, gates=self.gates + step, children=children)
+
+    def held_out_log_likelihood(self, doubt: float) -> Tensor:
+        """(leaves, tries). `doubt`, from 0 to 1, weighs a further charge for having been the best of many cuts."""
+        sample = self.sample
+        logits, right, contrast, answers = self._evaluate()
+        gate_luck = sample.gate_optimism(answers, logits, contrast, sample.precision(self.gates))
+        sides = torch.stack([1 - right, right]) * self.arrival
+        luck = OPTIMISM_SHARE * gate_luck + sample.leaf_optimism(answers, sides, self.children).sum(0)
+        return sample.log_likelihood(answers) - luck - doubt * (gate_luck + _SEARCH_LUCK)
+
+    def _evaluate(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        logits = self.gates @ self.sample.x.mT
+        right = logits.sigmoid()
+        if_left, if_right = self.arrival * self.sample.answers(self.children)
+        return logits, right, if_right - if_left, self.rest + if_left.lerp(if_right, right)
+
+
+def best_splits(tree: FrozenTree, leaves: list[int]) -> Splits | None:
+    """The best split found for each of `leaves` that has something left to explain, the largest gain first."""
+    sample = tree.sample
+    surprise = -sample.likelihood.log(tree.answers, sample.y)
+    mass = tree.arrival[leaves] * sample.weight
+    blamed = (mass * surprise).sum(1) > _LEAST_BLAME
+    if not blamed.any():
+        return None
+    chosen = torch.tensor(leaves, device=mass.device)[blamed]
+    # The rows that the tree gets wrong say most about where a cut belongs.
+    importance = mass[blamed] * (0.3 + surprise).clamp_max(3)
+    arrival = tree.arrival[chosen]
+    n_rows = min(max(_LEAST_ROWS, 2 * int(arrival.sum(1).mean())), 1 + int((arrival > 0.01).sum(1).max()))
+    doubt = _unexplained_share(tree) ** 2
+    parts = zip(chosen.split(_LEAVES_AT_ONCE), importance.split(_LEAVES_AT_ONCE), strict=True)
+    found = [_search(tree, part, *draw_rows(weights, n_rows), doubt) for part, weights in parts]
+    gains, gates, children = map(torch.cat, zip(*found, strict=True))
+    if tree.basis is not None:
+        gates = torch.cat([gates[:, :-1] @ tree.basis.T, gates[:, -1:]], 1)
+    order = gains.argsort(descending=True)
+    order = order[gains[order].isfinite()]
+    return Splits(chosen[order], gains[order], gates[order], sample.likelihood.leaf_values(children[order]))
+
+
+def draw_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Priority sampling: `count` rows for each leaf, and the factors that keep sums over them unbiased."""
+    priority, rows = (importance / (1 - torch.rand_like(importance))).topk(
+        min(count + 1, importance.shape[1])
+    )
+    first_left_out = pad(priority, (0, 1))[:, min(count, importance.shape[1]), None]
+    rows = rows[:, :count]
+    return rows, (first_left_out / importance.gather(1, rows)).nan_to_num(1).clamp_min(1)
+
+
+def _search(
+    tree: FrozenTree, leaves: Tensor, rows: Tensor, boost: Tensor, doubt: float
+) -> tuple[Tensor, ...]:
+    """The gain, the gate and the children's means of each leaf's best stump."""
+    arrival, before = tree.arrival[leaves[:, None], rows][:, None], tree.answers[0, rows][:, None]
+    sample, means = tree.sample.pick(rows, boost), tree.means[leaves, None]
+    mass, own = sample.weight * arrival, sample.answers(means)
+    centre = pad((mass @ sample.x / mass.sum(-1, keepdim=True))[..., :-1], (0, 1))
+    sample = replace(sample, x=sample.x - centre)
+
+    on_its_own = replace(sample, y=sample.likelihood.own_targets(sample.y, own - before), weight=mass)
+    stumps = Stumps(sample, before - arrival * own, arrival, *starting_stumps(on_its_own))
+    for _ in range(_NEWTON_STEPS):
+        stumps = stumps.improved()
+
+    unsplit = sample.log_likelihood(before) - sample.leaf_optimism(before, arrival, means)
+    gains = stumps.held_out_log_likelihood(doubt) - unsplit
+    gains, best = gains.where(gains.isfinite(), -torch.inf).max(1)
+    leaf = torch.arange(len(best))
+    gates = stumps.gates[leaf, best]
+    gates[:, -1] -= (gates * centre[:, 0]).sum(1)
+    return gains, gates, stumps.children[:, leaf, best].transpose(0, 1)
+
+
+def _unexplained_share(tree: FrozenTree) -> float:
+    """The tree's loss over that of a single leaf."""
+    sample, likelihood = tree.sample, tree.sample.likelihood
+    sums = sample.weight @ likelihood.vectors(sample.y, sample.columns)
+    single = sample.answers(likelihood.average(sums, sample.weight.sum(1, keepdim=True)))
+    return min(1.0, float(sample.log_likelihood(tree.answers) / sample.log_likelihood(single)))

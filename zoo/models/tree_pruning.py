@@ -1,16 +1,110 @@
-"""What dropping a subtree would cost."""
+"""What dropping a subtree would cost, in the nats that `tree_growth` deals in."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from zoo.callbacks import Offer, Probe
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from zoo.callbacks import Edit, Offer, Probe
+from zoo.models.routing import Router, leaves_under_edges
+from zoo.models.topology import Topology
+from zoo.models.tree_sample import OPTIMISM_SHARE, FrozenTree, Sample
 
 if TYPE_CHECKING:
     from zoo.models.soft_tree import SoftDecisionTree
 
+_GATES_AT_ONCE = 8
+# The far side of a gate must keep some probability, or its answer there could not be recovered.
+_CERTAIN = 20.0
 
-def cheapest_cut(tree: "SoftDecisionTree", probe: Probe) -> Offer:
-    edits = [tree.cut([edge]) for edge in range(2 * tree.topology.n_gates)]
-    if not edits:
-        return Offer()
-    cost, best = min((probe.loss(edit), index) for index, edit in enumerate(edits))
-    return Offer([(cost - probe.loss()) * probe.n_rows], lambda _: edits[best])
+
+class Cut(NamedTuple):
+    """Drops what hangs under `edge`. Where that leaves a twin leaf alone, `merged` has its number and new means."""
+
+    cost: float
+    edge: int
+    merged: tuple[int, Tensor] | None
+
+
+def offer_cuts(tree: "SoftDecisionTree", probe: Probe) -> Offer:
+    """Cuts of subtrees that do not overlap, measured afresh for as long as some of them are free."""
+    frozen = FrozenTree.of(tree, probe)
+    weights = tree.gate_weight.to(frozen.logits)
+    gates = pad(weights if frozen.basis is None else weights @ frozen.basis, (0, 1))
+    means, cuts = frozen.means.clone(), list[Cut]()
+    while True:
+        topology, kept_gates, kept_leaves = tree.topology.cut([cut.edge for cut in cuts])
+        found = _separate_cuts(
+            frozen.sample,
+            topology,
+            gates[kept_gates],
+            frozen.logits[kept_gates].clamp(-_CERTAIN, _CERTAIN),
+            means[kept_leaves],
+            left_out=probe.n_sampled / probe.n_rows,
+        )
+        free = [cut for cut in found if cut.cost <= 0]
+        for cost, edge, merged in free or found:
+            merged = merged and (kept_leaves[merged[0]], merged[1])
+            cuts.append(Cut(cost, 2 * kept_gates[edge // 2] + edge % 2, merged))
+            if merged:
+                means[merged[0]] = merged[1]
+        if not free:
+            break
+
+    def take(count: int) -> Edit:
+        values = tree.leaf_values.detach().clone()
+        for leaf, mean in (cut.merged for cut in cuts[:count] if cut.merged):
+            values[leaf] = frozen.sample.likelihood.leaf_values(mean)
+        return tree.cut([cut.edge for cut in cuts[:count]], values)
+
+    return Offer([cut.cost for cut in cuts], take, frozen.sample.likelihood.noise)
+
+
+def _separate_cuts(
+    sample: Sample, topology: Topology, gates: Tensor, logits: Tensor, means: Tensor, left_out: float
+) -> list[Cut]:
+    """The cheapest cuts, in order, of which none lies above another."""
+    if not topology.n_gates:
+        return []
+    arrival = Router(topology).forward(logits).exp()
+    parts = arrival * sample.answers(means)
+    answers = parts.sum(0, keepdim=True)
+    under = leaves_under_edges(topology, logits)
+    sides = torch.stack([-logits, logits], 1).sigmoid()
+    # What each side adds to the answer now, and would add if it took all of its gate's rows: (gates, 2, rows).
+    now = (under @ parts).view_as(sides)
+    alone = now / sides
+    rest = answers - now.sum(1)
+    after = rest[:, None] + alone.flip(1)
+
+    mass = arrival @ sample.weight.T + 1e-12
+    below = under[0::2] + under[1::2]
+    twins = below.sum(1) == 2
+    merged = below @ (mass * means) / (below @ mass)
+    after[twins] = (rest + below @ arrival * sample.answers(merged))[twins, None]
+
+    pieces = (
+        each.split(_GATES_AT_ONCE) for each in (logits, alone.diff(dim=1)[:, 0], sample.precision(gates))
+    )
+    gate_luck = OPTIMISM_SHARE * torch.cat(
+        [sample.gate_optimism(answers, *each, left_out) for each in zip(*pieces, strict=True)]
+    )
+    leaf_luck = sample.leaf_optimism(answers, arrival, means) * left_out
+    gates_under = (under @ below.T == below.sum(1)).to(under)
+    luck = (gates_under @ gate_luck + under @ leaf_luck).view(-1, 2) + gate_luck[:, None]
+    costs = sample.log_likelihood(answers) - sample.log_likelihood(after) - luck
+
+    cuts: list[Cut] = []
+    taken, above = set[int](), set[int]()
+    is_twin = twins.tolist()
+    for cost, edge in sorted(
+        (cost, edge) for edge, cost in enumerate(costs.nan_to_num(torch.inf).flatten().tolist())
+    ):
+        gate, path = edge // 2, {each // 2 for each in topology.gate_paths[edge // 2]}
+        if gate not in above and taken.isdisjoint(path):
+            taken.add(gate)
+            above |= {gate, *path}
+            twin = (topology.leaf_edges.index(edge ^ 1), merged[gate]) if is_twin[gate] else None
+            cuts.append(Cut(cost, edge, twin))
+    return cuts

@@ -1,0 +1,30 @@
+"""The prior on a gate's weights: either many small ones, or a few of any size.
+
+Both forms have heavy tails, so a gate that the rows support may grow sharp.
+"""
+
+import torch
+from torch import Tensor
+
+_DENSE_SCALE = 16.0  # of the squared norm, whatever the width: the more weights, the smaller each
+_SPARSE_SCALE = 0.3  # of one squared weight
+_SPARSE_TAIL = 1.3
+
+
+def gate_penalty(weight: Tensor) -> Tensor:
+    """Minus the log prior of gates (gates, features), in nats."""
+    return -torch.logaddexp(*_log_priors(weight.square(), weight.shape[-1])).sum()
+
+
+def gate_precision(weight: Tensor, n_features: int) -> Tensor:
+    """For each weight, the precision of the Gaussian prior that would pull on it as `gate_penalty` does."""
+    squares = weight.square()
+    dense, sparse = _log_priors(squares, n_features)
+    if_dense = (1 + n_features) / (_DENSE_SCALE + squares.sum(-1, keepdim=True))
+    return if_dense.lerp(2 * _SPARSE_TAIL / (_SPARSE_SCALE + squares), (sparse - dense).sigmoid()[..., None])
+
+
+def _log_priors(squares: Tensor, n_features: int) -> tuple[Tensor, Tensor]:
+    """A multivariate Cauchy on the whole gate, and a Student t on each weight. Both are 0 for a blank gate."""
+    dense = (squares.sum(-1) / _DENSE_SCALE).log1p() * (-(1 + n_features) / 2)
+    return dense, (squares / _SPARSE_SCALE).log1p().sum(-1) * -_SPARSE_TAIL
