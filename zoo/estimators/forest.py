@@ -10,7 +10,7 @@ class _SoftForest(DeepeningEstimator):
     n_trees: int = default_of(SoftForest, "n_trees")
     depth: int = default_of(SoftForest, "depth")
     bins: int | None = default_of(SoftForest, "bins")
-    dropout: float = default_of(SoftForest, "dropout")
+    dropout: float | None = default_of(SoftForest, "dropout")
 
     _model = SoftForest
 

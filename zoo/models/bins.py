@@ -1,5 +1,6 @@
 """Piecewise-linear bins, which let a linear gate bend along each feature."""
 
+import math
 from typing import Self
 
 import torch
@@ -7,30 +8,51 @@ from torch import Tensor, nn
 
 from zoo.models.task import exact_product
 
+_SAMPLE_ROWS = 32_768
+_ROWS_A_BIN = 30
+_FEWEST_BINS, _MOST_BINS = 6, 48
+_MOST_BINS_IN_ALL = 768
+# A narrower bin would magnify rounding errors.
+_NARROWEST = 2**-7
+
 
 class Bins(nn.Module):
-    """Appends to each row one ramp a bin: it rises by 1 across the bin, is flat outside, and has mean zero."""
+    """Appends to each row one ramp a bin: it rises by 1 across the bin, is flat outside, and has mean zero.
+
+    Attributes:
+        coarse: For each feature and then each ramp, 1 if it is a ramp or takes only two values, else 0.
+    """
 
     slope: Tensor
     offset: Tensor
     mean: Tensor
+    coarse: Tensor
 
     def __init__(self, n_features: int, n_bins: int = 0) -> None:
         super().__init__()
         self.register_buffer("slope", torch.zeros(n_features, n_bins))
         self.register_buffer("offset", torch.zeros(n_bins))
         self.register_buffer("mean", torch.zeros(n_bins))
+        self.register_buffer("coarse", (torch.arange(n_features + n_bins) >= n_features).float())
 
     @classmethod
-    def fit(cls, x: Tensor, most_bins: int) -> Self:
+    def fit(cls, x: Tensor, most_bins: int | None) -> Self:
         """At most `most_bins` for each feature of `x` (rows, features) that has more than two values."""
-        edges = [_edges(column, most_bins) for column in x.T]
+        sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)]
+        columns = [column.unique(return_counts=True) for column in sample.T]
+        two_valued = torch.tensor([len(values) <= 2 for values, _ in columns])
+        if most_bins is None:
+            n_binned = max(1, int((~two_valued).sum()))
+            by_rows = max(_FEWEST_BINS, len(x) // (_ROWS_A_BIN * n_binned))
+            most_bins = min(by_rows, _MOST_BINS, _MOST_BINS_IN_ALL // n_binned)
+        edges = [_edges(values, counts, most_bins) for values, counts in columns]
         low, high = torch.cat([each[:-1] for each in edges]), torch.cat([each[1:] for each in edges])
         features = torch.repeat_interleave(torch.tensor([len(each[1:]) for each in edges]))
-        bins = cls(x.shape[1], len(low))
+        bins = cls(len(columns), len(low))
         bins.slope[features, torch.arange(len(low))] = 1 / (high - low)
         bins.offset = -low / (high - low)
-        bins.mean = bins.ramps(x).mean(0)
+        bins.mean = bins.ramps(sample).mean(0)
+        bins.coarse[: len(columns)] = two_valued
         return bins
 
     def ramps(self, x: Tensor) -> Tensor:
@@ -41,16 +63,12 @@ class Bins(nn.Module):
         return torch.cat([x, self.ramps(x)], 1) if self.slope.shape[1] else x
 
 
-def _edges(column: Tensor, most_bins: int) -> Tensor:
-    values, counts = column.unique(return_counts=True)
+def _edges(values: Tensor, counts: Tensor, most_bins: int) -> Tensor:
     if len(values) <= 2 or most_bins < 2:
         return values[:0]
-    # Quantiles, but with the root of each count: a column that is mostly zero still gets bins for the rest.
+    # Quantiles, but by the root of each count: a column that is mostly zero still gets bins for the rest.
     reached = counts.sqrt().cumsum(0)
     wanted = torch.linspace(0, float(reached[-1]), most_bins + 1)
-    edges = values[torch.searchsorted(reached, wanted).clamp(max=len(values) - 1)]
-    # A very narrow bin would magnify rounding errors.
-    return (edges / _NARROWEST).round().unique() * _NARROWEST
-
-
-_NARROWEST = 2**-7
+    edges: Tensor = values[torch.searchsorted(reached, wanted).clamp(max=len(values) - 1)]
+    edges = (edges / _NARROWEST).round().unique()
+    return edges * _NARROWEST

@@ -19,8 +19,10 @@ from zoo.models.topology import Topology
 
 MAX_LEAVES = 2**16
 
-P = dict(gate=1.0, leaf=0.005, lr=0.1, steps=150, bs=256, init=1.0, rpb=30, mb=24, scale=3.0)
-_BIN_SAMPLE = 32_768
+_GATE_PRECISION = 3.0
+_LEAF_PRECISION = 0.005
+_LOGITS_A_VALUE = 3.0
+_DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 4.0, 0.3
 
 
 class SoftForest(GatedModule):
@@ -34,7 +36,8 @@ class SoftForest(GatedModule):
         depth: The depth of the complete trees to start with.
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
-        dropout: The chance that a gate's input is left out of a row in training.
+        dropout: The chance that training leaves a bin or a two-valued feature out of a row. By default, higher
+            the fewer rows there are for each of a gate's inputs.
     """
 
     def __init__(
@@ -42,9 +45,9 @@ class SoftForest(GatedModule):
         n_features: int = 0,
         n_outputs: int = 0,
         n_trees: int = 8,
-        depth: int = 4,
+        depth: int = 5,
         bins: int | None = None,
-        dropout: float = 0.1,
+        dropout: float | None = None,
         **training: Any,
     ) -> None:
         super().__init__(**training)
@@ -52,18 +55,18 @@ class SoftForest(GatedModule):
         self.initial_trees = at_least("n_trees", n_trees, 1)
         self.initial_depth = at_least("depth", depth, 0)
         self.most_bins = bins if bins is None else at_least("bins", bins, 0)
-        self.dropout = at_least("dropout", dropout, 0)
-        if dropout >= 1:
-            raise ValueError(f"dropout must be under 1, not {dropout!r}.")
+        self.dropout = dropout
+        if dropout is not None and not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and under 1, not {dropout!r}.")
         if math.log2(n_trees) + depth > math.log2(MAX_LEAVES):
             raise ValueError(f"{n_trees} trees of depth {depth} have more than {MAX_LEAVES:,} leaves.")
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        self.bins = self._fit_bins() or Bins(n_features)
+        data = self._datamodule()
+        self.bins = Bins.fit(data.train_rows.x, self.most_bins) if data else Bins(n_features)
         topology = Topology.complete(self.initial_depth, self.initial_trees)
-        n_inputs = sum(self.bins.slope.shape)
-        self.plant(topology, n_inputs, n_outputs, P["init"] * math.sqrt(3 / max(n_features, 1)))
+        self.plant(topology, len(self.bins.coarse), n_outputs, math.sqrt(3 / max(n_features, 1)))
 
     @property
     def n_features(self) -> int:
@@ -85,7 +88,7 @@ class SoftForest(GatedModule):
     @property
     def leaf_scale(self) -> float:
         """Scores are this many times the stored values, so that logits move faster than gates under Adam."""
-        return P["scale"] if self.n_outputs > 1 else 1.0
+        return _LOGITS_A_VALUE if self.n_outputs > 1 else 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.tree_outputs(self.bins(x))
@@ -93,26 +96,19 @@ class SoftForest(GatedModule):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         inputs = self.bins(x)
-        if self.training and self.dropout:
-            rate = torch.full((inputs.shape[1],), self.dropout)
-            if P.get("only"):
-                rate[: self.n_features] *= self.bins.slope.abs().sum(1).eq(0)
-            inputs = inputs * (torch.rand_like(inputs) >= rate) / (1 - rate)
+        if self.training and (rate := self._dropout_rate()):
+            # Other numbers are spared: small differences between them may be all that parts two classes.
+            kept = 1 - rate * self.bins.coarse
+            inputs = inputs * (torch.rand_like(inputs) < kept) / kept
         answers = self.task.answers(self.tree_outputs(inputs), y)
         return weighted_mean(self.task.answer_losses(answers, y), weight)
 
-    @property
-    def precisions(self) -> tuple[float, float]:
-        """Of the Gaussian priors on a gate's weight and on a leaf's score."""
-        return P["gate"], P["leaf"]
-
     def penalty(self) -> Tensor:
-        gate, leaf = self.precisions
-        squares = gate * self.gate_weight.square().sum() + leaf * self.leaf_scale**2 * self.leaf_values.square().sum()
-        return squares / (2 * self.n_trees)
+        gates, leaves = self.gate_weight.square().sum(), (self.leaf_values * self.leaf_scale).square().sum()
+        return (_GATE_PRECISION * gates + _LEAF_PRECISION * leaves) / (2 * self.n_trees)
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(lr=P["lr"], batch_size=min(4096, max(P["bs"], n_rows // 128)), min_steps=P["steps"])
+        return Plan(lr=0.04, batch_size=min(4096, max(256, n_rows // 128)), min_steps=200)
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
@@ -122,9 +118,7 @@ class SoftForest(GatedModule):
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         return Residuals(self, probe).merges()
 
-    def _fit_bins(self) -> Bins | None:
-        if not (data := self._datamodule()):
-            return None
-        x = data.train_rows.x
-        derived = min(P["mb"], max(P.get("lb", 0), len(x) // (P["rpb"] * x.shape[1])))
-        return Bins.fit(x[:: math.ceil(len(x) / _BIN_SAMPLE)], derived if self.most_bins is None else self.most_bins)
+    def _dropout_rate(self) -> float:
+        if self.dropout is not None:
+            return self.dropout
+        return min(_MOST_DROPOUT, _DROPOUT_AT_AN_INPUT_A_ROW * len(self.bins.coarse) / max(1, self.n_rows))

@@ -4,6 +4,7 @@ Both change a tree's scores by `u * step`, for some `u` over the rows and `step`
 by `step · (u g) + step² · (u² h) / 2`, with g and h the loss's slope and curvature.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,11 @@ from zoo.callbacks import Edit, Offer, Probe
 if TYPE_CHECKING:
     from zoo.models.forest import SoftForest
 
-Q = dict(charge=0.25, sharp=1.0, damp=0.5, refund=0.0, its=3)
+_ALTERNATIONS = 3
+# Of what noise alone would gain. The prior and the averaging of trees take care of the rest.
+_CHARGE = 0.25
+# Neighbouring leaves share rows, so their Newton steps would overshoot together.
+_DAMPING = 0.5
 _MOST_LEAVES_A_TREE = 512
 _TINY = 1e-8
 
@@ -33,7 +38,6 @@ class Residuals:
         scale = (1 if weight is None else weight) / self.noise
         self.slope, self.curvature = (each * scale for each in task.score_derivatives(outputs, y))
         self.rows_a_sample = probe.n_rows / probe.n_sampled
-        self.gate_prior, self.leaf_prior = (forest.regularization * each for each in forest.precisions)
 
     def splits(self, max_depth: int, jitter: float, priced: bool) -> Offer:
         forest = self.forest
@@ -57,7 +61,9 @@ class Residuals:
         """Offer to replace twin leaves by their mean, weighted by the rows that reach them."""
         forest, router = self.forest, self.forest.router
         leaf_at = {edge: leaf for leaf, edge in enumerate(forest.topology.leaf_edges)}
-        gates = [gate for gate in range(forest.topology.n_gates) if {2 * gate, 2 * gate + 1} <= leaf_at.keys()]
+        gates = [
+            gate for gate in range(forest.topology.n_gates) if {2 * gate, 2 * gate + 1} <= leaf_at.keys()
+        ]
         left, right = ([leaf_at[2 * gate + side] for gate in gates] for side in (0, 1))
         mass = self.leaf_arrival.sum(1, keepdim=True) + _TINY
         left_share = mass[left] / (mass[left] + mass[right])
@@ -67,7 +73,6 @@ class Residuals:
         slope, curvature = (router.by_leaf(each)[left] for each in self._sums(router.by_tree(u)))
         step = gap * forest.leaf_scale
         costs = (step * slope + step.square() * curvature / 2).sum(1) * self.rows_a_sample
-        costs -= self.gate_prior * forest.gate_weight[gates].square().sum(1) / 2 * Q["refund"]
         order = costs.argsort().tolist()
 
         def take(count: int) -> Edit:
@@ -86,13 +91,13 @@ class Residuals:
         mass = arrival.sum(-1, keepdim=True) + _TINY
         centre = arrival @ inputs / mass
         step = torch.randn(*arrival.shape[:2], self.forest.n_outputs).to(inputs)
-        for _ in range(Q["its"]):
+        for _ in range(_ALTERNATIONS):
             pull = -arrival * (step @ self.slope)
             weight = pull @ inputs - pull.sum(-1, keepdim=True) * centre
             weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
             bias = -(weight * centre).sum(-1, keepdim=True)
             logits = weight @ inputs.T + bias
-            sharpen = Q["sharp"] * ((arrival * logits.square()).sum(-1, keepdim=True) / mass + 0.01).rsqrt()
+            sharpen = ((arrival * logits.square()).sum(-1, keepdim=True) / mass + 0.01).rsqrt()
             u = arrival * torch.tanh(logits * sharpen)
             slope, curvature = self._sums(u)
             # A prior of sd 2 on the step keeps it where the second-order picture holds.
@@ -101,14 +106,13 @@ class Residuals:
         weight, bias = 2 * sharpen * weight, 2 * sharpen * bias
         # What one free weight would gain from noise alone; the gate has as many as it has inputs, or rows.
         by_chance = (u.square() @ self.slope.square().mT / curvature).mean(-1) / 2
-        free = (inputs.shape[1] + step.shape[-1]) ** -1 + 1 / mass.squeeze(-1)
-        gains = (slope.square() / curvature).sum(-1) / 2 - Q["charge"] * by_chance / free
-        gains = gains * self.rows_a_sample - self.gate_prior * weight.square().sum(-1) / 2 * Q["refund"]
-        return gains, weight, bias, step * Q["damp"]
+        free = 1 / (1 / (inputs.shape[1] + step.shape[-1]) + 1 / mass.squeeze(-1))
+        gains = (slope.square() / curvature).sum(-1) / 2 - _CHARGE * by_chance * free
+        return gains * self.rows_a_sample, weight, bias, step * _DAMPING
 
     def _sums(self, u: Tensor) -> tuple[Tensor, Tensor]:
         return u @ self.slope.mT, u.square() @ self.curvature.mT
 
-    def _offer(self, values: Tensor, take) -> Offer:
+    def _offer(self, values: Tensor, take: Callable[[int], Edit]) -> Offer:
         # Values are in nats of one tree's loss, and the forest's loss is the mean of them all.
         return Offer(values.tolist(), take, self.noise / self.forest.n_trees)

@@ -127,9 +127,15 @@ def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     trees: dict[int, list[int]] = {}
     for leaf, path in enumerate(topology.leaf_paths):
         trees.setdefault(path[0] // 2 if path else ~leaf, []).append(leaf)
-    leaves = nn.utils.rnn.pad_sequence([*map(torch.tensor, trees.values())], batch_first=True, padding_value=-1)
+    leaves = nn.utils.rnn.pad_sequence(
+        [*map(torch.tensor, trees.values())], batch_first=True, padding_value=-1
+    )
     slots = leaves.flatten().argsort()[-topology.n_leaves :]
-    return leaves.flatten().clamp_min(0).to(like.device), (leaves >= 0)[..., None].to(like), slots.to(like.device)
+    return (
+        leaves.flatten().clamp_min(0).to(like.device),
+        (leaves >= 0)[..., None].to(like),
+        slots.to(like.device),
+    )
 
 
 def _levels(topology: Topology, like: Tensor) -> tuple[Tensor, list[int], list[Tensor], Tensor, int]:

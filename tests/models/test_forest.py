@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.patterns import spirals
+from tests.helpers import quiet_trainer
+from zoo import SoftForest
+from zoo.callbacks import Probe, Pruning, TreeDeepening
+from zoo.callbacks.edits import assign
+from zoo.datamodules import ArrayDataModule, IrisDataModule
+from zoo.models.bins import Bins
+
+
+def apply(edit):
+    for change in edit:
+        assign(change.module, change.name, change.value)
+
+
+def ragged_forest(n_outputs):
+    """Three trees of 3, 1 and 2 leaves."""
+    forest = SoftForest(4, n_outputs, n_trees=3, depth=0)
+    for leaves in ([0, 2], [1]):
+        count = len(leaves)
+        apply(
+            forest.split(
+                leaves, torch.randn(count, 4), torch.randn(count, 1), torch.randn(count, 2, n_outputs)
+            )
+        )
+    return forest
+
+
+@pytest.mark.parametrize("n_outputs", [1, 3])
+def test_the_forest_averages_trees_that_each_blend_their_own_leaves(n_outputs):
+    forest, x = ragged_forest(n_outputs), torch.randn(7, 4)
+    right = forest.gate_logits(x).sigmoid()[..., None]
+    lone, left_of_0, left_of_1, right_of_1, left_of_2, right_of_2 = forest.leaf_values[[0, 1, 2, 3, 4, 5]]
+    assert forest.topology.leaf_edges == (-1, 1, 2, 3, 4, 5)
+    right_of_0, under_0 = left_of_0, torch.lerp(left_of_2, right_of_2, right[2])
+    scores = [
+        torch.lerp(under_0, right_of_0, right[0]),
+        lone.expand(7, -1),
+        torch.lerp(left_of_1, right_of_1, right[1]),
+    ]
+    scores = torch.stack(scores) * forest.leaf_scale
+
+    expected = (scores.softmax(-1) if n_outputs > 1 else scores).mean(0)
+
+    assert forest.n_trees == 3
+    torch.testing.assert_close(forest.task.mean(forest(x)), expected)
+
+
+def test_a_tree_learns_from_its_own_loss_alone():
+    forest, x, y = SoftForest(4, 3, n_trees=2, depth=1).eval(), torch.randn(9, 4), torch.randint(3, (9,))
+
+    def first_trees_gradient():
+        return torch.autograd.grad(forest.batch_loss(x, y, None), forest.leaf_values)[0][:2]
+
+    before = first_trees_gradient()
+    forest.leaf_values.data[2:] = torch.randn(2, 3)
+    torch.testing.assert_close(first_trees_gradient(), before)
+
+
+def test_it_grows_to_fit_two_spirals_and_reloads():
+    forest, deepening = SoftForest(n_trees=2, depth=2), TreeDeepening()
+    data, trainer = ArrayDataModule(*spirals(0)), quiet_trainer(deepening, Pruning(), max_epochs=30)
+    trainer.fit(forest, data)
+    trainer.save_checkpoint("forest.ckpt")
+    rows, labels = data.raw("test")
+
+    assert forest.n_leaves > 8
+    assert trainer.current_epoch < 30
+    assert deepening.history[0].realised_gain > 0
+    assert (forest.predict(rows) == labels).mean() > 0.92
+    reloaded = SoftForest.load_from_checkpoint("forest.ckpt", weights_only=True)
+    np.testing.assert_array_equal(reloaded.predict_proba(rows), forest.predict_proba(rows))
+
+
+def test_the_cost_of_a_merge_is_what_it_adds_to_its_trees_loss():
+    forest = SoftForest(4, 1, n_trees=2, depth=2, regularization=0)
+    forest.leaf_values.data.normal_()
+    batch = torch.randn(200, 4), torch.randn(200)
+    quiet_trainer().strategy.connect(forest)
+    probe = Probe(forest, [batch], 200)
+    before = forest.eval().batch_loss(*batch, None)
+
+    offer = forest.propose_removals(probe)
+    apply(offer.take(1))
+
+    added = float((forest.batch_loss(*batch, None) - before).detach()) * 200
+    assert (len(offer.values), forest.n_leaves) == (4, 7)
+    assert added == pytest.approx(offer.values[0] * offer.noise, rel=1e-3)
+
+
+def test_the_unpriced_policies_deepen_every_tree_by_a_level():
+    forest = SoftForest(n_trees=3, depth=1, schedule="constant")
+    deepening = TreeDeepening("validation", max_depth=2)
+    quiet_trainer(deepening, max_epochs=4).fit(forest, IrisDataModule(batch_size=32))
+    assert (deepening.history[0].size_before, deepening.history[0].size_after) == (6, 12)
+
+
+def test_it_trains_on_a_plain_dataloader():
+    x = torch.randn(256, 2)
+    forest = SoftForest(2, 2, n_trees=2, depth=2)
+    quiet_trainer(max_epochs=6).fit(forest, DataLoader(TensorDataset(x, (x[:, 0] > 0).long()), 32))
+    assert (forest(x).argmax(1) == (x[:, 0] > 0)).float().mean() > 0.9
+
+
+def test_bins_cover_the_rare_values_of_a_mostly_zero_column_and_skip_a_flag():
+    amounts = torch.cat([torch.zeros(950), torch.linspace(1, 5, 50)])
+    x = torch.stack([amounts, (torch.arange(1000) % 2).float()], 1)
+    bins = Bins.fit(x, 8)
+    ramps = bins(x)[:, 2:]
+
+    assert 5 <= ramps.shape[1] <= 8
+    assert not bins.slope[1].any()
+    assert bins.coarse.tolist() == [0] + [1] * (1 + ramps.shape[1])
+    torch.testing.assert_close(ramps.mean(0), torch.zeros(ramps.shape[1]))
+    torch.testing.assert_close(ramps[-1] - ramps[0], torch.ones(ramps.shape[1]))
+    assert Bins.fit(x, 0)(x) is x
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"dropout": 1.0}, "under 1, not 1.0"), ({"depth": 40}, "8 trees of depth 40")]
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        SoftForest(**options)
