@@ -11,7 +11,7 @@ from ..probe import Probe
 
 _MAX_ROWS = 16384
 _OUTLIER_CURVATURE = 0.25
-_LEAST_CURVATURE = 0.01
+_LEAST_CURVATURE = 0.3
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivat
     curvature = torch.maximum(diagonal, bend(gradient.sign()))
     # Without floors, a row that is badly wrong, or far on the right side, could be moved any distance for free.
     curvature = torch.maximum(curvature, gradient.square() * (_OUTLIER_CURVATURE / noise))
-    curvature += _LEAST_CURVATURE * curvature.mean()
+    curvature = curvature.clamp_min(_LEAST_CURVATURE * curvature.mean())
 
     mean_output = read.outputs.mean(0)
     with reader.register_forward_hook(lambda _, __, output: output * 0 + mean_output.to(output)):

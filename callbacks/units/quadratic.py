@@ -10,15 +10,12 @@ from .layout import Activation
 
 _RIDGE = 1e-7
 _TINY = 1e-30
-_OPTIMISM = 0.5
-_LINEAR = 1.0
-_FLOOR = 0.0
-_BARE_FLOOR = 0.3
-_TOP = 2.0
-_POWER = 6
 _NUDGE = 0.01
 # With no prior, a weight counts as decided once the data's curvature along it passes this.
 _LEAST_DECAY = 1e-3
+_LEAST_CHARGE = 0.1
+# Nothing holds such a layer back from fitting its last few rows.
+_LEAST_CHARGE_WITHOUT_PRIOR = 0.3
 
 
 class Quadratic:
@@ -87,14 +84,15 @@ class Quadratic:
 
     @cached_property
     def charge(self) -> float:
-        """The nats that a free weight is taken to owe to chance: the share of the loss that is still unexplained.
+        """The nats that each free weight of a unit must earn. It follows the share of the loss left unexplained.
 
-        That is a whole nat, as in Akaike's criterion, for a layer that would explain nothing on new rows.
+        Where the layer explains nothing it is 2: Akaike's one nat, and as much again for picking the best of many
+        candidates. The more the layer explains, the likelier a further gain is real, and the less is charged.
         """
-        on_new_rows = self.sample.loss + _OPTIMISM * float(self.present_free_weights.sum())
-        share = on_new_rows / self.sample.idle_loss if 0 < on_new_rows < self.sample.idle_loss else 1.0
-        share = max(share, _FLOOR if self.decay else _BARE_FLOOR)
-        return _LINEAR * share + (_TOP - _LINEAR) * share**_POWER
+        # Each free weight has taken about half a nat off the training loss by luck.
+        loss = self.sample.loss + float(self.present_free_weights.sum()) / 2
+        unexplained = loss / self.sample.idle_loss if 0 < loss < self.sample.idle_loss else 1.0
+        return max(unexplained + unexplained**6, _LEAST_CHARGE if self.decay else _LEAST_CHARGE_WITHOUT_PRIOR)
 
     @cached_property
     def _projection(self) -> Tensor:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..policies.gain import PRUNING_MARGIN
 from .quadratic import Quadratic
 
-_REFUND = 0.25
 _TINY = 1e-30
 
 
@@ -43,7 +43,9 @@ def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
     # How a unit's curvature is spread over the outputs, since the Gram matrix knows only their mean.
     spread = squares @ loss.sample.curvature + _TINY
     spread = (spread / spread.mean(1, keepdim=True)).cpu().double()
-    refund = loss.decay * incoming.square().sum(1) / 2 + _REFUND * loss.charge * loss.present_free_weights
+    refund = (
+        loss.decay * incoming.square().sum(1) / 2 + PRUNING_MARGIN * loss.charge * loss.present_free_weights
+    )
     refund = refund.cpu().double()
     outgoing = torch.nn.functional.pad(loss.outgoing.cpu().double(), (0, 0, 0, len(inverse) - count))
     removals = Removals([], [], outgoing.clone(), [])

@@ -23,6 +23,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 _PRECISION_PER_INPUT = 0.03
+_FEW_ROWS = 300
 _MAX_PRECISION = 5.0
 # A standardised number spans less than logits do.
 _REGRESSION_PRECISION = 4.0
@@ -85,7 +86,13 @@ class GALNetwork(GradientModule):
         return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self._precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(lr=0.05, batch_size=min(4096, max(256, n_rows // 32)), min_steps=50)
+        return Plan(
+            # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.
+            lr=min(0.1, 0.8 / max(self.n_features, 1) ** 0.5),
+            batch_size=min(max(512, n_rows // 64), 4096),
+            min_steps=max(20, min(n_rows // 20, 30), min(n_rows // 200, 200)),
+            betas=(0.8, 0.98),
+        )
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)
@@ -95,9 +102,9 @@ class GALNetwork(GradientModule):
 
     @property
     def _precision(self) -> float:
-        """Of the Gaussian prior on a weight. The more inputs a unit sums, the less each may matter."""
-        per_input = _PRECISION_PER_INPUT * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1)
-        return min(per_input * max(self.n_features - 1, 1), _MAX_PRECISION)
+        """Of the Gaussian prior on a weight: tighter the more inputs a unit sums, and on a small table."""
+        precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * (1 + _FEW_ROWS / max(self.n_rows, 1))
+        return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MAX_PRECISION)
 
     def _pair(self, probe: Probe) -> LinearPair:
         decay = 0.0
