@@ -67,4 +67,6 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
             return Offer()
         priced = self.policy.priced
         offer = self.target.propose_splits(probe, max_depth=self.max_depth, jitter=self.jitter, priced=priced)
+        if priced and room is not None:
+            room -= room // 2  # the rest is kept for the new leaves, whose splits may pay more
         return replace(offer, values=offer.values[:room])

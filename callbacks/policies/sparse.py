@@ -19,7 +19,6 @@ class SparsePolicy(CostPolicy):
     larger and growth goes on. Whatever ends the run, no gate is left too wide.
     """
 
-
     max_features: int = 1
     holds_growth: bool = field(default=False, init=False)
 

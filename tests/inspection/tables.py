@@ -49,7 +49,7 @@ def with_random_gates(model, n_columns, seed):
     """A copy whose gates each read `n_columns` columns."""
     model, generator = deepcopy(model), torch.Generator().manual_seed(seed)
     encoder = model.schema.encoder
-    owners = torch.tensor([feature.column for feature in encoder.features])
+    owners = encoder.owners
     with torch.no_grad():
         for weights in model.gate_weight:
             read = torch.isin(owners, torch.randperm(len(encoder.columns), generator=generator)[:n_columns])

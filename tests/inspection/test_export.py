@@ -20,6 +20,7 @@ from zoo.inspection import export, exports, tree_json
 MODELS = [
     ("GALNetwork", "amount", {}),
     ("HierarchicalMixtureOfExperts", "status", {"depth": 2, "gate_hidden": 4}),
+    ("SoftForest", "status", {"n_trees": 2, "depth": 2, "bins": 3}),
     ("OmnivariateDecisionTree", "status", {"kinds": ["nonlinear"]}),
     ("WeightedKNN", "status", {"metric": "manhattan"}),
     ("WeightedKNN", "status", {"condense": True, "n_stores": 2}),

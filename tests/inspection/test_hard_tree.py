@@ -111,3 +111,17 @@ def test_shortest_stays_within_its_tolerance(value, tolerance):
 
 def test_shortest_drops_digits():
     assert [shortest(32017.3, 20), shortest(2.4532, 0.004), shortest(0.003, 0.01)] == [32000, 2.45, 0]
+
+
+def test_hard_leaves_are_averages_of_training_rows_not_the_soft_extremes(regressor):
+    model, data = regressor
+    rows, targets = data.raw("train")
+    tree = model.to_hard_tree(data.raw("test")[0])
+    assert targets.min() <= tree.leaves.min() <= tree.leaves.max() <= targets.max()
+    means = pd.Series(model.predict(rows)).groupby(signed_leaves(model, rows)[0]).mean()
+    np.testing.assert_allclose(tree.leaves[means.index, 0], means, atol=targets.std() / 500)
+
+
+def test_changed_weights_do_not_keep_old_hard_leaves(classifier):
+    model = with_random_gates(classifier[0], 2, 0)
+    np.testing.assert_allclose(model.to_hard_tree().leaves, model.leaf_values.detach().softmax(1), atol=1e-6)

@@ -22,7 +22,12 @@ from zoo.inspection.importances import typical_values
 from zoo.models.base import TabularModule
 from zoo.models.hard_tree import schema_of
 
-_MARKS = {"grow": ("^", class_colour(2)), "prune": ("v", class_colour(3)), "undo": ("X", class_colour(4))}
+_MARKS = {
+    "grow": ("^", class_colour(2)),
+    "prune": ("v", class_colour(3)),
+    "undo": ("X", class_colour(4)),
+    "narrow gates": ("o", FAINT),
+}
 _LOSSES = {"train_loss": "training", "val_loss": "validation"}
 _GRID = 160
 _MOST_POINTS = 600
@@ -43,9 +48,16 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
     steps.append((steps[-1][0] + 1, steps[-1][1]))
     sizes.step(*zip(*steps, strict=True), where="post", color=INK, linewidth=1.2)
     for action, (marker, colour) in _MARKS.items():
-        if made := [(change.epoch, change.size_after) for change in changes if change.action == action]:
-            sizes.plot(*zip(*made, strict=True), marker, color=colour, label=action, clip_on=False)
-    for epoch in {change.epoch for change in changes}:
+        if made := [(change.epoch, change.size_after) for change in changes if _kind(change) == action]:
+            sizes.plot(
+                *zip(*made, strict=True),
+                marker,
+                color=colour,
+                label=action,
+                clip_on=False,
+                markersize=3 if marker == "o" else 6,
+            )
+    for epoch in {change.epoch for change in changes if change.size_after != change.size_before}:
         losses.axvline(epoch, color=LINE, linewidth=0.6, zorder=0)
     for axes, name in ((losses, "loss"), (sizes, model.size_unit)):
         axes.set(ylabel=name, ylim=(0, None))
@@ -106,12 +118,21 @@ def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArr
     return figure
 
 
+def _kind(change: Change) -> str:
+    return (
+        "narrow gates"
+        if change.action == "prune" and change.size_before == change.size_after
+        else change.action
+    )
+
+
 def _edges(column: Column) -> NDArray[np.float64]:
     if column.categories:
         return np.arange(min(len(column.categories), _MOST_NAMES) + 1) - 0.5
     low, high = column.minimum, column.maximum
     if column.scaling:  # a few far values would leave no room for the rest
-        low, high = max(low, column.scaling.invert(-4)), min(high, column.scaling.invert(4))
+        reach = 2.5 if column.scaling.squash else 4
+        low, high = max(low, column.scaling.invert(-reach)), min(high, column.scaling.invert(reach))
     margin = (high - low) / 40 or 0.5
     return np.linspace(low - margin, high + margin, _GRID + 1)
 

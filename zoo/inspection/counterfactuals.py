@@ -42,7 +42,7 @@ class CounterfactualSearch:
 
     def __init__(self, model: SoftDecisionTree, encoder: Encoder, frozen: Collection[str], margin: Margin):
         self.model, self.encoder, self.margin = model, encoder, margin
-        self.owners = torch.tensor([feature.column for feature in encoder.features])
+        self.owners = encoder.owners
         used = set(self.owners[model.gate_weight.any(0)].tolist())
         self.free = [at for at in sorted(used) if encoder.columns[at].name not in frozen]
         if self.free:

@@ -24,7 +24,7 @@ from zoo.models.hard_gates import Question
 from zoo.models.hard_tree import HardTree, Node, Split
 
 _MOST_TIPS = 64
-_MOST_LINES = 4
+_MOST_LINES = 5
 _LINE_CHARACTERS = 26
 _FONT, _LINE_HEIGHT, _PADDING, _GAP, _BAR, _MARGIN = 9, 12.5, 6, 38, 56, 12
 _WIDEST_EDGE = 13
@@ -69,7 +69,7 @@ def draw(tree: HardTree, tallies: NDArray[Any] | None) -> Figure:
             _draw_question(axes, box)
     for tip, note in zip(tips, notes, strict=True):
         _draw_bar(axes, tree, tallies, tip)
-        axes.text(left + _BAR + 8, tip.y, tip.lines[0], va="center_baseline", weight="bold")
+        axes.text(left + _BAR + 8, tip.y, tip.lines[0], va="center_baseline", weight=_weight(tip.lines[0]))
         axes.text(left + _BAR + 8 + names, tip.y, note, va="center_baseline", color=FAINT)
     return figure
 
@@ -109,7 +109,7 @@ def _shortened(encoder: Encoder) -> Encoder:
     columns = (
         replace(
             column,
-            name=label(column.name, 30),
+            name=label(column.name, 26),
             categories=tuple(label(each, 20) for each in column.categories),
         )
         for column in encoder.columns
@@ -118,7 +118,7 @@ def _shortened(encoder: Encoder) -> Encoder:
 
 
 def _lines(question: Question, encoder: Encoder) -> list[str]:
-    parts = [_typeset(part) for part in wording.question_parts(question, encoder, quote=str)]
+    parts = [_typeset(part) for part in wording.question_parts(question, encoder, brief=True)]
     lines = wording.wrap(parts, _LINE_CHARACTERS)
     kept = len(parts) - 1
     while len(lines) > _MOST_LINES:
@@ -126,7 +126,7 @@ def _lines(question: Question, encoder: Encoder) -> list[str]:
         lines = wording.wrap(
             [*parts[:kept], f"… {len(parts) - kept - 1} more … {parts[-1]}"], _LINE_CHARACTERS
         )
-    return [label(line, 56) for line in lines]
+    return [label(line, 60) for line in lines]
 
 
 def _typeset(part: str) -> str:
@@ -136,8 +136,13 @@ def _typeset(part: str) -> str:
     )
 
 
+def _weight(text: str) -> str:
+    """A fallback font may have no bold face."""
+    return "bold" if fonts_for(text) == fonts_for("") else "normal"
+
+
 def _width(text: str, bold: bool = False) -> float:
-    font = FontProperties(fonts_for(text), size=_FONT, weight="bold" if bold else "normal")
+    font = FontProperties(fonts_for(text), size=_FONT, weight=_weight(text) if bold else "normal")
     with warnings.catch_warnings(action="ignore"):  # of glyphs that no font has
         return 1.03 * text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
@@ -162,13 +167,13 @@ def _edge_colour(tree: HardTree, box: _Box) -> Any:
 
 
 def _draw_edge(axes: Axes, box: _Box, child: _Box, word: str, share: float, colour: Any) -> None:
-    thickness, side = max(0.7, _WIDEST_EDGE * share), np.sign(child.y - box.y)
+    thickness, side = max(0.9, _WIDEST_EDGE * share), np.sign(child.y - box.y)
     start, end = box.x + box.width, box.x + box.width + _GAP
     middle, first = (start + end) / 2, box.y + side * thickness / 2
     points = [(start, first), (middle, first), (middle, child.y), (end, child.y), (child.x, child.y)]
     curve = Path(points, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4, Path.LINETO])
     axes.add_patch(
-        PathPatch(curve, fill=False, linewidth=thickness, color=colour, alpha=0.5, capstyle="butt")
+        PathPatch(curve, fill=False, linewidth=thickness, color=colour, alpha=0.6, capstyle="butt")
     )
     beside = child.y + side * (thickness / 2 + 5)
     axes.text(end - 3, beside, word, ha="right", va="center_baseline", size=7, color=FAINT)

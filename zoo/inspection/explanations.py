@@ -122,7 +122,7 @@ def explain(
 
     tree, x, typical = tree.double(), x.double(), encoder.expand(typical_values(encoder)).double()
     logits, usual = tree.gate_logits(x), tree.gate_logits(typical)
-    owners = torch.tensor([feature.column for feature in encoder.features])
+    owners = encoder.owners
 
     def by_column(slopes: Tensor, moved: Tensor) -> list[dict[str, float]]:
         sums = slopes.new_zeros(len(slopes), len(names)).index_add_(1, owners, slopes * moved).tolist()

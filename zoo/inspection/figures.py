@@ -37,6 +37,7 @@ _STYLE: Any = {
     "svg.hashsalt": "growzoo",
 }
 _MOST_PIXELS = 8000
+_LEFT_TO_RIGHT = "\u200e"
 
 P = ParamSpec("P")
 
@@ -83,13 +84,15 @@ def class_colour(index: int) -> Any:
 
 def label(value: Any, most: int = 36) -> str:
     """A user's text on one line of at most `most` cells, cut in the middle, since long names often end unlike."""
-    text = "".join(each if each.isprintable() else " " for each in str(value))
+    text = "".join(each if each.isprintable() or each == _LEFT_TO_RIGHT else " " for each in str(value))
     keep = len(text)
     shown = text
     while cells(shown) > most:
         keep = min(keep - 1, most)
         shown = f"{text[: keep - keep // 3]}…{text[len(text) - keep // 3 :]}"
-    return shown
+    # Without the marks, an Arabic or Hebrew name would turn the whole formula round.
+    turns = any(unicodedata.bidirectional(each) in ("R", "AL") for each in shown)
+    return f"{_LEFT_TO_RIGHT}{shown}{_LEFT_TO_RIGHT}" if turns else shown
 
 
 def cells(text: str) -> int:

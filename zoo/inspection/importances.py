@@ -32,7 +32,7 @@ def feature_importances(model: TabularModule, rows: Any = None) -> dict[str, flo
         # Few rows are repeated, so that each meets several others.
         x = encoder.transform(take(rows, np.resize(rng.permutation(len(rows)), count)))
     shuffled = x[torch.from_numpy(rng.permutation(count))]
-    owners = torch.tensor([feature.column for feature in encoder.features])
+    owners = encoder.owners
 
     def answers(features: Tensor) -> Tensor:
         return model.task.mean(model.outputs_for(features))

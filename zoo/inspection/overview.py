@@ -220,7 +220,10 @@ def training_data(
     checkpoint: Checkpoint, moved_to: str | os.PathLike[str] | None = None
 ) -> TabularDataModule:
     """The data of a checkpoint's fit, set up. Raises ValueError if it cannot be had as it was."""
-    if checkpoint.data_name is None:
+    options = checkpoint.data_options
+    if checkpoint.data_name is None or (
+        "path" in options and not (options["path"] or options.get("openml_id"))
+    ):
         raise ValueError("The model was trained on rows in memory, which a checkpoint does not keep.")
     data = checkpoint.datamodule()
     if isinstance(data, TableDataModule) and data.path is not None:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import singledispatch
 
-import torch
 from torch import Tensor
 
 from zoo.inspection import wording
 from zoo.inspection.rules import shares
 from zoo.models.base import TabularModule
+from zoo.models.forest import SoftForest
 from zoo.models.gal import GALNetwork
 from zoo.models.hard_gates import question_of
 from zoo.models.hard_tree import schema_of
@@ -84,6 +84,20 @@ def _mixture(model: HierarchicalMixtureOfExperts) -> Iterator[str]:
     )
 
 
+@structure.register
+def _forest(model: SoftForest) -> Iterator[str]:
+    topology, roots = (
+        model.topology,
+        [gate for gate, path in enumerate(model.topology.gate_paths) if not path],
+    )
+    yield _sizes(model)
+    yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.bins.slope.shape[1]} bins"
+    for at, root in enumerate(roots):
+        depths = [len(path) for path in topology.leaf_paths if path and path[0] // 2 == root]
+        yield f"tree {at}: {len(depths)} leaves, depth {max(depths)}"
+    yield from (f"tree {at}: 1 leaf" for at in range(len(roots), model.n_trees))
+
+
 def _sizes(model: TabularModule) -> str:
     weights = sum(each.numel() for each in model.parameters())
     sizes = (model.n_features, "features"), (model.size, model.size_unit), (model.n_outputs, "outputs")
@@ -103,7 +117,7 @@ def _outline(topology: Topology, gate: Callable[[int], str], leaf: Callable[[int
 def _mostly(model: TabularModule, weights: Tensor) -> str:
     """Names the columns with the largest weights (..., features)."""
     encoder = schema_of(model).encoder
-    owners = torch.tensor([feature.column for feature in encoder.features])
+    owners = encoder.owners
     sizes = owners.bincount(weights.detach().double().cpu().square().reshape(-1, len(owners)).sum(0))
     largest = sizes.argsort(descending=True, stable=True)[: min(_NAMED_COLUMNS, int(sizes.count_nonzero()))]
     names = ", ".join(wording.name(encoder.columns[at].name) for at in largest.tolist())

@@ -43,8 +43,12 @@ def cell(column: Column, value: float) -> float | int | str | None:
     return int(value) if value.is_integer() and abs(value) < 1e15 else value
 
 
-def question_parts(question: Question, encoder: Encoder, quote: Callable[[str], str] = name) -> list[str]:
-    """A question in the pieces between which a line may break."""
+def question_parts(question: Question, encoder: Encoder, brief: bool = False) -> list[str]:
+    """A question in the pieces between which a line may break.
+
+    `brief` is for pictures: it leaves out quotes, and the constants of a logarithm.
+    """
+    quote = str if brief else name
     if isinstance(question, Threshold):
         column = encoder.columns[question.column]
         assert column.scaling
@@ -61,7 +65,7 @@ def question_parts(question: Question, encoder: Encoder, quote: Callable[[str], 
     # Categories of one column that have the same weight share a term.
     for (_, _, weight), alike in groupby(question.terms.items(), lambda term: (*term[0][:2], term[1])):
         factor = "" if abs(weight) == 1 else f"{number(abs(weight))} * "
-        term = _readings([reading for reading, _ in alike], encoder, quote)
+        term = _readings([reading for reading, _ in alike], encoder, brief)
         parts.append(f"{'-' if weight < 0 else '+'} {factor}{term}")
     return [parts[0].removeprefix("+ "), *parts[1:], f"<= {number(question.limit)}"]
 
@@ -113,7 +117,8 @@ def _membership(column: Column, codes: Iterable[int], quote: Callable[[str], str
     return [quote(column.name), f"in {{{first},", *(f"{each}," for each in others[:-1]), f"{others[-1]}}}"]
 
 
-def _readings(readings: list[Reading], encoder: Encoder, quote: Callable[[str], str]) -> str:
+def _readings(readings: list[Reading], encoder: Encoder, brief: bool) -> str:
+    quote = str if brief else name
     reading, column = readings[0], encoder.columns[readings[0].column]
     if reading.role == "category":
         return f"[{' '.join(_membership(column, [each.code for each in readings], quote))}]"
@@ -122,6 +127,8 @@ def _readings(readings: list[Reading], encoder: Encoder, quote: Callable[[str], 
     value = f"days({quote(column.name)})" if column.kind == "date" else quote(column.name)
     if reading.role == "value":
         return value
+    if brief:
+        return f"slog({value})"
     if reading.center:
         value = f"({value} {'+' if reading.center < 0 else '-'} {number(abs(reading.center))})"
     return f"slog({value} / {number(reading.spread)})"

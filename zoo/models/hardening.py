@@ -26,7 +26,9 @@ class HardenableTree(GatedModule):
     def __init__(self, **training: Any) -> None:
         super().__init__(**training)
         self.sparse = False
-        self._hard_leaves: tuple[int, Tensor] | None = None  # with the checksum of the weights that they are for
+        self._hard_leaves: tuple[int, Tensor] | None = (
+            None  # with the checksum of the weights that they are for
+        )
 
     @property
     def widest_gate(self) -> int:

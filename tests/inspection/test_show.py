@@ -1,0 +1,193 @@
+import base64
+import re
+import warnings
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import matplotlib as mpl
+import numpy as np
+import pytest
+from matplotlib.patches import FancyBboxPatch, PathPatch
+from sklearn.metrics import confusion_matrix
+
+import zoo
+from tests.helpers import quiet_trainer
+from tests.inspection.tables import COLOUR, INCOME, with_random_gates
+from zoo.callbacks import Pruning, TreeDeepening
+from zoo.datamodules import ArrayDataModule, IrisDataModule
+from zoo.inspection import Overview
+from zoo.inspection.figures import cells, fonts_for, label, render
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.links = set(), "", []
+        self.feed(Path(path).read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_leaves_count_the_training_rows_and_scores_use_the_held_out_ones(classifier):
+    model, data = classifier
+    overview, tree, (rows, labels) = Overview(model, data), model.to_hard_tree(), data.raw("test")
+    assert sum(map(int, re.findall(r"# (\d+) rows?", str(overview)))) == len(data.indices["train"])
+    train, truth = data.raw("train")
+    fullest = np.bincount(tree.apply(train)).argmax()
+    inside = truth[tree.apply(train) == fullest]
+    share = np.mean(inside == tree.answers[fullest])
+    assert re.search(rf"# {len(inside)} rows: '?{tree.answers[fullest]}'? {share:.0%}", str(overview))
+    assert overview.scores == {
+        "soft tree accuracy": np.mean(model.predict(rows) == labels),
+        "hard tree accuracy": np.mean(tree.predict(rows) == labels),
+        "agreement": np.mean(tree.predict(rows) == model.predict(rows)),
+    }
+    assert (overview.confusion == confusion_matrix(labels, model.predict(rows))).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("GALNetwork", {}, r"4 features -> 2 units -> 3 outputs; 19 parameters\nunit 0 reads mostly 'petal"),
+        ("WeightedKNN", {"k": 3}, r"The 3 nearest rows .*\nstore 0: 10\d rows"),
+        (
+            "OmnivariateDecisionTree",
+            {"kinds": ["univariate"]},
+            r"by accuracy: 'petal .*' <= [\d.]+ goes \w+\n +left: ",
+        ),
+        (
+            "HierarchicalMixtureOfExperts",
+            {"depth": 1},
+            r"gate 0 reads .*\n    left: expert 0 .*\n    right: expert 1",
+        ),
+        ("SoftForest", {"n_trees": 2, "depth": 2}, r"tree 0: 4 leaves, depth 2\ntree 1: 4 leaves, depth 2"),
+    ],
+)
+def test_other_models_show_their_structure_and_importances(name, options, expected):
+    model, data = getattr(zoo, name)(**options), IrisDataModule()
+    quiet_trainer().fit(model, data)
+    overview = Overview(model, data)
+    assert re.search(expected, str(overview))
+    assert next(iter(overview.importances)).startswith("petal")
+    assert overview.figure().axes[1].get_ylabel() == model.size_unit
+    with pytest.raises(ValueError, match="no tree diagram"):
+        overview.figure("tree")
+
+
+def test_the_report_is_self_contained_and_escapes_the_users_text(fitted):
+    overview = Overview(*fitted)
+    overview.save("report.html", columns=[COLOUR, "joined"])
+    page = Page("report.html")
+    assert page.tags.isdisjoint({"script", "b", "i", "link"})
+    assert overview.description() in page.text
+    assert INCOME in page.text
+    assert ("Confusion matrix" in page.text) == bool(overview.schema.target.classes)
+    assert len(page.links) == 3
+    pictures = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in page.links]
+    assert INCOME in "".join(ElementTree.fromstring(pictures[0]).itertext()), "neither markup nor a formula"
+
+
+def test_edges_are_as_wide_as_their_traffic(classifier):
+    overview = Overview(*classifier)
+    widths = [each.get_linewidth() for each in overview.figure().findobj(PathPatch)]
+    yes = overview.tree.root.yes
+    counts = [overview.tallies[leaf].sum() for leaf, _ in overview.tree.walk() if isinstance(leaf, int)]
+    share = sum(counts[: str(yes).count("Split") + 1]) / sum(counts)
+    assert widths[0] / (widths[0] + widths[1]) == pytest.approx(share)
+    assert len({each.get_linewidth() for each in Overview(classifier[0]).figure().findobj(PathPatch)}) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.parametrize("n_columns", [1, 3, 8])
+def test_nothing_in_the_diagram_overlaps_or_is_cut_off(classifier, n_columns):
+    figure = Overview(with_random_gates(classifier[0], n_columns, 0), classifier[1]).figure()
+    texts = [each.get_window_extent() for each in figure.axes[0].texts]
+    boxes = [each.get_window_extent() for each in figure.axes[0].patches if isinstance(each, FancyBboxPatch)]
+    for group in (texts, boxes):
+        assert all(each.shrunk(1, 0.8).count_overlaps(group) <= 1 for each in group)
+        assert all(figure.bbox.count_contains(each.corners()) == 4 for each in group)
+
+
+def test_a_large_tree_is_drawn_to_a_depth_that_fits():
+    texts = [
+        each.get_text() for each in Overview(zoo.SoftDecisionTree(2, 12, depth=7)).figure().axes[0].texts
+    ]
+    assert texts.count("… 2 leaves") == 64
+
+
+def test_the_history_marks_each_change():
+    model, data, callbacks = (
+        zoo.SoftDecisionTree(),
+        IrisDataModule(),
+        [TreeDeepening(), Pruning(max_features=1)],
+    )
+    quiet_trainer(*callbacks, max_epochs=30).fit(model, data)
+    changes = [*callbacks[0].history, *callbacks[1].history]
+    losses, sizes = Overview(model, data, changes).figure("history").axes
+    marks = {line.get_label(): line.get_xydata().tolist() for line in sizes.lines[1:]}
+    assert marks.keys() >= {"grow", "narrow gates"}
+    assert sorted(point for points in marks.values() for point in points) == sorted(
+        [each.epoch, each.size_after] for each in changes
+    )
+    assert losses.lines[0].get_ydata().tolist() == [each["train_loss"] for each in model.curve]
+
+
+def test_the_regions_are_the_models_answers():
+    rows = np.random.default_rng(0).uniform(-1, 1, (300, 2))
+    model, data = (
+        zoo.SoftDecisionTree(),
+        ArrayDataModule(rows, rows[:, 0] > 0, test_fraction=0, val_fraction=0),
+    )
+    quiet_trainer().fit(model, data)
+    overview, style = Overview(model, data), dict(mpl.rcParams)
+    colours = overview.figure(columns=["x0", "x1"]).axes[0].collections[0].get_array()
+    bluish = colours[..., 2] > colours[..., 0]
+    assert bluish[:, :70].all()
+    assert not bluish[:, 90:].any()
+    assert overview.notes == ["Scores are lacking: no rows were held out."]
+    assert dict(mpl.rcParams) == style
+
+
+def test_a_character_that_no_font_has_is_named_for_png_only():
+    figure = Overview(zoo.SoftDecisionTree(2, 2)).figure()
+    figure.text(0, 0, "\U0010fffd")
+    with pytest.warns(UserWarning, match="No installed font"):
+        assert render(figure, "png").startswith(b"\x89PNG")
+    with warnings.catch_warnings(action="error"):
+        render(figure, "svg")
+    assert fonts_for("Привет")[0] == "DejaVu Sans"
+    assert len(fonts_for("𝒜")) > len(fonts_for("A"))
+
+
+def test_long_names_keep_both_ends():
+    assert label("customer_lifetime_value_in_2024", 16) == "customer_l…_2024"
+    assert cells(label("收" * 40, 16)) <= 16
+    assert label("שם") == "\u200eשם\u200e"
+    assert label("a\nb") == "a b"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("tree.pdf",), r"not '\.pdf'"),
+        (("report.html", "tree"), "One picture goes in"),
+        (("tree.png", "tree", ["age", "tiny"]), "no use for them"),
+        (("regions.png", None, ["age", "age"]), "two different columns"),
+        (("regions.png", None, ["age", "tinny"]), "Did you mean 'tiny'"),
+    ],
+)
+def test_bad_requests_write_nothing(classifier, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Overview(*classifier).save(*arguments)
+    assert not [*Path().iterdir()]
+
+
+def test_an_untrained_model_has_no_history():
+    with pytest.raises(ValueError, match="no history"):
+        Overview(zoo.GALNetwork(2, 2)).figure()
