@@ -20,9 +20,12 @@ from zoo.models.tree_pruning import offer_cuts
 from zoo.models.tree_sample import FrozenTree
 
 _LEAF_RIDGE = 0.05
-_LEAST_BATCH, _LEAST_STEPS = 512, 20
+_LEAST_BATCH = 512
+_FEWEST_STEPS, _STEPS = 12, 20
 _LR = 1.27
 _BETAS = 0.9, 0.99
+# A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
+_REGRESSION_PRIOR, _REGRESSION_LR, _REGRESSION_STEPS = 2.0, 0.35, 40
 
 
 class SoftDecisionTree(HardenableTree):
@@ -53,6 +56,10 @@ class SoftDecisionTree(HardenableTree):
     def n_features(self) -> int:
         return self.gate_weight.shape[1]
 
+    @property
+    def gate_prior_weight(self) -> float:
+        return _REGRESSION_PRIOR if self.n_outputs == 1 else 1.0
+
     def forward(self, x: Tensor) -> Tensor:
         return self.task.mix(self.log_arrival(x), self.leaf_values)
 
@@ -68,12 +75,16 @@ class SoftDecisionTree(HardenableTree):
     def penalty(self) -> Tensor:
         if self.sparse:
             return self.gate_weight.square().sum() * RIDGE
-        return gate_penalty(self.gate_weight) + self.leaf_values.square().sum() * _LEAF_RIDGE
+        leaves = self.leaf_values.square().sum() * _LEAF_RIDGE
+        return leaves.add(gate_penalty(self.gate_weight), alpha=self.gate_prior_weight)
 
     def plan(self, n_rows: int) -> Plan:
-        # Adam moves every weight by about the rate, so a logit moves by the rate times the root of the width.
-        lr = _LR / math.sqrt(self.n_features + 1)
-        return Plan(lr, min(4096, max(_LEAST_BATCH, n_rows // 32)), _LEAST_STEPS, _BETAS)
+        lr, steps = _LR, min(_STEPS, max(_FEWEST_STEPS, math.isqrt(n_rows)))
+        if self.n_outputs == 1:
+            lr, steps = _REGRESSION_LR, _REGRESSION_STEPS
+        # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
+        lr /= math.sqrt(self.n_features + 1)
+        return Plan(lr, min(4096, max(_LEAST_BATCH, n_rows // 32)), steps, _BETAS)
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:

@@ -25,6 +25,12 @@ class Splits(NamedTuple):
     gates: Tensor
     children: Tensor
 
+    def ranked(self) -> "Splits":
+        """The largest gain first, and without those whose fit broke down."""
+        order = self.gains.argsort(descending=True)
+        order = order[self.gains[order].isfinite()]
+        return Splits(*(each[order] for each in self))
+
 
 @dataclass(frozen=True)
 class Stumps:
@@ -88,11 +94,11 @@ def best_splits(tree: FrozenTree, leaves: list[int]) -> Splits | None:
     parts = zip(chosen.split(_LEAVES_AT_ONCE), importance.split(_LEAVES_AT_ONCE), strict=True)
     found = [_search(tree, part, *draw_rows(weights, n_rows), doubt) for part, weights in parts]
     gains, gates, children = map(torch.cat, zip(*found, strict=True))
+    splits = Splits(chosen, gains, gates, children).ranked()
+    chosen, gains, gates, children = splits._replace(gains=splits.gains - _overlap(tree, splits)).ranked()
     if tree.basis is not None:
         gates = torch.cat([gates[:, :-1] @ tree.basis.T, gates[:, -1:]], 1)
-    order = gains.argsort(descending=True)
-    order = order[gains[order].isfinite()]
-    return Splits(chosen[order], gains[order], gates[order], sample.likelihood.leaf_values(children[order]))
+    return Splits(chosen, gains, gates, sample.likelihood.leaf_values(children))
 
 
 def draw_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -127,6 +133,16 @@ def _search(
     gates = stumps.gates[leaf, best]
     gates[:, -1] -= (gates * centre[:, 0]).sum(1)
     return gains, gates, stumps.children[:, leaf, best].transpose(0, 1)
+
+
+def _overlap(tree: FrozenTree, splits: Splits) -> Tensor:
+    """How much of each split's gain the splits before it have already taken: soft leaves share their rows."""
+    sample = tree.sample
+    if_left, if_right = sample.answers(splits.children.transpose(0, 1) - tree.means[splits.leaves])
+    change = tree.arrival[splits.leaves] * if_left.lerp(if_right, (splits.gates @ sample.x.T).sigmoid())
+    before = sample.log_likelihood(tree.answers)
+    in_turn = sample.log_likelihood(tree.answers + change.cumsum(0)).diff(prepend=before)
+    return (sample.log_likelihood(tree.answers + change) - before - in_turn).clamp_min(0)
 
 
 def _unexplained_share(tree: FrozenTree) -> float:

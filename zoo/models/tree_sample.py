@@ -147,7 +147,7 @@ class FrozenTree:
             weight[None] * (probe.n_rows / len(x)),
             likelihood.columns(y).to(x),
             tree.n_features,
-            max(tree.regularization, _LEAST_REGULARIZATION),
+            max(tree.regularization, _LEAST_REGULARIZATION) * tree.gate_prior_weight,
         )
         arrival, means = log_arrival.exp(), tree.task.mean(tree.task.link(tree.leaf_values))
         return cls(
