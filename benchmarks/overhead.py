@@ -7,6 +7,7 @@ epoch, while the size is still open, to decide on no change.
 
 import argparse
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger, Logger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -68,10 +70,14 @@ class Alternator(Clock):
 
 
 def measure(
-    module: LightningModule, team: Sequence[ArchitectureCallback[Any]], data: Any, pairs: int
+    module: LightningModule,
+    team: Sequence[ArchitectureCallback[Any]],
+    data: Any,
+    pairs: int,
+    logger: Logger | bool = False,
 ) -> list[str]:
     clock, after_team = Alternator(team, pairs), Clock()
-    options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": logger}
     with quiet():
         trainer = Trainer(
             accelerator="cpu",
@@ -97,9 +103,11 @@ def rows(pairs: int) -> Iterator[list[str]]:
     data.setup("fit")
     x, y, _ = data.train_rows
     loader = DataLoader(TensorDataset(nn.functional.pad(x, (0, 64 - x.shape[1])), y), 64, shuffle=True)
-    yield ["stock MLP, `UnitInsertion`", *measure(StockMLP(), [UnitInsertion(LAYERS)], loader, pairs)]
-    both = [UnitInsertion(LAYERS), Pruning(LAYERS)]
-    yield ["stock MLP, and `Pruning`", *measure(StockMLP(), both, loader, pairs)]
+    name = "stock MLP, `UnitInsertion` and `Pruning`"
+    yield [name, *measure(StockMLP(), [UnitInsertion(LAYERS), Pruning(LAYERS)], loader, pairs)]
+    with tempfile.TemporaryDirectory() as folder:
+        both = [UnitInsertion(LAYERS), Pruning(LAYERS)]
+        yield ["the same with a `CSVLogger`", *measure(StockMLP(), both, loader, pairs, CSVLogger(folder))]
     # At a constant rate, since the default schedule ends the run when the size has settled.
     for model, grower in [(GALNetwork, UnitInsertion), (SoftDecisionTree, TreeDeepening)]:
         name = f"`{model.__name__}`, `{grower.__name__}` and `Pruning`"

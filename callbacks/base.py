@@ -51,6 +51,7 @@ class ArchitectureCallback(Decider[TargetT]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._verified = False
+        self._logged_size: int | None = None
         self._samples = {}
         self._follow_loaders(trainer)
         self._choose_batch_hooks()
@@ -89,8 +90,7 @@ class ArchitectureCallback(Decider[TargetT]):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.barebones and self in one_for_each_part(trainer):
-            name = self.target.size_unit + (f"/{self._part}" if self._part else "")
-            pl_module.log(name, float(self.target.size), prog_bar=True, sync_dist=trainer.world_size > 1)
+            self._log_size(trainer)
         self._hold_off_early_stopping(trainer)
         _stop_if_done(trainer)
 
@@ -117,6 +117,13 @@ class ArchitectureCallback(Decider[TargetT]):
         super().load_state_dict(state)
         self._fitted_id = id(trainer.lightning_module)
         adopt_next_shapes(trainer.lightning_module)
+
+    def _log_size(self, trainer: Trainer) -> None:
+        # Only when it has changed: the Trainer keeps the last value, and a small epoch would feel the call.
+        if self.target.size != self._logged_size:
+            self._logged_size = size = self.target.size
+            name = self.target.size_unit + (f"/{self._part}" if self._part else "")
+            trainer.lightning_module.log(name, float(size), prog_bar=True, sync_dist=trainer.world_size > 1)
 
     def _choose_batch_hooks(self) -> None:
         """Have Lightning skip the hooks that would do nothing in this epoch, unless a subclass extends them."""

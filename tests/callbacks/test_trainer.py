@@ -83,6 +83,19 @@ def test_changes_are_logged():
     assert column("UnitInsertion[net.0]/size_change") == [(1, 1), (2, 1), (3, -1), (4, -1)]
 
 
+def test_the_size_can_be_monitored_in_every_epoch():
+    shown = Record(
+        "on_train_epoch_start", lambda t, _: (dict(t.callback_metrics), dict(t.progress_bar_metrics))
+    )
+    fit(Foreign(), scripted({2: "grow"}), shown, val=loader())
+    assert [[each["units/net.0"] for each in both] for both in shown.seen[1:]] == [
+        [4, 4],
+        [4, 4],
+        [5, 5],
+        [5, 5],
+    ]
+
+
 @pytest.mark.parametrize("options", [{}, {"val_check_interval": 1}, {"check_val_every_n_epoch": 2}], ids=str)
 def test_a_ranked_checkpoint_holds_the_architecture_that_earned_its_score(options):
     ranked = ModelCheckpoint(".", monitor="val_loss", save_top_k=-1)
