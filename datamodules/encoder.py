@@ -148,8 +148,11 @@ class Encoder:
         """Raw rows to float64 (rows, columns), as ``Column`` defines a value."""
         rows = as_raw(rows)
         where = self._locate(rows)
+        if self._all_numbers and not isinstance(rows, np.ndarray) and _holds_only_numbers(rows):
+            rows = rows.to_numpy(np.float64)  # taking a frame apart by columns costs far more
         if self._all_numbers and is_numeric_array(rows):
-            return torch.from_numpy(rows.take(where, axis=1).astype(np.float64, copy=False))
+            used = rows if len(where) == rows.shape[1] else rows.take(where, axis=1)
+            return torch.from_numpy(used.astype(np.float64, order="C"))
         from .kinds import read_column
 
         unseen = Counter() if unseen is None else unseen
@@ -177,8 +180,8 @@ class Encoder:
         """Float64 values (rows, columns) to float32 features (rows, n_features), in ops that export to ONNX."""
         table = self._table
         numbers = values if len(table["scaled"]) == len(self.columns) else values[:, table["scaled"]]
-        numbers = torch.where(numbers.isnan(), table["center"], numbers).clamp(table["lower"], table["upper"])
-        features = ((numbers - table["center"]) / table["spread"]).float()
+        centred = numbers.clamp(table["lower"], table["upper"]).sub_(table["center"])
+        features = centred.div_(table["spread"]).float().nan_to_num_(0.0)
         if self._squashes:
             squashed = (features.sign() * features.abs().log1p() - table["shift"]) / table["scale"]
             features = torch.where(table["squash"], squashed, features)
@@ -254,6 +257,10 @@ class Encoder:
                 f"The rows have {rows.shape[1]} columns, but training had {len(self.input_names)}."
             )
         return self._training_positions
+
+
+def _holds_only_numbers(frame: "pd.DataFrame") -> bool:
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes))
 
 
 def _columns_of(rows: Raw) -> list[Any]:

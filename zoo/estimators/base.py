@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 from numpy.typing import NDArray
@@ -141,7 +142,9 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             check_is_fitted(self)
         rows = prediction_rows(self, X)
         single = isinstance(rows, np.ndarray) and rows.dtype == np.float32
-        return (self.module_ if single else self._float64_module).outputs_for(self._encoder.transform(rows))
+        with torch.inference_mode():
+            module = self.module_ if single else self._float64_module
+            return module.outputs_for(self._encoder.transform(rows))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")

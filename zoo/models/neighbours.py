@@ -17,6 +17,7 @@ NORMS = {"euclidean": 2, "manhattan": 1}
 _BLOCK_CELLS = 2**22
 _BLOCK_ROWS = 64
 _GROUPS = 500
+_FEW_CELLS = 2**15  # a search this small costs less than checking its rounding
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _first_of_each(ids: Tensor) -> Tensor:
 def _search(x: Tensor, points: Tensor, count: int, norm: int, ordered: bool) -> Tensor:
     """Ranks in double precision. On a CPU, single precision first settles the rows where it cannot be wrong."""
     widest = torch.float32 if x.is_mps else torch.float64
-    if not x.is_cpu or torch.compiler.is_exporting():
+    if not x.is_cpu or torch.compiler.is_exporting() or len(x) * points.numel() < _FEW_CELLS:
         return _lowest_scores(x.to(widest), points.to(widest), count, norm)[1]
     scores, index = _lowest_scores(x.float(), points.float(), min(count + 1, len(points)), norm)
     rounding = 32 * torch.finfo(torch.float32).eps * (x.square().sum(1) + scores[:, -1].abs())
