@@ -19,7 +19,7 @@ from torch import nn
 
 from tests.callbacks.support import Foreign, Invariants, Record, loader, mlp, priced_pair, rows, scripted
 from tests.helpers import quiet_trainer
-from zoo import GALNetwork, SoftDecisionTree
+from zoo import GALNetwork, SoftDecisionTree, WeightedKNN
 from zoo.callbacks import ExactResume, Pruning, TreeDeepening, UnitInsertion
 from zoo.callbacks.saving import WholeFileIO
 from zoo.datamodules import ArrayDataModule, WineDataModule
@@ -151,6 +151,13 @@ def test_a_model_of_ours_with_no_callback():
             return super().forward(nn.functional.dropout(x, 0.2, self.training))
 
     assert_resumes_from_every_checkpoint(lambda: (Noisy(), [], our_data()), {}, max_epochs=3)
+
+
+def test_a_model_that_takes_no_gradient_steps():
+    def make():
+        return WeightedKNN(condense=True), [], {"datamodule": WineDataModule(seed=0)}
+
+    assert assert_resumes_from_every_checkpoint(make, {}, max_epochs=20)[1][0] < 20
 
 
 def test_a_run_that_stopped_early_stays_stopped():

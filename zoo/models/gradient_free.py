@@ -92,6 +92,8 @@ class GradientFreeModule(TabularModule):
         self._table = None
         if self.global_step == 0:
             apply_edit(self.trainer, self.start())
+        else:
+            self._stop_if_finished()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         return self.anchor * 0 + self.training_loss()
@@ -100,9 +102,12 @@ class GradientFreeModule(TabularModule):
         self._epoch_record["train_loss"] = loss = float(self.training_loss())
         if not self.trainer.barebones:
             self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
+        self._stop_if_finished()
+        super().on_train_epoch_end()
+
+    def _stop_if_finished(self) -> None:
         if all(each.finished for each in ArchitectureCallback.team(self.trainer)):
             self.trainer.should_stop = True
-        super().on_train_epoch_end()
 
     def on_train_end(self) -> None:
         self._table = None
