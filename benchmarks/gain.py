@@ -33,6 +33,7 @@ Rows = Iterator[list[Any]]
 
 ESTIMATORS = {"gal": (GALClassifier, GALRegressor), "tree": (SoftTreeClassifier, SoftTreeRegressor)}
 PATTERN_SEEDS = range(8)
+RIVALS = "MLP", "LightGBM"
 
 
 def ours(model: str, regression: bool = False, **options: Any) -> BaseEstimator:
@@ -94,25 +95,14 @@ def doubling(args: Namespace) -> Rows:
 
 
 def tables(args: Namespace) -> Rows:
-    yield ["set", "accuracy or R²", "size", "fit, s", "MLP", "MLP's fit, s", "LightGBM"]
+    yield ["set", "accuracy or R²", "size", "fit, s", *args.against]
     for name in args.sets or (*LARGER_SETS, *REGRESSION_SETS):
         regression, frame = name in REGRESSION_SETS, hasattr(load(name, args.data_dir)[0], "columns")
-        models = {
-            "ours": ours(args.model, regression),
-            "mlp": mlp(regression, frame),
-            "lightgbm": lightgbm(regression),
-        }
-        us, network, boosted = run(models, name, args.seeds, args.data_dir, args.jobs).values()
-        seconds = [f"{each.mean('fit_seconds'):.1f}" for each in (us, network)]
-        yield [
-            name,
-            us.format(),
-            us.format("size", 1),
-            seconds[0],
-            network.format(),
-            seconds[1],
-            boosted.format(),
-        ]
+        rivals = {"MLP": mlp(regression, frame), "LightGBM": lightgbm(regression)}
+        models = {"ours": ours(args.model, regression)} | {rival: rivals[rival] for rival in args.against}
+        us, *others = run(models, name, args.seeds, args.data_dir, args.jobs).values()
+        seconds = f"{us.mean('fit_seconds'):.1f}"
+        yield [name, us.format(), us.format("size", 1), seconds, *(each.format() for each in others)]
 
 
 STUDIES = {"six": six, "patterns": hard_patterns, "noise": noise, "doubling": doubling, "tables": tables}
@@ -122,6 +112,7 @@ def main() -> None:
     parser = argument_parser(__doc__, sets=())
     parser.add_argument("studies", nargs="+", choices=STUDIES)
     parser.add_argument("--model", choices=ESTIMATORS, default="gal")
+    parser.add_argument("--against", nargs="+", choices=RIVALS, default=RIVALS, help="for `tables`")
     args = parser.parse_args()
     ours(args.model).fit(*load("iris"))  # the first fit of a process pays for lazy imports
     for study in args.studies:

@@ -27,6 +27,8 @@ _FEW_ROWS = 300
 _MAX_PRECISION = 5.0
 # A standardised number spans less than logits do.
 _REGRESSION_PRECISION = 4.0
+_BLUR = 3.0
+_MAX_BLUR = 0.5
 
 
 class GALNetwork(GradientModule):
@@ -82,6 +84,13 @@ class GALNetwork(GradientModule):
     def forward(self, x: Tensor) -> Tensor:
         return self.task.link(self.output(self.activation(self.hidden(x))))
 
+    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        if self.training and self.regularization and self.n_outputs == 2 and self.n_features > 2:
+            # Two classes tell so little a row that a prior on the weights is not enough for a small table.
+            variance = _BLUR * self.regularization * (self.n_features - 2) / max(self.n_rows, 1)
+            x = _blurred(x, y, min(variance, _MAX_BLUR))
+        return super().batch_loss(x, y, weight)
+
     def penalty(self) -> Tensor:
         return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self._precision / 2)
 
@@ -113,3 +122,10 @@ class GALNetwork(GradientModule):
             dispersion = self.task.dispersion(torch.tensor(probe.score().loss))
             decay = self.regularization * self._precision * float(dispersion)
         return LinearPair(self.hidden, self.output, Layout(self.activation), decay)
+
+
+def _blurred(x: Tensor, y: Tensor, variance: float) -> Tensor:
+    """Add to each row the way in which another differs from its own class's mean, scaled to `variance`."""
+    members = torch.stack([y == 0, y == 1], 1).to(x)
+    deviations = x - members @ ((members / members.sum(0).clamp_min(1)).T @ x)
+    return x.add(deviations[torch.randperm(len(x), device=x.device)], alpha=variance**0.5)
