@@ -14,20 +14,24 @@ _DISCRIMINANT_STARTS = 2
 _SOFT, _SHARP = 4.0, 16.0
 
 
-def starting_stumps(sample: Sample) -> tuple[Tensor, Tensor]:
+def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
     """The best cuts along discriminants, and the best along an axis or a random direction.
 
-    `sample` holds each leaf's centred rows, in random order. Cuts pass through the first of them.
+    Args:
+        sample: Each leaf's centred rows, weighted by arrival, in random order. Cuts pass through the first.
+        predictions: The whole tree's means on those rows, (leaves, rows, n_outputs).
+        means: The leaves' own, (leaves, 1, n_outputs).
 
     Returns:
         Gates (leaves, starts, dimensions + 1), and the means (2, leaves, starts, n_outputs) on their two sides.
     """
     likelihood = sample.likelihood
-    # Each row's weighted target, and last its weight, so that one product sums both.
-    terms = pad(likelihood.vectors(sample.y, sample.columns), (0, 1), value=1) * sample.weight.mT
+    targets, sizes = likelihood.vectors(sample.y, sample.columns), [means.shape[-1]] * 2 + [1]
+    # Side by side, so that one product sums what is observed, what is expected, and the weight.
+    terms = pad(torch.cat([targets, predictions], -1), (0, 1), value=1) * sample.weight.mT
     total = terms.sum(1, keepdim=True)
-    covariance = sample.x.mT @ terms[..., :-1]
-    fitted = _discriminants(sample, covariance, total[:, 0, :-1])
+    covariance = sample.x.mT @ ((targets - predictions) * sample.weight.mT)
+    fitted = _discriminants(sample, covariance, total[:, 0].split(sizes, -1)[0])
     directions = pad(torch.cat([fitted, _blind_directions(covariance)], 1)[..., :-1], (0, 1))
     positions = directions @ sample.x.mT
     spread = (positions.square() @ sample.weight.mT / total[..., -1:]).sqrt().clamp_min(1e-6)
@@ -36,19 +40,19 @@ def starting_stumps(sample: Sample) -> tuple[Tensor, Tensor]:
     thresholds = positions[..., :_THRESHOLDS]
     right = (positions[:, :, None] >= thresholds[..., None]).to(terms).flatten(1, 2) @ terms
     sides = torch.stack([total - right, right]).unflatten(2, thresholds.shape[1:])
-    purity, threshold = likelihood.purity(sides[..., :-1], sides[..., -1:]).sum(0).max(-1)
+    misfit, threshold = likelihood.misfit(*sides.split(sizes, -1)).sum(0).max(-1)
 
     n_fitted = fitted.shape[1]
-    best_fitted = purity[:, :n_fitted].topk(min(n_fitted, _DISCRIMINANT_STARTS)).indices
-    best = torch.cat([best_fitted, n_fitted + purity[:, n_fitted:].argmax(1, keepdim=True)], 1)
+    best_fitted = misfit[:, :n_fitted].topk(min(n_fitted, _DISCRIMINANT_STARTS)).indices
+    best = torch.cat([best_fitted, n_fitted + misfit[:, n_fitted:].argmax(1, keepdim=True)], 1)
     leaf = torch.arange(len(best))[:, None]
     threshold = threshold[leaf, best]
     gates = (directions / spread)[leaf, best]
     gates[..., -1] = -thresholds[leaf, best, threshold]
     gates[:, :-1] *= _SOFT
     gates[:, -1] *= _SHARP
-    sides = sides[:, leaf, best, threshold]
-    return gates, likelihood.average(sides[..., :-1], sides[..., -1:])
+    observed, expected, mass = sides[:, leaf, best, threshold].split(sizes, -1)
+    return gates, likelihood.average(means * mass + observed - expected, mass)
 
 
 def _discriminants(sample: Sample, covariance: Tensor, class_mass: Tensor) -> Tensor:

@@ -121,8 +121,8 @@ def _search(
     centre = pad((mass @ sample.x / mass.sum(-1, keepdim=True))[..., :-1], (0, 1))
     sample = replace(sample, x=sample.x - centre)
 
-    on_its_own = replace(sample, y=sample.likelihood.own_targets(sample.y, own - before), weight=mass)
-    stumps = Stumps(sample, before - arrival * own, arrival, *starting_stumps(on_its_own))
+    starts = starting_stumps(replace(sample, weight=mass), tree.predictions[rows], means)
+    stumps = Stumps(sample, before - arrival * own, arrival, *starts)
     for _ in range(_NEWTON_STEPS):
         stumps = stumps.improved()
 

@@ -34,10 +34,6 @@ class Likelihood(ABC):
         """Minus the second derivative of `log`."""
 
     @abstractmethod
-    def own_targets(self, y: Tensor, miss: Tensor) -> Tensor:
-        """What a leaf should predict on its own, where its answer less the whole tree's is `miss`."""
-
-    @abstractmethod
     def vectors(self, y: Tensor, columns: Tensor) -> Tensor:
         """Targets (..., rows, n_outputs) whose average is the best mean."""
 
@@ -50,8 +46,8 @@ class Likelihood(ABC):
         """One EM step for a leaf. `pull` is the gradient of the log-likelihood, and `mass` the arriving weight."""
 
     @abstractmethod
-    def purity(self, sums: Tensor, mass: Tensor) -> Tensor:
-        """The log-likelihood of a leaf at its `average`, but for a term that no split changes."""
+    def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
+        """The nats to be won on rows whose `vectors` sum to `observed`, and whose predictions to `expected`."""
 
     @abstractmethod
     def leaf_values(self, means: Tensor) -> Tensor:
@@ -74,21 +70,17 @@ class Categorical(Likelihood):
     def curvature(self, answers: Tensor) -> Tensor:
         return self.slope(answers, answers).square()
 
-    def own_targets(self, y: Tensor, miss: Tensor) -> Tensor:
-        return y
-
     def vectors(self, y: Tensor, columns: Tensor) -> Tensor:
         return columns
 
     def average(self, sums: Tensor, mass: Tensor) -> Tensor:
-        return normalize(sums + _PSEUDO_ROWS / self.n_classes, p=1, dim=-1)
+        return normalize(sums.clamp_min(0) + _PSEUDO_ROWS / self.n_classes, p=1, dim=-1)
 
     def improve(self, means: Tensor, pull: Tensor, mass: Tensor) -> Tensor:
         return self.average(means * pull, mass)
 
-    def purity(self, sums: Tensor, mass: Tensor) -> Tensor:
-        sums = sums.clamp_min(0)
-        return (sums * self.average(sums, mass).log()).sum(-1)
+    def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
+        return (observed * (self.average(observed, mass) / self.average(expected, mass)).log()).sum(-1)
 
     def leaf_values(self, means: Tensor) -> Tensor:
         logits = means.clamp_min(_LEAST_PROBABILITY).log()
@@ -113,9 +105,6 @@ class Gaussian(Likelihood):
     def curvature(self, answers: Tensor) -> float:
         return 1 / self.noise
 
-    def own_targets(self, y: Tensor, miss: Tensor) -> Tensor:
-        return y + miss
-
     def vectors(self, y: Tensor, columns: Tensor) -> Tensor:
         return y.mT
 
@@ -125,8 +114,9 @@ class Gaussian(Likelihood):
     def improve(self, means: Tensor, pull: Tensor, mass: Tensor) -> Tensor:
         return means + self.average(pull * self.noise, mass)
 
-    def purity(self, sums: Tensor, mass: Tensor) -> Tensor:
-        return (sums * self.average(sums, mass)).sum(-1) / (2 * self.noise)
+    def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
+        excess = observed - expected
+        return (excess * self.average(excess, mass)).sum(-1) / (2 * self.noise)
 
     def leaf_values(self, means: Tensor) -> Tensor:
         return means

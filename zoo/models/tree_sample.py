@@ -114,7 +114,7 @@ class FrozenTree:
         logits: (gates, rows)
         arrival: (leaves, rows)
         means: (leaves, n_outputs)
-        answers: The whole tree's, (1, rows).
+        predictions, answers: The whole tree's means (rows, n_outputs) and answers (1, rows).
         basis: (features, dimensions), the directions of `sample.x` where they are not the features themselves.
     """
 
@@ -122,6 +122,7 @@ class FrozenTree:
     logits: Tensor
     arrival: Tensor
     means: Tensor
+    predictions: Tensor
     answers: Tensor
     basis: Tensor | None
 
@@ -150,6 +151,6 @@ class FrozenTree:
             max(tree.regularization, _LEAST_REGULARIZATION) * tree.gate_prior_weight,
         )
         arrival, means = log_arrival.exp(), tree.task.mean(tree.task.link(tree.leaf_values))
-        return cls(
-            sample, logits, arrival, means, (arrival * sample.answers(means)).sum(0, keepdim=True), basis
-        )
+        predictions = arrival.T @ means
+        answers = (predictions * sample.columns).sum(1)[None]
+        return cls(sample, logits, arrival, means, predictions, answers, basis)
