@@ -133,7 +133,10 @@ class WeightedKNN(GradientFreeModule):
         return Offer([0.0] * len(spare), take)
 
     def _merged_rows(self) -> Store:
-        return Store(*self.table).merged()
+        rows = Store(*self.table).merged()
+        # In units of the lightest row and without the last bits, a weight of n is exactly n copies of a row.
+        mantissa, exponent = (rows.weights / rows.weights.min().maximum(rows.weights.max() * 2**-40)).frexp()
+        return Store(rows.points, rows.labels, (mantissa * 2**18).round().ldexp(exponent - 18))
 
     def _swept(self, stores: Sequence[Store]) -> list[Store]:
         rows = self._merged_rows().unambiguous()
