@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.internals import leave_signals_alone
@@ -65,7 +66,7 @@ def fit_quietly(
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Drops Lightning's tips and warnings, and changes no logging level."""
+    """Drops Lightning's tips and advice, but not a model's own warnings, and changes no logging level."""
     thread = threading.get_ident()
 
     def from_elsewhere(record: logging.LogRecord) -> bool:
@@ -76,7 +77,9 @@ def quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             # Lightning's advice is about a Trainer that the caller never sees.
-            warnings.filterwarnings("ignore", module=r"lightning\.")
+            for category in (PossibleUserWarning, FutureWarning, DeprecationWarning):
+                warnings.filterwarnings("ignore", category=category, module=r"lightning\.")
+            warnings.filterwarnings("ignore", "Total length of|TPU available")
             yield
     finally:
         for name in _CHATTY_LOGGERS:

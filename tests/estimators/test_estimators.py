@@ -2,6 +2,7 @@
 
 import datetime
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -57,13 +58,18 @@ def loans():
         ("soft_forest", e.SoftForestClassifier),
     ],
 )
-def test_an_estimator_is_its_preset_in_a_trainer(preset, cls):
+def test_an_estimator_is_its_preset_in_a_trainer_and_leaves_no_trace(preset, cls, capfd):
     module, _, callbacks = build(["--config", preset, "--data", "WineDataModule"])
     seed_everything(7)
     quiet_trainer(*callbacks, max_epochs=4).fit(
         module, ArrayDataModule(X, Y, val_fraction=0, test_fraction=0)
     )
-    estimator = cls(max_epochs=4, random_state=7).fit(X, Y)
+    capfd.readouterr()
+    before = torch.get_rng_state()
+    with warnings.catch_warnings(action="error"):
+        estimator = cls(max_epochs=4, random_state=7).fit(X, Y)
+    assert capfd.readouterr() == ("", "")
+    assert torch.equal(torch.get_rng_state(), before)
     assert_same_weights(estimator.module_, module)
     assert estimator.size_ == module.size
     np.testing.assert_allclose(estimator.predict_proba(X), module.predict_proba(X), atol=1e-4)
@@ -75,6 +81,11 @@ def test_parameters_reach_the_model_and_the_callbacks():
     assert type(fixed.module_.hparams["initial_hidden"]) is int
     grown = quick(initial_hidden=1, max_hidden=2, max_epochs=8).fit(X, Y)
     assert grown.size_ == grown.history_[-1].size_after == 2
+
+
+def test_a_models_own_warning_gets_through():
+    with pytest.warns(UserWarning, match="still one leaf"):
+        e.OmnivariateTreeClassifier(max_epochs=1).fit(X, Y)
 
 
 def test_rows_are_held_out_only_for_what_needs_them():

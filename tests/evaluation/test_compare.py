@@ -71,6 +71,7 @@ def test_a_preset_scores_as_its_estimator_does_and_the_rest_are_tested_against_t
     assert expected.format() in printed
     assert f"{expected.mean('size'):.1f} units" in printed
     assert "AUROC" not in printed
+    assert (worst["size_unit"], " kB" in printed) == ("kB", True)
 
 
 def test_files_configure_our_models_and_scikit_learns(compare):

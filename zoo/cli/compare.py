@@ -32,7 +32,7 @@ def _compare(options: "Namespace", fit_options: list[str]) -> None:
     from zoo.cli.report import uneven
     from zoo.evaluation import cross_validate, repeated_folds
     from zoo.evaluation.folds import N_FOLDS, SEEDS
-    from zoo.evaluation.measures import auroc
+    from zoo.evaluation.measures import auroc, kilobytes
     from zoo.evaluation.ranking import rank, ranking_table
 
     models, data, table = prepare(options.models, fit_options)
@@ -50,12 +50,12 @@ def _compare(options: "Namespace", fit_options: list[str]) -> None:
             table.targets,
             folds=folds,
             sample_weight=table.weights,
-            measure=auroc if balanced else None,
+            measure=lambda model, test: kilobytes(model) | (auroc(model, test) if balanced else {}),
             n_jobs=options.jobs,
             on_progress=show,
         )
-    ranking = rank(scores, n_folds)
-    shown = ranking_table(ranking, models, balanced=balanced)
+    ranking = rank(scores, models, n_folds)
+    shown = ranking_table(ranking, balanced=balanced)
     caption = "Mean ± sd over the folds. p is that of the corrected paired t test against the best."
     print_tables([shown], caption)
     if options.output:

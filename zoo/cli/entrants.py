@@ -119,7 +119,7 @@ def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
     if cli.config.get("lr_scheduler"):
         trainer_options["barebones"] = False  # it may watch a logged value
     model = (ModuleRegressor if data.classes is None else ModuleClassifier)(
-        module=cli.model,  # type: ignore[arg-type]
+        module=cli.model,
         callbacks=[each for each in cli.callbacks if not isinstance(each, _OUTPUT_CALLBACKS)],
         trainer_options=trainer_options,
         batch_size=own.batch_size,

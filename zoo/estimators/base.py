@@ -83,7 +83,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def _callbacks(self) -> list[Callback]: ...
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        vars(self).pop("module_", None)  # a failed fit must not leave the last model with new column names
+        self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), seed_from(self.random_state)
         options = self._data_options(callbacks) | {"test_fraction": 0, "task": self._task, "seed": seed}
@@ -166,7 +166,7 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
     _task = "classification"
 
     def predict(self, X: Any) -> NDArray[Any]:
-        best = self._outputs(X).argmax(1).numpy()
+        best: NDArray[np.intp] = self._outputs(X).argmax(1).numpy()
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Numbers to read off a fitted estimator, beyond its score and size."""
 
+import pickle
 from time import process_time
 from timeit import repeat
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from zoo.datamodules.tables import Raw
-from zoo.evaluation.protocol import Measure, Record, Table
+from zoo.evaluation.protocol import Measure, Record, Table, last_step
 
 
 def tree_nodes(estimator: Any, test: Table) -> Record:
@@ -36,6 +37,12 @@ def auroc(estimator: Any, test: Table) -> Record:
         if len(np.unique((is_class := test.targets == label)[counted])) == 2
     ]
     return {"auroc": float(np.mean(areas))} if areas else {}
+
+
+def kilobytes(estimator: Any) -> Record:
+    """Stands in for the size of a model that counts no parts of its own."""
+    model = last_step(estimator)
+    return {} if hasattr(model, "size_") else {"size": len(pickle.dumps(model)) / 1000}
 
 
 def _seconds(model: Any, rows: Raw) -> float:
