@@ -42,7 +42,9 @@ class Pruning(ArchitectureCallback[Prunable]):
         self.max_features = max_features
         if max_features is not None:
             if policy or layers:
-                raise ValueError("max_features is for a soft tree's gates, and takes neither policy nor layers.")
+                raise ValueError(
+                    "max_features is for a soft tree's gates, and takes neither policy nor layers."
+                )
             policy = SparsePolicy(at_least("price", price, 0), at_least("max_features", max_features, 1))
         self.layers = layers
         self.part = part

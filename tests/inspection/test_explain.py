@@ -78,10 +78,14 @@ def test_a_whole_column_changes_to_the_nearest_whole_number_that_flips(classifie
     model, rows = classifier[0], messy_table(200).dropna(subset="age")
     explanations = explain(model, rows, freeze=[*rows.columns.drop(["age", "status", "amount"])])
     ages = np.arange(18, 80)
-    tried = model.predict(rows.loc[rows.index.repeat(len(ages))].assign(age=np.tile(ages, len(rows))))
+    tried = model.predict_proba(rows.loc[rows.index.repeat(len(ages))].assign(age=np.tile(ages, len(rows))))
     assert sum(each.counterfactual is not None for each in explanations) > 50
-    for each, age, labels in zip(explanations, rows.age, tried.reshape(len(rows), -1), strict=True):
-        distances = np.abs(ages - age)[labels != each.prediction]
+    for each, age, chances in zip(
+        explanations, rows.age, tried.reshape(len(rows), len(ages), -1), strict=True
+    ):
+        # A flip by a mere rounding error does not count.
+        lead = np.log(chances.max(1) / chances[:, model.schema.target.classes.index(each.prediction)])
+        distances = np.abs(ages - age)[lead > 1e-4]
         assert (each.counterfactual is None) == (not len(distances))
         if each.counterfactual:
             new = each.counterfactual.changes["age"]["to"]

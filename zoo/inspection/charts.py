@@ -126,7 +126,7 @@ def _kind(change: Change) -> str:
     )
 
 
-def _edges(column: Column) -> NDArray[np.float64]:
+def _edges(column: Column) -> NDArray[Any]:
     if column.categories:
         return np.arange(min(len(column.categories), _MOST_NAMES) + 1) - 0.5
     low, high = column.minimum, column.maximum

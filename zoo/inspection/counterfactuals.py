@@ -165,7 +165,7 @@ class CounterfactualSearch:
     def _log_arrival(self, rows: Tensor, options: Tensor) -> Tensor:
         """(leaves, rows, tries)"""
         logits = self._shift(rows, options).add_(self._logits[rows, None])
-        return self.model.router.forward(logits.flatten(0, 1).T).unflatten(1, options.shape)
+        return self.model.router.forward(logits.flatten(0, 1).T).reshape(self.model.n_leaves, *options.shape)
 
     def _margins(self, rows: Tensor, log_arrival: Tensor) -> Tensor:
         outputs = self.model.task.mix(log_arrival.flatten(1), self.model.leaf_values)
@@ -199,7 +199,7 @@ def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Opti
         feature = owned[:count] if column.categories else owned[:1].repeat(count)
         level = features[torch.arange(count), feature]
         first = torch.full((count,), not column.scaling)
-        first[np.linspace(0, count - 1, max(2, _FIRST_TRIES // len(free))).round()] = True
+        first[torch.linspace(0, count - 1, max(2, _FIRST_TRIES // len(free))).round().long()] = True
         if column.scaling:
             # Both sides of each gate that reads this column alone, so that no narrow band is stepped over.
             weight, alone = model.gate_weight[:, owned[0]], model.gate_weight.count_nonzero(1) <= len(owned)
@@ -221,10 +221,10 @@ def _values_to_try(column: Column) -> NDArray[Any]:
         )
     ends = np.array([column.minimum, column.maximum])
     if scaling.squash:
-        logs = np.linspace(*np.arcsinh((ends - scaling.center) / scaling.spread), _OPTIONS_A_NUMBER)
-        spaced = scaling.center + scaling.spread * np.sinh(logs)
+        low, high = np.arcsinh((ends - scaling.center) / scaling.spread)
+        spaced = scaling.center + scaling.spread * np.sinh(np.linspace(low, high, _OPTIONS_A_NUMBER))
     else:
-        spaced = np.linspace(*ends, _OPTIONS_A_NUMBER)
+        spaced = np.linspace(column.minimum, column.maximum, _OPTIONS_A_NUMBER)
     digits = -np.floor(np.log10(np.gradient(spaced).clip(min=1e-300))).astype(int)
     digits = digits.clip(max=0) if column.whole else digits
     rounded = np.array([*map(round, spaced.tolist(), digits.tolist())])

@@ -148,9 +148,8 @@ def _width(text: str, bold: bool = False) -> float:
 
 
 def _amounts(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray[Any]:
-    counted = tallies is not None and tallies[tip.leaves].any()
-    amounts: NDArray[Any] = (tallies if counted and tallies is not None else tree.leaves)[tip.leaves].sum(0)
-    return amounts / amounts.sum()
+    source = tallies if tallies is not None and tallies[tip.leaves].any() else tree.leaves
+    return np.asarray(source[tip.leaves].sum(0) / source[tip.leaves].sum())
 
 
 def _note(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> str:

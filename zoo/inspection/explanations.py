@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import Schema
+from zoo.datamodules import Encoder, Schema
 from zoo.datamodules.names import match_columns, plain, positions, quote
 from zoo.inspection import wording
 from zoo.inspection.counterfactuals import CounterfactualSearch, Margin
@@ -108,67 +108,63 @@ def explain(
             "`zoo show` gives any model's feature importances."
         )
     schema = schema_of(model)
-    encoder, names = schema.encoder, [column.name for column in schema.encoder.columns]
+    encoder, target = schema.encoder, schema.target
     freeze = [freeze] if isinstance(freeze, str) else [*freeze]
     frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
     values = encoder.values(rows)
     if not len(values):
         return []
-    x = encoder.expand(values)
-    outputs, tree = model.outputs_for(x), _on_cpu(model)
-    labels, chances = _answers(schema, outputs)
-    changed = CounterfactualSearch(tree, encoder, frozen, _margin(schema, outputs, toward)).run(values)
-    flips = _verified(model, schema, values, changed, outputs, toward)
+    x, tree = encoder.expand(values), deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+    outputs = model.outputs_for(x)
+    margin = _margin(schema, outputs, toward)
+    flips = _verified(model, values, CounterfactualSearch(tree, encoder, frozen, margin).run(values), margin)
 
     tree, x, typical = tree.double(), x.double(), encoder.expand(typical_values(encoder)).double()
-    logits, usual = tree.gate_logits(x), tree.gate_logits(typical)
-    owners = encoder.owners
-
-    def by_column(slopes: Tensor, moved: Tensor) -> list[dict[str, float]]:
-        sums = slopes.new_zeros(len(slopes), len(names)).index_add_(1, owners, slopes * moved).tolist()
-        return [{name: part for name, part in zip(names, row, strict=True) if part} for row in sums]
-
-    asked = outputs.argmax(1)
-    overall = by_column(_secant_slopes(tree, usual, logits, asked).T @ tree.gate_weight, x - typical)
-    baselines = tree.task.mean(tree(typical))[0, asked]
-    baselines = baselines.tolist() if schema.target.classes else schema.target.decode(baselines).tolist()
-    if not schema.target.classes:
-        overall = [{name: part * schema.target.scale for name, part in row.items()} for row in overall]
+    logits, asked = tree.gate_logits(x), outputs.argmax(1)
+    slopes = _secant_slopes(tree, tree.gate_logits(typical), logits, asked).T @ tree.gate_weight
+    contributions = _by_column(encoder, slopes * (x - typical) * target.scale)
+    baselines = (tree.task.mean(tree(typical))[0, asked] * target.scale + target.mean).tolist()
     arrival, leaves = (each.tolist() for each in tree.router(logits).exp().max(0))
+    paths, (labels, chances) = _paths(tree, x, typical, leaves), _answers(schema, outputs)
     leaf_labels, _ = _answers(schema, tree.task.link(tree.leaf_values))
-
-    paths: list[list[Step]] = [[] for _ in leaves]
-    passing = [(row, edge) for row, leaf in enumerate(leaves) for edge in tree.topology.leaf_paths[leaf]]
-    at, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
-    gates, signs = edges // 2, edges % 2 * 2 - 1
-    taken = signs * logits[gates, at]
-    numbers = zip(taken.sigmoid().tolist(), taken.tolist(), (signs * usual[gates, 0]).tolist(), strict=True)
-    parts = by_column(signs[:, None] * tree.gate_weight[gates], x[at] - typical)
-    for (row, edge), own, contributions in zip(passing, numbers, parts, strict=True):
-        paths[row].append(Step(edge // 2, "right" if edge % 2 else "left", *own, contributions))
     return [
         Explanation(
-            labels[row],
-            chances[row],
-            baselines[row],
-            overall[row],
-            paths[row],
-            leaf,
-            arrival[row],
-            leaf_labels[leaf],
-            bool(schema.target.classes) and leaf_labels[leaf] != labels[row],
-            flips[row],
+            prediction=labels[row],
+            probability=chances[row],
+            baseline=baselines[row],
+            contributions=contributions[row],
+            path=paths[row],
+            leaf=leaf,
+            leaf_probability=arrival[row],
+            leaf_prediction=leaf_labels[leaf],
+            leaf_disagrees=bool(target.classes) and leaf_labels[leaf] != labels[row],
+            counterfactual=flips[row],
         )
         for row, leaf in enumerate(leaves)
     ]
 
 
-def _on_cpu(model: SoftDecisionTree) -> SoftDecisionTree:
-    """A float32 copy of the weights, without the Trainer that the model may hold."""
-    with torch.random.fork_rng([]):
-        copy = SoftDecisionTree(depth=0)
-    copy.load_state_dict(deepcopy(model.state_dict()))
-    return copy.requires_grad_(False)
+def _paths(tree: SoftDecisionTree, x: Tensor, typical: Tensor, leaves: list[int]) -> list[list[Step]]:
+    """Each row's steps to its leaf."""
+    passing = [(row, edge) for row, leaf in enumerate(leaves) for edge in tree.topology.leaf_paths[leaf]]
+    rows, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
+    gates, signs = edges // 2, edges % 2 * 2 - 1
+    logits, usual = signs * tree.gate_logits(x)[gates, rows], signs * tree.gate_logits(typical)[gates, 0]
+    parts = _by_column(
+        schema_of(tree).encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - typical)
+    )
+    steps = zip(logits.sigmoid().tolist(), logits.tolist(), usual.tolist(), parts, strict=True)
+    paths: list[list[Step]] = [[] for _ in leaves]
+    for (row, edge), step in zip(passing, steps, strict=True):
+        paths[row].append(Step(edge // 2, "right" if edge % 2 else "left", *step))
+    return paths
+
+
+def _by_column(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
+    """Sums (n, features) over each column's features."""
+    names = [column.name for column in encoder.columns]
+    sums = parts.new_zeros(len(parts), len(names)).index_add_(1, encoder.owners, parts).tolist()
+    return [{name: part for name, part in zip(names, row, strict=True) if part} for row in sums]
 
 
 @torch.enable_grad()
@@ -217,12 +213,13 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
 
 
 def _verified(
-    model: TabularModule, schema: Schema, values: Tensor, changed: Tensor, outputs: Tensor, toward: Any
+    model: TabularModule, values: Tensor, changed: Tensor, margin: Margin
 ) -> list[Counterfactual | None]:
     """Writes the changed rows out as a user would, and keeps those on which the model does answer otherwise."""
+    schema = schema_of(model)
     encoder = schema.encoder
     again = model.outputs_for(encoder.transform(encoder.frame(changed)))
-    flipped = _margin(schema, outputs, toward)(torch.arange(len(values)), again[:, None]) > 0
+    flipped = margin(torch.arange(len(values)), again[:, None]) > 0
     changes: list[dict[str, dict[str, Any]]] = [{} for _ in range(len(values))]
     cells = flipped & (changed != values) & ~changed.isnan()
     for (row, at), old, new in zip(

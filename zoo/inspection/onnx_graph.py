@@ -122,9 +122,10 @@ def _manhattan(first: Any, second: Any, p: float, compute_mode: int | None = Non
     """`cdist` with p = 1, which torch cannot export. A feature at a time, so that no 3-D tensor is made."""
     assert p == 1
     second = opset20.Transpose(second)
+    features: list[Any] = [[at] for at in range(first.shape[1])]
     gaps = (
-        opset20.Abs(opset20.Sub(opset20.Gather(first, [at], axis=1), opset20.Gather(second, [at], axis=0)))
-        for at in range(first.shape[1])
+        opset20.Abs(opset20.Sub(opset20.Gather(first, at, axis=1), opset20.Gather(second, at, axis=0)))
+        for at in features
     )
     return reduce(opset20.Add, gaps)
 

@@ -90,7 +90,7 @@ class Overview:
             return None
         leaves = np.concatenate([self.tree.apply(chunk) for chunk in self.data.source.table.chunks()])
         tallies = np.zeros(self.tree.leaves.shape, np.intp)
-        classes = self.data.train_rows.y.numpy() if self.schema.target.classes else 0
+        classes = self.data.train_rows.y.numpy() if self.schema.target.classes else np.zeros(1, np.intp)
         np.add.at(tallies, (leaves[self.data.indices["train"]], classes), 1)
         return tallies
 

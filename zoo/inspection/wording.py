@@ -72,7 +72,7 @@ def question_parts(question: Question, encoder: Encoder, brief: bool = False) ->
 
 def conventions(questions: Iterable[Question], encoder: Encoder) -> list[list[str]]:
     """What else a reader needs in order to follow these questions: sentences, each in pieces."""
-    filled, notes = {}, set()
+    filled, notes = {}, set[str]()
     for question in questions:
         for reading in question.as_sum().terms:
             column = encoder.columns[reading.column]

@@ -145,7 +145,8 @@ class HardTree:
         n_splits = len(self._limits)
         with np.errstate(over="ignore", invalid="ignore"):
             yes = (self._read(values) @ self._weights <= self._limits).ravel()
-        node, row_start = np.full(len(values), self._start), np.arange(len(values)) * n_splits
+        node: NDArray[np.intp] = np.full(len(values), self._start)
+        row_start = np.arange(len(values)) * n_splits
         for _ in range(self._depth):
             # A row that has reached its leaf reads some other answer, and both lead back to the leaf.
             node = self._children.take(2 * node + yes.take(row_start + node, mode="clip"))

@@ -74,7 +74,7 @@ def _thinning(tree: "HardenableTree", probe: Probe, most: int, at_last: int) -> 
     arrival = tree.router.forward(logits).exp()
     mass = arrival * (probe.n_rows / len(x) * (1 if weight is None else weight))
     cares = _cares(tree, logits, mass, y)
-    gates, leaves = torch.cat([tree.gate_weight, tree.gate_bias], 1), tree.leaf_values
+    gates, leaves = torch.cat([tree.gate_weight, tree.gate_bias], 1), tree.leaf_values.detach().clone()
     x, cares, mass, gates, leaves = (
         each.cpu().double() for each in (pad(x, (0, 1), value=1), cares, mass, gates, leaves)
     )
