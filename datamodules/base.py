@@ -100,7 +100,7 @@ class TabularDataModule(LightningDataModule):
         labelled = has_label(source.labels)
         if not labelled.any():
             raise ValueError(f"No row has a value for the target {source.target_name!r}.")
-        labels = source.labels[labelled]
+        labels = source.labels if labelled.all() else source.labels[labelled]
         task = given.target.task if given else self.task
         task = task or ("classification" if source.categorical_labels else infer_task(labels))
         groups = np.zeros(len(labelled), np.intp)
@@ -255,6 +255,7 @@ class TabularDataModule(LightningDataModule):
         """Fills one tensor, split after split, in a single pass over the source."""
         source, encoder = self.source, self.schema.encoder
         sizes = [len(rows) for rows in self.indices.values()]
+        ys = [self.schema.target.encode(source.labels[rows]) for rows in self.indices.values()]
         # Rows that are in no split all land on one spare row at the end.
         place = np.full(len(source.labels), sum(sizes))
         place[np.concatenate([*self.indices.values()])] = np.arange(sum(sizes))
@@ -264,7 +265,6 @@ class TabularDataModule(LightningDataModule):
             for block in encoder.blocks(chunk, self.unseen):
                 x[place[start : start + len(block)]] = block.numpy()
                 start += len(block)
-        ys = [self.schema.target.encode(source.labels[rows]) for rows in self.indices.values()]
         xs = torch.from_numpy(x[:-1]).split(sizes)
         own = [None if source.weights is None else source.weights[rows] for rows in self.indices.values()]
         weights = row_weights(own, ys, self.class_weight, self.classes)

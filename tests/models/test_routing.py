@@ -67,8 +67,16 @@ def test_regression_values_and_gradients_match_the_recursive_tree(topology):
 
 @given(topologies(n_trees=3))
 def test_each_of_several_trees_sends_all_its_mass_to_its_leaves(topology):
-    arrival = Router(topology)(5 * torch.randn(2, topology.n_gates, 6).double()).exp()
-    torch.testing.assert_close(arrival.sum(1), torch.full((2, 6), 3.0).double())
+    arrival = Router(topology)(5 * torch.randn(topology.n_gates, 6).double()).exp()
+    torch.testing.assert_close(arrival.sum(0), torch.full((6,), 3.0).double())
+
+
+def test_a_large_batch_is_routed_like_its_parts():
+    router = Router(Topology.complete(5).split([0, 7]))
+    logits, pull = torch.randn(33, 4096).double().requires_grad_(), torch.randn(34, 4096).double()
+    whole, parts = router(logits), torch.cat([*map(router, logits.split(256, 1))], 1)
+    torch.testing.assert_close(whole, parts)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, pull) for each in (whole, parts)))
 
 
 @given(topologies(), st.data())

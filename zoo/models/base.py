@@ -21,8 +21,6 @@ from zoo.models.threads import ThreadLimit
 CHECKPOINT_KEY = "growzoo"
 CHECKPOINT_FORMAT = 1
 
-_PREDICTION_BLOCK = 4096
-
 Batch = Sequence[Tensor]
 """`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""
 
@@ -78,6 +76,11 @@ class TabularModule(LightningModule, ABC):
     def task(self) -> Task:
         return Task.of(self.n_outputs)
 
+    @property
+    def block_rows(self) -> int:
+        """How many rows to predict at once."""
+        return 4096
+
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
         return self.task.losses(self(x), y)
 
@@ -114,7 +117,7 @@ class TabularModule(LightningModule, ABC):
         if was_training:
             self.eval()
         try:
-            blocks = [self(block.to(self.device, self.dtype)).cpu() for block in x.split(_PREDICTION_BLOCK)]
+            blocks = [self(block.to(self.device, self.dtype)).cpu() for block in x.split(self.block_rows)]
         finally:
             if was_training:
                 self.train()

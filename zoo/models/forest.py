@@ -14,7 +14,7 @@ from zoo.models.bins import Bins
 from zoo.models.forest_search import Residuals
 from zoo.models.gated import GatedModule
 from zoo.models.gradient import Plan
-from zoo.models.task import exact_product
+from zoo.models.task import at_least_float32, exact_product
 from zoo.models.topology import Topology
 
 MAX_LEAVES = 2**16
@@ -82,7 +82,7 @@ class SoftForest(GatedModule):
 
     def blend_leaves(self, arrival: Tensor) -> Tensor:
         """Each tree's outputs from its arrival probabilities (trees, slots, rows)."""
-        values = self.router.by_tree(self.leaf_values * self.leaf_scale, zero_padded=True)
+        values = self.router.by_tree(at_least_float32(self.leaf_values) * self.leaf_scale, zero_padded=True)
         return self.task.link(exact_product(values.mT, arrival), 1)
 
     @property

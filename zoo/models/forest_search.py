@@ -30,8 +30,9 @@ class Residuals:
     def __init__(self, forest: "SoftForest", probe: Probe) -> None:
         self.forest = forest
         x, y, weight = forest.sampled_rows(probe)
-        self.inputs = forest.bins(x)
-        self.leaf_arrival = forest.log_arrival(self.inputs).exp()
+        inputs = forest.bins(x)
+        self.leaf_arrival = forest.log_arrival(inputs).exp()
+        self.inputs = inputs.to(self.leaf_arrival)
         self.arrival = forest.router.by_tree(self.leaf_arrival)
         task, outputs = forest.task, forest.blend_leaves(self.arrival)
         self.noise = float(task.dispersion(task.answer_losses(task.answers(outputs, y), y).mean())) + _TINY

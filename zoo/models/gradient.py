@@ -57,6 +57,11 @@ class GradientModule(TabularModule):
     def penalty(self) -> Tensor:
         """Minus the log prior of the weights, in nats."""
 
+    @property
+    def block_rows(self) -> int:
+        # A number for each part and row should stay in a CPU's cache.
+        return max(128, 2**18 // max(64, self.size)) if self.device.type == "cpu" else 16_384
+
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         return weighted_mean(self.row_losses(x, y), weight)
 

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
+from zoo.models.selection import Selection
 from zoo.models.task import at_least_float32, exact_product
-from zoo.models.topology import ROOT, Topology
+from zoo.models.topology import Topology
 
-# The product with the path matrix grows with the square of the leaves, the pass by levels in proportion.
+# The dense product with the path matrix starts quickly, but its work grows with the square of the leaves.
 _MOST_LEAVES_FOR_PRODUCT = 96
+_MOST_LOGITS_FOR_PRODUCT = 512 * _MOST_LEAVES_FOR_PRODUCT
 
 T = TypeVar("T")
 
@@ -37,26 +39,29 @@ class Router(nn.Module):
         self.topology = Topology.from_tensor(state)
         self._tables: dict[Any, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The tables may lie on a GPU that the model has left.
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_tables": {}}
+
     def reshape(self, topology: Topology) -> TensorEdit:
         """The part of an edit that gives this router another shape."""
         return TensorEdit(self, EXTRA_STATE, topology.to_tensor())
 
     def forward(self, logits: Tensor) -> Tensor:
-        """Log arrival probabilities (..., leaves, rows), from `logits` (..., gates, rows). Never half precision."""
+        """Log arrival probabilities (leaves, rows), from `logits` (gates, rows). Never half precision."""
         logits = at_least_float32(logits)
         if not self.topology.n_gates and torch.compiler.is_exporting():  # ONNX cannot reshape empty logits
-            return logits.new_zeros(*logits.shape[:-2], self.topology.n_leaves, logits.shape[-1])
+            return logits.new_zeros(self.topology.n_leaves, logits.shape[1])
         right = logsigmoid(logits)
-        if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT:
-            # log(1 - sigmoid(z)) = log sigmoid(z) - z. Edges side by side make equal subtrees round alike.
-            edges = torch.stack([right - logits, right], -2).flatten(-3, -2)
+        left = right - logits  # log(1 - sigmoid(z)) = log sigmoid(z) - z
+        if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT and (
+            torch.compiler.is_exporting() or logits.numel() <= _MOST_LOGITS_FOR_PRODUCT
+        ):
+            # Edges side by side make equal subtrees round alike.
+            edges = torch.stack([left, right], 1).flatten(0, 1)
             return exact_product(self._table(_path_matrix, logits), edges)
-        edge_order, level_sizes, parents, leaf_order, n_roots = self._table(_levels, logits)
-        edges = torch.cat([right - logits, right], -2).index_select(-2, edge_order)
-        levels = [logits.new_zeros(*logits.shape[:-2], n_roots, logits.shape[-1])]
-        for into_level, above in zip(edges.split(level_sizes, -2), parents, strict=True):
-            levels.append(levels[-1].index_select(-2, above) + into_level)
-        return torch.cat(levels, -2).index_select(-2, leaf_order)
+        return self._table(_path_sums, logits)(torch.cat([left, right]))
 
     def descend(self, x: Tensor, go_right: Callable[[Tensor], Tensor]) -> Tensor:
         """The one leaf of a single tree that each row of `x` reaches, (rows,).
@@ -108,6 +113,12 @@ def _path_matrix(topology: Topology, like: Tensor) -> Tensor:
     return leaves_under_edges(topology, like).T.contiguous()
 
 
+def _path_sums(topology: Topology, like: Tensor) -> Selection:
+    """For all left edges, and then all right ones."""
+    paths = [[edge // 2 + edge % 2 * topology.n_gates for edge in path] for path in topology.leaf_paths]
+    return Selection(paths, 2 * topology.n_gates, like.device)
+
+
 def _children(topology: Topology, like: Tensor) -> Tensor:
     """The node under each edge, gates numbered before leaves. Both edges of a leaf lead back to it."""
     edges = topology.gate_edges + topology.leaf_edges
@@ -135,27 +146,4 @@ def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         leaves.flatten().clamp_min(0).to(like.device),
         (leaves >= 0)[..., None].to(like),
         slots.to(like.device),
-    )
-
-
-def _levels(topology: Topology, like: Tensor) -> tuple[Tensor, list[int], list[Tensor], Tensor, int]:
-    edges = topology.gate_edges + topology.leaf_edges
-    levels: list[list[int]] = [[] for _ in range(topology.depth + 1)]
-    for node, path in enumerate(topology.gate_paths + topology.leaf_paths):
-        levels[len(path)].append(node)
-    in_level = {node: place for level in levels for place, node in enumerate(level)}
-    order = [node for level in levels for node in level]
-    overall = {node: place for place, node in enumerate(order)}
-
-    def index(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=like.device)
-
-    return (
-        index(
-            [edges[node] // 2 + edges[node] % 2 * topology.n_gates for node in order if edges[node] != ROOT]
-        ),
-        [len(level) for level in levels[1:]],
-        [index([in_level[edges[node] // 2] for node in level]) for level in levels[1:]],
-        index([overall[topology.n_gates + leaf] for leaf in range(topology.n_leaves)]),
-        len(levels[0]),
     )

@@ -90,15 +90,15 @@ class Classification(Task):
         return (outputs.argmax(-1) != y).to(outputs.dtype)
 
     def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        probabilities = exact_product(log_arrival.exp().mT, self.link(leaf_values).exp())
-        return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
+        # With the rows last, as they lie in memory, the product is several times as fast.
+        return self.from_mean(exact_product(self.link(leaf_values).exp().mT, log_arrival.exp())).mT
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         return (-self.link(leaf_values)).index_select(-1, y)
 
     def mixture_losses(self, log_arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
         # Only the true class's column of the leaf table matters, so no (leaves, rows, classes) tensor is made.
-        return -torch.logsumexp(log_arrival - self.leaf_losses(leaf_values, y), -2)
+        return -torch.logsumexp(log_arrival + self.link(leaf_values).index_select(-1, y), -2)
 
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
         return (log_shares + outputs).logsumexp(0)

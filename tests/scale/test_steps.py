@@ -1,0 +1,91 @@
+"""What a training step asks of torch and of the host, counted on the simulated device."""
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from tests.helpers import quiet_trainer
+from tests.scale.simulated import simulated_device, trainer_options
+from zoo import (
+    GALNetwork,
+    HierarchicalMixtureOfExperts,
+    OmnivariateDecisionTree,
+    SoftDecisionTree,
+    SoftForest,
+    WeightedKNN,
+)
+from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
+from zoo.callbacks.policies import ThresholdPolicy
+from zoo.datamodules import ArrayDataModule, IrisDataModule
+
+# With the most operations that a step may take, views aside.
+MODELS = {
+    "tree": (lambda: SoftDecisionTree(depth=3), 95),
+    "deep tree": (lambda: SoftDecisionTree(depth=8), 95),
+    "gal": (GALNetwork, 55),
+    "mixture": (HierarchicalMixtureOfExperts, 80),
+    "forest": (SoftForest, 95),
+}
+
+
+class Steps(Callback):
+    """For each epoch, the operations and the waits from the start of one step to that of the next."""
+
+    def __init__(self, ledger):
+        self.ledger, self.by_epoch = ledger, {}
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 2:
+            working = [each for each in self.ledger.operations if not each.is_view]
+            self.by_epoch[trainer.current_epoch] = working, [*self.ledger.waits]
+        self.ledger.operations.clear()
+        self.ledger.waits.clear()
+
+
+def count(model, task, *callbacks, max_epochs):
+    rng = np.random.default_rng(0)
+    data = ArrayDataModule(rng.normal(size=(200, 4)), rng.integers(3, size=200), task=task, batch_size=40)
+    with simulated_device() as ledger:
+        steps = Steps(ledger)
+        quiet_trainer(*callbacks, steps, max_epochs=max_epochs, **trainer_options()).fit(model, data)
+    return steps.by_epoch
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_takes_few_operations_and_never_waits_for_the_host(name, task):
+    make, most = MODELS[name]
+    grower = UnitInsertion() if name == "gal" else TreeDeepening()
+    operations, waits = count(make(), task, grower, Pruning(), max_epochs=1)[0]
+    assert not waits
+    assert most / 2 < len(operations) <= most
+
+
+def test_the_steps_after_a_growth_do_not_wait_either():
+    grower = TreeDeepening(ThresholdPolicy(max_error=0, check_every=1))
+    _, waits = count(SoftDecisionTree(), "classification", grower, max_epochs=3)[1]
+    assert grower.history[0].epoch == 1
+    assert not waits
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        SoftDecisionTree,
+        GALNetwork,
+        HierarchicalMixtureOfExperts,
+        SoftForest,
+        OmnivariateDecisionTree,
+        WeightedKNN,
+    ],
+)
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_bf16_keeps_log_probabilities_in_float32(make, precision):
+    model, data = make(), IrisDataModule()
+    callbacks = [] if make is WeightedKNN else [UnitInsertion() if make is GALNetwork else TreeDeepening()]
+    trainer = quiet_trainer(*callbacks, Pruning(), precision=precision, max_epochs=4, limit_train_batches=4)
+    trainer.fit(model, data)
+    probabilities = torch.cat(trainer.predict(model, data))
+    assert probabilities.dtype == torch.float32
+    torch.testing.assert_close(probabilities.sum(1), torch.ones(len(probabilities)))
