@@ -23,7 +23,6 @@ _LEAF_RIDGE = 0.05
 _LEAST_BATCH = 512
 _FEWEST_STEPS, _STEPS = 12, 20
 _LR = 1.27
-_BETAS = 0.9, 0.99
 # A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
 _REGRESSION_PRIOR, _REGRESSION_LR, _REGRESSION_STEPS = 2.0, 0.35, 40
 
@@ -84,7 +83,8 @@ class SoftDecisionTree(HardenableTree):
             lr, steps = _REGRESSION_LR, _REGRESSION_STEPS
         # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
         lr /= math.sqrt(self.n_features + 1)
-        return Plan(lr, min(4096, max(_LEAST_BATCH, n_rows // 32)), steps, _BETAS)
+        batch_size = n_rows if n_rows < 2 * _LEAST_BATCH else min(4096, max(_LEAST_BATCH, n_rows // 32))
+        return Plan(lr, batch_size, steps)
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:

@@ -7,7 +7,7 @@ from torch.nn.functional import one_hot, pad
 from zoo.models.tree_sample import Sample
 
 _DIRECTIONS = 12  # of each kind
-_THRESHOLDS = 12
+_CUTS = 512  # for each leaf, shared between its directions
 _RIDGE_PER_FEATURE = 0.25
 _DISCRIMINANT_STARTS = 2
 # The sd of a start's logit. A discriminant starts soft enough to turn; a blind cut was chosen for where it is.
@@ -37,7 +37,7 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple
     spread = (positions.square() @ sample.weight.mT / total[..., -1:]).sqrt().clamp_min(1e-6)
     positions /= spread
 
-    thresholds = positions[..., :_THRESHOLDS]
+    thresholds = positions[..., : _CUTS // directions.shape[1]]
     right = (positions[:, :, None] >= thresholds[..., None]).to(terms).flatten(1, 2) @ terms
     sides = torch.stack([total - right, right]).unflatten(2, thresholds.shape[1:])
     misfit, threshold = likelihood.misfit(*sides.split(sizes, -1)).sum(0).max(-1)

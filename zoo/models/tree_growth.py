@@ -90,7 +90,7 @@ def best_splits(tree: FrozenTree, leaves: list[int]) -> Splits | None:
     importance = mass[blamed] * (0.3 + surprise).clamp_max(3)
     arrival = tree.arrival[chosen]
     n_rows = min(max(_LEAST_ROWS, 2 * int(arrival.sum(1).mean())), 1 + int((arrival > 0.01).sum(1).max()))
-    doubt = _unexplained_share(tree) ** 2
+    doubt = sample.doubt(sample.log_likelihood(tree.answers))
     parts = zip(chosen.split(_LEAVES_AT_ONCE), importance.split(_LEAVES_AT_ONCE), strict=True)
     found = [_search(tree, part, *draw_rows(weights, n_rows), doubt) for part, weights in parts]
     gains, gates, children = map(torch.cat, zip(*found, strict=True))
@@ -143,11 +143,3 @@ def _overlap(tree: FrozenTree, splits: Splits) -> Tensor:
     before = sample.log_likelihood(tree.answers)
     in_turn = sample.log_likelihood(tree.answers + change.cumsum(0)).diff(prepend=before)
     return (sample.log_likelihood(tree.answers + change) - before - in_turn).clamp_min(0)
-
-
-def _unexplained_share(tree: FrozenTree) -> float:
-    """The tree's loss over that of a single leaf."""
-    sample, likelihood = tree.sample, tree.sample.likelihood
-    sums = sample.weight @ likelihood.vectors(sample.y, sample.columns)
-    single = sample.answers(likelihood.average(sums, sample.weight.sum(1, keepdim=True)))
-    return min(1.0, float(sample.log_likelihood(tree.answers) / sample.log_likelihood(single)))

@@ -87,9 +87,13 @@ def _separate_cuts(
     pieces = (
         each.split(_GATES_AT_ONCE) for each in (logits, alone.diff(dim=1)[:, 0], sample.precision(gates))
     )
-    gate_luck = OPTIMISM_SHARE * torch.cat(
+    gate_luck = torch.cat(
         [sample.gate_optimism(answers, *each, left_out) for each in zip(*pieces, strict=True)]
     )
+    doubt = sample.doubt(sample.log_likelihood(answers) - gate_luck.sum())
+    # As in growth. The root gets the benefit of the doubt, since a weak trend still beats a constant.
+    gate_luck[0] *= OPTIMISM_SHARE
+    gate_luck[1:] *= OPTIMISM_SHARE + doubt
     leaf_luck = sample.leaf_optimism(answers, arrival, means) * left_out
     gates_under = (under @ below.T == below.sum(1)).to(under)
     luck = (gates_under @ gate_luck + under @ leaf_luck).view(-1, 2) + gate_luck[:, None]

@@ -57,6 +57,12 @@ class Sample:
     def log_likelihood(self, answers: Tensor) -> Tensor:
         return (self.weight * self.likelihood.log(answers, self.y)).sum(-1)
 
+    def doubt(self, log_likelihood: Tensor) -> float:
+        """From 0 for a tree that explains these rows, to 1 for one that does no better than a single leaf."""
+        sums = self.weight @ self.likelihood.vectors(self.y, self.columns)
+        single = self.answers(self.likelihood.average(sums, self.weight.sum(1, keepdim=True)))
+        return min(1.0, float(log_likelihood / self.log_likelihood(single)) ** 2)
+
     def precision(self, gates: Tensor) -> Tensor:
         """The prior's, for `gates` (..., n, dimensions + 1)."""
         precision = self.regularization * gate_precision(gates[..., :-1], self.n_features)
