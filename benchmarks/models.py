@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -17,9 +18,12 @@ from benchmarks.common import SIX_SETS, argument_parser, cpu_seconds, peer, prin
 from zoo.estimators import MixtureOfExpertsClassifier, OmnivariateTreeClassifier, WeightedKNNClassifier
 
 
+def inverse_square(distances: NDArray[np.float64]) -> NDArray[np.float64]:
+    return 1 / np.maximum(distances, 1e-12) ** 2
+
+
 def brute_force() -> BaseEstimator:
-    neighbours = KNeighborsClassifier(weights=lambda d: 1 / np.maximum(d, 1e-12) ** 2, algorithm="brute")
-    return make_pipeline(StandardScaler(), neighbours)
+    return make_pipeline(StandardScaler(), KNeighborsClassifier(weights=inverse_square, algorithm="brute"))
 
 
 # Ours, the model to beat, and the sets.
