@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 import torch
 
+from tests.inspection.reader import follow
 from tests.inspection.tables import COLOUR, COLOURS, INCOME, messy_table, new_rows, with_random_gates
 from zoo import GALNetwork, SoftDecisionTree
-from zoo.inspection import explain, feature_importances
+from zoo.inspection import explain, feature_importances, rules
 
 
 def changed(rows, explanations):
@@ -44,8 +45,19 @@ def test_contributions_add_up(fitted, sharpness):
         assert np.prod([step.probability for step in each.path]) == pytest.approx(each.leaf_probability)
         for step in each.path:
             assert step.baseline + sum(step.contributions.values()) == pytest.approx(step.logit)
-            sign = 1 if step.direction == "right" else -1
-            assert step.logit == pytest.approx(sign * logits[step.gate, row].item(), abs=1e-3)
+            assert abs(step.logit) == pytest.approx(abs(logits[step.gate, row].item()), abs=1e-3)
+
+
+def test_the_path_asks_the_printed_questions(classifier):
+    model, rows = with_random_gates(classifier[0], 2, 0), messy_table(40)
+    text = rules(model.to_hard_tree())
+    for row, each in enumerate(explain(model, rows)):
+        for step in (step for step in each.path if step.probability > 0.6):
+            assert f"if {step.question}:" in " ".join(text.split())
+            alone = (
+                f"if {step.question}:\n    predict yes\nelse:\n    predict no\n\n" + text.partition("\n\n")[2]
+            )
+            assert follow(alone, rows[row : row + 1]) == [step.answer]
 
 
 @pytest.mark.parametrize("n_columns", [None, 1, 3])

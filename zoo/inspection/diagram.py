@@ -109,7 +109,7 @@ def _shortened(encoder: Encoder) -> Encoder:
     columns = (
         replace(
             column,
-            name=label(column.name, 26),
+            name=label(column.name, 28),
             categories=tuple(label(each, 20) for each in column.categories),
         )
         for column in encoder.columns

@@ -15,6 +15,7 @@ from zoo.inspection import wording
 from zoo.inspection.counterfactuals import CounterfactualSearch, Margin
 from zoo.inspection.importances import typical_values
 from zoo.models.base import TabularModule
+from zoo.models.hard_gates import question_of
 from zoo.models.hard_tree import schema_of
 from zoo.models.soft_tree import SoftDecisionTree
 
@@ -23,10 +24,14 @@ _LISTED = 5
 
 @dataclass
 class Step:
-    """One gate on the path. The logit of going this way is `baseline` plus the `contributions`."""
+    """One gate on the path. Its `question` is as the rules print it, and `answer` is "yes" or "no".
+
+    The `logit` of that answer is `baseline` plus the `contributions`.
+    """
 
     gate: int
-    direction: str
+    question: str
+    answer: str
     probability: float
     logit: float
     baseline: float
@@ -73,13 +78,13 @@ class Explanation:
             _answer(self.prediction, self.probability),
             f"  from a typical row's {self.baseline:.4g}: {_terms(self.contributions)}",
         ]
-        lines += [
-            f"  gate {step.gate} goes {step.direction} with probability {step.probability:.3f}; "
-            f"logit {step.logit:.3g} = typical {step.baseline:.3g}, {_terms(step.contributions)}"
-            for step in self.path
-        ]
+        for step in self.path:
+            lines += [
+                f"  {_abridged(step.question)}? {step.answer}, with probability {step.probability:.3f}",
+                f"      logit {step.logit:.3g} = typical {step.baseline:.3g}, {_terms(step.contributions)}",
+            ]
         held = _label(self.leaf_prediction, self.probability)
-        lines.append(f"  leaf {self.leaf}, reached with probability {self.leaf_probability:.3f}, says {held}")
+        lines.append(f"  the leaf, reached with probability {self.leaf_probability:.3f}, says {held}")
         if self.leaf_disagrees:
             lines.append("  the main leaf and the mixture disagree: the other leaves outweigh it")
         if not (flip := self.counterfactual):
@@ -150,14 +155,24 @@ def _paths(tree: SoftDecisionTree, x: Tensor, typical: Tensor, leaves: list[int]
     rows, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
     gates, signs = edges // 2, edges % 2 * 2 - 1
     logits, usual = signs * tree.gate_logits(x)[gates, rows], signs * tree.gate_logits(typical)[gates, 0]
-    parts = _by_column(
-        schema_of(tree).encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - typical)
-    )
+    encoder = schema_of(tree).encoder
+    parts = _by_column(encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - typical))
     steps = zip(logits.sigmoid().tolist(), logits.tolist(), usual.tolist(), parts, strict=True)
     paths: list[list[Step]] = [[] for _ in leaves]
+    asked = {gate: _question(tree, encoder, gate) for gate in gates.unique().tolist()}
     for (row, edge), step in zip(passing, steps, strict=True):
-        paths[row].append(Step(edge // 2, "right" if edge % 2 else "left", *step))
+        question, yes_is_right = asked[edge // 2]
+        paths[row].append(Step(edge // 2, question, "yes" if edge % 2 == yes_is_right else "no", *step))
     return paths
+
+
+def _question(tree: SoftDecisionTree, encoder: Encoder, gate: int) -> tuple[str, bool]:
+    question, right = question_of(encoder, tree.gate_weight[gate].tolist(), tree.gate_bias[gate].item())
+    return " ".join(wording.question_parts(question, encoder)) if question else "any row", right
+
+
+def _abridged(question: str) -> str:
+    return question if len(question) <= 100 else f"{question[:70]} ... {question[-20:]}"
 
 
 def _by_column(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
