@@ -94,5 +94,6 @@ def _summed(changes: Sequence[Change]) -> str:
     parts = []
     for action, verb in _VERBS.items():
         if steps := [abs(each.size_after - each.size_before) for each in changes if each.action == action]:
-            parts.append(f"{verb} {sum(steps):,}" if sum(steps) else "went back")
+            at_same_size = "went back" if action == "undo" else "thinned gates"
+            parts.append(f"{verb} {sum(steps):,}" if sum(steps) else at_same_size)
     return ", ".join(parts)
