@@ -71,25 +71,26 @@ def _separate_cuts(
     parts = arrival * sample.answers(means)
     answers = parts.sum(0, keepdim=True)
     under = leaves_under_edges(topology, logits)
-    sides = torch.stack([-logits, logits], 1).sigmoid()
-    # What each side adds to the answer now, and would add if it took all of its gate's rows: (gates, 2, rows).
-    now = (under @ parts).view_as(sides)
-    alone = now / sides
-    rest = answers - now.sum(1)
-    after = rest[:, None] + alone.flip(1)
-
     mass = arrival @ sample.weight.T + 1e-12
     below = under[0::2] + under[1::2]
     twins = below.sum(1) == 2
     merged = below @ (mass * means) / (below @ mass)
-    after[twins] = (rest + below @ arrival * sample.answers(merged))[twins, None]
 
-    pieces = (
-        each.split(_GATES_AT_ONCE) for each in (logits, alone.diff(dim=1)[:, 0], sample.precision(gates))
-    )
-    gate_luck = torch.cat(
-        [sample.gate_optimism(answers, *each, left_out) for each in zip(*pieces, strict=True)]
-    )
+    def judge(some: Tensor) -> tuple[Tensor, Tensor]:
+        """For some gates: the log-likelihood without each side, (gates, 2), and the gate's optimism."""
+        sides = torch.stack([-logits[some], logits[some]], 1).sigmoid()
+        # What each side adds to the answer now, and would add if it took all of its gate's rows: (gates, 2, rows).
+        now = under.unflatten(0, (-1, 2))[some] @ parts
+        alone, rest = now / sides, answers - now.sum(1)
+        as_one = rest + below[some] @ arrival * sample.answers(merged[some])
+        after = torch.where(twins[some, None, None], as_one[:, None], rest[:, None] + alone.flip(1))
+        contrast, precision = alone.diff(dim=1)[:, 0], sample.precision(gates[some])
+        return sample.log_likelihood(after), sample.gate_optimism(
+            answers, logits[some], contrast, precision, left_out
+        )
+
+    pieces = torch.arange(len(gates), device=gates.device).split(_GATES_AT_ONCE)
+    without, gate_luck = map(torch.cat, zip(*map(judge, pieces), strict=True))
     doubt = sample.doubt(sample.log_likelihood(answers) - gate_luck.sum())
     # As in growth. The root gets the benefit of the doubt, since a weak trend still beats a constant.
     gate_luck[0] *= OPTIMISM_SHARE
@@ -97,7 +98,7 @@ def _separate_cuts(
     leaf_luck = sample.leaf_optimism(answers, arrival, means) * left_out
     gates_under = (under @ below.T == below.sum(1)).to(under)
     luck = (gates_under @ gate_luck + under @ leaf_luck).view(-1, 2) + gate_luck[:, None]
-    costs = sample.log_likelihood(answers) - sample.log_likelihood(after) - luck
+    costs = sample.log_likelihood(answers) - without - luck
 
     cuts: list[Cut] = []
     taken, above = set[int](), set[int]()
