@@ -113,11 +113,18 @@ class CounterfactualSearch:
 
     def _cheapest_flip(self, rows: Tensor, margins: Tensor) -> Tensor:
         """One option a row, from the `margins` (rows, tries) of the first tries."""
-        distance = self._distance(rows, self.tries.expand(len(rows), -1))
+        distance = self._distance(rows, self.tries.expand(len(rows), -1)).masked_fill(
+            margins <= _CLEAR_MARGIN, torch.inf
+        )
+        # Of the tries that move one column one way, only the nearest is worth refining.
+        columns = self.options.column[self.tries]
+        ways = 2 * columns + (self.tries > self._nearest[rows][:, columns])
+        nearest = distance.new_full((len(rows), 2 * len(self.encoder.columns)), torch.inf)
+        distance[distance > nearest.scatter_reduce_(1, ways, distance, "amin").gather(1, ways)] = torch.inf
         before = self._margins(rows, self.model.router(self._logits[rows].T)[:, :, None])
         # Were the margin a straight line, the flip would come after this share of the way.
         share = torch.where(self.options.ordered[self.tries], before / (before - margins), 1).clamp(0.01, 1)
-        guess = (distance * share).masked_fill(margins <= _CLEAR_MARGIN, torch.inf)
+        guess = (distance * share).nan_to_num(torch.inf, torch.inf)
         guess, at = guess.topk(min(_REFINED, len(self.tries)), largest=False)
         options = self._retreat(rows, self.tries[at])
         best = self._distance(rows, options).masked_fill(guess.isinf(), torch.inf).argmin(1)
