@@ -6,7 +6,7 @@ Both forms have heavy tails, so a gate that the rows support may grow sharp.
 import torch
 from torch import Tensor
 
-_DENSE_SCALE = 18.0  # of the squared norm, whatever the width: the more weights, the smaller each
+_DENSE_SCALE = 16.0  # of the squared norm, whatever the width: the more weights, the smaller each
 _SPARSE_SCALE = 0.3  # of one squared weight
 _SPARSE_TAIL = 1.3
 
