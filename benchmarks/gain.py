@@ -87,11 +87,11 @@ def noise(args: Namespace) -> Rows:
 
 def doubling(args: Namespace) -> Rows:
     limits = MAX_EPOCHS, 2 * MAX_EPOCHS
-    yield ["set", *(f"mean size, at most {limit} epochs" for limit in limits)]
+    yield ["set", *(f"accuracy / size, at most {limit} epochs" for limit in limits)]
     for name in args.sets or SIX_SETS:
         models = {str(limit): ours(args.model, max_epochs=limit) for limit in limits}
         results = run(models, name, args.seeds, args.data_dir, args.jobs)
-        yield [name, *(f"{each.mean('size'):.1f}" for each in results.values())]
+        yield [name, *(f"{each.format()} / {each.mean('size'):.1f}" for each in results.values())]
 
 
 def tables(args: Namespace) -> Rows:

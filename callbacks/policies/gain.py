@@ -14,6 +14,8 @@ PRUNING_MARGIN = 0.5
 
 # A mean loss over n rows has a standard error of about this share of itself, over the root of n.
 _LOSS_SPREAD = 1.5
+# On more rows, ever smaller gains would count, each bought with a round of a much larger model.
+_MOST_ROWS_THAT_COUNT = 40_000
 _STILL_LEARNING = 0.15
 _STEPS_TO_MATURE = 500
 _STEPS_TO_RECOVER = 100
@@ -62,15 +64,14 @@ class GainPolicy(Policy):
             yield Decision("finish")
 
     def _in_passing(self, evidence: Evidence) -> Iterator[Decision]:
-        if self._progress(evidence.total_loss) > _standard_error(evidence) and (
-            growth := self._growth(evidence)
-        ):
-            self.strikes = 0
-            yield growth
-            return
-        self.strikes += 1
+        progressing = self._progress(evidence.total_loss) > _standard_error(evidence)
+        # After a wait, what pays is taken even without progress: a slow optimizer has not shown it to be wrong.
+        growth = self._growth(evidence) if progressing or self.strikes else None
+        self.strikes = 0 if progressing and growth else self.strikes + 1
         self.next_check = evidence.epoch + 2**self.strikes
-        if self.strikes > self.patience:
+        if growth:
+            yield growth
+        if self.strikes > self.patience * (2 if growth else 1):
             yield Decision("finish")
 
     def _progress(self, loss: float) -> float:
@@ -120,4 +121,4 @@ class CostPolicy(Policy):
 
 
 def _standard_error(evidence: Evidence) -> float:
-    return _LOSS_SPREAD / math.sqrt(evidence.n_rows)
+    return _LOSS_SPREAD / math.sqrt(min(evidence.n_rows, _MOST_ROWS_THAT_COUNT))

@@ -21,19 +21,28 @@ from .surgery import insert_units, keep_units
 class LinearPair:
     """The hidden units that `writer` makes and `reader` reads.
 
-    Without a `layout`, it is found by running the model. `decay` tells of a penalty of decay * w² / 2 on both
-    layers' weights in the loss summed over the training rows.
+    Args:
+        layout: What lies between the two. By default it is found by running the model.
+        decay: Tells of a penalty of decay * w² / 2 on both layers' weights, in the loss summed over the rows.
+        full_rank: The units that it takes to move each output on its own. Up to so many are priced together,
+            since a narrower layer can fit the training rows and still lose what tells new ones apart.
     """
 
     size_unit = "units"
 
     def __init__(
-        self, writer: nn.Linear, reader: nn.Linear, layout: Layout | None = None, decay: float = 0.0
+        self,
+        writer: nn.Linear,
+        reader: nn.Linear,
+        layout: Layout | None = None,
+        decay: float = 0.0,
+        full_rank: int = 1,
     ) -> None:
         self.writer = writer
         self.reader = reader
         self._layout = layout
         self.decay = decay
+        self.full_rank = full_rank
 
     @classmethod
     def named(cls, root: nn.Module, names: tuple[str, str]) -> Self:
@@ -43,7 +52,8 @@ class LinearPair:
         for name in map(uncompiled_path, names):
             if name not in linears:
                 raise ValueError(f"{type(root).__name__} has no Linear layer {name!r}. It has {[*linears]}.")
-        return cls(*(linears[uncompiled_path(name)] for name in names))
+        writer, reader = (linears[uncompiled_path(name)] for name in names)
+        return cls(writer, reader)
 
     @property
     def size(self) -> int:
@@ -69,7 +79,9 @@ class LinearPair:
         if not (loss := self._quadratic(probe)):
             return Offer()
         inputs = loss.sample.inputs
-        gains, units = best_units(loss, limit, biased or bool(layout.norms_before))
+        missing = max(self.full_rank - self.size, 0)
+        gains, units = best_units(loss, limit, missing, biased or bool(layout.norms_before))
+        gains[:missing] = _pooled(gains[:missing])
 
         def take(count: int) -> Edit:
             if init == "random":
@@ -98,12 +110,16 @@ class LinearPair:
         if self.size == 1 or not (loss := self._quadratic(probe)):
             return Offer()
         # The quadratic model holds near the present weights only, so at most half of the units go at once.
-        removals = cheapest_units(loss, self.writer.weight.detach(), self.size // 2)
+        limit, spare = self.size // 2, max(self.size - self.full_rank, 0)
+        removals = cheapest_units(
+            loss, self.writer.weight.detach(), limit if limit <= spare else self.size - 1
+        )
+        costs = removals.costs[:spare] + _pooled(removals.costs[spare:])
 
         def take(count: int) -> Edit:
             return self._without(probe, removals.units[:count], *removals.fold(count, self.size))
 
-        return Offer(removals.costs, take, loss.sample.noise)
+        return Offer(costs[:limit], take, loss.sample.noise)
 
     def _without(self, probe: Probe, removed: list[int], outgoing: Tensor, offset: Tensor) -> Edit:
         kept = sorted({*range(self.size)} - {*removed})
@@ -113,3 +129,9 @@ class LinearPair:
     def _quadratic(self, probe: Probe) -> Quadratic | None:
         sample = differentiate(probe, self.writer, self.reader)
         return sample and Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)
+
+
+def _pooled(values: list[float]) -> list[float]:
+    """Each value keeps half of its worth, and shares the other half with all."""
+    worth = [max(value, 0.0) for value in values]
+    return [(value + sum(worth) / len(worth)) / 2 for value in worth]

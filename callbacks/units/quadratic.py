@@ -10,10 +10,11 @@ from .layout import Activation
 
 _RIDGE = 1e-7
 _TINY = 1e-30
+_SIGMAS = 3.0
 _NUDGE = 0.01
 # With no prior, a weight counts as decided once the data's curvature along it passes this.
 _LEAST_DECAY = 1e-3
-_LEAST_CHARGE = 0.1
+_LEAST_CHARGE = 0.16
 # Nothing holds such a layer back from fitting its last few rows.
 _LEAST_CHARGE_WITHOUT_PRIOR = 0.3
 
@@ -92,7 +93,19 @@ class Quadratic:
         # Each free weight has taken about half a nat off the training loss by luck.
         loss = self.sample.loss + float(self.present_free_weights.sum()) / 2
         unexplained = loss / self.sample.idle_loss if 0 < loss < self.sample.idle_loss else 1.0
-        return max(unexplained + unexplained**6, _LEAST_CHARGE if self.decay else _LEAST_CHARGE_WITHOUT_PRIOR)
+        doubt = min(unexplained, self._chance_share())
+        return max(doubt + doubt**6, _LEAST_CHARGE if self.decay else _LEAST_CHARGE_WITHOUT_PRIOR)
+
+    def _chance_share(self) -> float:
+        """At most how much of the residuals' covariance with the inputs is chance.
+
+        It shows a signal that a narrow layer has hardly begun to explain, as with many classes of few rows.
+        """
+        inputs, gradient = (each - each.mean(0) for each in (self.sample.inputs, self.sample.gradient))
+        found = (inputs.T @ gradient).square().sum()
+        expected = inputs.square().sum(1) @ gradient.square().sum(1)
+        dimensions = _dimensions(self._input_spectrum) * _dimensions(_spectrum(gradient))
+        return float((expected * (1 + _SIGMAS * (2 / dimensions).sqrt()) / found).nan_to_num(1.0))
 
     @cached_property
     def _projection(self) -> Tensor:
@@ -101,7 +114,16 @@ class Quadratic:
 
     @cached_property
     def _input_spectrum(self) -> Tensor:
-        spread = (self.centred(self.sample.inputs) * self._shares.T.sqrt()).cpu()
-        gram = spread.T @ spread if len(spread) > spread.shape[1] else spread @ spread.T
-        spectrum: Tensor = torch.linalg.eigvalsh(gram.double()).clamp_min(0).to(self.basis)
-        return spectrum
+        return _spectrum(self.centred(self.sample.inputs) * self._shares.T.sqrt())
+
+
+def _spectrum(rows: Tensor) -> Tensor:
+    """The squared singular values."""
+    gram = rows.T @ rows if len(rows) > rows.shape[1] else rows @ rows.T
+    spectrum: Tensor = torch.linalg.eigvalsh(gram.cpu().double()).clamp_min(0).to(rows)
+    return spectrum
+
+
+def _dimensions(spectrum: Tensor) -> Tensor:
+    """How many equal variances would be as spread out as these."""
+    return 1 / (spectrum / spectrum.sum()).square().sum()

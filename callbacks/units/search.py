@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from .quadratic import Quadratic
 
-_LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 64
+_LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
 _DRAWS_PER_CANDIDATE = 8
-_BLUNTEST, _SHARPEST = 0.5, 8.0
+_SHARPNESS = 0.5, 8.0
+_FILLER_SHARPNESS = 2.0, 2.0
 _STEPS = 15
 _STEP_LENGTH = 0.4
 _DAMPING = 0.003
@@ -23,12 +24,23 @@ class Units(NamedTuple):
     bias: Tensor
 
 
-def best_units(loss: Quadratic, limit: int, biased: bool) -> tuple[list[float], Units]:
-    """At most `limit` units, best first, and the net gain of each given those before it."""
-    count = min(max(_LEAST_CANDIDATES, len(loss.outgoing) // 2), _MOST_CANDIDATES)
+def best_units(loss: Quadratic, limit: int, least: int, biased: bool) -> tuple[list[float], Units]:
+    """At most `limit` units, best first, and the net gain of each given those before it.
+
+    The list goes on to the first unit that does not pay, or to `least` units.
+    """
+    count = min(max(_LEAST_CANDIDATES, len(loss.outgoing) // 2, least), _MOST_CANDIDATES)
     candidates = _fit_candidates(loss, count, biased)
-    gains, chosen = _choose(loss, candidates, min(limit, count))
-    return gains, Units(candidates.weight[chosen], candidates.bias[chosen])
+    gains, chosen = _choose(loss, candidates, min(limit, count), least)
+    weight, bias = candidates.weight[chosen], candidates.bias[chosen]
+    if least:
+        # The prior shrinks candidates that do not pay into copies of each other, which training cannot part.
+        # Random units take their places, centred so that they stay alive if their weights shrink too.
+        idle, inputs = torch.tensor(gains, device=bias.device) <= 0, loss.sample.inputs
+        drawn = _random_units(inputs, loss.sample.gradient, count, _FILLER_SHARPNESS).weight
+        weight[idle] = drawn[: len(gains)][idle]
+        bias[idle] = -weight[idle] @ inputs.mean(0) * biased
+    return gains, Units(weight, bias)
 
 
 def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
@@ -45,7 +57,7 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
         stiffness = novel.square().T @ loss.curvature + (loss.decay + _TINY)
         return _gains(loss, novel.T @ loss.gradient, stiffness, weight / spread)
 
-    weight, bias = _random_units(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE)
+    weight, bias = _random_units(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, _SHARPNESS)
     bias = bias * biased
     best = gains(weight, bias).topk(count).indices
     weight, bias = weight[best].requires_grad_(), bias[best].requires_grad_(biased)
@@ -61,13 +73,14 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
     return Units(weight, bias.detach() - weight @ centre)
 
 
-def _random_units(inputs: Tensor, gradient: Tensor, count: int) -> Units:
-    """Units that bend at one badly fitted row and face another, from blunt to sharp."""
+def _random_units(inputs: Tensor, gradient: Tensor, count: int, sharpness: tuple[float, float]) -> Units:
+    """Units that bend at one badly fitted row and face another. `sharpness` bounds the sd of a unit's sum."""
     rows = torch.multinomial(gradient.square().sum(1) + _TINY, 2 * count, replacement=True)
     anchors, others = inputs[rows].chunk(2)
     weight = anchors - others + 0.1 * torch.randn_like(anchors)
-    sharpness = _BLUNTEST * (_SHARPEST / _BLUNTEST) ** torch.rand_like(weight[:, 0])
-    weight *= (sharpness / (others @ weight.T).std(0).clamp_min(0.1)).unsqueeze(1)
+    bluntest, sharpest = sharpness
+    wanted = bluntest * (sharpest / bluntest) ** torch.rand_like(weight[:, 0])
+    weight *= (wanted / (others @ weight.T).std(0).clamp_min(0.1)).unsqueeze(1)
     return Units(weight, -(weight * anchors).sum(1))
 
 
@@ -76,7 +89,7 @@ def _gains(loss: Quadratic, slope: Tensor, stiffness: Tensor, weight: Tensor) ->
     return ((slope.square() / stiffness).sum(1) - loss.decay * weight.square().sum(1)) / 2
 
 
-def _choose(loss: Quadratic, candidates: Units, limit: int) -> tuple[list[float], list[int]]:
+def _choose(loss: Quadratic, candidates: Units, limit: int, least: int) -> tuple[list[float], list[int]]:
     """Take the best candidate, remove what it can imitate from the others, and repeat while any pays."""
     count = len(candidates.bias)
     sums = nn.functional.linear(loss.sample.inputs, *candidates)
@@ -91,7 +104,7 @@ def _choose(loss: Quadratic, candidates: Units, limit: int) -> tuple[list[float]
     charge = loss.charge * (loss.sample.coverage + 1) / 2
     worth: list[float] = []
     chosen: list[int] = []
-    while len(chosen) < limit and (not worth or worth[-1] > 0):
+    while len(chosen) < limit and (len(worth) < max(least, 1) or worth[-1] > 0):
         slope, stiffness = novel.T @ gradient, novel.square().T @ curvature + damping
         free = loss.free_weights(sensitivity, slope / stiffness, stiffness - loss.decay)
         net = (_gains(loss, slope, stiffness, candidates.weight) - charge * free).nan_to_num(-torch.inf)

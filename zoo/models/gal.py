@@ -121,7 +121,8 @@ class GALNetwork(GradientModule):
         if probe.module is self and self.regularization:
             dispersion = self.task.dispersion(torch.tensor(probe.score().loss))
             decay = self.regularization * self._precision * float(dispersion)
-        return LinearPair(self.hidden, self.output, Layout(self.activation), decay)
+        full_rank = self.n_outputs if self.n_outputs > 2 else 1
+        return LinearPair(self.hidden, self.output, Layout(self.activation), decay, full_rank)
 
 
 def _blurred(x: Tensor, y: Tensor, variance: float) -> Tensor:
