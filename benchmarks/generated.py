@@ -1,9 +1,18 @@
-"""A generated table of covertype's shape, for measuring speed and memory."""
+"""What the speed benchmarks share: a generated table of covertype's shape, and two sets of options."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 ROWS = 581_012
+LIKE_THE_PEER: dict[str, Any] = {"balance": 0.001, "schedule": "constant", "lr": 0.01, "regularization": 0}
+"""The options that give a soft tree the objective and the optimizer of the peer."""
+SILENT: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+"""The options of a Trainer that writes and prints nothing."""
+
 _NUMBERS, _AREAS, _SOILS, _CLASSES, _UNITS = 10, 4, 40, 7, 48
 _PIECE = 4096
 

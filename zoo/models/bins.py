@@ -56,7 +56,7 @@ class Bins(nn.Module):
         return bins
 
     def ramps(self, x: Tensor) -> Tensor:
-        return (exact_product(x, self.slope) + self.offset).clamp(0, 1) - self.mean
+        return exact_product(x, self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean)
 
     def forward(self, x: Tensor) -> Tensor:
         """(rows, features) to (rows, features + bins)"""

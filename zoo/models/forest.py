@@ -99,7 +99,7 @@ class SoftForest(GatedModule):
         if self.training and (rate := self._dropout_rate()):
             # Other numbers are spared: small differences between them may be all that parts two classes.
             kept = 1 - rate * self.bins.coarse
-            inputs = inputs * (torch.rand_like(inputs) < kept) / kept
+            inputs = torch.rand_like(inputs).lt_(kept).mul_(inputs).div_(kept)
         answers = self.task.answers(self.tree_outputs(inputs), y)
         return weighted_mean(self.task.answer_losses(answers, y), weight)
 
