@@ -112,7 +112,7 @@ def main() -> None:
     parser = argument_parser(__doc__, sets=())
     parser.add_argument("studies", nargs="+", choices=STUDIES)
     parser.add_argument("--model", choices=ESTIMATORS, default="gal")
-    parser.add_argument("--against", nargs="+", choices=RIVALS, default=RIVALS, help="for `tables`")
+    parser.add_argument("--against", nargs="*", choices=RIVALS, default=RIVALS, help="for `tables`")
     args = parser.parse_args()
     ours(args.model).fit(*load("iris"))  # the first fit of a process pays for lazy imports
     for study in args.studies:

@@ -128,7 +128,9 @@ class LinearPair:
 
     def _quadratic(self, probe: Probe) -> Quadratic | None:
         sample = differentiate(probe, self.writer, self.reader)
-        return sample and Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)
+        if sample is None:
+            return None
+        return Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)
 
 
 def _pooled(values: list[float]) -> list[float]:
