@@ -1,5 +1,7 @@
 """The record of what the callbacks changed, and why."""
 
+import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
@@ -28,6 +30,12 @@ class Change:
 
     def __str__(self) -> str:
         return f"epoch {self.epoch}: {self.action} {self.size_before} -> {self.size_after} {self.unit} ({self.reason})"
+
+
+def in_order(histories: Iterable[list[Change]]) -> list[Change]:
+    """Several callbacks' histories as one. Within an epoch, an undo comes before pruning, and growth last."""
+    turn = {"undo": 0, "prune": 1, "grow": 2}
+    return list(heapq.merge(*histories, key=lambda change: (change.epoch, turn.get(change.action, 1))))
 
 
 def log_change(trainer: Trainer, prefix: str, change: Change) -> None:

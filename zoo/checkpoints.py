@@ -13,7 +13,7 @@ import torch
 
 import zoo
 from zoo import datamodules
-from zoo.callbacks import Change
+from zoo.callbacks.history import Change, in_order
 from zoo.datamodules import TabularDataModule
 from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
 
@@ -81,9 +81,7 @@ class Checkpoint:
     def history(self) -> list[Change]:
         """The changes that all architecture callbacks made, in order."""
         with self.blamed():
-            changes = [Change(**each) for state in self.resizers.values() for each in state["history"]]
-            # Within an epoch, pruning comes first.
-            return sorted(changes, key=lambda change: (change.epoch, change.action == "grow"))
+            return in_order([Change(**each) for each in state["history"]] for state in self.resizers.values())
 
     @property
     def resizers(self) -> dict[str, dict[str, Any]]:

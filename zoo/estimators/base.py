@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from zoo.callbacks.base import ArchitectureCallback
-from zoo.callbacks.history import Change
+from zoo.callbacks.history import Change, in_order
 from zoo.callbacks.options import at_least
 from zoo.datamodules import ArrayDataModule, Schema, TabularDataModule
 from zoo.datamodules.target import Task
@@ -91,9 +91,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
         fit_quietly(module, data, callbacks, seed=seed, **self._trainer_options())
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
-        self.history_: list[Change] = sorted(
-            (change for history in reversed(changes) for change in history), key=lambda change: change.epoch
-        )
+        self.history_: list[Change] = in_order(changes)
         self._keep(module, data.schema, targets)
         return self
 
