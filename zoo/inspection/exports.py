@@ -71,7 +71,9 @@ def export(model: TabularModule, path: str | os.PathLike[str], rows: Any = None)
     answers = outputs.double().numpy() if target.classes else target.decode(outputs)
     if suffix == ".onnx":
         if absent := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-            raise ValueError(f"An ONNX export needs {', '.join(absent)}: pip install onnx onnxscript onnxruntime")
+            raise ValueError(
+                f"An ONNX export needs {', '.join(absent)}: pip install onnx onnxscript onnxruntime"
+            )
         from zoo.inspection import onnx_graph
 
         content, expected = onnx_graph.build(model, values), answers
