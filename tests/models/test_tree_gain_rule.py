@@ -7,6 +7,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from benchmarks import patterns
 from zoo.callbacks import TreeDeepening
+from zoo.datamodules import SegmentDataModule
 from zoo.estimators import SoftTreeClassifier, SoftTreeRegressor
 
 
@@ -21,6 +22,13 @@ def test_growth_gets_past_a_first_split_that_buys_nothing(make, least, seed):
 @pytest.mark.parametrize("shape", [(1000, 10, 3), (200, 100, 2), (600, 40, 10)])
 def test_random_labels_get_at_most_two_leaves(shape):
     assert SoftTreeClassifier(random_state=0).fit(*patterns.random_labels(0, *shape)).size_ <= 2
+
+
+@pytest.mark.parametrize("seed", [10, 11, 19])
+def test_shuffled_labels_on_real_rows_get_at_most_two_leaves(seed):
+    X, y = SegmentDataModule().raw()
+    shuffled = np.random.default_rng(seed).permutation(y)
+    assert SoftTreeClassifier(random_state=seed).fit(X, shuffled).size_ <= 2
 
 
 def test_the_epoch_limit_does_not_decide_the_size():

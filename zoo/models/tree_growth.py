@@ -14,7 +14,8 @@ _NEWTON_STEPS = 5
 _LEAST_BLAME = 3.0  # nats of loss, under which a leaf is not searched
 _LEAST_ROWS = 400
 _LEAVES_AT_ONCE = 32
-_SEARCH_LUCK = 4.0  # nats that the best of many cuts finds in pure noise
+# The nats that the search finds in pure noise: in all, and for each class that lies on both sides of the cut.
+_CUT_LUCK, _GROUPING_LUCK = 4.0, 2.5
 
 
 class Splits(NamedTuple):
@@ -61,14 +62,17 @@ class Stumps:
         children = sample.likelihood.improve(self.children, pull, sides.sum(-1, keepdim=True))
         return replace(self, gates=self.gates + step, children=children)
 
-    def held_out_log_likelihood(self, doubt: float) -> Tensor:
-        """(leaves, tries). `doubt`, from 0 to 1, weighs a further charge for having been the best of many cuts."""
+    def fit_and_luck(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-likelihood, the gate's optimism and the children's, each (leaves, tries)."""
         sample = self.sample
         logits, right, contrast, answers = self._evaluate()
-        gate_luck = sample.gate_optimism(answers, logits, contrast, sample.precision(self.gates))
-        sides = torch.stack([1 - right, right]) * self.arrival
-        luck = OPTIMISM_SHARE * gate_luck + sample.leaf_optimism(answers, sides, self.children).sum(0)
-        return sample.log_likelihood(answers) - luck - doubt * (gate_luck + _SEARCH_LUCK)
+        return (
+            sample.log_likelihood(answers),
+            sample.gate_optimism(answers, logits, contrast, sample.precision(self.gates)),
+            sample.leaf_optimism(answers, torch.stack([1 - right, right]) * self.arrival, self.children).sum(
+                0
+            ),
+        )
 
     def _evaluate(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         logits = self.gates @ self.sample.x.mT
@@ -126,8 +130,11 @@ def _search(
     for _ in range(_NEWTON_STEPS):
         stumps = stumps.improved()
 
-    unsplit = sample.log_likelihood(before) - sample.leaf_optimism(before, arrival, means)
-    gains = stumps.held_out_log_likelihood(doubt) - unsplit
+    fit, gate_luck, children_luck = stumps.fit_and_luck()
+    leaf_luck = children_luck - sample.leaf_optimism(before, arrival, means)
+    # The stump was the best of many cuts and groupings of the classes. That matters where there is nothing to find.
+    search_luck = doubt * (gate_luck + _CUT_LUCK) + doubt**4 * _GROUPING_LUCK * leaf_luck.clamp_min(0)
+    gains = fit - sample.log_likelihood(before) - OPTIMISM_SHARE * gate_luck - leaf_luck - search_luck
     gains, best = gains.where(gains.isfinite(), -torch.inf).max(1)
     leaf = torch.arange(len(best))
     gates = stumps.gates[leaf, best]
