@@ -136,6 +136,6 @@ def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
     with pytest.raises(ValueError, match=r"GALNetwork as \.onnx"):
         export(zoo.GALNetwork(2, 2), "net.py")
     monkeypatch.setattr(exports, "find_spec", lambda name: name != "onnxscript")
-    with pytest.raises(ValueError, match=r"needs onnxscript: pip install 'growzoo\[onnx\]'"):
+    with pytest.raises(ValueError, match=r"needs onnxscript: pip install onnx"):
         export(classifier[0], "tree.onnx")
     assert not [*Path().iterdir()]
