@@ -108,7 +108,7 @@ class SoftForest(GatedModule):
         return (_GATE_PRECISION * gates + _LEAF_PRECISION * leaves) / (2 * self.n_trees)
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(lr=0.04, batch_size=min(4096, max(256, n_rows // 128)), min_steps=200)
+        return Plan(lr=0.04, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
