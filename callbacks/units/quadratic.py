@@ -16,7 +16,7 @@ _NUDGE = 0.01
 _LEAST_DECAY = 1e-3
 _LEAST_CHARGE = 0.16
 # Nothing holds such a layer back from fitting its last few rows.
-_LEAST_CHARGE_WITHOUT_PRIOR = 0.3
+_LEAST_CHARGE_WITHOUT_PRIOR = 0.45
 
 
 class Quadratic:
