@@ -26,19 +26,13 @@ from zoo import SoftDecisionTree, estimators
 from zoo.datamodules import ArrayDataModule, TableDataModule
 from zoo.fitting import fit_quietly, quiet
 
-BATCH = 4096
+BATCH, EPOCHS = 4096, 5
 DEFAULT_FITS = "GAL", "SoftTree", "MixtureOfExperts", "SoftForest", "LightGBM"
 
 
-def fixed_tree(depth: int, epochs: int) -> estimators.SoftTreeClassifier:
+def fixed_tree(depth: int, epochs: int, **options: Any) -> estimators.SoftTreeClassifier:
     return estimators.SoftTreeClassifier(
-        depth=depth,
-        max_epochs=epochs,
-        batch_size=BATCH,
-        grow=False,
-        prune=False,
-        random_state=0,
-        **LIKE_THE_PEER,
+        depth=depth, max_epochs=epochs, batch_size=BATCH, grow=False, prune=False, random_state=0, **options
     )
 
 
@@ -47,7 +41,7 @@ def in_turn(*calls: Callable[[], Any], repeats: int) -> list[float]:
     return [*np.min([[cpu_seconds(call) for call in calls] for _ in range(repeats)], 0)]
 
 
-def small(_: Any) -> Iterator[list[str]]:
+def small(options: Any) -> Iterator[list[str]]:
     """The peer's own depth 5, batch 64 and 40 epochs, with ours in a Trainer."""
 
     def fit(X: Any, y: Any) -> None:
@@ -60,30 +54,30 @@ def small(_: Any) -> Iterator[list[str]]:
     for name in ("digits", "satimage"):
         X, y = load(name)
         theirs = partial(neural_trees.SoftDecisionTree().fit, scale(X), y)
-        ours, peer = in_turn(partial(fit, X, y), theirs, repeats=2)
+        ours, peer = in_turn(partial(fit, X, y), theirs, repeats=options.repeats)
         yield [name, f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.1f}"]
 
 
 def speed(options: Any) -> Iterator[list[str]]:
-    """A depth-6 tree at batch 4096. Our times include the preprocessing; the peer needs none on this table."""
+    """Five epochs at batch 4096. Our times include the preprocessing; the peer needs none on this table."""
     X, y = covertype_like(options.rows)
-    ours, peer = fixed_tree(6, 2), neural_trees.SoftDecisionTree(depth=6, max_epochs=2, batch_size=BATCH)
+    ours, alike = fixed_tree(6, EPOCHS), fixed_tree(6, EPOCHS, **LIKE_THE_PEER)
+    peer = neural_trees.SoftDecisionTree(depth=6, max_epochs=EPOCHS, batch_size=BATCH)
 
-    def row(what: str, n_rows: int, own: float, theirs: float) -> list[str]:
-        return [what, f"{n_rows / own:,.0f}", f"{n_rows / theirs:,.0f}", f"{theirs / own:.1f}"]
+    def compare(ways: dict[str, Any], rival: Any, n_rows: int) -> Iterator[list[str]]:
+        *own, theirs = in_turn(*ways.values(), rival, repeats=options.repeats)
+        for what, seconds in zip(ways, own, strict=True):
+            yield [what, f"{n_rows / seconds:,.0f}", f"{n_rows / theirs:,.0f}", f"{theirs / seconds:.1f}"]
 
     yield ["depth 6", "rows a second", "peer", "times as fast"]
-    yield row(
-        "fit, 2 epochs", 2 * len(X), *in_turn(partial(ours.fit, X, y), partial(peer.fit, X, y), repeats=2)
-    )
-    ways = {
-        "`module.predict`": partial(ours.module_.predict, X),
-        "estimator, float32 rows": partial(ours.predict, X),
-        "estimator, float64 rows": partial(ours.predict, X.astype(np.float64)),
+    fits = {"fit": partial(ours.fit, X, y), "fit, with the peer's objective": partial(alike.fit, X, y)}
+    yield from compare(fits, partial(peer.fit, X, y), EPOCHS * len(X))
+    predictions = {
+        "predict: the module": partial(ours.module_.predict, X),
+        "predict: the estimator, float32 rows": partial(ours.predict, X),
+        "predict: the estimator, float64 rows": partial(ours.predict, X.astype(np.float64)),
     }
-    *own, theirs = in_turn(*ways.values(), partial(peer.predict, X), repeats=2)
-    for what, seconds in zip(ways, own, strict=True):
-        yield row(f"predict: {what}", len(X), seconds, theirs)
+    yield from compare(predictions, partial(peer.predict, X), len(X))
 
 
 def sizes(options: Any) -> Iterator[list[str]]:
@@ -154,6 +148,9 @@ def main() -> None:
     parts = {part.__name__: part for part in (small, speed, sizes, defaults, parquet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="for `small` and `speed`; the least time counts"
+    )
     parser.add_argument("--rows", type=int, default=ROWS)
     parser.add_argument(
         "--models", nargs="+", choices=DEFAULT_FITS, default=DEFAULT_FITS, help="for `defaults`"

@@ -18,7 +18,7 @@ from .internals import without_recomputation
 # The switches of `_plain_execution` are the whole process's.
 _SWITCHES = threading.RLock()
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
-_COPIED = _DICTS | {list, set, deque, Tensor, nn.Parameter}
+_COPIED = _DICTS | {list, set, deque}
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
@@ -69,7 +69,7 @@ def _disposable(value: Any) -> Any:
     copy = value.copy()
     if value and type(value) in _DICTS:
         for key, inner in value.items():
-            if type(inner) in _COPIED:
+            if type(inner) in _COPIED or (isinstance(inner, Tensor) and not nn.parameter.is_lazy(inner)):
                 copy[key] = _disposable(inner)
     return copy
 

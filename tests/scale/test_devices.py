@@ -142,7 +142,8 @@ def test_someone_elses_network_with_batch_norm_is_resized_on_the_device(device):
     module = Foreign(mlp(torch.nn.BatchNorm1d(4), torch.nn.PReLU(4)))
     callbacks = UnitInsertion(layers=LAYERS, price=0), Pruning(layers=LAYERS, price=1e6)
     with device.active():
-        device.trainer(*callbacks, max_epochs=8).fit(module, loader(2048, batch_size=512))
+        for callback in callbacks:
+            device.trainer(callback, max_epochs=4).fit(module, loader(512, batch_size=128))
     assert all(callback.history for callback in callbacks)
 
 

@@ -41,7 +41,7 @@ class Router(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # The tables may lie on a GPU that the model has left.
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_tables": {}}
 
     def reshape(self, topology: Topology) -> TensorEdit:
