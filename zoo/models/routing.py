@@ -83,7 +83,7 @@ class Router(nn.Module):
     def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
         """Regroup (leaves, n) as (trees, slots, n). A smaller tree's spare slots repeat a leaf, or are zero."""
         leaves, used, _ = self._table(_slots, per_leaf)
-        grouped = per_leaf.index_select(0, leaves).unflatten(0, used.shape[:2])
+        grouped: Tensor = per_leaf.index_select(0, leaves).unflatten(0, used.shape[:2])
         return grouped * used if zero_padded else grouped
 
     def by_leaf(self, per_slot: Tensor) -> Tensor:
