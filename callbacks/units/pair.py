@@ -95,7 +95,9 @@ class LinearPair:
             return self._priced_removals(probe)
         hidden = probe.trace(self.reader)[0].inputs
         reach = self.reader.weight.detach().abs().sum(0)
-        values = hidden.var(0) if ranking == "variance" else hidden.std(0) * reach
+        # With no bias to take over a unit's mean, a constant unit is not idle.
+        variance = hidden.var(0) if self.reader.bias is not None else hidden.square().mean(0)
+        values = variance if ranking == "variance" else variance.sqrt() * reach
         order = values.argsort()[:-1].tolist()
 
         def take(count: int) -> Edit:

@@ -181,3 +181,12 @@ def test_a_wide_stock_network_is_pruned_at_little_loss():
 
 def test_growth_stops_at_max_hidden():
     assert train(stock(2), UnitInsertion(LAYERS, max_hidden=3)).net[0].out_features == 3
+
+
+@pytest.mark.parametrize(("bias", "variance"), [(True, 0.0), (False, 1.0)])
+def test_a_constant_unit_is_idle_only_where_a_bias_can_stand_in_for_it(bias, variance):
+    net = nn.Sequential(nn.Linear(5, 2), nn.Tanh(), nn.Linear(2, 3, bias))
+    net[0].weight.data.zero_()
+    net[0].bias.data.fill_(20.0)
+    probe, pair = probed(net, rows(N_ROWS))
+    assert pair.propose_removals(probe, ranking="variance").values == pytest.approx([variance])
