@@ -62,7 +62,7 @@ def test_a_changed_or_lost_training_file_stops_only_what_needs_it(zoo, loans):
         ("--data.ignore income", "data.ignore"),
         ("--data.seed 1", "may have been trained on them"),
         ("--data.path new.csv --data.test_fraction 0.5", "all rows of new.csv are scored"),
-        ("--data WineDataModule", "income"),
+        ("--data WineDataModule", "but the classes are '007', 'paid'"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(zoo, trained, loans, option, words):
