@@ -98,7 +98,7 @@ def tables(args: Namespace) -> Rows:
     yield ["set", "accuracy or R²", "size", "fit, s", *args.against]
     for name in args.sets or (*LARGER_SETS, *REGRESSION_SETS):
         regression, frame = name in REGRESSION_SETS, hasattr(load(name, args.data_dir)[0], "columns")
-        rivals = {"MLP": mlp(regression, frame), "LightGBM": lightgbm(regression)}
+        rivals = {"MLP": mlp(regression, frame), "LightGBM": lightgbm(regression), "peer": theirs(args.model)}
         models = {"ours": ours(args.model, regression)} | {rival: rivals[rival] for rival in args.against}
         us, *others = run(models, name, args.seeds, args.data_dir, args.jobs).values()
         seconds = f"{us.mean('fit_seconds'):.1f}"
@@ -112,7 +112,9 @@ def main() -> None:
     parser = argument_parser(__doc__, sets=())
     parser.add_argument("studies", nargs="+", choices=STUDIES)
     parser.add_argument("--model", choices=ESTIMATORS, default="gal")
-    parser.add_argument("--against", nargs="*", choices=RIVALS, default=RIVALS, help="for `tables`")
+    parser.add_argument(
+        "--against", nargs="*", choices=[*RIVALS, "peer"], default=RIVALS, help="for `tables`"
+    )
     args = parser.parse_args()
     ours(args.model).fit(*load("iris"))  # the first fit of a process pays for lazy imports
     for study in args.studies:
