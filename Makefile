@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/zoo fit --config gal --data VehicleDataModule
 
 test: .venv/.dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --cov
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --cov --disable-warnings
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
