@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment  # type:
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.internals import leave_signals_alone
+from zoo.callbacks.randomness import seeded
 
 MAX_EPOCHS = 150
 
@@ -57,7 +58,7 @@ def fit_quietly(
             **options | trainer_options,
         )
         leave_signals_alone(trainer)
-        with _seeded(seed, trainer.strategy.root_device), _interruptible():
+        with seeded(seed, trainer.strategy.root_device), _interruptible():
             trainer.fit(module, datamodule=data)
     module.trainer = None
     module.zero_grad()
@@ -84,16 +85,6 @@ def quiet() -> Iterator[None]:
     finally:
         for name in _CHATTY_LOGGERS:
             logging.getLogger(name).removeFilter(from_elsewhere)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield
 
 
 @contextmanager
