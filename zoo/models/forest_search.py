@@ -61,11 +61,9 @@ class Residuals:
     def merges(self) -> Offer:
         """Offer to replace twin leaves by their mean, weighted by the rows that reach them."""
         forest, router = self.forest, self.forest.router
-        leaf_at = {edge: leaf for leaf, edge in enumerate(forest.topology.leaf_edges)}
-        gates = [
-            gate for gate in range(forest.topology.n_gates) if {2 * gate, 2 * gate + 1} <= leaf_at.keys()
-        ]
-        left, right = ([leaf_at[2 * gate + side] for gate in gates] for side in (0, 1))
+        twins = forest.topology.twin_leaves()
+        gates = [*twins]
+        left, right = ([pair[side] for pair in twins.values()] for side in (0, 1))
         mass = self.leaf_arrival.sum(1, keepdim=True) + _TINY
         left_share = mass[left] / (mass[left] + mass[right])
         gap = forest.leaf_values[right] - forest.leaf_values[left]

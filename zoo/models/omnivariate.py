@@ -175,12 +175,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         """Offers to merge sibling leaves, at the cost of what they gain on the training rows."""
-        leaf_under = {edge: leaf for leaf, edge in enumerate(self.topology.leaf_edges)}
-        pairs = [
-            [leaf, leaf_under[edge + 1]]
-            for edge, leaf in leaf_under.items()
-            if edge % 2 == 0 and edge + 1 in leaf_under
-        ]
+        pairs = self.topology.twin_leaves().values()
         ranked = sorted((float(split_gain(at_least_float32(self.leaf_counts[pair]))), pair) for pair in pairs)
 
         def take(count: int) -> Edit:

@@ -74,6 +74,15 @@ class Topology:
     def depth(self) -> int:
         return max(map(len, self.leaf_paths))
 
+    def twin_leaves(self) -> dict[int, list[int]]:
+        """For each gate whose children are both leaves, its left and its right one."""
+        leaf_under = {edge: leaf for leaf, edge in enumerate(self.leaf_edges)}
+        return {
+            gate: [leaf_under[2 * gate], leaf_under[2 * gate + 1]]
+            for gate in range(self.n_gates)
+            if 2 * gate in leaf_under and 2 * gate + 1 in leaf_under
+        }
+
     def unsplit(self, leaves: Collection[int]) -> list[int]:
         return sorted({*range(self.n_leaves)} - {*leaves})
 
