@@ -3,6 +3,8 @@
 import torch
 from lightning.pytorch import Trainer
 
+from zoo.callbacks.edits import assign
+
 
 def quiet_trainer(*callbacks, max_epochs=3, **options):
     """A CPU Trainer that writes and prints nothing unless told to."""
@@ -15,6 +17,11 @@ def quiet_trainer(*callbacks, max_epochs=3, **options):
         "num_sanity_val_steps": 0,
     }
     return Trainer(callbacks=list(callbacks), max_epochs=max_epochs, **defaults | options)
+
+
+def apply(edit):
+    for change in edit:
+        assign(change.module, change.name, change.value)
 
 
 def assert_same_weights(first, second):

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 from tests.callbacks.support import LAYERS, Foreign, fit, loader, rows
-from tests.helpers import quiet_trainer
+from tests.helpers import apply, quiet_trainer
 from zoo.callbacks import Probe, Pruning, UnitInsertion
-from zoo.callbacks.edits import assign
 from zoo.callbacks.units import LinearPair, derivatives
 from zoo.callbacks.units.derivatives import differentiate
 
@@ -40,11 +39,6 @@ def solve_reader(net, x, y):
         net[2].weight.copy_(solution[:-1].T)
         net[2].bias.copy_(solution[-1])
         return float((net(x) - y).square().sum())
-
-
-def apply(edit):
-    for change in edit:
-        assign(change.module, change.name, change.value)
 
 
 def growth(probe, pair, **options):

@@ -4,17 +4,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.patterns import spirals
-from tests.helpers import quiet_trainer
+from tests.helpers import apply, quiet_trainer
 from zoo import SoftForest
 from zoo.callbacks import Probe, Pruning, TreeDeepening
-from zoo.callbacks.edits import assign
 from zoo.datamodules import ArrayDataModule, IrisDataModule
 from zoo.models.bins import Bins
-
-
-def apply(edit):
-    for change in edit:
-        assign(change.module, change.name, change.value)
 
 
 def ragged_forest(n_outputs):

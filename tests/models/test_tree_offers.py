@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+from tests.helpers import apply
 from zoo import SoftDecisionTree
 from zoo.callbacks import Probe
-from zoo.callbacks.edits import assign
 from zoo.models.gate_prior import gate_penalty, gate_precision
 from zoo.models.tree_growth import draw_rows
 from zoo.models.tree_sample import FrozenTree
@@ -18,11 +18,6 @@ def probe(tree, x, *rest):
 
 def splits(tree, *rows, max_depth=12):
     return tree.propose_splits(probe(tree, *rows), max_depth=max_depth, jitter=0.2, priced=True)
-
-
-def apply(edit):
-    for change in edit:
-        assign(change.module, change.name, change.value)
 
 
 @torch.no_grad()
