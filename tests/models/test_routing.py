@@ -1,12 +1,14 @@
 """The fast tree against a plain recursive one, in float64."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from zoo import SoftDecisionTree
+from zoo import HierarchicalMixtureOfExperts, SoftDecisionTree, SoftForest
 from zoo.models.routing import Router
 from zoo.models.topology import ROOT, Topology
 
@@ -42,12 +44,12 @@ def gradients(loss, tree):
     return torch.autograd.grad(loss, [*tree.parameters()], materialize_grads=True)
 
 
-@given(topologies())
-def test_class_probabilities_losses_and_gradients_match_the_recursive_tree(topology):
-    tree, x, y = random_tree(topology, 4), torch.randn(9, 3).double(), torch.randint(4, (9,))
+@given(topologies(), st.sampled_from([4, 30]))
+def test_class_probabilities_losses_and_gradients_match_the_recursive_tree(topology, n_classes):
+    tree, x, y = random_tree(topology, n_classes), torch.randn(9, 3).double(), torch.randint(n_classes, (9,))
     expected = recursive_mean(tree, x)
     expected_loss = -expected[range(9), y].log().mean()
-    loss = tree.task.mixture_losses(tree.log_arrival(x), tree.leaf_values, y).mean()
+    loss = tree.task.mixture_losses(tree.arrival(x), tree.leaf_values, y).mean()
 
     torch.testing.assert_close(tree(x).exp(), expected, rtol=1e-10, atol=1e-12)
     torch.testing.assert_close(loss, expected_loss, rtol=1e-10, atol=1e-12)
@@ -67,16 +69,37 @@ def test_regression_values_and_gradients_match_the_recursive_tree(topology):
 
 @given(topologies(n_trees=3))
 def test_each_of_several_trees_sends_all_its_mass_to_its_leaves(topology):
-    arrival = Router(topology)(5 * torch.randn(topology.n_gates, 6).double()).exp()
+    arrival = Router(topology)(5 * torch.randn(topology.n_gates, 6).double())
     torch.testing.assert_close(arrival.sum(0), torch.full((6,), 3.0).double())
 
 
-def test_a_large_batch_is_routed_like_its_parts():
-    router = Router(Topology.complete(5).split([0, 7]))
-    logits, pull = torch.randn(33, 4096).double().requires_grad_(), torch.randn(34, 4096).double()
-    whole, parts = router(logits), torch.cat([*map(router, logits.split(256, 1))], 1)
-    torch.testing.assert_close(whole, parts)
-    torch.testing.assert_close(*(torch.autograd.grad(each, logits, pull) for each in (whole, parts)))
+@given(topologies(n_trees=2))
+def test_log_arrival_is_the_log_of_arrival_and_has_its_gradient(topology):
+    router, logits = Router(topology), torch.randn(topology.n_gates, 5).double().requires_grad_()
+    pull = torch.randn(topology.n_leaves, 5).double()
+    both = router(logits, log=True), router(logits).log()
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, pull) for each in both))
+
+
+def test_the_far_side_of_a_sharp_gate_keeps_its_probability():
+    router = Router(Topology.complete(1))
+    assert float(router(torch.tensor([[40.0]]))[0]) == pytest.approx(math.exp(-40), rel=1e-5, abs=0)
+    assert router(torch.tensor([[5000.0]]), log=True).tolist() == [[-5000], [0]]
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_routing_has_second_derivatives(log):
+    router, logits = Router(Topology.complete(2).split([1])), torch.randn(4, 3).double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda each: router(each, log), logits)
+
+
+@pytest.mark.parametrize("model", [SoftDecisionTree, HierarchicalMixtureOfExperts, SoftForest])
+def test_no_probability_rounds_above_one(model):
+    model = model(3, 2, depth=4)
+    certain = model.experts.bias if hasattr(model, "experts") else model.leaf_values
+    certain.data[:, 0] = 50
+    assert model(torch.randn(2000, 3)).max() == 0
 
 
 @given(topologies(), st.data())
@@ -107,8 +130,8 @@ def test_the_balance_penalty_follows_its_definition():
 def test_log_probabilities_stay_float32_under_bf16():
     tree = SoftDecisionTree(3, 4, depth=3)
     with torch.autocast("cpu", torch.bfloat16):
-        log_arrival, outputs = tree.log_arrival(torch.randn(8, 3)), tree(torch.randn(8, 3))
-    torch.testing.assert_close(log_arrival.exp().sum(0), torch.ones(8))
+        arrival, outputs = tree.arrival(torch.randn(8, 3)), tree(torch.randn(8, 3))
+    torch.testing.assert_close(arrival.sum(0), torch.ones(8))
     torch.testing.assert_close(outputs.exp().sum(1), torch.ones(8))
 
 

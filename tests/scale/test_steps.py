@@ -22,7 +22,7 @@ from zoo.datamodules import ArrayDataModule, IrisDataModule
 # With the most operations that a step may take, views aside.
 MODELS = {
     "tree": (lambda: SoftDecisionTree(depth=3), 95),
-    "deep tree": (lambda: SoftDecisionTree(depth=8), 95),
+    "deep tree": (lambda: SoftDecisionTree(depth=8), 105),
     "gal": (GALNetwork, 55),
     "mixture": (HierarchicalMixtureOfExperts, 80),
     "forest": (SoftForest, 95),

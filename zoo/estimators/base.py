@@ -172,7 +172,8 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
         return self._outputs(X).exp().numpy()
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        return self._outputs(X).numpy()
+        outputs = self._outputs(X)
+        return outputs.masked_fill(outputs.exp() == 1, 0).numpy()  # as `predict_proba` rounds
 
     def _keep(self, module: TabularModule, schema: Schema, targets: NDArray[Any]) -> None:
         super()._keep(module, schema, targets)

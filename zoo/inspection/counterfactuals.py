@@ -121,7 +121,7 @@ class CounterfactualSearch:
         ways = 2 * columns + (self.tries > self._nearest[rows][:, columns])
         nearest = distance.new_full((len(rows), 2 * len(self.encoder.columns)), torch.inf)
         distance[distance > nearest.scatter_reduce_(1, ways, distance, "amin").gather(1, ways)] = torch.inf
-        before = self._margins(rows, self.model.router(self._logits[rows].T)[:, :, None])
+        before = self._present_margins(rows)
         # Were the margin a straight line, the flip would come after this share of the way.
         share = torch.where(self.options.ordered[self.tries], before / (before - margins), 1).clamp(0.01, 1)
         guess = (distance * share).nan_to_num(torch.inf, torch.inf)
@@ -140,7 +140,7 @@ class CounterfactualSearch:
                 self._logits[rows] -= self._shift(rows, options[:, None])[:, 0]
                 chosen[rows, column] = -1
                 if undoing:
-                    margins = self._margins(rows, self.model.router(self._logits[rows].T)[:, :, None])[:, 0]
+                    margins = self._present_margins(rows)[:, 0]
                     rows, options = rows[margins <= _CLEAR_MARGIN], options[margins <= _CLEAR_MARGIN]
                 else:
                     options = self._retreat(rows, options[:, None])[:, 0]
@@ -172,11 +172,14 @@ class CounterfactualSearch:
     def _log_arrival(self, rows: Tensor, options: Tensor) -> Tensor:
         """(leaves, rows, tries)"""
         logits = self._shift(rows, options).add_(self._logits[rows, None])
-        return self.model.router.forward(logits.flatten(0, 1).T).reshape(self.model.n_leaves, *options.shape)
+        return torch.unflatten(self.model.router.forward(logits.flatten(0, 1).T, log=True), 1, options.shape)
 
     def _margins(self, rows: Tensor, log_arrival: Tensor) -> Tensor:
-        outputs = self.model.task.mix(log_arrival.flatten(1), self.model.leaf_values)
+        outputs = self.model.task.mix(log_arrival.exp().flatten(1), self.model.leaf_values)
         return self.margin(self._rows[rows], outputs.unflatten(0, log_arrival.shape[1:]))
+
+    def _present_margins(self, rows: Tensor) -> Tensor:
+        return self._margins(rows, self.model.router(self._logits[rows].T, log=True)[:, :, None])
 
     def _distance(self, rows: Tensor, options: Tensor) -> Tensor:
         """A new category counts as one standard deviation, and so does filling a cell."""

@@ -129,7 +129,7 @@ def explain(
     slopes = _secant_slopes(tree, tree.gate_logits(typical), logits, asked).T @ tree.gate_weight
     contributions = _by_column(encoder, slopes * (x - typical) * target.scale)
     baselines = (tree.task.mean(tree(typical))[0, asked] * target.scale + target.mean).tolist()
-    arrival, leaves = (each.tolist() for each in tree.router(logits).exp().max(0))
+    arrival, leaves = (each.tolist() for each in tree.router(logits).max(0))
     paths, (labels, chances) = _paths(tree, x, typical, leaves), _answers(schema, outputs)
     leaf_labels, _ = _answers(schema, tree.task.link(tree.leaf_values))
     return [

@@ -78,7 +78,7 @@ class SoftForest(GatedModule):
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        return self.blend_leaves(self.router.by_tree(self.log_arrival(inputs).exp()))
+        return self.blend_leaves(self.router.by_tree(self.arrival(inputs)))
 
     def blend_leaves(self, arrival: Tensor) -> Tensor:
         """Each tree's outputs from its arrival probabilities (trees, slots, rows)."""

@@ -31,7 +31,7 @@ class Residuals:
         self.forest = forest
         x, y, weight = forest.sampled_rows(probe)
         inputs = forest.bins(x)
-        self.leaf_arrival = forest.log_arrival(inputs).exp()
+        self.leaf_arrival = forest.arrival(inputs)
         self.inputs = inputs.to(self.leaf_arrival)
         self.arrival = forest.router.by_tree(self.leaf_arrival)
         task, outputs = forest.task, forest.blend_leaves(self.arrival)

@@ -81,6 +81,11 @@ class GALNetwork(GradientModule):
     def size(self) -> int:
         return self.n_hidden
 
+    @property
+    def trains_in_blocks(self) -> bool:
+        # Blurring mixes the rows, and the search for units takes gradients at the layers' outputs.
+        return False
+
     def forward(self, x: Tensor) -> Tensor:
         return self.task.link(self.output(self.activation(self.hidden(x))))
 

@@ -43,8 +43,8 @@ class GatedModule(GradientModule):
         """(gates, rows)"""
         return torch.addmm(self.gate_bias, self.gate_weight, x.T)
 
-    def log_arrival(self, x: Tensor) -> Tensor:
-        """The log-probability that each row reaches each leaf, (leaves, rows)."""
+    def arrival(self, x: Tensor) -> Tensor:
+        """The probability that each row reaches each leaf, (leaves, rows)."""
         return self.router.forward(self.gate_logits(x))
 
     def split(self, leaves: Sequence[int], weight: Tensor, bias: Tensor, children: Tensor) -> Edit:

@@ -12,6 +12,11 @@ from zoo.callbacks import RoundSchedule
 from zoo.callbacks.options import at_least, one_of
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule, weighted_mean
+from zoo.models.blocks import mean_over_blocks
+
+_CELLS_IN_CACHE = 2**18
+# In smaller blocks, reading the weights would cost more than the rows do.
+_LEAST_BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class GradientModule(TabularModule):
         self.schedule = one_of("schedule", schedule, ("rounds", "constant"))
         self.regularization = at_least("regularization", regularization, 0)
         self.n_rows = 0
-        self._step_losses: list[Tensor] = []
+        self._loss_sum: Tensor | None = None
+        self._n_steps = 0
 
     @abstractmethod
     def plan(self, n_rows: int) -> Plan: ...
@@ -58,17 +64,34 @@ class GradientModule(TabularModule):
         """Minus the log prior of the weights, in nats."""
 
     @property
+    def row_cells(self) -> int:
+        """About how many numbers the widest tensor of a pass holds for each row."""
+        return self.size
+
+    @property
     def block_rows(self) -> int:
-        # A number for each part and row should stay in a CPU's cache.
-        return max(128, 2**18 // max(64, self.size)) if self.device.type == "cpu" else 16_384
+        if self.device.type != "cpu":
+            return 16_384
+        return max(_LEAST_BLOCK_ROWS, _CELLS_IN_CACHE // max(64, self.row_cells))
+
+    @property
+    def trains_in_blocks(self) -> bool:
+        """Whether `batch_loss` may be taken a block at a time: it is a mean over rows that do not interact."""
+        return True
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         return weighted_mean(self.row_losses(x, y), weight)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.batch_loss(*Rows(*batch))
+        rows = Rows(*batch)
+        if self._outgrows_cache(rows.x) and self.trains_in_blocks:
+            loss = mean_over_blocks(self.batch_loss, rows, self.block_rows, [*self.parameters()])
+        else:
+            loss = self.batch_loss(*rows)
         # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
-        self._step_losses.append(loss.detach())
+        # A sum, since a list of small tensors would pin the holes that a step's large ones leave in the heap.
+        self._loss_sum = loss.detach() if self._loss_sum is None else self._loss_sum + loss.detach()
+        self._n_steps += 1
         if self.regularization:
             return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / self.n_rows)
         return loss
@@ -112,16 +135,22 @@ class GradientModule(TabularModule):
 
     def on_train_epoch_end(self) -> None:
         self._require_finite()
-        if self._step_losses:
-            self._epoch_record["train_loss"] = loss = float(torch.stack(self._step_losses).mean())
-            self._step_losses = []
+        if self._loss_sum is not None:
+            self._epoch_record["train_loss"] = loss = float(self._loss_sum) / self._n_steps
+            self._loss_sum, self._n_steps = None, 0
             if not self.trainer.barebones:
                 self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
         super().on_train_epoch_end()
 
+    def _outgrows_cache(self, x: Tensor) -> bool:
+        """A GPU and a compiler both do best with the whole batch."""
+        if not x.is_cpu or torch.compiler.is_compiling() or x.requires_grad:
+            return False
+        return len(x) > 2 * _LEAST_BLOCK_ROWS and len(x) > self.block_rows
+
     def _require_finite(self) -> None:
         """Stops the run before a checkpoint of broken weights can replace a good one."""
-        sums = [*self._step_losses[-1:], *(parameter.detach().sum() for parameter in self.parameters())]
+        sums = [each.detach().sum() for each in (self._loss_sum, *self.parameters()) if each is not None]
         if not torch.stack(sums).isfinite().all():
             raise FloatingPointError(
                 f"The loss stopped being finite in epoch {self.current_epoch}. Try a lower lr."

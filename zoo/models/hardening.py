@@ -74,6 +74,10 @@ class HardenableTree(GatedModule):
         weights = [each.detach().flatten() for each in (self.gate_weight, self.gate_bias, self.leaf_values)]
         return zlib.crc32(torch.cat(weights).float().cpu().numpy().tobytes())
 
+    def _leaf_reached(self, x: Tensor) -> Tensor:
+        logits = self.gate_logits(x)
+        return self.router.descend(x, lambda at: logits.gather(0, at[None])[0] > 0)
+
     @torch.no_grad()
     def _fit_hard_leaves(self) -> None:
         """Averages the soft tree's answers. A sparse tree is judged as printed, so it averages the targets."""
@@ -83,9 +87,7 @@ class HardenableTree(GatedModule):
         x, y, weight = data.train_rows
         rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_SAMPLE_ROWS].sort().values
         x, y, weight = x[rows], y[rows], (torch.ones(len(rows)) if weight is None else weight[rows])[:, None]
-        inputs = x.to(self.gate_weight)
-        logits = self.gate_logits(inputs)
-        reached = self.router.descend(inputs, lambda at: logits.gather(0, at[None])[0] > 0).cpu()
+        reached = torch.cat([*map(self._leaf_reached, x.to(self.gate_weight).split(self.block_rows))]).cpu()
         own = self.task.mean(self.task.link(self.leaf_values)).float().cpu()
         mass = torch.zeros(len(own), 1).index_add_(0, reached, weight)
 

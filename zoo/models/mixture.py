@@ -88,6 +88,10 @@ class HierarchicalMixtureOfExperts(GradientModule):
         return self.n_experts
 
     @property
+    def row_cells(self) -> int:
+        return self.n_experts * max(self.experts.n_hidden, self.gates.n_hidden, self.n_outputs)
+
+    @property
     def topology(self) -> Topology:
         return self.router.topology
 
@@ -103,7 +107,7 @@ class HierarchicalMixtureOfExperts(GradientModule):
             logits = torch.where(
                 draw < self.dropout, torch.where(draw < self.dropout / 2, CERTAIN, -CERTAIN), logits
             )
-        return self.router.forward(logits)
+        return self.router.forward(logits, log=True)
 
     def expert_outputs(self, x: Tensor, weights: Weights | None = None) -> Tensor:
         """(experts, n_outputs, rows)"""

@@ -41,7 +41,7 @@ class Frozen:
         task = model.task
         self.x, self.y, weight = model.sampled_rows(probe)
         self.logits = model.gate_logits(self.x)
-        self.log_arrival = model.router.forward(self.logits)
+        self.log_arrival = model.router.forward(self.logits, log=True)
         self.answers = task.answers(model.expert_outputs(self.x), self.y)
         self.losses = task.answer_losses(task.blend(self.log_arrival, self.answers), self.y)
         weight = torch.ones_like(self.losses) if weight is None else weight.to(self.losses) + 1e-12
@@ -101,7 +101,7 @@ def offer_cuts(model: "Mixture", probe: Probe) -> Offer:
         if not gates:
             break
         logits, under = all_logits[gates], leaves_under_edges(topology, means)
-        parts = Router(topology).forward(logits).exp() * means[leaves]
+        parts = Router(topology).forward(logits) * means[leaves]
         # What each side adds to the answer once all of its gate's rows take it, (gates, 2, rows).
         alone = (under @ parts).unflatten(0, (-1, 2)) / torch.stack([-logits, logits], 1).sigmoid()
         after = ((1 - under[0::2] - under[1::2]) @ parts)[:, None] + alone.flip(1)

@@ -8,16 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
-from zoo.models.selection import Selection
+from zoo.models.arrival import Arrival
 from zoo.models.task import at_least_float32, exact_product
 from zoo.models.topology import Topology
-
-# The dense product with the path matrix starts quickly, but its work grows with the square of the leaves.
-_MOST_LEAVES_FOR_PRODUCT = 96
-_MOST_LOGITS_FOR_PRODUCT = 512 * _MOST_LEAVES_FOR_PRODUCT
 
 T = TypeVar("T")
 
@@ -48,20 +43,10 @@ class Router(nn.Module):
         """The part of an edit that gives this router another shape."""
         return TensorEdit(self, EXTRA_STATE, topology.to_tensor())
 
-    def forward(self, logits: Tensor) -> Tensor:
-        """Log arrival probabilities (leaves, rows), from `logits` (gates, rows). Never half precision."""
+    def forward(self, logits: Tensor, log: bool = False) -> Tensor:
+        """Arrival probabilities (leaves, rows), or their logs, from `logits` (gates, rows). Never half precision."""
         logits = at_least_float32(logits)
-        if not self.topology.n_gates and torch.compiler.is_exporting():  # ONNX cannot reshape empty logits
-            return logits.new_zeros(self.topology.n_leaves, logits.shape[1])
-        right = logsigmoid(logits)
-        left = right - logits  # log(1 - sigmoid(z)) = log sigmoid(z) - z
-        if self.topology.n_leaves <= _MOST_LEAVES_FOR_PRODUCT and (
-            torch.compiler.is_exporting() or logits.numel() <= _MOST_LOGITS_FOR_PRODUCT
-        ):
-            # Edges side by side make equal subtrees round alike.
-            edges = torch.stack([left, right], 1).flatten(0, 1)
-            return exact_product(self._table(_path_matrix, logits), edges)
-        return self._table(_path_sums, logits)(torch.cat([left, right]))
+        return self._table(Arrival, logits)(logits, log)
 
     def descend(self, x: Tensor, go_right: Callable[[Tensor], Tensor]) -> Tensor:
         """The one leaf of a single tree that each row of `x` reaches, (rows,).
@@ -74,10 +59,10 @@ class Router(nn.Module):
             node = children.index_select(0, 2 * node + go_right(node.clamp_max(n_gates - 1)))
         return node - n_gates
 
-    def imbalance(self, log_arrival: Tensor) -> Tensor:
+    def imbalance(self, arrival: Tensor) -> Tensor:
         """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
-        sides, discount = self._table(_sides, log_arrival)
-        mass = exact_product(sides, log_arrival.exp().sum(-1)) + 1e-12
+        sides, discount = self._table(_sides, arrival)
+        mass = exact_product(sides, arrival.sum(-1)) + 1e-12
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
     def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
@@ -107,16 +92,6 @@ def leaves_under_edges(topology: Topology, like: Tensor) -> Tensor:
     under = torch.zeros(2 * topology.n_gates, topology.n_leaves, dtype=like.dtype)
     under.view(-1)[cells] = 1
     return under.to(like.device)
-
-
-def _path_matrix(topology: Topology, like: Tensor) -> Tensor:
-    return leaves_under_edges(topology, like).T.contiguous()
-
-
-def _path_sums(topology: Topology, like: Tensor) -> Selection:
-    """For all left edges, and then all right ones."""
-    paths = [[edge // 2 + edge % 2 * topology.n_gates for edge in path] for path in topology.leaf_paths]
-    return Selection(paths, 2 * topology.n_gates, like.device)
 
 
 def _children(topology: Topology, like: Tensor) -> Tensor:

@@ -59,17 +59,21 @@ class SoftDecisionTree(HardenableTree):
     def gate_prior_weight(self) -> float:
         return _REGRESSION_PRIOR if self.n_outputs == 1 else 1.0
 
+    @property
+    def trains_in_blocks(self) -> bool:
+        return not self.balance
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.task.mix(self.log_arrival(x), self.leaf_values)
+        return self.task.mix(self.arrival(x), self.leaf_values)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-        log_arrival = self.log_arrival(x)
-        losses = self.task.mixture_losses(log_arrival, self.leaf_values, y)
+        arrival = self.arrival(x)
+        losses = self.task.mixture_losses(arrival, self.leaf_values, y)
         if self.sparse:
             # Half is the loss of following one path at random, under which blending leaves earns nothing.
-            losses = (losses + (log_arrival.exp() * self.task.leaf_losses(self.leaf_values, y)).sum(0)) / 2
+            losses = (losses + (arrival * self.task.leaf_losses(self.leaf_values, y)).sum(0)) / 2
         loss = weighted_mean(losses, weight)
-        return loss.add(self.router.imbalance(log_arrival), alpha=self.balance) if self.balance else loss
+        return loss.add(self.router.imbalance(arrival), alpha=self.balance) if self.balance else loss
 
     def penalty(self) -> Tensor:
         if self.sparse:
@@ -106,11 +110,11 @@ class SoftDecisionTree(HardenableTree):
     def _blank_splits(self, probe: Probe, leaves: list[int], jitter: float) -> Offer:
         """Zero gates over two noisy copies of the leaf, first where most error arrives."""
         x, y, weight = self.sampled_rows(probe)
-        log_arrival = self.log_arrival(x)
+        arrival = self.arrival(x)
         children = self.leaf_values[leaves, None].repeat(1, 2, 1)
         children += jitter * torch.randn_like(children)
-        errors = self.task.errors(self.task.mix(log_arrival, self.leaf_values), y)
-        values = log_arrival[leaves].exp() @ (errors if weight is None else errors * weight)
+        errors = self.task.errors(self.task.mix(arrival, self.leaf_values), y)
+        values = arrival[leaves] @ (errors if weight is None else errors * weight)
         order = values.argsort(descending=True).tolist()
 
         def take(count: int) -> Edit:

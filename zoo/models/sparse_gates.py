@@ -71,7 +71,7 @@ def offer_thinning(tree: "HardenableTree", probe: Probe, max_features: int) -> O
 def _thinning(tree: "HardenableTree", probe: Probe, most: int, at_last: int) -> Edit:
     x, y, weight = tree.sampled_rows(probe)
     logits = tree.gate_logits(x.to(tree.gate_weight)).float().clamp(-_CERTAIN, _CERTAIN)
-    arrival = tree.router.forward(logits).exp()
+    arrival = tree.router.forward(logits)
     mass = arrival * (probe.n_rows / len(x) * (1 if weight is None else weight))
     cares = _cares(tree, logits, mass, y)
     gates, leaves = torch.cat([tree.gate_weight, tree.gate_bias], 1), tree.leaf_values.detach().clone()

@@ -8,6 +8,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+# One product gives all classes sooner than the true one can be picked from each leaf, unless they are many.
+_MOST_CLASSES_FOR_PRODUCT = 12
+
 
 class Task(ABC):
     def __init__(self, n_outputs: int) -> None:
@@ -43,15 +46,15 @@ class Task(ABC):
         """Each row's error, (rows,): 1 for a wrong class, or the squared error as a share of the variance."""
 
     @abstractmethod
-    def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        """The outputs of a mixture of constant leaves (leaves, n_outputs), weighted by `log_arrival` (leaves, rows)."""
+    def mix(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        """The outputs of a mixture of constant leaves (leaves, n_outputs), weighted by `arrival` (leaves, rows)."""
 
     @abstractmethod
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         """The loss of each constant leaf on each row, (leaves, rows)."""
 
-    def mixture_losses(self, log_arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
-        return self.losses(self.mix(log_arrival, leaf_values), y)
+    def mixture_losses(self, arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return self.losses(self.mix(arrival, leaf_values), y)
 
     @abstractmethod
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ class Classification(Task):
         return outputs.exp()
 
     def from_mean(self, mean: Tensor) -> Tensor:
-        return mean.clamp_min(torch.finfo(mean.dtype).tiny).log()
+        return mean.clamp(torch.finfo(mean.dtype).tiny, 1.0).log()
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         return torch.nn.functional.nll_loss(outputs, y, reduction="none")
@@ -89,19 +92,24 @@ class Classification(Task):
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(-1) != y).to(outputs.dtype)
 
-    def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        # With the rows last, as they lie in memory, the product is several times as fast.
-        return self.from_mean(exact_product(self.link(leaf_values).exp().mT, log_arrival.exp())).mT
+    def mix(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        return self.from_mean(self._probabilities(arrival, leaf_values)).mT
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         return (-self.link(leaf_values)).index_select(-1, y)
 
-    def mixture_losses(self, log_arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
-        # Only the true class's column of the leaf table matters, so no (leaves, rows, classes) tensor is made.
-        return -torch.logsumexp(log_arrival + self.link(leaf_values).index_select(-1, y), -2)
+    def mixture_losses(self, arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
+        if self.n_outputs <= _MOST_CLASSES_FOR_PRODUCT:
+            return -self.from_mean(self._probabilities(arrival, leaf_values).gather(0, y[None]).squeeze(0))
+        true_class = at_least_float32(leaf_values).softmax(-1).index_select(-1, y)
+        return -self.from_mean((arrival * true_class).sum(0))
+
+    def _probabilities(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        """(classes, rows). With the rows last, as they lie in memory, the product is several times as fast."""
+        return exact_product(at_least_float32(leaf_values).mT.softmax(0), arrival)
 
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
-        return (log_shares + outputs).logsumexp(0)
+        return (log_shares + outputs).logsumexp(0).clamp_max(0.0)  # the shares may round to more than 1
 
     def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.gather(1, y.expand(len(outputs), -1)[:, None]).squeeze(1)
@@ -136,8 +144,8 @@ class Regression(Task):
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.squeeze(-1) - y).square()
 
-    def mix(self, log_arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        return exact_product(log_arrival.exp().mT, self.link(leaf_values))
+    def mix(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
+        return exact_product(arrival.mT, self.link(leaf_values))
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         return (leaf_values - y).square() / 2

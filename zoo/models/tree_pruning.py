@@ -67,7 +67,7 @@ def _separate_cuts(
     """The cheapest cuts, in order, of which none lies above another."""
     if not topology.n_gates:
         return []
-    arrival = Router(topology).forward(logits).exp()
+    arrival = Router(topology).forward(logits)
     parts = arrival * sample.answers(means)
     answers = parts.sum(0, keepdim=True)
     under = leaves_under_edges(topology, logits)

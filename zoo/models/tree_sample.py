@@ -136,12 +136,12 @@ class FrozenTree:
     def of(cls, tree: "SoftDecisionTree", probe: Probe) -> Self:
         x, y, weight = tree.sampled_rows(probe)
         logits = at_least_float32(tree.gate_logits(x.to(tree.gate_weight)))
-        log_arrival, x = tree.router.forward(logits), x.to(logits)
+        arrival, x = tree.router.forward(logits), x.to(logits)
         weight = x.new_ones(len(x)) if weight is None else weight.to(x)
         likelihood: Likelihood = Categorical(tree.n_outputs)
         if tree.n_outputs == 1:
             y = y.to(x)
-            errors = tree.task.errors(tree.task.mix(log_arrival, tree.leaf_values), y)
+            errors = tree.task.errors(tree.task.mix(arrival, tree.leaf_values), y)
             likelihood = Gaussian(float((weight * errors).mean()))
         basis = None
         if tree.n_features > _MOST_DIMENSIONS:
@@ -156,7 +156,7 @@ class FrozenTree:
             tree.n_features,
             max(tree.regularization, _LEAST_REGULARIZATION) * tree.gate_prior_weight,
         )
-        arrival, means = log_arrival.exp(), tree.task.mean(tree.task.link(tree.leaf_values))
+        means = tree.task.mean(tree.task.link(tree.leaf_values))
         predictions = arrival.T @ means
         answers = (predictions * sample.columns).sum(1)[None]
         return cls(sample, logits, arrival, means, predictions, answers, basis)
