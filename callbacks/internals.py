@@ -1,4 +1,4 @@
-"""Every private attribute of Lightning and torch that the callbacks rely on."""
+"""Every private attribute of Lightning and torch that the callbacks and the models rely on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,12 +6,13 @@ from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import torch
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import LBFGS
 from torch.utils import checkpoint
 
@@ -199,6 +200,14 @@ def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
 def _set_epochs(trainer: Trainer, started: int, finished: int) -> None:
     counts = {"ready": started, "started": started, "processed": finished, "completed": finished}
     trainer.fit_loop.epoch_progress.load_state_dict({"total": counts, "current": counts})
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for float32 matrices, without a gradient, by the operation that torch's compiler uses."""
+    # It reads its second operand where it lies, and has fast kernels for these two layouts only.
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
+    return result
 
 
 # Spawned processes

@@ -121,6 +121,8 @@ def test_every_private_attribute_is_still_there():
     ]
     owners.append(torch.optim.LBFGS(module.parameters()))
     known = {name for owner in owners for name in dir(owner)} | {"_Stateful", "_MultiProcessingLauncher"}
+    if not torch.backends.mkldnn.is_available() or hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        known.add("_linear_pointwise")
     assert set(private_names(SOURCES[INTERNALS])) <= known
     assert {"_max_epochs", "_init_n_averaged"} <= vars(swa).keys()
     assert {"_params", "_numel_cache"} <= vars(owners[-1]).keys()

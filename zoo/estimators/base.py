@@ -177,8 +177,9 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
 
     def _keep(self, module: TabularModule, schema: Schema, targets: NDArray[Any]) -> None:
         super()._keep(module, schema, targets)
-        first_rows = np.unique(schema.target.encode(targets).numpy(), return_index=True)[1]
-        self.classes_: NDArray[Any] = targets[first_rows]
+        a_row_of_each = np.empty(schema.target.n_outputs, np.intp)
+        a_row_of_each[schema.target.encode(targets).numpy()] = np.arange(len(targets))
+        self.classes_: NDArray[Any] = targets[a_row_of_each]
 
 
 @parameters

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from zoo.models.task import exact_product
+from zoo.models.products import exact_product
 
 _SAMPLE_ROWS = 32_768
 _ROWS_A_BIN = 30

@@ -14,7 +14,8 @@ from zoo.models.bins import Bins
 from zoo.models.forest_search import Residuals
 from zoo.models.gated import GatedModule
 from zoo.models.gradient import Plan
-from zoo.models.task import at_least_float32, exact_product
+from zoo.models.products import exact_product
+from zoo.models.task import at_least_float32
 from zoo.models.topology import Topology
 
 MAX_LEAVES = 2**16
@@ -73,6 +74,10 @@ class SoftForest(GatedModule):
         return len(self.bins.slope)
 
     @property
+    def row_cells(self) -> int:
+        return max(self.n_leaves, len(self.bins.coarse))
+
+    @property
     def n_trees(self) -> int:
         return self.n_leaves - len(self.gate_weight)
 
@@ -99,7 +104,7 @@ class SoftForest(GatedModule):
         if self.training and (rate := self._dropout_rate()):
             # Other numbers are spared: small differences between them may be all that parts two classes.
             kept = 1 - rate * self.bins.coarse
-            inputs = torch.rand_like(inputs).lt_(kept).mul_(inputs).div_(kept)
+            inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
         answers = self.task.answers(self.tree_outputs(inputs), y)
         return weighted_mean(self.task.answer_losses(answers, y), weight)
 
@@ -122,3 +127,8 @@ class SoftForest(GatedModule):
         if self.dropout is not None:
             return self.dropout
         return min(_MOST_DROPOUT, _DROPOUT_AT_AN_INPUT_A_ROW * len(self.bins.coarse) / max(1, self.n_rows))
+
+
+def _uniform_like(matrix: Tensor) -> Tensor:
+    """Independent within each row, which is all that dropout needs, from one draw a row and one a column."""
+    return (torch.rand_like(matrix[:, :1]) + torch.rand_like(matrix[0])).frac_()

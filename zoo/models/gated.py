@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from zoo.callbacks import Edit, reslice
 from zoo.models.gradient import GradientModule
+from zoo.models.products import affine
 from zoo.models.routing import Router
 from zoo.models.topology import Topology
 
@@ -41,7 +42,7 @@ class GatedModule(GradientModule):
 
     def gate_logits(self, x: Tensor) -> Tensor:
         """(gates, rows)"""
-        return torch.addmm(self.gate_bias, self.gate_weight, x.T)
+        return affine(self.gate_weight, self.gate_bias, x)
 
     def arrival(self, x: Tensor) -> Tensor:
         """The probability that each row reaches each leaf, (leaves, rows)."""

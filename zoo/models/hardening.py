@@ -10,6 +10,7 @@ from zoo.callbacks import Offer, Probe
 from zoo.models.base import CHECKPOINT_KEY
 from zoo.models.gated import GatedModule
 from zoo.models.hard_tree import HardTree, schema_of
+from zoo.models.products import affine
 from zoo.models.sparse_gates import gate_widths, offer_thinning
 
 _SAMPLE_ROWS = 16_384
@@ -40,7 +41,7 @@ class HardenableTree(GatedModule):
             return super().gate_logits(x)
         # A zero gets no gradient, unless its whole gate is still blank.
         kept = self.gate_weight != 0
-        return torch.addmm(self.gate_bias, self.gate_weight * (kept | ~kept.any(1, keepdim=True)), x.T)
+        return affine(self.gate_weight * (kept | ~kept.any(1, keepdim=True)), self.gate_bias, x)
 
     def propose_thinning(self, probe: Probe, *, max_features: int) -> Offer:
         return offer_thinning(self, probe, max_features)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks import Edit, reslice
+from zoo.models.products import affine
 
 Weights = Mapping[str, Tensor]
 
@@ -55,15 +56,20 @@ class Perceptrons(nn.Module):
         `weights` stands in for the parameters.
         """
         weights = weights or self.weights
-        inputs = x.mT.expand(len(weights["weight"]), -1, -1)
         if "hidden_weight" in weights:
-            inputs = self.activation(torch.baddbmm(weights["hidden_bias"], weights["hidden_weight"], inputs))
-        return torch.baddbmm(weights["bias"], weights["weight"], inputs)
+            x = self.activation(_layer(weights["hidden_weight"], weights["hidden_bias"], x)).mT
+        return _layer(weights["weight"], weights["bias"], x)
 
     def resliced(self, keep: Sequence[int] | None = None, append: Weights | None = None) -> Edit:
         return [
             reslice(self, name, keep=keep, append=append[name] if append else None) for name in self.weights
         ]
+
+
+def _layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+    if x.ndim == 3:
+        return torch.baddbmm(bias, weight, x.mT)
+    return torch.unflatten(affine(weight.flatten(0, 1), bias.flatten(0, 1), x), 0, weight.shape[:2])
 
 
 def _freeze_unused(networks: Perceptrons, _: object) -> None:

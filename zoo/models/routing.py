@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
 from zoo.models.arrival import Arrival
-from zoo.models.task import at_least_float32, exact_product
+from zoo.models.products import exact_product
+from zoo.models.task import at_least_float32
 from zoo.models.topology import Topology
 
 T = TypeVar("T")

@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from zoo.models.products import exact_product
+
 # One product gives all classes sooner than the true one can be picked from each leaf, unless they are many.
 _MOST_CLASSES_FOR_PRODUCT = 12
 
@@ -170,11 +172,3 @@ class Regression(Task):
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Half precision is too coarse for log-probabilities."""
     return tensor.float() if tensor.element_size() < 4 else tensor
-
-
-def exact_product(left: Tensor, right: Tensor) -> Tensor:
-    """A matrix product that mixed precision leaves alone."""
-    if left.is_meta or not torch.is_autocast_enabled(left.device.type):
-        return left @ right
-    with torch.autocast(left.device.type, enabled=False):
-        return left @ right
