@@ -34,11 +34,16 @@ class Scaling:
 
     @classmethod
     def fit(cls, ordered: Floats, weights: Floats) -> Self:
-        """Standardises values, squashing them if their tails are heavy. A weight of 2 acts as a repeated row.
+        """Standardises values, squashing them if their tails are heavy. Two values are centred and put 1 apart.
 
-        The values are sorted, not all equal, and within ±LARGEST.
+        The values are sorted, not all equal, and within ±LARGEST. A weight of 2 acts as a repeated row.
         """
         running = weights.cumsum()
+        low, high = float(ordered[0]), float(ordered[-1])
+        if (second := ordered.searchsorted(low, side="right")) == ordered.searchsorted(high):
+            # One apart, like a category's flag. Standardised, a rare value would escape the models' priors.
+            center, gap = high - (high - low) * float(running[second - 1] / running[-1]), high - low
+            return cls(center - CLIP * gap, center + CLIP * gap, center, gap)
         median = float(ordered[running.searchsorted(running[-1] / 2, side="right")])
         deviations = ordered - median
         # Leaving out the median's own rows keeps the unit meaningful in a column of mostly zeros.

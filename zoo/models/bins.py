@@ -58,6 +58,11 @@ class Bins(nn.Module):
     def ramps(self, x: Tensor) -> Tensor:
         return exact_product(x, self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean)
 
+    def by_feature(self, per_input: Tensor) -> Tensor:
+        """Adds to each feature's value those of its bins: (features + bins,) to (features,)."""
+        own, of_bins = per_input.split_with_sizes(self.slope.shape)
+        return own + exact_product(self.slope.sign().to(of_bins), of_bins)
+
     def forward(self, x: Tensor) -> Tensor:
         """(rows, features) to (rows, features + bins)"""
         return torch.cat([x, self.ramps(x)], 1) if self.slope.shape[1] else x

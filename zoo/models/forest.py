@@ -11,6 +11,7 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.bins import Bins
+from zoo.models.forest_prior import gate_penalty, gate_precisions
 from zoo.models.forest_search import Residuals
 from zoo.models.gated import GatedModule
 from zoo.models.gradient import Plan
@@ -20,10 +21,9 @@ from zoo.models.topology import Topology
 
 MAX_LEAVES = 2**16
 
-_GATE_PRECISION = 3.0
 _LEAF_PRECISION = 0.005
 _LOGITS_A_VALUE = 3.0
-_DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 4.0, 0.3
+_DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
 
 
 class SoftForest(GatedModule):
@@ -109,8 +109,10 @@ class SoftForest(GatedModule):
         return weighted_mean(self.task.answer_losses(answers, y), weight)
 
     def penalty(self) -> Tensor:
-        gates, leaves = self.gate_weight.square().sum(), (self.leaf_values * self.leaf_scale).square().sum()
-        return (_GATE_PRECISION * gates + _LEAF_PRECISION * leaves) / (2 * self.n_trees)
+        weight = at_least_float32(self.gate_weight)
+        gates = gate_penalty(weight, self.router.table(gate_precisions, weight), self.bins)
+        leaves = (self.leaf_values * self.leaf_scale).square().sum() * (_LEAF_PRECISION / 2)
+        return (gates + leaves) / self.n_trees
 
     def plan(self, n_rows: int) -> Plan:
         return Plan(lr=0.04, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)

@@ -47,14 +47,14 @@ class Router(nn.Module):
     def forward(self, logits: Tensor, log: bool = False) -> Tensor:
         """Arrival probabilities (leaves, rows), or their logs, from `logits` (gates, rows). Never half precision."""
         logits = at_least_float32(logits)
-        return self._table(Arrival, logits)(logits, log)
+        return self.table(Arrival, logits)(logits, log)
 
     def descend(self, x: Tensor, go_right: Callable[[Tensor], Tensor]) -> Tensor:
         """The one leaf of a single tree that each row of `x` reaches, (rows,).
 
         `go_right` takes the gate at which each row stands, and answers for each row.
         """
-        n_gates, children = self.topology.n_gates, self._table(_children, x)
+        n_gates, children = self.topology.n_gates, self.table(_children, x)
         node = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
         for _ in range(self.topology.depth):
             node = children.index_select(0, 2 * node + go_right(node.clamp_max(n_gates - 1)))
@@ -62,21 +62,22 @@ class Router(nn.Module):
 
     def imbalance(self, arrival: Tensor) -> Tensor:
         """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
-        sides, discount = self._table(_sides, arrival)
+        sides, discount = self.table(_sides, arrival)
         mass = exact_product(sides, arrival.sum(-1)) + 1e-12
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
     def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
         """Regroup (leaves, n) as (trees, slots, n). A smaller tree's spare slots repeat a leaf, or are zero."""
-        leaves, used, _ = self._table(_slots, per_leaf)
+        leaves, used, _ = self.table(_slots, per_leaf)
         grouped: Tensor = per_leaf.index_select(0, leaves).unflatten(0, used.shape[:2])
         return grouped * used if zero_padded else grouped
 
     def by_leaf(self, per_slot: Tensor) -> Tensor:
         """Undo `by_tree`."""
-        return per_slot.flatten(0, 1)[self._table(_slots, per_slot)[2]]
+        return per_slot.flatten(0, 1)[self.table(_slots, per_slot)[2]]
 
-    def _table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:
+    def table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:
+        """`make(topology, like)`, kept until the shape changes."""
         key = make, like.dtype, like.device
         if key not in self._tables:
             with torch.inference_mode(False):
