@@ -59,7 +59,7 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
 
     weight, bias = _random_units(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, _SHARPNESS)
     bias = bias * biased
-    best = gains(weight, bias).topk(count).indices
+    best = torch.cat([*map(gains, weight.split(count), bias.split(count))]).topk(count).indices
     weight, bias = weight[best].requires_grad_(), bias[best].requires_grad_(biased)
     optimizer = torch.optim.Adam([weight, bias], betas=(0.7, 0.95), maximize=True, fused=True)
     with torch.enable_grad():

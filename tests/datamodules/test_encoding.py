@@ -95,7 +95,7 @@ def test_each_column_gets_its_kind_or_a_reason(frame):
         *("tags=['a']", "tags=['b']", "ticked is missing"),
     ]
     features = dict(zip(encoder.feature_names, encoder.transform(frame)[:4].T.tolist(), strict=True))
-    assert features["age"] == [-1, 1, 0, -1]
+    assert features["age"] == [-0.5, 0.5, 0, -0.5]
     assert features["age is missing"] == [0, 0, 1, 0]
     assert features["city=Oslo"] == [1, 1, 0, 0]
     assert features["city is missing"] == [0, 0, 0, 1]
@@ -239,3 +239,10 @@ def test_whole_weights_scale_as_repeated_rows_do(values):
     weighted, repeated = Encoder.fit(rows, weights=weights / 8), Encoder.fit(rows.repeat(weights, axis=0))
     torch.testing.assert_close(weighted.transform(rows), repeated.transform(rows))
     assert not torch.allclose(weighted.transform(rows), Encoder.fit(rows).transform(rows), atol=1e-3)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 1), (3, 1e12), (-1e300, 1e300)])
+def test_the_two_values_of_a_flag_are_one_apart_however_rare_one_is(low, high):
+    rows = np.array([low] * 99 + [high], float)[:, None]
+    features = Encoder.fit(rows).transform(rows)[:, 0]
+    assert features[-2:].tolist() == pytest.approx([-0.01, 0.99])

@@ -8,6 +8,8 @@ from tests.helpers import apply, quiet_trainer
 from zoo import SoftForest
 from zoo.callbacks import Probe, Pruning, TreeDeepening
 from zoo.datamodules import ArrayDataModule, IrisDataModule
+from zoo.estimators import SoftForestClassifier
+from zoo.models import forest_search
 from zoo.models.bins import Bins
 
 
@@ -86,6 +88,38 @@ def test_the_cost_of_a_merge_is_what_it_adds_to_its_trees_loss():
     assert added == pytest.approx(offer.values[0] * offer.noise, rel=1e-3)
 
 
+@pytest.mark.parametrize("n_outputs", [1, 3])
+def test_offers_do_not_depend_on_how_many_leaves_are_searched_at_once(n_outputs, monkeypatch):
+    forest = ragged_forest(n_outputs)
+    for _ in range(2):
+        count = forest.n_leaves - 1
+        gates = torch.randn(count, 4), torch.randn(count, 1)
+        apply(forest.split(range(1, count + 1), *gates, torch.randn(count, 2, n_outputs)))
+    y = torch.randint(3, (200,)) if n_outputs > 1 else torch.randn(200)
+    probe, offers = Probe(forest, [(torch.randn(200, 4), y)], 200), []
+    for at_once in (64, 2):
+        monkeypatch.setattr(forest_search, "_LEAVES_AT_ONCE", at_once)
+        splits = forest.propose_splits(probe, max_depth=9, jitter=0, priced=False)
+        offers.append(splits.values + forest.propose_removals(probe).values)
+    assert len(offers[0]) == forest.n_leaves + len(forest.topology.twin_leaves())
+    assert offers[0] == pytest.approx(offers[1], rel=1e-4, abs=1e-5)
+
+
+def test_it_finds_an_interaction_among_columns_of_noise():
+    X = np.random.default_rng(0).normal(size=(2000, 40))
+    y = X[:, 0] * X[:, 1] > 0
+    forest = SoftForestClassifier(n_trees=2, depth=3, max_epochs=5, grow=False, prune=False, random_state=0)
+    forest.fit(X[:1000], y[:1000])
+    module = forest.module_
+    use = [
+        module.bins.by_feature(module.gate_weight[module.topology.part(tree)[1]].detach().square().sum(0))
+        for tree in module.topology.trees
+    ]
+    choosy, plain = (float(each[:2].sum() / each.sum()) for each in use)
+    assert choosy > max(0.9, plain)
+    assert forest.score(X[1000:], y[1000:]) > 0.9
+
+
 def test_the_unpriced_policies_deepen_every_tree_by_a_level():
     forest = SoftForest(n_trees=3, depth=1, schedule="constant")
     deepening = TreeDeepening("validation", max_depth=2)
@@ -120,3 +154,13 @@ def test_bins_cover_the_rare_values_of_a_mostly_zero_column_and_skip_a_flag():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         SoftForest(**options)
+
+
+def test_the_weights_stay_in_proportion_to_the_table(monkeypatch):
+    monkeypatch.setattr(forest_search, "_WEIGHTS_A_TREE", 20)
+    forest, batch = SoftForest(4, 3, n_trees=2, depth=2), (torch.randn(200, 4), torch.randint(3, (200,)))
+    offered = [
+        len(forest.propose_splits(Probe(forest, [batch], n_rows), max_depth=9, jitter=0, priced=True).values)
+        for n_rows in (200, 13 * 64, 10**6)
+    ]
+    assert offered == [2, 5, 8]

@@ -163,3 +163,13 @@ def test_twins_merge_into_their_average_and_one_leaf_has_nothing_to_cut():
     apply(tree.propose_removals(probe(tree, x, 1 + torch.randn(100))).take(1))
     assert tree.leaf_values.item() == pytest.approx(1)
     assert not tree.propose_removals(probe(tree, x, torch.randn(100))).values
+
+
+def test_a_sample_of_the_table_prices_one_leaf_for_each_sixteen_of_its_rows():
+    tree, x = SoftDecisionTree(2, 2, depth=3), torch.randn(160, 2)
+    batch = x, (x[:, 0] > 0).long()
+    whole, sampled = (
+        tree.propose_splits(Probe(tree, [batch], n_rows), max_depth=9, jitter=0, priced=True).values
+        for n_rows in (160, 1600)
+    )
+    assert len(sampled) == 2 < len(whole)

@@ -10,6 +10,8 @@ from torch.nn.functional import embedding_bag, logsigmoid, pad
 
 from zoo.models.topology import ROOT, Topology
 
+_CELLS_AT_ONCE = 2**18
+
 
 class Arrival:
     """Maps logits (gates, rows) to the probability of reaching each leaf, (leaves, rows), for one `Topology`."""
@@ -49,6 +51,8 @@ class Arrival:
             turns = zip_longest(*self._paths, fillvalue=edges.shape[0] - 1)
             factors = (edges.index_select(0, torch.tensor(turn)) for turn in turns)
             return reduce(torch.add if log else torch.mul, factors)
+        if logits.is_cpu and not logits.requires_grad and logits.numel() > 4 * _CELLS_AT_ONCE:
+            return self._in_blocks(logits, log)
         arrival: Tensor = _Differentiable.apply(logits, self, log)  # type: ignore[no-untyped-call]
         return arrival
 
@@ -65,6 +69,15 @@ class Arrival:
         """The sums over the leaves to the left and to the right of each gate, (2, gates, rows)."""
         sums = embedding_bag(self._under, per_leaf.contiguous(), self._starts, mode="sum")
         return torch.unflatten(sums, 0, (2, -1))
+
+    def _in_blocks(self, logits: Tensor, log: bool) -> Tensor:
+        arrival, rows = (
+            logits.new_empty(len(self._leaves), logits.shape[1]),
+            max(64, _CELLS_AT_ONCE // len(logits)),
+        )
+        for place, block in zip(arrival.split(rows, 1), logits.split(rows, 1), strict=True):
+            place.copy_(self.multiply_down(block, log))
+        return arrival
 
     def _sides(self, logits: Tensor, log: bool) -> Tensor:
         # Both signs, since 1 - sigmoid would round a small probability to zero.

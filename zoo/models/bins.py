@@ -51,9 +51,15 @@ class Bins(nn.Module):
         bins = cls(len(columns), len(low))
         bins.slope[features, torch.arange(len(low))] = 1 / (high - low)
         bins.offset = -low / (high - low)
-        bins.mean = bins.ramps(sample).mean(0)
+        bins.mean = torch.stack([bins.ramps(block).sum(0) for block in sample.split(2048)]).sum(0) / len(
+            sample
+        )
         bins.coarse[: len(columns)] = two_valued
         return bins
+
+    @property
+    def most_for_a_feature(self) -> int:
+        return max(self.slope.count_nonzero(1).tolist(), default=0)
 
     def ramps(self, x: Tensor) -> Tensor:
         return exact_product(x, self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean)

@@ -21,6 +21,7 @@ from zoo.models.topology import Topology
 
 MAX_LEAVES = 2**16
 
+_LR, _BINS_AT_FULL_RATE = 0.04, 12
 _LEAF_PRECISION = 0.005
 _LOGITS_A_VALUE = 3.0
 _DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
@@ -83,10 +84,7 @@ class SoftForest(GatedModule):
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        return self.blend_leaves(self.router.by_tree(self.arrival(inputs)))
-
-    def blend_leaves(self, arrival: Tensor) -> Tensor:
-        """Each tree's outputs from its arrival probabilities (trees, slots, rows)."""
+        arrival = self.router.by_tree(self.arrival(inputs))
         values = self.router.by_tree(at_least_float32(self.leaf_values) * self.leaf_scale, zero_padded=True)
         return self.task.link(exact_product(values.mT, arrival), 1)
 
@@ -115,7 +113,9 @@ class SoftForest(GatedModule):
         return (gates + leaves) / self.n_trees
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(lr=0.04, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)
+        # A feature's bins move together, so many of them would add up to too long a step.
+        lr = _LR * min(1, math.sqrt(_BINS_AT_FULL_RATE / max(1, self.bins.most_for_a_feature)))
+        return Plan(lr, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:

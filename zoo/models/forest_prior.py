@@ -21,14 +21,14 @@ def gate_precisions(topology: Topology, like: Tensor) -> Tensor:
     roots = [path[0] // 2 if path else gate for gate, path in enumerate(topology.gate_paths)]
     trees, ranks = torch.tensor(roots, dtype=torch.long).unique(return_inverse=True)
     precisions = _PRECISION * _SPREAD_OVER_TREES ** ((2 * ranks + 1) / len(trees) - 1)
-    return (torch.stack([1 - ranks % 2, ranks % 2]) * precisions).to(like)
+    return torch.stack([(1 - ranks % 2) * precisions, ranks % 2 * precisions]).to(like)
 
 
 def gate_penalty(weight: Tensor, precisions: Tensor, bins: Bins) -> Tensor:
     """Minus the log prior of gates (gates, features + bins), summed over the trees."""
     choosy, plain = exact_product(precisions, weight.square())
     use = bins.by_feature(choosy)
-    return ((use * _tightening(use.detach())).sum() + plain.sum()) / 2
+    return ((use * _tightening(use.detach())).sum() + torch.sum(plain)) / 2
 
 
 def _tightening(use: Tensor) -> Tensor:

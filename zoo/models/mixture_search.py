@@ -42,7 +42,8 @@ class Frozen:
         self.x, self.y, weight = model.sampled_rows(probe)
         self.logits = model.gate_logits(self.x)
         self.log_arrival = model.router.forward(self.logits, log=True)
-        self.answers = task.answers(model.expert_outputs(self.x), self.y)
+        blocks = zip(self.x.split(model.block_rows), self.y.split(model.block_rows), strict=True)
+        self.answers = torch.cat([task.answers(model.expert_outputs(x), y) for x, y in blocks], 1)
         self.losses = task.answer_losses(task.blend(self.log_arrival, self.answers), self.y)
         weight = torch.ones_like(self.losses) if weight is None else weight.to(self.losses) + 1e-12
         self.rows = weight * (probe.n_rows / weight.sum())

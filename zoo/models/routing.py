@@ -68,13 +68,9 @@ class Router(nn.Module):
 
     def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
         """Regroup (leaves, n) as (trees, slots, n). A smaller tree's spare slots repeat a leaf, or are zero."""
-        leaves, used, _ = self.table(_slots, per_leaf)
+        leaves, used = self.table(_slots, per_leaf)
         grouped: Tensor = per_leaf.index_select(0, leaves).unflatten(0, used.shape[:2])
         return grouped * used if zero_padded else grouped
-
-    def by_leaf(self, per_slot: Tensor) -> Tensor:
-        """Undo `by_tree`."""
-        return per_slot.flatten(0, 1)[self.table(_slots, per_slot)[2]]
 
     def table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:
         """`make(topology, like)`, kept until the shape changes."""
@@ -110,17 +106,9 @@ def _sides(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each slot's leaf, which slots are in use, and each leaf's slot."""
-    trees: dict[int, list[int]] = {}
-    for leaf, path in enumerate(topology.leaf_paths):
-        trees.setdefault(path[0] // 2 if path else ~leaf, []).append(leaf)
+def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each slot's leaf, and which slots are in use."""
     leaves = nn.utils.rnn.pad_sequence(
-        [*map(torch.tensor, trees.values())], batch_first=True, padding_value=-1
+        [*map(torch.tensor, topology.trees)], batch_first=True, padding_value=-1
     )
-    slots = leaves.flatten().argsort()[-topology.n_leaves :]
-    return (
-        leaves.flatten().clamp_min(0).to(like.device),
-        (leaves >= 0)[..., None].to(like),
-        slots.to(like.device),
-    )
+    return leaves.flatten().clamp_min(0).to(like.device), (leaves >= 0)[..., None].to(like)

@@ -20,6 +20,8 @@ from zoo.models.tree_pruning import offer_cuts
 from zoo.models.tree_sample import FrozenTree
 
 _LEAF_RIDGE = 0.05
+# With fewer, what looks like a gain on a sample of the table is mostly luck.
+_SAMPLED_ROWS_A_LEAF = 16
 _LEAST_BATCH = 512
 _FEWEST_STEPS, _STEPS = 12, 20
 _LR = 1.27
@@ -97,15 +99,17 @@ class SoftDecisionTree(HardenableTree):
             return Offer()
         if not priced:
             return self._blank_splits(probe, leaves, jitter)
-        frozen = FrozenTree.of(self, probe)
-        if (splits := best_splits(frozen, leaves)) is None:
+        room = len(leaves)
+        if probe.n_sampled < probe.n_rows:
+            room = probe.n_sampled // _SAMPLED_ROWS_A_LEAF - self.n_leaves
+        if room <= 0 or (splits := best_splits(frozen := FrozenTree.of(self, probe), leaves)) is None:
             return Offer()
 
         def take(count: int) -> Edit:
             leaves, _, gates, children = (each[:count] for each in splits)
             return self.split(leaves.tolist(), gates[:, :-1], gates[:, -1:], children)
 
-        return Offer(splits.gains.tolist(), take, frozen.sample.likelihood.noise)
+        return Offer(splits.gains[:room].tolist(), take, frozen.sample.likelihood.noise)
 
     def _blank_splits(self, probe: Probe, leaves: list[int], jitter: float) -> Offer:
         """Zero gates over two noisy copies of the leaf, first where most error arrives."""

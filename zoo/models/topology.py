@@ -74,6 +74,19 @@ class Topology:
     def depth(self) -> int:
         return max(map(len, self.leaf_paths))
 
+    @cached_property
+    def trees(self) -> list[list[int]]:
+        """The leaves of each tree."""
+        trees: dict[int, list[int]] = {}
+        for leaf, path in enumerate(self.leaf_paths):
+            trees.setdefault(path[0] // 2 if path else ~leaf, []).append(leaf)
+        return [*trees.values()]
+
+    def part(self, leaves: Sequence[int]) -> tuple["Topology", list[int]]:
+        """The shape of the whole trees that have these leaves, and the old numbers of its gates."""
+        gates = sorted({edge // 2 for leaf in leaves for edge in self.leaf_paths[leaf]})
+        return self._keeping(gates, leaves), gates
+
     def twin_leaves(self) -> dict[int, list[int]]:
         """For each gate whose children are both leaves, its left and its right one."""
         leaf_under = {edge: leaf for leaf, edge in enumerate(self.leaf_edges)}
@@ -102,6 +115,9 @@ class Topology:
         cut, bypassed = {*edges}, {edge // 2 for edge in edges}
         gates = [g for g, path in enumerate(self.gate_paths) if g not in bypassed and cut.isdisjoint(path)]
         leaves = [leaf for leaf, path in enumerate(self.leaf_paths) if cut.isdisjoint(path)]
+        return self._keeping(gates, leaves), gates, leaves
+
+    def _keeping(self, gates: Sequence[int], leaves: Sequence[int]) -> "Topology":
         number = {old: new for new, old in enumerate(gates)}
 
         def incoming(path: tuple[int, ...]) -> int:
@@ -109,8 +125,7 @@ class Topology:
                 (2 * number[edge // 2] + edge % 2 for edge in path[::-1] if edge // 2 in number), ROOT
             )
 
-        topology = Topology(
+        return Topology(
             tuple(incoming(self.gate_paths[gate]) for gate in gates),
             tuple(incoming(self.leaf_paths[leaf]) for leaf in leaves),
         )
-        return topology, gates, leaves

@@ -13,7 +13,7 @@ from zoo.models.tree_sample import OPTIMISM_SHARE, FrozenTree, Sample
 _NEWTON_STEPS = 5
 _LEAST_BLAME = 3.0  # nats of loss, under which a leaf is not searched
 _LEAST_ROWS = 400
-_LEAVES_AT_ONCE = 32
+_LEAVES_AT_ONCE = 16
 # The nats that the search finds in pure noise: in all, and for each class that lies on both sides of the cut.
 _CUT_LUCK, _GROUPING_LUCK = 4.0, 2.5
 
@@ -85,18 +85,19 @@ def best_splits(tree: FrozenTree, leaves: list[int]) -> Splits | None:
     """The best split found for each of `leaves` that has something left to explain, the largest gain first."""
     sample = tree.sample
     surprise = -sample.likelihood.log(tree.answers, sample.y)
-    mass = tree.arrival[leaves] * sample.weight
-    blamed = (mass * surprise).sum(1) > _LEAST_BLAME
-    if not blamed.any():
+    chosen = torch.tensor(leaves, device=surprise.device)
+    chosen = chosen[(tree.arrival @ (sample.weight * surprise)[0])[chosen] > _LEAST_BLAME]
+    if not len(chosen):
         return None
-    chosen = torch.tensor(leaves, device=mass.device)[blamed]
     # The rows that the tree gets wrong say most about where a cut belongs.
-    importance = mass[blamed] * (0.3 + surprise).clamp_max(3)
-    arrival = tree.arrival[chosen]
-    n_rows = min(max(_LEAST_ROWS, 2 * int(arrival.sum(1).mean())), 1 + int((arrival > 0.01).sum(1).max()))
+    importance = sample.weight * (0.3 + surprise).clamp_max(3)
+    parts = chosen.split(_LEAVES_AT_ONCE)
+    most_reaching = max(int((tree.arrival[part] > 0.01).sum(1).max()) for part in parts)
+    n_rows = min(max(_LEAST_ROWS, 2 * int(tree.arrival.sum(1)[chosen].mean())), 1 + most_reaching)
     doubt = sample.doubt(sample.log_likelihood(tree.answers))
-    parts = zip(chosen.split(_LEAVES_AT_ONCE), importance.split(_LEAVES_AT_ONCE), strict=True)
-    found = [_search(tree, part, *draw_rows(weights, n_rows), doubt) for part, weights in parts]
+    found = [
+        _search(tree, part, *draw_rows(tree.arrival[part] * importance, n_rows), doubt) for part in parts
+    ]
     gains, gates, children = map(torch.cat, zip(*found, strict=True))
     splits = Splits(chosen, gains, gates, children).ranked()
     chosen, gains, gates, children = splits._replace(gains=splits.gains - _overlap(tree, splits)).ranked()
@@ -144,9 +145,14 @@ def _search(
 
 def _overlap(tree: FrozenTree, splits: Splits) -> Tensor:
     """How much of each split's gain the splits before it have already taken: soft leaves share their rows."""
-    sample = tree.sample
-    if_left, if_right = sample.answers(splits.children.transpose(0, 1) - tree.means[splits.leaves])
-    change = tree.arrival[splits.leaves] * if_left.lerp(if_right, (splits.gates @ sample.x.T).sigmoid())
+    sample, so_far, overlaps = tree.sample, tree.answers, []
     before = sample.log_likelihood(tree.answers)
-    in_turn = sample.log_likelihood(tree.answers + change.cumsum(0)).diff(prepend=before)
-    return (sample.log_likelihood(tree.answers + change) - before - in_turn).clamp_min(0)
+    for leaves, _, gates, children in zip(*(each.split(_LEAVES_AT_ONCE) for each in splits), strict=True):
+        if_left, if_right = sample.answers(children.transpose(0, 1) - tree.means[leaves])
+        change = tree.arrival[leaves] * if_left.lerp(if_right, (gates @ sample.x.T).sigmoid())
+        in_turn = torch.cat([so_far, change]).cumsum(0)
+        overlaps.append(
+            sample.log_likelihood(tree.answers + change) - before - sample.log_likelihood(in_turn).diff()
+        )
+        so_far = in_turn[-1:]
+    return torch.cat(overlaps).clamp_min(0)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe
+from zoo.models.products import product
 from zoo.models.routing import Router, leaves_under_edges
 from zoo.models.topology import Topology
 from zoo.models.tree_sample import OPTIMISM_SHARE, FrozenTree, Sample
@@ -14,7 +15,7 @@ from zoo.models.tree_sample import OPTIMISM_SHARE, FrozenTree, Sample
 if TYPE_CHECKING:
     from zoo.models.soft_tree import SoftDecisionTree
 
-_GATES_AT_ONCE = 8
+_GATES_AT_ONCE, _LEAVES_AT_ONCE = 4, 64
 # The far side of a gate must keep some probability, or its answer there could not be recovered.
 _CERTAIN = 20.0
 
@@ -32,16 +33,14 @@ def offer_cuts(tree: "SoftDecisionTree", probe: Probe) -> Offer:
     frozen = FrozenTree.of(tree, probe)
     weights = tree.gate_weight.to(frozen.logits)
     gates = pad(weights if frozen.basis is None else weights @ frozen.basis, (0, 1))
-    means, cuts = frozen.means.clone(), list[Cut]()
+    sample, logits, means, cuts = frozen.sample, frozen.logits, frozen.means.clone(), list[Cut]()
+    del frozen  # and with it the arrival probabilities: each round has its own
+    logits.clamp_(-_CERTAIN, _CERTAIN)
     while True:
         topology, kept_gates, kept_leaves = tree.topology.cut([cut.edge for cut in cuts])
+        left_out = probe.n_sampled / probe.n_rows
         found = _separate_cuts(
-            frozen.sample,
-            topology,
-            gates[kept_gates],
-            frozen.logits[kept_gates].clamp(-_CERTAIN, _CERTAIN),
-            means[kept_leaves],
-            left_out=probe.n_sampled / probe.n_rows,
+            sample, topology, gates[kept_gates], logits[kept_gates], means[kept_leaves], left_out
         )
         free = [cut for cut in found if cut.cost <= 0]
         for cost, edge, merged in free or found:
@@ -55,10 +54,10 @@ def offer_cuts(tree: "SoftDecisionTree", probe: Probe) -> Offer:
     def take(count: int) -> Edit:
         values = tree.leaf_values.detach().clone()
         for leaf, mean in (cut.merged for cut in cuts[:count] if cut.merged):
-            values[leaf] = frozen.sample.likelihood.leaf_values(mean)
+            values[leaf] = sample.likelihood.leaf_values(mean)
         return tree.cut([cut.edge for cut in cuts[:count]], values)
 
-    return Offer([cut.cost for cut in cuts], take, frozen.sample.likelihood.noise)
+    return Offer([cut.cost for cut in cuts], take, sample.likelihood.noise)
 
 
 def _separate_cuts(
@@ -68,8 +67,7 @@ def _separate_cuts(
     if not topology.n_gates:
         return []
     arrival = Router(topology).forward(logits)
-    parts = arrival * sample.answers(means)
-    answers = parts.sum(0, keepdim=True)
+    answers = (arrival.T @ means * sample.columns).sum(1)[None]
     under = leaves_under_edges(topology, logits)
     mass = arrival @ sample.weight.T + 1e-12
     below = under[0::2] + under[1::2]
@@ -80,22 +78,30 @@ def _separate_cuts(
         """For some gates: the log-likelihood without each side, (gates, 2), and the gate's optimism."""
         sides = torch.stack([-logits[some], logits[some]], 1).sigmoid()
         # What each side adds to the answer now, and would add if it took all of its gate's rows: (gates, 2, rows).
-        now = under.unflatten(0, (-1, 2))[some] @ parts
+        leaves = below[some].any(0).nonzero()[:, 0]
+        now = torch.zeros_like(sides)
+        for piece in leaves.split(_LEAVES_AT_ONCE):
+            now += under.unflatten(0, (-1, 2))[some][..., piece] @ (
+                arrival[piece] * sample.answers(means[piece])
+            )
         alone, rest = now / sides, answers - now.sum(1)
-        as_one = rest + below[some] @ arrival * sample.answers(merged[some])
+        as_one = rest + product(below[some], arrival) * sample.answers(merged[some])
         after = torch.where(twins[some, None, None], as_one[:, None], rest[:, None] + alone.flip(1))
         contrast, precision = alone.diff(dim=1)[:, 0], sample.precision(gates[some])
         return sample.log_likelihood(after), sample.gate_optimism(
             answers, logits[some], contrast, precision, left_out
         )
 
-    pieces = torch.arange(len(gates), device=gates.device).split(_GATES_AT_ONCE)
-    without, gate_luck = map(torch.cat, zip(*map(judge, pieces), strict=True))
+    # Filled in place: small results that stayed alive would pin the holes that each piece leaves in the heap.
+    without, gate_luck = logits.new_empty(len(gates), 2), logits.new_empty(len(gates))
+    for some in torch.arange(len(gates), device=gates.device).split(_GATES_AT_ONCE):
+        without[some], gate_luck[some] = judge(some)
     doubt = sample.doubt(sample.log_likelihood(answers) - gate_luck.sum())
     # As in growth. The root gets the benefit of the doubt, since a weak trend still beats a constant.
     gate_luck[0] *= OPTIMISM_SHARE
     gate_luck[1:] *= OPTIMISM_SHARE + doubt
-    leaf_luck = sample.leaf_optimism(answers, arrival, means) * left_out
+    by_piece = zip(arrival.split(_LEAVES_AT_ONCE), means.split(_LEAVES_AT_ONCE), strict=True)
+    leaf_luck = torch.cat([sample.leaf_optimism(answers, *piece) for piece in by_piece]) * left_out
     gates_under = (under @ below.T == below.sum(1)).to(under)
     luck = (gates_under @ gate_luck + under @ leaf_luck).view(-1, 2) + gate_luck[:, None]
     costs = sample.log_likelihood(answers) - without - luck

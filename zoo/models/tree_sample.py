@@ -98,7 +98,7 @@ class Sample:
         right = logits.sigmoid()
         gradient, curvature = self.gate_derivatives(answers, right, contrast)
         x = self.x.unsqueeze(-3)
-        variance = (x @ torch.cholesky_inverse(self.hessian_root(curvature, precision)) * x).sum(
+        variance = (x @ torch.cholesky_inverse(self.hessian_root(curvature, precision))).mul_(x).sum(
             -1
         ) * left_out
         unseen = logits - gradient * variance / (1 - (curvature * variance).clamp_max(_MOST_LEVERAGE))
