@@ -25,7 +25,7 @@ MODELS = {
     "deep tree": (lambda: SoftDecisionTree(depth=8), 105),
     "gal": (GALNetwork, 55),
     "mixture": (HierarchicalMixtureOfExperts, 80),
-    "forest": (SoftForest, 95),
+    "forest": (SoftForest, 120),
 }
 
 

@@ -115,4 +115,4 @@ class GradientFreeModule(TabularModule):
 
 def blocks(x: Tensor, rows: int) -> Sequence[Tensor]:
     """`x` in pieces of at most `rows` rows. An exported graph takes its batch whole."""
-    return [x] if torch.compiler.is_exporting() else x.split(max(1, rows))
+    return [x] if torch.compiler.is_exporting() or x.shape[0] <= rows else x.split(max(1, rows))

@@ -94,6 +94,8 @@ class WeightedKNN(GradientFreeModule):
     @property
     def stores(self) -> list[Store]:
         rows = Store(self.points, self.labels, self.weights)
+        if len(self.store_sizes) == 1:  # slicing would show in the time for one row
+            return [rows]
         return [rows[start:stop] for start, stop in pairwise([0, *accumulate(self.store_sizes)])]
 
     @property
