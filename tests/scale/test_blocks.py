@@ -1,11 +1,14 @@
 """A large batch is taken in blocks, which must change nothing but the memory."""
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from zoo import HierarchicalMixtureOfExperts, SoftDecisionTree, SoftForest
+from zoo.estimators import SoftTreeClassifier
 
 MODELS = {
     "tree": lambda n_outputs: SoftDecisionTree(5, n_outputs, depth=9, regularization=0),
@@ -77,3 +80,15 @@ def test_the_balance_penalty_and_a_gradient_for_the_rows_see_the_whole_batch():
     model.balance = 0.0
     model.training_step((x.requires_grad_(), y), 0).backward()
     assert x.grad.any(1).all()
+
+
+@pytest.mark.parametrize("table", [np.asarray, pd.DataFrame])
+def test_a_large_table_is_predicted_without_an_encoded_copy_of_it(table):
+    X = np.random.default_rng(0).normal(size=(50_001, 100))
+    tree = SoftTreeClassifier(max_epochs=1, random_state=0).fit(table(X[:200]), X[:200, 0] > 0)
+    whole = tree.module_(tree.module_.schema.encoder.transform(X)).exp().detach().numpy()
+    for model in (tree, tree.module_):
+        with Largest() as watch:
+            probabilities = model.predict_proba(table(X))
+        assert 0 < watch.cells < X.size / 2
+        np.testing.assert_allclose(probabilities, whole, atol=1e-5)

@@ -142,7 +142,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         single = isinstance(rows, np.ndarray) and rows.dtype == np.float32
         with torch.inference_mode():
             module = self.module_ if single else self._float64_module
-            return module.outputs_for(self._encoder.transform(rows))
+            return module.outputs_for_raw(rows, self._encoder)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")

@@ -67,7 +67,7 @@ def export(model: TabularModule, path: str | os.PathLike[str], rows: Any = None)
         given = encoder.values(rows)
         values, counted = torch.cat([given, values]), len(given)
     frame = encoder.frame(values)
-    outputs = model.task.mean(model.outputs_for(encoder.transform(frame)))
+    outputs = model.task.mean(model.outputs_for_raw(frame, encoder))
     answers = outputs.double().numpy() if target.classes else target.decode(outputs)
     if suffix == ".onnx":
         if absent := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:

@@ -13,13 +13,15 @@ from zoo.callbacks import ExactResume, Probe, Score
 from zoo.callbacks.internals import callbacks_of
 from zoo.callbacks.resizing import resize_on_load
 from zoo.callbacks.surgery import align_averages
-from zoo.datamodules import Rows, Schema, TabularDataModule
+from zoo.datamodules import Encoder, Rows, Schema, TabularDataModule
+from zoo.datamodules.tables import as_raw, take
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 from zoo.models.threads import ThreadLimit
 
 CHECKPOINT_KEY = "growzoo"
 CHECKPOINT_FORMAT = 1
+_RUN_CELLS = 2**21
 
 Batch = Sequence[Tensor]
 """`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""
@@ -99,16 +101,25 @@ class TabularModule(LightningModule, ABC):
 
     def predict_proba(self, rows: Any) -> NDArray[Any]:
         """Class probabilities (rows, classes) for a frame or array of raw rows."""
-        return self.task.mean(self.outputs_for(self._fitted_schema().encoder.transform(rows))).numpy()
+        return self.task.mean(self.outputs_for_raw(rows, self._fitted_schema().encoder)).numpy()
 
     def predict(self, rows: Any) -> NDArray[Any]:
         """The user's labels, or numbers in the target's units, for a frame or array of raw rows."""
-        return self.decode(self.outputs_for(self._fitted_schema().encoder.transform(rows)))
+        return self.decode(self.outputs_for_raw(rows, self._fitted_schema().encoder))
 
     def decode(self, outputs: Tensor) -> NDArray[Any]:
         return self._fitted_schema().target.decode(
             outputs[:, 0] if self.n_outputs == 1 else outputs.argmax(1)
         )
+
+    def outputs_for_raw(self, rows: Any, encoder: Encoder) -> Tensor:
+        """`outputs_for` raw rows. They are encoded a run at a time, so a large table is never copied whole."""
+        rows, block = as_raw(rows), self.block_rows
+        run = block * max(1, _RUN_CELLS // (block * encoder.n_features))
+        if len(rows) <= run:
+            return self.outputs_for(encoder.transform(rows))
+        runs = (take(rows, slice(start, start + run)) for start in range(0, len(rows), run))
+        return torch.cat([self.outputs_for(encoder.transform(each)) for each in runs])
 
     @torch.no_grad()
     def outputs_for(self, x: Tensor) -> Tensor:

@@ -110,7 +110,7 @@ class HardTree:
 
     def agreement_of(self, model: TabularModule, rows: Any) -> float:
         """The share of rows given the model's label, or the R² of these predictions against the model's."""
-        outputs = model.outputs_for(self.schema.encoder.transform(rows))
+        outputs = model.outputs_for_raw(rows, self.schema.encoder)
         target = self.schema.target
         return score(
             target, target.decode(outputs.argmax(1) if target.classes else outputs[:, 0]), self.predict(rows)
