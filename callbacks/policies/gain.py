@@ -17,6 +17,8 @@ _LOSS_SPREAD = 1.5
 # On more rows, ever smaller gains would count, each bought with a round of a much larger model.
 _MOST_ROWS_THAT_COUNT = 40_000
 _STILL_LEARNING = 0.15
+# A small model has few places to search, so one search may miss by chance what a later one finds.
+_EARLY_ROUNDS, _SMALL_SIZE, _MOST_EARLY_PROGRESS = 10, 10, 0.25
 _STEPS_TO_MATURE = 500
 _STEPS_TO_RECOVER = 100
 
@@ -27,7 +29,8 @@ class GainPolicy(Policy):
 
     A round has stalled if the loss is not a standard error below its best. Growth ends after `patience` such
     rounds in a row, or when nothing pays and the loss has stopped falling fast. A last growth that left the
-    loss higher than before is undone.
+    loss higher than before is undone. A small model that has found something, but has most of its loss left,
+    keeps searching through the early rounds.
 
     Without a `RoundSchedule` an epoch may be too short to show anything, so a stalled or idle check doubles
     the wait for the next.
@@ -38,6 +41,7 @@ class GainPolicy(Policy):
     price: float = DEFAULT_PRICE
     patience: int = 2
     best_loss: float = field(default=math.inf, init=False)
+    first_loss: float = field(default=math.inf, init=False)
     loss_before_growth: float = field(default=math.inf, init=False)
     strikes: int = field(default=0, init=False)
     next_check: int = field(default=0, init=False)
@@ -53,15 +57,29 @@ class GainPolicy(Policy):
     def _after_round(self, evidence: Evidence) -> Iterator[Decision]:
         loss, before = evidence.total_loss, self.loss_before_growth
         progress, self.loss_before_growth = self._progress(loss), math.inf
-        self.strikes = 0 if progress > _standard_error(evidence) else self.strikes + 1
+        if progress == math.inf:
+            self.first_loss = loss
+        searching = loss <= before and self._has_barely_started(evidence)
+        self.strikes = 0 if searching or progress > _standard_error(evidence) else self.strikes + 1
         if self.strikes < self.patience and (growth := self._growth(evidence)):
             self.loss_before_growth = loss
             yield Decision("remember")
             yield growth
+        elif searching:
+            return
         elif self.strikes or progress < _STILL_LEARNING or (progress == math.inf and not evidence.history):
             if loss > before:
                 yield Decision("undo", "the loss rose")
             yield Decision("finish")
+
+    def _has_barely_started(self, evidence: Evidence) -> bool:
+        progress = (self.first_loss - evidence.total_loss) / (abs(self.first_loss) or 1.0)
+        return (
+            _standard_error(evidence) < progress < _MOST_EARLY_PROGRESS
+            and evidence.epoch < _EARLY_ROUNDS
+            and evidence.size <= _SMALL_SIZE
+            and bool(evidence.history and evidence.gains)
+        )
 
     def _in_passing(self, evidence: Evidence) -> Iterator[Decision]:
         progressing = self._progress(evidence.total_loss) > _standard_error(evidence)

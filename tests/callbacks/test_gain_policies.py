@@ -20,6 +20,7 @@ def ask(policy, **numbers):
         "others_growing": False,
         "n_rows": 10_000,
         "total_loss": 1000.0,
+        "size": 50,
         "gains": (),
         "history": [],
     }
@@ -59,6 +60,25 @@ def test_with_nothing_on_offer_training_goes_on_while_the_loss_falls_fast():
     policy = GainPolicy()
     assert ask(policy, gains=[9]) == "remember grow1"
     assert rounds(policy, [500, 300, 290], gains=[1]) == ["", "", "finish"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "size", "gains", "last_round"),
+    [
+        (900, 4, [1], 10),
+        (900, 4, [9], 11),
+        (995, 4, [1], 2),  # nothing was found
+        (740, 4, [1], 3),  # much was
+        (900, 50, [1], 2),
+        (900, 4, [], 2),  # at the size limit
+    ],
+)
+def test_a_small_model_that_has_barely_started_keeps_searching(loss, size, gains, last_round):
+    answers = [ask(policy := GainPolicy(), gains=[9])]
+    while answers[-1] != "finish":
+        numbers = {"total_loss": loss, "size": size, "gains": gains, "history": [None]}
+        answers.append(ask(policy, epoch=len(answers) + 1, **numbers))
+    assert len(answers) == last_round
 
 
 def test_without_rounds_idle_checks_grow_rarer_and_then_end():

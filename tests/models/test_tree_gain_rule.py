@@ -19,6 +19,12 @@ def test_growth_gets_past_a_first_split_that_buys_nothing(make, least, seed):
     assert SoftTreeClassifier(random_state=seed).fit(*make(seed)).score(*make(100 + seed)) >= least
 
 
+@pytest.mark.parametrize("seed", [7, 16, 80, 147])
+def test_a_search_that_misses_early_does_not_end_growth(seed):
+    tree = SoftTreeClassifier(random_state=seed).fit(*patterns.checkerboard(seed))
+    assert tree.score(*patterns.checkerboard(1000)) > 0.85
+
+
 @pytest.mark.parametrize("shape", [(1000, 10, 3), (200, 100, 2), (600, 40, 10)])
 def test_random_labels_get_at_most_two_leaves(shape):
     assert SoftTreeClassifier(random_state=0).fit(*patterns.random_labels(0, *shape)).size_ <= 2
