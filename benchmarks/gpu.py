@@ -6,6 +6,7 @@ Set-up and the first epoch, which compiles, are not counted.
 import argparse
 import time
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import Any
 
 import neural_trees
@@ -53,8 +54,10 @@ def our_speed(
     if compile_mode:
         torch.compiler.reset()
         compiled = torch.compile(model.batch_loss, mode=compile_mode, dynamic=False)
-        # A CUDA graph writes over its last output, which the model keeps until the epoch ends.
-        vars(model)["batch_loss"] = lambda *batch: compiled(*batch).clone()
+        # One eager call builds the routing tables, which would break the graph.
+        losses = chain([model.batch_loss], repeat(compiled))
+        # A CUDA graph writes over its last output, which the model keeps until the next step.
+        vars(model)["batch_loss"] = lambda *batch: next(losses)(*batch).clone()
     clock = EpochClock()
     fit_quietly(model, data, [clock], seed=0, max_epochs=1 + epochs, accelerator=device, **options)
     return epochs * len(data.X) / (clock.ends[-1] - clock.ends[0])

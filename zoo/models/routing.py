@@ -76,10 +76,16 @@ class Router(nn.Module):
         """`make(topology, like)`, kept until the shape changes."""
         key = make, like.dtype, like.device
         if key not in self._tables:
-            with torch.inference_mode(False):
-                self._tables[key] = make(self.topology, like)
+            self._tables[key] = _lasting_table(make, self.topology, like)
         table: T = self._tables[key]
         return table
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _lasting_table(make: Callable[[Topology, Tensor], T], topology: Topology, like: Tensor) -> T:
+    """Neither traced by a compiler nor tied to inference mode, since it outlives the call that needs it."""
+    with torch.inference_mode(False):
+        return make(topology, like)
 
 
 def leaves_under_edges(topology: Topology, like: Tensor) -> Tensor:
