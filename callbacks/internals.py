@@ -125,14 +125,16 @@ def is_compiled(root: nn.Module) -> bool:
 @contextmanager
 def without_recomputation() -> Iterator[None]:
     """Have `torch.utils.checkpoint` just call its function, so that forward hooks run once."""
-    module: Any = checkpoint
-    saved = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
-    module.CheckpointFunction = SimpleNamespace(apply=lambda function, _, *arguments: function(*arguments))
-    module._checkpoint_without_reentrant_generator = lambda *_, **__: (None for _ in range(1))
+    names = vars(checkpoint)
+    # From torch 2.14 the generator that is called has a longer name.
+    generators = [name for name in names if name.startswith("_checkpoint_without_reentrant_generator")]
+    saved = {name: names[name] for name in ("CheckpointFunction", *generators)}
+    names["CheckpointFunction"] = SimpleNamespace(apply=lambda function, _, *arguments: function(*arguments))
+    names.update(dict.fromkeys(generators, lambda *_, **__: (None for _ in range(1))))
     try:
         yield
     finally:
-        module.CheckpointFunction, module._checkpoint_without_reentrant_generator = saved
+        names.update(saved)
 
 
 # The fit loop's position
