@@ -1,5 +1,6 @@
 """`zoo fit`"""
 
+import atexit
 import shlex
 import signal
 from collections.abc import Iterator
@@ -58,6 +59,15 @@ def run(argv: list[str]) -> None:
         with _naming_last_checkpoint(saver, cli):
             trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
     _report(trainer, cli, saver)
+    if trainer.strategy.launcher:
+        # Not now: under torchrun, a later fit in this process could not form another group.
+        atexit.register(_close_process_group)
+
+
+def _close_process_group() -> None:
+    """Lightning does this for NCCL alone, and a worker that exits with Gloo's threads running may abort."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def _require_same_rows(cli: ZooCLI) -> None:
