@@ -60,15 +60,15 @@ def write(folder):
             training_rows().drop(columns=other).to_csv(f"{scratch}/rows.csv", index=False)
             data = ["--data.path", f"{scratch}/rows.csv", "--data.target", target, *SMALL.get(preset, [])]
             assert main(["fit", "--config", preset, *data, "--trainer.default_root_dir", scratch]) == 0
-            contents = _without(torch.load(f"{scratch}/version_0/best.ckpt"), scratch)
+            contents = without_folder(torch.load(f"{scratch}/version_0/best.ckpt"), scratch)
         torch.save(contents, path := folder / f"{name}.ckpt")
         predictions(load_model(path), new_rows()).to_csv(path.with_suffix(".csv"), index=False)
 
 
-def _without(value, folder):
+def without_folder(value, folder):
     """The same, with no mention of the folder that it was trained in."""
     if type(value) is dict:
-        return {key: _without(each, folder) for key, each in value.items()}
+        return {key: without_folder(each, folder) for key, each in value.items()}
     return value.replace(folder, ".") if isinstance(value, str) else value
 
 
