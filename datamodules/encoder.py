@@ -151,7 +151,8 @@ class Encoder:
         if self._all_numbers and not isinstance(rows, np.ndarray) and _holds_only_numbers(rows):
             rows = rows.to_numpy(np.float64)  # taking a frame apart by columns costs far more
         if self._all_numbers and is_numeric_array(rows):
-            used = rows if len(where) == rows.shape[1] else rows.take(where, axis=1)
+            in_order = np.array_equal(where, np.arange(rows.shape[1]))
+            used = rows if in_order else rows.take(where, axis=1)
             return torch.from_numpy(used.astype(np.float64, order="C"))
         from .kinds import read_column
 

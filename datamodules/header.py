@@ -90,7 +90,7 @@ def _looks_like_names(row: list[str], below: list[Row], numeric: list[int]) -> b
 def _looks_like_units(row: Row, below: list[Row], numeric: list[int]) -> bool:
     """Text where numbers belong, and nothing that the data itself holds."""
     return (
-        any(row[at] not in MISSING for at in numeric)
+        any(row[at].strip("-–—.") not in MISSING for at in numeric)
         and not any(map(_NUMBER.fullmatch, row))
         and all(_is_new(cell, at, below) for at, cell in enumerate(row) if _is_word(cell))
     )

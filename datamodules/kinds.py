@@ -17,10 +17,7 @@ from .names import positions
 from .scaling import Floats
 
 FEW_CATEGORIES = 32
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uid|key|no|nr|number)\.?$|^id[\W_]|^(index|idx|row|serial|unnamed: 0)$)|[a-z]I[dD]$"
-)
-_MEASURE_NAME = re.compile(r"(?i)^(.|x?\d+)$|time|hour|day|week|month|year|period|step|age")
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uid)\.?$|^id[\W_]|^(idx|unnamed: 0)$)|[a-z]I[dD]$")
 
 
 def fit_column(
@@ -92,14 +89,10 @@ def _read_numbers(array: pa.Array, spelling: Spelling) -> tuple[NDArray[np.float
 
 
 def _identifies_rows(name: str, values: NDArray[np.float64]) -> bool:
-    """Whole numbers that hardly repeat and are named like a key, or that count the rows."""
+    """Whole numbers that hardly repeat and are named as a key."""
     if len(values) < 5 or not (np.isfinite(values) & (values == np.floor(values))).all():
         return False
-    if _ID_NAME.search(name):
-        return len(np.unique(values)) > 0.9 * len(values)
-    steps = np.diff(values)
-    counts_up = len(values) >= 20 and steps.min() > 0 and 0 <= values[0] <= 10 * steps.mean()
-    return bool(counts_up and not _MEASURE_NAME.search(name))
+    return bool(_ID_NAME.search(name)) and len(np.unique(values)) > 0.9 * len(values)
 
 
 def _fit_categories(name: str, array: pa.Array, *, forced: bool) -> Column | str:

@@ -100,6 +100,11 @@ class Checkpoint:
     def data_options(self) -> dict[str, Any]:
         return self._options("datamodule_hyper_parameters")
 
+    @property
+    def files(self) -> list[Any]:
+        """This file, and those that its run read its rows from."""
+        return [self.path, *filter(None, map(self.data_options.get, ("path", "val_path", "test_path")))]
+
     def datamodule(self) -> TabularDataModule:
         """The training data, split and encoded as it was."""
         if self.data_name is None:

@@ -73,3 +73,10 @@ def test_a_warning_is_one_line_that_cannot_drive_the_terminal(capsys):
         warnings.warn("two\nlines \x1b[2J", stacklevel=1)
         warnings.warn("for developers", DeprecationWarning, stacklevel=1)
     assert capsys.readouterr().err == "zoo: warning: two lines ?[2J\n"
+
+
+def test_show_does_not_write_over_the_training_file(zoo, loans):
+    loans().to_csv("train.txt", index=False)
+    zoo("fit --config knn --data.path train.txt --data.target status")
+    assert "would replace the input" in zoo.error("show runs/version_0/best.ckpt --output train.txt")
+    assert Path("train.txt").read_text() == loans().to_csv(index=False)

@@ -49,7 +49,9 @@ def test_it_resumes(zoo, run, with_config):
     assert sizes(after.history)[: len(before.history)] == sizes(before.history)
     assert after.model.curve[: len(before.model.curve)] == before.model.curve
     assert after.model.schema == before.model.schema
-    assert after.contents["global_step"] > before.contents["global_step"] or run.name == "knn"  # it needs one step
+    assert (
+        after.contents["global_step"] > before.contents["global_step"] or run.name == "knn"
+    )  # it needs one step
     assert accuracy(after.path) > 0.7
 
 

@@ -81,7 +81,6 @@ def frame():
 def test_each_column_gets_its_kind_or_a_reason(frame):
     encoder = Encoder.fit(frame)
     assert encoder.left_out == {
-        "counter": "identifier",
         "customer_id": "identifier",
         "same": "constant",
         "nothing": "empty",
@@ -89,7 +88,7 @@ def test_each_column_gets_its_kind_or_a_reason(frame):
         "remark": "free text",
     }
     assert encoder.feature_names == [
-        *("year", "age", "joined", "waited", "price", "age is missing"),
+        *("counter", "year", "age", "joined", "waited", "price", "age is missing"),
         *("city=Oslo", "city=Rome", "city is missing", "kids=0", "kids=1", "kids=2", "kids=3+"),
         *("zip=01234", "zip=99999", "member=false", "member=true", "mixed=1", "mixed=a"),
         *("tags=['a']", "tags=['b']", "ticked is missing"),
@@ -246,3 +245,14 @@ def test_the_two_values_of_a_flag_are_one_apart_however_rare_one_is(low, high):
     rows = np.array([low] * 99 + [high], float)[:, None]
     features = Encoder.fit(rows).transform(rows)[:, 0]
     assert features[-2:].tolist() == pytest.approx([-0.01, 0.99])
+
+
+def test_the_columns_of_an_all_numeric_frame_match_by_name():
+    frame = pd.DataFrame({"width": NORMAL, "noise": NORMAL[::-1] * 9})
+    encoder = Encoder.fit(frame)
+    assert torch.equal(encoder.transform(frame[["noise", "width"]]), encoder.transform(frame))
+
+
+@pytest.mark.parametrize("name", ["dose", "Reynolds number"])
+def test_whole_numbers_in_order_are_used(name):
+    assert Encoder.fit(pd.DataFrame({name: range(1, 201)})).feature_names == [name]

@@ -333,3 +333,11 @@ def test_labels_declared_as_categories_are_classes():
     on_frame = ArrayDataModule(frame[["amount"]], frame.status)
     on_frame.setup()
     assert loaded(frame).classes == on_frame.classes == list(range(0, 60, 5))
+
+
+def test_a_first_row_of_gaps_is_a_row():
+    schema = loaded(LOANS[["amount", "rate", "status"]]).schema
+    (chunk,) = read_rows(
+        write("sample,amount,rate\nN1,-,-\nN2,1,2\nN3,3,4\nN4,5,6\n"), schema, keep=["sample"]
+    )
+    assert chunk.kept["sample"].tolist() == ["N1", "N2", "N3", "N4"]

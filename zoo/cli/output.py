@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
@@ -30,3 +30,13 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         partial.replace(final)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def spare_inputs(output: str | os.PathLike[str] | None, inputs: Iterable[object]) -> None:
+    """Refuses an output that is one of the inputs, under any name. Inputs that are no paths are passed over."""
+    if output is None or not (target := Path(output).expanduser()).is_file():
+        return
+    for each in inputs:
+        path = Path(each).expanduser() if isinstance(each, str | os.PathLike) else None
+        if path and path.is_file() and target.samefile(path):
+            raise ValueError(f"Writing {output} would replace the input {each}. Choose another name.")

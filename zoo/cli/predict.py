@@ -13,9 +13,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from zoo.cli.lightning import SPLIT_OPTIONS, ZooCLI
 from zoo.cli.messages import printable
-from zoo.cli.output import whole_file
+from zoo.cli.output import spare_inputs, whole_file
 from zoo.cli.predictions import PredictionWriter
-from zoo.cli.recorded import FILE_OPTIONS
 from zoo.datamodules import Schema, TableDataModule, TabularDataModule
 from zoo.datamodules.reader import Chunk, read_rows
 
@@ -55,8 +54,8 @@ def run(argv: list[str]) -> None:
     if cli.given.get("data.target") not in (schema.target.name, trained.get("target")):
         cli.refuse(["data.target"], f"the model predicts {schema.target.name!r}")
     if output:
-        inputs = [cli.ckpt_path, getattr(data, "path", None), *map(trained.get, FILE_OPTIONS)]
-        _check_output(Path(output).expanduser(), inputs)
+        spare_inputs(output, [getattr(data, "path", None), *cli.checkpoint.files])
+        _require_csv(Path(output))
     trainer = cli.make_trainer(logger=False)
     if trainer.world_size > 1:
         raise ValueError("zoo predict runs in one process. Add --trainer.devices 1 --trainer.num_nodes 1.")
@@ -91,10 +90,7 @@ def _chunks(data: TabularDataModule, schema: Schema, keep: list[str]) -> Iterato
     return read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep)
 
 
-def _check_output(output: Path, inputs: list[Path | str | None]) -> None:
-    for each in filter(None, inputs):
-        if output.exists() and Path(each).exists() and output.samefile(each):
-            raise ValueError(f"--output {output} would replace the input {each}. Choose another name.")
+def _require_csv(output: Path) -> None:
     if output.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"zoo predict writes CSV, not {output.suffix}. Try --output {output.stem}.csv.")
 

@@ -2,6 +2,7 @@
 
 from zoo.cli.inspecting import checkpoint_parser, parse
 from zoo.cli.messages import printable
+from zoo.cli.output import spare_inputs
 
 
 def run(argv: list[str]) -> None:
@@ -25,8 +26,10 @@ def run(argv: list[str]) -> None:
     if (options.picture or options.columns) and not options.output:
         raise ValueError("A picture needs a file: add --output picture.png.")
 
+    from zoo.checkpoints import Checkpoint
     from zoo.inspection import Overview
 
+    spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
     overview = Overview.load(options.checkpoint, options.data_path)
     if not options.output:
         print(overview)
