@@ -19,7 +19,7 @@ from zoo import SoftDecisionTree, SoftForest
 from zoo.datamodules import ArrayDataModule
 from zoo.evaluation.protocol import one_thread
 from zoo.fitting import fit_quietly
-from zoo.models.gradient import GradientModule
+from zoo.models.training import GradientModule
 
 VARIANTS: dict[str, dict[str, str]] = {
     "eager": {},

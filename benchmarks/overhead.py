@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.common import print_table
 from zoo import GALNetwork, SoftDecisionTree
 from zoo.callbacks import ArchitectureCallback, Pruning, TreeDeepening, UnitInsertion
-from zoo.callbacks.internals import EpochCallback, callbacks_of
+from zoo.callbacks.trainer.internals import EpochCallback, callbacks_of
 from zoo.datamodules import DigitsDataModule
 from zoo.fitting import quiet
 

@@ -1,8 +1,8 @@
 """Lightning callbacks that change a model's architecture between epochs. They need only torch and lightning."""
 
-from . import spawning as spawning  # wraps the spawn launcher, in the parent and in the workers
 from .base import ArchitectureCallback
 from .edits import Edit, Offer, TensorEdit, reslice
+from .exact_resume import ExactResume
 from .history import Change
 from .policies import (
     CostPolicy,
@@ -14,12 +14,12 @@ from .policies import (
     TrialPolicy,
     ValidationPolicy,
 )
-from .probe import Probe, Score
+from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
 from .pruning import Pruning
-from .resizing import load_resized
-from .resuming import ExactResume
-from .schedule import RoundSchedule
+from .round_schedule import RoundSchedule
+from .trainer import spawning as spawning  # wraps the spawn launcher, in the parent and in the workers
+from .trainer.loading import load_resized
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion
 

@@ -8,14 +8,14 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .decider import Decider, TargetT, check_team, one_for_each_part
-from .internals import averaged_copies, loop_stage, training_epochs
-from .moments import guard_fresh_slices
-from .probe import Probe
-from .refusals import refuse_optimizers, refuse_set_up
-from .resizing import adopt_next_shapes, resize_on_load
-from .schedule import epochs_left, round_schedules
-from .stopping import on_last_patience, renew_patience, would_change
-from .surgery import align_averages
+from .probing.probe import Probe
+from .round_schedule import epochs_left, round_schedules
+from .trainer.applying import align_averages
+from .trainer.early_stopping import on_last_patience, renew_patience, would_change
+from .trainer.internals import averaged_copies, loop_stage, training_epochs
+from .trainer.loading import adopt_next_shapes, resize_on_load
+from .trainer.optimizer_state import guard_fresh_slices
+from .trainer.unsupported import refuse_optimizers, refuse_set_up
 
 SAMPLE_ROWS = 8192
 

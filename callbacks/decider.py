@@ -10,19 +10,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from .check import Check
 from .edits import Offer
+from .exact_resume import ExactResume
+from .growth_step import Check
 from .history import Change, log_change
-from .internals import callbacks_of, validation_loaders
 from .options import at_least, one_of
 from .policies import Decision, Policy
-from .probe import Probe
+from .probing.probe import Probe
+from .probing.randomness import own_randomness
+from .probing.sampling import RowSample
 from .protocols import Ranking, Resizable
-from .randomness import own_randomness
-from .resuming import ExactResume
-from .sampling import RowSample
-from .schedule import epochs_left, round_schedules
-from .surgery import apply_edit, restore_snapshot, take_snapshot
+from .round_schedule import epochs_left, round_schedules
+from .trainer.applying import apply_edit, restore_snapshot, take_snapshot
+from .trainer.internals import callbacks_of, validation_loaders
 
 TargetT = TypeVar("TargetT", bound=Resizable)
 

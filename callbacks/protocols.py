@@ -9,7 +9,7 @@ from typing import Literal, Protocol, TypeVar, runtime_checkable
 from torch import nn
 
 from .edits import Offer
-from .probe import Probe
+from .probing.probe import Probe
 
 GrowthInit = Literal["residual", "random"]
 Ranking = Literal["loss", "variance", "contribution", "features"]

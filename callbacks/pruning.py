@@ -6,12 +6,12 @@ from lightning.pytorch import LightningModule
 
 from .base import SAMPLE_ROWS, ArchitectureCallback
 from .edits import Offer
+from .layers import LinearPair
 from .options import at_least
 from .policies import CostPolicy, Policy, SparsePolicy
 from .policies.gain import DEFAULT_PRICE
-from .probe import Probe
+from .probing.probe import Probe
 from .protocols import Prunable, Ranking, Thinnable, find_part
-from .units import LinearPair
 
 
 class Pruning(ArchitectureCallback[Prunable]):

@@ -10,7 +10,7 @@ from .edits import Offer
 from .options import GrowthPolicyName, at_least, choose, one_of
 from .policies import GainPolicy, Policy, ThresholdPolicy, TrialPolicy
 from .policies.gain import DEFAULT_PRICE
-from .probe import Probe
+from .probing.probe import Probe
 from .protocols import Deepenable, find_part
 
 

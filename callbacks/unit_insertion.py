@@ -4,12 +4,12 @@ from lightning.pytorch import LightningModule
 
 from .base import SAMPLE_ROWS, ArchitectureCallback
 from .edits import Offer
+from .layers import LinearPair
 from .options import GrowthPolicyName, at_least, choose, one_of
 from .policies import GainPolicy, Policy, ThresholdPolicy, ValidationPolicy
 from .policies.gain import DEFAULT_PRICE
-from .probe import Probe
+from .probing.probe import Probe
 from .protocols import GrowthInit, Prunable, Ranking, Widenable, find_part
-from .units import LinearPair
 
 
 class UnitInsertion(ArchitectureCallback[Widenable]):

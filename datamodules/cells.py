@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N")
+from .names import MISSING
+
 # These can be real categories, so they mean "missing" only among numbers and dates.
 _NO_VALUE = r"(?i)^([-–—.]+|none|na|n\.a\.|nil|nat|missing|unknown|#[a-z/0]+[!?])$"
 _GROUP = r"[ '’_]"

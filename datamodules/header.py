@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from .cells import MISSING
 from .limits import MAX_COLUMNS, check_limit
-from .names import fold
+from .names import MISSING, fold
 
 Row = list[str]
 HEAD_ROWS = 200

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N")
+
 
 def plain(value: Any) -> bool | int | float | str:
     """The value as a built-in type, which a weights-only checkpoint can hold."""

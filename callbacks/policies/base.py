@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
 
 from ..history import Change
-from ..probe import Score
+from ..probing.probe import Score
 from ..protocols import Ranking
 
 

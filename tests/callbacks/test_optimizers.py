@@ -23,7 +23,7 @@ from tests.callbacks.support import (
 )
 from tests.helpers import assert_same_weights
 from zoo.callbacks import UnitInsertion
-from zoo.callbacks.moments import GUARDED_STEPS
+from zoo.callbacks.trainer.optimizer_state import GUARDED_STEPS
 
 RATE = 0.01
 ADAPTIVE = {

@@ -16,11 +16,11 @@ from torch.utils import checkpoint
 import zoo.callbacks
 from tests.callbacks.support import Foreign, Record, fit, loader
 from tests.helpers import quiet_trainer
-from zoo.callbacks import internals
+from zoo.callbacks.trainer import internals
 
 FOLDER = Path(zoo.callbacks.__file__).resolve().parent
 SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in FOLDER.rglob("*.py")}
-INTERNALS = FOLDER / "internals.py"
+INTERNALS = FOLDER / "trainer" / "internals.py"
 
 ELSEWHERE = """
 import sys

@@ -16,7 +16,8 @@ from torchmetrics import CatMetric, MeanMetric
 
 from tests.callbacks.support import LAYERS, SIZES, Foreign, Record, fit, loader, mlp, rows, scripted, sizes
 from tests.helpers import assert_same_weights, quiet_trainer
-from zoo.callbacks import Policy, UnitInsertion, sampling
+from zoo.callbacks import Policy, UnitInsertion
+from zoo.callbacks.probing import sampling
 
 
 class Curious(Policy):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from zoo.callbacks.policies import ThresholdPolicy, TrialPolicy, ValidationPolicy
-from zoo.callbacks.probe import Score
+from zoo.callbacks.probing.probe import Score
 
 
 def evidence(epoch, loss=1.0, error=0.5, gains=(0.0,), costs=(1.0,), loss_after_drop=math.inf, epochs=150):

@@ -7,8 +7,8 @@ from torch import nn
 from tests.callbacks.support import LAYERS, Foreign, fit, loader, rows
 from tests.helpers import apply, quiet_trainer
 from zoo.callbacks import Probe, Pruning, UnitInsertion
-from zoo.callbacks.units import LinearPair, derivatives
-from zoo.callbacks.units.derivatives import differentiate
+from zoo.callbacks.layers import LinearPair, derivatives
+from zoo.callbacks.layers.derivatives import differentiate
 
 N_ROWS = 600
 

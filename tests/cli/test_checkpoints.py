@@ -15,7 +15,7 @@ from zoo import SoftDecisionTree
 from zoo.checkpoints import Checkpoint, load_model
 from zoo.cli import presets
 from zoo.datamodules import ArrayDataModule
-from zoo.models.topology import Topology
+from zoo.models.trees.topology import Topology
 
 CANARY = {"class_path": "canary.Canary", "init_args": {}}
 

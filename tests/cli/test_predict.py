@@ -14,9 +14,9 @@ from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.checkpoints import load_model
 from zoo.cli import predict
-from zoo.cli.output import whole_file
 from zoo.cli.predictions import PredictionWriter, as_text
 from zoo.datamodules import IrisDataModule
+from zoo.output import whole_file
 
 
 def read(source):

@@ -15,7 +15,8 @@ from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
-from zoo.inspection import export, exports, tree_json
+from zoo.inspection import export
+from zoo.inspection.exports import tree_json, writing
 
 MODELS = [
     ("GALNetwork", "amount", {}),
@@ -135,7 +136,7 @@ def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
         export(classifier[0], "tree.pkl")
     with pytest.raises(ValueError, match=r"GALNetwork as \.onnx"):
         export(zoo.GALNetwork(2, 2), "net.py")
-    monkeypatch.setattr(exports, "find_spec", lambda name: name != "onnxscript")
+    monkeypatch.setattr(writing, "find_spec", lambda name: name != "onnxscript")
     with pytest.raises(ValueError, match=r"needs onnxscript: pip install onnx"):
         export(classifier[0], "tree.onnx")
     assert not [*Path().iterdir()]

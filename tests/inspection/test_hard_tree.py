@@ -14,7 +14,7 @@ from zoo import SoftDecisionTree
 from zoo.callbacks import Pruning, TreeDeepening
 from zoo.datamodules import ArrayDataModule, WineDataModule
 from zoo.inspection import rules
-from zoo.models.hard_gates import shortest
+from zoo.models.soft_tree.questions import shortest
 
 
 def signed_leaves(model, rows):

@@ -9,8 +9,8 @@ from zoo import SoftForest
 from zoo.callbacks import Probe, Pruning, TreeDeepening
 from zoo.datamodules import ArrayDataModule, IrisDataModule
 from zoo.estimators import SoftForestClassifier
-from zoo.models import forest_search
 from zoo.models.bins import Bins
+from zoo.models.forest import search as forest_search
 
 
 def ragged_forest(n_outputs):

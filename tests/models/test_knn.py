@@ -12,7 +12,7 @@ from tests.helpers import assert_same_weights, quiet_trainer
 from zoo import GALNetwork, WeightedKNN
 from zoo.callbacks import Pruning, load_resized
 from zoo.datamodules import ArrayDataModule, IrisDataModule
-from zoo.models.condensing import Condensing
+from zoo.models.knn.condensing import Condensing
 
 
 def overlapping(n=400, features=5):

@@ -9,9 +9,9 @@ from tests.helpers import quiet_trainer
 from zoo import OmnivariateDecisionTree
 from zoo.callbacks import Pruning, ThresholdPolicy, TreeDeepening, load_resized
 from zoo.datamodules import ArrayDataModule, IrisDataModule, VehicleDataModule
-from zoo.models.f_test import combined_f
-from zoo.models.node_selection import choose_gate, group_classes, split_gain
-from zoo.models.splitters import SPLITTERS, linear, univariate
+from zoo.f_test import combined_f
+from zoo.models.omnivariate.node_selection import choose_gate, group_classes, split_gain
+from zoo.models.omnivariate.splitters import SPLITTERS, linear, univariate
 
 
 def uniform(rows=400, features=2):

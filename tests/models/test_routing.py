@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from zoo import HierarchicalMixtureOfExperts, SoftDecisionTree, SoftForest
-from zoo.models.routing import Router
-from zoo.models.topology import ROOT, Topology
+from zoo.models.trees.routing import Router
+from zoo.models.trees.topology import ROOT, Topology
 
 
 @st.composite

@@ -7,9 +7,9 @@ from torch.nn.functional import pad
 from tests.helpers import apply
 from zoo import SoftDecisionTree
 from zoo.callbacks import Probe
-from zoo.models.gate_prior import gate_penalty, gate_precision
-from zoo.models.tree_growth import draw_rows
-from zoo.models.tree_sample import FrozenTree
+from zoo.models.soft_tree.prior import gate_penalty, gate_precision
+from zoo.models.trees.frozen import FrozenTree
+from zoo.models.trees.splitting import draw_rows
 
 
 def probe(tree, x, *rest):

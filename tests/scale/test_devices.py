@@ -29,7 +29,8 @@ from zoo.cli import main
 from zoo.datamodules import ArrayDataModule, Batches, Rows
 from zoo.estimators import SoftTreeClassifier
 from zoo.fitting import fit_quietly
-from zoo.inspection import Overview, explain, export, feature_importances, onnx_graph
+from zoo.inspection import Overview, explain, export, feature_importances
+from zoo.inspection.exports import onnx_graph
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

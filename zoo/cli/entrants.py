@@ -14,8 +14,7 @@ from sklearn.pipeline import make_pipeline
 
 from zoo.cli import presets
 from zoo.cli.lightning import ZooCLI
-from zoo.datamodules import ArrayDataModule, TabularDataModule
-from zoo.datamodules.names import positions, quote
+from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor

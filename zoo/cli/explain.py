@@ -47,7 +47,7 @@ def run(argv: list[str]) -> None:
 
     from zoo.checkpoints import Checkpoint
     from zoo.inspection import explain
-    from zoo.models.hard_tree import schema_of
+    from zoo.models.soft_tree.hard_tree import schema_of
 
     checkpoint = Checkpoint(options.checkpoint)
     known = schema_of(checkpoint.model).encoder.input_names
@@ -84,7 +84,7 @@ def _source(
     """Chunks of raw rows, and the numbers of those to explain."""
     from zoo.datamodules import read_rows
     from zoo.inspection.overview import training_data
-    from zoo.models.hard_tree import schema_of
+    from zoo.models.soft_tree.hard_tree import schema_of
 
     if options.path:
         how = {name: getattr(options, name) for name in _FILE_OPTIONS}
@@ -101,7 +101,7 @@ def _chosen(chunks: Iterable[Any], spans: list[range] | None) -> Iterable[tuple[
     """Blocks of rows, with their numbers. Chosen rows are all found first, so a wrong number prints nothing."""
     import numpy as np
 
-    from zoo.datamodules.tables import take
+    from zoo.datamodules import take
 
     def blocks() -> Iterator[tuple[list[int], Any]]:
         seen, last = 0, max(span[-1] for span in spans) if spans else np.inf

@@ -2,7 +2,7 @@
 
 from zoo.cli.inspecting import checkpoint_parser, parse
 from zoo.cli.messages import printable
-from zoo.cli.output import spare_inputs
+from zoo.output import spare_inputs
 
 
 def run(argv: list[str]) -> None:

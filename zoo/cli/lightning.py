@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instant
 
 import zoo
 from zoo.callbacks import ArchitectureCallback
-from zoo.callbacks.saving import WholeFileIO
+from zoo.callbacks.trainer.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
 from zoo.cli import VERBS, presets
 from zoo.cli.parser import Parser, joined

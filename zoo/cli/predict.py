@@ -6,17 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pandas as pd
 from lightning.pytorch.cli import LightningArgumentParser
 
 from zoo.cli.lightning import SPLIT_OPTIONS, ZooCLI
 from zoo.cli.messages import printable
-from zoo.cli.output import spare_inputs, whole_file
 from zoo.cli.predictions import PredictionWriter
-from zoo.datamodules import Schema, TableDataModule, TabularDataModule
-from zoo.datamodules.reader import Chunk, read_rows
+from zoo.datamodules import Schema, TableDataModule, TabularDataModule, read_rows
+from zoo.output import spare_inputs, whole_file
 
 _EXAMPLES = """
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output predictions.csv
@@ -84,7 +83,7 @@ def _column_names(options: Iterable[str], schema: Schema) -> list[str]:
     return [*dict.fromkeys(chain.from_iterable(names))]
 
 
-def _chunks(data: TabularDataModule, schema: Schema, keep: list[str]) -> Iterator[Chunk]:
+def _chunks(data: TabularDataModule, schema: Schema, keep: list[str]) -> Iterator[tuple[Any, Any, Any]]:
     if isinstance(data, TableDataModule) and data.path is not None:
         return read_rows(data.path, schema, keep, **data.file_options)
     return read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep)

@@ -34,11 +34,11 @@ def run(argv: list[str]) -> None:
             f"{options.study!r} is neither a file nor a study. The studies are: {', '.join(studies)}."
         )
 
-    from zoo.callbacks.options import one_of
     from zoo.evaluation.folds import N_FOLDS, SEEDS
     from zoo.evaluation.journal import Journal
     from zoo.evaluation.report import study_tables
     from zoo.evaluation.study import Study, run_study
+    from zoo.options import one_of
 
     study, seeds = Study.load(path), options.seeds or SEEDS
     if options.sets:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from zoo.cli.output import whole_file
+from zoo.output import whole_file
 
 if TYPE_CHECKING:
     from zoo.evaluation.report import TextTable

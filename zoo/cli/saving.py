@@ -14,10 +14,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from zoo.callbacks.decider import Decider
-from zoo.callbacks.stopping import stopped_early
-from zoo.cli.output import whole_file
+from zoo.callbacks.trainer.early_stopping import stopped_early
 from zoo.cli.recorded import CONFIG_KEY, Config
 from zoo.models.base import TabularModule
+from zoo.output import whole_file
 
 RUN_NAME = re.compile(r"version_(\d+)")
 

@@ -18,15 +18,13 @@ from torch import Tensor
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
-from zoo.callbacks.options import at_least
-from zoo.datamodules import ArrayDataModule, Schema, TabularDataModule
-from zoo.datamodules.target import Task
-from zoo.datamodules.weights import ClassWeight
+from zoo.datamodules import ArrayDataModule, ClassWeight, Schema, TabularDataModule, Task
 from zoo.estimators.encoding import accepting_any_table
 from zoo.estimators.inputs import prediction_rows, seed_from, training_rows, training_targets
 from zoo.fitting import MAX_EPOCHS, fit_quietly
 from zoo.models.base import TabularModule
-from zoo.models.gradient import GradientModule
+from zoo.models.training import GradientModule
+from zoo.options import at_least
 
 T = TypeVar("T")
 

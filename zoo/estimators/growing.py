@@ -9,7 +9,7 @@ from zoo.callbacks.options import GrowthPolicyName
 from zoo.callbacks.policies import Policy
 from zoo.datamodules import TabularDataModule
 from zoo.estimators.base import ZooEstimator, default_of, parameters
-from zoo.models.gradient import GradientModule
+from zoo.models.training import GradientModule
 
 
 @parameters

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_random_state, column_or_1d, validate_data
 
-from zoo.datamodules.tables import Raw, as_raw, is_numeric_array
-from zoo.datamodules.target import as_labels, has_label
+from zoo.datamodules import Raw, as_labels, as_raw, has_label, is_numeric_array
 
 
 def training_rows(estimator: BaseEstimator, X: Any) -> Raw:

@@ -6,8 +6,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from zoo.estimators.base import ZooClassifier, ZooRegressor, default_of, parameters
 from zoo.estimators.growing import DeepeningEstimator
-from zoo.models.hard_router import HardRouter
 from zoo.models.mixture import HierarchicalMixtureOfExperts
+from zoo.models.mixture.hard_router import HardRouter
 
 
 @parameters

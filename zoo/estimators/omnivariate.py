@@ -8,9 +8,9 @@ from zoo.callbacks import Pruning, TreeDeepening
 from zoo.callbacks.options import GrowthPolicyName
 from zoo.callbacks.policies import Policy
 from zoo.estimators.base import ZooClassifier, default_of, parameters
-from zoo.models.node_selection import Rule
 from zoo.models.omnivariate import OmnivariateDecisionTree
-from zoo.models.splitters import Kind
+from zoo.models.omnivariate.node_selection import Rule
+from zoo.models.omnivariate.splitters import Kind
 
 
 @parameters

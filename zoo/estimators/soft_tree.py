@@ -7,8 +7,8 @@ from sklearn.utils.validation import check_is_fitted
 from zoo.callbacks import Pruning
 from zoo.estimators.base import ZooClassifier, ZooRegressor, default_of, parameters
 from zoo.estimators.growing import DeepeningEstimator
-from zoo.models.hard_tree import HardTree
 from zoo.models.soft_tree import SoftDecisionTree
+from zoo.models.soft_tree.hard_tree import HardTree
 
 
 @parameters

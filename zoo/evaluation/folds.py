@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import KFold, StratifiedKFold
 
-from zoo.datamodules.target import as_labels, distinct
+from zoo.datamodules import as_labels, distinct
 
 SEEDS = (0, 1, 2)
 N_FOLDS = 5

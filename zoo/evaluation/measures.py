@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from zoo.datamodules.tables import Raw
+from zoo.datamodules import Raw
 from zoo.evaluation.protocol import Measure, Record, Table, last_step
 
 

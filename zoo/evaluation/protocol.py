@@ -18,9 +18,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
 
-from zoo.datamodules.tables import Raw, as_raw, take
-from zoo.datamodules.target import as_labels, distinct, has_label
-from zoo.datamodules.weights import checked_weights
+from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, distinct, has_label, take
 from zoo.evaluation.folds import Fold, repeated_folds
 
 Record: TypeAlias = dict[str, float]

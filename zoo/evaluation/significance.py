@@ -10,11 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtr, chdtrc, fdtrc, stdtr
 from sklearn.base import BaseEstimator
 
-from zoo.datamodules.names import quote
-from zoo.datamodules.target import distinct
+from zoo.datamodules import distinct, quote
 from zoo.evaluation.folds import halvings, repeated_folds
 from zoo.evaluation.protocol import are_regressors, cross_validate, label_vector
-from zoo.models.f_test import combined_f
+from zoo.f_test import combined_f
 
 ALPHA = 0.05
 EXACT_BELOW = 25  # with fewer disagreements than this, chi-squared is a poor stand-in for the binomial

@@ -10,12 +10,12 @@ from sklearn.base import BaseEstimator
 
 from zoo import datamodules, estimators
 from zoo.callbacks import policies
-from zoo.callbacks.options import one_of
 from zoo.evaluation.folds import SEEDS, Fold, halvings, repeated_folds
 from zoo.evaluation.journal import Journal
 from zoo.evaluation.measures import MEASURES
 from zoo.evaluation.protocol import Scores, Table, score_folds
 from zoo.evaluation.significance import Verdict, f_test_of_scores
+from zoo.options import one_of
 
 SETS = {
     "iris": datamodules.IrisDataModule,

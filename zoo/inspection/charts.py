@@ -13,14 +13,12 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from zoo.callbacks import Change
-from zoo.datamodules import Column
-from zoo.datamodules.names import match_columns
-from zoo.datamodules.tables import Raw
+from zoo.datamodules import Column, Raw, match_columns
 from zoo.inspection import wording
 from zoo.inspection.figures import FAINT, INK, LINE, class_colour, label, styled
 from zoo.inspection.importances import typical_values
 from zoo.models.base import TabularModule
-from zoo.models.hard_tree import schema_of
+from zoo.models.soft_tree.hard_tree import schema_of
 
 _MARKS = {
     "grow": ("^", class_colour(2)),

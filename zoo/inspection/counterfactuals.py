@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import Column, Encoder
-from zoo.models.routing import leaves_under_edges
 from zoo.models.soft_tree import SoftDecisionTree
+from zoo.models.trees.routing import leaves_under_edges
 
 Margin = Callable[[Tensor, Tensor], Tensor]
 """From rows' numbers (n,) and outputs (n, tries, outputs) to how far each try is past the flip, (n, tries)."""

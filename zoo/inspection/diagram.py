@@ -20,8 +20,8 @@ from zoo.datamodules import Encoder
 from zoo.inspection import wording
 from zoo.inspection.figures import FAINT, INK, LINE, PAPER, class_colour, fonts_for, label, styled
 from zoo.inspection.rules import answer
-from zoo.models.hard_gates import Question
-from zoo.models.hard_tree import HardTree, Node, Split
+from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
+from zoo.models.soft_tree.questions import Question
 
 _MOST_TIPS = 64
 _MOST_LINES = 5

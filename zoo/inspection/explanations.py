@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import Encoder, Schema
-from zoo.datamodules.names import match_columns, plain, positions, quote
+from zoo.datamodules import Encoder, Schema, match_columns, plain, positions, quote
 from zoo.inspection import wording
 from zoo.inspection.counterfactuals import CounterfactualSearch, Margin
 from zoo.inspection.importances import typical_values
 from zoo.models.base import TabularModule
-from zoo.models.hard_gates import question_of
-from zoo.models.hard_tree import schema_of
 from zoo.models.soft_tree import SoftDecisionTree
+from zoo.models.soft_tree.hard_tree import schema_of
+from zoo.models.soft_tree.questions import question_of
 
 _LISTED = 5
 

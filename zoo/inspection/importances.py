@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import Encoder
-from zoo.datamodules.tables import as_raw, take
+from zoo.datamodules import Encoder, as_raw, take
 from zoo.models.base import TabularModule
-from zoo.models.hard_tree import schema_of
+from zoo.models.soft_tree.hard_tree import schema_of
 
 _SHUFFLED_ROWS = 1 << 16  # over all columns
 

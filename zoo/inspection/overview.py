@@ -10,18 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zoo.callbacks import Change
-from zoo.callbacks.options import one_of
 from zoo.checkpoints import Checkpoint
-from zoo.cli.output import whole_file
-from zoo.datamodules import TableDataModule, TabularDataModule
-from zoo.datamodules.tables import Raw
+from zoo.datamodules import Raw, TableDataModule, TabularDataModule
 from zoo.inspection import wording
 from zoo.inspection.importances import feature_importances
 from zoo.inspection.rules import rules
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule
-from zoo.models.hard_tree import HardTree, schema_of, score
 from zoo.models.soft_tree import SoftDecisionTree
+from zoo.models.soft_tree.hard_tree import HardTree, schema_of, score
+from zoo.options import one_of
+from zoo.output import whole_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

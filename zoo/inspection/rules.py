@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from zoo.datamodules import Target
 from zoo.inspection import wording
-from zoo.models.hard_gates import Question
-from zoo.models.hard_tree import HardTree, Node, Split
+from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
+from zoo.models.soft_tree.questions import Question
 
 WIDTH = 110
 _MOST_SHARES = 4

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zoo.datamodules import Column, Encoder
-from zoo.models.hard_gates import Membership, Question, Reading, Threshold, stand_in
+from zoo.models.soft_tree.questions import Membership, Question, Reading, Threshold, stand_in
 
 _RESERVED = {"and", "or", "not", "in", "is", "missing", "slog", "days", "True", "False"}
 

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.callbacks import ExactResume, Probe, Score
-from zoo.callbacks.internals import callbacks_of
-from zoo.callbacks.resizing import resize_on_load
-from zoo.callbacks.surgery import align_averages
-from zoo.datamodules import Encoder, Rows, Schema, TabularDataModule
-from zoo.datamodules.tables import as_raw, take
+from zoo.callbacks.trainer.applying import align_averages
+from zoo.callbacks.trainer.internals import callbacks_of
+from zoo.callbacks.trainer.loading import resize_on_load
+from zoo.datamodules import Encoder, Rows, Schema, TabularDataModule, as_raw, take
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 from zoo.models.threads import ThreadLimit

@@ -10,8 +10,8 @@ from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from zoo.callbacks import ArchitectureCallback, Edit
-from zoo.callbacks.sampling import RowSample
-from zoo.callbacks.surgery import apply_edit
+from zoo.callbacks.probing.sampling import RowSample
+from zoo.callbacks.trainer.applying import apply_edit
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule
 from zoo.models.task import at_least_float32

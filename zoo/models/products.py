@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.callbacks.internals import onednn_product
+from zoo.callbacks.trainer.internals import onednn_product
 
 # torch gives float32 products to MKL, which takes twice oneDNN's time on AMD's AVX-512 cores.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -5,7 +5,7 @@ from itertools import chain
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from zoo.callbacks.internals import EpochCallback
+from zoo.callbacks.trainer.internals import EpochCallback
 
 # Rows in a batch times weights: about the multiplications of a forward pass.
 _WORK_WORTH_SHARING = 2**24

@@ -1,0 +1,141 @@
+"""The adapter that makes a pair of Linear layers widenable and prunable."""
+
+from functools import partial
+from typing import Self
+
+from torch import Tensor, nn
+
+from ..edits import Edit, Offer
+from ..probing.probe import Probe
+from ..protocols import GrowthInit, Ranking
+from ..trainer.internals import uncompiled_path
+from .candidates import random_units, residual_unit
+from .derivatives import differentiate
+from .layout import Layout, discover_layout
+from .quadratic import Quadratic
+from .removal import cheapest_units
+from .search import best_units
+from .surgery import insert_units, keep_units
+
+
+class LinearPair:
+    """The hidden units that `writer` makes and `reader` reads.
+
+    Args:
+        layout: What lies between the two. By default it is found by running the model.
+        decay: Tells of a penalty of decay * w² / 2 on both layers' weights, in the loss summed over the rows.
+        full_rank: The units that it takes to move each output on its own. Up to so many are priced together,
+            since a narrower layer can fit the training rows and still lose what tells new ones apart.
+    """
+
+    size_unit = "units"
+
+    def __init__(
+        self,
+        writer: nn.Linear,
+        reader: nn.Linear,
+        layout: Layout | None = None,
+        decay: float = 0.0,
+        full_rank: int = 1,
+    ) -> None:
+        self.writer = writer
+        self.reader = reader
+        self._layout = layout
+        self.decay = decay
+        self.full_rank = full_rank
+
+    @classmethod
+    def named(cls, root: nn.Module, names: tuple[str, str]) -> Self:
+        linears = {
+            uncompiled_path(name): each for name, each in root.named_modules() if isinstance(each, nn.Linear)
+        }
+        for name in map(uncompiled_path, names):
+            if name not in linears:
+                raise ValueError(f"{type(root).__name__} has no Linear layer {name!r}. It has {[*linears]}.")
+        writer, reader = (linears[uncompiled_path(name)] for name in names)
+        return cls(writer, reader)
+
+    @property
+    def size(self) -> int:
+        return len(self.writer.weight)
+
+    def layout(self, probe: Probe) -> Layout:
+        if self._layout is None or self._layout.learned:
+            self._layout = discover_layout(probe, self.writer, self.reader)
+        return self._layout
+
+    def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
+        layout = self.layout(probe)
+        biased = self.writer.bias is not None
+        insert = partial(insert_units, self.writer, self.reader, layout)
+        if not priced:
+            written, read = probe.trace(self.writer, self.reader)
+            unit = (
+                random_units(written.inputs, self.reader.out_features, 1)
+                if init == "random"
+                else residual_unit(written.inputs, read.gradient, layout.activation, biased)
+            )
+            return Offer([0.0], lambda _: insert(written.inputs, *unit))
+        if not (loss := self._quadratic(probe)):
+            return Offer()
+        inputs = loss.sample.inputs
+        missing = max(self.full_rank - self.size, 0)
+        gains, units = best_units(loss, limit, missing, biased or bool(layout.norms_before))
+        gains[:missing] = _pooled(gains[:missing])
+
+        def take(count: int) -> Edit:
+            if init == "random":
+                return insert(inputs, *random_units(inputs, self.reader.out_features, count))
+            return insert(inputs, units.weight[:count], units.bias[:count])
+
+        return Offer(gains, take, loss.sample.noise)
+
+    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        if ranking == "loss":
+            return self._priced_removals(probe)
+        hidden = probe.trace(self.reader)[0].inputs
+        reach = self.reader.weight.detach().abs().sum(0)
+        # With no bias to take over a unit's mean, a constant unit is not idle.
+        variance = hidden.var(0) if self.reader.bias is not None else hidden.square().mean(0)
+        values = variance if ranking == "variance" else variance.sqrt() * reach
+        order = values.argsort()[:-1].tolist()
+
+        def take(count: int) -> Edit:
+            removed, outgoing = order[:count], self.reader.weight.detach()
+            return self._without(
+                probe, removed, outgoing, outgoing[:, removed] @ hidden.mean(0)[removed].to(outgoing)
+            )
+
+        return Offer(values[order].tolist(), take)
+
+    def _priced_removals(self, probe: Probe) -> Offer:
+        if self.size == 1 or not (loss := self._quadratic(probe)):
+            return Offer()
+        # The quadratic model holds near the present weights only, so at most half of the units go at once.
+        limit, spare = self.size // 2, max(self.size - self.full_rank, 0)
+        removals = cheapest_units(
+            loss, self.writer.weight.detach(), limit if limit <= spare else self.size - 1
+        )
+        costs = removals.costs[:spare] + _pooled(removals.costs[spare:])
+
+        def take(count: int) -> Edit:
+            return self._without(probe, removals.units[:count], *removals.fold(count, self.size))
+
+        return Offer(costs[:limit], take, loss.sample.noise)
+
+    def _without(self, probe: Probe, removed: list[int], outgoing: Tensor, offset: Tensor) -> Edit:
+        kept = sorted({*range(self.size)} - {*removed})
+        offset = offset.to(self.reader.weight)
+        return keep_units(self.writer, self.reader, self.layout(probe), kept, outgoing, offset)
+
+    def _quadratic(self, probe: Probe) -> Quadratic | None:
+        sample = differentiate(probe, self.writer, self.reader)
+        if sample is None:
+            return None
+        return Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)
+
+
+def _pooled(values: list[float]) -> list[float]:
+    """Each value keeps half of its worth, and shares the other half with all."""
+    worth = [max(value, 0.0) for value in values]
+    return [(value + sum(worth) / len(worth)) / 2 for value in worth]

@@ -1,0 +1,1 @@
+"""Measuring a model on a sample of rows, without leaving a trace."""

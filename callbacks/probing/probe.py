@@ -1,0 +1,145 @@
+"""Measuring a model on a sample of rows, through its own loss."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor, nn
+
+from ..edits import Edit, assign
+from .batches import copied, count_rows
+from .sandbox import sandbox
+
+
+class Score(NamedTuple):
+    """A mean loss, without penalties where the model tells them apart, and an error between 0 and 1."""
+
+    loss: float
+    error: float
+
+
+@runtime_checkable
+class Scorable(Protocol):
+    def score_batch(self, batch: Any) -> Score: ...
+
+
+class NoLossError(ValueError):
+    def __init__(self, module: LightningModule) -> None:
+        name = type(module).__name__
+        super().__init__(f"{name}.training_step gave no loss: return one, or pass it to manual_backward.")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What passed through a layer, as (rows, features), with leading dimensions flattened into rows.
+
+    `gradient` is that of the loss summed over the sampled rows, with respect to `outputs`.
+    """
+
+    inputs: Tensor
+    outputs: Tensor
+    gradient: Tensor
+
+
+class Probe:
+    """Runs a module on sampled batches, as it is or under a trial edit, and leaves it untouched.
+
+    Attributes:
+        module: The LightningModule that the Trainer runs.
+        batches: The sample, on the module's device.
+        n_rows: The rows that the sample stands for. A mean loss times this is in nats over the data.
+        summed: Whether the module's loss is a sum over the rows of a batch, rather than their mean.
+    """
+
+    def __init__(self, module: LightningModule, batches: Sequence[Any], n_rows: int, summed: bool = False):
+        self.module = module
+        self.batches = batches
+        self.n_rows = n_rows
+        self.summed = summed
+        self.batch_sizes = [count_rows(batch) for batch in batches]
+        self.n_sampled = sum(self.batch_sizes)
+        self._foreign = not isinstance(module, Scorable)
+
+    @contextmanager
+    def trial(self, edit: Edit = (), keep_modes: bool = False) -> Iterator[None]:
+        """A sandbox, with `edit` applied, in which to add hooks and call `batch_loss`."""
+        with sandbox(self.module, keep_modes):
+            for change in edit:
+                assign(change.module, change.name, change.value)
+            yield
+
+    def batch_loss(self, batch: Any) -> Tensor:
+        """The loss that the module's `training_step` would minimise, as a mean. Call it inside `trial`."""
+        losses: list[Tensor] = []
+        step = self.module.training_step
+        vars(self.module)["manual_backward"] = lambda loss, *_, **__: losses.append(loss)
+        # An unknown step may change its batch, or take gradients of its own.
+        arguments = [copied(batch) if self._foreign else batch]
+        if is_param_in_hook_signature(step, "batch_idx", min_args=2):
+            arguments.append(0)
+        with (
+            torch.set_grad_enabled(self._foreign or torch.is_grad_enabled()),
+            self.module.trainer.precision_plugin.train_step_context(),
+        ):
+            output = step(*arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not losses:
+            if not isinstance(loss, Tensor):
+                raise NoLossError(self.module)
+            losses.append(loss)
+        total = torch.stack([each.sum() for each in losses]).sum()
+        return total / count_rows(batch) if self.summed else total
+
+    @torch.no_grad()
+    def loss(self, edit: Edit = ()) -> float:
+        """The mean training loss on the sample, penalties included."""
+        with self.trial(edit):
+            return self._mean([float(self.batch_loss(batch)) for batch in self.batches])
+
+    @torch.no_grad()
+    def score(self, edit: Edit = ()) -> Score:
+        if not isinstance(self.module, Scorable):
+            loss = self.loss(edit)
+            # With no task to go by, the error is the likelihood that a typical row misses.
+            return Score(loss, 1 - math.exp(-max(loss, 0.0)))
+        with self.trial(edit):
+            losses, errors = zip(*map(self.module.score_batch, self.batches), strict=True)
+        return Score(self._mean(losses), self._mean(errors))
+
+    @torch.enable_grad()
+    def trace(self, *layers: nn.Module) -> list[Trace]:
+        """One `Trace` for each layer. A layer that runs several times a step gives rows for each call."""
+        calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+        pieces: dict[nn.Module, list[tuple[Tensor, ...]]] = {layer: [] for layer in layers}
+
+        def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            calls.append((layer, inputs[0].detach().clone(), output.requires_grad_()))
+            # The copy takes the damage of an in-place activation.
+            return output.clone()
+
+        with self.trial():
+            for layer in layers:
+                layer.register_forward_hook(record)
+            for batch, size in zip(self.batches, self.batch_sizes, strict=True):
+                calls.clear()
+                loss = self.batch_loss(batch) * size
+                outputs = [output for _, _, output in calls]
+                gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
+                for (layer, *tensors), gradient in zip(calls, gradients, strict=True):
+                    pieces[layer].append(tuple(map(_as_rows, (*tensors, gradient))))
+        return [Trace(*map(torch.cat, zip(*pieces[layer], strict=True))) for layer in layers]
+
+    def _mean(self, by_batch: Sequence[float]) -> float:
+        return (
+            sum(value * size for value, size in zip(by_batch, self.batch_sizes, strict=True)) / self.n_sampled
+        )
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    rows = tensor.detach().reshape(-1, tensor.shape[-1])
+    return rows.to(torch.promote_types(rows.dtype, torch.float32))

@@ -1,0 +1,137 @@
+"""Running a LightningModule's own code without leaving a trace on it."""
+
+import threading
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..trainer.internals import without_recomputation
+
+# The switches of `_plain_execution` are the whole process's.
+_SWITCHES = threading.RLock()
+_DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
+_COPIED = _DICTS | {list, set, deque}
+_SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+
+
+@contextmanager
+def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
+    """Put `root` in eval mode with logging and optimizers switched off; on exit, undo all that happened to it.
+
+    Each submodule works on copies of its tensors, lists and dicts, so metric updates,
+    running statistics, hooks, counters and trial edits all vanish with the copy.
+    """
+    modules = _reachable_modules(root)
+    steppers = [] if root.automatic_optimization else _steppers(root)
+    with ExitStack() as stack:
+        stack.enter_context(_swapped_attributes(modules, _disposable))
+        stack.enter_context(_swapped_attributes(steppers, dict.copy))
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):  # its state is out of Python's reach
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            else:
+                vars(module)["training"] = keep_modes and module.training
+            if isinstance(module, LightningModule):
+                vars(module).update(dict.fromkeys(_SILENCED, _ignore), toggled_optimizer=_untoggled)
+        for stepper in steppers:
+            _disarm(stepper)
+        stack.enter_context(_silent_loggers(root.trainer))
+        stack.enter_context(_SWITCHES)
+        stack.enter_context(_plain_execution())
+        yield
+
+
+def is_hookable_leaf(module: nn.Module) -> bool:
+    return not [*module.children()] and not isinstance(module, torch.jit.ScriptModule)
+
+
+def _reachable_modules(root: nn.Module) -> list[nn.Module]:
+    """The submodules, and those that `root` keeps in plain lists and dicts, as is common for metrics."""
+    holders = [value for value in vars(root).values() if type(value) in (list, tuple, dict)]
+    held = [each for value in holders for each in (value.values() if isinstance(value, dict) else value)]
+    tops = [root, *(each for each in held if isinstance(each, nn.Module))]
+    return list(dict.fromkeys(module for top in tops for module in top.modules()))
+
+
+def _disposable(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        copy = value.detach().clone()
+        return nn.Parameter(copy, value.requires_grad) if isinstance(value, nn.Parameter) else copy
+    copy = value.copy()
+    if value and type(value) in _DICTS:
+        for key, inner in value.items():
+            if type(inner) in _COPIED or (isinstance(inner, Tensor) and not nn.parameter.is_lazy(inner)):
+                copy[key] = _disposable(inner)
+    return copy
+
+
+@contextmanager
+def _swapped_attributes(owners: Iterable[object], copy: Callable[[Any], Any]) -> Iterator[None]:
+    originals = [(owner, vars(owner)) for owner in owners]
+    try:
+        for owner, attributes in originals:
+            object.__setattr__(owner, "__dict__", copy(attributes))
+        yield
+    finally:
+        for owner, attributes in originals:
+            object.__setattr__(owner, "__dict__", attributes)
+
+
+@contextmanager
+def _silent_loggers(trainer: Trainer) -> Iterator[None]:
+    loggers = trainer.loggers
+    trainer.loggers = [DummyLogger() for _ in loggers]
+    try:
+        yield
+    finally:
+        trainer.loggers = loggers
+
+
+@contextmanager
+def _plain_execution() -> Iterator[None]:
+    """No compiled code, which would recompile for each trial, and no fused transformer layer, which skips hooks."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.compiler.set_stance("force_eager"), without_recomputation():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _steppers(root: LightningModule) -> list[Any]:
+    """The optimizers and schedulers that a manual `training_step` can reach."""
+    trainer = root.trainer
+    held = [root.optimizers(), trainer.optimizers, [each.scheduler for each in trainer.lr_scheduler_configs]]
+    held += vars(root).values()
+    flat = [each for value in held for each in (value if isinstance(value, list | tuple) else [value])]
+    return list({id(each): each for each in flat if isinstance(each, Optimizer | LRScheduler)}.values())
+
+
+def _disarm(stepper: Any) -> None:
+    if isinstance(stepper, LRScheduler):
+        vars(stepper)["step"] = _ignore
+        return
+    groups = [group.copy() for group in stepper.param_groups]
+    vars(stepper).update(step=_run_closure, zero_grad=_ignore, param_groups=groups, toggle_model=_untoggled)
+
+
+def _run_closure(closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+    return closure and closure()
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _untoggled(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+    return nullcontext()

@@ -1,0 +1,1 @@
+"""Keeping a live Trainer whole while its model changes shape."""

@@ -1,0 +1,128 @@
+"""How an edit reaches a live Trainer: parameters, optimizer state, averaged weights and the DDP wrapper."""
+
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+from torch.optim import LBFGS
+
+from ..edits import EXTRA_STATE, Edit, TensorEdit, assign, state_edit
+from .early_stopping import renew_patience
+from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
+from .loading import load_resized
+from .optimizer_state import carry_state, guard_fresh_slices
+
+
+@torch.no_grad()
+def apply_edit(trainer: Trainer, edit: Edit) -> None:
+    """Apply rank 0's edit to the Trainer's module, and keep everything that refers to its tensors in step."""
+    root = trainer.lightning_module
+    paths = {module: path for path, module in root.named_modules()}
+    for change in _from_rank_zero(trainer, edit, paths):
+        for copy in averaged_copies(trainer):
+            _edit_average(copy.get_submodule(paths[change.module]), change)
+        _edit_live(trainer, change)
+    for optimizer in trainer.optimizers:
+        if isinstance(optimizer, LBFGS):
+            reset_lbfgs(optimizer)
+        guard_fresh_slices(optimizer)
+    _rewrap(trainer)
+    renew_patience(trainer)
+    if is_compiled(root):
+        # Code for the old shapes is of no more use, and torch.compile gives up once it holds eight versions.
+        torch.compiler.reset()
+
+
+def take_snapshot(trainer: Trainer) -> dict[str, Any]:
+    """A copy of the module's weights and of its optimizers' state, in a form that a checkpoint can hold."""
+    root = trainer.lightning_module
+    names: dict[Tensor, str] = {parameter: name for name, parameter in root.named_parameters()}
+    moments = [
+        {}
+        if isinstance(each, LBFGS)
+        else {
+            names[parameter]: _copied(state) for parameter, state in each.state.items() if parameter in names
+        }
+        for each in trainer.optimizers
+    ]
+    return {"weights": _copied(root.state_dict()), "moments": moments}
+
+
+def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any]) -> None:
+    root = trainer.lightning_module
+    apply_edit(trainer, state_edit(root, snapshot["weights"]))
+    for optimizer, moments in zip(trainer.optimizers, snapshot["moments"], strict=True):
+        optimizer.state.update({root.get_parameter(name): _copied(state) for name, state in moments.items()})
+        if root.device.type != "cpu":
+            # Loading puts each entry on the device where this optimizer wants it.
+            optimizer.load_state_dict(optimizer.state_dict())
+        guard_fresh_slices(optimizer)
+    # The averages took in weights that have been given up.
+    restart_averages(trainer)
+
+
+def align_averages(trainer: Trainer) -> None:
+    """Resize averaged copies that were taken before the module had its present shapes."""
+    state = trainer.lightning_module.state_dict() if (copies := averaged_copies(trainer)) else {}
+    for copy in copies:
+        if _shapes(copy.state_dict()) != _shapes(state):
+            load_resized(copy, state)
+
+
+def _shapes(state: dict[str, Any]) -> list[torch.Size]:
+    return [value.shape for value in state.values() if isinstance(value, Tensor)]
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value.clone() if isinstance(value, Tensor) else deepcopy(value) for key, value in state.items()
+    }
+
+
+def _from_rank_zero(trainer: Trainer, edit: Edit, paths: dict[nn.Module, str]) -> Edit:
+    if trainer.world_size == 1:
+        return edit
+    portable = [(paths[each.module], each.name, each.value, each.source, each.dim) for each in edit]
+    portable = trainer.strategy.broadcast(move_data_to_device(portable, "cpu"))
+    return [TensorEdit(trainer.lightning_module.get_submodule(path), *rest) for path, *rest in portable]
+
+
+def _edit_live(trainer: Trainer, change: TensorEdit) -> None:
+    old = getattr(change.module, change.name, None)
+    if isinstance(old, Tensor) and old.shape == change.value.shape:
+        # In place, so that tied weights stay tied.
+        old.copy_(change.value)
+    else:
+        assign(change.module, change.name, change.value)
+    if not isinstance(old, nn.Parameter):
+        return
+    new = getattr(change.module, change.name)
+    new.grad = None
+    for optimizer in trainer.optimizers:
+        # The same slot of the same group: schedulers and saved state both go by position.
+        for group in optimizer.param_groups:
+            group["params"][:] = [new if held is old else held for held in group["params"]]
+        state = optimizer.state.pop(old, {})
+        if state := carry_state(state, old.shape, change):
+            optimizer.state[new] = state
+
+
+def _edit_average(module: nn.Module, change: TensorEdit) -> None:
+    if change.name != EXTRA_STATE and change.source is not None and change.value.is_floating_point():
+        # The average keeps its lag behind the live weights, and so also takes what the edit folds in.
+        average = getattr(module, change.name)
+        lag = average - getattr(change.module, change.name).to(average)
+        change = replace(change, value=change.value.to(average) + change.carry(lag))
+    assign(module, change.name, change.value)
+
+
+def _rewrap(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    if isinstance(strategy, DDPStrategy):
+        strategy.model = trainer.lightning_module
+        strategy.configure_ddp()

@@ -1,0 +1,96 @@
+"""A hard tree as JSON: nested questions, by column name."""
+
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zoo.datamodules import Encoder, Schema
+from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
+from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold
+
+FORMAT = 1
+
+
+def write(tree: HardTree) -> str:
+    encoder, target = tree.schema.encoder, tree.schema.target
+
+    def written(node: Node) -> dict[str, Any]:
+        if isinstance(node, Split):
+            return {
+                "if": _question(node.question, encoder),
+                "then": written(node.yes),
+                "else": written(node.no),
+            }
+        held = tree.leaves[node]
+        if target.classes:
+            return {"leaf": node, "predict": target.classes[held.argmax()], "probabilities": held.tolist()}
+        return {"leaf": node, "predict": held.item()}
+
+    document = {
+        "format": FORMAT,
+        "target": target.name,
+        "classes": target.classes,
+        "columns": {column.name: column.kind for column in encoder.columns},
+        "tree": written(tree.root),
+    }
+    return json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def run(text: str, schema: Schema, rows: Any) -> NDArray[np.float64]:
+    """What the leaves hold (rows, outputs), in the tree that `text` describes."""
+    leaves = []
+
+    def read(node: dict[str, Any]) -> Node:
+        if "if" in node:
+            return Split(_read_question(node["if"], schema.encoder), read(node["then"]), read(node["else"]))
+        leaves.append(node.get("probabilities", [node["predict"]]))
+        return len(leaves) - 1
+
+    tree = HardTree(schema, read(json.loads(text)["tree"]), np.array(leaves))
+    return tree.leaves[tree.apply(rows)]
+
+
+def _question(question: Question, encoder: Encoder) -> dict[str, Any]:
+    if isinstance(question, Sum):
+        terms = [
+            {"weight": weight, **_reading(reading, encoder)} for reading, weight in question.terms.items()
+        ]
+        return {"sum": terms, "at_most": question.limit, "slack": question.slack}
+    column = encoder.columns[question.column]
+    if isinstance(question, Threshold):
+        return {"column": column.name, "at_most": question.limit, "if_missing": question.missing}
+    categories = [column.categories[code] for code in question.codes]
+    return {"column": column.name, "in": categories, "if_missing": question.missing}
+
+
+def _reading(reading: Reading, encoder: Encoder) -> dict[str, Any]:
+    column = encoder.columns[reading.column]
+    written: dict[str, Any] = {"column": column.name, "read": reading.role}
+    if reading.role == "category":
+        written["category"] = column.categories[reading.code]
+    if reading.role in ("value", "log"):
+        written["center"] = reading.center
+    if reading.role == "log":
+        written["spread"] = reading.spread
+    return written
+
+
+def _read_question(question: dict[str, Any], encoder: Encoder) -> Question:
+    places = {column.name: at for at, column in enumerate(encoder.columns)}
+    if "sum" in question:
+        terms = {}
+        for term in question["sum"]:
+            at = places[term["column"]]
+            code = encoder.columns[at].categories.index(term["category"]) if "category" in term else 0
+            terms[Reading(at, term["read"], code, term.get("center", 0), term.get("spread", 1))] = term[
+                "weight"
+            ]
+        return Sum(terms, question["at_most"], question["slack"])
+    at = places[question["column"]]
+    if "in" in question:
+        return Membership(
+            at, tuple(map(encoder.columns[at].categories.index, question["in"])), question["if_missing"]
+        )
+    return Threshold(at, question["at_most"], question["if_missing"])

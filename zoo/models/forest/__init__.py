@@ -1,0 +1,5 @@
+"""The soft forest."""
+
+from zoo.models.forest.forest import SoftForest
+
+__all__ = ["SoftForest"]

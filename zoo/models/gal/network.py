@@ -1,0 +1,137 @@
+"""The GAL ("grow and learn") network: one hidden layer whose width the callbacks decide."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from zoo.callbacks import Offer, Probe
+from zoo.callbacks.layers import LinearPair
+from zoo.callbacks.layers.layout import Activation, Layout
+from zoo.callbacks.protocols import GrowthInit, Ranking
+from zoo.models.layers import uniform_linear
+from zoo.models.training import GradientModule, Plan
+from zoo.options import at_least, one_of
+
+MAX_INITIAL_HIDDEN = 65_536
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": torch.nn.functional.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+}
+
+_PRECISION_PER_INPUT = 0.03
+_FEW_ROWS = 300
+_MAX_PRECISION = 5.0
+# A standardised number spans less than logits do.
+_REGRESSION_PRECISION = 4.0
+_BLUR = 3.0
+_MAX_BLUR = 0.5
+
+
+class GALNetwork(GradientModule):
+    """outputs = link(V f(W x + b) + c)
+
+    Args:
+        n_features: The width of a row. By default the DataModule gives it.
+        n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
+        initial_hidden: The hidden units to start with.
+        activation: The hidden units' function f.
+    """
+
+    size_unit = "units"
+
+    def __init__(
+        self,
+        n_features: int = 0,
+        n_outputs: int = 0,
+        initial_hidden: int = 2,
+        activation: Literal["silu", "tanh", "sigmoid", "relu"] = "silu",
+        **training: Any,
+    ) -> None:
+        super().__init__(**training)
+        self.save_hyperparameters()
+        self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
+        if initial_hidden > MAX_INITIAL_HIDDEN:
+            raise ValueError(
+                f"initial_hidden must be at most {MAX_INITIAL_HIDDEN:,}, not {initial_hidden!r}."
+            )
+        self.activation = _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
+        self.build(n_features, n_outputs)
+
+    def build(self, n_features: int, n_outputs: int) -> None:
+        self.hidden = uniform_linear(n_features, self.initial_hidden, max(n_features, 1) ** -0.5)
+        self.output = uniform_linear(self.initial_hidden, n_outputs, self.initial_hidden**-0.5)
+
+    @property
+    def n_features(self) -> int:
+        return self.hidden.weight.shape[1]
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.output.weight)
+
+    @property
+    def n_hidden(self) -> int:
+        return len(self.hidden.weight)
+
+    @property
+    def size(self) -> int:
+        return self.n_hidden
+
+    @property
+    def trains_in_blocks(self) -> bool:
+        # Blurring mixes the rows, and the search for units takes gradients at the layers' outputs.
+        return False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.task.link(self.output(self.activation(self.hidden(x))))
+
+    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        if self.training and self.regularization and self.n_outputs == 2 and self.n_features > 2:
+            # Two classes tell so little a row that a prior on the weights is not enough for a small table.
+            variance = _BLUR * self.regularization * (self.n_features - 2) / max(self.n_rows, 1)
+            x = _blurred(x, y, min(variance, _MAX_BLUR))
+        return super().batch_loss(x, y, weight)
+
+    def penalty(self) -> Tensor:
+        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self._precision / 2)
+
+    def plan(self, n_rows: int) -> Plan:
+        return Plan(
+            # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.
+            lr=min(0.1, 0.8 / max(self.n_features, 1) ** 0.5),
+            batch_size=min(max(512, n_rows // 64), 4096),
+            min_steps=max(20, min(n_rows // 20, 30), min(n_rows // 200, 200)),
+            betas=(0.8, 0.98),
+        )
+
+    def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
+        return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)
+
+    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        return self._pair(probe).propose_removals(probe, ranking=ranking)
+
+    @property
+    def _precision(self) -> float:
+        """Of the Gaussian prior on a weight: tighter the more inputs a unit sums, and on a small table."""
+        precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * (1 + _FEW_ROWS / max(self.n_rows, 1))
+        return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MAX_PRECISION)
+
+    def _pair(self, probe: Probe) -> LinearPair:
+        decay = 0.0
+        # As the head of someone else's module, this one's penalty is not in the loss.
+        if probe.module is self and self.regularization:
+            dispersion = self.task.dispersion(torch.tensor(probe.score().loss))
+            decay = self.regularization * self._precision * float(dispersion)
+        full_rank = self.n_outputs if self.n_outputs > 2 else 1
+        return LinearPair(self.hidden, self.output, Layout(self.activation), decay, full_rank)
+
+
+def _blurred(x: Tensor, y: Tensor, variance: float) -> Tensor:
+    """Add to each row the way in which another differs from its own class's mean, scaled to `variance`."""
+    members = torch.stack([y == 0, y == 1], 1).to(x)
+    deviations = x - members @ ((members / members.sum(0).clamp_min(1)).T @ x)
+    return x.add(deviations[torch.randperm(len(x), device=x.device)], alpha=variance**0.5)

@@ -1,0 +1,152 @@
+"""Distance-weighted nearest neighbours, with condensed stores that vote (Alpaydın 1997)."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from zoo.callbacks import Edit, Offer, Probe, TensorEdit
+from zoo.callbacks.edits import EXTRA_STATE
+from zoo.callbacks.protocols import Ranking
+from zoo.models.gradient_free import GradientFreeModule
+from zoo.models.knn.condensing import Condensing, sweep, unneeded
+from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting
+from zoo.options import at_least, one_of
+
+MOST_STORES = 100
+_LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
+
+
+class WeightedKNN(GradientFreeModule):
+    """The `k` nearest stored rows vote, each with its weight over distance ** `power`; exact matches take the
+    whole vote. Rows that repeat one another are stored once, with their weights added.
+
+    Args:
+        n_features: The width of a row. By default the DataModule gives it.
+        n_outputs: The number of classes. By default the DataModule gives it.
+        k: The number of neighbours.
+        power: How fast a vote fades with distance. With 0 it does not.
+        metric: "euclidean" or "manhattan".
+        condense: Store only the rows that the store gets wrong, one sweep an epoch, until it gets none wrong.
+        n_stores: How many stores to condense, each in its own order. Their shares of the vote are averaged.
+
+    Attributes:
+        points, labels, weights: The stored rows, one store after another.
+        class_shares: Each class's share of the training weight.
+    """
+
+    size_unit = "rows"
+    points: Tensor
+    labels: Tensor
+    weights: Tensor
+    class_shares: Tensor
+
+    def __init__(
+        self,
+        n_features: int = 0,
+        n_outputs: int = 0,
+        k: int = 5,
+        power: float = 2.0,
+        metric: Metric = "euclidean",
+        condense: bool = False,
+        n_stores: int = 1,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.k = at_least("k", k, 1)
+        self.power = at_least("power", power, 0)
+        self.metric = one_of("metric", metric, NORMS)
+        self.condense = condense
+        if not 1 <= n_stores <= (MOST_STORES if condense else 1):
+            raise ValueError(
+                f"n_stores must be 1, or up to {MOST_STORES} with condense=True, not {n_stores!r}."
+            )
+        self.n_stores = n_stores
+        self.build(n_features, n_outputs)
+
+    def build(self, n_features: int, n_outputs: int) -> None:
+        self.require_classes(n_outputs)
+        self.register_buffer("points", torch.zeros(0, n_features))
+        self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("weights", torch.zeros(0))
+        self.register_buffer("class_shares", torch.ones(n_outputs) / n_outputs)
+        self.store_sizes: list[int] = []
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.store_sizes, dtype=torch.long)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.store_sizes = state.tolist()
+
+    @property
+    def n_features(self) -> int:
+        return self.points.shape[1]
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.class_shares)
+
+    @property
+    def size(self) -> int:
+        return len(self.points)
+
+    @property
+    def stores(self) -> list[Store]:
+        rows = Store(self.points, self.labels, self.weights)
+        if len(self.store_sizes) == 1:  # slicing would show in the time for one row
+            return [rows]
+        return [rows[start:stop] for start, stop in pairwise([0, *accumulate(self.store_sizes)])]
+
+    @property
+    def voting(self) -> Voting:
+        return Voting(self.k, self.power, NORMS[self.metric], self.n_outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        votes = [self.voting.shares(store, x) for store in self.stores]
+        shares = torch.stack(votes).mean(0) if votes else self.class_shares.expand(x.shape[0], -1)
+        return shares.clamp_min(_LEAST_SHARE).log()
+
+    def grower(self) -> Condensing | None:
+        return Condensing() if self.condense else None
+
+    def start(self) -> Edit:
+        rows = self._merged_rows()
+        mass = rows.labels.bincount(rows.weights, self.n_outputs)
+        stores = self._swept([rows[:0]] * self.n_stores) if self.condense else [rows]
+        return [*self._holding(stores), TensorEdit(self, "class_shares", mass / mass.sum())]
+
+    def propose_sweep(self) -> Offer:
+        stores = self._swept(self.stores)
+        added = sum(map(len, stores)) - self.size
+        return Offer([added], lambda _: self._holding(stores)) if added else Offer()
+
+    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        """Offers, at no cost, the stored rows without which every training row that is right stays right."""
+        rows, stores = self._merged_rows().unambiguous(), self.stores
+        spare = [(at, row) for at, store in enumerate(stores) for row in unneeded(store, rows, self.voting)]
+
+        def take(count: int) -> Edit:
+            kept = [torch.ones_like(store.labels, dtype=torch.bool) for store in stores]
+            for at, mask in enumerate(kept):
+                mask[[row for store, row in spare[:count] if store == at]] = False
+            return self._holding([store[mask] for store, mask in zip(stores, kept, strict=True)])
+
+        return Offer([0.0] * len(spare), take)
+
+    def _merged_rows(self) -> Store:
+        rows = Store(*self.table).merged()
+        # In units of the lightest row and without the last bits, a weight of n is exactly n copies of a row.
+        mantissa, exponent = (rows.weights / rows.weights.min().maximum(rows.weights.max() * 2**-40)).frexp()
+        return Store(rows.points, rows.labels, (mantissa * 2**18).round().ldexp(exponent - 18))
+
+    def _swept(self, stores: Sequence[Store]) -> list[Store]:
+        rows = self._merged_rows().unambiguous()
+        return [sweep(store, rows, self.voting) for store in stores]
+
+    def _holding(self, stores: Sequence[Store]) -> Edit:
+        rows = sum(stores[1:], stores[0])
+        return [
+            *(TensorEdit(self, name, value) for name, value in vars(rows).items()),
+            TensorEdit(self, EXTRA_STATE, torch.tensor([len(store) for store in stores])),
+        ]

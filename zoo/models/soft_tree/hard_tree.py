@@ -1,0 +1,186 @@
+"""A soft tree's hard form: a numpy model of raw rows that follows one path."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from zoo.datamodules import Column, Encoder, Scaling, Schema, Target, as_raw, take
+from zoo.models.base import TabularModule
+from zoo.models.soft_tree.questions import Question, question_of, shortest
+from zoo.models.trees.topology import ROOT, Topology
+
+_BLOCK_CELLS = 1 << 16  # a block's readings and sums stay in the cache
+_ROWS_READ_AT_ONCE = 1 << 14
+_LARGEST_READING = 1e200  # stands in for an infinity, which a weight of zero would turn into NaN
+
+
+class Split(NamedTuple):
+    """A question, and the node that each answer leads to: another `Split`, or a leaf's number."""
+
+    question: Question
+    yes: "Node"
+    no: "Node"
+
+
+Node = Split | int
+
+
+class HardTree:
+    """Answers each gate's question with yes or no, in the user's units, and predicts what the leaf holds.
+
+    Attributes:
+        root: The first `Split`, or the only leaf. Leaves keep the soft tree's numbers.
+        leaves: Class probabilities (leaves, classes), or numbers (leaves, 1) in the target's units.
+        agreement: With the soft tree, on the rows that it was measured on; see `agreement_of`.
+    """
+
+    def __init__(self, schema: Schema, root: Node, leaves: NDArray[np.float64]) -> None:
+        self.schema, self.root, self.leaves = schema, root, leaves
+        self.agreement: float | None = None
+        classes = schema.target.classes
+        self.answers = schema.target.decode(torch.from_numpy(leaves.argmax(1))) if classes else leaves[:, 0]
+        self._compile()
+
+    @classmethod
+    def from_gates(
+        cls,
+        schema: Schema,
+        topology: Topology,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        leaves: torch.Tensor,
+    ) -> Self:
+        """From gates (gates, features) and (gates, 1) on encoded rows, and each leaf's expected target."""
+        below: dict[int, Node] = {edge: leaf for leaf, edge in enumerate(topology.leaf_edges)}
+        for gate in reversed(range(topology.n_gates)):
+            question, right = question_of(schema.encoder, weight[gate].tolist(), bias[gate].item())
+            yes, no = below[2 * gate + right], below[2 * gate + (not right)]
+            below[topology.gate_edges[gate]] = Split(question, yes, no) if question else yes
+        target, values = schema.target, leaves.detach().cpu().double().numpy()
+        if target.classes is None:
+            numbers = values[:, 0] * target.scale + target.mean
+            values = np.array([[shortest(number, target.scale / 1000)] for number in numbers])
+        return cls(schema, below[ROOT], values)
+
+    @property
+    def n_leaves(self) -> int:
+        """The leaves that a row can reach."""
+        return sum(not isinstance(node, Split) for node, _ in self.walk())
+
+    @property
+    def depth(self) -> int:
+        return max(depth for _, depth in self.walk())
+
+    def walk(self) -> Iterator[tuple[Node, int]]:
+        """Each node with its depth: a split, then all under its "yes", then all under its "no"."""
+        stack = [(self.root, 0)]
+        while stack:
+            node, depth = stack.pop()
+            yield node, depth
+            if isinstance(node, Split):
+                stack += [(node.no, depth + 1), (node.yes, depth + 1)]
+
+    def apply(self, rows: Any) -> NDArray[np.intp]:
+        """The leaf that each raw row reaches, (rows,)."""
+        rows = as_raw(rows)
+        leaves = np.empty(len(rows), np.intp)
+        step = max(256, _BLOCK_CELLS // max(1, *self._weights.shape))
+        # Reading a frame's column has a fixed cost, so frames are read in longer runs.
+        run = step if isinstance(rows, np.ndarray) else step * math.ceil(_ROWS_READ_AT_ONCE / step)
+        for start in range(0, len(rows), run):
+            values = self.schema.encoder.values(take(rows, slice(start, start + run))).numpy()
+            for at in range(0, len(values), step):
+                leaves[start + at : start + at + step] = self._descend(values[at : at + step])
+        return leaves
+
+    def predict(self, rows: Any) -> NDArray[Any]:
+        """The user's labels, or numbers in the target's units, for a frame or array of raw rows."""
+        return self.answers[self.apply(rows)]
+
+    def predict_proba(self, rows: Any) -> NDArray[np.float64]:
+        """Class probabilities (rows, classes)."""
+        if self.schema.target.classes is None:
+            raise ValueError("A regression tree has no class probabilities: use predict.")
+        return self.leaves[self.apply(rows)]
+
+    def agreement_of(self, model: TabularModule, rows: Any) -> float:
+        """The share of rows given the model's label, or the R² of these predictions against the model's."""
+        outputs = model.outputs_for_raw(rows, self.schema.encoder)
+        target = self.schema.target
+        return score(
+            target, target.decode(outputs.argmax(1) if target.classes else outputs[:, 0]), self.predict(rows)
+        )
+
+    def _compile(self) -> None:
+        """Lays the tree out as arrays. The splits come first, and a leaf leads back to itself."""
+        splits = [node for node, _ in self.walk() if isinstance(node, Split)]
+        sums = [split.question.as_sum() for split in splits]
+        readings = sorted({reading for each in sums for reading in each.terms})
+        self._weights = np.array([[each.terms.get(one, 0.0) for each in sums] for one in readings])
+        self._weights = self._weights.reshape(len(readings), len(sums))
+        self._limits = np.array([each.limit + each.slack for each in sums])
+        self._columns = np.array([each.column for each in readings], np.intp)
+        self._centers = np.array([each.center for each in readings])
+        self._spreads = np.array([each.spread for each in readings])
+        self._codes = np.array([each.code for each in readings])
+        self._logs, self._categories, self._missing = (
+            np.flatnonzero([each.role == role for each in readings])
+            for role in ("log", "category", "missing")
+        )
+        places = {id(split): at for at, split in enumerate(splits)}
+
+        def place(node: Node) -> int:
+            return places[id(node)] if isinstance(node, Split) else len(splits) + node
+
+        nodes = [child for split in splits for child in (split.no, split.yes)]
+        self._children = np.array([*map(place, nodes), *np.arange(len(self.leaves)).repeat(2) + len(splits)])
+        self._start, self._depth = place(self.root), self.depth
+
+    def _descend(self, values: NDArray[np.float64]) -> NDArray[np.intp]:
+        n_splits = len(self._limits)
+        with np.errstate(over="ignore", invalid="ignore"):
+            yes = (self._read(values) @ self._weights <= self._limits).ravel()
+        node: NDArray[np.intp] = np.full(len(values), self._start)
+        row_start = np.arange(len(values)) * n_splits
+        for _ in range(self._depth):
+            # A row that has reached its leaf reads some other answer, and both lead back to the leaf.
+            node = self._children.take(2 * node + yes.take(row_start + node, mode="clip"))
+        return node - n_splits
+
+    def _read(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Values (rows, columns) to readings (rows, readings)."""
+        cells = values.take(self._columns, axis=1)
+        cells[:, self._categories] = cells[:, self._categories] == self._codes[self._categories]
+        cells[:, self._missing] = np.isnan(cells[:, self._missing])
+        if not np.isfinite(cells).all():
+            cells = np.where(np.isnan(cells), self._centers, cells.clip(-_LARGEST_READING, _LARGEST_READING))
+        u = (cells[:, self._logs] - self._centers[self._logs]) / self._spreads[self._logs]
+        cells[:, self._logs] = np.copysign(np.log1p(np.abs(u)), u)
+        return cells
+
+
+def score(target: Target, truth: NDArray[Any], predicted: NDArray[Any]) -> float:
+    """Accuracy, or R²."""
+    if not len(truth):
+        raise ValueError("There are no rows to measure on.")
+    if target.classes:
+        return float((target.encode(truth) == target.encode(predicted)).double().mean())
+    from sklearn.metrics import r2_score
+
+    return float(r2_score(truth, predicted))
+
+
+def schema_of(model: TabularModule) -> Schema:
+    """The model's schema. One that was trained on plain tensors takes its features as they are."""
+    if model.schema:
+        return model.schema
+    names = tuple(f"x{index}" for index in range(model.n_features))
+    unscaled = Scaling(-math.inf, math.inf, 0.0, 1.0)
+    encoder = Encoder(
+        names, tuple(Column(name, "number", False, unscaled, -3.0, 3.0) for name in names), {}, named=False
+    )
+    return Schema(encoder, Target("target", [*range(model.n_outputs)] if model.n_outputs > 1 else None))

@@ -1,0 +1,165 @@
+"""What the models that learn by gradient descent share: the objective, the optimizer and its schedule."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+
+from zoo.callbacks import RoundSchedule
+from zoo.datamodules import Rows
+from zoo.models.base import Batch, TabularModule, weighted_mean
+from zoo.models.blocks import mean_over_blocks
+from zoo.options import at_least, one_of
+
+_CELLS_IN_CACHE = 2**18
+# In smaller blocks, reading the weights would cost more than the rows do.
+_LEAST_BLOCK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model would like to be trained on a table. An epoch takes at least `min_steps` steps."""
+
+    lr: float
+    batch_size: int
+    min_steps: int
+    betas: tuple[float, float] = (0.9, 0.99)
+
+
+class GradientModule(TabularModule):
+    """Minimises the mean row loss plus a prior's penalty, which weighs less the more rows there are.
+
+    Args:
+        optimizer: "adam", or "sgd" with momentum 0.9.
+        lr: The peak learning rate. By default the model derives it from the data.
+        schedule: "rounds" runs a `RoundSchedule`, which stops the run once the size is settled. "constant" keeps
+            the rate, with the optimizer's usual settings, until `max_epochs`.
+        regularization: Scales the prior's penalty. 0 switches it off.
+    """
+
+    def __init__(
+        self,
+        optimizer: Literal["adam", "sgd"] = "adam",
+        lr: float | None = None,
+        schedule: Literal["rounds", "constant"] = "rounds",
+        regularization: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.optimizer_name = one_of("optimizer", optimizer, ("adam", "sgd"))
+        self.lr = lr if lr is None else at_least("lr", lr, 0)
+        self.schedule = one_of("schedule", schedule, ("rounds", "constant"))
+        self.regularization = at_least("regularization", regularization, 0)
+        self.n_rows = 0
+        self._loss_sum: Tensor | None = None
+        self._n_steps = 0
+
+    @abstractmethod
+    def plan(self, n_rows: int) -> Plan: ...
+
+    @abstractmethod
+    def penalty(self) -> Tensor:
+        """Minus the log prior of the weights, in nats."""
+
+    @property
+    def row_cells(self) -> int:
+        """About how many numbers the widest tensor of a pass holds for each row."""
+        return self.size
+
+    @property
+    def block_rows(self) -> int:
+        if self.device.type != "cpu":
+            return 16_384
+        return max(_LEAST_BLOCK_ROWS, _CELLS_IN_CACHE // max(64, self.row_cells))
+
+    @property
+    def trains_in_blocks(self) -> bool:
+        """Whether `batch_loss` may be taken a block at a time: it is a mean over rows that do not interact."""
+        return True
+
+    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        return weighted_mean(self.row_losses(x, y), weight)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        rows = Rows(*batch)
+        if self._outgrows_cache(rows.x) and self.trains_in_blocks:
+            loss = mean_over_blocks(self.batch_loss, rows, self.block_rows, [*self.parameters()])
+        else:
+            loss = self.batch_loss(*rows)
+        # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
+        # A sum, since a list of small tensors would pin the holes that a step's large ones leave in the heap.
+        self._loss_sum = loss.detach() if self._loss_sum is None else self._loss_sum + loss.detach()
+        self._n_steps += 1
+        if self.regularization:
+            return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / self.n_rows)
+        return loss
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and (data := self._datamodule()):
+            plan = self.plan(len(data.train_rows.x))
+            data.plan_batches(plan.batch_size, plan.min_steps)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        self.trainer.fit_loop.setup_data()
+        self.n_rows = _count_rows(self.trainer.train_dataloader)
+        plan = self.plan(self.n_rows)
+        lr = plan.lr if self.lr is None else self.lr
+        # Lightning cannot clip for a fused optimizer under mixed precision.
+        fused = not self.trainer.gradient_clip_val
+        optimizer: torch.optim.Optimizer
+        if self.optimizer_name == "sgd":
+            optimizer = torch.optim.SGD(self.parameters(), lr, momentum=0.9, fused=fused)
+        else:
+            betas = plan.betas if self.schedule == "rounds" else (0.9, 0.999)
+            optimizer = torch.optim.Adam(self.parameters(), lr, betas, fused=fused)
+        if self.schedule == "constant":
+            return optimizer
+        scheduler = RoundSchedule(optimizer, self.trainer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        # Optimizer.zero_grad spends far longer in its profiler and compiler wrappers than on a few tensors.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def on_train_start(self) -> None:
+        # Again here, since the CLI's --optimizer replaces configure_optimizers.
+        self.n_rows = _count_rows(self.trainer.train_dataloader)
+
+    def on_validation_start(self) -> None:
+        self._require_finite()
+
+    def on_train_epoch_end(self) -> None:
+        self._require_finite()
+        if self._loss_sum is not None:
+            self._epoch_record["train_loss"] = loss = float(self._loss_sum) / self._n_steps
+            self._loss_sum, self._n_steps = None, 0
+            if not self.trainer.barebones:
+                self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
+        super().on_train_epoch_end()
+
+    def _outgrows_cache(self, x: Tensor) -> bool:
+        """A GPU and a compiler both do best with the whole batch."""
+        if not x.is_cpu or torch.compiler.is_compiling() or x.requires_grad:
+            return False
+        return len(x) > 2 * _LEAST_BLOCK_ROWS and len(x) > self.block_rows
+
+    def _require_finite(self) -> None:
+        """Stops the run before a checkpoint of broken weights can replace a good one."""
+        sums = [each.detach().sum() for each in (self._loss_sum, *self.parameters()) if each is not None]
+        if not torch.stack(sums).isfinite().all():
+            raise FloatingPointError(
+                f"The loss stopped being finite in epoch {self.current_epoch}. Try a lower lr."
+            )
+
+
+def _count_rows(loader: object) -> int:
+    """The rows of one of our loaders or of a DataLoader. A stream counts as so many that the prior hardly matters."""
+    if rows := getattr(loader, "n_rows", 0):
+        return int(rows)
+    dataset = getattr(loader, "dataset", None)
+    return len(dataset) if hasattr(dataset, "__len__") else 1_000_000  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""What the soft tree, the forest and the mixture share: topology, routing and the search over leaves."""
