@@ -13,7 +13,7 @@ from zoo.callbacks import ExactResume, Probe, Score
 from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.loading import resize_on_load
-from zoo.datamodules import Encoder, Rows, Schema, TabularDataModule, as_raw, take
+from zoo.datamodules import DataReport, Encoder, Rows, Schema, TabularDataModule, as_raw, take
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 from zoo.models.threads import ThreadLimit
@@ -111,14 +111,22 @@ class TabularModule(LightningModule, ABC):
             outputs[:, 0] if self.n_outputs == 1 else outputs.argmax(1)
         )
 
-    def outputs_for_raw(self, rows: Any, encoder: Encoder) -> Tensor:
-        """`outputs_for` raw rows. They are encoded a run at a time, so a large table is never copied whole."""
-        rows, block = as_raw(rows), self.block_rows
+    def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
+        """`outputs_for` raw rows. They are encoded a run at a time, so a large table is never copied whole.
+
+        Cells that are amiss are added to `report`. Without one, they raise one `DataWarning`.
+        """
+        rows, block, found = as_raw(rows), self.block_rows, DataReport() if report is None else report
         run = block * max(1, _RUN_CELLS // (block * encoder.n_features))
-        if len(rows) <= run:
-            return self.outputs_for(encoder.transform(rows))
-        runs = (take(rows, slice(start, start + run)) for start in range(0, len(rows), run))
-        return torch.cat([self.outputs_for(encoder.transform(each)) for each in runs])
+        runs = (
+            [rows]
+            if len(rows) <= run
+            else (take(rows, slice(at, at + run)) for at in range(0, len(rows), run))
+        )
+        outputs = torch.cat([self.outputs_for(encoder.transform(each, found)) for each in runs])
+        if report is None:
+            found.warn()
+        return outputs
 
     @torch.no_grad()
     def outputs_for(self, x: Tensor) -> Tensor:

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.callbacks.trainer.internals import onednn_product
-
 # torch gives float32 products to MKL, which takes twice oneDNN's time on AMD's AVX-512 cores.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN starts more slowly, and compiles a kernel for each shape.
@@ -64,3 +62,11 @@ class _ByOneDNN(torch.autograd.Function):
         return product(gradient, right.T) if for_left else None, product(
             left.T, gradient
         ) if for_right else None
+
+
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for float32 matrices, without a gradient, by the operation that torch's compiler uses."""
+    # It reads its second operand where it lies, and has fast kernels for these two layouts only.
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
+    return result

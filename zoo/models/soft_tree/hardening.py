@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.callbacks import Offer, Probe
+from zoo.callbacks import Offer, Policy, Probe
 from zoo.models.base import CHECKPOINT_KEY
 from zoo.models.products import affine
 from zoo.models.soft_tree.hard_tree import HardTree, schema_of
-from zoo.models.soft_tree.sparse_gates import gate_widths, offer_thinning
+from zoo.models.soft_tree.sparse_gates import SparsePolicy, gate_widths, offer_thinning
 from zoo.models.trees.gated import GatedModule
+from zoo.options import at_least
 
 _SAMPLE_ROWS = 16_384
 
@@ -27,6 +28,7 @@ class HardenableTree(GatedModule):
     def __init__(self, **training: Any) -> None:
         super().__init__(**training)
         self.sparse = False
+        self.max_features: int | None = None
         self._hard_leaves: tuple[int, Tensor] | None = (
             None  # with the checksum of the weights that they are for
         )
@@ -35,6 +37,16 @@ class HardenableTree(GatedModule):
     def widest_gate(self) -> int:
         """The most columns that a gate reads."""
         return max(gate_widths(self), default=0)
+
+    def limit_features(self, max_features: int, price: float) -> Policy:
+        """Switch to sparse gates. Gives the policy that thins them to `max_features` columns, then prunes."""
+        self.sparse, self.max_features = True, at_least("max_features", max_features, 1)
+        return SparsePolicy(at_least("price", price, 0), max_features)
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether no gate reads more columns than `limit_features` allows."""
+        return self.max_features is None or self.widest_gate <= self.max_features
 
     def gate_logits(self, x: Tensor) -> Tensor:
         if not self.sparse:

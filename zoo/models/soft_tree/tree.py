@@ -11,7 +11,7 @@ from zoo.callbacks.protocols import Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.soft_tree.hardening import HardenableTree
 from zoo.models.soft_tree.prior import gate_penalty
-from zoo.models.soft_tree.sparse_gates import RIDGE
+from zoo.models.soft_tree.sparse_gates import RIDGE, offer_thinning
 from zoo.models.training import Plan
 from zoo.models.trees.frozen import FrozenTree
 from zoo.models.trees.pruning import offer_cuts
@@ -130,4 +130,6 @@ class SoftDecisionTree(HardenableTree):
 
     @torch.no_grad()
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        if ranking == "features":
+            return offer_thinning(self, probe, self.max_features) if self.max_features else Offer()
         return offer_cuts(self, probe)
