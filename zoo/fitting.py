@@ -1,6 +1,7 @@
 """Driving a Trainer from inside someone else's program: seeded, silent, and leaving no trace."""
 
 import logging
+import re
 import signal
 import threading
 import warnings
@@ -76,15 +77,31 @@ def quiet() -> Iterator[None]:
     for name in _CHATTY_LOGGERS:
         logging.getLogger(name).addFilter(from_elsewhere)
     try:
-        with warnings.catch_warnings():
-            # Lightning's advice is about a Trainer that the caller never sees.
-            for category in (PossibleUserWarning, FutureWarning, DeprecationWarning):
-                warnings.filterwarnings("ignore", category=category, module=r"lightning\.")
-            warnings.filterwarnings("ignore", "Total length of|TPU available")
+        # Lightning's advice is about a Trainer that the caller never sees.
+        with (
+            ignoring(PossibleUserWarning, FutureWarning, DeprecationWarning, module=r"lightning\."),
+            ignoring(UserWarning, message="Total length of|TPU available"),
+        ):
             yield
     finally:
         for name in _CHATTY_LOGGERS:
             logging.getLogger(name).removeFilter(from_elsewhere)
+
+
+@contextmanager
+def ignoring(*categories: type[Warning], message: str = "", module: str = "") -> Iterator[None]:
+    """Ignores some warnings, then takes out its own filters and no others.
+
+    `warnings.catch_warnings` puts a whole list back, and so loses or revives what other threads did meanwhile.
+    """
+    own = [("ignore", re.compile(message), category, re.compile(module), 0) for category in categories]
+    filters: Any = warnings.filters
+    filters[:0] = own
+    try:
+        yield
+    finally:
+        for each in (filters, warnings.filters):  # two lists, if another thread is inside `catch_warnings`
+            each[:] = [entry for entry in each if not any(entry is added for added in own)]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """scikit-learn's own checks, on every estimator."""
 
 import pytest
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils import estimator_checks
 
 from zoo import estimators as e
 
@@ -31,6 +31,21 @@ SMALL_FOREST = {"n_trees": 2, "depth": 2, "max_epochs": 1, "batch_size": 8, "lr"
 )
 def test_passes_scikit_learns_checks(estimator, reason):
     expected = dict.fromkeys(WEIGHTS_AS_REPEATS, reason) if reason else {}
-    results = check_estimator(estimator, expected_failed_checks=expected, on_fail=None, on_skip=None)
+    results = estimator_checks.check_estimator(
+        estimator, expected_failed_checks=expected, on_fail=None, on_skip=None
+    )
     assert len(results) > 40
     assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        estimator_checks.check_get_feature_names_out_error,
+        estimator_checks.check_transformer_get_feature_names_out,
+        estimator_checks.check_transformer_get_feature_names_out_pandas,
+        estimator_checks.check_set_output_transform_pandas,
+    ],
+)
+def test_the_encoder_names_its_features_as_scikit_learn_asks(check):
+    check("TableEncoder", e.TableEncoder())

@@ -3,9 +3,11 @@
 import datetime
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from lightning.pytorch import seed_everything
@@ -118,6 +120,32 @@ def test_labels_come_back_as_they_were(labels):
     assert (model.classes_[model.predict_proba(X).argmax(1)] == predicted).all()
 
 
+@pytest.mark.parametrize(
+    ("labels", "kind"),
+    [
+        (pd.Series(Y > 0, dtype="boolean"), bool),
+        (pd.Series(Y + 2**60, dtype="Int64"), int),
+        (pd.Series(Y, dtype="int64[pyarrow]"), int),
+        (pd.Series(Y * 5, dtype="category"), int),
+        (pd.Series(Y / 2, dtype="category"), float),
+        (pd.Categorical.from_codes(Y, ["low", "mid", "high", "unused"]), str),
+        (pl.Series(Y > 0), bool),
+        (pl.Series(np.array(["a", "b", "c"])[Y], dtype=pl.Categorical), str),
+    ],
+    ids=lambda value: str(getattr(value, "dtype", "")),
+)
+def test_labels_of_a_declared_type_come_back_as_given(labels, kind):
+    predicted = e.WeightedKNNClassifier().fit(X, labels).predict(X).tolist()
+    assert predicted == [*labels]
+    assert {*map(type, predicted)} == {kind}
+
+
+def test_a_frame_of_one_column_gives_its_labels_as_they_are():
+    with pytest.warns(UserWarning, match="column-vector"):
+        model = e.WeightedKNNClassifier().fit(X, pd.DataFrame({"name": Y > 0}, dtype="boolean"))
+    assert model.predict(X).dtype == bool
+
+
 def test_a_list_may_mix_text_and_numbers():
     rows = [[float(index), "even" if index % 2 else "odd"] for index in range(20)] + [[np.nan, "odd"]]
     labels = [1 if row[1] == "odd" else "b" for row in rows]
@@ -161,6 +189,52 @@ def test_columns_can_be_ignored_or_taken_as_categories(loans):
     assert sorted(names) == ["code=0", "code=1", "code=2", "region=north", "region=south"]
     model = quick(e.GALRegressor, encoder_options=options).fit(frame, score)
     assert model.module_.schema.encoder.feature_names == names
+
+
+@pytest.mark.parametrize("names", [["width", "noise"], [0, 1], [7, "noise"], [("a", 1), ("a", 2)]], ids=str)
+def test_columns_match_by_name_whatever_the_names_are(names):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 2)), columns=names)
+    other = frame[names[::-1]].assign(extra=1)
+    model, encoder = quick().fit(frame, frame[names[0]] > 0), e.TableEncoder().fit(frame)
+    np.testing.assert_array_equal(model.predict_proba(other), model.predict_proba(frame))
+    np.testing.assert_array_equal(encoder.transform(other), encoder.transform(frame))
+
+
+def test_a_polars_frame_is_the_same_table(loans):
+    frame, score = loans
+    ours, theirs = quick(e.GALRegressor).fit(frame, score), quick(e.GALRegressor)
+    theirs.fit(pl.from_pandas(frame), pl.Series("score", score))
+    assert theirs.module_.schema.target.name == "score"
+    np.testing.assert_array_equal(theirs.predict(pl.from_pandas(frame)[:, ::-1]), ours.predict(frame))
+
+
+def test_an_arrays_features_take_the_names_given():
+    encoder = e.TableEncoder().fit(np.array([[age, "ab"[age % 2]] for age in range(5, 25)] * 2, object))
+    assert sorted(encoder.get_feature_names_out(["age", "kind"])) == ["age", "kind=a", "kind=b"]
+
+
+@pytest.mark.parametrize("cls", [e.GALClassifier, e.SoftTreeClassifier, e.MixtureOfExpertsClassifier])
+def test_a_changed_module_answers_rows_of_every_type(cls):
+    model, frame = quick(cls), pd.DataFrame(X)
+    before = model.fit(frame, Y).predict_proba(frame)
+    for parameter in model.module_.parameters():
+        parameter.data.mul_(-0.5)
+    assert np.abs(model.predict_proba(frame) - before).max() > 0.5
+    model.module_.register_forward_hook(lambda module, x, outputs: outputs.flip(1))
+    for rows in (frame, X, X.astype(np.float32)):
+        np.testing.assert_allclose(model.predict_proba(rows), model.module_.predict_proba(X), atol=1e-4)
+    assert {each.dtype for each in model.module_.parameters()} == {model.module_.dtype} == {torch.float32}
+
+
+def test_predicting_in_threads_leaves_the_warning_filters_alone(monkeypatch):
+    days = [[f"2024-03-{day:02}", day % 5] for day in range(1, 29)] * 3
+    model = quick().fit(days, [day < "2024-03-15" for day, _ in days])
+    expected = model.predict(days)
+    before = [*warnings.filters]
+    with ThreadPoolExecutor(4) as pool:
+        answers = [*pool.map(model.predict, [days, np.array(days, object)] * 8)]
+    assert (np.array(answers) == expected).all()
+    assert warnings.filters == before
 
 
 def test_float32_rows_get_float32_probabilities():

@@ -58,6 +58,18 @@ def test_a_fit_says_writes_and_changes_nothing(capfd, tmp_path, monkeypatch):
     assert not module.training
 
 
+def test_warning_filters_that_others_set_during_a_fit_stay_and_ours_go():
+    fit()
+    before, other = [*warnings.filters], warnings.catch_warnings()
+    fit(LambdaCallback(on_train_end=lambda *_: warnings.filterwarnings("error", "theirs")))
+    assert warnings.filters[0][1].pattern == "theirs"
+    assert warnings.filters[1:] == before
+    fit(LambdaCallback(on_train_end=lambda *_: other.__enter__()))  # as a thread that outlasts the fit would
+    assert warnings.filters[1:] == before
+    other.__exit__(None, None, None)
+    assert warnings.filters[1:] == before
+
+
 def test_the_callers_signal_handlers_stay_in_force_during_a_fit():
     seen = []
     fit(LambdaCallback(on_train_epoch_end=lambda *_: seen.append(handlers())))

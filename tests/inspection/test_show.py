@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import matplotlib as mpl
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.patches import FancyBboxPatch, PathPatch
 from sklearn.metrics import confusion_matrix
@@ -15,9 +16,9 @@ import zoo
 from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, INCOME, with_random_gates
 from zoo.callbacks import Pruning, TreeDeepening
-from zoo.datamodules import ArrayDataModule, IrisDataModule
+from zoo.datamodules import ArrayDataModule, IrisDataModule, TableDataModule
 from zoo.inspection import Overview
-from zoo.inspection.figures import cells, fonts_for, label, render
+from zoo.inspection.plots.style import cells, fonts_for, label, render
 
 
 class Page(HTMLParser):
@@ -49,6 +50,35 @@ def test_leaves_count_the_training_rows_and_scores_use_the_held_out_ones(classif
         "agreement": np.mean(tree.predict(rows) == model.predict(rows)),
     }
     assert (overview.confusion == confusion_matrix(labels, model.predict(rows))).all()
+
+
+@pytest.mark.parametrize("by", ["class_weight", "sample_weight"])
+def test_a_weighted_trees_leaves_show_weighted_shares(by):
+    rows, labels = np.repeat([0.0, 1.0], 40)[:, None], np.repeat(["common", "rare"], [70, 10])
+    weights = {"rare": 27} if by == "class_weight" else np.where(labels == "rare", 27, 1)
+    model = zoo.SoftDecisionTree()
+    data = ArrayDataModule(rows, labels, val_fraction=0, test_fraction=0, **{by: weights})
+    quiet_trainer(max_epochs=5).fit(model, data)
+    overview = Overview(model, data)
+    assert "predict rare  # 40 rows, by weight: rare 90%, common 10%" in str(overview)
+    assert "90% by weight, 40 rows" in [each.get_text() for each in overview.figure().axes[0].texts]
+
+
+def test_nothing_is_saved_over_the_training_file_or_the_checkpoint():
+    pd.DataFrame({"x": np.arange(40) / 7, "y": ["a", "b"] * 20}).to_csv("train.txt", index=False)
+    model, data, trainer = zoo.GALNetwork(), TableDataModule("train.txt", "y"), quiet_trainer(max_epochs=1)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("model.txt")
+    Path("link.html").symlink_to("train.txt")
+    before, loaded = {path: path.read_bytes() for path in Path().iterdir()}, Overview.load("model.txt")
+    for overview, path in [
+        (Overview(model, data), "train.txt"),
+        (loaded, "link.html"),
+        (loaded, "model.txt"),
+    ]:
+        with pytest.raises(ValueError, match="would replace the input"):
+            overview.save(path)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
 @pytest.mark.parametrize(
@@ -121,7 +151,7 @@ def test_a_large_tree_is_drawn_to_a_depth_that_fits():
     assert texts.count("… 2 leaves") == 64
 
 
-def test_the_history_marks_each_change():
+def test_each_change_is_marked_and_listed_with_its_reason():
     model, data, callbacks = (
         zoo.SoftDecisionTree(),
         IrisDataModule(),
@@ -135,6 +165,10 @@ def test_the_history_marks_each_change():
     assert sorted(point for points in marks.values() for point in points) == sorted(
         [each.epoch, each.size_after] for each in changes
     )
+    overview = Overview(model, data, changes)
+    assert str(overview).split("Changes:\n  ")[1].split("\n  ") == [*map(str, changes)]
+    overview.save("report.html")
+    assert all(each.reason in Page("report.html").text for each in changes)
     assert losses.lines[0].get_ydata().tolist() == [each["train_loss"] for each in model.curve]
 
 

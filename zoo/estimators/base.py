@@ -1,11 +1,14 @@
 """What all estimators share: they build a module and its callbacks from their parameters, and fit it."""
 
 from abc import ABC, abstractmethod
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from inspect import signature
+from collections import OrderedDict
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from inspect import cleandoc, signature
+from textwrap import fill
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
+import docstring_parser
 import numpy as np
 import torch
 from lightning.pytorch import Callback
@@ -13,31 +16,67 @@ from lightning.pytorch.callbacks import EarlyStopping
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
+from sklearn.utils.validation import check_is_fitted, check_random_state
+from torch import Tensor, nn
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
-from zoo.datamodules import ArrayDataModule, ClassWeight, Schema, TabularDataModule, Task
-from zoo.estimators.encoding import accepting_any_table
-from zoo.estimators.inputs import prediction_rows, seed_from, training_rows, training_targets
+from zoo.datamodules import ArrayDataModule, ClassWeight, TabularDataModule, Task
+from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.fitting import MAX_EPOCHS, fit_quietly
 from zoo.models.base import TabularModule
+from zoo.models.soft_tree.hard_tree import schema_of
 from zoo.models.training import GradientModule
 from zoo.options import at_least
 
 T = TypeVar("T")
 
+_ATTRIBUTES = """Attributes:
+    module_: The fitted LightningModule, which makes every prediction.
+    history_: Each change of its architecture, in order.
+    size_: Its number of `size_unit`."""
+
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
 def parameters(cls: type[T]) -> type[T]:
-    """Makes a class's annotated attributes, and its bases', the arguments that scikit-learn looks for."""
-    return dataclass(eq=False, repr=False, kw_only=True)(cls)
+    """Makes a class's annotated attributes, and its bases', the arguments that scikit-learn looks for.
+
+    It also lists them all in the class's docstring, before its example, each with the text of its `option`.
+    """
+    summary, heading, example = cleandoc(cls.__doc__ or "").partition("Example:")
+    made: Any = dataclass(eq=False, repr=False, kw_only=True)(cls)
+    entries = sorted(f"    {each.name}: {each.metadata.get('text', '')}" for each in fields(made))
+    arguments = "\n".join(["Args:", *(fill(entry, 100, subsequent_indent=" " * 8) for entry in entries)])
+    made.__doc__ = "\n\n".join([summary.strip(), arguments, _ATTRIBUTES, heading + example])
+    return cls
 
 
-def default_of(cls: type, name: str) -> Any:
-    """Reads a default where it stands: in the model, the callback or the DataModule that it belongs to."""
-    return _defaults(cls)[name]
+def option(default: Any, text: str) -> Any:
+    """A parameter that is the estimator's own."""
+    return field(default=default, metadata={"text": text})
+
+
+def default_of(cls: type, name: str, text: str = "") -> Any:
+    """A parameter of a model, a callback or a DataModule, with its default there and, unless given, its text."""
+    return option(_defaults(cls)[name], text or documented_parameters(cls).get(name, ""))
+
+
+@cache
+def documented_parameters(cls: type) -> dict[str, str]:
+    """What the docstrings of a class and of its bases say of each name."""
+    pages = (
+        docstring_parser.google.parse(base.__doc__ or "") for base in reversed(cls.__mro__) if _is_ours(base)
+    )
+    return {
+        name: " ".join((entry.description or "").split())
+        for page in pages
+        for entry in page.params
+        for name in entry.arg_name.split(", ")
+    }
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("zoo.")
 
 
 def _defaults(cls: type) -> dict[str, Any]:
@@ -56,23 +95,18 @@ def _needs_validation(callback: Callback) -> bool:
 
 @parameters
 class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
-    """Takes arrays and frames as they are: unscaled, with text, categories, dates and missing cells.
+    """Takes arrays and frames as they are: unscaled, with text, categories, dates and missing cells."""
 
-    Args:
-        max_epochs: The most epochs. A fit ends sooner once the model's size is settled.
-        accelerator: Where to train, as Lightning names it. The fitted model is on the CPU.
-        encoder_options: The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each.
-        random_state: With a number s, the model is the one that `seed_everything(s)` and a Trainer give.
-
-    Attributes:
-        module_: The fitted LightningModule.
-        history_: Each change of its architecture, in order.
-    """
-
-    max_epochs: int = MAX_EPOCHS
-    accelerator: str = "cpu"
-    encoder_options: dict[str, Any] | None = None
-    random_state: int | np.random.RandomState | None = None
+    random_state: int | np.random.RandomState | None = option(
+        None, "With a number s, the model is the one that `seed_everything(s)` and a Trainer give."
+    )
+    encoder_options: dict[str, Any] | None = option(
+        None, "The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each."
+    )
+    accelerator: str = option("cpu", "Where to train, as Lightning names it. The fitted model is on the CPU.")
+    max_epochs: int = option(
+        MAX_EPOCHS, "The most epochs. A fit ends sooner once the model's size is settled."
+    )
 
     _task: ClassVar[Task]
     _model: ClassVar[type[TabularModule]]
@@ -83,14 +117,15 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
-        module, callbacks, seed = self._module(), self._callbacks(), seed_from(self.random_state)
+        module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
         options = self._data_options(callbacks) | {"test_fraction": 0, "task": self._task, "seed": seed}
-        data = ArrayDataModule(rows, targets, sample_weight, **options)
+        labels = y if len(getattr(y, "shape", ())) == 1 else targets  # a series brings its name
+        data = ArrayDataModule(rows, labels, sample_weight, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
         fit_quietly(module, data, callbacks, seed=seed, **self._trainer_options())
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = in_order(changes)
-        self._keep(module, data.schema, targets)
+        self._keep(module, targets)
         return self
 
     @property
@@ -128,19 +163,19 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             "accelerator": self.accelerator,
         }
 
-    def _keep(self, module: TabularModule, schema: Schema, targets: NDArray[Any]) -> None:
-        self.module_, self._encoder = module, schema.encoder
-        # In float32, a row's outputs depend in their last digits on the rows that share its batch.
-        self._float64_module = deepcopy(module).double() if isinstance(module, GradientModule) else module
+    def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
+        self.module_ = module
 
     def _outputs(self, X: Any) -> Tensor:
         if not hasattr(self, "module_"):
             check_is_fitted(self)
         rows = prediction_rows(self, X)
-        single = isinstance(rows, np.ndarray) and rows.dtype == np.float32
+        module, single = self.module_, isinstance(rows, np.ndarray) and rows.dtype == np.float32
         with torch.inference_mode():
-            module = self.module_ if single else self._float64_module
-            return module.outputs_for_raw(rows, self._encoder)
+            if isinstance(module, GradientModule) and not single:
+                # In float32, a row's outputs depend in their last digits on the rows that share its batch.
+                module = _in_float64(module)
+            return module.outputs_for_raw(rows, schema_of(module).encoder)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")
@@ -151,13 +186,9 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
 @parameters
 class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
-    """Takes labels of any type, and gives them back as they were.
+    """Takes labels of any type, and gives them back as they were."""
 
-    Args:
-        class_weight: "balanced", or a weight for each label.
-    """
-
-    class_weight: ClassWeight = None
+    class_weight: ClassWeight = default_of(TabularDataModule, "class_weight")
 
     _task = "classification"
 
@@ -173,10 +204,10 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
         outputs = self._outputs(X)
         return outputs.masked_fill(outputs.exp() == 1, 0).numpy()  # as `predict_proba` rounds
 
-    def _keep(self, module: TabularModule, schema: Schema, targets: NDArray[Any]) -> None:
-        super()._keep(module, schema, targets)
-        a_row_of_each = np.empty(schema.target.n_outputs, np.intp)
-        a_row_of_each[schema.target.encode(targets).numpy()] = np.arange(len(targets))
+    def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
+        super()._keep(module, targets)
+        a_row_of_each = np.empty(module.n_outputs, np.intp)
+        a_row_of_each[schema_of(module).target.encode(targets).numpy()] = np.arange(len(targets))
         self.classes_: NDArray[Any] = targets[a_row_of_each]
 
 
@@ -189,3 +220,28 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
     def predict(self, X: Any) -> NDArray[np.float64]:
         outputs = self._outputs(X)
         return self.module_.decode(outputs)
+
+
+def _in_float64(part: Any) -> Any:
+    """A module as it is now, with its tensors cast. It shares all else, so it is cheap enough to make for each call."""
+    if isinstance(part, Tensor):
+        return part.double() if part.is_floating_point() else part
+    if isinstance(part, nn.Module):
+        view = object.__new__(type(part))
+        vars(view).update(vars(part))
+        for key, value in vars(part).items():
+            if type(value) is torch.dtype:
+                vars(view)[key] = torch.float64
+            # torch keeps parameters, buffers and submodules in dicts by name. Hooks and caches have other keys.
+            elif type(value) in (dict, OrderedDict) and value and type(next(iter(value))) is str:
+                vars(view)[key] = {name: _in_float64(each) for name, each in value.items()}
+        return view
+    return part
+
+
+def _seed_from(random_state: Any) -> int:
+    """None draws a fresh seed without touching numpy's global generator."""
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**32))
+    generator = check_random_state(random_state)
+    return int(random_state if isinstance(random_state, int | np.integer) else generator.randint(2**31))

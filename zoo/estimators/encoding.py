@@ -1,15 +1,19 @@
-"""The zoo's preprocessing as a scikit-learn transformer."""
+"""How an estimator takes X and y, and the zoo's preprocessing as a transformer.
+
+scikit-learn's `check_array` swaps the process's warning filters, which is not safe under threads, and turns nullable
+labels into floats. It is called only on bad input, for the error that scikit-learn's users expect.
+"""
 
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from zoo.datamodules import Encoder
-from zoo.estimators.inputs import prediction_rows, training_rows
+from zoo.datamodules import Encoder, Raw, as_labels, as_raw, has_label
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -17,12 +21,24 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     Args:
         encoder_options: The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each.
+
+    Example:
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"age": [31, 45, 27, 52] * 5, "colour": ["red", "blue"] * 10})
+        >>> encoder = TableEncoder().fit(table)
+        >>> sorted(encoder.get_feature_names_out())
+        ['age', 'colour=blue', 'colour=red']
+        >>> encoder.transform(table).shape
+        (20, 3)
     """
 
     def __init__(self, encoder_options: dict[str, Any] | None = None) -> None:
         self.encoder_options = encoder_options
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        self.__dict__.pop(
+            "encoder_", None
+        )  # a failed fit must not leave the last encoder with new column names
         self.encoder_ = Encoder.fit(training_rows(self, X), **self.encoder_options or {})
         return self
 
@@ -31,7 +47,24 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self.encoder_.transform(prediction_rows(self, X)).double().numpy()
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
-        return np.array(self.encoder_.feature_names, dtype=object)
+        """The features' names. `input_features` names the columns of an array, and must equal those of a frame."""
+        check_is_fitted(self)
+        encoder = self.encoder_
+        given = encoder.input_names if input_features is None else [*input_features]
+        if input_features is not None and [*getattr(self, "feature_names_in_", given)] != given:
+            raise ValueError(f"input_features is not equal to feature_names_in_: {given}.")
+        if len(given) != self.n_features_in_:
+            raise ValueError(
+                f"input_features should have length equal to number of features ({self.n_features_in_}), "
+                f"got {len(given)}."
+            )
+        renamed = dict(zip(encoder.input_names, given, strict=True))
+        owners = [encoder.columns[at].name for at in encoder.owners.tolist()]
+        names = zip(owners, encoder.feature_names, strict=True)
+        return np.array([f"{renamed[owner]}{name.removeprefix(owner)}" for owner, name in names], object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "encoder_")
 
     def __sklearn_tags__(self) -> Tags:
         return accepting_any_table(super().__sklearn_tags__())
@@ -40,3 +73,53 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 def accepting_any_table(tags: Tags) -> Tags:
     tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
     return tags
+
+
+def training_rows(estimator: BaseEstimator, X: Any) -> Raw:
+    """Also records the number of columns on `estimator`, and their names if all are text."""
+    rows = _as_rows(X)
+    estimator.n_features_in_ = rows.shape[1]
+    vars(estimator).pop("feature_names_in_", None)
+    if not isinstance(rows, np.ndarray) and all(isinstance(name, str) for name in rows.columns):
+        estimator.feature_names_in_ = np.array(rows.columns, object)
+    return rows
+
+
+def prediction_rows(estimator: BaseEstimator, X: Any) -> Raw:
+    """A frame passes unchecked: the encoder finds its columns, in any order, and names those that are missing."""
+    rows = _as_rows(X)
+    if isinstance(rows, np.ndarray) and (
+        rows.shape[1] != estimator.n_features_in_ or hasattr(estimator, "feature_names_in_")
+    ):
+        validate_data(estimator, rows, reset=False, skip_check_array=True)
+    return rows
+
+
+def training_targets(y: Any, *, classes: bool) -> NDArray[Any]:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    if np.asarray(y).ndim != 1:
+        column_or_1d(y, warn=True)
+    targets = as_labels(y)
+    if not has_label(targets).all():
+        raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
+    if targets.dtype.kind in "fc" and not (np.isrealobj(targets) and np.isfinite(targets).all()):
+        check_array(targets, ensure_2d=False, input_name="y")
+    declared = str(getattr(y, "dtype", None)) == "category"
+    if classes and targets.dtype.kind == "f" and not declared and (targets % 1).any():
+        raise ValueError(
+            f"Unknown label type: y holds continuous values, such as {targets[targets % 1 != 0][0]}. "
+            "Use a regressor, or give the classes as text."
+        )
+    return targets
+
+
+def _as_rows(X: Any) -> Raw:
+    if hasattr(X, "columns") or hasattr(X, "to_pandas"):
+        return as_raw(X)
+    array = X.toarray() if issparse(X) else np.asanyarray(X)
+    if array.dtype.kind == "U" and isinstance(X, list | tuple):
+        array = np.array(X, dtype=object)  # keeps the numbers and NaNs that stand beside text
+    if array.ndim != 2 or not array.size or array.dtype.kind == "c":
+        check_array(array, dtype=None, ensure_all_finite=False)
+    return as_raw(array)

@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import MISSING
 from typing import Any
 
 from lightning.pytorch import Callback
 
 from zoo.datamodules import TabularDataModule
-from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor, default_of, parameters
+from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor, default_of, option, parameters
 from zoo.models.base import TabularModule
 
 
 @parameters
 class _ModuleEstimator(ZooEstimator):
-    module: TabularModule
-    callbacks: Sequence[Callback] = ()
-    trainer_options: dict[str, Any] | None = None
+    module: TabularModule = option(MISSING, "An untrained model, of which a copy is fitted.")
+    callbacks: Sequence[Callback] = option((), "The Trainer's callbacks, of which copies are used.")
+    trainer_options: dict[str, Any] | None = option(None, "Further arguments of the Trainer.")
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
-    val_fraction: float = default_of(TabularDataModule, "val_fraction")
+    val_fraction: float = default_of(
+        TabularDataModule,
+        "val_fraction",
+        "The share of rows held out, if a callback needs any. Else all rows train.",
+    )
 
     def _module(self) -> TabularModule:
         if not isinstance(self.module, TabularModule):
@@ -33,9 +38,27 @@ class _ModuleEstimator(ZooEstimator):
 
 @parameters
 class ModuleClassifier(ZooClassifier, _ModuleEstimator):
-    """Fits a copy of an untrained `module` under copies of `callbacks`. `trainer_options` go to the Trainer."""
+    """Classifies with any of the zoo's models, under callbacks and Trainer options of your choice.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from zoo import GALNetwork
+        >>> X, y = load_iris(return_X_y=True)
+        >>> model = ModuleClassifier(module=GALNetwork(initial_hidden=5), max_epochs=2, random_state=0)
+        >>> model.fit(X, y).size_
+        5
+    """
 
 
 @parameters
 class ModuleRegressor(ZooRegressor, _ModuleEstimator):
-    """Fits a copy of an untrained `module` under copies of `callbacks`. `trainer_options` go to the Trainer."""
+    """Predicts a number with any of the zoo's models, under callbacks and Trainer options of your choice.
+
+    Example:
+        >>> from sklearn.datasets import load_diabetes
+        >>> from zoo import GALNetwork
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> model = ModuleRegressor(module=GALNetwork(initial_hidden=5), max_epochs=2, random_state=0)
+        >>> model.fit(X, y).size_
+        5
+    """

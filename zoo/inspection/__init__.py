@@ -1,8 +1,8 @@
 """Reading, drawing and exporting a trained model. matplotlib and onnx load only when they are used."""
 
-from zoo.inspection.explanations import Counterfactual, Explanation, Step, explain
+from zoo.inspection.explanations.contributions import Counterfactual, Explanation, Step, explain
+from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.exports.writing import Export, export
-from zoo.inspection.importances import feature_importances
 from zoo.inspection.overview import Overview
 from zoo.inspection.rules import rules
 

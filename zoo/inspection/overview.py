@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -11,16 +12,17 @@ from numpy.typing import NDArray
 
 from zoo.callbacks import Change
 from zoo.checkpoints import Checkpoint
-from zoo.datamodules import Raw, TableDataModule, TabularDataModule
+from zoo.datamodules import DataWarning, Raw, TableDataModule, TabularDataModule
+from zoo.fitting import ignoring
 from zoo.inspection import wording
-from zoo.inspection.importances import feature_importances
+from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.rules import rules
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree, schema_of, score
 from zoo.options import one_of
-from zoo.output import whole_file
+from zoo.output import spare_inputs, whole_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,11 +37,24 @@ class Overview:
     """A model beside the data that it was trained on. `str()` gives what `zoo show` prints.
 
     Args:
+        model: Any of the zoo's models, trained.
         data: The DataModule of the fit. Without it there are no row counts and no scores.
-        history: The callbacks' changes, to mark in the picture of the growth.
+        history: The callbacks' changes, to list, and to mark in the picture of the growth.
 
     Attributes:
         tree: A soft tree's hard form, or None for another model.
+
+    Example:
+        >>> from zoo import GALNetwork
+        >>> from zoo.datamodules import IrisDataModule
+        >>> from zoo.fitting import fit_quietly
+        >>> model, data = GALNetwork(initial_hidden=4), IrisDataModule()
+        >>> fit_quietly(model, data, seed=0, max_epochs=3)
+        >>> overview = Overview(model, data)
+        >>> overview.title
+        'GALNetwork with 4 units, predicting ...'
+        >>> overview.scores["accuracy"] > 0.8
+        True
     """
 
     def __init__(
@@ -49,6 +64,7 @@ class Overview:
         self.schema = schema_of(model)
         self.tree: HardTree | None = model.to_hard_tree() if isinstance(model, SoftDecisionTree) else None
         self._why_no_data = "No data was given."
+        self._inputs: list[object] = [getattr(data, name, None) for name in ("path", "val_path", "test_path")]
         if data is not None:
             data.use_schema(self.schema)
             data.setup()
@@ -63,11 +79,12 @@ class Overview:
                 f"{data_path} is not the file that {path} was trained on. `zoo test` scores others."
             )
         try:
-            return cls(model, training_data(checkpoint, data_path), history)
+            overview = cls(model, training_data(checkpoint, data_path), history)
         except (ValueError, OSError) as error:
             overview = cls(model, None, history)
             overview._why_no_data = f"{error}"
-            return overview
+        overview._inputs += [data_path, *checkpoint.files]
+        return overview
 
     @property
     def title(self) -> str:
@@ -78,20 +95,20 @@ class Overview:
     def notes(self) -> list[str]:
         """What is lacking, and why."""
         if self.data is None:
-            reason = "".join(each if each.isprintable() else " " for each in self._why_no_data)
+            reason = wording.one_line(self._why_no_data)
             return [f"Row counts and scores are lacking, and importances rest on made-up rows. {reason}"]
         return [] if self._held_out else ["Scores are lacking: no rows were held out."]
 
     @cached_property
     def tallies(self) -> NDArray[np.intp] | None:
         """The training rows of each class in each of the hard tree's leaves; (leaves, 1) for regression."""
-        if self.tree is None or self.data is None:
-            return None
-        leaves = np.concatenate([self.tree.apply(chunk) for chunk in self.data.source.table.chunks()])
-        tallies = np.zeros(self.tree.leaves.shape, np.intp)
-        classes = self.data.train_rows.y.numpy() if self.schema.target.classes else np.zeros(1, np.intp)
-        np.add.at(tallies, (leaves[self.data.indices["train"]], classes), 1)
-        return tallies
+        return self._tally(None)
+
+    @cached_property
+    def weights(self) -> NDArray[np.float64] | None:
+        """The same rows' summed weights, if training weighted its rows or classes."""
+        weight = None if self.data is None else self.data.train_rows.weight
+        return None if weight is None else self._tally(weight.numpy())
 
     def sample(self, split: Literal["train", "held out"]) -> tuple[Raw, NDArray[Any]] | None:
         """Some raw rows and their labels, if there are any."""
@@ -105,7 +122,8 @@ class Overview:
     def importances(self) -> dict[str, float]:
         """The columns that matter, the most important first."""
         sample = self.sample("train")
-        shares = feature_importances(self.model, sample and sample[0])
+        with _without_data_warnings():
+            shares = feature_importances(self.model, sample and sample[0])
         return {name: shares[name] for name in sorted(shares, key=lambda name: -shares[name]) if shares[name]}
 
     @cached_property
@@ -117,7 +135,8 @@ class Overview:
         name = "accuracy" if target.classes else "R²"
         if self.tree is None:
             return {name: score(target, labels, self._predictions)}
-        followed = self.tree.predict(rows)
+        with _without_data_warnings():
+            followed = self.tree.predict(rows)
         return {
             f"soft tree {name}": score(target, labels, self._predictions),
             f"hard tree {name}": score(target, labels, followed),
@@ -143,7 +162,11 @@ class Overview:
 
     def description(self) -> str:
         """A soft tree's rules, or another model's structure."""
-        return rules(self.tree, self.tallies) if self.tree else "\n".join(structure(self.model))
+        return rules(self.tree, self.tallies, self.weights) if self.tree else "\n".join(structure(self.model))
+
+    def changes(self) -> list[str]:
+        """Each change of the architecture, with its reason."""
+        return [wording.one_line(str(change)) for change in self.history]
 
     def __str__(self) -> str:
         scores = ", ".join(f"{name} {value:.3f}" for name, value in self.scores.items())
@@ -155,6 +178,7 @@ class Overview:
             self.description(),
             *([f"On {self.scored_on}: {scores}"] if scores else []),
             "\n".join(["Importance by column:", *(listed or ["  no column matters"])]),
+            *(["\n  ".join(["Changes:", *self.changes()])] if self.history else []),
             *self.notes,
         ]
         return "\n\n".join(sections)
@@ -165,7 +189,7 @@ class Overview:
         Args:
             columns: The two axes of "regions". By default, the most important columns.
         """
-        from zoo.inspection import charts, diagram
+        from zoo.inspection.plots import charts, tree_diagram
 
         picture = picture or ("regions" if columns else "tree" if self.tree else "history")
         if one_of("picture", picture, ("tree", "history", "regions")) == "regions":
@@ -179,7 +203,7 @@ class Overview:
             return charts.history(self.model, self.history)
         if self.tree is None:
             raise ValueError(f"A {type(self.model).__name__} has no tree diagram: try history or regions.")
-        return diagram.draw(self.tree, self.tallies)
+        return tree_diagram.draw(self.tree, self.tallies, self.weights)
 
     def save(
         self,
@@ -187,18 +211,55 @@ class Overview:
         picture: Picture | None = None,
         columns: Sequence[str] | None = None,
     ) -> None:
-        """Writes the report as .html, one picture as .png or .svg, or the text as .txt."""
-        from zoo.inspection import figures, report
+        """Writes the report as .html, one picture as .png or .svg, or the text as .txt, but over no input."""
+        from zoo.inspection.plots.style import render
 
+        spare_inputs(path, self._inputs)
         suffix = one_of("The file's suffix", Path(path).suffix.lower(), (".html", ".png", ".svg", ".txt"))
         if suffix in (".png", ".svg"):
-            content = figures.render(self.figure(picture, columns), suffix[1:])
+            content = render(self.figure(picture, columns), suffix[1:])
         elif picture:
             raise ValueError(f"One picture goes in a .png or .svg file, not in {Path(path).name}.")
         else:
-            content = (report.html(self, columns) if suffix == ".html" else f"{self}\n").encode()
+            content = (self._html(columns) if suffix == ".html" else f"{self}\n").encode()
         with whole_file(path) as partial:
             partial.write_bytes(content)
+
+    def _html(self, columns: Sequence[str] | None) -> str:
+        from zoo.inspection.plots import html_page as html
+
+        sections = {}
+        if self.scores:
+            sections[f"Scores on {self.scored_on}"] = html.numbers(self.scores)
+        if self.tree:
+            sections["Tree"] = html.image(self.figure("tree"), "The tree as a diagram")
+        sections["Rules" if self.tree else "Structure"] = html.text(self.description())
+        sections["Importance by column"] = html.bars(self.importances)
+        if self.confusion is not None:
+            sections["Confusion matrix"] = html.confusion(self.confusion, self.schema.target.classes or [])
+        if self.model.curve:
+            sections["Growth"] = html.image(self.figure("history"), "Loss and size by epoch")
+        if self.history:
+            sections["Changes"] = html.text("\n".join(self.changes()))
+        if columns or len(self.schema.encoder.columns) > 1:
+            regions = self.figure("regions", columns)
+            sections["Decision regions"] = html.image(regions, "The answer over two columns")
+        return html.page(self.title, self.notes, sections)
+
+    def _tally(self, weights: NDArray[Any] | None) -> NDArray[Any] | None:
+        if self.tree is None or self.data is None:
+            return None
+        sums = np.zeros(self.tree.leaves.shape, np.intp if weights is None else float)
+        classes = self.data.train_rows.y.numpy() if self.schema.target.classes else np.zeros(1, np.intp)
+        np.add.at(sums, (self._training_leaves, classes), 1 if weights is None else weights)
+        return sums
+
+    @cached_property
+    def _training_leaves(self) -> NDArray[np.intp]:
+        assert self.tree and self.data
+        with _without_data_warnings():
+            leaves = np.concatenate([self.tree.apply(chunk) for chunk in self.data.source.table.chunks()])
+        return leaves[self.data.indices["train"]]
 
     @property
     def _held_out_split(self) -> Literal["test", "val"] | None:
@@ -212,7 +273,13 @@ class Overview:
     @cached_property
     def _predictions(self) -> NDArray[Any]:
         assert self._held_out
-        return self.model.predict(self._held_out[0])
+        with _without_data_warnings():
+            return self.model.predict(self._held_out[0])
+
+
+def _without_data_warnings() -> AbstractContextManager[None]:
+    """The fit has already reported on the cells of its own rows."""
+    return ignoring(DataWarning)
 
 
 def training_data(

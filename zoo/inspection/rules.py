@@ -28,18 +28,27 @@ def branches(node: Node, depth: int = 0) -> Iterator[tuple[int, str, Question | 
     yield depth, "leaf", node
 
 
-def rules(tree: HardTree, tallies: NDArray[Any] | None = None) -> str:
+def rules(tree: HardTree, tallies: NDArray[Any] | None = None, weights: NDArray[Any] | None = None) -> str:
     """The tree's rules in the user's names and units.
 
     Args:
+        tree: What a soft tree's `to_hard_tree` gives.
         tallies: The rows of each class in each leaf (leaves, classes), or (leaves, 1) for regression. Without
             them, a leaf shows its own probabilities.
+        weights: The same rows' summed weights, if training weighted them. The classes' shares then go by these.
+
+    Example:
+        >>> from zoo.estimators import SoftTreeClassifier
+        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
+        >>> print(rules(SoftTreeClassifier(random_state=0).fit(X, y).to_hard_tree()))
+        if x0 <= 17...:
+            predict minor  # minor ...%...
     """
     encoder, lines, questions = tree.schema.encoder, [], []
     for depth, keyword, content in branches(tree.root):
         indent = "    " * depth
         if isinstance(content, int):
-            comment = _comment(tree, content, tallies)
+            comment = _comment(tree, content, tallies, weights)
             lines.append(f"{indent}predict {answer(tree, content)}{comment and '  # '}{comment}")
         elif content is None:
             lines.append(f"{indent}else:")
@@ -67,9 +76,13 @@ def shares(target: Target, amounts: NDArray[Any]) -> str:
     return ", ".join(texts + [f"others {rest:.0%}"] * bool(rest >= 0.005))
 
 
-def _comment(tree: HardTree, leaf: int, tallies: NDArray[Any] | None) -> str:
+def _comment(tree: HardTree, leaf: int, tallies: NDArray[Any] | None, weights: NDArray[Any] | None) -> str:
     target = tree.schema.target
     if tallies is None:
         return shares(target, tree.leaves[leaf]) if target.classes else ""
     rows = wording.counted(int(tallies[leaf].sum()), "rows")
-    return f"{rows}: {shares(target, tallies[leaf])}" if target.classes and tallies[leaf].any() else rows
+    if not (target.classes and tallies[leaf].any()):
+        return rows
+    if weights is None:
+        return f"{rows}: {shares(target, tallies[leaf])}"
+    return f"{rows}, by weight: {shares(target, weights[leaf])}"

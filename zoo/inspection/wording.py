@@ -19,6 +19,11 @@ def name(value: Any) -> str:
     return value if bare else repr(value)
 
 
+def one_line(text: str) -> str:
+    """Text from a file, with spaces for whatever a terminal would act on."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
 def number(value: float) -> str:
     """Every digit of a number, and no more."""
     return repr(float(value) + 0.0).removesuffix(".0")

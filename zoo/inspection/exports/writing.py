@@ -13,8 +13,8 @@ from torch import Tensor
 
 from zoo.datamodules import UNSEEN, Encoder, Target
 from zoo.inspection import wording
+from zoo.inspection.explanations.importances import made_up_values
 from zoo.inspection.exports import tree_json, tree_python
-from zoo.inspection.importances import made_up_values
 from zoo.models.base import TabularModule
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import schema_of, score

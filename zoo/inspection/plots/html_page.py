@@ -1,18 +1,15 @@
 """One HTML file that needs no other, and runs no script."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from zoo.inspection.figures import render
-
-if TYPE_CHECKING:
-    from zoo.inspection.overview import Overview
+from zoo.inspection.plots.style import render
 
 _MOST_CLASSES = 40
 _PAGE = """\
@@ -44,44 +41,33 @@ meter {{ width: 14em }}
 """
 
 
-def html(overview: "Overview", columns: Sequence[str] | None) -> str:
-    sections = {}
-    if overview.scores:
-        scores = (_row(name, f"<td>{value:.3f}</td>") for name, value in overview.scores.items())
-        sections[f"Scores on {overview.scored_on}"] = _table(scores)
-    if overview.tree:
-        sections["Tree"] = _image(overview.figure("tree"), "The tree as a diagram")
-    sections["Rules" if overview.tree else "Structure"] = f"<pre>{escape(overview.description())}</pre>"
-    sections["Importance by column"] = _table(
-        _row(name, f'<td>{share:.1%}</td><td><meter value="{share:.4f}"></meter></td>')
-        for name, share in overview.importances.items()
-    )
-    if overview.confusion is not None:
-        sections["Confusion matrix"] = _confusion(overview.confusion, overview.schema.target.classes or [])
-    if overview.model.curve:
-        sections["Growth"] = _image(overview.figure("history"), "Loss and size by epoch")
-    if columns or len(overview.schema.encoder.columns) > 1:
-        sections["Decision regions"] = _image(
-            overview.figure("regions", columns), "The answer over two columns"
-        )
-    body = [f"<p>{escape(note)}</p>" for note in overview.notes]
+def page(title: str, notes: Iterable[str], sections: Mapping[str, str]) -> str:
+    """`sections` maps each heading to what one of the functions below gives."""
+    body = [f"<p>{escape(note)}</p>" for note in notes]
     body += [f"<h2>{heading}</h2>\n<section>{content}</section>" for heading, content in sections.items()]
-    return _PAGE.format(title=escape(overview.title), body="\n".join(body))
+    return _PAGE.format(title=escape(title), body="\n".join(body))
 
 
-def _image(figure: Figure, description: str) -> str:
+def text(lines: str) -> str:
+    return f"<pre>{escape(lines)}</pre>"
+
+
+def numbers(values: Mapping[str, float]) -> str:
+    return _table(_row(name, f"<td>{value:.3f}</td>") for name, value in values.items())
+
+
+def bars(shares: Mapping[str, float]) -> str:
+    return _table(
+        _row(name, f'<td>{share:.1%}</td><td><meter value="{share:.4f}"></meter></td>')
+        for name, share in shares.items()
+    )
+
+
+def image(figure: Figure, description: str) -> str:
     return f'<img alt="{description}" src="data:image/svg+xml;base64,{b64encode(render(figure, "svg")).decode()}">'
 
 
-def _row(heading: Any, cells: str) -> str:
-    return f"<tr><th>{escape(str(heading))}</th>{cells}</tr>\n"
-
-
-def _table(rows: Iterable[str]) -> str:
-    return f"<table>\n{''.join(rows)}</table>"
-
-
-def _confusion(counts: NDArray[np.intp], classes: list[Any]) -> str:
+def confusion(counts: NDArray[np.intp], classes: list[Any]) -> str:
     shown = np.sort(np.argsort(-counts.sum(1), kind="stable")[:_MOST_CLASSES])
     rows = [_row("true ↓ predicted →", "".join(f"<th>{escape(str(classes[at]))}</th>" for at in shown))]
     for true in shown:
@@ -93,3 +79,11 @@ def _confusion(counts: NDArray[np.intp], classes: list[Any]) -> str:
         rows.append(_row(classes[true], "".join(cells)))
     left_out = f"<p>The {len(shown)} largest of {len(classes)} classes.</p>" * (len(shown) < len(classes))
     return _table(rows) + left_out
+
+
+def _row(heading: Any, cells: str) -> str:
+    return f"<tr><th>{escape(str(heading))}</th>{cells}</tr>\n"
+
+
+def _table(rows: Iterable[str]) -> str:
+    return f"<table>\n{''.join(rows)}</table>"

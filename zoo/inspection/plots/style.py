@@ -12,6 +12,9 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from zoo.fitting import ignoring
+
+MISSING_GLYPH = "Glyph .* missing|Matplotlib currently does not support"
 INK, FAINT, LINE, PAPER = "#1f2933", "#616e7c", "#c3cad3", "#f5f7fa"
 
 _CLASS_COLOURS = (
@@ -69,8 +72,7 @@ def render(figure: Figure, kind: str) -> bytes:
             f"No installed font has {lacking[0]!r}. Install one, or write .svg or .html.", stacklevel=2
         )
     file, dpi = io.BytesIO(), min(150, _MOST_PIXELS / max(figure.get_size_inches()))
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with mpl.rc_context(_STYLE), ignoring(UserWarning, message=MISSING_GLYPH):
         figure.savefig(file, format=kind, dpi=dpi, metadata={"Date": None} if kind == "svg" else None)
     return file.getvalue()
 

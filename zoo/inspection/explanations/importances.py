@@ -19,7 +19,14 @@ def feature_importances(model: TabularModule, rows: Any = None) -> dict[str, flo
     The shares add up to 1, unless the model ignores every column. They are in the columns' order.
 
     Args:
+        model: Any of the zoo's models, trained.
         rows: Raw rows. Without them, rows are made up from each column's range and categories.
+
+    Example:
+        >>> from zoo.estimators import GALRegressor
+        >>> X = np.random.default_rng(0).normal(size=(200, 2))
+        >>> feature_importances(GALRegressor(random_state=0).fit(X, X[:, 1]).module_, X)["x1"] > 0.9
+        True
     """
     encoder, rng = schema_of(model).encoder, np.random.default_rng(0)
     count = min(2048, max(128, _SHUFFLED_ROWS // len(encoder.columns)))
@@ -28,8 +35,10 @@ def feature_importances(model: TabularModule, rows: Any = None) -> dict[str, flo
     elif len(rows := as_raw(rows)) < 2:
         raise ValueError(f"Shuffling a column takes at least 2 rows, not {len(rows)}.")
     else:
-        # Few rows are repeated, so that each meets several others.
-        x = encoder.transform(take(rows, np.resize(rng.permutation(len(rows)), count)))
+        sample = encoder.transform(take(rows, rng.permutation(len(rows))[:count]))
+        x = sample[
+            torch.arange(count) % len(sample)
+        ]  # few rows are repeated, so that each meets several others
     shuffled = x[torch.from_numpy(rng.permutation(count))]
     owners = encoder.owners
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import Encoder, Schema, match_columns, plain, positions, quote
+from zoo.datamodules import DataReport, Encoder, Schema, match_columns, plain, positions, quote
 from zoo.inspection import wording
-from zoo.inspection.counterfactuals import CounterfactualSearch, Margin
-from zoo.inspection.importances import typical_values
+from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
+from zoo.inspection.explanations.importances import typical_values
 from zoo.models.base import TabularModule
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import schema_of
@@ -23,9 +23,23 @@ _LISTED = 5
 
 @dataclass
 class Step:
-    """One gate on the path. Its `question` is as the rules print it, and `answer` is "yes" or "no".
+    """One gate on the path of an `Explanation`.
 
-    The `logit` of that answer is `baseline` plus the `contributions`.
+    Attributes:
+        gate: Its number in the tree.
+        question: What it asks, as the rules print it.
+        answer: "yes" or "no".
+        probability: That of this answer.
+        logit: That of this answer: `baseline` plus the `contributions`.
+        baseline: The typical row's logit for this answer.
+        contributions: By column, what this row adds to it.
+
+    Example:
+        >>> from zoo.estimators import SoftTreeClassifier
+        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y).module_, [[40]])
+        >>> why.path[0].question, why.path[0].answer
+        ('x0 <= 17...', 'no')
     """
 
     gate: int
@@ -39,7 +53,20 @@ class Step:
 
 @dataclass
 class Counterfactual:
-    """`changes` gives each changed column's "from" and "to". With them, the model answers `prediction`."""
+    """The smallest change found that gives a row another answer.
+
+    Attributes:
+        changes: Each changed column's "from" and "to".
+        prediction: What the model answers with them.
+        probability: That of the `prediction`; None for regression.
+
+    Example:
+        >>> from zoo.estimators import SoftTreeClassifier
+        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y).module_, [[40]])
+        >>> why.counterfactual.changes["x0"]["to"] < 19, why.counterfactual.prediction
+        (True, 'minor')
+    """
 
     changes: dict[str, dict[str, Any]]
     prediction: Any
@@ -51,11 +78,23 @@ class Explanation:
     """One row's answer. Contributions are by the user's column, against a typical row, and leave out zeros.
 
     Attributes:
+        prediction: The label, or the number.
         probability: That of the `prediction`; None for regression.
-        baseline: The typical row's probability of this prediction, or its predicted number. The
-            `contributions` add up to the difference from this row's.
-        path: The gates that lead to the main `leaf`, which the row reaches with the highest probability.
-        leaf_disagrees: Whether that leaf alone would give another label than the mixture of all leaves.
+        baseline: The typical row's probability of this prediction, or its predicted number.
+        contributions: By column, parts that add up to the difference from `baseline`.
+        path: The gates that lead to the main leaf.
+        leaf: The main leaf, which the row reaches with the highest probability.
+        leaf_probability: That probability.
+        leaf_prediction: What that leaf alone would answer.
+        leaf_disagrees: Whether that is another label than the mixture of all leaves gives.
+        counterfactual: A change that flips the answer, or None if none was found.
+
+    Example:
+        >>> from zoo.estimators import SoftTreeClassifier
+        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y).module_, [[40]])
+        >>> why.prediction, [*why.contributions]
+        ('adult', ['x0'])
     """
 
     prediction: Any
@@ -102,6 +141,8 @@ def explain(
     """Explains a soft tree's answer for each raw row.
 
     Args:
+        model: A trained `SoftDecisionTree`.
+        rows: A frame or an array.
         freeze: The columns that a counterfactual must leave alone.
         toward: The label that a counterfactual must reach; by default, and for rows that have it, any other.
             For regression, the number that it must cross; by default the training mean.
@@ -232,7 +273,7 @@ def _verified(
     """Writes the changed rows out as a user would, and keeps those on which the model does answer otherwise."""
     schema = schema_of(model)
     encoder = schema.encoder
-    again = model.outputs_for(encoder.transform(encoder.frame(changed)))
+    again = model.outputs_for(encoder.transform(encoder.frame(changed), DataReport()))
     flipped = margin(torch.arange(len(values)), again[:, None]) > 0
     changes: list[dict[str, dict[str, Any]]] = [{} for _ in range(len(values))]
     cells = flipped & (changed != values) & ~changed.isnan()

@@ -3,7 +3,6 @@
 All lengths are in points, with y running down.
 """
 
-import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,8 +16,19 @@ from matplotlib.textpath import text_to_path
 from numpy.typing import NDArray
 
 from zoo.datamodules import Encoder
+from zoo.fitting import ignoring
 from zoo.inspection import wording
-from zoo.inspection.figures import FAINT, INK, LINE, PAPER, class_colour, fonts_for, label, styled
+from zoo.inspection.plots.style import (
+    FAINT,
+    INK,
+    LINE,
+    MISSING_GLYPH,
+    PAPER,
+    class_colour,
+    fonts_for,
+    label,
+    styled,
+)
 from zoo.inspection.rules import answer
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
@@ -43,8 +53,8 @@ class _Box:
 
 
 @styled
-def draw(tree: HardTree, tallies: NDArray[Any] | None) -> Figure:
-    """Edges are as wide as their share of the rows in `tallies` (leaves, classes), and equal without them."""
+def draw(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | None = None) -> Figure:
+    """Edges are as wide as their share of the rows, and equal without `tallies`. The arguments are as in `rules`."""
     boxes = _lay_out(tree)
     tips = [box for box in boxes if not box.children]
     # Two questions are at least two tips apart.
@@ -55,7 +65,7 @@ def draw(tree: HardTree, tallies: NDArray[Any] | None) -> Figure:
     for box in reversed(boxes):
         box.y = sum(child.y for child in box.children) / 2 if box.children else box.y
     names = max(_width(tip.lines[0], bold=True) for tip in tips) + 10
-    notes = [_note(tree, tallies, tip) for tip in tips]
+    notes = [_note(tree, tallies, weights, tip) for tip in tips]
     width, height = left + _BAR + 8 + names + max(map(_width, notes)), len(tips) * pitch
 
     figure = Figure(((width + 2 * _MARGIN) / 72, (height + 2 * _MARGIN) / 72))
@@ -68,7 +78,7 @@ def draw(tree: HardTree, tallies: NDArray[Any] | None) -> Figure:
         if box.children:
             _draw_question(axes, box)
     for tip, note in zip(tips, notes, strict=True):
-        _draw_bar(axes, tree, tallies, tip)
+        _draw_bar(axes, tree, tallies if weights is None else weights, tip)
         axes.text(left + _BAR + 8, tip.y, tip.lines[0], va="center_baseline", weight=_weight(tip.lines[0]))
         axes.text(left + _BAR + 8 + names, tip.y, note, va="center_baseline", color=FAINT)
     return figure
@@ -143,7 +153,7 @@ def _weight(text: str) -> str:
 
 def _width(text: str, bold: bool = False) -> float:
     font = FontProperties(fonts_for(text), size=_FONT, weight=_weight(text) if bold else "normal")
-    with warnings.catch_warnings(action="ignore"):  # of glyphs that no font has
+    with ignoring(UserWarning, message=MISSING_GLYPH):
         return 1.03 * text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
 
@@ -152,11 +162,12 @@ def _amounts(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray
     return np.asarray(source[tip.leaves].sum(0) / source[tip.leaves].sum())
 
 
-def _note(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> str:
+def _note(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | None, tip: _Box) -> str:
     notes = [] if tallies is None else [wording.counted(int(tallies[tip.leaves].sum()), "rows")]
     if tree.schema.target.classes and len(tip.leaves) == 1 and notes != ["0 rows"]:
-        notes.insert(0, f"{_amounts(tree, tallies, tip)[tree.leaves[tip.leaves[0]].argmax()]:.0%}")
-    return " of ".join(notes)
+        shares = _amounts(tree, tallies if weights is None else weights, tip)
+        notes.insert(0, f"{shares[tree.leaves[tip.leaves[0]].argmax()]:.0%}")
+    return (" of " if weights is None else " by weight, ").join(notes)
 
 
 def _edge_colour(tree: HardTree, box: _Box) -> Any:

@@ -13,10 +13,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from zoo.callbacks import Change
-from zoo.datamodules import Column, Raw, match_columns
+from zoo.datamodules import Column, DataReport, Raw, match_columns
 from zoo.inspection import wording
-from zoo.inspection.figures import FAINT, INK, LINE, class_colour, label, styled
-from zoo.inspection.importances import typical_values
+from zoo.inspection.explanations.importances import typical_values
+from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.models.base import TabularModule
 from zoo.models.soft_tree.hard_tree import schema_of
 
@@ -104,7 +104,10 @@ def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArr
     if sample is not None:
         rng = np.random.default_rng(0)
         shown = rng.permutation(len(sample[1]))[:_MOST_POINTS]
-        points, y = encoder.values(sample[0])[:, pair].numpy()[shown], target.encode(sample[1][shown])
+        points, y = (
+            encoder.values(sample[0], DataReport())[:, pair].numpy()[shown],
+            target.encode(sample[1][shown]),
+        )
         points += rng.uniform(-0.3, 0.3, points.shape) * [column.kind == "category" for column in columns]
         colours = palette[y.numpy()] if target.classes else mesh.to_rgba(target.decode(y))
         axes.scatter(points[:, 0], points[:, 1], s=16, c=colours, edgecolors="white", linewidths=0.5)
