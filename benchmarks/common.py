@@ -19,8 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import zoo.datamodules
 from zoo.evaluation import Scores, cross_validate, repeated_folds
-from zoo.evaluation.folds import SEEDS
-from zoo.evaluation.protocol import are_regressors, one_thread
+from zoo.evaluation.cross_validation import SEEDS, are_regressors, one_thread
 
 SIX_SETS = ("iris", "wine", "digits", "vehicle", "segment", "satimage")
 LARGER_SETS = ("letter", "pendigits", "spambase", "magic", "adult", "credit_g")

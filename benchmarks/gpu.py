@@ -17,7 +17,7 @@ from benchmarks.common import print_table
 from benchmarks.generated import LIKE_THE_PEER, ROWS, covertype_like
 from zoo import SoftDecisionTree, SoftForest
 from zoo.datamodules import ArrayDataModule
-from zoo.evaluation.protocol import one_thread
+from zoo.evaluation.cross_validation import one_thread
 from zoo.fitting import fit_quietly
 from zoo.models.training import GradientModule
 

@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from benchmarks.common import REGRESSION_SETS, argument_parser, cpu_seconds, load, print_table
 from zoo.estimators import SoftTreeClassifier, SoftTreeRegressor
 from zoo.evaluation import repeated_folds
-from zoo.evaluation.protocol import one_thread
+from zoo.evaluation.cross_validation import one_thread
 from zoo.inspection import explain
 
 MAX_LEAVES = 16

@@ -7,8 +7,7 @@ from typing import Any
 
 from benchmarks.common import argument_parser, peer, print_table, run
 from zoo import configs
-from zoo.evaluation.journal import Journal
-from zoo.evaluation.study import Study, run_study
+from zoo.evaluation.studies import Journal, Study, run_study
 
 # For each model: the study, its arm, and the peer's class with the same settings.
 MODELS = {

@@ -30,7 +30,7 @@ from sklearn.model_selection import train_test_split
 import zoo.estimators
 from benchmarks.common import cpu_seconds, print_table
 from benchmarks.rivals import RIVALS, rival, with_dates_as_numbers
-from zoo.evaluation.protocol import one_thread
+from zoo.evaluation.cross_validation import one_thread
 
 # The start of each estimator's class name, by preset.
 MODELS = {

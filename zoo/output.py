@@ -1,9 +1,10 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and never over an input."""
 
 import errno
+import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 
@@ -23,20 +24,41 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     partial = final.with_name(f".partial-{token_hex(4)}{final.suffix}")
     try:
         partial.touch(final.stat().st_mode if final.exists() else 0o666, exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(given)) from None
-    try:
         yield partial
         partial.replace(final)
+    except OSError as error:
+        # Name the user's file, and not the temporary one. A failed write names none.
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(given)) from error
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
+
+
+def write_results(path: Path, blocks: Iterable[str], details: object) -> None:
+    """The details as JSON if `path` ends in .json, and else the blocks of Markdown."""
+    write_text(path, (json.dumps(details, indent=1) if path.suffix == ".json" else "\n".join(blocks)) + "\n")
 
 
 def spare_inputs(output: str | os.PathLike[str] | None, inputs: Iterable[object]) -> None:
     """Refuses an output that is one of the inputs, under any name. Inputs that are no paths are passed over."""
-    if output is None or not (target := Path(output).expanduser()).is_file():
+    if output is None or not (target := Path(output).expanduser().resolve()).is_file():
         return
     for each in inputs:
-        path = Path(each).expanduser() if isinstance(each, str | os.PathLike) else None
-        if path and path.is_file() and target.samefile(path):
+        try:
+            same = isinstance(each, str | os.PathLike) and target.samefile(Path(each).expanduser())
+        except (OSError, RuntimeError, ValueError):  # it names no file
+            continue
+        if same:
             raise ValueError(f"Writing {output} would replace the input {each}. Choose another name.")

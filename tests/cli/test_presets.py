@@ -19,6 +19,7 @@ from zoo.cli.lightning import build
 from zoo.datamodules import IrisDataModule
 from zoo.estimators import GALClassifier, SoftTreeClassifier
 
+IRIS_ON_CPU = "--data IrisDataModule --trainer.accelerator cpu"
 ONE_PROCESS = [name for name in presets.names() if name != "ddp"]  # test_distributed.py runs that one
 
 
@@ -55,7 +56,7 @@ def test_a_preset_opens_with_its_command_and_restates_no_default(name):
 @pytest.mark.parametrize("seed", [None, 3])
 def test_preset_trainer_and_estimator_give_the_same_weights(zoo, name, model, grower, estimator, seed):
     seeding = "" if seed is None else f"--seed_everything {seed}"
-    zoo(f"fit --config {name} --data IrisDataModule --data.val_fraction 0 --data.test_fraction 0 {seeding}")
+    zoo(f"fit --config {name} {IRIS_ON_CPU} --data.val_fraction 0 --data.test_fraction 0 {seeding}")
     from_preset = load_model("runs/version_0/best.ckpt")
 
     seed_everything(seed or 0)
@@ -67,7 +68,7 @@ def test_preset_trainer_and_estimator_give_the_same_weights(zoo, name, model, gr
 
 
 def test_holding_rows_out_changes_nothing_between_preset_and_trainer(zoo):
-    zoo("fit --config soft_tree --data IrisDataModule --seed_everything 5")
+    zoo(f"fit --config soft_tree {IRIS_ON_CPU} --seed_everything 5")
     seed_everything(5)
     model = SoftDecisionTree()
     Trainer(max_epochs=150, callbacks=[TreeDeepening(), Pruning()], accelerator="cpu").fit(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import yaml
 from jsonargparse import set_parsing_settings
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
 
 import zoo
@@ -18,13 +20,13 @@ from zoo.callbacks import ArchitectureCallback
 from zoo.callbacks.trainer.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
 from zoo.cli import VERBS, presets
-from zoo.cli.parser import Parser, joined
-from zoo.cli.recorded import FILE_OPTIONS, Config, recorded_config, require_agreement
-from zoo.cli.wording import reword
+from zoo.cli.checkpoint_config import FILE_OPTIONS, Config, recorded_config, require_agreement
+from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
 from zoo.fitting import MAX_EPOCHS
 
 TABLE = "zoo.datamodules.TableDataModule"
 SPLIT_OPTIONS = tuple(f"data.{name}" for name in ("val_fraction", "test_fraction", "fold", "n_folds", "seed"))
+_TABLE_SUFFIXES = {".arff", ".csv", ".data", ".gz", ".parquet", ".tsv", ".txt", ".xlsx"}
 
 # A file's name, which may come from a checkpoint, must never be taken for a class to build.
 set_parsing_settings(instantiate_subclass_spec_in_any=False)
@@ -43,8 +45,6 @@ class ZooCLI(LightningCLI):
     def __init__(self, verb: str, argv: Sequence[str], examples: str = "") -> None:
         self.verb = verb
         self.checkpoint: Checkpoint | None = None
-        options = (word[2:].partition("=") for word in joined(argv) if word.startswith("--"))
-        self.given = {name.replace(".init_args.", ".").rstrip("+"): value for name, _, value in options}
         for name in zoo.__all__:
             getattr(zoo, name)  # the parser knows a class by its short name once it is imported
         super().__init__(
@@ -53,7 +53,6 @@ class ZooCLI(LightningCLI):
             seed_everything_default=0,
             save_config_callback=None,
             trainer_defaults=_trainer_defaults(verb),
-            parser_class=Parser,
             parser_kwargs={
                 "prog": f"zoo {verb}",
                 "description": VERBS[verb],
@@ -67,6 +66,18 @@ class ZooCLI(LightningCLI):
     @property
     def ckpt_path(self) -> Path | None:
         return self.checkpoint.path if self.checkpoint else None
+
+    @property
+    def inputs(self) -> list[object]:
+        """The checkpoint's files, and each setting's value: any of them may name a file to read."""
+        settings = [value for name, value in self.config.items() if name != "output"]
+        listed = [each for value in settings for each in (value if isinstance(value, list) else [value])]
+        return listed + (self.checkpoint.files if self.checkpoint else [])
+
+    def init_parser(self, **kwargs: Any) -> Parser:
+        parser = Parser(dump_header=[f"lightning.pytorch=={version('lightning')}"], **kwargs)
+        parser.add_argument("-c", "--config", action=ConfigOrPreset, help="A preset or a YAML file.")
+        return parser
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -82,6 +93,9 @@ class ZooCLI(LightningCLI):
         parser.add_lr_scheduler_args()
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.given = self.parser.add_typed_options(args)
+        if Path(self.given.get("data", "")).suffix in _TABLE_SUFFIXES:
+            raise ValueError(f"--data takes a class. For a file, use --data.path {self.given['data']}.")
         path = self.given.get("ckpt_path")
         self._parse(args, None if path in ("", "null") else path)
         if self.checkpoint is None and self.config.ckpt_path:  # named in a config file
@@ -131,10 +145,11 @@ class ZooCLI(LightningCLI):
         try:
             self.config_init = self.parser.instantiate(self.config)
         except (ValueError, TypeError, MisconfigurationException) as error:
-            raise ValueError(reword(str(error))) from error
+            raise ValueError(first_cause(error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.get("data")
         listed = self.config_init.trainer.callbacks or []
         self.callbacks: list[Callback] = listed if isinstance(listed, list) else [listed]
+        self.has_progress_bar = any(isinstance(each, ProgressBar) for each in self.callbacks)
         if self.checkpoint and self.checkpoint.model_name in zoo.__all__:
             self.model = self.checkpoint.model.train()
             if self.model.schema is not None and hasattr(self.datamodule, "use_schema"):
@@ -150,7 +165,9 @@ class ZooCLI(LightningCLI):
             self.model.configure_optimizers = partial(_configure_optimizers, self.model, optimizer, scheduler)
 
     def make_trainer(self, *callbacks: Callback, **overrides: Any) -> Trainer:
-        options = self.config_init.trainer.as_dict() | overrides
+        options = (
+            self.config_init.trainer.as_dict() | {"enable_progress_bar": self.has_progress_bar} | overrides
+        )
         try:
             trainer = Trainer(**options | {"callbacks": [*callbacks, *self.callbacks]})
         except (MisconfigurationException, RuntimeError, TypeError, ImportError) as error:
@@ -187,7 +204,7 @@ class ZooCLI(LightningCLI):
             if self.verb != "fit" and self._names_other_rows():
                 recorded.pop("data", None)
             base |= recorded
-        self.config = self.parser.parse_over(self.parser.parse_object(base, defaults=False), argv)
+        self.config = self.parser.parse_args(argv, self.parser.parse_object(base, defaults=False))
 
     def _names_other_rows(self) -> bool:
         """Whether the command names a file to which the way the training file was written need not apply."""

@@ -21,5 +21,13 @@ def find(name: str) -> Path:
     raise ValueError(f"{name!r} is neither a file nor a preset. The presets are: {', '.join(names())}.")
 
 
-def description(name: str) -> str:
-    return (_FOLDER / f"{name}.yaml").read_text(encoding="utf-8").splitlines()[1].removeprefix("# ")
+def read(path: Path) -> str:
+    """The text of a YAML file, which is UTF-8 whatever the locale."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Name a YAML file, saved as UTF-8.") from None
+
+
+def description(path: Path) -> str:
+    return read(path).splitlines()[1].removeprefix("# ")

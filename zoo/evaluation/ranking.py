@@ -1,60 +1,55 @@
-"""Several models' scores on the same folds, best first."""
+"""Several models' scores on the same folds, best first, each tested against the best."""
 
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from sklearn.base import BaseEstimator
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import studentized_range
+from sklearn.metrics import roc_auc_score
 
-from zoo.evaluation.protocol import Scores
-from zoo.evaluation.report import TextTable, format_p
+from zoo.evaluation.cross_validation import Record, Scores, Table
 from zoo.evaluation.significance import t_test_of_scores
 
-
-class Standing(NamedTuple):
-    """`p_value` is that of the corrected t test against the best model, which has none."""
-
-    name: str
-    scores: Scores
-    size_unit: str
-    p_value: float | None
-
-    def to_dict(self) -> dict[str, Any]:
-        summary = {"name": self.name, "mean": self.scores.mean(), "sd": self.scores.sd()}
-        return summary | {"size_unit": self.size_unit, "p_value": self.p_value, "folds": self.scores.records}
+_IMBALANCE = 1.5  # the largest class over the smallest
 
 
-def rank(scores: Mapping[str, Scores], models: Mapping[str, BaseEstimator], n_folds: int) -> list[Standing]:
-    order = sorted(scores, key=lambda name: -scores[name].mean())
-    best = scores[order[0]]
+def rank(scores: Mapping[str, Scores], n_folds: int, by: str = "score") -> dict[str, float | None]:
+    """The models' names, best first, each with the p-value of its gap to the best. The best has None.
 
-    def p_value(other: Scores) -> float | None:
-        return (
-            None
-            if other is best
-            else t_test_of_scores(best["score"], other["score"], n_folds, step=best.step).p_value
-        )
+    The best was chosen on these scores, so its lead is the widest of all gaps. As in the Games-Howell test, the
+    corrected t is therefore looked up in the distribution of the range of this many means. For two models, that
+    is the t distribution.
+    """
+    best, *others = sorted(scores, key=lambda name: -scores[name].mean(by))
+    p_values: dict[str, float | None] = {best: None}
+    for name in others:
+        t = t_test_of_scores(scores[best][by], scores[name][by], n_folds, step=scores[best].step).statistic
+        degrees = len(scores[best].records) - 1
+        p_values[name] = float(studentized_range.sf(abs(t) * math.sqrt(2), len(scores), degrees))
+    return p_values
 
-    return [
-        Standing(name, scores[name], getattr(models[name], "size_unit", "kB"), p_value(scores[name]))
-        for name in order
+
+def is_imbalanced(classes: ArrayLike, weights: ArrayLike | None = None) -> bool:
+    """Whether naming the largest class for every row would get a flattering accuracy. Classes are numbers."""
+    totals = np.bincount(np.asarray(classes), None if weights is None else np.asarray(weights))
+    return bool(totals.max() > _IMBALANCE * totals[totals > 0].min())
+
+
+def auroc(estimator: Any, test: Table) -> Record:
+    """The mean over classes, each against the rest. Nothing where the test rows are all of one class."""
+    if hasattr(estimator, "predict_proba"):
+        confidence = estimator.predict_proba(test.rows)
+    elif hasattr(estimator, "decision_function"):
+        margins = estimator.decision_function(test.rows)
+        confidence = margins if margins.ndim == 2 else np.column_stack([-margins, margins])
+    else:
+        confidence = estimator.predict(test.rows)[:, None] == estimator.classes_
+    counted = slice(None) if test.weights is None else test.weights > 0
+    areas = [
+        roc_auc_score(is_class, column, sample_weight=test.weights)
+        for label, column in zip(estimator.classes_, confidence.T, strict=True)
+        if len(np.unique((is_class := test.targets == label)[counted])) == 2
     ]
-
-
-def ranking_table(ranking: list[Standing], *, balanced: bool) -> TextTable:
-    """With `balanced`, it adds the scores that matter where classes are uneven."""
-    regression = "rmse" in ranking[0].scores
-    extra = {"rmse": "RMSE"} if regression else {}
-    extra |= {"balanced_accuracy": "balanced", "auroc": "AUROC"} if balanced else {}
-    table = TextTable(
-        ["model", "R²" if regression else "accuracy", *extra.values(), "size", "fit (s)", "p"], []
-    )
-    for name, scores, size_unit, p_value in ranking:
-        means = [
-            format(scores.mean(key), ",.5g" if regression else ".3f") if key in scores else ""
-            for key in extra
-        ]
-        costs = [f"{scores.mean('size'):,.1f} {size_unit}", f"{scores.mean('fit_seconds'):.3f}"]
-        table.rows.append(
-            [name, scores.format(), *means, *costs, "best" if p_value is None else format_p(p_value)]
-        )
-    return table
+    return {"auroc": float(np.mean(areas))} if areas else {}

@@ -1,6 +1,7 @@
 """Tests of whether two models differ by more than chance."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, Literal
@@ -11,8 +12,7 @@ from scipy.special import bdtr, chdtrc, fdtrc, stdtr
 from sklearn.base import BaseEstimator
 
 from zoo.datamodules import distinct, quote
-from zoo.evaluation.folds import halvings, repeated_folds
-from zoo.evaluation.protocol import are_regressors, cross_validate, label_vector
+from zoo.evaluation.cross_validation import Scores, Table, are_regressors, cross_validate, label_vector
 from zoo.f_test import combined_f
 
 ALPHA = 0.05
@@ -26,7 +26,17 @@ class Verdict:
     """The outcome of a two-sided test between models a and b.
 
     Attributes:
-        scores_a, scores_b: Accuracy or R² on each fold. For McNemar's test, 1 or 0 on each row.
+        test: The test's name.
+        statistic: Its F, t or chi-squared.
+        p_value: The chance of so large a statistic, were the models equally good.
+        alpha: The p-value under which there is a `winner`.
+        scores_a: Accuracy or R² of a on each fold. For McNemar's test, 1 or 0 on each row.
+        scores_b: The same of b.
+
+    Example:
+        >>> verdict = t_test_of_scores([0.9, 0.8, 0.9], [0.5, 0.5, 0.6], n_folds=3)
+        >>> verdict.winner, round(verdict.difference, 2)
+        ('a', 0.33)
     """
 
     test: str
@@ -66,10 +76,25 @@ def combined_5x2cv_f_test(
     random_state: int = 0,
     n_jobs: int | None = None,
 ) -> Verdict:
-    """Alpaydın's test (1999): fits each estimator ten times, on five halvings used both ways round."""
+    """Alpaydın's test (1999): fits each estimator ten times, on five halvings used both ways round.
+
+    Args:
+        a: A classifier or a regressor.
+        b: Another of the same kind.
+        X: The rows. Copies of a row stay in one half.
+        y: One label or number for each row.
+        alpha: The p-value under which there is a winner.
+        random_state: The first of the five halvings' seeds.
+        n_jobs: Fits to run at once.
+
+    Example:
+        >>> from sklearn import datasets, dummy, naive_bayes
+        >>> X, y = datasets.load_wine(return_X_y=True)
+        >>> combined_5x2cv_f_test(naive_bayes.GaussianNB(), dummy.DummyClassifier(), X, y).winner
+        'a'
+    """
     _check_alpha(alpha)
-    folds = halvings(y, random_state, stratify=not are_regressors([a, b]))
-    first, second = cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs).values()
+    first, second = _score_pair(a, b, X, y, range(random_state, random_state + 5), 2, n_jobs)
     return f_test_of_scores(first["score"], second["score"], alpha, first.step)
 
 
@@ -84,19 +109,45 @@ def paired_t_test(
     n_repeats: int = 1,
     n_jobs: int | None = None,
 ) -> Verdict:
-    """The t test over shared folds, with Nadeau and Bengio's correction (2003) for their shared training rows."""
+    """The t test over shared folds, with Nadeau and Bengio's correction (2003) for their shared training rows.
+
+    Args:
+        a: A classifier or a regressor.
+        b: Another of the same kind.
+        X: The rows. Copies of a row stay in one fold.
+        y: One label or number for each row.
+        n_folds: The folds in a round.
+        alpha: The p-value under which there is a winner.
+        random_state: The first round's seed.
+        n_repeats: The rounds.
+        n_jobs: Fits to run at once.
+
+    Example:
+        >>> from sklearn import datasets, dummy, naive_bayes
+        >>> X, y = datasets.load_wine(return_X_y=True)
+        >>> paired_t_test(dummy.DummyClassifier(), naive_bayes.GaussianNB(), X, y).winner
+        'b'
+    """
     _check_alpha(alpha)
-    seeds = range(random_state, random_state + n_repeats)
-    folds = repeated_folds(y, seeds, n_folds, stratify=not are_regressors([a, b]))
-    first, second = cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs).values()
+    first, second = _score_pair(a, b, X, y, range(random_state, random_state + n_repeats), n_folds, n_jobs)
     return t_test_of_scores(first["score"], second["score"], n_folds, alpha, first.step)
 
 
 def mcnemar_test(y_true: Any, predicted_a: Any, predicted_b: Any, alpha: float = ALPHA) -> Verdict:
     """Compares two models' predictions for one test set, on the rows that only one of them gets right.
 
-    Under 25 such rows the test is the exact binomial one, and its statistic is the smaller count. From 25 on
-    it is chi-squared with a continuity correction.
+    With few such rows the test is the exact binomial one, and its statistic is the smaller count. With more it
+    is chi-squared with a continuity correction.
+
+    Args:
+        y_true: The label of each test row.
+        predicted_a: The labels that a predicts.
+        predicted_b: The labels that b predicts.
+        alpha: The p-value under which there is a winner.
+
+    Example:
+        >>> print(mcnemar_test([1] * 8, [1] * 8, [0] * 7 + [1]))
+        exact McNemar test: a wins (a - b = +0.8750, p = 0.0156)
     """
     _check_alpha(alpha)
     truth = label_vector(y_true, "y_true")
@@ -115,8 +166,16 @@ def f_test_of_scores(
 ) -> Verdict:
     """The combined 5x2cv F test, from ten scores each in the order of `halvings`.
 
-    `step` is what one test row adds to a score. Accuracies can tie by chance, so their differences are taken to
-    vary at least as much as one row in one fold would make them.
+    Args:
+        scores_a: The ten scores of a.
+        scores_b: The ten scores of b.
+        alpha: The p-value under which there is a winner.
+        step: What one test row adds to a score. Accuracies can tie by chance, so their differences are taken
+            to vary at least as much as one row in one fold would make them.
+
+    Example:
+        >>> f_test_of_scores([0.9, 0.8] * 5, [0.5] * 10).winner
+        'a'
     """
     a, b = _paired(scores_a, scores_b, alpha)
     if len(a) != 10:
@@ -130,7 +189,19 @@ def f_test_of_scores(
 def t_test_of_scores(
     scores_a: ArrayLike, scores_b: ArrayLike, n_folds: int, alpha: float = ALPHA, step: float = 0.0
 ) -> Verdict:
-    """The corrected t test, from one or more rounds of `n_folds` folds. `step` is as in `f_test_of_scores`."""
+    """The corrected t test, from one or more rounds of `n_folds` folds.
+
+    Args:
+        scores_a: The score of a on each fold.
+        scores_b: The score of b on the same folds.
+        n_folds: The folds in a round.
+        alpha: The p-value under which there is a winner.
+        step: As for `f_test_of_scores`.
+
+    Example:
+        >>> t_test_of_scores([0.9, 0.7, 0.8], [0.8, 0.8, 0.7], n_folds=3).significant
+        False
+    """
     a, b = _paired(scores_a, scores_b, alpha)
     if n_folds < 2 or len(a) % n_folds:
         raise ValueError(
@@ -141,6 +212,13 @@ def t_test_of_scores(
     statistic = mean / error if error else mean and math.copysign(math.inf, mean)
     p_value = 2 * float(stdtr(len(a) - 1, -abs(statistic)))
     return Verdict("corrected paired t test", statistic, p_value, alpha, a, b)
+
+
+def _score_pair(
+    a: BaseEstimator, b: BaseEstimator, X: Any, y: Any, seeds: Iterable[int], n_folds: int, n_jobs: int | None
+) -> Iterable[Scores]:
+    folds = Table.of(X, y).folds(seeds, n_folds, stratify=not are_regressors([a, b]))
+    return cross_validate({"a": a, "b": b}, X, y, folds=folds, n_jobs=n_jobs).values()
 
 
 def _check_alpha(alpha: float) -> None:

@@ -1,10 +1,10 @@
-"""What `zoo validate` and `zoo test` share."""
+"""`zoo test`"""
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ProgressBar
 
 from zoo.cli.lightning import SPLIT_OPTIONS, TABLE, ZooCLI
-from zoo.cli.report import Split, model_line, say, score_lines
+from zoo.cli.terminal import say
+from zoo.cli.training_log import Split, model_line, score_lines
 from zoo.datamodules import TabularDataModule
 
 _EXAMPLES = """
@@ -31,13 +31,14 @@ class _ScoringCLI(ZooCLI):
             self.refuse(SPLIT_OPTIONS, f"all rows of {options[self._split_path].name} are scored")
 
 
+def run(argv: list[str]) -> None:
+    score("test", "test", argv)
+
+
 def score(verb: str, split: Split, argv: list[str]) -> None:
     cli = _ScoringCLI(verb, split, argv)
     data = cli.datamodule
-    trainer = cli.make_trainer(
-        logger=cli.config_init.trainer.logger or False,
-        enable_progress_bar=any(isinstance(each, ProgressBar) for each in cli.callbacks),
-    )
+    trainer = cli.make_trainer(logger=cli.config_init.trainer.logger or False)
     if isinstance(data, TabularDataModule):
         data.setup()
         if not len(data.indices[split]):
@@ -50,4 +51,5 @@ def score(verb: str, split: Split, argv: list[str]) -> None:
         )
     except MisconfigurationException as error:
         raise ValueError(error) from error
-    say(trainer, *score_lines(split, results[0] if results else {}, data), model_line(cli.model))
+    if trainer.is_global_zero:
+        say(*score_lines(split, results[0] if results else {}, data), model_line(cli.model))

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import sys
@@ -13,7 +14,7 @@ from tests.helpers import assert_same_weights, quiet_trainer
 from zoo import GALNetwork
 from zoo.callbacks import UnitInsertion
 from zoo.checkpoints import Checkpoint, load_model
-from zoo.cli.saving import new_run_folder
+from zoo.cli.run_folder import new_run_folder
 from zoo.datamodules import IrisDataModule
 
 IRIS = "fit --config gal --data IrisDataModule"
@@ -62,14 +63,20 @@ def test_a_change_in_every_epoch_still_fits_a_screen_and_adds_up(zoo):
         )
 
 
-def test_a_terminal_gets_a_live_line_that_leaves_no_trace(zoo, monkeypatch):
+def test_a_terminal_gets_a_bar_and_the_same_lines(zoo, monkeypatch):
     piped = zoo(SHORT).replace("version_0", "version_1")
-    monkeypatch.setenv("COLUMNS", "70")
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    out = zoo(SHORT)
-    assert "\n  " in out and "\n  " not in piped
-    assert re.search(r"\repoch 0 +2 units +\[\.{12}\]", out)
-    assert re.sub(r"\r[^\r\n]*\x1b\[K", "", out).replace("\n  ", " ") == piped
+    os.environ |= {"COLUMNS": "75", "TERM": "xterm"}
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    _, out, err = zoo.run(SHORT)
+    assert re.search(r"epoch 1 .*━", err) and "━" not in piped
+    assert {*piped.split()} <= {*(out + re.sub(r"\x1b\[[\d?;]*\w", " ", err)).split()}
+
+
+def test_the_device_is_named_and_so_is_a_torch_without_gpu_support(zoo, monkeypatch):
+    line = f"{SHORT} --trainer.accelerator cpu"
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
+    assert f"\nDevice: cpu (torch {torch.__version__} is built without GPU support)\n" in zoo(line)
 
 
 def test_each_run_has_its_own_folder_and_its_config_reruns_from_anywhere(zoo, trained):

@@ -1,12 +1,12 @@
 """`zoo show`"""
 
-from zoo.cli.inspecting import checkpoint_parser, parse
-from zoo.cli.messages import printable
+from zoo.cli.arguments import VerbParser
+from zoo.cli.terminal import printable_lines, say
 from zoo.output import spare_inputs
 
 
 def run(argv: list[str]) -> None:
-    parser = checkpoint_parser("show")
+    parser = VerbParser("show")
     parser.add_argument(
         "--output", help="Write a report (.html), one picture (.png, .svg) or the text (.txt)."
     )
@@ -22,7 +22,7 @@ def run(argv: list[str]) -> None:
         help="The axes of the regions. By default the most important.",
     )
     parser.add_argument("--data.path", dest="data_path", help="The training file, if it has moved.")
-    options = parse(parser, argv)
+    options = parser.parse_with_checkpoint(argv)
     if (options.picture or options.columns) and not options.output:
         raise ValueError("A picture needs a file: add --output picture.png.")
 
@@ -32,7 +32,7 @@ def run(argv: list[str]) -> None:
     spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
     overview = Overview.load(options.checkpoint, options.data_path)
     if not options.output:
-        print(overview)
+        print(printable_lines(overview))
         return
     overview.save(options.output, options.picture, options.columns)
-    print(*overview.notes, printable(f"Wrote {options.output}"), sep="\n")
+    say(*overview.notes, f"Wrote {options.output}")

@@ -2,11 +2,12 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,24 +15,102 @@ from joblib import Parallel, delayed
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, clone, is_regressor
 from sklearn.metrics import r2_score, root_mean_squared_error
+from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
 
 from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, distinct, has_label, take
-from zoo.evaluation.folds import Fold, repeated_folds
+
+SEEDS = (0, 1, 2)
+N_FOLDS = 5
 
 Record: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Any, "Table"], Record]
 """Further numbers about a fitted model, given its test rows."""
+
+_THREAD_OPTIONS = ("n_jobs", "nthread", "num_threads", "thread_count")
+
+
+class Fold(NamedTuple):
+    """One split of a table.
+
+    Attributes:
+        seed: What shuffled the rows. It seeds the model too.
+        train: The positions of the rows to fit on.
+        test: The positions of the rows to score.
+
+    Example:
+        >>> [len(fold.test) for fold in repeated_folds([0, 1] * 5, seeds=[0])]
+        [2, 2, 2, 2, 2]
+    """
+
+    seed: int
+    train: NDArray[np.intp]
+    test: NDArray[np.intp]
+
+
+def repeated_folds(
+    y: Any, seeds: Iterable[int] = SEEDS, n_folds: int = N_FOLDS, *, stratify: bool = True, groups: Any = None
+) -> list[Fold]:
+    """For each seed in turn, the folds of scikit-learn's shuffled `StratifiedKFold` or `KFold`.
+
+    Args:
+        y: One label or number for each row.
+        seeds: One round of folds is made for each.
+        n_folds: The folds in a round.
+        stratify: Whether each fold gets its share of each class. False for numbers.
+        groups: One value for each row. Rows that share it stay in one fold, and count as their first row.
+
+    Example:
+        >>> [fold.test.tolist() for fold in repeated_folds([0] * 4, [0], 2, groups=["a", "b", "a", "b"])]
+        [[1, 3], [0, 2]]
+    """
+    y, seeds = as_labels(y), list(seeds)
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"Give one or more seeds, each once, not {seeds}.")
+    numbers = np.arange(len(y)) if groups is None else distinct(label_vector(groups, "groups"))[1]
+    if len(numbers) != len(y):
+        raise ValueError(f"groups has {len(numbers)} values, but y has {len(y)} labels.")
+    firsts = np.sort(np.unique(numbers, return_index=True)[1])
+    splitter, classes = (StratifiedKFold, distinct(y)[1][firsts]) if stratify else (KFold, None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        return [
+            Fold(seed, *(np.flatnonzero(np.isin(numbers, numbers[firsts[side]])) for side in sides))
+            for seed in seeds
+            for sides in splitter(n_folds, shuffle=True, random_state=seed).split(firsts, classes)
+        ]
+
+
+def halvings(y: Any, seed: int = 0, *, stratify: bool = True, groups: Any = None) -> list[Fold]:
+    """The ten folds of 5x2 cross-validation: five halvings, each used both ways round.
+
+    Args:
+        y: One label or number for each row.
+        seed: The first of five seeds in a row.
+        stratify: As for `repeated_folds`.
+        groups: As for `repeated_folds`.
+
+    Example:
+        >>> len(halvings([0, 1] * 5))
+        10
+    """
+    return repeated_folds(y, range(seed, seed + 5), 2, stratify=stratify, groups=groups)
 
 
 @dataclass(frozen=True)
 class Scores:
     """One model's numbers on each fold. `scores["size"]` gives one of them as an array (folds,).
 
-    Each record holds "score" (accuracy, or R²), "test_rows", and the CPU times "fit_seconds" and
-    "predict_seconds"; then "balanced_accuracy" or "rmse"; and "size" for a model that has a `size_`.
+    Attributes:
+        records: One for each fold. Each holds "score" (accuracy, or R²), "test_rows", and the CPU times
+            "fit_seconds" and "predict_seconds"; then "balanced_accuracy" or "rmse"; and "size" for a model
+            that has a `size_`.
+
+    Example:
+        >>> Scores([{"score": 0.8}, {"score": 0.9}]).format()
+        '0.850 ± 0.071'
     """
 
     records: list[Record]
@@ -75,6 +154,10 @@ class Table:
             return cls(rows, targets)
         return cls(rows, targets, checked_weights(sample_weight, len(rows), "sample_weight"))
 
+    def folds(self, seeds: Iterable[int] = SEEDS, n_folds: int = N_FOLDS, *, stratify: bool) -> list[Fold]:
+        """Those of `repeated_folds`, with the copies of a row kept together."""
+        return repeated_folds(self.targets, seeds, n_folds, stratify=stratify, groups=None)
+
     def take(self, which: NDArray[np.intp]) -> "Table":
         return Table(
             take(self.rows, which), self.targets[which], None if self.weights is None else self.weights[which]
@@ -103,14 +186,25 @@ def cross_validate(
 ) -> dict[str, Scores]:
     """Score every model on the same folds: by default three seeds of five, stratified for classifiers.
 
+    Copies of a row stay in one of the default folds, so that no model is scored on a row that it has learnt.
+
     Args:
-        models: Estimators by name. A `random_state` left at None takes each fold's seed.
-        n_jobs: As joblib takes it. `joblib.parallel_config` chooses the backend.
+        models: Estimators by name. Each runs on one thread, and a `random_state` of None takes the fold's seed.
+        X: The rows, as an array or a frame.
+        y: One label or number for each row.
+        folds: Other folds, as from `repeated_folds`.
+        sample_weight: Each row's weight, in the fits and in the scores.
+        measure: Takes a fitted model and its test `rows`, `targets` and `weights`; returns more numbers by name.
+        n_jobs: Fits to run at once, as joblib takes it. `joblib.parallel_config` chooses the backend.
         on_progress: Told how many fits are done, and of how many.
+
+    Example:
+        >>> from sklearn.dummy import DummyClassifier
+        >>> cross_validate({"dummy": DummyClassifier()}, np.eye(10), [0, 1] * 5)["dummy"].mean()
+        0.5
     """
     table = Table.of(X, y, sample_weight)
-    stratify = not are_regressors(list(models.values()))
-    folds = repeated_folds(table.targets, stratify=stratify) if folds is None else folds
+    folds = table.folds(stratify=not are_regressors([*models.values()])) if folds is None else folds
     jobs = [(name, fold) for name in models for fold in folds]
     results = {name: Scores([]) for name in models}
     records = score_folds([(models[name], table, fold) for name, fold in jobs], measure, n_jobs)
@@ -160,7 +254,7 @@ def _thread_pools(n_modules: int) -> ThreadpoolController:
 
 
 def _score_fold(model: BaseEstimator, table: Table, fold: Fold, measure: Measure | None) -> Record:
-    model = _seeded_clone(model, fold.seed)
+    model = _prepared_clone(model, fold.seed)
     train, test = table.take(fold.train), table.take(fold.test)
     weighting = {} if table.weights is None else {_weight_argument(model): train.weights}
     with one_thread():
@@ -179,14 +273,20 @@ def _score_fold(model: BaseEstimator, table: Table, fold: Fold, measure: Measure
     return {name: float(value) for name, value in record.items()}
 
 
-def _seeded_clone(model: BaseEstimator, seed: int) -> BaseEstimator:
+def _prepared_clone(model: BaseEstimator, seed: int) -> BaseEstimator:
+    """Seeded, and told to use one thread: libraries such as LightGBM overrule the limit on their thread pool."""
     model = clone(model)
-    unset = [
-        name
-        for name, value in model.get_params().items()
-        if name.rpartition("__")[2] == "random_state" and value is None
-    ]
-    return model.set_params(**dict.fromkeys(unset, seed))
+    params = model.get_params()
+    for name, value in params.items():
+        owner, _, option = name.rpartition("__")
+        if option == "random_state" and value is None:
+            model.set_params(**{name: seed})
+        # To scikit-learn None means one, and some of its classes warn of any number.
+        elif option in _THREAD_OPTIONS and (
+            value or not params.get(owner, model).__module__.startswith("sklearn.")
+        ):
+            model.set_params(**{name: 1})
+    return model
 
 
 def last_step(model: BaseEstimator) -> BaseEstimator:

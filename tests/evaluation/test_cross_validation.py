@@ -14,7 +14,7 @@ from sklearn.tree import ExtraTreeClassifier
 
 from zoo.estimators import GALClassifier
 from zoo.evaluation import cross_validate, repeated_folds
-from zoo.evaluation.measures import auroc
+from zoo.evaluation.ranking import auroc
 
 X, Y = load_wine(return_X_y=True)
 
@@ -88,8 +88,24 @@ def test_a_class_of_one_row_and_a_model_without_probabilities():
     labels = np.append(Y[:-1], 3)
     models = {"svm": SVC(), "linear": make_pipeline(StandardScaler(), LogisticRegression())}
     scores = cross_validate(models, X, labels, folds=repeated_folds(labels, [0]), measure=auroc)
-    assert "auroc" not in scores["svm"]
+    assert scores["svm"].mean("auroc") > 0.7
     assert scores["linear"].mean("auroc") > 0.95
+
+
+class Greedy(DummyClassifier):
+    """Takes None for every core, as LightGBM does."""
+
+    def __init__(self, n_jobs=None):
+        super().__init__()
+        self.n_jobs = n_jobs
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("model", [Greedy(), Greedy(8), KNeighborsClassifier(n_jobs=-1)])
+def test_a_model_with_threads_of_its_own_is_told_to_use_one(model):
+    models = {"model": make_pipeline(StandardScaler(), model)}
+    scores = cross_validate(models, X, Y, measure=lambda fitted, _: {"threads": fitted[-1].n_jobs})
+    assert {*scores["model"]["threads"]} == {1}
 
 
 def test_bad_input():

@@ -33,7 +33,8 @@ def compare(zoo):
     """Runs the verb on three folds; returns what it printed, and the saved models by name."""
 
     def run(line):
-        result = zoo.run(f"compare {line} --seeds 0 --folds 3 --trainer.max_epochs 3 --output out.json")
+        short = "--seeds 0 --folds 3 --trainer.max_epochs 3 --trainer.accelerator cpu"
+        result = zoo.run(f"compare {line} {short} --output out.json")
         assert result.code == 0, result.err
         assert result.err.endswith("fits\n")
         return result.out, {each["name"]: each for each in json.loads(Path("out.json").read_text())["models"]}
@@ -65,12 +66,10 @@ def test_a_preset_scores_as_its_estimator_does_and_the_rest_are_tested_against_t
     assert scores_of(models["gal"]) == expected["score"].tolist()
     best, _, worst = models.values()
     assert (best["p_value"], worst["name"]) == (None, DUMMY)
-    assert worst["p_value"] == pytest.approx(
-        t_test_of_scores(scores_of(best), scores_of(worst), 3).p_value, abs=1e-3
-    )
+    assert t_test_of_scores(scores_of(best), scores_of(worst), 3).p_value < worst["p_value"] < 0.05
     assert expected.format() in printed
     assert f"{expected.mean('size'):.1f} units" in printed
-    assert "AUROC" not in printed
+    assert "AUROC" not in printed and "Device: cpu" in printed
     assert (worst["size_unit"], " kB" in printed) == ("kB", True)
 
 
@@ -99,6 +98,17 @@ def test_a_users_table_is_preprocessed_inside_each_fold_as_the_options_say(compa
     assert fitted_on[1:] == [158] * 6
     assert all(0.8 < each["mean"] < 0.97 for each in models.values())
     assert f"{np.mean(scores_of(models[LINEAR], 'auroc')):.3f}" in printed
+
+
+def test_a_rare_class_is_ranked_by_auroc_where_no_model_ever_predicts_it(compare):
+    rare = np.arange(600) % 20 == 0
+    x = np.random.default_rng(0).normal(size=600) + 1.5 * rare
+    pd.DataFrame({"x": x, "y": np.where(rare, "yes", "no")}).to_csv("rare.csv", index=False)
+    Path("timid.yaml").write_text(f"class_path: {LINEAR}\ninit_args: {{C: 0.001}}")
+    printed, models = compare(f"{DUMMY} timid.yaml --data.path rare.csv --data.target y")
+    assert models[DUMMY]["mean"] == models["timid.yaml"]["mean"]
+    assert [*models] == ["timid.yaml", DUMMY] and models[DUMMY]["p_value"] < 0.05
+    assert "ranked by AUROC" in printed
 
 
 def test_regression(compare):

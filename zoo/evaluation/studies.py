@@ -1,19 +1,35 @@
-"""A study: variants of an estimator on built-in data sets, by the protocol, as a YAML file describes it."""
+"""A study: variants of an estimator on built-in data sets, as a YAML file describes it, and a journal of its fits."""
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
+from time import process_time
+from timeit import repeat
 from typing import Any, NamedTuple, Self
 
 import yaml
 from sklearn.base import BaseEstimator
 
+import zoo
 from zoo import datamodules, estimators
 from zoo.callbacks import policies
-from zoo.evaluation.folds import SEEDS, Fold, halvings, repeated_folds
-from zoo.evaluation.journal import Journal
-from zoo.evaluation.measures import MEASURES
-from zoo.evaluation.protocol import Scores, Table, score_folds
+from zoo.evaluation.cross_validation import (
+    SEEDS,
+    Fold,
+    Measure,
+    Record,
+    Scores,
+    Table,
+    halvings,
+    repeated_folds,
+    score_folds,
+)
+from zoo.evaluation.ranking import auroc
 from zoo.evaluation.significance import Verdict, f_test_of_scores
 from zoo.options import one_of
 
@@ -26,6 +42,27 @@ SETS = {
     "satimage": datamodules.SatimageDataModule,
     "breast_cancer": datamodules.BreastCancerDataModule,
 }
+
+
+def tree_nodes(estimator: Any, test: Table) -> Record:
+    """Splits and leaves together."""
+    return {"nodes": 2 * estimator.size_ - 1}
+
+
+def hard_export(estimator: Any, test: Table) -> Record:
+    """How often the hard tree agrees with the soft one on the test rows, and how much faster it predicts them."""
+    hard = estimator.to_hard_tree(test.rows)
+    return {
+        "agreement": hard.agreement,
+        "speedup": _seconds(estimator, test.rows) / _seconds(hard, test.rows),
+    }
+
+
+def _seconds(model: Any, rows: Any) -> float:
+    return min(repeat(lambda: model.predict(rows), timer=process_time, repeat=3, number=50))
+
+
+MEASURES: dict[str, Measure] = {"auroc": auroc, "tree_nodes": tree_nodes, "hard_export": hard_export}
 
 
 @dataclass(frozen=True)
@@ -56,9 +93,9 @@ class Study:
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            study = cls(**yaml.safe_load(path.read_text(encoding="utf-8")))
+            study = cls(**yaml.safe_load(path.read_text(encoding="utf-8-sig")))
             study._check()
-        except (TypeError, yaml.YAMLError) as error:
+        except (TypeError, UnicodeError, yaml.YAMLError) as error:
             raise ValueError(f"{path} is not a study: {error}") from None
         return study
 
@@ -79,6 +116,49 @@ class Study:
             one_of("measure", self.measure, MEASURES)
         if len(self.f_test) not in (0, 2):
             raise ValueError(f"f_test must name two arms, not {self.f_test}.")
+
+
+class Journal:
+    """Records by description. Those that other code or other library versions made are never found."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._records: dict[str, Record] = {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        contents = path.read_bytes() if path.exists() else b""
+        if not b'\n{"'.startswith(contents[:3]):
+            raise ValueError(
+                f"{path} is not a journal, and adding to it would damage it. Choose another name."
+            )
+        for line in contents.splitlines():
+            with suppress(json.JSONDecodeError):  # a kill may have cut the line short
+                self._records.update(json.loads(line))
+
+    def get(self, description: str) -> Record | None:
+        return self._records.get(_key(description))
+
+    def add(self, description: str, record: Record) -> None:
+        self._records[_key(description)] = record
+        with self._path.open("a", encoding="utf-8") as file:
+            # The line break comes first, to part this record from a broken one.
+            file.write("\n" + json.dumps({_key(description): record}))
+
+
+def _key(description: str) -> str:
+    return hashlib.sha256(f"{_code_digest()} {description}".encode()).hexdigest()[:24]
+
+
+@cache
+def _code_digest() -> str:
+    """Of what a fit's numbers depend on, apart from its settings."""
+    root = Path(zoo.__file__).parent
+    folders = ("callbacks", "datamodules", "estimators", "evaluation", "models")
+    digest = hashlib.sha256(" ".join(map(version, ("torch", "lightning", "scikit-learn", "numpy"))).encode())
+    for path in sorted(
+        [*root.glob("*.py"), *(each for name in folders for each in (root / name).rglob("*.py"))]
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 class Findings(NamedTuple):

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from zoo.cli.inspecting import checkpoint_parser, parse
+from zoo.cli.arguments import VerbParser, column_names
+from zoo.cli.terminal import printable_lines
 
 if TYPE_CHECKING:
     from zoo.checkpoints import Checkpoint
@@ -25,7 +26,7 @@ _BLOCK_ROWS = 2048
 
 
 def run(argv: list[str]) -> None:
-    parser = checkpoint_parser("explain")
+    parser = VerbParser("explain")
     parser.add_argument("--data.path", dest="path", help="The file of rows. By default, the training data.")
     parser.add_argument(
         "--rows",
@@ -43,15 +44,14 @@ def run(argv: list[str]) -> None:
         parser.add_argument(
             f"--data.{name}", dest=name, type=_truth if kind is bool else kind, help="As for zoo fit."
         )
-    options = parse(parser, argv)
+    options = parser.parse_with_checkpoint(argv)
 
     from zoo.checkpoints import Checkpoint
     from zoo.inspection import explain
     from zoo.models.soft_tree.hard_tree import schema_of
 
     checkpoint = Checkpoint(options.checkpoint)
-    known = schema_of(checkpoint.model).encoder.input_names
-    freeze = [name for each in options.freeze for name in ([each] if each in known else each.split(","))]
+    freeze = column_names(options.freeze, schema_of(checkpoint.model).encoder.input_names)
     before = "[\n" if options.format == "json" else ""
     for numbers, rows in _chosen(*_source(checkpoint, options)):
         explanations = explain(checkpoint.model, rows, freeze=freeze, toward=options.toward)
@@ -59,7 +59,7 @@ def run(argv: list[str]) -> None:
             if options.format == "json":
                 sys.stdout.write(before + json.dumps({"row": number, **each.to_dict()}))
             else:
-                sys.stdout.write(f"{before}Row {number}: {each}")
+                sys.stdout.write(f"{before}Row {number}: {printable_lines(each)}")
             before = ",\n" if options.format == "json" else "\n\n"
     print("\n]" if options.format == "json" else "")
 

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from zoo.callbacks.decider import Decider
 from zoo.callbacks.trainer.early_stopping import stopped_early
-from zoo.cli.recorded import CONFIG_KEY, Config
+from zoo.cli.checkpoint_config import CONFIG_KEY, Config
 from zoo.models.base import TabularModule
 from zoo.output import whole_file
 

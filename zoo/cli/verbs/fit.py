@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from zoo.cli.lightning import ZooCLI
-from zoo.cli.progress import Progress
-from zoo.cli.report import Split, model_line, say, score_lines
-from zoo.cli.saving import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
+from zoo.cli.run_folder import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
+from zoo.cli.terminal import printable, say
+from zoo.cli.training_log import Split, TrainingLog, device_line, model_line, score_lines
 from zoo.datamodules import TabularDataModule
+from zoo.output import write_text
 
 _EXAMPLES = """
 zoo fit --config gal --data VehicleDataModule
@@ -38,13 +38,19 @@ def run(argv: list[str]) -> None:
     saves = leaves_files and options.enable_checkpointing is not False
     saver = RunCheckpoints(cli.plain_config()) if saves else None
     default_logger, root = options.logger in (None, True), _root(cli)
+    log = (
+        None
+        if cli.has_progress_bar or options.barebones or options.enable_progress_bar is False
+        else TrainingLog()
+    )
     trainer = cli.make_trainer(
-        *filter(None, [saver, _progress(cli)]),
+        *filter(None, [saver, log]),
         default_root_dir=root,
         logger=False if default_logger else cli.config_init.trainer.logger,
     )
-    if isinstance(cli.datamodule, TabularDataModule):
-        say(trainer, *cli.datamodule.summary())
+    summary = cli.datamodule.summary() if isinstance(cli.datamodule, TabularDataModule) else []
+    if trainer.is_global_zero:
+        say(*summary, device_line(trainer))
 
     # The other ranks write nothing, and learn the folder from the first.
     writes = leaves_files and trainer.is_global_zero
@@ -53,7 +59,7 @@ def run(argv: list[str]) -> None:
             trainer.logger = logger = CSVLogger(root, name="", version=folder.name)
             _ = logger.experiment  # opened while the folder is empty, or it warns
         if writes:
-            (folder / "config.yaml").write_text(cli.config_text(), encoding="utf-8")
+            write_text(folder / "config.yaml", cli.config_text())
         if saver:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):
@@ -80,12 +86,6 @@ def _require_same_rows(cli: ZooCLI) -> None:
         raise ValueError(
             f"{cli.ckpt_path} was trained on {trained_on}. For other rows, start a new run without --ckpt_path."
         )
-
-
-def _progress(cli: ZooCLI) -> Progress | None:
-    options = cli.config.trainer
-    has_bar = any(isinstance(each, ProgressBar) for each in cli.callbacks)
-    return None if has_bar or options.barebones or options.enable_progress_bar is False else Progress()
 
 
 def _root(cli: ZooCLI) -> Path:
@@ -129,15 +129,17 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
 
 
 def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None) -> None:
-    if cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step"):
-        say(trainer, "That run had finished, so nothing more was trained.")
+    idle = cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step")
+    lines = ["That run had finished, so nothing more was trained."] if idle else []
     if trainer.strategy.launcher and not torch.distributed.is_initialized():
         # Spawned workers logged through copies, and a CSVLogger cannot add to a file that it did not begin.
         trainer.loggers = []
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
-    say(trainer, *_held_out_lines(trainer, cli, best), model_line(cli.model))
-    if saver and trainer.is_global_zero:
-        print(f"Checkpoint: {saver.best}")
+    lines += _held_out_lines(trainer, cli, best)
+    if trainer.is_global_zero:
+        say(*lines, model_line(cli.model))
+        if saver:
+            print(printable(f"Checkpoint: {saver.best}"))  # unwrapped, to be copied
 
 
 def _held_out_lines(trainer: Trainer, cli: ZooCLI, best: Path | None) -> list[str]:

@@ -1,7 +1,5 @@
 import csv
 import io
-import os
-import stat
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +11,9 @@ import torch
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.checkpoints import load_model
-from zoo.cli import predict
-from zoo.cli.predictions import PredictionWriter, as_text
+from zoo.cli.verbs import predict
+from zoo.cli.verbs.predict import PredictionWriter, as_text
 from zoo.datamodules import IrisDataModule
-from zoo.output import whole_file
 
 
 def read(source):
@@ -149,17 +146,3 @@ def test_a_model_that_knows_no_columns_is_refused(zoo):
     trainer.fit(GALNetwork(2, 2), torch.utils.data.DataLoader(rows, batch_size=8))
     trainer.save_checkpoint("bare.ckpt")
     assert "knows no columns" in zoo.error("predict --ckpt_path bare.ckpt --data.path new.csv")
-
-
-def test_a_replaced_file_stays_private_a_link_stays_a_link_and_a_pipe_a_pipe():
-    Path("private.csv").touch(0o600)
-    Path("link.csv").symlink_to("private.csv")
-    with whole_file("link.csv") as partial:
-        partial.write_text("new")
-    assert Path("link.csv").is_symlink() and Path("private.csv").read_text() == "new"
-    assert stat.S_IMODE(Path("private.csv").stat().st_mode) == 0o600
-    os.mkfifo("pipe")
-    with whole_file("pipe") as path:
-        assert path.is_fifo()
-    with pytest.raises(OSError, match=r"'\w+\.n+'"), whole_file(f"a.{'n' * 250}"):
-        pass

@@ -9,9 +9,9 @@ import torch
 import yaml
 
 from zoo import SoftDecisionTree, configs
-from zoo.evaluation import journal, protocol
-from zoo.evaluation.report import study_tables
-from zoo.evaluation.study import Study, run_study
+from zoo.cli.verbs.reproduce import study_tables
+from zoo.evaluation import cross_validation, studies
+from zoo.evaluation.studies import Study, run_study
 
 FOLDER = Path(configs.__file__).parent / "studies"
 STUDY = {
@@ -37,7 +37,7 @@ def fits(monkeypatch):
     class Fits(list):
         limit = None
 
-    made, score_fold = Fits(), protocol._score_fold
+    made, score_fold = Fits(), cross_validation._score_fold
 
     def counted(*job):
         if len(made) == made.limit:
@@ -45,7 +45,7 @@ def fits(monkeypatch):
         made.append(job)
         return score_fold(*job)
 
-    monkeypatch.setattr(protocol, "_score_fold", counted)
+    monkeypatch.setattr(cross_validation, "_score_fold", counted)
     return made
 
 
@@ -56,7 +56,7 @@ def test_our_cells_stand_beside_the_references_and_a_far_one_is_starred(zoo):
     lines = [" ".join(line.split()) for line in result.out.splitlines()]
     zoo.run(f"{COMMAND} --output out.json")
     saved = json.loads(Path("out.json").read_text())["iris"]
-    one, many = (protocol.Scores(saved["folds"][arm]) for arm in ("one", "many"))
+    one, many = (cross_validation.Scores(saved["folds"][arm]) for arm in ("one", "many"))
     assert f"iris one {one.format()} * 0.5 ± 0.1 {one['score'].min():.3f}" in lines
     assert f"iris many {many.format()} 0.95 ± 0.04 {many['score'].min():.3f}" in lines
     assert any(line.endswith(f"{saved['p_value']:.3f} < 0.25") for line in lines)
@@ -84,7 +84,7 @@ def test_only_fits_with_the_same_settings_and_code_are_reused(zoo, fits, monkeyp
     write(f_test=[], arms={"renamed": {"k": 1}, "many": {"k": 16}})
     zoo.run(COMMAND)
     assert len(fits) == 15
-    monkeypatch.setattr(journal, "_code_digest", lambda: "a later release")
+    monkeypatch.setattr(studies, "_code_digest", lambda: "a later release")
     zoo.run(COMMAND)
     assert len(fits) == 25
 
@@ -123,9 +123,9 @@ def test_each_packaged_study_runs(path):
     assert set(study.reference) | set(study.reference_p) <= set(study.sets)
     arms = {arm: settings | {"max_epochs": 2} for arm, settings in study.arms.items()}
     study = replace(study, sets=study.sets[:1], arms=arms, f_test=[])
-    (table,) = study_tables(study, run_study(study, journal.Journal(Path("journal")), seeds=[0]))
-    assert [row[1] for row in table.rows] == list(arms)
-    assert all(len(row) == len(table.header) and "±" in row[2] for row in table.rows)
+    (table,) = study_tables(study, run_study(study, studies.Journal(Path("journal")), seeds=[0]))
+    assert [row[1] for row in table[1:]] == list(arms)
+    assert all(len(row) == len(table[0]) and "±" in row[2] for row in table[1:])
 
 
 def test_without_jitter_rounding_gives_no_gradient_to_a_gate_over_many_equal_leaves():

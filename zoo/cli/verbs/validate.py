@@ -1,6 +1,6 @@
 """`zoo validate`"""
 
-from zoo.cli.scoring import score
+from zoo.cli.verbs.test import score
 
 
 def run(argv: list[str]) -> None:

@@ -14,11 +14,12 @@ from sklearn.pipeline import make_pipeline
 
 from zoo.cli import presets
 from zoo.cli.lightning import ZooCLI
+from zoo.cli.training_log import device_line
 from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
-from zoo.evaluation.protocol import Table
+from zoo.evaluation.cross_validation import Table
 
 # Those that shape a model. The others say where a run's output goes, or how many processes share it.
 _TRAINER_OPTIONS = (
@@ -29,15 +30,20 @@ _SPLIT_OPTIONS = ("data.test_fraction", "data.fold", "data.n_folds", "data.seed"
 _OUTPUT_CALLBACKS = (Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar)
 
 
-class Contest(NamedTuple):
-    """Classes are numbered in `table`, since not every estimator takes every type of label."""
+class Comparison(NamedTuple):
+    """Classes are numbered in `table`, since not every estimator takes every type of label.
+
+    `inputs` are the values that may name a file to read, and `device` says where presets and configs train.
+    """
 
     models: dict[str, BaseEstimator]
     data: TabularDataModule
     table: Table
+    inputs: list[object]
+    device: list[str]
 
 
-def prepare(names: list[str], options: list[str]) -> Contest:
+def prepare(names: list[str], options: list[str]) -> Comparison:
     """`options` are those of `zoo fit`. They choose the data, and apply to each preset and config."""
     if len(set(names)) < len(names):
         raise ValueError(f"Name each model once, not {' '.join(names)}.")
@@ -53,14 +59,18 @@ def prepare(names: list[str], options: list[str]) -> Contest:
         name: _of_config(configs[name], data) if name in configs else _adapted(name, estimators[name], data)
         for name in names
     }
-    return Contest(models, data, table)
+    inputs = [*names, *(each for cli in (first, *others) for each in cli.inputs)]
+    device = {
+        device_line(cli.make_trainer(logger=False, devices=1, strategy="auto")) for cli in configs.values()
+    }
+    return Comparison(models, data, table, inputs, sorted(device))
 
 
 def _estimator(name: str) -> BaseEstimator | None:
     """The estimator that a class path, or a file with one, names. None for a preset or a config."""
     if Path(name).expanduser().is_file():
         try:
-            spec = yaml.safe_load(Path(name).expanduser().read_text(encoding="utf-8"))
+            spec = yaml.safe_load(presets.read(Path(name).expanduser()))
         except yaml.YAMLError as error:
             raise ValueError(f"{name} is not YAML: {error}") from None
         if not isinstance(spec, dict) or "class_path" not in spec:

@@ -1,1 +1,0 @@
-from tests.cli.conftest import zoo  # noqa: F401

@@ -1,0 +1,120 @@
+"""All that the command prints goes through here, so that a user's text cannot drive the terminal."""
+
+import io
+import logging
+import re
+import shutil
+import sys
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
+
+# Control characters, and those that break a line or change its direction.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+# Advice about DataLoaders, loggers and devices that the command has already settled.
+_NOT_FOR_USERS = (
+    r".*smaller than the logging interval",
+    r"Be aware that when using `ckpt_path`",
+    r"\s*Dump of a value that does not round-trip: a \w*Path",
+    r"GPU available but not used",
+    r"No (positive|negative) samples in targets",
+    r"Total length of .* across ranks is zero",
+    r"Using `DistributedSampler` with the dataloaders",
+)
+
+
+def set_output_encoding() -> None:
+    """Redirected output is UTF-8, like every file that we write. A terminal gets escapes for what it lacks."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide tips, banners and deprecations, and show any other warning as one line."""
+    earlier = logging.root.manager.disable
+    # Not a logger's level, which Lightning resets when it is imported.
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.simplefilter("ignore", category)
+            for message in _NOT_FOR_USERS:
+                warnings.filterwarnings("ignore", message)
+            warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+            yield
+    finally:
+        logging.disable(earlier)
+
+
+def printable(text: str) -> str:
+    """The text with each control character written as its escape, such as `\\x1b`."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable_lines(text: object) -> str:
+    return "\n".join(map(printable, str(text).split("\n")))
+
+
+def say(*lines: str) -> None:
+    """Print each line. A terminal gets long ones broken between words."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for line in map(printable, lines):
+        print(textwrap.fill(line, width, subsequent_indent="  ", break_on_hyphens=False), flush=True)
+
+
+def complain(kind: str, *problems: object) -> None:
+    """One line on standard error for each problem."""
+    for problem in problems:
+        if isinstance(problem, OSError) and problem.filename:
+            problem = f"{problem.filename}: {problem.strerror}."
+        print(f"zoo: {kind}: {printable(' '.join(str(problem).split()))}", file=sys.stderr)
+
+
+def progress_bar(*, disable: bool) -> Progress:
+    """A bar on standard error that leaves no trace. Lines printed to the same terminal go above it."""
+    return Progress(
+        *("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=disable,
+    )
+
+
+@contextmanager
+def counting_fits(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A function that shows how many fits are done, of how many: as a bar, or in a log as a line each tenth."""
+    with progress_bar(disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("fits", total=None)
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if bar.disable and done and 10 * done // total > 10 * (done - 1) // total:
+                print(printable(f"{title}: {done} of {total} fits"), file=sys.stderr)
+
+        yield show
+
+
+def format_p(p_value: float) -> str:
+    return "< 0.0001" if p_value < 1e-4 else f"{p_value:.4f}" if p_value < 0.1 else f"{p_value:.3f}"
+
+
+def print_table(header: Sequence[str], *rows: Sequence[str]) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # a file or a pipe has no edge to wrap at
+    table = Table(*map(printable, header), box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table, "")

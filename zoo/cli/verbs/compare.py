@@ -1,0 +1,107 @@
+"""`zoo compare`: several models on the same folds of one table."""
+
+import pickle
+import sys
+import warnings
+from argparse import Namespace
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from zoo.cli.arguments import VerbParser
+from zoo.cli.terminal import counting_fits, format_p, print_table, say
+from zoo.output import markdown_table, spare_inputs, write_results
+
+if TYPE_CHECKING:
+    from zoo.evaluation import Scores
+
+_EPILOG = """Name the models first. Other options are those of `zoo fit`: --data CLASS, or --data.path FILE with
+--data.target COLUMN, choose the data, and one such as --trainer.max_epochs 20 applies to every preset and config."""
+_CAPTION = """Mean ± sd over the folds, ranked by {}. p is that of the corrected paired t test against the best, \
+allowing for the choice of the best among {} models."""
+
+
+def run(argv: list[str]) -> None:
+    parser = VerbParser("compare", _EPILOG)
+    parser.add_argument("models", nargs="+", help="Presets, YAML files, or classes such as sklearn.svm.SVC.")
+    parser.add_argument("--folds", type=int, help="Folds in each round. Default: 5.")
+    parser.add_cross_validation_options()
+    options, fit_options = parser.parse_known_args(argv)
+    if argv[0] != options.models[0]:
+        parser.error("name the models first, as in: zoo compare gal soft_tree --data WineDataModule")
+    _compare(options, fit_options)
+
+
+def _compare(options: Namespace, fit_options: list[str]) -> None:
+    from joblib import parallel_config
+
+    from zoo.cli.comparison import prepare
+    from zoo.datamodules import DataWarning
+    from zoo.evaluation.cross_validation import N_FOLDS, SEEDS, cross_validate, last_step
+    from zoo.evaluation.ranking import auroc, is_imbalanced, rank
+
+    models, data, table, inputs, device = prepare(options.models, fit_options)
+    spare_inputs(options.output, inputs)
+    n_folds, has_classes = N_FOLDS if options.folds is None else options.folds, data.classes is not None
+    folds = table.folds(options.seeds or SEEDS, n_folds, stratify=has_classes)
+    imbalanced = has_classes and is_imbalanced(table.targets, table.weights)
+    target = data.schema.target
+    what = f"{target.n_outputs} classes" if has_classes else "regression"
+    title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
+    say(title, *device)
+
+    def measure(model: Any, test: Any) -> dict[str, float]:
+        last = last_step(model)
+        size = {} if hasattr(last, "size_") else {"size": len(pickle.dumps(last)) / 1000}
+        return size | (auroc(model, test) if imbalanced else {})
+
+    # Some libraries print as they fit, and every fold has test cells that its training rows lack.
+    with (
+        counting_fits("compare") as show,
+        redirect_stdout(sys.stderr),
+        warnings.catch_warnings(action="ignore", category=DataWarning),
+        parallel_config("loky", initializer=_quiet_worker, initargs=(DataWarning,)),
+    ):
+        scores = cross_validate(
+            models,
+            table.rows,
+            table.targets,
+            folds=folds,
+            sample_weight=table.weights,
+            measure=measure,
+            n_jobs=options.jobs,
+            on_progress=show,
+        )
+
+    columns = {"score": "accuracy"} if has_classes else {"score": "R²", "rmse": "RMSE"}
+    if imbalanced:
+        columns["balanced_accuracy"] = "balanced accuracy"
+    if all("auroc" in each for each in scores.values()):
+        columns["auroc"] = "AUROC"
+    by = [*columns][-1] if imbalanced else "score"
+    rows, details = [["model", *columns.values(), "size", "fit (s)", "p"]], []
+    for name, p_value in rank(scores, n_folds, by).items():
+        own, unit = scores[name], getattr(models[name], "size_unit", "kB")
+        costs = [f"{own.mean('size'):,.1f} {unit}", f"{own.mean('fit_seconds'):.3f}"]
+        verdict = "best" if p_value is None else format_p(p_value)
+        rows.append([name, *(_cell(own, key, by) for key in columns), *costs, verdict])
+        summary = {"name": name, "mean": own.mean(), "sd": own.sd(), "size_unit": unit, "p_value": p_value}
+        details.append(summary | {"folds": own.records})
+    caption = _CAPTION.format(columns[by], len(models))
+    print_table(*rows)
+    say(caption)
+    if options.output:
+        saved = {"target": target.name, "task": target.task, "ranked_by": by, "models": details}
+        write_results(options.output, [title, "", markdown_table(*rows), caption], saved)
+
+
+def _quiet_worker(ignored: type[Warning]) -> None:
+    sys.stdout = sys.stderr
+    warnings.simplefilter("ignore", ignored)
+
+
+def _cell(scores: "Scores", key: str, ranked_by: str) -> str:
+    return (
+        scores.format(key)
+        if key == ranked_by
+        else format(scores.mean(key), ",.5g" if key == "rmse" else ".3f")
+    )

@@ -1,0 +1,144 @@
+"""`zoo predict`"""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from lightning.pytorch.cli import LightningArgumentParser
+from pyarrow.csv import WriteOptions, write_csv
+from torch import Tensor
+
+from zoo.cli.arguments import column_names
+from zoo.cli.lightning import SPLIT_OPTIONS, ZooCLI
+from zoo.cli.terminal import complain, printable, say
+from zoo.datamodules import DataReport, Schema, TableDataModule, TabularDataModule, read_rows
+from zoo.models.base import TabularModule
+from zoo.output import spare_inputs, whole_file
+
+_EXAMPLES = """
+zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output predictions.csv
+zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --keep id,name
+"""
+_OTHER_FORMATS = {".arff", ".ckpt", ".gz", ".json", ".parquet", ".tsv", ".xls", ".xlsx", ".yaml"}
+_UNUSED_OPTIONS = (
+    *SPLIT_OPTIONS,
+    *(f"data.{name}" for name in ("val_path", "test_path", "weight", "class_weight")),
+    *(f"trainer.{name}" for name in ("limit_predict_batches", "fast_dev_run", "callbacks")),
+)
+_BLOCK_CELLS = 4_000_000
+_FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
+_NUMBER_OR_SIGN = r"^\s*[+\-]([\d.,]+([eE][+\-]?\d+)?%?)?\s*$"
+
+
+class _PredictCLI(ZooCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--output", help="The CSV file to write. By default, standard output.")
+        parser.add_argument(
+            "--keep",
+            action="append",
+            help="Columns to carry along, such as an id: one, or several with commas.",
+        )
+
+
+def run(argv: list[str]) -> None:
+    cli = _PredictCLI("predict", argv, _EXAMPLES)
+    assert cli.checkpoint is not None
+    model, data, output = cli.checkpoint.model.eval(), cli.datamodule, cli.config.output
+    if (schema := model.schema) is None or not isinstance(data, TabularDataModule):
+        raise ValueError(
+            f"{cli.ckpt_path} knows no columns: zoo predict needs a model fitted on zoo.datamodules."
+        )
+    trained = cli.checkpoint.data_options
+    cli.refuse(_UNUSED_OPTIONS, "zoo predict only writes one prediction for each row")
+    if cli.given.get("data.target") not in (schema.target.name, trained.get("target")):
+        cli.refuse(["data.target"], f"the model predicts {schema.target.name!r}")
+    if output:
+        spare_inputs(output, cli.inputs)
+        if (path := Path(output)).suffix.lower() in _OTHER_FORMATS:
+            raise ValueError(f"zoo predict writes CSV, not {path.suffix}. Try --output {path.stem}.csv.")
+    trainer = cli.make_trainer(logger=False)
+    if trainer.world_size > 1:
+        raise ValueError("zoo predict runs in one process. Add --trainer.devices 1 --trainer.num_nodes 1.")
+    trainer.precision_plugin.convert_module(model).to(trainer.strategy.root_device)
+
+    keep = column_names(cli.config.keep or (), schema.encoder.input_names)
+    report = DataReport()
+    with _opened(output) as file, trainer.precision_plugin.forward_context():
+        writer = PredictionWriter(file, model, keep)
+        for rows, kept, unreadable in _chunks(data, schema, keep):
+            report.update(unreadable)
+            x = schema.encoder.transform(rows, report)
+            block = _BLOCK_CELLS // model.n_outputs  # the reader bounds a chunk by its features alone
+            for start in range(0, len(x), block):
+                writer.write(model.outputs_for(x[start : start + block]), kept.iloc[start : start + block])
+    if output:
+        say(*report.lines(), f"Wrote {writer.n_rows:,} prediction{'s' * (writer.n_rows != 1)} to {output}")
+    else:
+        complain("note", *report.lines())
+
+
+def _chunks(data: TabularDataModule, schema: Schema, keep: list[str]) -> Iterator[tuple[Any, Any, Any]]:
+    if isinstance(data, TableDataModule) and data.path is not None:
+        return read_rows(data.path, schema, keep, **data.file_options)
+    return read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep)
+
+
+@contextmanager
+def _opened(output: str | None) -> Iterator[BinaryIO]:
+    if output is None:
+        yield sys.stdout.buffer
+        return
+    with whole_file(output) as partial, partial.open("wb") as file:
+        yield file
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    """Puts an apostrophe before whatever a spreadsheet would run as a formula. Signed numbers stay as they are."""
+    cells = cells.cast(pa.string())
+    risky = pc.and_not(*(pc.match_substring_regex(cells, each) for each in (_FORMULA, _NUMBER_OR_SIGN)))
+    return pc.if_else(risky, pc.binary_join_element_wise("'", cells, ""), cells)
+
+
+class PredictionWriter:
+    """Writes `prediction`, then each class's probability under its label, then the columns in `keep`."""
+
+    def __init__(self, file: BinaryIO, model: TabularModule, keep: Sequence[str]) -> None:
+        assert model.schema is not None
+        self.n_rows = 0
+        self._file, self._model, self._keep = file, model, keep
+        labels = [str(label) for label in model.schema.target.classes or ()]
+        self._labels = self._text(pa.array(labels, pa.string()))
+        if {"prediction", *keep} & {*labels}:
+            labels = [f"p({label})" for label in labels]
+        carried = ["input prediction" if name == "prediction" else name for name in keep]
+        self._header = self._text(pa.array(["prediction", *labels, *carried])).to_pylist()
+
+    def write(self, outputs: Tensor, kept: pd.DataFrame) -> None:
+        expected = self._model.task.mean(outputs).float()
+        if not expected.isfinite().all():
+            row = self.n_rows + int(expected.isfinite().all(1).int().argmin()) + 1
+            raise FloatingPointError(f"The model's output for row {row:,} is not finite.")
+        if len(self._labels):
+            columns = [self._labels.take(outputs.argmax(1).numpy()), *expected.T.contiguous().numpy()]
+        else:
+            columns = [self._model.decode(outputs)]
+        columns += [self._text(pa.array(kept[name].to_numpy(), pa.string())) for name in self._keep]
+        if not self.n_rows:
+            line = io.StringIO()
+            csv.writer(line).writerow(self._header)
+            self._file.write(line.getvalue().removesuffix("\r\n").encode() + b"\n")
+        write_csv(pa.table(columns, self._header), self._file, WriteOptions(include_header=False))
+        self.n_rows += len(outputs)
+
+    def _text(self, cells: pa.Array) -> pa.Array:
+        """A terminal gets control characters as escapes. A file or a pipe gets them as they were."""
+        if self._file.isatty():
+            cells = pa.array([cell and printable(cell) for cell in cells.to_pylist()], pa.string())
+        return as_text(cells)
