@@ -103,7 +103,7 @@ def test_help_names_every_verb(zoo):
 def test_help_and_configs_import_nothing_heavy():
     script = (
         "import sys; from zoo.cli import main; main(['--help']); main(['configs']); main(['configs', 'gal']); "
-        "sys.exit(sorted({'torch', 'lightning', 'numpy', 'pandas', 'jsonargparse'} & sys.modules.keys()) or 0)"
+        "sys.exit(sorted({'torch', 'lightning', 'numpy', 'pandas', 'jsonargparse', 'rich'} & sys.modules.keys()) or 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
 

@@ -9,11 +9,10 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.table import Table
+if TYPE_CHECKING:  # rich is imported where it is used, to keep `zoo --help` instant
+    from rich.progress import Progress
 
 # Control characters, and those that break a line or change its direction.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -79,8 +78,11 @@ def complain(kind: str, *problems: object) -> None:
         print(f"zoo: {kind}: {printable(' '.join(str(problem).split()))}", file=sys.stderr)
 
 
-def progress_bar(*, disable: bool) -> Progress:
+def progress_bar(*, disable: bool) -> "Progress":
     """A bar on standard error that leaves no trace. Lines printed to the same terminal go above it."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
     return Progress(
         *("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()),
         console=Console(stderr=True),
@@ -109,6 +111,10 @@ def format_p(p_value: float) -> str:
 
 
 def print_table(header: Sequence[str], *rows: Sequence[str]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000  # a file or a pipe has no edge to wrap at
