@@ -100,7 +100,8 @@ def ignoring(*categories: type[Warning], message: str = "", module: str = "") ->
     try:
         yield
     finally:
-        for each in (filters, warnings.filters):  # two lists, if another thread is inside `catch_warnings`
+        now: Any = warnings.filters  # another list, if another thread is inside `catch_warnings`
+        for each in (filters, now):
             each[:] = [entry for entry in each if not any(entry is added for added in own)]
 
 

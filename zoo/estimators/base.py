@@ -31,6 +31,7 @@ from zoo.options import at_least
 
 T = TypeVar("T")
 
+_HOLDERS = {dict, OrderedDict, torch.dtype}
 _ATTRIBUTES = """Attributes:
     module_: The fitted LightningModule, which makes every prediction.
     history_: Each change of its architecture, in order.
@@ -224,19 +225,18 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
 
 def _in_float64(part: Any) -> Any:
     """A module as it is now, with its tensors cast. It shares all else, so it is cheap enough to make for each call."""
-    if isinstance(part, Tensor):
-        return part.double() if part.is_floating_point() else part
-    if isinstance(part, nn.Module):
-        view = object.__new__(type(part))
-        vars(view).update(vars(part))
-        for key, value in vars(part).items():
-            if type(value) is torch.dtype:
-                vars(view)[key] = torch.float64
-            # torch keeps parameters, buffers and submodules in dicts by name. Hooks and caches have other keys.
-            elif type(value) in (dict, OrderedDict) and value and type(next(iter(value))) is str:
-                vars(view)[key] = {name: _in_float64(each) for name, each in value.items()}
-        return view
-    return part
+    if not isinstance(part, nn.Module):
+        return part.double() if isinstance(part, Tensor) and part.is_floating_point() else part
+    view = object.__new__(type(part))
+    state = vars(view)
+    state.update(vars(part))
+    for key, value in [each for each in state.items() if type(each[1]) in _HOLDERS and each[1]]:
+        if type(value) is torch.dtype:
+            state[key] = torch.float64
+        # torch keeps parameters, buffers and submodules in dicts by name. Hooks and caches have other keys.
+        elif type(next(iter(value))) is str:
+            state[key] = {name: _in_float64(each) for name, each in value.items()}
+    return view
 
 
 def _seed_from(random_state: Any) -> int:

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
@@ -117,7 +116,7 @@ def training_targets(y: Any, *, classes: bool) -> NDArray[Any]:
 def _as_rows(X: Any) -> Raw:
     if hasattr(X, "columns") or hasattr(X, "to_pandas"):
         return as_raw(X)
-    array = X.toarray() if issparse(X) else np.asanyarray(X)
+    array = X.toarray() if hasattr(X, "toarray") else np.asanyarray(X)
     if array.dtype.kind == "U" and isinstance(X, list | tuple):
         array = np.array(X, dtype=object)  # keeps the numbers and NaNs that stand beside text
     if array.ndim != 2 or not array.size or array.dtype.kind == "c":
