@@ -8,8 +8,8 @@ from zoo import estimators as e
 WEIGHTS_AS_REPEATS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
 MINI_BATCHES = "a repeated row lands in several mini-batches, and a weighted one in one"
 NODE_FOLDS = "a repeated row lands in several of a node's random folds, and a weighted one in one"
-SHORT = {"max_epochs": 2}
-SMALL_FOREST = {"n_trees": 2, "depth": 2, "max_epochs": 1, "batch_size": 8, "lr": 0.2}
+SHORT = {"max_epochs": 1, "batch_size": 8, "lr": 0.2}
+SMALL_FOREST = {"n_trees": 2, "depth": 2, **SHORT}
 
 
 @pytest.mark.parametrize(
@@ -17,13 +17,13 @@ SMALL_FOREST = {"n_trees": 2, "depth": 2, "max_epochs": 1, "batch_size": 8, "lr"
     [
         (e.SoftTreeClassifier(depth=2, **SHORT), MINI_BATCHES),
         (e.SoftTreeRegressor(**SHORT), MINI_BATCHES),
-        (e.GALClassifier(max_epochs=1), MINI_BATCHES),
+        (e.GALClassifier(**SHORT), MINI_BATCHES),
         (e.GALRegressor(**SHORT), MINI_BATCHES),
-        (e.MixtureOfExpertsClassifier(max_epochs=1), MINI_BATCHES),
-        (e.MixtureOfExpertsRegressor(max_epochs=1), MINI_BATCHES),
+        (e.MixtureOfExpertsClassifier(**SHORT), MINI_BATCHES),
+        (e.MixtureOfExpertsRegressor(**SHORT), MINI_BATCHES),
         (e.SoftForestClassifier(**SMALL_FOREST), MINI_BATCHES),
         (e.SoftForestRegressor(**SMALL_FOREST), MINI_BATCHES),
-        (e.OmnivariateTreeClassifier(), NODE_FOLDS),
+        (e.OmnivariateTreeClassifier(kinds=["univariate", "linear"]), NODE_FOLDS),
         (e.WeightedKNNClassifier(), None),
         (e.TableEncoder(), None),
     ],

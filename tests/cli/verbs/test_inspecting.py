@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import quiet_trainer
 from tests.inspection.tables import messy_table, new_rows
+from zoo import SoftDecisionTree
 from zoo.checkpoints import load_model
 from zoo.cli import main
+from zoo.datamodules import TableDataModule
 
 
 @pytest.fixture(scope="module")
@@ -16,21 +19,8 @@ def folder(tmp_path_factory):
     messy_table().drop(columns="amount").to_parquet(folder / "kept.parquet")
     shutil.copy(folder / "kept.parquet", folder / "train.parquet")
     options = ["--data.path", str(folder / "train.parquet"), "--trainer.default_root_dir", str(folder)]
-    assert (
-        main(
-            [
-                "fit",
-                "--config",
-                "readable_tree",
-                "--data.target",
-                "status",
-                "--trainer.max_epochs",
-                "5",
-                *options,
-            ]
-        )
-        == 0
-    )
+    options += ["--data.target", "status", "--trainer.max_epochs", "5"]
+    assert main(["fit", "--config", "readable_tree", *options]) == 0
     return folder
 
 
@@ -74,8 +64,10 @@ def test_show_writes_by_suffix(zoo):
     assert "needs a file" in zoo("show", "--picture", "tree", fails=True)
 
 
-def test_a_checkpoint_of_rows_in_memory_shows_too(classifier, capsys):
-    classifier[0].trainer.save_checkpoint("tree.ckpt")
+def test_a_checkpoint_of_rows_in_memory_shows_too(capsys):
+    trainer = quiet_trainer(max_epochs=1)
+    trainer.fit(SoftDecisionTree(), TableDataModule(messy_table(), "status"))
+    trainer.save_checkpoint("tree.ckpt")
     assert main(["show", "--ckpt_path", "tree.ckpt"]) == 0
     assert "rows in memory" in capsys.readouterr().out
     assert main(["show"]) == 2
