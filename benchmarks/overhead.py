@@ -1,7 +1,7 @@
 """What the callbacks add to the CPU time of epochs in which they change nothing, on Digits.
 
 One run grows with the defaults. Once its size has settled, it goes on with the callbacks in every other epoch, so
-that a machine's drifting speed hits both kinds alike. A look is the time that the callbacks take before an
+that a machine's drifting speed hits both kinds alike. A growth step here is the time that they take before an
 epoch, while the size is still open, to decide on no change.
 """
 
@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger, Logger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.common import print_table
 from zoo import GALNetwork, SoftDecisionTree
 from zoo.callbacks import ArchitectureCallback, Pruning, TreeDeepening, UnitInsertion
-from zoo.callbacks.trainer.internals import EpochCallback, callbacks_of
+from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import DigitsDataModule
 from zoo.fitting import quiet
 
@@ -43,7 +43,7 @@ class StockMLP(LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-class Clock(EpochCallback):
+class Clock(Callback):
     def __init__(self) -> None:
         self.starts: list[float] = []
 
@@ -52,37 +52,37 @@ class Clock(EpochCallback):
 
 
 class Alternator(Clock):
-    """After the team has finished, it takes them out for `pairs` odd epochs."""
+    """After the callbacks have finished, it takes them out for `pairs` odd epochs."""
 
-    def __init__(self, team: Sequence[ArchitectureCallback[Any]], pairs: int) -> None:
+    def __init__(self, callbacks: Sequence[ArchitectureCallback[Any]], pairs: int) -> None:
         super().__init__()
-        self.team, self.pairs = team, pairs
+        self.callbacks, self.pairs = callbacks, pairs
         self.settled_at: int | None = None
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_start(trainer, pl_module)
         # Two epochs after the end of growth, the last new slices have had their guarded steps.
-        if self.settled_at is None and all(each.finished for each in self.team):
+        if self.settled_at is None and all(each.finished for each in self.callbacks):
             self.settled_at = trainer.current_epoch + 2
         if self.settled_at is not None and (since := trainer.current_epoch - self.settled_at) >= 0:
-            callbacks_of(trainer)[1:] = [] if since % 2 else self.team
+            callbacks_of(trainer)[1:] = [] if since % 2 else self.callbacks
             trainer.should_stop = since >= 2 * self.pairs
 
 
 def measure(
     module: LightningModule,
-    team: Sequence[ArchitectureCallback[Any]],
+    callbacks: Sequence[ArchitectureCallback[Any]],
     data: Any,
     pairs: int,
     logger: Logger | bool = False,
 ) -> list[str]:
-    clock, after_team = Alternator(team, pairs), Clock()
+    clock, after_them = Alternator(callbacks, pairs), Clock()
     options: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": logger}
     with quiet():
         trainer = Trainer(
             accelerator="cpu",
             max_epochs=-1,
-            callbacks=[clock, *team, after_team],
+            callbacks=[clock, *callbacks, after_them],
             enable_model_summary=False,
             **options,
         )
@@ -91,9 +91,9 @@ def measure(
     settled = seconds[clock.settled_at :]
     plain = statistics.median(settled[1::2])
     added = statistics.median(each / bare for each, bare in zip(settled[::2], settled[1::2], strict=True)) - 1
-    changed = {change.epoch for each in team for change in each.history}
-    looks = [end - start for start, end in zip(clock.starts, after_team.starts, strict=False)]
-    idle = [each / plain for epoch, each in enumerate(looks) if epoch and epoch not in changed]
+    changed = {change.epoch for each in callbacks for change in each.history}
+    steps = [end - start for start, end in zip(clock.starts, after_them.starts, strict=False)]
+    idle = [each / plain for epoch, each in enumerate(steps) if epoch and epoch not in changed]
     waiting, dearest = statistics.median(idle), max(idle)
     return [f"{1000 * plain:.0f}", f"{added:.1%}", f"{waiting:.1%}", f"{dearest:.0%}", f"{sum(idle):.1f}"]
 
@@ -122,7 +122,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     seed_everything(0, verbose=False)
-    header = ["run", "plain epoch, ms", "settled", "median look", "dearest look", "all looks, in epochs"]
+    header = ["run", "plain epoch, ms", "settled", "median growth step", "dearest", "all, in epochs"]
     print_table(header, rows(arguments.pairs))
 
 

@@ -1,11 +1,10 @@
 """Lightning callbacks that change a model's architecture between epochs. They need only torch and lightning."""
 
-from .base import ArchitectureCallback
+from .base import ArchitectureCallback, architecture_callbacks
 from .edits import Edit, Offer, TensorEdit, reslice
 from .exact_resume import ExactResume
 from .history import Change
 from .policies import (
-    CostPolicy,
     Decision,
     Evidence,
     GainPolicy,
@@ -16,9 +15,8 @@ from .policies import (
 )
 from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
-from .pruning import Pruning
+from .pruning import CostPolicy, Pruning
 from .round_schedule import RoundSchedule
-from .trainer import spawning as spawning  # wraps the spawn launcher, in the parent and in the workers
 from .trainer.loading import load_resized
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion
@@ -47,6 +45,7 @@ __all__ = [
     "UnitInsertion",
     "ValidationPolicy",
     "Widenable",
+    "architecture_callbacks",
     "load_resized",
     "reslice",
 ]

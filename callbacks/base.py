@@ -1,39 +1,118 @@
-"""The hooks that all architecture callbacks share: when to look at the model, and when to leave it alone."""
+"""The base of the callbacks that resize a model: it asks a policy, and applies what the model proposes."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from copy import deepcopy
+from dataclasses import asdict
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .decider import Decider, TargetT, check_team, one_for_each_part
+from .edits import Offer
+from .exact_resume import ExactResume
+from .growth_step import GrowthStep
+from .history import Change, log_change
+from .options import at_least, one_of
+from .policies import Decision, Policy
 from .probing.probe import Probe
+from .probing.sampling import RowSample
+from .probing.sandbox import own_randomness
+from .protocols import Ranking, Resizable
 from .round_schedule import epochs_left, round_schedules
-from .trainer.applying import align_averages
-from .trainer.early_stopping import on_last_patience, renew_patience, would_change
-from .trainer.internals import averaged_copies, loop_stage, training_epochs
+from .trainer.applying import align_averages, apply_edit, restore_snapshot, take_snapshot
+from .trainer.early_stopping import demote_checkpoints, on_last_patience, renew_patience
+from .trainer.internals import averaged_copies, callbacks_of, loop_stage, training_epochs, validation_loaders
 from .trainer.loading import adopt_next_shapes, resize_on_load
 from .trainer.optimizer_state import guard_fresh_slices
 from .trainer.unsupported import refuse_optimizers, refuse_set_up
 
 SAMPLE_ROWS = 8192
 
+TargetT = TypeVar("TargetT", bound=Resizable)
 
-class ArchitectureCallback(Decider[TargetT]):
+
+class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     """Asks a policy before each epoch, and applies the edits that its target proposes.
 
     Changes come before an epoch's first batch. By then the last epoch's scores and checkpoints are written,
     so a checkpoint holds the architecture that earned its score.
+
+    Args:
+        policy: When to change the model. Each run works on a copy.
+        part: The name of what is resized, which tells several callbacks of one class apart.
+        sample_rows: The most rows on which the model is measured.
+
+    Attributes:
+        history: The changes made so far.
+        finished: Whether the policy has settled on a size.
+
+    Example:
+        >>> from zoo.callbacks import GainPolicy
+        >>> class HeadGrowth(ArchitectureCallback):
+        ...     def find_target(self, module):
+        ...         return module.head
+        ...     def propose_growth(self, probe):
+        ...         return self.target.propose_units(probe, limit=8, init="residual", priced=True)
+        >>> HeadGrowth(GainPolicy(), "head", sample_rows=1000).state_key
+        'HeadGrowth[head]'
     """
 
-    _fitting = False
-    _fitted_id: int | None = None
-    _load_hook: RemovableHandle | None = None
+    grows: ClassVar[bool] = True
+    target: TargetT
+
+    def __init__(self, policy: Policy, part: str | None, sample_rows: int) -> None:
+        self._initial_policy = policy
+        self._part = part
+        self._sample_rows = at_least("sample_rows", sample_rows, 2)
+        self._samples: dict[str, RowSample] = {}
+        self._resuming = ExactResume()
+        self._fitting = False
+        self._fitted_id: int | None = None
+        self._load_hook: RemovableHandle | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.policy = deepcopy(self._initial_policy)
+        self._loaded_policy_state: dict[str, Any] = {}
+        self.history: list[Change] = []
+        self.finished = False
+        self._seed = torch.initial_seed()
+        self._last_step_epoch = 0
+        self._loss_before_change: tuple[float, float] | None = None  # and how much of it is a nat
+        self._snapshot: dict[str, Any] | None = None
+        self._concluded = False
+
+    @abstractmethod
+    def find_target(self, module: LightningModule) -> TargetT:
+        """The part of `module` to resize, or an adapter round it. Raises ValueError if there is none."""
+
+    def verify(self, probe: Probe) -> None:
+        """Raise ValueError if the target cannot be resized safely. Runs once, before the first step."""
+
+    def propose_growth(self, probe: Probe) -> Offer:
+        return Offer()
+
+    def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
+        return Offer()
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether the model, as it now is, keeps to what this callback promises of the finished one."""
+        return True
+
+    @staticmethod
+    def team(trainer: Trainer) -> list["ArchitectureCallback[Any]"]:
+        return architecture_callbacks(trainer)
+
+    # Lightning's hooks
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_set_up(trainer, self)
-        super().setup(trainer, pl_module, stage)
+        self._resuming.setup(trainer, pl_module, stage)
         self._load_hook = resize_on_load(pl_module)
         for copy in averaged_copies(trainer):
             resize_on_load(copy)
@@ -49,21 +128,19 @@ class ArchitectureCallback(Decider[TargetT]):
         align_averages(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+        self._resuming.on_train_start(trainer, pl_module)
         self._verified = False
         self._logged_size: int | None = None
         self._samples = {}
         self._follow_loaders(trainer)
-        self._choose_batch_hooks()
         for optimizer in trainer.optimizers:
             guard_fresh_slices(optimizer)
         if loop_stage(trainer) == "between epochs":
             _stop_if_done(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch > self._checked_epoch:
-            check_team(trainer)
-        self._choose_batch_hooks()
+        if trainer.current_epoch > self._last_step_epoch:
+            _take_growth_steps(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, _: int) -> None:
         if not self._verified and not any(map(nn.parameter.is_lazy, pl_module.parameters())):
@@ -75,7 +152,7 @@ class ArchitectureCallback(Decider[TargetT]):
         self._samples["train"].observe(batch)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._has_last_word and _is_last_batch_of_run(trainer):
+        if self._has_final_decision and _is_last_batch_of_run(trainer):
             self._conclude(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -89,34 +166,187 @@ class ArchitectureCallback(Decider[TargetT]):
             self._samples["validation"].observe(batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.barebones and self in one_for_each_part(trainer):
+        if not trainer.barebones and self in _one_for_each_part(trainer):
             self._log_size(trainer)
         self._hold_off_early_stopping(trainer)
         _stop_if_done(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run that something else has stopped had no batch that was known to be its last.
-        if self._has_last_word:
+        if self._has_final_decision:
             self._conclude(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._let_go()
+        self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._let_go()
+        # Nothing of ours stays on the module, so that it pickles without this package.
+        self._samples = {}
+        if self._load_hook is not None:
+            self._load_hook.remove()
+            self._load_hook = None
+
+    # Stored state
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__name__}[{self._part}]" if self._part else type(self).__name__
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "policy": self.policy.state_dict(),
+            "history": [asdict(change) for change in self.history],
+            "finished": self.finished,
+            "seed": self._seed,
+            "checked_epoch": self._last_step_epoch,
+            "loss_before_change": self._loss_before_change,
+            "snapshot": self._snapshot,
+            "concluded": self._concluded,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing an earlier checkpoint must not rewind the record of the run.
         if self._fitting or self._fitted_id is None:
-            super().load_state_dict(state_dict)
+            self._restore(state_dict)
+
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        self._loaded_policy_state = state_dict["policy"]
+        self.policy.load_state_dict(state_dict["policy"])
+        self.history = [Change(**change) for change in state_dict["history"]]
+        self.finished = state_dict["finished"]
+        self._seed = state_dict["seed"]
+        self._last_step_epoch = state_dict["checked_epoch"]
+        self._loss_before_change = state_dict["loss_before_change"]
+        self._snapshot = state_dict["snapshot"]
+        self._concluded = state_dict["concluded"]
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._resuming.on_save_checkpoint(trainer, pl_module, checkpoint)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._resuming.on_load_checkpoint(trainer, pl_module, checkpoint)
 
     def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
         return self.state_dict()
 
     def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+        self._restore(state)
         self._fitted_id = id(trainer.lightning_module)
         adopt_next_shapes(trainer.lightning_module)
+
+    def _use_policy(self, policy: Policy) -> None:
+        """Change to a policy that only the target could give, by when a resumed run's state has been loaded."""
+        if type(policy) is not type(self.policy):
+            policy.load_state_dict(self._loaded_policy_state)
+            self.policy = policy
+
+    # A growth step
+
+    def _follow_loaders(self, trainer: Trainer) -> None:
+        """Sample the Trainer's present loaders, which it may reload between epochs."""
+        loaders = {"train": trainer.train_dataloader}
+        if self.policy.needs_validation:
+            if not (validation := validation_loaders(trainer)):
+                raise ValueError(
+                    f"{type(self).__name__} with {type(self.policy).__name__} needs validation data. "
+                    "Give it some, or use growth_policy='gain'."
+                )
+            loaders["validation"] = validation[0]
+        for split, loader in loaders.items():
+            known = self._samples.get(split)
+            if known is None or (known.loader is not loader and not known.is_stream):
+                self._samples[split] = RowSample(trainer, loader, self._sample_rows, self._seed)
+
+    def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
+        key = f"{self._seed} {self.state_key} {trainer.current_epoch}"
+        return own_randomness(key, trainer.strategy.root_device)
+
+    def _new_step(self, trainer: Trainer, epochs_left: float) -> GrowthStep | None:
+        self._follow_loaders(trainer)
+        probes = {split: probe for split, sample in self._samples.items() if (probe := sample.probe())}
+        if len(probes) < len(self._samples):
+            return None
+        others = (each for each in architecture_callbacks(trainer) if each is not self)
+        return GrowthStep(
+            trainer, self, probes, epochs_left, any(each.grows and not each.finished for each in others)
+        )
+
+    @property
+    def _has_final_decision(self) -> bool:
+        return type(self.policy).conclude is not Policy.conclude
+
+    def _conclude(self, trainer: Trainer) -> None:
+        if not self._concluded:
+            self._concluded = True
+            self._ask(trainer, self.policy.conclude, epochs_left=0)
+
+    def _record_realised_gain(self, trainer: Trainer) -> None:
+        if self._loss_before_change is None:
+            return
+        with self._own_randomness(trainer):
+            if step := self._new_step(trainer, epochs_left(trainer)):
+                before, noise = self._loss_before_change
+                self.history[-1].realised_gain = (before - step.total_loss) / noise
+        self._loss_before_change = None
+
+    def _ask(
+        self, trainer: Trainer, rule: Callable[[GrowthStep], Iterator[Decision]], epochs_left: float
+    ) -> None:
+        with self._own_randomness(trainer):
+            if step := self._new_step(trainer, epochs_left):
+                for decision in rule(step):
+                    self._carry_out(trainer, step, decision)
+
+    def _carry_out(self, trainer: Trainer, step: GrowthStep, decision: Decision) -> None:
+        one_of("A decision's action", decision.action, ("grow", "prune", "remember", "undo", "finish"))
+        if decision.action == "finish":
+            self.finished = True
+            return
+        if decision.action == "remember":
+            self._snapshot = take_snapshot(trainer)
+            return
+        size_before, predicted = self.target.size, None
+        if decision.action == "undo":
+            if self._snapshot is None:
+                raise ValueError(f"{type(self.policy).__name__} asked to 'undo' before any 'remember'.")
+            self._undo(trainer, self._snapshot)
+        elif not step.offers(decision):
+            return
+        else:
+            if self.policy.priced and decision.ranking != "features":
+                predicted = step.gain_of(decision)
+                self._loss_before_change = step.total_loss, step.noise_of(decision)
+            apply_edit(trainer, step.edit_for(decision))
+            if not self.grows:  # else ckpt_path="best" would take the pruning back
+                demote_checkpoints(trainer)
+        step.forget()
+        sizes = size_before, self.target.size
+        self._record(
+            trainer,
+            Change(step.epoch, decision.action, *sizes, self.target.size_unit, decision.reason, predicted),
+        )
+
+    def _undo(self, trainer: Trainer, snapshot: dict[str, Any]) -> None:
+        """Go back to a snapshot. It is of the whole model, so it also takes back what the others have done since."""
+        others = {each: each.target.size for each in _one_for_each_part(trainer) if each._part != self._part}
+        restore_snapshot(trainer, snapshot)
+        for other, size_before in others.items():
+            if other.target is not self.target and other.target.size != size_before:
+                sizes = size_before, other.target.size, other.target.size_unit
+                other._record(
+                    trainer, Change(trainer.current_epoch, "undo", *sizes, f"with {self.state_key}")
+                )
+                other.finished = False
+        for each in architecture_callbacks(trainer):
+            each._loss_before_change = None
+
+    def _record(self, trainer: Trainer, change: Change) -> None:
+        self.history.append(change)
+        log_change(trainer, self.state_key, change)
 
     def _log_size(self, trainer: Trainer) -> None:
         # Only when it has changed: the Trainer keeps the last value, and a small epoch would feel the call.
@@ -125,31 +355,48 @@ class ArchitectureCallback(Decider[TargetT]):
             name = self.target.size_unit + (f"/{self._part}" if self._part else "")
             trainer.lightning_module.log(name, float(size), prog_bar=True, sync_dist=trainer.world_size > 1)
 
-    def _choose_batch_hooks(self) -> None:
-        """Have Lightning skip the hooks that would do nothing in this epoch, unless a subclass extends them."""
-        needed = {
-            "on_train_batch_start": not self._verified or self._samples["train"].is_stream,
-            "on_train_batch_end": self._has_last_word,
-        }
-        for hook in needed:
-            vars(self).pop(hook, None)
-            if not needed[hook] and getattr(type(self), hook) is getattr(ArchitectureCallback, hook):
-                setattr(self, hook, None)
-
-    def _let_go(self) -> None:
-        """Leave nothing of ours on the module, so that it pickles without this package."""
-        self._samples = {}
-        if self._load_hook is not None:
-            self._load_hook.remove()
-            self._load_hook = None
-
     def _hold_off_early_stopping(self, trainer: Trainer) -> None:
         """A stall is what many policies wait for, so it must not end a run that they would still change."""
         if not self.finished and on_last_patience(trainer):
             with self._own_randomness(trainer), torch.enable_grad():
-                check = self._new_check(trainer, epochs_left(trainer))
-                if check and would_change(self.policy, check):
+                step = self._new_step(trainer, epochs_left(trainer))
+                if step and step.would_change(self.policy):
                     renew_patience(trainer)
+
+
+def architecture_callbacks(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
+    """The Trainer's architecture callbacks in acting order: pruning first, so it never sees untrained parts."""
+    found = [each for each in callbacks_of(trainer) if isinstance(each, ArchitectureCallback)]
+    return sorted(found, key=lambda each: each.grows)
+
+
+def _one_for_each_part(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
+    """One callback for each resized part: where a part is both grown and pruned, the one that grows it."""
+    return list({each._part: each for each in architecture_callbacks(trainer)}.values())
+
+
+def _take_growth_steps(trainer: Trainer) -> None:
+    """Let each callback decide, before the coming epoch."""
+    callbacks = architecture_callbacks(trainer)
+    for callback in callbacks:
+        callback._last_step_epoch = trainer.current_epoch
+    if epochs_left(trainer) <= 0:  # the epoch in which SWA only measures
+        return
+    for callback in callbacks:
+        callback._concluded = False
+        callback._record_realised_gain(trainer)
+    growing = [each for each in callbacks if each.grows and not each.finished]
+    for callback in callbacks:
+        held = callback.grows and any(each.policy.holds_growth for each in callbacks)
+        if not callback.finished and not held:
+            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
+    if growing and all(each.finished for each in growing):
+        # Pruning went first, and need not spend an epoch to learn that growth has ended.
+        for callback in (each for each in callbacks if not each.finished):
+            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
+    if all(callback.finished for callback in callbacks):
+        for schedule in round_schedules(trainer):
+            schedule.finish()
 
 
 def _stop_if_done(trainer: Trainer) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .trainer.internals import share_gradient_hooks
+
 NEW = -1
 EXTRA_STATE = "_extra_state"
 
@@ -22,6 +24,12 @@ class TensorEdit:
         source: For each slice of `value` along `dim`, the old slice that it continues, or `NEW`.
             Optimizer state and averaged weights follow it. With `None`, they start afresh.
         dim: The dimension that changes size.
+
+    Example:
+        >>> layer = nn.Linear(3, 2)
+        >>> edit = TensorEdit(layer, "bias", torch.zeros(3), source=torch.tensor([1, 0, NEW]))
+        >>> edit.carry(torch.tensor([5.0, 7.0]))
+        tensor([7., 5., 0.])
     """
 
     module: nn.Module
@@ -51,6 +59,12 @@ class Offer:
         values: One number a change: the gain of growing or the cost of pruning, given the changes before it.
         take: Makes the edit for the first `count` changes.
         noise: How much of the model's own summed loss counts as one nat in `values`.
+
+    Example:
+        >>> layer = nn.Linear(3, 4)
+        >>> offer = Offer([0.1, 2.5], lambda count: [reslice(layer, "weight", keep=range(count, 4))])
+        >>> offer.take(1)[0].value.shape
+        torch.Size([3, 3])
     """
 
     values: Sequence[float] = ()
@@ -89,10 +103,20 @@ def assign(module: nn.Module, name: str, value: Any) -> None:
     old = getattr(module, name)
     # A tensor made during validate or test would be an inference tensor, and break a later fit.
     with torch.inference_mode(False):
-        new = old.new_empty(value.shape).copy_(value.detach())
-        # A new Parameter, since DDP and live graphs hold on to the shape of the old one.
-        setattr(module, name, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new)
+        # A new object, since DDP and live graphs hold on to the shape of the old one.
+        new = successor(old, old.new_empty(value.shape).copy_(value.detach()))
+        share_gradient_hooks(old, new)
+        setattr(module, name, new)
     _refresh_sizes(module, name, new)
+
+
+def successor(old: Tensor, data: Tensor) -> Tensor:
+    """`data` with the attributes that the user has set on `old` and, for a parameter, with its class."""
+    if isinstance(old, nn.Parameter):
+        kind = type(old) if issubclass(type(old), nn.Parameter) else nn.Parameter
+        data = nn.Parameter.__new__(kind, data, old.requires_grad)
+    vars(data).update(vars(old) | vars(data))
+    return data
 
 
 def _refresh_sizes(module: nn.Module, name: str, tensor: Tensor) -> None:

@@ -1,41 +1,54 @@
-"""One look at the model between two epochs: the evidence that a policy reads."""
+"""One growth step, between two epochs: the evidence that a policy reads."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from copy import deepcopy
+from typing import Any, Protocol, TypeVar
 
 from lightning.pytorch import Trainer
 
 from .edits import Edit, Offer
 from .history import Change
-from .policies import Decision
+from .policies import Decision, Policy
 from .probing.probe import Probe, Score
 from .protocols import Ranking
 from .round_schedule import round_schedules
 
-if TYPE_CHECKING:
-    from .decider import Decider
+_LONGEST_FORECAST = 1000
 
 T = TypeVar("T")
 
 
-class Check:
+class Proposer(Protocol):
+    """What a growth step needs of the callback that takes it."""
+
+    target: Any
+    history: list[Change]
+
+    def propose_growth(self, probe: Probe) -> Offer: ...
+
+    def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer: ...
+
+
+class GrowthStep:
     """Implements `Evidence`. Every rank measures, and all take rank 0's numbers, so they decide alike."""
 
     def __init__(
         self,
         trainer: Trainer,
-        callback: "Decider[Any]",
-        probe: Probe,
-        validation_probe: Callable[[], Probe],
+        callback: Proposer,
+        probes: dict[str, Probe],
         epochs_left: float,
+        others_growing: bool,
     ) -> None:
         self._trainer = trainer
         self._callback = callback
-        self._probe = probe
-        self._validation_probe = validation_probe
+        self._probes = probes
+        self._probe = probe = probes["train"]
         self._known: dict[Hashable, Any] = {}
         self.epoch = trainer.current_epoch
         self.epochs_left = epochs_left
+        self.others_growing = others_growing
         self.step = trainer.global_step
         self.in_rounds = bool(round_schedules(trainer))
         self.n_rows = probe.n_rows
@@ -54,11 +67,6 @@ class Check:
         return self._callback.history
 
     @property
-    def others_growing(self) -> bool:
-        others = self._callback.team(self._trainer)
-        return any(each.grows and not each.finished for each in others if each is not self._callback)
-
-    @property
     def total_loss(self) -> float:
         """The training objective, summed over all training rows."""
         return self._agreed("total", lambda: self._probe.loss() * self._probe.n_rows)
@@ -69,7 +77,7 @@ class Check:
 
     @property
     def validation(self) -> Score:
-        return self._agreed("validation", lambda: self._validation_probe().score())
+        return self._agreed("validation", lambda: self._probes["validation"].score())
 
     @property
     def gains(self) -> Sequence[float]:
@@ -79,7 +87,7 @@ class Check:
         return self._agreed(("costs", ranking), lambda: self._removals(ranking).values)
 
     def validation_after(self, decision: Decision) -> Score:
-        return self._agreed(decision, lambda: self._validation_probe().score(self.edit_for(decision)))
+        return self._agreed(decision, lambda: self._probes["validation"].score(self.edit_for(decision)))
 
     def offers(self, decision: Decision) -> bool:
         """Whether there is anything to grow or prune as `decision` says."""
@@ -99,6 +107,21 @@ class Check:
     def noise_of(self, decision: Decision) -> float:
         """How much of `total_loss` is one nat of `gain_of`."""
         return self._agreed(("noise", decision), lambda: self._offer_for(decision).noise)
+
+    def would_change(self, policy: Policy) -> bool:
+        """Whether `policy` would change the model in the epochs to come, if it stayed as it is. Ends this step."""
+        policy = deepcopy(policy)
+        epoch_steps = math.ceil(self.step / (self.epoch + 1))
+        for _ in range(_LONGEST_FORECAST):
+            self.epoch += 1
+            self.epochs_left -= 1
+            self.step += epoch_steps
+            if self.epochs_left <= 0:
+                break
+            for decision in policy.decide(self):
+                if decision.action != "remember":
+                    return decision.action != "finish"
+        return False
 
     def _offer_for(self, decision: Decision) -> Offer:
         return self._growth() if decision.action == "grow" else self._removals(decision.ranking)

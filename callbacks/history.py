@@ -12,11 +12,19 @@ class Change:
     """One change of architecture, made before the first batch of `epoch`.
 
     Attributes:
+        epoch: The epochs trained before the change.
         action: "grow", "prune" or "undo".
+        size_before: The size that the model had.
+        size_after: The size that it got.
         unit: What the sizes count.
+        reason: Why, in the policy's words.
         predicted_gain: The nats of training loss that the change was expected to remove, where it was priced.
             A removal's is minus its cost.
-        realised_gain: The nats by which that loss had fallen at the next check.
+        realised_gain: The nats by which that loss had fallen at the next growth step.
+
+    Example:
+        >>> print(Change(3, "grow", 2, 5, "units", "worth 41.0 nats"))
+        epoch 3: grow 2 -> 5 units (worth 41.0 nats)
     """
 
     epoch: int

@@ -1,11 +1,9 @@
 """Checks on the callbacks' options."""
 
 from collections.abc import Collection, Mapping
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from .policies import Policy
-
-GrowthPolicyName = Literal["gain", "threshold", "validation"]
 
 T = TypeVar("T")
 NumberT = TypeVar("NumberT", int, float)

@@ -26,6 +26,14 @@ class Resizable(Protocol):
 
 @runtime_checkable
 class Deepenable(Resizable, Protocol):
+    """What `TreeDeepening` asks of a model or an adapter.
+
+    Example:
+        >>> from zoo import SoftDecisionTree
+        >>> isinstance(SoftDecisionTree(), Deepenable)
+        True
+    """
+
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
         """Offer to split the leaves that are less than `max_depth` deep.
 
@@ -36,31 +44,34 @@ class Deepenable(Resizable, Protocol):
 
 @runtime_checkable
 class Widenable(Resizable, Protocol):
+    """What `UnitInsertion` asks of a model or an adapter.
+
+    Example:
+        >>> from zoo import GALNetwork
+        >>> isinstance(GALNetwork(), Widenable)
+        True
+    """
+
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         """Offer at most `limit` new units: valued by their gain with `priced`, else just the one to add."""
 
 
 @runtime_checkable
 class Prunable(Resizable, Protocol):
+    """What `Pruning` asks of a model or an adapter.
+
+    Example:
+        >>> from zoo import GALNetwork
+        >>> isinstance(GALNetwork(), Prunable)
+        True
+    """
+
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         """Offer parts to remove, the cheapest first.
 
         Their cost is the loss that removal adds. Hidden layers can also rank their units by the variance of
         the activation, or by its sd times the summed outgoing weights ("contribution").
         """
-
-
-@runtime_checkable
-class Thinnable(Prunable, Protocol):
-    sparse: bool
-    """Set before training. From then on, a feature that has left a gate must stay out."""
-
-    @property
-    def widest_gate(self) -> int:
-        """The most features that a gate reads."""
-
-    def propose_thinning(self, probe: Probe, *, max_features: int) -> Offer:
-        """Offer to lower the most features that a gate reads, by one with each change, down to `max_features`."""
 
 
 T = TypeVar("T")

@@ -17,16 +17,50 @@ class RoundSchedule(LRScheduler):
 
     When the callbacks call `finish`, or the Trainer's limit nears, one last fall over `finishing_epochs` takes
     the rate to zero, and the run stops. Step it after every optimizer step.
+
+    A loader with no length trains at the peak through its first epoch, which shows how long an epoch is.
+
+    Args:
+        optimizer: The optimizer, whose rates are the peak.
+        trainer: The Trainer, whose loader and limits give the lengths.
+        finishing_epochs: The epochs of the last fall.
+        floor: The share of the peak to which the rate falls in each epoch.
+
+    Example:
+        >>> def configure_optimizers(self):
+        ...     optimizer = torch.optim.Adam(self.parameters())
+        ...     return [optimizer], [{"scheduler": RoundSchedule(optimizer, self.trainer), "interval": "step"}]
     """
 
     def __init__(self, optimizer: Optimizer, trainer: Trainer, finishing_epochs: int = 2, floor: float = 0.1):
         trainer.fit_loop.setup_data()
-        self.epoch_steps = max(1, math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
-        self.finishing_steps = finishing_epochs * self.epoch_steps
         self.floor = floor
-        self.latest_finish = max(0.0, epochs_left(trainer) - finishing_epochs) * self.epoch_steps
         self.finish_step = math.inf
+        self._finishing_epochs = finishing_epochs
+        self._epochs_left = epochs_left(trainer)
+        self._steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else math.inf
+        batches = trainer.num_training_batches
+        self._streaming_trainer = trainer if batches == math.inf else None
+        self._plan(
+            batches if batches == math.inf else max(1, math.ceil(batches / trainer.accumulate_grad_batches))
+        )
         super().__init__(optimizer)
+
+    def _plan(self, epoch_steps: float) -> None:
+        self.epoch_steps = epoch_steps
+        if epoch_steps == math.inf:  # the stream may never end, so only a limit in steps can be planned for
+            self.finishing_steps = _FALLING_SHARE * self._steps_left
+            self.latest_finish = (1 - _FALLING_SHARE) * self._steps_left
+        else:
+            self.finishing_steps = self._finishing_epochs * epoch_steps
+            epochs = min(self._epochs_left, self._steps_left / epoch_steps)
+            self.latest_finish = max(0.0, epochs - self._finishing_epochs) * epoch_steps
+
+    def step(self, epoch: int | None = None) -> None:
+        trainer = self._streaming_trainer
+        if trainer and self.epoch_steps == math.inf and self.last_epoch >= 0 and trainer.is_last_batch:
+            self._plan(self.last_epoch + 1)
+        super().step(epoch)
 
     def finish(self) -> None:
         self.finish_step = min(self.finish_step, self.last_epoch)
@@ -45,8 +79,14 @@ class RoundSchedule(LRScheduler):
         return [rate * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        # The limit belongs to the Trainer: a run may be resumed with a higher one.
-        return {key: value for key, value in super().state_dict().items() if key != "latest_finish"}
+        # The limits belong to the Trainer: a run may be resumed with higher ones.
+        limits = "latest_finish", "_finishing_epochs", "_epochs_left", "_steps_left", "_streaming_trainer"
+        return {key: value for key, value in super().state_dict().items() if key not in limits}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._streaming_trainer:
+            self._plan(self.epoch_steps)
 
 
 def round_schedules(trainer: Trainer) -> list[RoundSchedule]:

@@ -7,15 +7,18 @@ from lightning.pytorch import LightningModule
 
 from .base import SAMPLE_ROWS, ArchitectureCallback
 from .edits import Offer
-from .options import GrowthPolicyName, at_least, choose, one_of
-from .policies import GainPolicy, Policy, ThresholdPolicy, TrialPolicy
-from .policies.gain import DEFAULT_PRICE
+from .options import at_least, choose, one_of
+from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, TrialPolicy
+from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
 from .protocols import Deepenable, find_part
 
 
 class TreeDeepening(ArchitectureCallback[Deepenable]):
     """Deepens a tree while training goes on.
+
+    By default it takes, before each epoch, all growth that gains more than `price`, and stops when the loss no
+    longer bears the gains out. That rule is `GainPolicy`, in policies/grow_or_stop.py.
 
     Args:
         growth_policy: When to grow: "gain", "threshold", "validation", or a policy object. "validation" shares
@@ -27,7 +30,16 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         jitter: The sd of the noise that parts two new children. With 0, a gate that starts at zero never learns.
         price: The nats of training loss that a split must remove under the gain policy. Higher gives smaller.
         tree: The submodule to deepen, by name, where a model has several trees.
-        sample_rows: The most rows to look at.
+        sample_rows: The most training rows on which gains are measured.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from zoo import SoftDecisionTree
+        >>> from zoo.datamodules import IrisDataModule
+        >>> model, deepening = SoftDecisionTree(), TreeDeepening(max_leaves=4)
+        >>> Trainer(max_epochs=3, barebones=True, devices=1, callbacks=[deepening]).fit(model, IrisDataModule())
+        >>> model.n_leaves <= 4
+        True
     """
 
     def __init__(

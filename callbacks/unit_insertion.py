@@ -4,16 +4,19 @@ from lightning.pytorch import LightningModule
 
 from .base import SAMPLE_ROWS, ArchitectureCallback
 from .edits import Offer
-from .layers import LinearPair
-from .options import GrowthPolicyName, at_least, choose, one_of
-from .policies import GainPolicy, Policy, ThresholdPolicy, ValidationPolicy
-from .policies.gain import DEFAULT_PRICE
+from .layers.pair import LinearPair, checked_layers
+from .options import at_least, choose, one_of
+from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, ValidationPolicy
+from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
 from .protocols import GrowthInit, Prunable, Ranking, Widenable, find_part
 
 
 class UnitInsertion(ArchitectureCallback[Widenable]):
     """Widens a hidden layer while training goes on.
+
+    By default it takes, before each epoch, all growth that gains more than `price`, and stops when the loss no
+    longer bears the gains out. That rule is `GainPolicy`, in policies/grow_or_stop.py.
 
     Args:
         layers: The Linear that makes the hidden units and the Linear that reads them, by name. Not needed
@@ -23,7 +26,16 @@ class UnitInsertion(ArchitectureCallback[Widenable]):
             they were. "random" draws small weights.
         max_hidden: The most units that the layer may have.
         price: The nats of training loss that a unit must remove under the gain policy. Higher gives smaller.
-        sample_rows: The most rows to look at.
+        sample_rows: The most training rows on which gains are measured.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from zoo import GALNetwork
+        >>> from zoo.datamodules import IrisDataModule
+        >>> model, insertion = GALNetwork(), UnitInsertion(max_hidden=4)
+        >>> Trainer(max_epochs=3, barebones=True, devices=1, callbacks=[insertion]).fit(model, IrisDataModule())
+        >>> model.size <= 4
+        True
     """
 
     def __init__(
@@ -35,7 +47,7 @@ class UnitInsertion(ArchitectureCallback[Widenable]):
         price: float = DEFAULT_PRICE,
         sample_rows: int = SAMPLE_ROWS,
     ) -> None:
-        self.layers = layers
+        self.layers = checked_layers(layers)
         self.growth_init = one_of("growth_init", growth_init, ("residual", "random"))
         self.max_hidden = at_least("max_hidden", max_hidden, 1)
         policies = {

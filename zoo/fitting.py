@@ -15,7 +15,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 
 from zoo.callbacks.base import ArchitectureCallback
-from zoo.callbacks.probing.randomness import seeded
+from zoo.callbacks.probing.sandbox import seeded
 from zoo.callbacks.trainer.internals import leave_signals_alone
 
 MAX_EPOCHS = 150

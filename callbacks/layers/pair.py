@@ -1,21 +1,19 @@
-"""The adapter that makes a pair of Linear layers widenable and prunable."""
+"""The adapter that makes a pair of Linear layers widenable and prunable, and the edits that it makes."""
 
 from functools import partial
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
-from ..edits import Edit, Offer
+from ..edits import Edit, Offer, TensorEdit, own_tensors, reslice
 from ..probing.probe import Probe
 from ..protocols import GrowthInit, Ranking
 from ..trainer.internals import uncompiled_path
-from .candidates import random_units, residual_unit
-from .derivatives import differentiate
-from .layout import Layout, discover_layout
-from .quadratic import Quadratic
+from .layout import Layout, discover_layout, keep_channels
+from .new_units import best_units, random_units, residual_unit
+from .quadratic import Quadratic, differentiate
 from .removal import cheapest_units
-from .search import best_units
-from .surgery import insert_units, keep_units
 
 
 class LinearPair:
@@ -135,7 +133,71 @@ class LinearPair:
         return Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)
 
 
+def checked_layers(layers: tuple[str, str] | None) -> tuple[str, str] | None:
+    """The callbacks' `layers` argument, if it names one pair."""
+    is_pair = isinstance(layers, tuple | list) and [isinstance(each, str) for each in layers] == [True, True]
+    if layers is not None and not is_pair:
+        raise ValueError(
+            "layers takes two names, the Linear that makes the hidden units and the Linear that reads them, "
+            f"as in layers=('net.0', 'net.2'), not {layers!r}. For several hidden layers, use a callback for each."
+        )
+    return layers
+
+
 def _pooled(values: list[float]) -> list[float]:
     """Each value keeps half of its worth, and shares the other half with all."""
     worth = [max(value, 0.0) for value in values]
     return [(value + sum(worth) / len(worth)) / 2 for value in worth]
+
+
+def insert_units(
+    writer: nn.Linear,
+    reader: nn.Linear,
+    layout: Layout,
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    outgoing: Tensor | None = None,
+) -> Edit:
+    """Append units that compute `activation(inputs @ weight.T + bias)`.
+
+    Shapes: `inputs` (rows, in), `weight` (units, in), `bias` (units,), `outgoing` (out, units), zero by default.
+    """
+    outgoing = weight.new_zeros(reader.out_features, len(weight)) if outgoing is None else outgoing
+    edit = [reslice(writer, "weight", append=weight), reslice(reader, "weight", append=outgoing, dim=1)]
+    if writer.bias is not None:
+        edit.append(reslice(writer, "bias", append=bias))
+    for prelu in layout.slopes:
+        edit.append(reslice(prelu, "weight", append=prelu.weight.mean().expand(len(weight))))
+    if layout.norms_before or layout.norms_after:
+        linear = inputs @ weight.T
+        wanted = linear + bias
+        given = linear if writer.bias is None else wanted
+        for norm in layout.norms_before:
+            edit += _extend_norm(norm, given, wanted)
+            given = wanted
+        for norm in layout.norms_after:
+            edit += _extend_norm(norm, layout.activation(wanted), layout.activation(wanted))
+    return edit
+
+
+def keep_units(
+    writer: nn.Linear, reader: nn.Linear, layout: Layout, keep: list[int], outgoing: Tensor, offset: Tensor
+) -> Edit:
+    """Keep the units `keep`, give the reader the weights `outgoing` (out, old units), and add `offset` to its bias."""
+    edit = [reslice(reader, "weight", keep=keep, dim=1, value=outgoing)]
+    if reader.bias is not None:
+        edit.append(reslice(reader, "bias", value=reader.bias.detach() + offset))
+    return [*edit, *keep_channels([writer, *layout.norms_before, *layout.norms_after, *layout.slopes], keep)]
+
+
+def _extend_norm(norm: nn.BatchNorm1d | nn.SyncBatchNorm, given: Tensor, wanted: Tensor) -> list[TensorEdit]:
+    """New channels that turn `given` into `wanted`, which differs by a shift, in train and eval mode alike."""
+    variance = given.var(0, correction=0)
+    values = {
+        "running_mean": given.mean(0),
+        "running_var": variance,
+        "weight": torch.sqrt(variance + norm.eps),
+        "bias": wanted.mean(0),
+    }
+    return [reslice(norm, name, append=values[name]) for name in own_tensors(norm) if name in values]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..policies.gain import PRUNING_MARGIN
+from ..policies.base import PRUNING_MARGIN
 from .quadratic import Quadratic
 
 _TINY = 1e-30
@@ -36,7 +36,7 @@ def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
     """The `limit` units that cost least to lose, one after another, when the rest stand in for them.
 
     This is the optimal brain surgeon of Hassibi and Stork, on whole units. A cost is net of the prior's penalty
-    on the unit's `incoming` weights (units, in), and of the margin's share of the charge on its free weights.
+    on the unit's `incoming` weights (units, in), and of the margin's share of its complexity penalty.
     """
     inverse, count = loss.inverse_gram.clone(), len(incoming)
     squares = loss.centred(loss.sample.hidden).square().T
@@ -44,7 +44,8 @@ def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
     spread = squares @ loss.sample.curvature + _TINY
     spread = (spread / spread.mean(1, keepdim=True)).cpu().double()
     refund = (
-        loss.decay * incoming.square().sum(1) / 2 + PRUNING_MARGIN * loss.charge * loss.present_free_weights
+        loss.decay * incoming.square().sum(1) / 2
+        + PRUNING_MARGIN * loss.complexity_penalty * loss.present_free_weights
     )
     refund = refund.cpu().double()
     outgoing = torch.nn.functional.pad(loss.outgoing.cpu().double(), (0, 0, 0, len(inverse) - count))

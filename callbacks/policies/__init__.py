@@ -1,18 +1,18 @@
 """When to change a model: small objects that see numbers and answer with decisions."""
 
+from typing import Literal
+
 from .base import Decision, Evidence, Policy
-from .gain import CostPolicy, GainPolicy
-from .sparse import SparsePolicy
-from .threshold import ThresholdPolicy
-from .validation import TrialPolicy, ValidationPolicy
+from .grow_or_stop import GainPolicy
+from .threshold_and_validation import ThresholdPolicy, TrialPolicy, ValidationPolicy
+
+GrowthPolicyName = Literal["gain", "threshold", "validation"]
 
 __all__ = [
-    "CostPolicy",
     "Decision",
     "Evidence",
     "GainPolicy",
     "Policy",
-    "SparsePolicy",
     "ThresholdPolicy",
     "TrialPolicy",
     "ValidationPolicy",

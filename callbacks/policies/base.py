@@ -2,12 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from ..history import Change
 from ..probing.probe import Score
 from ..protocols import Ranking
+
+DEFAULT_PRICE = 2.0
+
+PRUNING_MARGIN = 0.5
+"""A part stays while it is worth this share of what it had to be worth to enter."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,12 @@ class Decision:
         action: "grow" and "prune" take the first `count` changes on offer. "remember" keeps a copy of the
             weights, "undo" goes back to it, and "finish" says that the size is settled.
         reason: A few words for the history.
+        count: How many of the changes on offer to take.
         ranking: Which ranking of removals "prune" refers to.
+
+    Example:
+        >>> Decision("grow", "the loss is still high", count=2).action
+        'grow'
     """
 
     action: Literal["grow", "prune", "remember", "undo", "finish"]
@@ -28,7 +39,12 @@ class Decision:
 
 
 class Evidence(Protocol):
-    """Numbers about the model as it is now. Each is computed when it is first read."""
+    """Numbers about the model as it is now. Each is computed when it is first read.
+
+    Example:
+        >>> def worth_growing(evidence: Evidence) -> bool:
+        ...     return evidence.epochs_left > 2 and sum(evidence.gains) > 10
+    """
 
     @property
     def epoch(self) -> int:
@@ -89,7 +105,18 @@ class Policy(ABC):
     """Decides when to change a model, from numbers alone.
 
     Its attributes are its state: they go into checkpoints, so they must be plain Python values.
+
+    Example:
+        >>> class EveryOtherEpoch(Policy):
+        ...     def decide(self, evidence):
+        ...         if evidence.epoch % 2 == 0:
+        ...             yield Decision("grow", "it is time")
+        >>> EveryOtherEpoch().state_dict()
+        {}
     """
+
+    state_keys: ClassVar[tuple[str, ...]]
+    """The attributes that a checkpoint keeps. A class that does not name them itself keeps all."""
 
     priced: ClassVar[bool] = False
     """Whether `Evidence.gains` must be in nats, rather than just ranked."""
@@ -109,3 +136,13 @@ class Policy(ABC):
     def conclude(self, evidence: Evidence) -> Iterator[Decision]:
         """Yield what to do after the run's last batch, before it is validated and saved."""
         yield from ()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: deepcopy(getattr(self, key)) for key in self._kept(vars(self))}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update({key: deepcopy(state_dict[key]) for key in self._kept(state_dict)})
+
+    def _kept(self, state: dict[str, Any]) -> list[str]:
+        # Not inherited, since a subclass may add attributes.
+        return [key for key in vars(type(self)).get("state_keys", state) if key in state]

@@ -2,22 +2,35 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
+from traceback import walk_stack
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from ..edits import Edit, assign
+from ..trainer.internals import without_recomputation
 from .batches import copied, count_rows
-from .sandbox import sandbox
+from .sandbox import own_randomness, sandbox
 
 
 class Score(NamedTuple):
-    """A mean loss, without penalties where the model tells them apart, and an error between 0 and 1."""
+    """A mean loss, without penalties where the model tells them apart, and an error between 0 and 1.
+
+    Attributes:
+        loss: The mean loss of a row.
+        error: The share of rows that are wrong, or what stands for it in regression.
+
+    Example:
+        >>> loss, error = Score(0.31, 0.08)
+    """
 
     loss: float
     error: float
@@ -49,11 +62,17 @@ class Trace:
 class Probe:
     """Runs a module on sampled batches, as it is or under a trial edit, and leaves it untouched.
 
-    Attributes:
+    Args:
         module: The LightningModule that the Trainer runs.
         batches: The sample, on the module's device.
         n_rows: The rows that the sample stands for. A mean loss times this is in nats over the data.
         summed: Whether the module's loss is a sum over the rows of a batch, rather than their mean.
+
+    Example:
+        >>> def cost_in_nats(probe: Probe, edit) -> float:
+        ...     return (probe.loss(edit) - probe.loss()) * probe.n_rows
+        >>> Probe(LightningModule(), [torch.zeros(32, 4)], n_rows=1000).n_sampled
+        32
     """
 
     def __init__(self, module: LightningModule, batches: Sequence[Any], n_rows: int, summed: bool = False):
@@ -122,7 +141,7 @@ class Probe:
             # The copy takes the damage of an in-place activation.
             return output.clone()
 
-        with self.trial():
+        with self.trial(), without_recomputation() if self._recomputes else nullcontext():
             for layer in layers:
                 layer.register_forward_hook(record)
             for batch, size in zip(self.batches, self.batch_sizes, strict=True):
@@ -134,10 +153,27 @@ class Probe:
                     pieces[layer].append(tuple(map(_as_rows, (*tensors, gradient))))
         return [Trace(*map(torch.cat, zip(*pieces[layer], strict=True))) for layer in layers]
 
+    @cached_property
+    def _recomputes(self) -> bool:
+        """Whether the step uses activation checkpointing, which keeps a layer's outputs out of the graph."""
+        if not self._foreign:
+            return False
+        with self.trial(), own_randomness("recomputes", self.module.device), _CheckpointWatch() as watch:
+            self.batch_loss(self.batches[0])
+        return bool(watch.seen)
+
     def _mean(self, by_batch: Sequence[float]) -> float:
         return (
             sum(value * size for value, size in zip(by_batch, self.batch_sizes, strict=True)) / self.n_sampled
         )
+
+
+class _CheckpointWatch(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = self.seen or any(frame.f_globals is vars(checkpoint) for frame, _ in walk_stack(None))
+        return function(*args, **kwargs or {})
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

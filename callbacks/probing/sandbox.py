@@ -1,6 +1,7 @@
-"""Running a LightningModule's own code without leaving a trace on it."""
+"""Running a LightningModule's own code without leaving a trace on it or on the random generators."""
 
 import threading
+import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..trainer.internals import without_recomputation
+from ..edits import successor
 
 # The switches of `_plain_execution` are the whole process's.
 _SWITCHES = threading.RLock()
@@ -64,8 +66,7 @@ def _reachable_modules(root: nn.Module) -> list[nn.Module]:
 
 def _disposable(value: Any) -> Any:
     if isinstance(value, Tensor):
-        copy = value.detach().clone()
-        return nn.Parameter(copy, value.requires_grad) if isinstance(value, nn.Parameter) else copy
+        return successor(value, value.detach().clone())
     copy = value.copy()
     if value and type(value) in _DICTS:
         for key, inner in value.items():
@@ -102,7 +103,7 @@ def _plain_execution() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.compiler.set_stance("force_eager"), without_recomputation():
+        with torch.compiler.set_stance("force_eager"):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -135,3 +136,21 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 def _untoggled(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
     return nullcontext()
+
+
+@contextmanager
+def own_randomness(key: object, device: torch.device) -> Iterator[None]:
+    """Seed torch from `key`, and afterwards put back the global generators of torch, numpy and Python."""
+    with isolate_rng(include_cuda=False), seeded(zlib.crc32(str(key).encode()), device):
+        yield
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators for the CPU and for `device`, and put them back afterwards."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,16 +1,11 @@
-"""Living with EarlyStopping, whose patience is for one architecture."""
+"""Living with EarlyStopping and ModelCheckpoint, whose best scores are those of one architecture."""
 
 import math
-from copy import deepcopy
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-
-from ..growth_step import Check
-from ..policies import Policy
-
-_LONGEST_FORECAST = 1000
 
 
 def stopped_early(trainer: Trainer) -> bool:
@@ -32,17 +27,11 @@ def renew_patience(trainer: Trainer) -> None:
         each.best_score = torch.tensor(torch.inf if each.mode == "min" else -torch.inf)
 
 
-def would_change(policy: Policy, check: Check) -> bool:
-    """Whether `policy` would change the model in the epochs to come, if it stayed as `check` finds it."""
-    policy = deepcopy(policy)
-    epoch_steps = math.ceil(check.step / (check.epoch + 1))
-    for _ in range(_LONGEST_FORECAST):
-        check.epoch += 1
-        check.epochs_left -= 1
-        check.step += epoch_steps
-        if check.epochs_left <= 0:
-            break
-        for decision in policy.decide(check):
-            if decision.action != "remember":
-                return decision.action != "finish"
-    return False
+def demote_checkpoints(trainer: Trainer) -> None:
+    """Rank the checkpoints saved so far below any later one. They stay until a later one takes their place."""
+    for each in trainer.checkpoint_callbacks:
+        if isinstance(each, ModelCheckpoint):
+            worst = torch.inf if each.mode == "min" else -torch.inf
+            ranked = each.best_k_models.items()
+            each.best_k_models = {path: torch.full_like(score, worst) for path, score in ranked}
+            each.kth_value = torch.tensor(worst)

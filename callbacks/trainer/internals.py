@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Literal
 
-import torch
-from lightning.fabric.utilities.types import _Stateful
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops.fit_loop import RestartStage
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.optim import LBFGS
 from torch.utils import checkpoint
@@ -19,17 +15,6 @@ from torch.utils import checkpoint
 Stage = Literal[
     "in step", "before validation", "after validation", "between steps", "epoch end", "between epochs"
 ]
-
-
-class EpochCallback(Callback):
-    """Lightning times every hook that it can call, which a small model's step would feel. It skips these."""
-
-    on_train_batch_start: Any = None
-    on_before_zero_grad: Any = None
-    on_before_backward: Any = None
-    on_after_backward: Any = None
-    on_before_optimizer_step: Any = None
-    on_train_batch_end: Any = None
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
@@ -103,6 +88,14 @@ def reset_lbfgs(optimizer: LBFGS) -> None:
 # Modules
 
 
+def share_gradient_hooks(old: Tensor, new: Tensor) -> None:
+    """Give `new` the very dicts that hold `old`'s hooks, so that the user's handles still remove them."""
+    if old._backward_hooks is not None:
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks is not None:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
 def load_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [getattr(wrapper, "hook", wrapper) for wrapper in module._load_state_dict_pre_hooks.values()]
 
@@ -124,7 +117,10 @@ def is_compiled(root: nn.Module) -> bool:
 
 @contextmanager
 def without_recomputation() -> Iterator[None]:
-    """Have `torch.utils.checkpoint` just call its function, so that forward hooks run once."""
+    """Have `torch.utils.checkpoint` just call its function, so that forward hooks run once.
+
+    torch has no switch for this, and its reentrant form refuses `autograd.grad`.
+    """
     names = vars(checkpoint)
     # From torch 2.14 the generator that is called has a longer name.
     generators = [name for name in names if name.startswith("_checkpoint_without_reentrant_generator")]
@@ -167,7 +163,7 @@ def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
     fit: Any = trainer.fit_loop
     loop = fit.epoch_loop
     batches_done = loop._num_ready_batches_reached()
-    resumable = all(isinstance(loader, _Stateful) for loader in fit._combined_loader.flattened)
+    resumable = all(hasattr(loader, "load_state_dict") for loader in fit._combined_loader.flattened)
     if stage == "in step" or not (batches_done or resumable):
         return
     for each in (fit, loop, loop.val_loop):
@@ -202,41 +198,3 @@ def continue_loop(trainer: Trainer, stage: Stage, started: int) -> None:
 def _set_epochs(trainer: Trainer, started: int, finished: int) -> None:
     counts = {"ready": started, "started": started, "processed": finished, "completed": finished}
     trainer.fit_loop.epoch_progress.load_state_dict({"total": counts, "current": counts})
-
-
-def onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for float32 matrices, without a gradient, by the operation that torch's compiler uses."""
-    # It reads its second operand where it lies, and has fast kernels for these two layouts only.
-    weight = right.T if right.is_contiguous() else right.T.contiguous()
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
-    return result
-
-
-# Spawned processes
-
-
-def wrap_spawn_launcher(
-    send: Callable[[Trainer, str], None], receive: Callable[[Trainer, str], None]
-) -> None:
-    """After a spawned fit, call `send` in the first worker and `receive` in the parent, before it loads weights.
-
-    Both get the path of the file in which the weights travel. The launcher has no hook of its own for this.
-    """
-    launcher: Any = _MultiProcessingLauncher
-    collect, recover = launcher._collect_rank_zero_results, launcher._recover_results_in_main_process
-
-    @wraps(collect)
-    def collect_and_send(self: Any, trainer: Trainer, results: Any) -> Any:
-        output = collect(self, trainer, results)
-        if output is not None and output.weights_path is not None:
-            send(trainer, str(output.weights_path))
-        return output
-
-    @wraps(recover)
-    def receive_and_recover(self: Any, output: Any, trainer: Trainer) -> None:
-        if output.weights_path is not None:
-            receive(trainer, str(output.weights_path))
-        recover(self, output, trainer)
-
-    launcher._collect_rank_zero_results = collect_and_send
-    launcher._recover_results_in_main_process = receive_and_recover

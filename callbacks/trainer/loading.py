@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..edits import assign, own_tensors
-from .internals import load_pre_hooks
+from ..edits import EXTRA_STATE, assign, own_tensors
+from .internals import load_pre_hooks, uncompiled_path
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -15,16 +15,33 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
     """Load grown or pruned weights into a freshly built module, and return it.
 
-    `state_dict` may also be a whole Lightning checkpoint. Make optimizers afterwards: a resized
-    parameter is a new object.
+    Make optimizers afterwards: a resized parameter is a new object.
+
+    Args:
+        module: The module, at any size. It or the saved one may be compiled.
+        state_dict: Its weights, or a whole Lightning checkpoint. Tied weights may be stored once.
+
+    Example:
+        >>> load_resized(nn.Linear(4, 2), nn.Linear(4, 7).state_dict())
+        Linear(in_features=4, out_features=7, bias=True)
     """
-    state_dict = state_dict.get("state_dict", state_dict)
-    if mismatched := sorted(state_dict.keys() ^ module.state_dict().keys()):
+    saved = {uncompiled_path(key): value for key, value in state_dict.get("state_dict", state_dict).items()}
+    state = module.state_dict(keep_vars=True)
+    own = {uncompiled_path(key): value for key, value in state.items()}
+    by_tensor = {id(own[key]): saved[key] for key in own if key in saved and isinstance(own[key], Tensor)}
+    saved = {key: by_tensor[id(value)] for key, value in own.items() if id(value) in by_tensor} | saved
+    # A module may fill in extra state that older weights lack.
+    optional = {key for key in own if key.endswith(EXTRA_STATE)}
+    if mismatched := sorted((saved.keys() ^ own.keys()) - optional):
         raise ValueError(
             f"These weights are not those of a {type(module).__name__}: only one side has {mismatched[:5]}."
         )
-    _resize_to_fit(module, state_dict, "")
-    module.load_state_dict(state_dict)
+    for key in [*state]:
+        del state[key]  # in place, to keep the modules' version numbers that torch hangs on it
+        if uncompiled_path(key) in saved:
+            state[key] = saved[uncompiled_path(key)]
+    _resize_to_fit(module, state, "")
+    module.load_state_dict(state)
     return module
 
 
@@ -48,9 +65,12 @@ def adopt_next_shapes(module: nn.Module) -> None:
 
 
 def _resize_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    resized: dict[Tensor, Tensor] = {}
     for path, module in root.named_modules():
         for name, tensor in own_tensors(module).items():
             saved = state_dict.get(f"{prefix}{path}.{name}" if path else prefix + name)
             # A tensor that already fits stays the same object, because an optimizer may hold it.
             if isinstance(saved, Tensor) and not nn.parameter.is_lazy(tensor) and saved.shape != tensor.shape:
                 assign(module, name, saved)
+                # Tied weights stay tied.
+                setattr(module, name, resized.setdefault(tensor, getattr(module, name)))

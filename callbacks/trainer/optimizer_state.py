@@ -22,7 +22,13 @@ def carry_state(state: dict[str, Any], old_shape: torch.Size, change: TensorEdit
     moments = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
     # Factored state, such as Adafactor's, has no slices to follow.
     if change.source is None or any(moment.shape != old_shape for moment in moments.values()):
-        return {}
+        # Fused SGD cannot start one parameter's momentum alone, and leaves it unset if that step overflows.
+        only_momentum = moments.keys() - {"fresh"} == {"momentum_buffer"}
+        return (
+            {"momentum_buffer": moments["momentum_buffer"].new_zeros(change.value.shape)}
+            if only_momentum
+            else {}
+        )
     state = state | {key: change.carry(moment) for key, moment in moments.items()}
     if moments and (change.source == NEW).any():
         fresh = 1 - change.carry(torch.ones_like(next(iter(moments.values()))))

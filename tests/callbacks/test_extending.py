@@ -171,3 +171,16 @@ def test_undoing_before_remembering_is_an_error():
 def test_a_misspelt_action_is_an_error():
     with pytest.raises(ValueError, match=r"'grow', 'prune', .* not 'widen'"):
         fit(Foreign(Steps()), TreeDeepening(Script({1: "widen"})))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_sgd_restarts_the_momentum_of_one_replaced_parameter(fused):
+    class Replaced(Steps):
+        def propose_splits(self, probe, **options):
+            return Offer([0.0], lambda _: [TensorEdit(self, "values", torch.zeros(1, 3))])
+
+    net = nn.Sequential(Replaced(), nn.Linear(3, 3))
+    module = Foreign(net, lambda m: torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, fused=fused))
+    trainer = fit(module, TreeDeepening(Script({1: "grow"})), max_epochs=2, limit_train_batches=1)
+    values = net[0].values
+    assert trainer.optimizers[0].state[values]["momentum_buffer"].equal(values.grad)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import checkpoint
 
@@ -23,12 +22,21 @@ SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in FOLDER.
 INTERNALS = FOLDER / "trainer" / "internals.py"
 
 ELSEWHERE = """
-import sys
+import abc, sys
 import lightning.pytorch, torch
 
 heavy = lambda: {name for name in ("pandas", "sklearn", "matplotlib") if name in sys.modules}
 lightnings = heavy()
+def definitions():
+    modules = [each for name, each in [*sys.modules.items()] if name.split(".")[0] in ("torch", "lightning")]
+    owners = modules + [each for module in modules for each in vars(module).values() if type(each) in KINDS]
+    return {(id(owner), name): each for owner in owners for name, each in vars(owner).items() if callable(each)}
+
+KINDS = type, abc.ABCMeta
+before = definitions()
 import zoo.callbacks
+after = definitions()
+assert not [key for key in before if after.get(key) is not before[key]]
 assert heavy() == lightnings, heavy()
 assert not [name for name in sys.modules if name.startswith("zoo.") and not name.startswith("zoo.callbacks")]
 
@@ -55,7 +63,7 @@ assert model.net[0].out_features > 1
 """
 
 
-def test_a_copy_works_in_another_package_and_the_import_adds_nothing_heavy():
+def test_a_copy_works_in_another_package_and_the_import_patches_nothing_and_adds_nothing_heavy():
     shutil.copytree(FOLDER, "theirs/growth", ignore=shutil.ignore_patterns("__pycache__"))
     result = subprocess.run([sys.executable, "-c", ELSEWHERE], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
@@ -70,7 +78,7 @@ def test_it_imports_only_torch_lightning_and_itself():
                 for name in (
                     [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
                 ):
-                    allowed = {*sys.stdlib_module_names, "torch", "lightning", "lightning_utilities"}
+                    allowed = {*sys.stdlib_module_names, "torch", "lightning"}
                     assert name.split(".")[0] in allowed, path
 
 
@@ -117,12 +125,10 @@ def test_every_private_attribute_is_still_there():
         loop.epoch_loop,
         swa,
         WeightAveraging(),
-        _MultiProcessingLauncher,
+        torch.Tensor,
     ]
     owners.append(torch.optim.LBFGS(module.parameters()))
-    known = {name for owner in owners for name in dir(owner)} | {"_Stateful", "_MultiProcessingLauncher"}
-    if not torch.backends.mkldnn.is_available() or hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        known.add("_linear_pointwise")
+    known = {name for owner in owners for name in dir(owner)}
     assert set(private_names(SOURCES[INTERNALS])) <= known
     assert {"_max_epochs", "_init_n_averaged"} <= vars(swa).keys()
     assert {"_params", "_numel_cache"} <= vars(owners[-1]).keys()

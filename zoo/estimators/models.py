@@ -7,8 +7,7 @@ from lightning.pytorch import Callback
 from sklearn.utils.validation import check_is_fitted
 
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
-from zoo.callbacks.options import GrowthPolicyName
-from zoo.callbacks.policies import Policy
+from zoo.callbacks.policies import GrowthPolicyName, Policy
 from zoo.callbacks.protocols import GrowthInit
 from zoo.datamodules import TabularDataModule
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor, default_of, option, parameters

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from zoo.callbacks import ArchitectureCallback, Edit
+from zoo.callbacks import ArchitectureCallback, Edit, architecture_callbacks
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.trainer.applying import apply_edit
 from zoo.datamodules import Rows
@@ -77,7 +77,7 @@ class GradientFreeModule(TabularModule):
 
     def configure_callbacks(self) -> list[Callback]:
         grower = self.grower()
-        present = any(isinstance(each, type(grower)) for each in ArchitectureCallback.team(self.trainer))
+        present = any(isinstance(each, type(grower)) for each in architecture_callbacks(self.trainer))
         return [*super().configure_callbacks(), *([] if grower is None or present else [grower])]
 
     def setup(self, stage: str) -> None:
@@ -106,7 +106,7 @@ class GradientFreeModule(TabularModule):
         super().on_train_epoch_end()
 
     def _stop_if_finished(self) -> None:
-        if all(each.finished for each in ArchitectureCallback.team(self.trainer)):
+        if all(each.finished for each in architecture_callbacks(self.trainer)):
             self.trainer.should_stop = True
 
     def on_train_end(self) -> None:

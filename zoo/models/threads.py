@@ -3,15 +3,13 @@
 from itertools import chain
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-
-from zoo.callbacks.trainer.internals import EpochCallback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 # Rows in a batch times weights: about the multiplications of a forward pass.
 _WORK_WORTH_SHARING = 2**24
 
 
-class ThreadLimit(EpochCallback):
+class ThreadLimit(Callback):
     """Trains on one thread until a step is large enough to share, and gives torch its threads back afterwards.
 
     In a small step the threads mostly wait for each other, and on a busy machine for one that is not running.

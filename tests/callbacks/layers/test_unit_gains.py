@@ -7,8 +7,8 @@ from torch import nn
 from tests.callbacks.support import LAYERS, Foreign, fit, loader, rows
 from tests.helpers import apply, quiet_trainer
 from zoo.callbacks import Probe, Pruning, UnitInsertion
-from zoo.callbacks.layers import LinearPair, derivatives
-from zoo.callbacks.layers.derivatives import differentiate
+from zoo.callbacks.layers import LinearPair, quadratic
+from zoo.callbacks.layers.quadratic import differentiate
 
 N_ROWS = 600
 
@@ -94,7 +94,7 @@ def test_a_sample_stands_for_all_rows(monkeypatch):
 
     whole = best()
     assert best(n_rows=10 * N_ROWS) == pytest.approx(10 * whole, rel=0.05)
-    monkeypatch.setattr(derivatives, "_MAX_ROWS", N_ROWS // 2)
+    monkeypatch.setattr(quadratic, "_MAX_ROWS", N_ROWS // 2)
     assert best() == pytest.approx(whole, rel=0.25)
 
 

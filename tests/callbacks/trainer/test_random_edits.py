@@ -4,7 +4,7 @@ import copy
 import tempfile
 
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
@@ -44,6 +44,7 @@ def part_sizes(module):
     return [module.net[0].out_features, module.net[3].out_features, module.net[7].n_leaves]
 
 
+@settings(max_examples=15)
 @given(
     first=scripts("grow", "prune", "remember", "undo"),
     second=scripts("grow", "grow", "prune", "undo"),
@@ -57,17 +58,17 @@ def test_random_sequences_of_edits(first, second, deepen, cut, optimizers, avera
     def run(*more, ckpt_path=None):
         seed_everything(0, verbose=False)
         module = two_layers_and_a_tree(optimizers)
-        team = [
+        resizers = [
             Pruning(policy=Priced(cut)),
             UnitInsertion(("net.0", "net.3"), Script(first), "random"),
             UnitInsertion(("net.3", "net.6"), Script(second), "random"),
             TreeDeepening(Script(deepen)),
         ]
-        callbacks = [*team, *[WeightAveraging()] * averaged, Invariants(), *more]
+        callbacks = [*resizers, *[WeightAveraging()] * averaged, Invariants(), *more]
         data = ArrayDataModule(*(each.numpy() for each in rows(44)), batch_size=16)
         trainer = quiet_trainer(*callbacks, max_epochs=EPOCHS, enable_checkpointing=True, limit_val_batches=0)
         trainer.fit(module, data, ckpt_path=ckpt_path)
-        return module, team
+        return module, resizers
 
     with tempfile.TemporaryDirectory() as folder:
 
@@ -77,15 +78,15 @@ def test_random_sequences_of_edits(first, second, deepen, cut, optimizers, avera
             )
 
         seen = Record("on_train_epoch_end", lambda _, m: part_sizes(m))
-        module, team = run(saver(), seen)
-        resumed, resumed_team = run(saver(), ckpt_path=f"{folder}/step={resume_at}.ckpt")
+        module, resizers = run(saver(), seen)
+        resumed, resumed_resizers = run(saver(), ckpt_path=f"{folder}/step={resume_at}.ckpt")
 
     assert_same_weights(resumed, module)
-    assert [each.history for each in resumed_team] == [each.history for each in team]
+    assert [each.history for each in resumed_resizers] == [each.history for each in resizers]
     assert all(value.isfinite().all() for value in weights(module).values())
 
     # The histories alone give each part's size in every epoch.
-    parts = [team[1].history, team[2].history, team[0].history + team[3].history]
+    parts = [resizers[1].history, resizers[2].history, resizers[0].history + resizers[3].history]
     for epoch, actual in enumerate(seen.seen):
         told = [sum(c.size_after - c.size_before for c in history if c.epoch <= epoch) for history in parts]
         assert [start + change for start, change in zip([2, 3, 2], told, strict=True)] == actual

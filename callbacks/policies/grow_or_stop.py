@@ -1,16 +1,11 @@
-"""Grow what is worth its price, and prune what is not."""
+"""The default rule of `UnitInsertion` and `TreeDeepening`: when a model grows, and when growth stops."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from .base import Decision, Evidence, Policy
-
-DEFAULT_PRICE = 2.0
-
-PRUNING_MARGIN = 0.5
-"""A part stays while it is worth this share of what it had to be worth to enter."""
+from .base import DEFAULT_PRICE, Decision, Evidence, Policy
 
 # A mean loss over n rows has a standard error of about this share of itself, over the root of n.
 _LOSS_SPREAD = 1.5
@@ -19,8 +14,6 @@ _MOST_ROWS_THAT_COUNT = 40_000
 _STILL_LEARNING = 0.15
 # A small model has few places to search, so one search may miss by chance what a later one finds.
 _EARLY_ROUNDS, _SMALL_SIZE, _MOST_EARLY_PROGRESS = 10, 10, 0.25
-_STEPS_TO_MATURE = 500
-_STEPS_TO_RECOVER = 100
 
 
 @dataclass
@@ -32,10 +25,20 @@ class GainPolicy(Policy):
     loss higher than before is undone. A small model that has found something, but has most of its loss left,
     keeps searching through the early rounds.
 
-    Without a `RoundSchedule` an epoch may be too short to show anything, so a stalled or idle check doubles
-    the wait for the next.
+    Without a `RoundSchedule` an epoch may be too short to show anything. There a growth step that stalls or finds
+    nothing doubles the wait for the next, growth ends after more than `patience` of them in a row (twice as many
+    while growth still pays), and nothing is undone.
+
+    Args:
+        price: The nats of training loss, summed over the rows, that a unit or a split must remove.
+        patience: The stalled rounds in a row that end growth.
+
+    Example:
+        >>> from zoo.callbacks import UnitInsertion
+        >>> insertion = UnitInsertion(growth_policy=GainPolicy(price=10, patience=4))
     """
 
+    state_keys = ("best_loss", "first_loss", "loss_before_growth", "strikes", "next_check")
     priced = True
 
     price: float = DEFAULT_PRICE
@@ -52,7 +55,7 @@ class GainPolicy(Policy):
         elif evidence.in_rounds:
             yield from self._after_round(evidence)
         elif evidence.epoch >= self.next_check:
-            yield from self._in_passing(evidence)
+            yield from self._after_epoch(evidence)
 
     def _after_round(self, evidence: Evidence) -> Iterator[Decision]:
         loss, before = evidence.total_loss, self.loss_before_growth
@@ -81,7 +84,7 @@ class GainPolicy(Policy):
             and bool(evidence.history and evidence.gains)
         )
 
-    def _in_passing(self, evidence: Evidence) -> Iterator[Decision]:
+    def _after_epoch(self, evidence: Evidence) -> Iterator[Decision]:
         progressing = self._progress(evidence.total_loss) > _standard_error(evidence)
         # After a wait, what pays is taken even without progress: a slow optimizer has not shown it to be wrong.
         growth = self._growth(evidence) if progressing or self.strikes else None
@@ -100,42 +103,6 @@ class GainPolicy(Policy):
     def _growth(self, evidence: Evidence) -> Decision | None:
         gains = list(takewhile(lambda gain: gain > self.price, evidence.gains))
         return Decision("grow", f"worth {sum(gains):.1f} nats", len(gains)) if gains else None
-
-
-@dataclass
-class CostPolicy(Policy):
-    """Remove every part that is worth less than `PRUNING_MARGIN` times the `price`.
-
-    It waits until growth has ended, so the two cannot chase each other. Under a `RoundSchedule` it then prunes
-    once, and the finishing epochs repair the model. Otherwise it gives the model some hundreds of steps to learn,
-    or half of the epochs that are left, and then prunes and pauses in turn until every part is worth keeping.
-    """
-
-    priced = True
-
-    price: float = DEFAULT_PRICE
-    last_growing_epoch: int = field(default=0, init=False)
-    due_at_step: int = field(default=_STEPS_TO_MATURE, init=False)
-
-    def decide(self, evidence: Evidence) -> Iterator[Decision]:
-        if evidence.others_growing:
-            self.last_growing_epoch, self.due_at_step = evidence.epoch, evidence.step + _STEPS_TO_MATURE
-        elif evidence.in_rounds and self.last_growing_epoch:
-            if removal := self._removal(evidence):
-                yield removal
-            yield Decision("finish")
-        elif (
-            not evidence.learns_between_checks
-            or evidence.step >= self.due_at_step
-            or evidence.epoch - self.last_growing_epoch >= evidence.epochs_left
-        ):
-            self.due_at_step = evidence.step + _STEPS_TO_RECOVER
-            yield self._removal(evidence) or Decision("finish")
-
-    def _removal(self, evidence: Evidence) -> Decision | None:
-        bar = self.price * PRUNING_MARGIN
-        costs = list(takewhile(lambda cost: cost < bar, evidence.costs()))
-        return Decision("prune", f"worth under {bar:g} nats each", len(costs)) if costs else None
 
 
 def _standard_error(evidence: Evidence) -> float:

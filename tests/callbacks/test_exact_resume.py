@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import (
+    BaseFinetuning,
     EarlyStopping,
     EMAWeightAveraging,
     ModelCheckpoint,
@@ -55,7 +56,8 @@ def run(make, saving=None, ckpt_path=None, **options):
     module, callbacks, data = make()
     savers = [] if saving is None else [ModelCheckpoint("saved", "{step:03}", save_top_k=-1, **saving)]
     options = {"max_epochs": 5, "enable_checkpointing": bool(savers)} | options
-    trainer = quiet_trainer(*callbacks, *savers, Invariants(), **options)
+    adds_groups = any(isinstance(each, BaseFinetuning) for each in callbacks)
+    trainer = quiet_trainer(*callbacks, *savers, *[] if adds_groups else [Invariants()], **options)
     trainer.fit(module, **data, ckpt_path=ckpt_path, weights_only=True)
     tensors = dict(module.state_dict()), [each.state_dict()["state"] for each in trainer.optimizers]
     others = (
@@ -143,6 +145,26 @@ def test_with_stochastic_weight_averaging(order):
     unbroken = run(make, {})
     resumed = run(make, ckpt_path="saved/step=009.ckpt")
     torch.testing.assert_close(resumed[0], unbroken[0], rtol=0, atol=0)
+
+
+class Thawing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[:2], train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 2:
+            self.unfreeze_and_add_param_group(module.net[:2], optimizer)
+
+
+@pytest.mark.parametrize("resizer", [scripted, ExactResume])
+def test_what_finetuning_has_thawed_stays_thawed(resizer):
+    def make():
+        net = mlp(nn.BatchNorm1d(4), nn.ReLU())
+        module = Foreign(net, lambda m: torch.optim.Adam(m.net[2].parameters(), 0.01))
+        callback = scripted({1: "grow", 3: "prune"}) if resizer is scripted else resizer()
+        return module, [Thawing(), callback], our_data()
+
+    assert_resumes_from_every_checkpoint(make, {}, skip_last=True, max_epochs=4)
 
 
 def test_a_model_of_ours_with_no_callback():

@@ -22,7 +22,7 @@ from zoo.callbacks import TreeDeepening, load_resized
 from zoo.datamodules import IrisDataModule
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def loopback():

@@ -11,6 +11,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
+from torch.utils import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset, default_collate
 from torchmetrics import CatMetric, MeanMetric
 
@@ -254,3 +255,15 @@ def test_the_first_validation_loader_is_the_one_that_counts(first):
     logged = Record("on_validation_end", lambda t, _: t.callback_metrics["val_loss/dataloader_idx_0"].item())
     fit(module, callback, logged, val=[LOADERS[first](), loader()], max_epochs=2)
     assert callback.policy.seen[2] == pytest.approx(logged.seen[0])
+
+
+def test_torch_is_not_patched_for_a_step_without_activation_checkpointing():
+    usual, seen = dict(vars(checkpoint)), []
+
+    class Watching(Foreign):
+        def forward(self, x):
+            seen.append(all(vars(checkpoint)[name] is each for name, each in usual.items()))
+            return super().forward(x)
+
+    fit(Watching(), scripted())
+    assert len(seen) > 15 and all(seen)

@@ -1,10 +1,20 @@
-"""Finding the new units that would remove most loss from a frozen network, and what each is worth."""
+"""Finding the new units that would remove most loss from a frozen network, and what each is worth.
+
+Let a be the part of a candidate's activation that the present units cannot imitate, and w its incoming weights.
+With g, h and λ as in `quadratic`, one Newton step on its outgoing weights removes
+
+    gain = ½ Σ_k (Σ_i a_i g_ik)² / (Σ_i a_i² h_ik + λ)  −  ½ λ ‖w‖²
+
+New units enter with zero outgoing weights, so the outputs do not change. Policies that put no price on a unit
+get a random one, or one fitted to the residual.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .layout import Activation
 from .quadratic import Quadratic
 
 _LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
@@ -15,6 +25,10 @@ _STEPS = 15
 _STEP_LENGTH = 0.4
 _DAMPING = 0.003
 _TINY = 1e-12
+_UNPRICED_CANDIDATES = 4
+_UNPRICED_STEPS = 40
+_UNPRICED_RATE = 0.05
+_RANDOM_SD = 0.1
 
 
 class Units(NamedTuple):
@@ -37,7 +51,7 @@ def best_units(loss: Quadratic, limit: int, least: int, biased: bool) -> tuple[l
         # The prior shrinks candidates that do not pay into copies of each other, which training cannot part.
         # Random units take their places, centred so that they stay alive if their weights shrink too.
         idle, inputs = torch.tensor(gains, device=bias.device) <= 0, loss.sample.inputs
-        drawn = _random_units(inputs, loss.sample.gradient, count, _FILLER_SHARPNESS).weight
+        drawn = _draw_candidates(inputs, loss.sample.gradient, count, _FILLER_SHARPNESS).weight
         weight[idle] = drawn[: len(gains)][idle]
         bias[idle] = -weight[idle] @ inputs.mean(0) * biased
     return gains, Units(weight, bias)
@@ -57,7 +71,7 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
         stiffness = novel.square().T @ loss.curvature + (loss.decay + _TINY)
         return _gains(loss, novel.T @ loss.gradient, stiffness, weight / spread)
 
-    weight, bias = _random_units(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, _SHARPNESS)
+    weight, bias = _draw_candidates(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, _SHARPNESS)
     bias = bias * biased
     best = torch.cat([*map(gains, weight.split(count), bias.split(count))]).topk(count).indices
     weight, bias = weight[best].requires_grad_(), bias[best].requires_grad_(biased)
@@ -73,7 +87,7 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
     return Units(weight, bias.detach() - weight @ centre)
 
 
-def _random_units(inputs: Tensor, gradient: Tensor, count: int, sharpness: tuple[float, float]) -> Units:
+def _draw_candidates(inputs: Tensor, gradient: Tensor, count: int, sharpness: tuple[float, float]) -> Units:
     """Units that bend at one badly fitted row and face another. `sharpness` bounds the sd of a unit's sum."""
     rows = torch.multinomial(gradient.square().sum(1) + _TINY, 2 * count, replacement=True)
     anchors, others = inputs[rows].chunk(2)
@@ -100,14 +114,14 @@ def _choose(loss: Quadratic, candidates: Units, limit: int, least: int) -> tuple
     row_weights = curvature.mean(1)
     # Training cannot reach the huge weights that would exploit a slight difference between two units.
     damping = _DAMPING * loss.centred(values).square().T @ loss.sample.curvature + _TINY
-    # Half of the charge is luck in the fit, which a sample of the rows magnifies; half is harm on new rows.
-    charge = loss.charge * (loss.sample.coverage + 1) / 2
+    # Half of the penalty is the fit's optimism, which a sample of the rows magnifies; half is harm on new rows.
+    penalty = loss.complexity_penalty * (loss.sample.coverage + 1) / 2
     worth: list[float] = []
     chosen: list[int] = []
     while len(chosen) < limit and (len(worth) < max(least, 1) or worth[-1] > 0):
         slope, stiffness = novel.T @ gradient, novel.square().T @ curvature + damping
         free = loss.free_weights(sensitivity, slope / stiffness, stiffness - loss.decay)
-        net = (_gains(loss, slope, stiffness, candidates.weight) - charge * free).nan_to_num(-torch.inf)
+        net = (_gains(loss, slope, stiffness, candidates.weight) - penalty * free).nan_to_num(-torch.inf)
         net[chosen] = -torch.inf
         chosen.append(int(net.argmax()))
         worth.append(float(net[chosen[-1]]))
@@ -115,3 +129,38 @@ def _choose(loss: Quadratic, candidates: Units, limit: int, least: int) -> tuple
         overlap = (taken * row_weights) @ novel
         novel = torch.addr(novel, taken, overlap / (overlap[chosen[-1]] + _TINY), alpha=-1)
     return worth, chosen
+
+
+def random_units(inputs: Tensor, n_outputs: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Incoming weights (count, in), biases (count,) and outgoing weights (out, count), all small and random."""
+    weight, bias, outgoing = (
+        inputs.new_empty(shape).normal_(0, _RANDOM_SD)
+        for shape in [(count, inputs.shape[1]), (count,), (n_outputs, count)]
+    )
+    return weight, bias, outgoing
+
+
+@torch.enable_grad()
+def residual_unit(
+    inputs: Tensor, residual: Tensor, activation: Activation, biased: bool
+) -> tuple[Tensor, Tensor]:
+    """The best of several candidates trained side by side to correlate with the residual (Fahlman and Lebiere).
+
+    Takes `inputs` (rows, in) and `residual` (rows, out); returns weights (1, in) and bias (1,).
+    """
+    residual = residual - residual.mean(0)
+    weight = inputs.new_empty(_UNPRICED_CANDIDATES, inputs.shape[1]).normal_(0, _RANDOM_SD).requires_grad_()
+    bias = inputs.new_zeros(_UNPRICED_CANDIDATES).requires_grad_(biased)
+
+    def correlation() -> Tensor:
+        values = activation(torch.addmm(bias, inputs, weight.T))
+        values = values - values.mean(0)
+        return (residual.T @ values).abs().sum(0) / (values.square().sum(0) + 1e-12).sqrt()
+
+    optimizer = torch.optim.Adam([weight, bias], lr=_UNPRICED_RATE, maximize=True, fused=True)
+    for _ in range(_UNPRICED_STEPS):
+        optimizer.zero_grad()
+        correlation().sum().backward()
+        optimizer.step()
+    best = correlation().argmax(0, keepdim=True)
+    return weight.detach()[best], bias.detach()[best]

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, IterableDataset
+
+from tests.callbacks.support import LAYERS, Foreign, Record, fit, loader
+from zoo.callbacks import RoundSchedule, UnitInsertion
+
+STEPS = 10
+
+
+def in_rounds(module):
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    schedule = RoundSchedule(optimizer, module.trainer, finishing_epochs=2)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def rates(*callbacks, train=None, **limits):
+    """The learning rate as a share of its peak, (epochs, steps)."""
+    record = Record("on_train_batch_start", lambda trainer, _: trainer.optimizers[0].param_groups[0]["lr"])
+    train = loader(4 * STEPS, batch_size=4) if train is None else train
+    fit(Foreign(optimizers=in_rounds), *callbacks, record, train=train, **limits)
+    return torch.tensor(record.seen).view(-1, STEPS) / 0.01
+
+
+@pytest.mark.parametrize("limits", [{"max_epochs": 4}, {"max_epochs": -1, "max_steps": 4 * STEPS}])
+def test_each_epoch_settles_and_the_last_ones_fall_to_zero(limits):
+    first, second, *finishing = rates(**limits)
+    assert first.equal(second)
+    assert first[0] == 1 and first[-1] < 0.4
+    torch.testing.assert_close(torch.cat(finishing), torch.linspace(1, 0, 2 * STEPS + 1)[:-1])
+
+
+def test_the_run_ends_when_growth_does_whatever_the_limit():
+    short, long = (rates(UnitInsertion(LAYERS, price=1e9), max_epochs=limit) for limit in (20, 40))
+    assert len(short) == 3
+    assert short.equal(long)
+
+
+class Stream(IterableDataset):
+    def __init__(self, passes=1):
+        self.passes = passes
+
+    def __iter__(self):
+        for _ in range(self.passes):
+            yield from loader(4 * STEPS, batch_size=4)
+
+
+@pytest.mark.parametrize("limits", [{"max_epochs": 5}, {"max_epochs": -1, "max_steps": 5 * STEPS}])
+def test_a_stream_with_no_length_follows_the_schedule_from_its_second_epoch(limits):
+    stream, saver = DataLoader(Stream(), None), ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    streamed = rates(saver, train=stream, enable_checkpointing=True, **limits)
+    assert (streamed[0] == 1).all()
+    assert streamed[1:].equal(rates(**limits)[1:])
+    assert rates(train=stream, ckpt_path="saved/epoch=1.ckpt", **limits).equal(streamed[2:])
+
+
+def test_an_endless_stream_falls_to_zero_at_the_limit_in_steps():
+    streamed = rates(train=DataLoader(Stream(10**9), None), max_steps=3 * STEPS).flatten()
+    assert streamed[0] == 1 and streamed[-1] < 0.1 and (streamed.diff() <= 0).all()
