@@ -7,7 +7,15 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from benchmarks.common import print_table
-from zoo.evaluation import Verdict, combined_5x2cv_f_test, halvings, mcnemar_test, paired_t_test
+from zoo.evaluation import (
+    Verdict,
+    combined_5x2cv_f_test,
+    cross_validate,
+    halvings,
+    mcnemar_test,
+    paired_t_test,
+)
+from zoo.evaluation.ranking import rank
 
 N_ROWS = 100
 N_TABLES = 500
@@ -45,6 +53,18 @@ def false_alarm_rate(test: Callable[..., Verdict], gap: float, n_tables: int = N
     )
 
 
+def ranking_false_alarm_rate(gap: float, n_tables: int = 200) -> float:
+    """How often `zoo compare` parts any of six such models from the best."""
+    rng, labels = np.random.default_rng(0), np.arange(N_ROWS) % 2
+    models = {str(at): NearestMean(slice(3 * at, 3 * at + 3)) for at in range(6)}
+    tables = rng.normal(size=(n_tables, N_ROWS, 18)) + gap * labels[:, None]
+    rankings = (rank(cross_validate(models, X, labels), n_folds=5) for X in tables)
+    return float(np.mean([any(p is not None and p < 0.05 for p in each.values()) for each in rankings]))
+
+
 if __name__ == "__main__":
-    rates = ([gap, *(f"{false_alarm_rate(test, gap):.3f}" for test in TESTS.values())] for gap in (1, 0.5, 0))
-    print_table(["gap", *TESTS], rates)
+    rows = []
+    for gap in (1, 0.5, 0):
+        rates = [*(false_alarm_rate(test, gap) for test in TESTS.values()), ranking_false_alarm_rate(gap)]
+        rows.append([gap, *(f"{rate:.3f}" for rate in rates)])
+    print_table(["gap", *TESTS, "zoo compare"], rows)

@@ -136,7 +136,12 @@ class Explanation:
 
 @torch.no_grad()
 def explain(
-    model: TabularModule, rows: Any, *, freeze: Collection[str] = (), toward: Any = None
+    model: TabularModule,
+    rows: Any,
+    *,
+    freeze: Collection[str] = (),
+    toward: Any = None,
+    report: DataReport | None = None,
 ) -> list[Explanation]:
     """Explains a soft tree's answer for each raw row.
 
@@ -146,6 +151,7 @@ def explain(
         freeze: The columns that a counterfactual must leave alone.
         toward: The label that a counterfactual must reach; by default, and for rows that have it, any other.
             For regression, the number that it must cross; by default the training mean.
+        report: Counts the cells that are amiss. Without it, they raise one `DataWarning`.
     """
     if not isinstance(model, SoftDecisionTree):
         raise ValueError(
@@ -156,7 +162,7 @@ def explain(
     encoder, target = schema.encoder, schema.target
     freeze = [freeze] if isinstance(freeze, str) else [*freeze]
     frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
-    values = encoder.values(rows)
+    values = encoder.values(rows, report)
     if not len(values):
         return []
     x, tree = encoder.expand(values), deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
