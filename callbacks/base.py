@@ -104,10 +104,6 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         """Whether the model, as it now is, keeps to what this callback promises of the finished one."""
         return True
 
-    @staticmethod
-    def team(trainer: Trainer) -> list["ArchitectureCallback[Any]"]:
-        return architecture_callbacks(trainer)
-
     # Lightning's hooks
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -26,6 +26,7 @@ TABLE = "fit --config gal --data.path"
         ("fit --config '{model: {class_path: GALNetwor}}'", "Did you mean GALNetwork?"),
         ("fit --config '{trainer: {max_epoch: 1}}'", "Did you mean trainer.max_epochs?"),
         ("fit --config '{model: 1'", "line 1, column 1"),
+        ("fit --config loop.yaml", "loop.yaml includes itself"),
         ("fit --model.lr 1", "Choose the class first"),
         (f"{IRIS} --model.depth 3", "'depth' is not accepted. Choose from: n_features, n_outputs"),
         (f"{IRIS} --model.activation gelu", "'sigmoid', 'relu']. Got value: gelu"),
@@ -67,8 +68,9 @@ TABLE = "fit --config gal --data.path"
 def test_a_mistake_gets_one_line_that_says_what_would_work_and_leaves_nothing(zoo, line, words):
     Path("rows.csv").write_text("x,y\n1,a\n2,a\n3,a\n")
     Path("empty.csv").touch()
+    Path("loop.yaml").write_text("config: loop.yaml")
     assert words in zoo.error(line)
-    assert {each.name for each in Path().iterdir()} == {"rows.csv", "empty.csv"}
+    assert {each.name for each in Path().iterdir()} == {"rows.csv", "empty.csv", "loop.yaml"}
 
 
 def test_a_traceback_is_there_on_request():

@@ -53,7 +53,10 @@ class Parser(LightningArgumentParser):
         """jsonargparse would read the file in the locale's encoding."""
         text = presets.read(Path(path))
         with chdir(Path(path).parent):  # the files that it includes lie beside it
-            return self.parse_string(text, path, *args, **kwargs)
+            try:
+                return self.parse_string(text, path, *args, **kwargs)
+            except RecursionError:
+                raise ValueError(f"{path} includes itself.") from None
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse's report, cut down to the option and the cause, with what would work."""

@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from zoo.callbacks.decider import Decider
+from zoo.callbacks import architecture_callbacks
 from zoo.callbacks.trainer.early_stopping import stopped_early
 from zoo.cli.checkpoint_config import CONFIG_KEY, Config
 from zoo.models.base import TabularModule
@@ -78,7 +78,7 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.save_checkpoint(self.last, weights_only=False)
-        usable = all(each.within_limits for each in Decider.team(trainer))
+        usable = all(each.within_limits for each in architecture_callbacks(trainer))
         if usable and self._fresh_loss is not None and self._fresh_loss < self._best_loss:
             self._best_loss = self._fresh_loss
             if trainer.is_global_zero:

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.progress import Progress
 
-from zoo.callbacks import ArchitectureCallback, Change
+from zoo.callbacks import Change, architecture_callbacks
 from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
 from zoo.evaluation.ranking import is_imbalanced
@@ -43,7 +43,7 @@ class TrainingLog(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_epoch = self._next_epoch = trainer.current_epoch
-        self._n_printed = [len(each.history) for each in ArchitectureCallback.team(trainer)]
+        self._n_printed = [len(each.history) for each in architecture_callbacks(trainer)]
         if trainer.is_global_zero and sys.stdout.isatty() and sys.stderr.isatty():
             self._bar = progress_bar(disable=False)
             self._task = self._bar.add_task("")
@@ -75,7 +75,7 @@ class TrainingLog(Callback):
         first, last = self._next_epoch, trainer.current_epoch - 1
         if last < first or not trainer.is_global_zero:
             return
-        histories = [each.history for each in ArchitectureCallback.team(trainer)]
+        histories = [each.history for each in architecture_callbacks(trainer)]
         changes = [
             each for n, history in zip(self._n_printed, histories, strict=True) for each in history[n:]
         ]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.arguments import VerbParser, column_names
-from zoo.cli.terminal import printable_lines
+from zoo.cli.terminal import complain, printable_lines
 
 if TYPE_CHECKING:
     from zoo.checkpoints import Checkpoint
@@ -47,14 +47,16 @@ def run(argv: list[str]) -> None:
     options = parser.parse_with_checkpoint(argv)
 
     from zoo.checkpoints import Checkpoint
+    from zoo.datamodules import DataReport
     from zoo.inspection import explain
     from zoo.models.soft_tree.hard_tree import schema_of
 
     checkpoint = Checkpoint(options.checkpoint)
     freeze = column_names(options.freeze, schema_of(checkpoint.model).encoder.input_names)
+    report = DataReport()
     before = "[\n" if options.format == "json" else ""
     for numbers, rows in _chosen(*_source(checkpoint, options)):
-        explanations = explain(checkpoint.model, rows, freeze=freeze, toward=options.toward)
+        explanations = explain(checkpoint.model, rows, freeze=freeze, toward=options.toward, report=report)
         for number, each in zip(numbers, explanations, strict=True):
             if options.format == "json":
                 sys.stdout.write(before + json.dumps({"row": number, **each.to_dict()}))
@@ -62,6 +64,7 @@ def run(argv: list[str]) -> None:
                 sys.stdout.write(f"{before}Row {number}: {printable_lines(each)}")
             before = ",\n" if options.format == "json" else "\n\n"
     print("\n]" if options.format == "json" else "")
+    complain("note", *report.lines())
 
 
 def _spans(text: str) -> list[range]:

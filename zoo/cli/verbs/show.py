@@ -2,7 +2,6 @@
 
 from zoo.cli.arguments import VerbParser
 from zoo.cli.terminal import printable_lines, say
-from zoo.output import spare_inputs
 
 
 def run(argv: list[str]) -> None:
@@ -26,10 +25,8 @@ def run(argv: list[str]) -> None:
     if (options.picture or options.columns) and not options.output:
         raise ValueError("A picture needs a file: add --output picture.png.")
 
-    from zoo.checkpoints import Checkpoint
     from zoo.inspection import Overview
 
-    spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
     overview = Overview.load(options.checkpoint, options.data_path)
     if not options.output:
         print(printable_lines(overview))
