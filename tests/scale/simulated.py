@@ -1,7 +1,7 @@
 """A stand-in for a GPU. Its tensors claim the meta device and keep their values on the CPU.
 
 Like CUDA it refuses operands from two devices, `.numpy()` and CPU generators. It notes each operation, and which
-of them would make the host wait.
+of them would make the host wait. It also refuses the operations that CUDA or MPS lacks.
 """
 
 from contextlib import contextmanager
@@ -78,6 +78,7 @@ def _run(operation, args, kwargs, waits):
             waits.append(operation)
     else:
         _refuse_mixing(operation, name, args, kwargs, on_host if wrappers else [])
+        _refuse_missing_kernels(name, args)
         indices = [each for each in args[1] if each is not None] if name in _INDEXING else []
         if name in _READ_VALUES or any(each.dtype == torch.bool or each.is_cpu for each in indices):
             waits.append(operation)
@@ -92,6 +93,13 @@ def _run(operation, args, kwargs, waits):
     return tree_map_only(
         torch.Tensor, lambda each: written[id(each)] if id(each) in written else OnDevice(each), result
     )
+
+
+def _refuse_missing_kernels(name, args):
+    if name == "frexp":
+        raise RuntimeError("MPS has no frexp")
+    if name == "bincount" and len(args) > 1 and args[1] is not None:
+        raise RuntimeError("CUDA has no weighted bincount under deterministic=True")
 
 
 def _refuse_mixing(operation, name, args, kwargs, on_host):

@@ -90,6 +90,8 @@ def test_the_simulated_device_refuses_what_a_gpu_would():
             lambda: torch.ones(3)[there.long()],
             lambda: there.normal_(generator=torch.Generator()),
             there.numpy,
+            there.frexp,
+            lambda: there.long().bincount(there),
         ):
             with pytest.raises((RuntimeError, TypeError)):
                 fault()

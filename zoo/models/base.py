@@ -1,7 +1,8 @@
 """What all models share: sizes from the data, scoring, prediction on raw rows, and checkpoints."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,14 +14,26 @@ from zoo.callbacks import ExactResume, Probe, Score
 from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.loading import resize_on_load
-from zoo.datamodules import DataReport, Encoder, Rows, Schema, TabularDataModule, as_raw, take
+from zoo.datamodules import (
+    Column,
+    DataReport,
+    Encoder,
+    Rows,
+    Scaling,
+    Schema,
+    TabularDataModule,
+    Target,
+    as_raw,
+    take,
+)
+from zoo.models.blocks import CACHE, block_size, block_slices
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 from zoo.models.threads import ThreadLimit
 
 CHECKPOINT_KEY = "growzoo"
 CHECKPOINT_FORMAT = 1
-_RUN_CELLS = 2**21
+_LEAST_BLOCK_ROWS = 256  # in smaller blocks, reading the weights would cost more than the rows do
 
 Batch = Sequence[Tensor]
 """`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""
@@ -47,14 +60,6 @@ class TabularModule(LightningModule, ABC):
         self._scoreboard: Scoreboard | None = None
         resize_on_load(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes the running hook's name on the module some forty times a step, and nn.Module's
-        # search for parameters in each value would cost a tenth of a small one.
-        if (value is None or type(value) is str) and name in self.__dict__:
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
     @abstractmethod
     def build(self, n_features: int, n_outputs: int) -> None:
         """Make fresh tensors of the starting size. With no features, it draws no random number."""
@@ -78,28 +83,40 @@ class TabularModule(LightningModule, ABC):
         return Task.of(self.n_outputs)
 
     @property
+    def row_cells(self) -> int:
+        """About how many numbers the widest tensor of a pass holds for each row."""
+        return self.size
+
+    @property
     def block_rows(self) -> int:
-        """How many rows to predict at once."""
-        return 4096
+        """How many rows to take at once: on a CPU, as many as stay in its cache."""
+        if self.device.type != "cpu":
+            return 16_384
+        return max(_LEAST_BLOCK_ROWS, block_size(max(64, self.row_cells), CACHE))
+
+    def rows_of(self, batch: Batch) -> Rows:
+        """A batch with features of this model's dtype, and targets and weights of shape (rows,)."""
+        x, *rest = batch
+        columns = [each if each is None else _one_a_row(each, len(x)) for each in rest]
+        return Rows(self._as_input(x), *columns)
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
         return self.task.losses(self(x), y)
 
     def score_batch(self, batch: Batch) -> Score:
-        x, y, weight = Rows(*batch)
+        x, y, weight = self.rows_of(batch)
         outputs = self(x)
         loss, error = self.task.losses(outputs, y), self.task.errors(outputs, y)
         return Score(float(weighted_mean(loss, weight)), float(weighted_mean(error, weight)))
 
     def sampled_rows(self, probe: Probe) -> Rows:
-        """This model's inputs and targets in a probe's sample, also where it is the head of a larger module."""
-        if probe.module is self:
-            return Rows(*map(torch.cat, zip(*probe.batches, strict=True)))
-        (trace,) = probe.trace(self)
-        return Rows(trace.inputs, self.task.targets_from(trace.outputs, trace.gradient))
+        """All the batches of a probe of this model, as one."""
+        return joined([*map(self.rows_of, probe.batches)])
 
     def predict_proba(self, rows: Any) -> NDArray[Any]:
         """Class probabilities (rows, classes) for a frame or array of raw rows."""
+        if self.n_outputs == 1:
+            raise ValueError(f"This {type(self).__name__} predicts numbers, not classes: use predict.")
         return self.task.mean(self.outputs_for_raw(rows, self._fitted_schema().encoder)).numpy()
 
     def predict(self, rows: Any) -> NDArray[Any]:
@@ -112,21 +129,8 @@ class TabularModule(LightningModule, ABC):
         )
 
     def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
-        """`outputs_for` raw rows. They are encoded a run at a time, so a large table is never copied whole.
-
-        Cells that are amiss are added to `report`. Without one, they raise one `DataWarning`.
-        """
-        rows, block, found = as_raw(rows), self.block_rows, DataReport() if report is None else report
-        run = block * max(1, _RUN_CELLS // (block * encoder.n_features))
-        runs = (
-            [rows]
-            if len(rows) <= run
-            else (take(rows, slice(at, at + run)) for at in range(0, len(rows), run))
-        )
-        outputs = torch.cat([self.outputs_for(encoder.transform(each, found)) for each in runs])
-        if report is None:
-            found.warn()
-        return outputs
+        """`outputs_for` raw rows. Cells that are amiss go to `report`, or without one raise one `DataWarning`."""
+        return over_raw_rows(self.outputs_for, rows, encoder, report)
 
     @torch.no_grad()
     def outputs_for(self, x: Tensor) -> Tensor:
@@ -135,11 +139,13 @@ class TabularModule(LightningModule, ABC):
         if was_training:
             self.eval()
         try:
-            blocks = [self(block.to(self.device, self.dtype)).cpu() for block in x.split(self.block_rows)]
+            size, dtype = self.block_rows, next(self.parameters()).dtype
+            blocks = x.split(size) if len(x) > size else [x]
+            outputs = [self(block.to(self.device, dtype)).cpu() for block in blocks]
         finally:
             if was_training:
                 self.train()
-        return torch.cat(blocks)
+        return _cat(outputs)
 
     def configure_callbacks(self) -> Sequence[Callback]:
         present = callbacks_of(self.trainer)
@@ -196,7 +202,7 @@ class TabularModule(LightningModule, ABC):
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int) -> Tensor:
         """Class probabilities (rows, classes), or numbers (rows,) in the target's units."""
-        expected = self.task.mean(self(batch if isinstance(batch, Tensor) else batch[0]))
+        expected = self.task.mean(self(self._as_input(batch if isinstance(batch, Tensor) else batch[0])))
         if self.n_outputs > 1:
             return expected
         return expected[:, 0] if self.schema is None else torch.from_numpy(self.decode(expected))
@@ -231,8 +237,11 @@ class TabularModule(LightningModule, ABC):
     def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
         self.on_load_checkpoint(state)
 
+    def _as_input(self, x: Tensor) -> Tensor:
+        return x.to(next(self.parameters()).dtype)
+
     def _score(self, batch: Batch) -> None:
-        x, y, weight = Rows(*batch)
+        x, y, weight = self.rows_of(batch)
         if self._scoreboard is None:
             scale = self.schema.target.scale if self.schema else 1.0
             self._scoreboard = Scoreboard(self.task, scale, self.device, full=self.trainer.testing)
@@ -263,6 +272,50 @@ class TabularModule(LightningModule, ABC):
         return self.schema
 
 
+def over_raw_rows(
+    function: Callable[[Tensor], Tensor], rows: Any, encoder: Encoder, report: DataReport | None = None
+) -> Tensor:
+    """`function` of the encoded `rows`. They are encoded a run at a time, so a large table is never copied whole."""
+    rows, found = as_raw(rows), DataReport() if report is None else report
+    runs = block_slices(len(rows), 2 * encoder.n_features)  # as read, and as encoded
+    pieces = (take(rows, run) for run in runs) if len(runs) > 1 else [rows]
+    result = _cat([function(encoder.transform(each, found)) for each in pieces])
+    if report is None:
+        found.warn()
+    return result
+
+
 def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
     """The mean over rows, for weights whose mean over the whole split is 1."""
     return values.mean() if weight is None else (values * weight).mean()
+
+
+def schema_of(model: TabularModule) -> Schema:
+    """The model's schema. One that was trained on plain tensors takes its features as they are."""
+    if model.schema:
+        return model.schema
+    names = tuple(f"x{index}" for index in range(model.n_features))
+    unscaled = Scaling(-math.inf, math.inf, 0.0, 1.0)
+    encoder = Encoder(
+        names, tuple(Column(name, "number", False, unscaled, -3.0, 3.0) for name in names), {}, named=False
+    )
+    return Schema(encoder, Target("target", [*range(model.n_outputs)] if model.n_outputs > 1 else None))
+
+
+def joined(batches: Sequence[Rows]) -> Rows:
+    x, y, weight = zip(*batches, strict=True)
+    return Rows(_cat(x), _cat(y), None if weight[0] is None else _cat(weight))
+
+
+def _cat(pieces: Sequence[Tensor]) -> Tensor:
+    """A lone piece, which may be the whole table, is not copied."""
+    return pieces[0] if len(pieces) == 1 else torch.cat([*pieces])
+
+
+def _one_a_row(values: Tensor, n_rows: int) -> Tensor:
+    """Any other shape would be broadcast against the outputs, and give a wrong loss without a word."""
+    if values.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"A batch of {n_rows} rows needs one target and weight a row, not {tuple(values.shape)}."
+        )
+    return values if values.ndim == 1 else values[:, 0]

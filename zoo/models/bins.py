@@ -1,12 +1,14 @@
 """Piecewise-linear bins, which let a linear gate bend along each feature."""
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from zoo.models.products import exact_product
+from zoo.models.blocks import blocks
+from zoo.models.precision import exact_product
 
 _SAMPLE_ROWS = 32_768
 _ROWS_A_BIN = 30
@@ -19,8 +21,17 @@ _NARROWEST = 2**-7
 class Bins(nn.Module):
     """Appends to each row one ramp a bin: it rises by 1 across the bin, is flat outside, and has mean zero.
 
+    Args:
+        n_features: The width of a row.
+        n_bins: The ramps of all features together. They are blank until loaded; `fit` makes real ones.
+
     Attributes:
         coarse: For each feature and then each ramp, 1 if it is a ramp or takes only two values, else 0.
+
+    Example:
+        >>> x = torch.linspace(-1, 1, 100)[:, None]
+        >>> Bins.fit(x, most_bins=4)(x).shape
+        torch.Size([100, 5])
     """
 
     slope: Tensor
@@ -38,7 +49,7 @@ class Bins(nn.Module):
     @classmethod
     def fit(cls, x: Tensor, most_bins: int | None) -> Self:
         """At most `most_bins` for each feature of `x` (rows, features) that has more than two values."""
-        sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)]
+        sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)].to(torch.get_default_dtype())
         columns = [column.unique(return_counts=True) for column in sample.T]
         two_valued = torch.tensor([len(values) <= 2 for values, _ in columns])
         if most_bins is None:
@@ -51,9 +62,8 @@ class Bins(nn.Module):
         bins = cls(len(columns), len(low))
         bins.slope[features, torch.arange(len(low))] = 1 / (high - low)
         bins.offset = -low / (high - low)
-        bins.mean = torch.stack([bins.ramps(block).sum(0) for block in sample.split(2048)]).sum(0) / len(
-            sample
-        )
+        bins.mean = torch.stack([bins.ramps(block).sum(0) for block in blocks(sample, len(low))]).sum(0)
+        bins.mean /= len(sample)
         bins.coarse[: len(columns)] = two_valued
         return bins
 
@@ -62,7 +72,9 @@ class Bins(nn.Module):
         return max(self.slope.count_nonzero(1).tolist(), default=0)
 
     def ramps(self, x: Tensor) -> Tensor:
-        return exact_product(x, self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean)
+        return (
+            exact_product(x.to(self.slope), self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean).to(x)
+        )
 
     def by_feature(self, per_input: Tensor) -> Tensor:
         """Adds to each feature's value those of its bins: (features + bins,) to (features,)."""
@@ -72,6 +84,16 @@ class Bins(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(rows, features) to (rows, features + bins)"""
         return torch.cat([x, self.ramps(x)], 1) if self.slope.shape[1] else x
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows every move and cast but one to half precision, which would shift the steep ramps."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.element_size() >= 4 else tensor.to(converted.device)
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        return self
 
 
 def _edges(values: Tensor, counts: Tensor, most_bins: int) -> Tensor:

@@ -1,4 +1,7 @@
-"""A batch's mean loss, taken a block of rows at a time, so that a step's memory does not grow with its batch."""
+"""Taking rows, or anything else, a block at a time.
+
+A caller says how many cells (numbers) its widest temporary tensor holds for each item, and what a block must fit.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +13,36 @@ from torch.autograd.function import once_differentiable
 
 from zoo.datamodules import Rows
 
+CACHE = 2**18
+"""The cells that a core keeps close, for work that passes over them many times."""
+
+MEMORY = 2**22
+"""The cells that a temporary tensor may take, where the only aim is to bound the memory."""
+
+
+def block_size(cells_each: int, budget: int = MEMORY) -> int:
+    return max(1, budget // max(1, cells_each))
+
+
+def block_slices(count: int, cells_each: int) -> list[slice]:
+    """Slices that cover `count` items. There is always at least one."""
+    size = block_size(cells_each)
+    return [slice(start, start + size) for start in range(0, max(1, count), size)]
+
+
+def blocks(x: Tensor, cells_each: int, budget: int = MEMORY) -> Sequence[Tensor]:
+    """`x` in pieces along its first dimension. An exported graph takes its batch whole."""
+    size = block_size(cells_each, budget)
+    return [x] if torch.compiler.is_exporting() or x.shape[0] <= size else x.split(size)
+
 
 def mean_over_blocks(
     mean_loss: Callable[..., Tensor], rows: Rows, most_rows: int, parameters: Sequence[Tensor]
 ) -> Tensor:
-    """`mean_loss(*rows)`, for a loss in which the rows do not interact. Its gradient reaches `parameters` alone."""
+    """`mean_loss(*rows)` for a loss in which the rows do not interact, in memory that does not grow with them.
+
+    The gradient reaches `parameters` alone, and a hook on one of them fires for each block too.
+    """
     count = math.ceil(len(rows.x) / most_rows)
     blocks = zip(
         *([None] * count if each is None else each.tensor_split(count) for each in rows), strict=True

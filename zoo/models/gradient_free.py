@@ -2,7 +2,6 @@
 
 import sys
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,11 @@ from torch import Tensor, nn
 from zoo.callbacks import ArchitectureCallback, Edit, architecture_callbacks
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.trainer.applying import apply_edit
-from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule
-from zoo.models.task import at_least_float32
+from zoo.models.precision import at_least_float32
 
 
-class Table(NamedTuple):
+class WeightedRows(NamedTuple):
     """Encoded rows (rows, features), their classes (rows,), and their weights (rows,), all above zero."""
 
     x: Tensor
@@ -37,7 +35,7 @@ class GradientFreeModule(TabularModule):
         super().__init__()
         # Lightning counts steps, and so saves checkpoints, only through an optimizer; DDP needs a parameter too.
         self.anchor = nn.Parameter(torch.zeros(()))
-        self._table: Table | None = None
+        self._table: WeightedRows | None = None
 
     @abstractmethod
     def start(self) -> Edit:
@@ -51,7 +49,11 @@ class GradientFreeModule(TabularModule):
         return 0.0
 
     @property
-    def table(self) -> Table:
+    def row_cells(self) -> int:
+        return 1  # these models cut their own blocks
+
+    @property
+    def table(self) -> WeightedRows:
         """All training rows, from all ranks. Only there during `fit`."""
         if self._table is None:
             probe = RowSample(self.trainer, self.trainer.train_dataloader, sys.maxsize, seed=0).probe()
@@ -60,12 +62,11 @@ class GradientFreeModule(TabularModule):
                     f"{type(self).__name__} needs all its rows at once, which a stream, a DataLoader that drops "
                     "its last batch or a very large one does not give. Use ArrayDataModule(X, y)."
                 )
-            # Joining would copy a lone batch, which is the whole table.
-            x, y, weight = self.sampled_rows(probe) if len(probe.batches) > 1 else Rows(*probe.batches[0])
+            x, y, weight = self.sampled_rows(probe)
             x = at_least_float32(x)
             weight = x.new_ones(len(x)) if weight is None else weight.to(x)
             counted = slice(None) if weight.all() else weight > 0
-            self._table = Table(x[counted], y[counted], weight[counted])
+            self._table = WeightedRows(x[counted], y[counted], weight[counted])
         return self._table
 
     def require_classes(self, n_outputs: int) -> None:
@@ -113,6 +114,6 @@ class GradientFreeModule(TabularModule):
         self._table = None
 
 
-def blocks(x: Tensor, rows: int) -> Sequence[Tensor]:
-    """`x` in pieces of at most `rows` rows. An exported graph takes its batch whole."""
-    return [x] if torch.compiler.is_exporting() or x.shape[0] <= rows else x.split(max(1, rows))
+def sum_by(groups: Tensor, weight: Tensor, n_groups: int) -> Tensor:
+    """The weight of each group, (n_groups,). Unlike `bincount`, this has a deterministic form on a GPU."""
+    return weight.new_zeros(n_groups).index_add_(0, groups, weight)

@@ -1,27 +1,45 @@
-"""Classification or regression: the likelihood, the error and the metrics that all models share.
+"""Classification or regression: the one place that knows the likelihood.
 
-A model's *outputs* are (rows, n_outputs): log-probabilities of the classes, or one standardised number.
+A model's *outputs* are (rows, n_outputs): log-probabilities of the classes, or one standardised number. Their
+*means* are the class probabilities, or the same number. A row's loss depends on only one of them, that of its
+*true class*; in regression that is the only one. The true class's mean is called `predicted` below.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import nll_loss, normalize, one_hot
 
-from zoo.models.products import exact_product
+from zoo.models.precision import at_least_float32, exact_product
 
-# One product gives all classes sooner than the true one can be picked from each leaf, unless they are many.
-_MOST_CLASSES_FOR_PRODUCT = 12
+_PSEUDO_ROWS = 0.2
+_LEAST_PROBABILITY = 1e-8
 
 
+@dataclass(frozen=True)
 class Task(ABC):
-    def __init__(self, n_outputs: int) -> None:
-        self.n_outputs = n_outputs
+    """The loss, the error, and the closed forms with which constant leaves are fitted.
+
+    Args:
+        n_outputs: The number of classes, or 1 for regression.
+        noise: How much of `losses` is one nat. A search sets it to the `dispersion` of the model as it stands.
+
+    Example:
+        >>> Task.of(1).losses(torch.tensor([[3.0]]), torch.tensor([1.0]))
+        tensor([2.])
+    """
+
+    n_outputs: int
+    noise: float = 1.0
 
     @staticmethod
     def of(n_outputs: int) -> "Task":
         """One output means regression, since a classifier has one for each of at least two classes."""
         return Regression(1) if n_outputs == 1 else Classification(n_outputs)
+
+    # Outputs and their loss
 
     @abstractmethod
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
@@ -39,46 +57,86 @@ class Task(ABC):
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's negative log-likelihood, (rows,)."""
 
-    def dispersion(self, loss: Tensor) -> Tensor | float:
-        """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
-        return 1.0
-
     @abstractmethod
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's error, (rows,): 1 for a wrong class, or the squared error as a share of the variance."""
 
+    def dispersion(self, loss: Tensor) -> Tensor | float:
+        """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
+        return 1.0
+
+    # Several parts side by side: leaves, experts or trees
+
     @abstractmethod
-    def mix(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        """The outputs of a mixture of constant leaves (leaves, n_outputs), weighted by `arrival` (leaves, rows)."""
+    def leaf_means(self, leaf_values: Tensor) -> Tensor:
+        """`mean(link(leaf_values))`, for (leaves, n_outputs)."""
+
+    def mix(self, path_prob: Tensor, leaf_values: Tensor) -> Tensor:
+        """The outputs of constant leaves (leaves, n_outputs), weighted by `path_prob` (leaves, rows)."""
+        # With the rows last, as they lie in memory, the product is several times as fast.
+        return self.from_mean(exact_product(self.leaf_means(leaf_values).mT, path_prob)).mT
+
+    def mixture_losses(self, path_prob: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
+        """The `losses` of `mix`."""
+        return self.losses(self.mix(path_prob, leaf_values), y)
+
+    @abstractmethod
+    def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
+        """The mixture of `outputs` over their first dimension."""
+
+    @abstractmethod
+    def true_class(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Of outputs (parts, n_outputs, rows), the one that each row's loss depends on, (parts, rows)."""
+
+    @abstractmethod
+    def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """`losses`, from what `true_class` gives."""
 
     @abstractmethod
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
         """The loss of each constant leaf on each row, (leaves, rows)."""
 
-    def mixture_losses(self, arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
-        return self.losses(self.mix(arrival, leaf_values), y)
-
-    @abstractmethod
-    def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
-        """The mixture of `outputs`, or of `answers`, over their first dimension."""
-
-    @abstractmethod
-    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Of outputs (experts, n_outputs, rows), the one that each row's loss depends on, (experts, rows)."""
-
-    @abstractmethod
-    def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor: ...
-
     @abstractmethod
     def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The slope and the curvature of the loss in each score behind `outputs` (experts, n_outputs, rows)."""
+        """The slope and the curvature of the loss in each score behind `outputs` (parts, n_outputs, rows)."""
+
+    # The likelihood in nats, as a function of means, which mix linearly over the leaves
 
     @abstractmethod
-    def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
-        """The targets that the gradient of someone else's loss points to."""
+    def targets(self, y: Tensor) -> Tensor:
+        """Vectors (..., rows, n_outputs) whose average is the best mean."""
+
+    @abstractmethod
+    def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
+        """The derivative of `log_likelihood`."""
+
+    @abstractmethod
+    def curvature(self, predicted: Tensor) -> Tensor | float:
+        """Minus the second derivative of `log_likelihood`."""
+
+    @abstractmethod
+    def average(self, sums: Tensor, mass: Tensor) -> Tensor:
+        """A leaf's means, from the weighted sum (..., n_outputs) of its `targets` and their weight (..., 1)."""
+
+    @abstractmethod
+    def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
+        """Better means for a leaf, from the gradient of the log-likelihood and the weight that reaches it."""
+
+    @abstractmethod
+    def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
+        """The nats to be won on rows whose `targets` sum to `observed`, and whose means to `expected`."""
+
+    @abstractmethod
+    def leaf_values(self, means: Tensor) -> Tensor:
+        """The inverse of `leaf_means`."""
 
 
 class Classification(Task):
+    """The categorical likelihood."""
+
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         return at_least_float32(raw).log_softmax(dim)
 
@@ -89,45 +147,62 @@ class Classification(Task):
         return mean.clamp(torch.finfo(mean.dtype).tiny, 1.0).log()
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return torch.nn.functional.nll_loss(outputs, y, reduction="none")
+        return nll_loss(outputs, y, reduction="none")
 
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(-1) != y).to(outputs.dtype)
 
-    def mix(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        return self.from_mean(self._probabilities(arrival, leaf_values)).mT
+    def leaf_means(self, leaf_values: Tensor) -> Tensor:
+        return at_least_float32(leaf_values).softmax(-1)
 
-    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
-        return (-self.link(leaf_values)).index_select(-1, y)
-
-    def mixture_losses(self, arrival: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
-        if self.n_outputs <= _MOST_CLASSES_FOR_PRODUCT:
-            return -self.from_mean(self._probabilities(arrival, leaf_values).gather(0, y[None]).squeeze(0))
-        true_class = at_least_float32(leaf_values).softmax(-1).index_select(-1, y)
-        return -self.from_mean((arrival * true_class).sum(0))
-
-    def _probabilities(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        """(classes, rows). With the rows last, as they lie in memory, the product is several times as fast."""
-        return exact_product(at_least_float32(leaf_values).mT.softmax(0), arrival)
+    def mixture_losses(self, path_prob: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return -self.from_mean((path_prob * self.leaf_means(leaf_values).index_select(-1, y)).sum(0))
 
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
         return (log_shares + outputs).logsumexp(0).clamp_max(0.0)  # the shares may round to more than 1
 
-    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def true_class(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.gather(1, y.expand(len(outputs), -1)[:, None]).squeeze(1)
 
-    def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor:
-        return -answers
+    def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return -outputs
+
+    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return (-self.link(leaf_values)).index_select(-1, y)
 
     def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         p = outputs.exp()
-        return p - torch.nn.functional.one_hot(y, self.n_outputs).T, p * (1 - p)
+        return p - self.targets(y).T, p * (1 - p)
 
-    def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
-        return gradient.argmin(-1)
+    def targets(self, y: Tensor) -> Tensor:
+        return one_hot(y, self.n_outputs)
+
+    def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor:
+        return predicted.clamp_min(_LEAST_PROBABILITY).log()
+
+    def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
+        return predicted.clamp_min(_LEAST_PROBABILITY).reciprocal()
+
+    def curvature(self, predicted: Tensor) -> Tensor:
+        return self.slope(predicted, predicted).square()
+
+    def average(self, sums: Tensor, mass: Tensor) -> Tensor:
+        return normalize(sums.clamp_min(0) + _PSEUDO_ROWS / self.n_outputs, p=1, dim=-1)
+
+    def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
+        return self.average(means * gradient, mass)
+
+    def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
+        return (observed * (self.average(observed, mass) / self.average(expected, mass)).log()).sum(-1)
+
+    def leaf_values(self, means: Tensor) -> Tensor:
+        logits = means.clamp_min(_LEAST_PROBABILITY).log()
+        return logits - logits.mean(-1, keepdim=True)
 
 
 class Regression(Task):
+    """The Gaussian likelihood, of variance `noise`."""
+
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         return at_least_float32(raw)
 
@@ -140,35 +215,51 @@ class Regression(Task):
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.errors(outputs, y) / 2
 
-    def dispersion(self, loss: Tensor) -> Tensor:
-        return 2 * loss.detach()
-
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.squeeze(-1) - y).square()
 
-    def mix(self, arrival: Tensor, leaf_values: Tensor) -> Tensor:
-        return exact_product(arrival.mT, self.link(leaf_values))
+    def dispersion(self, loss: Tensor) -> Tensor:
+        return 2 * loss.detach()
 
-    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
-        return (leaf_values - y).square() / 2
+    def leaf_means(self, leaf_values: Tensor) -> Tensor:
+        return at_least_float32(leaf_values)
 
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
         return (log_shares.exp() * outputs).sum(0)
 
-    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def true_class(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.squeeze(1)
 
-    def answer_losses(self, answers: Tensor, y: Tensor) -> Tensor:
-        return (answers - y).square() / 2
+    def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs - y).square() / 2
+
+    def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
+        return self.true_class_losses(leaf_values, y)
 
     def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         return outputs - y, torch.ones_like(outputs)
 
-    def targets_from(self, outputs: Tensor, gradient: Tensor) -> Tensor:
-        # The gradient of a squared error is twice the miss.
-        return (outputs - gradient / 2).squeeze(-1)
+    def targets(self, y: Tensor) -> Tensor:
+        return y[..., None]
 
+    def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor:
+        return (predicted - y).square() / (-2 * self.noise)
 
-def at_least_float32(tensor: Tensor) -> Tensor:
-    """Half precision is too coarse for log-probabilities."""
-    return tensor.float() if tensor.element_size() < 4 else tensor
+    def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
+        return (y - predicted) / self.noise
+
+    def curvature(self, predicted: Tensor) -> float:
+        return 1 / self.noise
+
+    def average(self, sums: Tensor, mass: Tensor) -> Tensor:
+        return sums / mass.clamp_min(_PSEUDO_ROWS)
+
+    def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
+        return means + self.average(gradient * self.noise, mass)
+
+    def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
+        excess = observed - expected
+        return (excess * self.average(excess, mass)).sum(-1) / (2 * self.noise)
+
+    def leaf_values(self, means: Tensor) -> Tensor:
+        return means

@@ -1,6 +1,7 @@
 """What the models that learn by gradient descent share: the objective, the optimizer and its schedule."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,14 +10,12 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from zoo.callbacks import RoundSchedule
-from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule, weighted_mean
 from zoo.models.blocks import mean_over_blocks
 from zoo.options import at_least, one_of
 
-_CELLS_IN_CACHE = 2**18
-# In smaller blocks, reading the weights would cost more than the rows do.
-_LEAST_BLOCK_ROWS = 256
+_STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
+_WARM_UP_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -64,17 +63,6 @@ class GradientModule(TabularModule):
         """Minus the log prior of the weights, in nats."""
 
     @property
-    def row_cells(self) -> int:
-        """About how many numbers the widest tensor of a pass holds for each row."""
-        return self.size
-
-    @property
-    def block_rows(self) -> int:
-        if self.device.type != "cpu":
-            return 16_384
-        return max(_LEAST_BLOCK_ROWS, _CELLS_IN_CACHE // max(64, self.row_cells))
-
-    @property
     def trains_in_blocks(self) -> bool:
         """Whether `batch_loss` may be taken a block at a time: it is a mean over rows that do not interact."""
         return True
@@ -83,7 +71,8 @@ class GradientModule(TabularModule):
         return weighted_mean(self.row_losses(x, y), weight)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        rows = Rows(*batch)
+        rows = self.rows_of(batch)
+        n_rows = self.n_rows or self._count_rows()  # a host module calls this step, and none of the hooks
         if self._outgrows_cache(rows.x) and self.trains_in_blocks:
             loss = mean_over_blocks(self.batch_loss, rows, self.block_rows, [*self.parameters()])
         else:
@@ -93,7 +82,7 @@ class GradientModule(TabularModule):
         self._loss_sum = loss.detach() if self._loss_sum is None else self._loss_sum + loss.detach()
         self._n_steps += 1
         if self.regularization:
-            return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / self.n_rows)
+            return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / n_rows)
         return loss
 
     def setup(self, stage: str) -> None:
@@ -104,31 +93,27 @@ class GradientModule(TabularModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
-        self.n_rows = _count_rows(self.trainer.train_dataloader)
+        self.n_rows = self._count_rows()
         plan = self.plan(self.n_rows)
         lr = plan.lr if self.lr is None else self.lr
-        # Lightning cannot clip for a fused optimizer under mixed precision.
-        fused = not self.trainer.gradient_clip_val
         optimizer: torch.optim.Optimizer
         if self.optimizer_name == "sgd":
-            optimizer = torch.optim.SGD(self.parameters(), lr, momentum=0.9, fused=fused)
+            # Not fused: that kernel reads unset momentum if the first step overflows in half precision.
+            optimizer = torch.optim.SGD(self.parameters(), lr, momentum=0.9)
         else:
             betas = plan.betas if self.schedule == "rounds" else (0.9, 0.999)
-            optimizer = torch.optim.Adam(self.parameters(), lr, betas, fused=fused)
+            # Lightning cannot clip for a fused optimizer under mixed precision.
+            optimizer = torch.optim.Adam(
+                self.parameters(), lr, betas, fused=not self.trainer.gradient_clip_val
+            )
         if self.schedule == "constant":
             return optimizer
         scheduler = RoundSchedule(optimizer, self.trainer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
-        # Optimizer.zero_grad spends far longer in its profiler and compiler wrappers than on a few tensors.
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
     def on_train_start(self) -> None:
         # Again here, since the CLI's --optimizer replaces configure_optimizers.
-        self.n_rows = _count_rows(self.trainer.train_dataloader)
+        self.n_rows = self._count_rows()
 
     def on_validation_start(self) -> None:
         self._require_finite()
@@ -142,11 +127,20 @@ class GradientModule(TabularModule):
                 self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
         super().on_train_epoch_end()
 
+    def _count_rows(self) -> int:
+        """The rows of the Trainer's loader, whether one of ours or a DataLoader."""
+        try:
+            loader = self.trainer.train_dataloader
+        except RuntimeError:  # not attached to a Trainer
+            return _STREAM_ROWS
+        dataset = getattr(loader, "dataset", None)
+        return getattr(loader, "n_rows", 0) or (len(dataset) if isinstance(dataset, Sized) else _STREAM_ROWS)
+
     def _outgrows_cache(self, x: Tensor) -> bool:
         """A GPU and a compiler both do best with the whole batch."""
         if not x.is_cpu or torch.compiler.is_compiling() or x.requires_grad:
             return False
-        return len(x) > 2 * _LEAST_BLOCK_ROWS and len(x) > self.block_rows
+        return len(x) > max(512, self.block_rows)
 
     def _require_finite(self) -> None:
         """Stops the run before a checkpoint of broken weights can replace a good one."""
@@ -157,9 +151,19 @@ class GradientModule(TabularModule):
             )
 
 
-def _count_rows(loader: object) -> int:
-    """The rows of one of our loaders or of a DataLoader. A stream counts as so many that the prior hardly matters."""
-    if rows := getattr(loader, "n_rows", 0):
-        return int(rows)
-    dataset = getattr(loader, "dataset", None)
-    return len(dataset) if hasattr(dataset, "__len__") else 1_000_000  # type: ignore[arg-type]
+@torch.enable_grad()
+def minimise(
+    tensors: Iterable[Tensor], loss_at: Callable[[int], Tensor], steps: int, lr: float, decay: float = 0.0
+) -> None:
+    """A short run of Adam on a candidate part's `tensors`, in place. The rate falls to zero over the second half."""
+    parameters = [each.requires_grad_() for each in tensors]
+    optimizer = torch.optim.Adam(parameters, lr, (0.8, 0.95), weight_decay=decay, fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / _WARM_UP_STEPS, 2 * (1 - step / steps))
+        for parameter, gradient in zip(
+            parameters, torch.autograd.grad(loss_at(step), parameters), strict=True
+        ):
+            parameter.grad = gradient.contiguous()
+        optimizer.step()
+    for parameter in parameters:
+        parameter.requires_grad_(False).grad = None

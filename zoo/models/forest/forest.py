@@ -1,21 +1,35 @@
-"""A forest of soft trees, trained side by side."""
+"""A forest of soft trees, trained side by side.
+
+    z        = x and its bins                          a bin is a ramp, so a linear gate can bend along a feature
+    π_l(x)   = Π sigmoid(±(w_g · z + b_g))             over the gates on the path to leaf l
+    s_t(x)   = Σ π_l(x) v_l                            over the leaves of tree t: it blends scores, not probabilities
+    P(y | x) = mean over t of softmax(s_t(x))          for a number, the mean of s_t(x)
+
+Each tree has its own loss and its own prior. No one prior suits every table, so some trees are held tighter than
+others, and every other tree selects features: it is pushed off those that the selecting trees hardly use. That wins on
+columns of noise, and loses where many columns each say a little.
+
+The forest starts large, and leans on its prior, on dropout and on averaging. Unlike the single tree it does not shrink
+to nothing on noise, and its predicted gains fall short of the realised ones, which include further training.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Probe
 from zoo.callbacks.protocols import Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.bins import Bins
-from zoo.models.forest.prior import gate_penalty, gate_precisions
-from zoo.models.forest.search import Residuals
-from zoo.models.products import exact_product
-from zoo.models.task import at_least_float32
+from zoo.models.blocks import blocks
+from zoo.models.precision import at_least_float32, exact_product
 from zoo.models.training import Plan
-from zoo.models.trees.gated import GatedModule
+from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.routing import Router
+from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 from zoo.options import at_least
 
@@ -23,13 +37,23 @@ MAX_LEAVES = 2**16
 
 _LR, _BINS_AT_FULL_RATE = 0.04, 12
 _LEAF_PRECISION = 0.005
+_GATE_PRECISION, _SPREAD_OVER_TREES, _MOST_TIGHTENING = 2.0, 6.0, 30.0
 _LOGITS_A_VALUE = 3.0
 _DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
 
+_ALTERNATIONS = 3
+# Of what noise alone would gain. The prior and the averaging of trees take care of the rest.
+_OPTIMISM_SHARE = 0.25
+# Neighbouring leaves share rows, so their Newton steps would overshoot together.
+_DAMPING = 0.5
+_MOST_LEAVES_A_TREE = 512
+# Training holds about a dozen copies of the weights. Beyond a floor, they must stay small beside the table.
+_WEIGHTS_A_TREE, _CELLS_A_WEIGHT = 2**16, 64
+_TINY = 1e-8
 
-class SoftForest(GatedModule):
-    """Each tree blends its leaves' scores by path probability and has its own loss; the forest averages their
-    predictions. The trees may differ in shape: their nodes lie in one set of tensors, and are routed at once.
+
+class SoftForest(GatedTree):
+    """Soft trees of any shapes, routed at once. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
@@ -40,6 +64,15 @@ class SoftForest(GatedModule):
             more the more rows there are for each feature. 0 switches them off.
         dropout: The chance that training leaves a bin or a two-valued feature out of a row. By default, higher
             the fewer rows there are for each of a gate's inputs.
+        optimizer: "adam", or "sgd" with momentum 0.9.
+        lr: The peak learning rate. By default the model derives it from the data.
+        schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
+        regularization: Scales the prior's penalty. 0 switches it off.
+
+    Example:
+        >>> forest = SoftForest(n_features=4, n_outputs=3, n_trees=2, depth=2)
+        >>> forest.n_leaves, forest(torch.zeros(5, 4)).shape
+        (8, torch.Size([5, 3]))
     """
 
     def __init__(
@@ -68,7 +101,46 @@ class SoftForest(GatedModule):
         data = self._datamodule()
         self.bins = Bins.fit(data.train_rows.x, self.most_bins) if data else Bins(n_features)
         topology = Topology.complete(self.initial_depth, self.initial_trees)
-        self.plant(topology, len(self.bins.coarse), n_outputs, math.sqrt(3 / max(n_features, 1)))
+        inputs, bound = len(self.bins.coarse), math.sqrt(3 / max(n_features, 1))
+        self.router = Router(topology)
+        self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, inputs).uniform_(-bound, bound))
+        self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
+        self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
+
+    def gate_logits(self, x: Tensor) -> Tensor:
+        return self.gate_bias.addmm(self.gate_weight, self.bins(x).T)
+
+    def tree_outputs(self, inputs: Tensor) -> Tensor:
+        """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
+        path_prob = self.router.by_tree(self.router(self.gate_bias.addmm(self.gate_weight, inputs.T)))
+        values = self.router.by_tree(at_least_float32(self.leaf_values) * self.leaf_scale, zero_padded=True)
+        return self.task.link(exact_product(values.mT, path_prob), 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = self.tree_outputs(self.bins(x))
+        return self.task.blend(outputs.new_full((), -math.log(self.n_trees)), outputs).T
+
+    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        inputs = self.bins(x)
+        if self.training and (rate := self._dropout_rate()):
+            # Other numbers are spared: small differences between them may be all that parts two classes.
+            kept = 1 - rate * self.bins.coarse
+            inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
+        outputs = self.task.true_class(self.tree_outputs(inputs), y)
+        return weighted_mean(self.task.true_class_losses(outputs, y), weight)
+
+    def penalty(self) -> Tensor:
+        weight = at_least_float32(self.gate_weight)
+        selecting, plain = exact_product(self.router.table(_gate_precisions, weight), weight.square())
+        use = self.bins.by_feature(selecting)
+        gates = ((use * _tightening(use.detach())).sum() + torch.sum(plain)) / 2
+        leaves = (self.leaf_values * self.leaf_scale).square().sum() * (_LEAF_PRECISION / 2)
+        return (gates + leaves) / self.n_trees
+
+    def plan(self, n_rows: int) -> Plan:
+        # A feature's bins move together, so many of them would add up to too long a step.
+        lr = _LR * min(1, math.sqrt(_BINS_AT_FULL_RATE / max(1, self.bins.most_for_a_feature)))
+        return Plan(lr, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)
 
     @property
     def n_features(self) -> int:
@@ -82,48 +154,22 @@ class SoftForest(GatedModule):
     def n_trees(self) -> int:
         return self.n_leaves - len(self.gate_weight)
 
-    def tree_outputs(self, inputs: Tensor) -> Tensor:
-        """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        arrival = self.router.by_tree(self.arrival(inputs))
-        values = self.router.by_tree(at_least_float32(self.leaf_values) * self.leaf_scale, zero_padded=True)
-        return self.task.link(exact_product(values.mT, arrival), 1)
+    @property
+    def n_outputs(self) -> int:
+        return self.leaf_values.shape[1]
 
     @property
     def leaf_scale(self) -> float:
         """Scores are this many times the stored values, so that logits move faster than gates under Adam."""
         return _LOGITS_A_VALUE if self.n_outputs > 1 else 1.0
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs = self.tree_outputs(self.bins(x))
-        return self.task.blend(outputs.new_full((), -math.log(self.n_trees)), outputs).T
-
-    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-        inputs = self.bins(x)
-        if self.training and (rate := self._dropout_rate()):
-            # Other numbers are spared: small differences between them may be all that parts two classes.
-            kept = 1 - rate * self.bins.coarse
-            inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
-        answers = self.task.answers(self.tree_outputs(inputs), y)
-        return weighted_mean(self.task.answer_losses(answers, y), weight)
-
-    def penalty(self) -> Tensor:
-        weight = at_least_float32(self.gate_weight)
-        gates = gate_penalty(weight, self.router.table(gate_precisions, weight), self.bins)
-        leaves = (self.leaf_values * self.leaf_scale).square().sum() * (_LEAF_PRECISION / 2)
-        return (gates + leaves) / self.n_trees
-
-    def plan(self, n_rows: int) -> Plan:
-        # A feature's bins move together, so many of them would add up to too long a step.
-        lr = _LR * min(1, math.sqrt(_BINS_AT_FULL_RATE / max(1, self.bins.most_for_a_feature)))
-        return Plan(lr, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)
-
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
-        return Residuals(self, probe).splits(max_depth, jitter, priced)
+        return ForestSearch(self, probe).offer_splits(max_depth, jitter, priced)
 
     @torch.no_grad()
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
-        return Residuals(self, probe).merges()
+        return ForestSearch(self, probe).offer_cuts()
 
     def _dropout_rate(self) -> float:
         if self.dropout is not None:
@@ -134,3 +180,114 @@ class SoftForest(GatedModule):
 def _uniform_like(matrix: Tensor) -> Tensor:
     """Independent within each row, which is all that dropout needs, from one draw a row and one a column."""
     return (torch.rand_like(matrix[:, :1]) + torch.rand_like(matrix[0])).frac_()
+
+
+def _gate_precisions(topology: Topology, like: Tensor) -> Tensor:
+    """(2, gates): each gate's precision, in the first line if its tree selects features and else in the second."""
+    roots = [path[0] // 2 if path else gate for gate, path in enumerate(topology.gate_paths)]
+    trees, ranks = torch.tensor(roots, dtype=torch.long).unique(return_inverse=True)
+    precisions = _GATE_PRECISION * _SPREAD_OVER_TREES ** ((2 * ranks + 1) / len(trees) - 1)
+    return torch.stack([(1 - ranks % 2) * precisions, ranks % 2 * precisions]).to(like)
+
+
+def _tightening(use: Tensor) -> Tensor:
+    """1 for a feature that is used at least as much as those that carry the gates, and more for the others."""
+    use = use + 1e-8
+    carrying = use.square().sum() / use.sum()
+    return (carrying / use).clamp(1.0, _MOST_TIGHTENING)
+
+
+class ForestSearch(LeafSearch[SoftForest]):
+    """What splitting a leaf or merging twins would do to its tree's loss, to second order, in that tree's nats.
+
+    Both change the tree's scores by `u * step`, for some `u` over the rows and `step` over the outputs, and so its
+    loss by `step · (u g) + step² · (u² h) / 2`, with g and h the loss's slope and curvature.
+    """
+
+    def __init__(self, forest: SoftForest, probe: Probe) -> None:
+        super().__init__(forest, probe)
+        self.inputs = forest.bins(self.x)
+        outputs = torch.cat([*map(forest.tree_outputs, self.inputs.split(forest.block_rows))], -1)
+        self.measure_noise(self.task.true_class_losses(self.task.true_class(outputs, self.y), self.y).mean(0))
+        self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'
+        self.rows_a_sample = probe.n_rows / len(self.y)
+        scale = self.weight / self.rows_a_sample / self.task.noise
+        derivatives = self.task.score_derivatives(outputs, self.y)
+        self.slope, self.curvature = ((each * scale).to(outputs) for each in derivatives)
+
+    def room(self, priced: bool) -> int:
+        forest = self.model
+        cells = self.probe.n_rows * forest.n_features
+        most_weights = max(_WEIGHTS_A_TREE * forest.n_trees, cells // _CELLS_A_WEIGHT)
+        return (
+            min(_MOST_LEAVES_A_TREE * forest.n_trees, most_weights // self.inputs.shape[1]) - forest.n_leaves
+        )
+
+    def fit_splits(self, leaves: Tensor) -> Splits:
+        wanted, found = set(leaves.tolist()), []
+        for tree, own, _, _, path_prob in self._trees():
+            if lines := [line for line, leaf in enumerate(own) if leaf in wanted]:
+                numbers = leaves.new_tensor(own)
+                for some in blocks(leaves.new_tensor(lines), 8 * len(self.y)):
+                    found.append((numbers[some], *self._fit_gates(tree, path_prob[some])))
+        leaves, gains, weight, bias, step = map(torch.cat, zip(*found, strict=True))
+        children = (
+            self.model.leaf_values[leaves, None] + torch.stack([-step, step], 1) / self.model.leaf_scale
+        )
+        return Splits(leaves, gains, (weight, bias, children))
+
+    def price_cuts(
+        self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Only twins are cut, and all are priced at once, so `topology` is always the whole forest's."""
+        costs, merged = self.slope.new_full((len(gates), 2), torch.inf), dict[int, Tensor]()
+        for tree, own, own_gates, shape, path_prob in self._trees():
+            values = leaf_values[own]
+            twins = Twins.of(shape, path_prob @ self.weight, values)
+            left, right = twins.leaves.unbind(1)
+            u = twins.right_share * path_prob[left] - (1 - twins.right_share) * path_prob[right]
+            slope, curvature = self._sums(tree, u)
+            step = (values[right] - values[left]) * self.model.leaf_scale
+            above = [own_gates[gate] for gate in twins.gates]
+            costs[above, 1] = (step * slope + step.square() * curvature / 2).sum(1) * self.rows_a_sample
+            merged.update(zip(above, twins.merged, strict=True))
+        return costs, merged
+
+    def _trees(self) -> Iterator[tuple[int, list[int], list[int], Topology, Tensor]]:
+        """Each tree's number, leaves, gates, shape and path probabilities. One at a time bounds the memory."""
+        forest = self.model
+        for tree, leaves in enumerate(forest.topology.trees):
+            shape, gates = forest.topology.part(leaves)
+            logits = forest.gate_bias[gates].addmm(forest.gate_weight[gates], self.inputs.T)
+            yield tree, leaves, gates, shape, Router(shape)(logits)
+
+    def _sums(self, tree: int, u: Tensor) -> tuple[Tensor, Tensor]:
+        return u @ self.slope[tree].T, u.square() @ self.curvature[tree].T
+
+    def _fit_gates(self, tree: int, path_prob: Tensor) -> tuple[Tensor, ...]:
+        """For each leaf: the gain, the gate's weight and bias, and the step from the leaf to its right child.
+
+        Alternates between the direction along which the slope varies most, and the Newton step for that direction.
+        """
+        inputs = self.inputs.to(path_prob)
+        mass = path_prob.sum(-1, keepdim=True) + _TINY
+        centre = path_prob @ inputs / mass
+        step = torch.randn(len(path_prob), self.model.n_outputs).to(inputs)
+        for _ in range(_ALTERNATIONS):
+            pull = -path_prob * (step @ self.slope[tree])
+            weight = pull @ inputs - pull.sum(-1, keepdim=True) * centre
+            weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
+            bias = -(weight * centre).sum(-1, keepdim=True)
+            logits = bias.addmm(weight, inputs.T)
+            sharpen = ((path_prob * logits.square()).sum(-1, keepdim=True) / mass + 0.01).rsqrt()
+            u = path_prob * torch.tanh(logits * sharpen)
+            slope, curvature = self._sums(tree, u)
+            # A prior of sd 2 on the step keeps it where the second-order picture holds.
+            curvature = curvature + 0.25
+            step = -slope / curvature
+        weight, bias = 2 * sharpen * weight, 2 * sharpen * bias
+        # What one free weight would gain from noise alone; the gate has as many as it has inputs, or rows.
+        by_chance = (u.square() @ self.slope[tree].square().T / curvature).mean(-1) / 2
+        free = 1 / (1 / (inputs.shape[1] + step.shape[-1]) + 1 / mass.squeeze(-1))
+        gains = (slope.square() / curvature).sum(-1) / 2 - _OPTIMISM_SHARE * by_chance * free
+        return gains * self.rows_a_sample, weight, bias, step * _DAMPING

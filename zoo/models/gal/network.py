@@ -1,15 +1,24 @@
-"""The GAL ("grow and learn") network: one hidden layer whose width the callbacks decide."""
+"""The GAL ("grow and learn") network: one hidden layer whose width the callbacks decide.
+
+    outputs   = link(V f(W x + b) + c)          link: log-softmax for classes, nothing for a number
+    objective = mean loss + λ (‖W‖² + ‖V‖²) / 2 rows
+
+The prior's precision λ is higher the more inputs a unit sums, on a small table, and for a number. With two classes,
+training rows are also blurred by the scatter within the classes. Units are found and removed by the search that
+serves any network, in `zoo.callbacks.layers`. With fewer units than classes a network can fit its training rows
+and still lose what tells new rows apart, so the units up to one a class pool their gains, and come and go together.
+"""
 
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Probe
+from zoo.callbacks.edits import assign
 from zoo.callbacks.layers import LinearPair
 from zoo.callbacks.layers.layout import Activation, Layout
 from zoo.callbacks.protocols import GrowthInit, Ranking
-from zoo.models.layers import uniform_linear
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least, one_of
 
@@ -32,13 +41,22 @@ _MAX_BLUR = 0.5
 
 
 class GALNetwork(GradientModule):
-    """outputs = link(V f(W x + b) + c)
+    """A network of one hidden layer. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
         initial_hidden: The hidden units to start with.
-        activation: The hidden units' function f.
+        activation: The hidden units' function.
+        optimizer: "adam", or "sgd" with momentum 0.9.
+        lr: The peak learning rate. By default the model derives it from the data.
+        schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
+        regularization: Scales the prior's penalty. 0 switches it off.
+
+    Example:
+        >>> network = GALNetwork(n_features=4, n_outputs=3)
+        >>> network.size, network(torch.zeros(5, 4)).shape
+        (2, torch.Size([5, 3]))
     """
 
     size_unit = "units"
@@ -128,6 +146,14 @@ class GALNetwork(GradientModule):
             decay = self.regularization * self._precision * float(dispersion)
         full_rank = self.n_outputs if self.n_outputs > 2 else 1
         return LinearPair(self.hidden, self.output, Layout(self.activation), decay, full_rank)
+
+
+def uniform_linear(n_inputs: int, n_outputs: int, bound: float) -> nn.Linear:
+    """A Linear with weights uniform in ±`bound` and zero biases. It may have no inputs or outputs yet."""
+    layer = nn.Linear(1, 1, device="meta").to_empty(device=torch.get_default_device())
+    assign(layer, "weight", torch.empty(n_outputs, n_inputs).uniform_(-bound, bound))
+    assign(layer, "bias", torch.zeros(n_outputs))
+    return layer
 
 
 def _blurred(x: Tensor, y: Tensor, variance: float) -> Tensor:

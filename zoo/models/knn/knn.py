@@ -1,4 +1,13 @@
-"""Distance-weighted nearest neighbours, with condensed stores that vote (Alpaydın 1997)."""
+"""Distance-weighted nearest neighbours, with condensed stores that vote (Alpaydın 1997).
+
+    P(c | x) ∝ Σ weight_i / distance(x, x_i) ** power       over those of the k nearest stored rows i of class c
+
+By default every row is stored, in one epoch. With `condense`, each epoch sweeps the table in a random order and
+stores the rows that the store's nearest neighbour or its vote gets wrong, until a sweep stores nothing. `Pruning`
+then drops each stored row without which every training row that is right stays right. Where equal rows differ in
+their labels, the heaviest label counts as right. A smaller store is faster and usually a little less accurate;
+several stores win some of that back.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -9,7 +18,7 @@ from torch import Tensor
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.protocols import Ranking
-from zoo.models.gradient_free import GradientFreeModule
+from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting
 from zoo.options import at_least, one_of
@@ -34,6 +43,14 @@ class WeightedKNN(GradientFreeModule):
     Attributes:
         points, labels, weights: The stored rows, one store after another.
         class_shares: Each class's share of the training weight.
+
+    Example:
+        >>> from zoo.datamodules import ArrayDataModule
+        >>> from zoo.fitting import fit_quietly
+        >>> model, data = WeightedKNN(k=1), ArrayDataModule([[0.0], [1.0]], ["a", "b"], val_fraction=0, test_fraction=0)
+        >>> _ = fit_quietly(model, data, [], seed=0)
+        >>> model.predict([[0.2], [0.9]]).tolist()
+        ['a', 'b']
     """
 
     size_unit = "rows"
@@ -112,7 +129,7 @@ class WeightedKNN(GradientFreeModule):
 
     def start(self) -> Edit:
         rows = self._merged_rows()
-        mass = rows.labels.bincount(rows.weights, self.n_outputs)
+        mass = sum_by(rows.labels, rows.weights, self.n_outputs)
         stores = self._swept([rows[:0]] * self.n_stores) if self.condense else [rows]
         return [*self._holding(stores), TensorEdit(self, "class_shares", mass / mass.sum())]
 
@@ -137,8 +154,10 @@ class WeightedKNN(GradientFreeModule):
     def _merged_rows(self) -> Store:
         rows = Store(*self.table).merged()
         # In units of the lightest row and without the last bits, a weight of n is exactly n copies of a row.
-        mantissa, exponent = (rows.weights / rows.weights.min().maximum(rows.weights.max() * 2**-40)).frexp()
-        return Store(rows.points, rows.labels, (mantissa * 2**18).round().ldexp(exponent - 18))
+        weights = rows.weights.cpu()  # MPS has no frexp
+        mantissa, exponent = (weights / weights.min().maximum(weights.max() * 2**-40)).frexp()
+        rounded = (mantissa * 2**18).round().ldexp(exponent - 18)
+        return Store(rows.points, rows.labels, rounded.to(rows.weights))
 
     def _swept(self, stores: Sequence[Store]) -> list[Store]:
         rows = self._merged_rows().unambiguous()

@@ -1,4 +1,8 @@
-"""Finding the nearest stored rows, and their vote."""
+"""Finding the nearest stored rows, and their vote.
+
+The search is by brute force, in blocks. Of equally near rows the one stored first wins, so an answer does not depend
+on its batch. An ONNX export is not blocked: it holds a float64 for each stored row and each row of its batch.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -8,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.gradient_free import blocks
-from zoo.models.task import at_least_float32
+from zoo.models.blocks import blocks
+from zoo.models.gradient_free import sum_by
+from zoo.models.precision import at_least_float32
 
 Metric = Literal["euclidean", "manhattan"]
 NORMS = {"euclidean": 2, "manhattan": 1}
 
-_BLOCK_CELLS = 2**22
-_BLOCK_ROWS = 64
 _GROUPS = 500
 _FEW_CELLS = 2**15  # a search this small costs less than checking its rounding
 
@@ -41,7 +44,7 @@ class Store:
         """Each pair of point and label once, with the sum of its weights, in an order that only the rows decide."""
         _, ids = (point_ids(self.points) * (self.labels.max() + 1) + self.labels).unique(return_inverse=True)
         first = _first_of_each(ids)
-        return Store(self.points[first], self.labels[first], ids.bincount(self.weights))
+        return Store(self.points[first], self.labels[first], sum_by(ids, self.weights, len(first)))
 
     def unambiguous(self) -> "Store":
         """Each point of a merged store once, under its heaviest label; on a tie, under the lowest."""
@@ -68,8 +71,8 @@ class Voting:
         with torch.autocast("cpu", enabled=False):
             index = _search(x.detach(), points, min(count, len(points)), self.norm, ordered)
         # The search only ranks. Differences give distances that are zero exactly where the rows are equal.
-        rows = _BLOCK_CELLS // (count * x.shape[1])
-        pieces = zip(blocks(index, rows), blocks(x, rows), strict=True)
+        cells = count * x.shape[1]
+        pieces = zip(blocks(index, cells), blocks(x, cells), strict=True)
         return index, torch.cat(
             [torch.linalg.vector_norm(points[near] - block[:, None], self.norm, -1) for near, block in pieces]
         )
@@ -121,7 +124,8 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
         # With one more column, a single product gives the scores.
         x, points = pad(-2 * x, (0, 1), value=1.0), torch.cat([points, (lengths + offsets)[:, None]], 1)
     lowest, places, spent = [], [], None
-    for block in blocks(x, min(_BLOCK_ROWS, _BLOCK_CELLS // len(points))):
+    # A small store counts as a larger one, so that a block's scores stay in the cache.
+    for block in blocks(x, max(len(points), 2**16)):
         if norm == 2:
             # Fresh memory for each block would cost about as much as the product.
             scores = spent = torch.mm(block, points.T, out=None if spent is None else spent[: len(block)])

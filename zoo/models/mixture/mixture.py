@@ -1,18 +1,27 @@
-"""The hierarchical mixture of experts of Jordan and Jacobs (1994)."""
+"""The hierarchical mixture of experts of Jordan and Jacobs (1994): a soft tree whose leaves are small networks.
 
-from collections.abc import Sequence
+    π_e(x)   = Π sigmoid(±gate_g(x))                   over the gates on the path to expert e
+    P(y | x) = Σ_e π_e(x) softmax(expert_e(x))         for a number, Σ_e π_e(x) expert_e(x)
+
+All gates run as one batched product, and so do all experts. Their weights have Gaussian priors.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
-from zoo.callbacks import Edit, Offer, Probe
+from zoo.callbacks import Offer, Probe
 from zoo.callbacks.protocols import Ranking
 from zoo.models.mixture.hard_router import HardRouter
-from zoo.models.mixture.perceptrons import Perceptrons, Weights, squares
-from zoo.models.mixture.search import CERTAIN, offer_cuts, offer_splits
-from zoo.models.training import GradientModule, Plan
+from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
+from zoo.models.precision import at_least_float32
+from zoo.models.training import Plan, minimise
+from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
+from zoo.models.trees.search import Cut, LeafSearch, Splits
 from zoo.models.trees.topology import Topology
 
 MOST_DEPTH = 10
@@ -22,11 +31,20 @@ MOST_HIDDEN = 1024
 _GATE_PRECISION = 0.2
 _EXPERT_PRECISION = 0.5
 _REGRESSION_EXPERT_PRECISION = 12.0
+_CERTAIN = 30.0  # a gate with this logit sends a row one way
+
+_LEAST_STEPS = 25
+_SHARE_OF_A_ROUND = 0.7
+_BATCH = 256
+_LEARNING_RATE = 0.03
+_SHARPNESS = 5.0
+_LINEAR_TRIES = 4
+_NATS_A_WEIGHT = 0.5
+_MOST_CUTS = 64
 
 
-class HierarchicalMixtureOfExperts(GradientModule):
-    """A soft tree whose leaves are models: the output is Σ_e P(e | x) · expert_e(x), where P(e | x) is the
-    product of the gates' probabilities along the path to expert e.
+class HierarchicalMixtureOfExperts(GatedTree):
+    """Gates over experts, each a small network. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
@@ -36,6 +54,15 @@ class HierarchicalMixtureOfExperts(GradientModule):
         gate_hidden: The tanh units of each gate. With 0 the gates are linear.
         dropout: The chance that, in training, a gate drops one of its two subtrees for a row (İrsoy and
             Alpaydın 2021).
+        optimizer: "adam", or "sgd" with momentum 0.9.
+        lr: The peak learning rate. By default the model derives it from the data.
+        schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
+        regularization: Scales the prior's penalty. 0 switches it off.
+
+    Example:
+        >>> mixture = HierarchicalMixtureOfExperts(n_features=4, n_outputs=3)
+        >>> mixture.n_experts, mixture(torch.zeros(5, 4)).shape
+        (2, torch.Size([5, 3]))
     """
 
     size_unit = "experts"
@@ -84,28 +111,27 @@ class HierarchicalMixtureOfExperts(GradientModule):
         return len(self.experts.weight)
 
     @property
-    def size(self) -> int:
-        return self.n_experts
-
-    @property
     def row_cells(self) -> int:
         return self.n_experts * max(self.experts.n_hidden, self.gates.n_hidden, self.n_outputs)
 
     @property
-    def topology(self) -> Topology:
-        return self.router.topology
+    def gate_slots(self) -> list[tuple[nn.Module, str]]:
+        return [(self.gates, name) for name in self.gates.weights]
+
+    @property
+    def leaf_slots(self) -> list[tuple[nn.Module, str]]:
+        return [(self.experts, name) for name in self.experts.weights]
 
     def gate_logits(self, x: Tensor) -> Tensor:
-        """(gates, rows). A row goes right with probability sigmoid(logit)."""
         return self.gates.forward(x).squeeze(1)
 
-    def log_arrival(self, x: Tensor) -> Tensor:
+    def log_path_probabilities(self, x: Tensor) -> Tensor:
         """The log-probability that each row reaches each expert, (experts, rows)."""
         logits = self.gate_logits(x)
         if self.training and self.dropout:
             draw = torch.rand_like(logits)
             logits = torch.where(
-                draw < self.dropout, torch.where(draw < self.dropout / 2, CERTAIN, -CERTAIN), logits
+                draw < self.dropout, torch.where(draw < self.dropout / 2, _CERTAIN, -_CERTAIN), logits
             )
         return self.router.forward(logits, log=True)
 
@@ -114,11 +140,11 @@ class HierarchicalMixtureOfExperts(GradientModule):
         return self.task.link(self.experts.forward(x, weights), dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.task.blend(self.log_arrival(x)[:, None], self.expert_outputs(x)).T
+        return self.task.blend(self.log_path_probabilities(x)[:, None], self.expert_outputs(x)).T
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
-        task = self.task
-        return task.answer_losses(task.blend(self.log_arrival(x), task.answers(self.expert_outputs(x), y)), y)
+        outputs = self.task.true_class(self.expert_outputs(x), y)
+        return self.task.true_class_losses(self.task.blend(self.log_path_probabilities(x), outputs), y)
 
     def penalties(self, gates: Weights, experts: Weights) -> tuple[Tensor, Tensor]:
         """Minus the log prior of each gate and of each expert."""
@@ -136,21 +162,129 @@ class HierarchicalMixtureOfExperts(GradientModule):
         """A frozen copy that asks one expert a row, with its agreement with this model on the raw `rows`."""
         return HardRouter(self, rows)
 
-    def split(self, leaves: Sequence[int], gates: Weights, children: Weights) -> Edit:
-        """The edit that turns each of n experts into one of n `gates` over two of the 2n `children`, left first."""
+    @torch.no_grad()
+    def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
+        return MixtureSearch(self, probe, jitter).offer_splits(max_depth, jitter, priced)
+
+    @torch.no_grad()
+    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        return MixtureSearch(self, probe).offer_cuts()
+
+
+class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
+    """What splitting an expert would buy, and what dropping a subtree of experts would cost.
+
+    An expert is replaced by a gate over two copies of itself, parted by `jitter`, and the three are fitted briefly.
+    The gain is the fall in the penalised loss, less the optimism of the new weights. A cut costs the rise in the loss
+    when the other side of its gate takes all the rows, unrefitted.
+
+    Attributes:
+        log_path_prob, outputs: (experts, rows), the latter for each row's true class.
+    """
+
+    def __init__(self, model: HierarchicalMixtureOfExperts, probe: Probe, jitter: float = 0.0) -> None:
+        super().__init__(model, probe)
+        task, self.jitter = self.task, jitter
+        self.logits = at_least_float32(model.gate_logits(self.x))
+        self.log_path_prob = model.router.forward(self.logits, log=True)
+        self.y = self.y.to(self.logits) if model.n_outputs == 1 else self.y
+        blocks = zip(self.x.split(model.block_rows), self.y.split(model.block_rows), strict=True)
+        self.outputs = torch.cat([task.true_class(model.expert_outputs(x), y) for x, y in blocks], 1)
+        self.losses = task.true_class_losses(task.blend(self.log_path_prob, self.outputs), self.y)
+        self.measure_noise(self.losses)
+
+    def blank_gates(self, count: int) -> list[Tensor]:
+        """Their hidden layers are random, or they could never learn."""
+        gates = random_weights(count, self.model.n_features, self.model.gates.n_hidden, 1)
         return [
-            self.router.reshape(self.topology.split(leaves)),
-            *self.gates.resliced(append=gates),
-            *self.experts.resliced(self.topology.unsplit(leaves), children),
+            value.to(self.model.experts.weight) * name.startswith("hidden") for name, value in gates.items()
         ]
 
-    def cut(self, edges: Sequence[int]) -> Edit:
-        """The edit that drops the subtrees under `edges`."""
-        topology, gates, leaves = self.topology.cut(edges)
-        return [self.router.reshape(topology), *self.gates.resliced(gates), *self.experts.resliced(leaves)]
+    def fit_splits(self, leaves: Tensor) -> Splits | None:
+        model, optimism = self.model, self._optimism()
+        at_stake = self.log_path_prob.exp() @ (self.weight * self.losses) / self.task.noise
+        own_penalty = model.regularization * model.penalties(model.gates.weights, model.experts.weights)[1]
+        # Two children carry about twice their parent's penalty, so with less at stake a fit is not worth it.
+        leaves = leaves[(at_stake > optimism + own_penalty)[leaves]]
+        if not len(leaves):
+            return None
+        # A linear expert can do little under a gate that starts badly, and is cheap to try again.
+        tries = 1 if model.experts.n_hidden else _LINEAR_TRIES
+        tried = leaves.repeat_interleave(tries)
+        tensors = self.blank_splits(tried, self.jitter)
+        gains = (own_penalty - optimism)[tried] - self._fit(tried, tensors)
+        best = gains.nan_to_num(-torch.inf).view(-1, tries).argmax(1)
+        return Splits(tried, gains, tensors).pick(torch.arange(len(best), device=best.device) * tries + best)
 
-    def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
-        return offer_splits(self, probe, max_depth, jitter, priced)
+    def price_cuts(
+        self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        router, logits = Router(topology), self.logits[gates].clamp(-_CERTAIN, _CERTAIN)
+        means = self.task.mean(self.outputs[leaves])
+        return self.shut_each_gate(router, logits, router(logits), lambda rows: means[:, rows])[0], {}
 
-    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
-        return offer_cuts(self, probe)
+    def cuts_before_pricing_again(self, found: list[Cut], n_taken: int) -> list[Cut]:
+        return found[:1] if n_taken < _MOST_CUTS else []
+
+    def _optimism(self) -> Tensor:
+        """What each split would gain by chance: more with more weights, up to its rows, and in noisier labels."""
+        # The optimism is that of the sample, and is scaled up to the table together with the gain. The smaller the
+        # sample, the less the parent has used of it, so the more both children count.
+        model, scale = self.model, self.weight.mean()
+        an_expert = sum(each[0].numel() for each in model.leaf_tensors)
+        n_weights = an_expert * (2 - 1 / scale) + model.n_features + 1
+        rows = self.log_path_prob.exp() @ self.weight / scale
+        unexplained = 1.0  # a regression's nats are measured by its noise already
+        if model.n_outputs > 1:
+            shares = self.weight / self.weight.sum()
+            entropy = torch.special.entr(shares @ self.task.targets(self.y).to(shares)).sum()
+            unexplained = min(1.0, float(shares @ self.losses / entropy))
+        return scale * _NATS_A_WEIGHT * unexplained * n_weights * rows / (n_weights + rows)
+
+    def _fit(self, leaves: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
+        """Trains each split in its expert's place. Gives its penalty plus the change in the loss on all rows."""
+        model, task, log_path_prob = self.model, self.task, self.log_path_prob[leaves]
+        without = (self.log_path_prob.index_fill(0, leaf, -1e4) for leaf in leaves)
+        others = torch.stack([task.blend(each, self.outputs) for each in without])
+
+        def named(tensors: Iterable[Tensor]) -> tuple[Weights, Weights]:
+            each = iter(tensors)
+            gates = {name: next(each) for name in model.gates.weights}
+            return gates, {name: next(each).flatten(0, 1) for name in model.experts.weights}
+
+        def objective(tensors: Iterable[Tensor], which: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+            """For the splits at `which` (n, 1), on `rows` (n, rows) of the given weight."""
+            gates, children = named(tensors)
+            x, y, rest = self.x[rows], self.y[rows], others[which, rows][None]
+            logits = model.gates.forward(x, gates).squeeze(1)
+            outputs = model.expert_outputs(x.repeat_interleave(2, 0), children)
+            outputs = (
+                task.true_class(outputs, y.repeat_interleave(2, 0)).unflatten(0, (-1, 2)).transpose(0, 1)
+            )
+            log_shares = logsigmoid(torch.stack([-logits, logits])) + log_path_prob[which, rows]
+            blended = task.blend(torch.cat([log_shares, torch.zeros_like(rest)]), torch.cat([outputs, rest]))
+            change = ((task.true_class_losses(blended, y) - self.losses[rows]) * weight).sum(1) / task.noise
+            of_gates, of_children = model.penalties(gates, children)
+            return change + model.regularization * (of_gates + of_children.view(-1, 2).sum(1))
+
+        steps = max(_LEAST_STEPS, round(_SHARE_OF_A_ROUND * model.plan(self.probe.n_rows).min_steps))
+        # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
+        reach = log_path_prob.exp() + 1e-3
+        draws = (reach * self.weight).multinomial(steps * _BATCH, replacement=True)
+        weights = (reach @ self.weight)[:, None] / reach.gather(1, draws) / _BATCH
+        batches = [*zip(draws.split(_BATCH, 1), weights.split(_BATCH, 1), strict=True)]
+        every = torch.arange(len(leaves), device=leaves.device)[:, None]
+        self._aim(named(tensors)[0], self.x[batches[0][0]])
+        minimise(tensors, lambda step: objective(tensors, every, *batches[step]).sum(), steps, _LEARNING_RATE)
+        all_rows = torch.arange(len(self.y), device=leaves.device)[None]
+        return torch.cat(
+            [objective((each[one] for each in tensors), one[None], all_rows, self.weight) for one in every]
+        )
+
+    def _aim(self, gates: Weights, x: Tensor) -> None:
+        """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""
+        gates["weight"].normal_()
+        logits = self.model.gates.forward(x, gates)
+        scale = _SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
+        gates["weight"].mul_(scale)
+        gates["bias"].copy_(-logits[..., :2].mean(2, keepdim=True) * scale)

@@ -1,12 +1,9 @@
 """Many small networks of one shape, run as batched products."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
-
-from zoo.callbacks import Edit, reslice
-from zoo.models.products import affine
 
 Weights = Mapping[str, Tensor]
 
@@ -60,16 +57,11 @@ class Perceptrons(nn.Module):
             x = self.activation(_layer(weights["hidden_weight"], weights["hidden_bias"], x)).mT
         return _layer(weights["weight"], weights["bias"], x)
 
-    def resliced(self, keep: Sequence[int] | None = None, append: Weights | None = None) -> Edit:
-        return [
-            reslice(self, name, keep=keep, append=append[name] if append else None) for name in self.weights
-        ]
-
 
 def _layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
     if x.ndim == 3:
         return torch.baddbmm(bias, weight, x.mT)
-    return torch.unflatten(affine(weight.flatten(0, 1), bias.flatten(0, 1), x), 0, weight.shape[:2])
+    return torch.unflatten(bias.flatten(0, 1).addmm(weight.flatten(0, 1), x.T), 0, weight.shape[:2])
 
 
 def _freeze_unused(networks: Perceptrons, _: object) -> None:
@@ -92,10 +84,6 @@ def random_weights(count: int, n_features: int, hidden: int, n_outputs: int) -> 
             if n_features:
                 value.uniform_(-(n_in**-0.5), n_in**-0.5)
     return weights
-
-
-def picked(weights: Weights, networks: Sequence[int] | Tensor) -> dict[str, Tensor]:
-    return {name: value.detach()[networks] for name, value in weights.items()}
 
 
 def squares(weights: Weights) -> Tensor:

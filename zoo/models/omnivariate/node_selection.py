@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.f_test import combined_f
+from zoo.models.gradient_free import sum_by
 from zoo.models.omnivariate.splitters import SPLITTERS, Gates, Kind
 
 Rule = Literal["accuracy", "test"]
@@ -66,7 +67,7 @@ def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
 
     It starts from a cut at half the mass along their principal axis, which stands if the centroids coincide.
     """
-    mass = y.bincount(weight)
+    mass = sum_by(y, weight, int(y.max()) + 1)
     if len(mass) == 2:
         return torch.arange(2, device=y.device) == 1
     centroids = x.new_zeros(len(mass), x.shape[1]).index_add(0, y, x * weight[:, None]) / mass[:, None]

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
 
-from zoo.models.minimise import minimise
+from zoo.models.blocks import blocks
+from zoo.models.training import minimise
 
 Kind = Literal["univariate", "linear", "nonlinear"]
 
 UNITS = 10
 
 _TINY = 1e-12
-_BLOCK_CELLS = 2**21
 _RIDGE_ROWS = 1.0
 _STEPS = 100
 _LEARNING_RATE = 0.2
@@ -57,7 +57,7 @@ def univariate(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     excess = weights * (right.to(x) - _mean(right[:, None].to(x), weights))
     total = weights.sum(1)[:, None, None]
     best = []
-    for columns in x.T.split(max(1, _BLOCK_CELLS // weights.numel())):
+    for columns in blocks(x.T, 2 * weights.numel()):
         values, order = columns.contiguous().sort()
         below, surplus = (each[:, order[:, :-1]].cumsum(2) for each in (weights, excess))
         # The fall in impurity, but for a factor. Rounding must not make an empty side look good.

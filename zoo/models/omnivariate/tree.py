@@ -1,4 +1,15 @@
-"""The omnivariate decision tree of Yıldız and Alpaydın (2001)."""
+"""The omnivariate decision tree of Yıldız and Alpaydın (2001): a hard tree whose nodes choose their kind of gate.
+
+    univariate    right if  ±x_j > t
+    linear        right if  w · x + b > 0
+    nonlinear     right if  v · tanh(W x + c) + b > 0
+
+The first epoch counts the classes, and `TreeDeepening` adds a level before each later one. At a node, the classes
+are parted into two groups and each kind of gate is cross-validated on telling them apart (`node_selection`). A split
+gains the nats by which two leaves code the labels better than one, with each row routed by a fold that did not see
+it. Each leaf draws its own sample from the whole table, so deep nodes are fitted as well as the root. `Pruning` merges
+sibling leaves that gain too little on the training rows.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,17 +20,17 @@ from torch import Tensor
 
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit, TreeDeepening, reslice
 from zoo.callbacks.protocols import Ranking
-from zoo.models.gradient_free import GradientFreeModule, blocks
+from zoo.models.blocks import CACHE, blocks
+from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.omnivariate.node_selection import RULES, Choice, Rule, choose_gate, split_gain
 from zoo.models.omnivariate.splitters import SPLITTERS, UNITS, Gates, Kind
-from zoo.models.task import at_least_float32
+from zoo.models.precision import at_least_float32
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 from zoo.options import at_least, one_of
 
 KINDS = tuple(SPLITTERS)
 
-_BLOCK_CELLS = 2**19
 _GATE_TENSORS = "gate_weight", "gate_bias", "gate_output", "gate_kind", "gate_rule"
 
 
@@ -46,6 +57,15 @@ class OmnivariateDecisionTree(GradientFreeModule):
         gate_weight, gate_bias, gate_output: The gates, as `Gates` describes them.
         leaf_counts: The training weight of each class in each leaf, (leaves, classes).
         leaf_open: False for a leaf that was tried and gained nothing, (leaves,).
+
+    Example:
+        >>> from zoo.datamodules import ArrayDataModule
+        >>> from zoo.fitting import fit_quietly
+        >>> x = torch.arange(100.0)[:, None].numpy() / 7
+        >>> model = OmnivariateDecisionTree()
+        >>> _ = fit_quietly(model, ArrayDataModule(x, x[:, 0] > 7), [], seed=0)
+        >>> model.predict([[1.0], [13.0]]).tolist()
+        [False, True]
     """
 
     size_unit = "leaves"
@@ -124,7 +144,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
             return self.router.descend(rows, lambda at: gates.pick(at).go_right(rows[:, None])[:, 0])
 
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            return torch.cat([*map(descend, blocks(x, _BLOCK_CELLS // ((1 + UNITS) * self.n_features)))])
+            return torch.cat([*map(descend, blocks(x, (1 + UNITS) * self.n_features, 2 * CACHE))])
 
     def leaf_outputs(self) -> Tensor:
         """Log class shares, (leaves, classes). Each leaf counts one more row, spread like the whole table."""
@@ -218,7 +238,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
         ]
 
     def _count(self, leaves: Tensor, n_leaves: int, y: Tensor, weight: Tensor) -> Tensor:
-        return (leaves * self.n_outputs + y).bincount(weight, n_leaves * self.n_outputs).view(n_leaves, -1)
+        return sum_by(leaves * self.n_outputs + y, weight, n_leaves * self.n_outputs).view(n_leaves, -1)
 
 
 def _sample(y: Tensor, most_rows: int) -> Tensor:

@@ -1,6 +1,5 @@
 """A soft tree's hard form: a numpy model of raw rows that follows one path."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -8,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from zoo.datamodules import Column, Encoder, Scaling, Schema, Target, as_raw, take
+from zoo.datamodules import DataReport, Schema, Target, as_raw, take
 from zoo.models.base import TabularModule
+from zoo.models.base import schema_of as schema_of
+from zoo.models.blocks import CACHE, block_size, block_slices
 from zoo.models.soft_tree.questions import Question, question_of, shortest
 from zoo.models.trees.topology import ROOT, Topology
 
-_BLOCK_CELLS = 1 << 16  # a block's readings and sums stay in the cache
-_ROWS_READ_AT_ONCE = 1 << 14
 _LARGEST_READING = 1e200  # stands in for an infinity, which a weight of zero would turn into NaN
 
 
@@ -32,10 +31,19 @@ Node = Split | int
 class HardTree:
     """Answers each gate's question with yes or no, in the user's units, and predicts what the leaf holds.
 
-    Attributes:
+    Args:
+        schema: The columns that the questions read, and the target.
         root: The first `Split`, or the only leaf. Leaves keep the soft tree's numbers.
         leaves: Class probabilities (leaves, classes), or numbers (leaves, 1) in the target's units.
+
+    Attributes:
         agreement: With the soft tree, on the rows that it was measured on; see `agreement_of`.
+
+    Example:
+        >>> from zoo import SoftDecisionTree
+        >>> tree = SoftDecisionTree(n_features=4, n_outputs=3, depth=2).to_hard_tree()
+        >>> tree.n_leaves, tree.predict_proba(np.zeros((5, 4))).shape
+        (4, (5, 3))
     """
 
     def __init__(self, schema: Schema, root: Node, leaves: NDArray[np.float64]) -> None:
@@ -84,18 +92,20 @@ class HardTree:
             if isinstance(node, Split):
                 stack += [(node.no, depth + 1), (node.yes, depth + 1)]
 
-    def apply(self, rows: Any) -> NDArray[np.intp]:
-        """The leaf that each raw row reaches, (rows,)."""
-        rows = as_raw(rows)
-        leaves = np.empty(len(rows), np.intp)
-        step = max(256, _BLOCK_CELLS // max(1, *self._weights.shape))
-        # Reading a frame's column has a fixed cost, so frames are read in longer runs.
-        run = step if isinstance(rows, np.ndarray) else step * math.ceil(_ROWS_READ_AT_ONCE / step)
-        for start in range(0, len(rows), run):
-            values = self.schema.encoder.values(take(rows, slice(start, start + run))).numpy()
-            for at in range(0, len(values), step):
-                leaves[start + at : start + at + step] = self._descend(values[at : at + step])
-        return leaves
+    def apply(self, rows: Any, report: DataReport | None = None) -> NDArray[np.intp]:
+        """The leaf that each raw row reaches, (rows,).
+
+        Cells that are amiss are added to `report`. Without one, they raise one `DataWarning`.
+        """
+        rows, encoder, leaves = as_raw(rows), self.schema.encoder, []
+        found = DataReport() if report is None else report
+        for run in block_slices(len(rows), 8 * len(encoder.columns)):
+            values = encoder.values(take(rows, run), found)
+            blocks = values.split(max(256, block_size(4 * max(self._weights.shape), CACHE)))
+            leaves += [self._descend(block.numpy()) for block in blocks]
+        if report is None:
+            found.warn()
+        return np.concatenate(leaves)
 
     def predict(self, rows: Any) -> NDArray[Any]:
         """The user's labels, or numbers in the target's units, for a frame or array of raw rows."""
@@ -109,11 +119,9 @@ class HardTree:
 
     def agreement_of(self, model: TabularModule, rows: Any) -> float:
         """The share of rows given the model's label, or the R² of these predictions against the model's."""
-        outputs = model.outputs_for_raw(rows, self.schema.encoder)
-        target = self.schema.target
-        return score(
-            target, target.decode(outputs.argmax(1) if target.classes else outputs[:, 0]), self.predict(rows)
-        )
+        target, outputs = self.schema.target, model.outputs_for_raw(rows, self.schema.encoder)
+        soft = target.decode(outputs.argmax(1) if target.classes else outputs[:, 0])
+        return score(target, soft, self.answers[self.apply(rows, DataReport())])
 
     def _compile(self) -> None:
         """Lays the tree out as arrays. The splits come first, and a leaf leads back to itself."""
@@ -172,15 +180,3 @@ def score(target: Target, truth: NDArray[Any], predicted: NDArray[Any]) -> float
     from sklearn.metrics import r2_score
 
     return float(r2_score(truth, predicted))
-
-
-def schema_of(model: TabularModule) -> Schema:
-    """The model's schema. One that was trained on plain tensors takes its features as they are."""
-    if model.schema:
-        return model.schema
-    names = tuple(f"x{index}" for index in range(model.n_features))
-    unscaled = Scaling(-math.inf, math.inf, 0.0, 1.0)
-    encoder = Encoder(
-        names, tuple(Column(name, "number", False, unscaled, -3.0, 3.0) for name in names), {}, named=False
-    )
-    return Schema(encoder, Target("target", [*range(model.n_outputs)] if model.n_outputs > 1 else None))

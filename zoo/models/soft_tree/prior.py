@@ -1,6 +1,9 @@
-"""The prior on a gate's weights: either many small ones, or a few of any size.
+"""The prior on a gate's d weights: either many small ones, or a few of any size.
 
-Both forms have heavy tails, so a gate that the rows support may grow sharp.
+A gate pays about the smaller of two penalties. Both have heavy tails, so a gate that the rows support may grow sharp.
+
+    dense     (d + 1) / 2 · log(1 + ‖w‖² / a)     holds wide, noisy tables tight
+    sparse    c Σ_j log(1 + w_j² / b)             lets a few columns of many make a sharp cut
 """
 
 import torch

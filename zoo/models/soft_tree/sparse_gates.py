@@ -1,27 +1,28 @@
 """Taking columns out of a soft tree's gates.
 
-A gate is judged as a weighted logistic regression of the rows that care which way it sends them. Columns leave
-one at a time, each the one that the others can best make up for (Hassibi and Stork's optimal brain surgeon).
+A gate is judged as a weighted logistic regression, each row weighted by its stake in going the right way.
+Columns leave one at a time, each the one that the others can best make up for (the optimal brain surgeon).
+A column of categories counts once. A new gate reads every column, and loses a share of them each epoch. A removed
+weight stays exactly zero, also after a resume or a reload.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, one_hot, pad
+from torch.nn.functional import logsigmoid, pad
 
 from zoo.callbacks import CostPolicy, Decision, Edit, Evidence, Offer, Probe, TensorEdit, reslice
 from zoo.callbacks.edits import NEW
 from zoo.datamodules import Encoder
-from zoo.models.soft_tree.hard_tree import schema_of
-from zoo.models.soft_tree.stumps import purest_stump
-from zoo.models.trees.routing import leaves_under_edges
-
-if TYPE_CHECKING:
-    from zoo.models.soft_tree.hardening import HardenableTree
+from zoo.models.base import schema_of
+from zoo.models.precision import at_least_float32
+from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.head import rows_from_host
+from zoo.models.trees.routing import both_sides
 
 RIDGE = 0.02
 """The penalty in nats on a squared weight of a sparse gate: slight, so that the gate can grow sharp."""
@@ -30,8 +31,11 @@ _MOST_FOR_NEWTON = 256  # features; a wider gate first drops its smallest weight
 _NEWTON_STEPS = 3
 _TERM_PRICE = 0.3
 _CERTAIN = 15.0
-_LEAST_CARE = 0.01
+_LEAST_STAKE = 0.01
 _LEAST_CURVATURE = 0.003  # keeps a step finite where the gate is sure of every row
+_LEAST_MASS = 0.02  # of the heaviest row's
+_SLOPE = 8.0  # logits for each standard deviation
+_PSEUDO_ROWS = 0.5
 _FACTOR = 2.5
 _EPOCHS_A_STEP = 8
 
@@ -68,92 +72,90 @@ class SparsePolicy(CostPolicy):
 
 
 class _Rows(NamedTuple):
-    """`x` (rows, features + 1) ends in a 1. `care` (rows,) is what a row gains by going right rather than left."""
+    """`x` (rows, features + 1) ends in a 1. `stake` (rows,) is what a row gains by going right rather than left."""
 
     x: Tensor
-    care: Tensor
+    stake: Tensor
 
     def refit(self, gate: Tensor) -> tuple[Tensor, Tensor]:
         """The gate after some damped Newton steps, and the last Hessian."""
         ridge = pad(torch.full_like(gate[:-1], 2 * RIDGE), (0, 1), value=1e-3)
-        weight, lengths = self.care.abs(), gate.new_tensor([1, 0.25, 0.05, 0])
+        weight, lengths = self.stake.abs(), gate.new_tensor([1, 0.25, 0.05, 0])
         for _ in range(_NEWTON_STEPS):
             right = (self.x @ gate).sigmoid()
             hessian = (self.x.T * (weight * (right * (1 - right) + _LEAST_CURVATURE))) @ self.x + ridge.diag()
-            gradient = (weight * right - self.care.relu()) @ self.x + ridge * gate
+            gradient = (weight * right - self.stake.relu()) @ self.x + ridge * gate
             tries = gate - lengths[:, None] * torch.linalg.solve(hessian, gradient)
-            losses = tries.square() @ ridge / 2 - logsigmoid(tries @ self.x.T * self.care.sign()) @ weight
+            losses = tries.square() @ ridge / 2 - logsigmoid(tries @ self.x.T * self.stake.sign()) @ weight
             gate = tries[losses.argmin()]
         return gate, hessian
 
 
-def gate_widths(tree: "HardenableTree") -> list[int]:
+def gate_widths(tree: GatedTree) -> list[int]:
     """How many of the user's columns each gate reads."""
     owners = schema_of(tree).encoder.owners
-    return [len(owners[weights != 0].unique()) for weights in tree.gate_weight.cpu()]
+    return [len(owners[weights != 0].unique()) for weights in tree.gate_tensors[0].cpu()]
 
 
-def offer_thinning(tree: "HardenableTree", probe: Probe, max_features: int) -> Offer:
+def offer_thinning(tree: GatedTree, probe: Probe, max_features: int) -> Offer:
     """Each change takes one more column off the most that a gate reads, down to `max_features`. They are unpriced."""
-    widest = tree.widest_gate
-
+    widest = max(gate_widths(tree), default=0)
     return Offer(
         [0.0] * (widest - max_features), lambda count: _thinning(tree, probe, widest - count, max_features)
     )
 
 
 @torch.no_grad()
-def _thinning(tree: "HardenableTree", probe: Probe, most: int, at_last: int) -> Edit:
-    x, y, weight = tree.sampled_rows(probe)
-    logits = tree.gate_logits(x.to(tree.gate_weight)).float().clamp(-_CERTAIN, _CERTAIN)
-    arrival = tree.router.forward(logits)
-    mass = arrival * (probe.n_rows / len(x) * (1 if weight is None else weight))
-    cares = _cares(tree, logits, mass, y)
-    gates, leaves = torch.cat([tree.gate_weight, tree.gate_bias], 1), tree.leaf_values.detach().clone()
-    x, cares, mass, gates, leaves = (
-        each.cpu().double() for each in (pad(x, (0, 1), value=1), cares, mass, gates, leaves)
+def _thinning(tree: GatedTree, probe: Probe, most: int, at_last: int) -> Edit:
+    x, y, weight = tree.sampled_rows(probe) if probe.module is tree else rows_from_host(tree, probe)[0]
+    gate_weight, gate_bias, leaves = *tree.gate_tensors, tree.leaf_tensors[0].detach().clone()
+    logits = at_least_float32(tree.gate_logits(x.to(gate_weight))).clamp(-_CERTAIN, _CERTAIN)
+    mass = tree.router.forward(logits) * (
+        probe.n_rows / len(x) * (1 if weight is None else weight.to(logits))
     )
-    targets = y.cpu()[:, None].double() if tree.n_outputs == 1 else one_hot(y.cpu(), tree.n_outputs).double()
+    stakes, gates = _stakes(tree, logits, mass, y), torch.cat([gate_weight, gate_bias], 1)
+    x, targets, stakes, mass, gates, leaves = (
+        each.cpu().double()
+        for each in (pad(x, (0, 1), value=1), tree.task.targets(y), stakes, mass, gates, leaves)
+    )
     encoder = schema_of(tree).encoder
     owners, source = encoder.owners, torch.arange(len(gates))
-    leaf_under = {edge: leaf for leaf, edge in enumerate(tree.topology.leaf_edges)}
+    twin_leaves = tree.topology.twin_leaves()
     for at in (at for at, width in enumerate(gate_widths(tree)) if width > most):
         source[at] = NEW  # the optimizer's momentum would move a weight off zero
-        twins, stump = [leaf_under[edge] for edge in (2 * at, 2 * at + 1) if edge in leaf_under], None
-        if at_last == 1 and len(twins) == 2:
+        twins, stump = twin_leaves.get(at, []), None
+        if at_last == 1 and twins:
             # One column can seldom stand in for an oblique cut, and two leaves can follow any other.
-            stump = purest_stump(gates[at], x, targets, mass[twins].sum(0), owners)
+            stump = _purest_stump(gates[at], x, targets, mass[twins].sum(0), owners)
         if stump and most == 1:
             gates[at], leaves[twins] = stump.gate, tree.task.from_mean(stump.means)
         else:
-            caring = cares[at].abs() > _LEAST_CARE * cares[at].abs().max()
-            rows = _Rows(x[caring], cares[at, caring])
+            affected = stakes[at].abs() > _LEAST_STAKE * stakes[at].abs().max()
+            rows = _Rows(x[affected], stakes[at, affected])
             gates[at] = _thinned(gates[at], rows, owners, most, stump.column if stump else -1)
             if most == at_last:
                 gates[at] = _tidied(gates[at], rows, encoder)
     return [
-        TensorEdit(tree, "gate_weight", gates[:, :-1].to(tree.gate_weight), source),
-        TensorEdit(tree, "gate_bias", gates[:, -1:].to(tree.gate_bias), source),
+        TensorEdit(tree, "gate_weight", gates[:, :-1].to(gate_weight), source),
+        TensorEdit(tree, "gate_bias", gates[:, -1:].to(gate_bias), source),
         reslice(tree, "leaf_values", value=leaves),
     ]
 
 
-def _cares(tree: "HardenableTree", logits: Tensor, mass: Tensor, y: Tensor) -> Tensor:
+def _stakes(tree: GatedTree, logits: Tensor, mass: Tensor, y: Tensor) -> Tensor:
     """(gates, rows): in the chance of the true class, or in squared error as a share of the mean one."""
-    losses = tree.task.leaf_losses(tree.leaf_values, y).float()
+    losses = tree.task.leaf_losses(tree.leaf_tensors[0], y).to(mass)
     rewards = (
         (-losses).exp() if tree.n_outputs > 1 else -losses / (4 * (mass * losses).sum() / mass.sum() + 1e-6)
     )
-    sides = torch.stack([-logits, logits], 1).sigmoid()
-    return ((leaves_under_edges(tree.topology, logits) @ (mass * rewards)).view_as(sides) / sides).diff(
-        dim=1
-    )[:, 0]
+    by_side = tree.router.sum_by_side(mass * rewards) / both_sides(logits)
+    return by_side[1] - by_side[0]
 
 
 def _thinned(gate: Tensor, rows: _Rows, owners: Tensor, most: int, spared: int) -> Tensor:
     """`gate` (features + 1,), refitted on at most `most` of its columns, the `spared` one among them."""
     if gate.count_nonzero() > _MOST_FOR_NEWTON:
-        sizes = owners.bincount(gate[:-1].square() * (1e-9 + rows.care.abs() @ rows.x[:, :-1].square()))
+        sizes = owners.bincount(gate[:-1].square() * (1e-9 + rows.stake.abs() @ rows.x[:, :-1].square()))
         ranked = sizes.masked_fill(torch.arange(len(sizes)) == spared, torch.inf).argsort(descending=True)
         fitting = int((owners.bincount()[ranked].cumsum(0) < _MOST_FOR_NEWTON).sum())
         gate = gate * pad(torch.isin(owners, ranked[: max(most, fitting)]), (0, 1), value=True)
@@ -180,7 +182,7 @@ def _dropped(
     """Refits the gate, then drops the cheapest column `count` times and lets the others make up for it."""
     kept = pad(gate[:-1] != 0, (0, 1), value=True).nonzero()[:, 0]
     owners = pad(owners, (0, 1), value=int(owners.max()) + 1)  # the bias is a column that always stays
-    weights, hessian = _Rows(rows.x[:, kept], rows.care).refit(gate[kept])
+    weights, hessian = _Rows(rows.x[:, kept], rows.stake).refit(gate[kept])
     for _ in range(count):
         own, inverse = owners[kept], hessian.inverse()
         pulls = torch.linalg.solve(inverse * (own == own[:, None]), weights)
@@ -191,3 +193,35 @@ def _dropped(
         weights = (weights - inverse[:, ~staying] @ pulls[~staying])[staying]
         kept, hessian = kept[staying], hessian[staying][:, staying]
     return torch.zeros_like(gate).index_copy_(0, kept, weights)
+
+
+class _Stump(NamedTuple):
+    """`gate` (features + 1,) reads `column` alone. `means` (2, outputs) are the targets' on its left and right."""
+
+    column: int
+    gate: Tensor
+    means: Tensor
+
+
+def _purest_stump(gate: Tensor, x: Tensor, targets: Tensor, mass: Tensor, owners: Tensor) -> _Stump | None:
+    """The cut that leaves the least variance in `targets` (rows, outputs), if any column varies.
+
+    A column's rows are ordered by its part of the gate's logit, which also places categories and missing cells.
+    `x` (rows, features + 1) ends in a 1, and `mass` (rows,) weighs the rows.
+    """
+    arriving = mass > _LEAST_MASS * mass.max()
+    x, targets, mass = x[arriving, :-1], targets[arriving], mass[arriving, None]
+    overall = (mass * targets).sum(0) / mass.sum()
+    deviations, best, stump = mass * (targets - overall), 0.0, None
+    for column in owners[gate[:-1] != 0].unique().tolist():
+        own = (owners == column).nonzero()[:, 0]
+        parts, order = (x[:, own] @ gate[own]).sort()
+        left, sums = mass[order].cumsum(0)[:-1], deviations[order].cumsum(0)[:-1]
+        sides = torch.stack([left, mass.sum() - left])
+        gains = sums.square().sum(1) * sides.reciprocal().sum(0)[:, 0] * (parts.diff() > 0)
+        if len(gains) and (gain := float(gains[cut := int(gains.argmax())])) > best:
+            alone = torch.zeros_like(gate)
+            alone[own], alone[-1] = gate[own], -parts[cut : cut + 2].mean()
+            means = overall + torch.stack([sums[cut], -sums[cut]]) / (sides[:, cut] + _PSEUDO_ROWS)
+            best, stump = gain, _Stump(column, alone * _SLOPE / parts.std(), means)
+    return stump

@@ -1,43 +1,64 @@
-"""The soft decision tree of İrsoy, Yıldız and Alpaydın (2012)."""
+"""The soft decision tree of İrsoy, Yıldız and Alpaydın (2012).
+
+    p_g(x)   = sigmoid(w_g · x + b_g)                  gate g sends a row right with this probability
+    π_l(x)   = Π p_g(x) or 1 − p_g(x)                  over the gates on the path to leaf l
+    P(y | x) = Σ_l π_l(x) softmax(v_l)                 for a number, Σ_l π_l(x) v_l
+
+Training minimises the mean loss plus the prior's penalty (`prior`) over the rows. `search` finds the leaves to split
+and the subtrees to cut, `sparse_gates` takes columns out of the gates, and `hard_tree` follows a single path.
+"""
 
 import math
+import zlib
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from zoo.callbacks import Edit, Offer, Probe
+from zoo.callbacks import Offer, Policy, Probe
+from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.protocols import Ranking
-from zoo.models.base import weighted_mean
-from zoo.models.soft_tree.hardening import HardenableTree
+from zoo.models.base import CHECKPOINT_KEY, schema_of, weighted_mean
+from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
-from zoo.models.soft_tree.sparse_gates import RIDGE, offer_thinning
+from zoo.models.soft_tree.search import TreeSearch
+from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, offer_thinning
 from zoo.models.training import Plan
-from zoo.models.trees.frozen import FrozenTree
-from zoo.models.trees.pruning import offer_cuts
-from zoo.models.trees.splitting import best_splits
+from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 from zoo.options import at_least
 
 _LEAF_RIDGE = 0.05
-# With fewer, what looks like a gain on a sample of the table is mostly luck.
-_SAMPLED_ROWS_A_LEAF = 16
 _LEAST_BATCH = 512
 _FEWEST_STEPS, _STEPS = 12, 20
 _LR = 1.27
 # A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
 _REGRESSION_PRIOR, _REGRESSION_LR, _REGRESSION_STEPS = 2.0, 0.35, 40
+_ROWS_FOR_HARD_LEAVES = 16_384
 
 
-class SoftDecisionTree(HardenableTree):
-    """Gate g sends a row right with probability sigmoid(w_g · x + b_g), and the output is the mixture of the
-    constant leaves, each weighted by the probability of the path to it.
+class SoftDecisionTree(GatedTree):
+    """Linear gates over constant leaves. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
         depth: The depth of the complete tree to start with.
         balance: The weight of the penalty on gates that send most of their rows one way.
+        optimizer: "adam", or "sgd" with momentum 0.9.
+        lr: The peak learning rate. By default the model derives it from the data.
+        schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
+        regularization: Scales the prior's penalty. 0 switches it off.
+
+    Attributes:
+        gate_weight, gate_bias, leaf_values: (gates, n_features), (gates, 1) and (leaves, n_outputs).
+        sparse: Whether `limit_features` has been called. A weight of zero then stays zero.
+
+    Example:
+        >>> tree = SoftDecisionTree(n_features=4, n_outputs=3, depth=2)
+        >>> tree.n_leaves, tree(torch.zeros(5, 4)).shape
+        (4, torch.Size([5, 3]))
     """
 
     def __init__(
@@ -47,35 +68,39 @@ class SoftDecisionTree(HardenableTree):
         self.save_hyperparameters()
         self.initial_depth = at_least("depth", depth, 0)
         self.balance = at_least("balance", balance, 0)
+        self.sparse = False
+        self.max_features: int | None = None
+        # With the checksum of the weights that they are for.
+        self._hard_leaves: tuple[int, Tensor] | None = None
+        self.register_load_state_dict_pre_hook(_default_extra_state)  # type: ignore[no-untyped-call]
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        bound = math.sqrt(6 / (n_features + 1))
-        self.plant(Topology.complete(self.initial_depth), n_features, n_outputs, bound)
+        topology, bound = Topology.complete(self.initial_depth), math.sqrt(6 / (n_features + 1))
+        self.router = Router(topology)
+        self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, n_features).uniform_(-bound, bound))
+        self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
+        self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
 
-    @property
-    def n_features(self) -> int:
-        return self.gate_weight.shape[1]
-
-    @property
-    def gate_prior_weight(self) -> float:
-        return _REGRESSION_PRIOR if self.n_outputs == 1 else 1.0
-
-    @property
-    def trains_in_blocks(self) -> bool:
-        return not self.balance
+    def gate_logits(self, x: Tensor) -> Tensor:
+        weight: Tensor = self.gate_weight
+        if self.sparse:
+            # A zero gets no gradient, unless its whole gate is still blank.
+            kept = weight != 0
+            weight = weight * (kept | ~kept.any(1, keepdim=True))
+        return self.gate_bias.addmm(weight, x.T)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.task.mix(self.arrival(x), self.leaf_values)
+        return self.task.mix(self.path_probabilities(x), self.leaf_values)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-        arrival = self.arrival(x)
-        losses = self.task.mixture_losses(arrival, self.leaf_values, y)
+        task, path_prob = self.task, self.path_probabilities(x)
+        losses = task.mixture_losses(path_prob, self.leaf_values, y)
         if self.sparse:
             # Half is the loss of following one path at random, under which blending leaves earns nothing.
-            losses = (losses + (arrival * self.task.leaf_losses(self.leaf_values, y)).sum(0)) / 2
+            losses = (losses + (path_prob * task.leaf_losses(self.leaf_values, y)).sum(0)) / 2
         loss = weighted_mean(losses, weight)
-        return loss.add(self.router.imbalance(arrival), alpha=self.balance) if self.balance else loss
+        return loss.add(self.router.imbalance(path_prob), alpha=self.balance) if self.balance else loss
 
     def penalty(self) -> Tensor:
         if self.sparse:
@@ -92,44 +117,129 @@ class SoftDecisionTree(HardenableTree):
         batch_size = n_rows if n_rows < 2 * _LEAST_BATCH else min(4096, max(_LEAST_BATCH, n_rows // 32))
         return Plan(lr, batch_size, steps)
 
+    @property
+    def n_features(self) -> int:
+        return self.gate_weight.shape[1]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.leaf_values.shape[1]
+
+    @property
+    def gate_prior_weight(self) -> float:
+        return _REGRESSION_PRIOR if self.n_outputs == 1 else 1.0
+
+    @property
+    def trains_in_blocks(self) -> bool:
+        return not self.balance
+
+    # Growing and shrinking
+
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
-        leaves = [leaf for leaf, path in enumerate(self.topology.leaf_paths) if len(path) < max_depth]
-        if not leaves:
-            return Offer()
-        if not priced:
-            return self._blank_splits(probe, leaves, jitter)
-        room = len(leaves)
-        if probe.n_sampled < probe.n_rows:
-            room = probe.n_sampled // _SAMPLED_ROWS_A_LEAF - self.n_leaves
-        if room <= 0 or (splits := best_splits(frozen := FrozenTree.of(self, probe), leaves)) is None:
-            return Offer()
-
-        def take(count: int) -> Edit:
-            leaves, _, gates, children = (each[:count] for each in splits)
-            return self.split(leaves.tolist(), gates[:, :-1], gates[:, -1:], children)
-
-        return Offer(splits.gains[:room].tolist(), take, frozen.sample.likelihood.noise)
-
-    def _blank_splits(self, probe: Probe, leaves: list[int], jitter: float) -> Offer:
-        """Zero gates over two noisy copies of the leaf, first where most error arrives."""
-        x, y, weight = self.sampled_rows(probe)
-        arrival = self.arrival(x)
-        children = self.leaf_values[leaves, None].repeat(1, 2, 1)
-        children += jitter * torch.randn_like(children)
-        errors = self.task.errors(self.task.mix(arrival, self.leaf_values), y)
-        values = arrival[leaves] @ (errors if weight is None else errors * weight)
-        order = values.argsort(descending=True).tolist()
-
-        def take(count: int) -> Edit:
-            best = order[:count]
-            weight, bias = x.new_zeros(len(best), self.n_features), x.new_zeros(len(best), 1)
-            return self.split([leaves[index] for index in best], weight, bias, children[best])
-
-        return Offer(values[order].tolist(), take)
+        return TreeSearch(self, probe, self.gate_prior_weight).offer_splits(max_depth, jitter, priced)
 
     @torch.no_grad()
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        """Offers subtrees, or with the ranking "features" to narrow the widest gates by one column at a time."""
         if ranking == "features":
             return offer_thinning(self, probe, self.max_features) if self.max_features else Offer()
-        return offer_cuts(self, probe)
+        return TreeSearch(self, probe, self.gate_prior_weight).offer_cuts()
+
+    def limit_features(self, max_features: int, price: float) -> Policy:
+        """Switch to sparse gates. Gives the policy that thins them to `max_features` columns, then prunes."""
+        self.sparse, self.max_features = True, at_least("max_features", max_features, 1)
+        return SparsePolicy(at_least("price", price, 0), max_features)
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether no gate reads more columns than `limit_features` allows."""
+        return self.max_features is None or self.widest_gate <= self.max_features
+
+    @property
+    def widest_gate(self) -> int:
+        """The most columns that a gate reads."""
+        return max(gate_widths(self), default=0)
+
+    # The hard form
+
+    def to_hard_tree(self, rows: Any = None) -> HardTree:
+        """The numpy tree that follows each gate's sign. Raw `rows` serve only to measure its `agreement`."""
+        leaves = self._current_hard_leaves()
+        leaves = self.task.leaf_means(self.leaf_values) if leaves is None else leaves
+        tree = HardTree.from_gates(schema_of(self), self.topology, self.gate_weight, self.gate_bias, leaves)
+        if rows is not None:
+            tree.agreement = tree.agreement_of(self, rows)
+        return tree
+
+    def on_fit_end(self) -> None:
+        super().on_fit_end()
+        self._fit_hard_leaves()
+
+    def get_extra_state(self) -> Tensor:
+        """`sparse`, then the hard leaves' checksum and values. One tensor, as users expect of a state dict."""
+        checksum, leaves = self._hard_leaves or (0, torch.zeros(0))
+        return torch.tensor([self.sparse, checksum, *leaves.flatten().tolist()], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        sparse, checksum, *leaves = state.tolist()
+        self.sparse = bool(sparse or self.max_features)
+        self._hard_leaves = (int(checksum), torch.tensor(leaves, dtype=torch.float32)) if leaves else None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        self._fit_hard_leaves()
+        if "state_dict" in checkpoint:  # which Lightning took before this hook
+            checkpoint["state_dict"][EXTRA_STATE] = self.get_extra_state()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if "hard_leaves" in (saved := checkpoint[CHECKPOINT_KEY]):  # 0.1.0 kept these beside the state dict
+            self.sparse, self._hard_leaves = self.sparse or saved["sparse"], saved["hard_leaves"]
+
+    def _current_hard_leaves(self) -> Tensor | None:
+        if self._hard_leaves and self._hard_leaves[0] == self._checksum():
+            return self._hard_leaves[1].view(self.leaf_values.shape)
+        return None
+
+    def _checksum(self) -> int:
+        weights = [each.detach().flatten() for each in (self.gate_weight, self.gate_bias, self.leaf_values)]
+        return zlib.crc32(torch.cat(weights).float().cpu().numpy().tobytes())
+
+    @torch.no_grad()
+    def _fit_hard_leaves(self) -> None:
+        """Soft leaves are fitted to be blended, and alone may lie far beyond any target.
+
+        So a hard leaf holds the soft tree's average prediction over the training rows that follow the path to it.
+        A sparse tree is judged as printed, so its hard leaves average the targets.
+        """
+        data = self._datamodule()
+        if not data or self.trainer.state.fn != "fit" or self._current_hard_leaves() is not None:
+            return
+        x, y, weight = data.train_rows
+        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+        rows = rows[:_ROWS_FOR_HARD_LEAVES].sort().values
+        x, y, weight = (
+            x[rows],
+            y[rows],
+            (torch.ones(len(rows)) if weight is None else weight[rows]).float()[:, None],
+        )
+        reached = torch.cat([*map(self.hard_leaf_of, x.to(self.gate_weight).split(self.block_rows))]).cpu()
+        own = self.task.leaf_means(self.leaf_values).float().cpu()
+        mass = own.new_zeros(len(own), 1).index_add_(0, reached, weight)
+
+        def sums(values: Tensor) -> Tensor:
+            return torch.zeros_like(own).index_add_(0, reached, weight * values.float())
+
+        predictions = self.task.mean(self.outputs_for(x)).float()
+        leaves = torch.where(mass > 0, sums(predictions) / mass, own)
+        if self.n_outputs == 1:
+            leaves = leaves.clamp(predictions.min(), predictions.max())
+        if self.sparse:
+            leaves = (sums(self.task.targets(y)) + leaves) / (mass + 1)
+        self._hard_leaves = self._checksum(), leaves
+
+
+def _default_extra_state(tree: SoftDecisionTree, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state dict of 0.1.0 has none."""
+    state_dict.setdefault(prefix + EXTRA_STATE, tree.get_extra_state())

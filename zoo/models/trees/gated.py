@@ -1,71 +1,89 @@
-"""What the soft tree and the forest share: linear gates over constant leaves, and the edits that reshape them."""
+"""The base of the models whose gates send a row both ways, and the two edits that reshape them."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from zoo.callbacks import Edit, reslice
-from zoo.models.products import affine
 from zoo.models.training import GradientModule
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 
 
-class GatedModule(GradientModule):
-    """Gate g sends a row right with probability sigmoid(w_g · x + b_g)."""
+class GatedTree(GradientModule):
+    """One or more binary trees. Gate g sends a row right with probability sigmoid(logit_g), and else left.
+
+    Attributes:
+        router: Holds the shape of the trees, and multiplies the gates' probabilities along each path.
+    """
 
     size_unit = "leaves"
+    router: Router
 
-    def plant(self, topology: Topology, n_inputs: int, n_outputs: int, bound: float) -> None:
-        """Make fresh tensors: gate weights uniform in ±`bound`, and all else zero."""
-        self.router = Router(topology)
-        self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, n_inputs).uniform_(-bound, bound))
-        self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
-        self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
+    @abstractmethod
+    def gate_logits(self, x: Tensor) -> Tensor:
+        """(rows, features) to (gates, rows)"""
 
     @property
-    def n_outputs(self) -> int:
-        return self.leaf_values.shape[1]
+    def gate_slots(self) -> list[tuple[nn.Module, str]]:
+        """The owner and the name of each parameter that has a line for each gate."""
+        return [(self, "gate_weight"), (self, "gate_bias")]
 
     @property
-    def n_leaves(self) -> int:
-        return len(self.leaf_values)
+    def leaf_slots(self) -> list[tuple[nn.Module, str]]:
+        """The same for the leaves. The last is the one that adds to a leaf's scores."""
+        return [(self, "leaf_values")]
 
     @property
-    def size(self) -> int:
-        return self.n_leaves
+    def gate_tensors(self) -> list[Tensor]:
+        return [getattr(*slot) for slot in self.gate_slots]
+
+    @property
+    def leaf_tensors(self) -> list[Tensor]:
+        return [getattr(*slot) for slot in self.leaf_slots]
 
     @property
     def topology(self) -> Topology:
         return self.router.topology
 
-    def gate_logits(self, x: Tensor) -> Tensor:
-        """(gates, rows)"""
-        return affine(self.gate_weight, self.gate_bias, x)
+    @property
+    def n_leaves(self) -> int:
+        return self.topology.n_leaves
 
-    def arrival(self, x: Tensor) -> Tensor:
+    @property
+    def size(self) -> int:
+        return self.n_leaves
+
+    def path_probabilities(self, x: Tensor) -> Tensor:
         """The probability that each row reaches each leaf, (leaves, rows)."""
         return self.router.forward(self.gate_logits(x))
 
-    def split(self, leaves: Sequence[int], weight: Tensor, bias: Tensor, children: Tensor) -> Edit:
-        """The edit that turns each of n leaves into a gate.
+    def hard_leaf_of(self, x: Tensor) -> Tensor:
+        """The leaf of a single tree that each row reaches by taking each gate's likelier side, (rows,)."""
+        right = self.gate_logits(x) > 0
+        return self.router.descend(x, lambda gates: right.gather(0, gates[None])[0])
 
-        Shapes: `weight` (n, inputs), `bias` (n, 1), `children` (n, 2, n_outputs), the left child first.
+    def split(self, leaves: Sequence[int], *tensors: Tensor) -> Edit:
+        """The edit that turns each of n leaves into a gate over two new leaves.
+
+        `tensors` are the new lines (n, ...) for each of `gate_slots`, then (n, 2, ...) for each of `leaf_slots`,
+        the left child first.
         """
+        new, staying = iter(tensors), self.topology.unsplit(leaves)
         return [
             self.router.reshape(self.topology.split(leaves)),
-            reslice(self, "gate_weight", append=weight),
-            reslice(self, "gate_bias", append=bias),
-            reslice(self, "leaf_values", keep=self.topology.unsplit(leaves), append=children.flatten(0, 1)),
+            *(reslice(*slot, append=next(new)) for slot in self.gate_slots),
+            *(reslice(*slot, keep=staying, append=next(new).flatten(0, 1)) for slot in self.leaf_slots),
         ]
 
-    def cut(self, edges: Sequence[int], leaf_values: Tensor | None = None) -> Edit:
-        """The edit that drops the subtrees under `edges`. `leaf_values`, of the old shape, updates the leaves."""
+    def cut(self, edges: Sequence[int], values: Tensor | None = None) -> Edit:
+        """The edit that drops the subtrees under `edges`. `values` stands in for the last of `leaf_tensors`."""
         topology, gates, leaves = self.topology.cut(edges)
+        *others, last = self.leaf_slots
         return [
             self.router.reshape(topology),
-            reslice(self, "gate_weight", keep=gates),
-            reslice(self, "gate_bias", keep=gates),
-            reslice(self, "leaf_values", keep=leaves, value=leaf_values),
+            *(reslice(*slot, keep=gates) for slot in self.gate_slots),
+            *(reslice(*slot, keep=leaves) for slot in others),
+            reslice(*last, keep=leaves, value=values),
         ]

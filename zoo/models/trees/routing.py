@@ -4,16 +4,17 @@ Nodes come first and rows last in every tensor, so that picking nodes copies who
 """
 
 from collections.abc import Callable
+from functools import reduce
+from itertools import accumulate, chain, groupby, zip_longest
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, logsigmoid, pad
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
-from zoo.models.products import exact_product
-from zoo.models.task import at_least_float32
-from zoo.models.trees.path_probability import Arrival
-from zoo.models.trees.topology import Topology
+from zoo.models.precision import at_least_float32, exact_product
+from zoo.models.trees.topology import ROOT, Topology
 
 T = TypeVar("T")
 
@@ -45,9 +46,13 @@ class Router(nn.Module):
         return TensorEdit(self, EXTRA_STATE, topology.to_tensor())
 
     def forward(self, logits: Tensor, log: bool = False) -> Tensor:
-        """Arrival probabilities (leaves, rows), or their logs, from `logits` (gates, rows). Never half precision."""
+        """Path probabilities (leaves, rows), or their logs, from `logits` (gates, rows). Never half precision."""
         logits = at_least_float32(logits)
-        return self.table(Arrival, logits)(logits, log)
+        return self.table(_PathProduct, logits)(logits, log)
+
+    def sum_by_side(self, per_leaf: Tensor) -> Tensor:
+        """Sums (leaves, rows) over the leaves to the left and to the right of each gate, (2, gates, rows)."""
+        return self.table(_PathProduct, per_leaf).sum_up(per_leaf)
 
     def descend(self, x: Tensor, go_right: Callable[[Tensor], Tensor]) -> Tensor:
         """The one leaf of a single tree that each row of `x` reaches, (rows,).
@@ -60,10 +65,10 @@ class Router(nn.Module):
             node = children.index_select(0, 2 * node + go_right(node.clamp_max(n_gates - 1)))
         return node - n_gates
 
-    def imbalance(self, arrival: Tensor) -> Tensor:
+    def imbalance(self, path_prob: Tensor) -> Tensor:
         """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
-        sides, discount = self.table(_sides, arrival)
-        mass = exact_product(sides, arrival.sum(-1)) + 1e-12
+        sides, discount = self.table(_sides, path_prob)
+        mass = exact_product(sides, path_prob.sum(-1)) + 1e-12
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
     def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
@@ -79,6 +84,88 @@ class Router(nn.Module):
             self._tables[key] = _lasting_table(make, self.topology, like)
         table: T = self._tables[key]
         return table
+
+
+def both_sides(logits: Tensor) -> Tensor:
+    """The probabilities of going left and right, (2, ...). 1 - sigmoid would round a small one to zero."""
+    return torch.stack([-logits, logits]).sigmoid()
+
+
+class _PathProduct:
+    """The product of the gates' probabilities along each path of one `Topology`, at a cost that follows its nodes."""
+
+    def __init__(self, topology: Topology, like: Tensor) -> None:
+        def indices(values: list[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.long, device=like.device)
+
+        n_gates, depths = topology.n_gates, [len(path) for path in topology.gate_paths]
+        order = sorted(range(n_gates), key=depths.__getitem__)
+        # A table has a line for each edge: all left ones with the gates in this order, then all right ones.
+        line = {2 * gate + side: side * n_gates + at for at, gate in enumerate(order) for side in (0, 1)}
+        levels = [[*gates] for _, gates in groupby(order, depths.__getitem__)]
+        self._order, self._signs = indices(order), like.new_tensor([-1, 1])[:, None, None]
+        self._level_sizes = [*map(len, levels)]
+        self._parents = [indices([line[topology.gate_edges[gate]] for gate in gates]) for gates in levels[1:]]
+        self._leaves = indices([line.get(edge, 0) for edge in topology.leaf_edges])
+        self._lone = indices([leaf for leaf, edge in enumerate(topology.leaf_edges) if edge == ROOT])
+        self._paths = [[line[edge] for edge in path] for path in topology.leaf_paths]
+
+        under: list[list[int]] = [[] for _ in range(2 * n_gates)]
+        for leaf, path in enumerate(topology.leaf_paths):
+            for edge in path:
+                under[edge % 2 * n_gates + edge // 2].append(leaf)
+        self._under, self._starts = indices([*chain(*under)]), indices([0, *accumulate(map(len, under))][:-1])
+
+    def __call__(self, logits: Tensor, log: bool) -> Tensor:
+        """With `log`, gives the logarithms, which tell apart probabilities too small for a float."""
+        certain = float(not log)
+        if not self._level_sizes:
+            lone = logits.new_full((len(self._leaves), logits.shape[1]), certain)
+            # The empty sum keeps the gates in the graph, where DDP looks for them.
+            return lone if torch.compiler.is_exporting() else lone + logits.sum()
+        if torch.compiler.is_exporting():
+            # ONNX cannot write in place. This takes each path's first edge, then its second, and so on.
+            edges = pad(self._sides(logits, log).flatten(0, 1), (0, 0, 0, 1), value=certain)
+            turns = zip_longest(*self._paths, fillvalue=edges.shape[0] - 1)
+            factors = (edges.index_select(0, torch.tensor(turn)) for turn in turns)
+            return reduce(torch.add if log else torch.mul, factors)
+        path_prob: Tensor = _Differentiable.apply(logits, self, log)  # type: ignore[no-untyped-call]
+        return path_prob
+
+    def multiply_down(self, logits: Tensor, log: bool) -> Tensor:
+        """A level at a time, each edge's probability is multiplied by that of reaching its gate."""
+        sides, multiply = self._sides(logits, log), Tensor.add_ if log else Tensor.mul_
+        edges, levels = sides.flatten(0, 1), sides.split_with_sizes(self._level_sizes, 1)
+        for level, parents in zip(levels[1:], self._parents, strict=True):
+            multiply(level, edges.index_select(0, parents))
+        path_prob = edges.index_select(0, self._leaves)
+        return path_prob.index_fill_(0, self._lone, float(not log)) if len(self._lone) else path_prob
+
+    def sum_up(self, per_leaf: Tensor) -> Tensor:
+        sums = embedding_bag(self._under, per_leaf.contiguous(), self._starts, mode="sum")
+        return torch.unflatten(sums, 0, (2, -1))
+
+    def _sides(self, logits: Tensor, log: bool) -> Tensor:
+        # Both signs, since 1 - sigmoid would round a small probability to zero.
+        signed = logits.index_select(0, self._order) * self._signs
+        return logsigmoid(signed) if log else signed.sigmoid_()
+
+
+class _Differentiable(torch.autograd.Function):
+    """A logit scales the leaves to its right at the rate 1 - p, and those to its left at the rate -p."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, paths: _PathProduct, log: bool) -> Tensor:
+        path_prob = paths.multiply_down(logits, log)
+        context.save_for_backward(logits, path_prob)
+        context.paths, context.log = paths, log
+        return path_prob
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logits, path_prob = context.saved_tensors
+        left, right = context.paths.sum_up(gradient if context.log else path_prob * gradient)
+        return right.lerp(-left, logits.sigmoid()), None, None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -107,9 +194,8 @@ def _children(topology: Topology, like: Tensor) -> Tensor:
 
 def _sides(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
     under = leaves_under_edges(topology, like)
-    return torch.stack([under[0::2], under[1::2]]), like.new_tensor(
-        [0.5 ** len(p) for p in topology.gate_paths]
-    )
+    discount = like.new_tensor([0.5 ** len(path) for path in topology.gate_paths])
+    return torch.stack([under[0::2], under[1::2]]), discount
 
 
 def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:

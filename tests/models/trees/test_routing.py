@@ -49,7 +49,7 @@ def test_class_probabilities_losses_and_gradients_match_the_recursive_tree(topol
     tree, x, y = random_tree(topology, n_classes), torch.randn(9, 3).double(), torch.randint(n_classes, (9,))
     expected = recursive_mean(tree, x)
     expected_loss = -expected[range(9), y].log().mean()
-    loss = tree.task.mixture_losses(tree.arrival(x), tree.leaf_values, y).mean()
+    loss = tree.task.mixture_losses(tree.path_probabilities(x), tree.leaf_values, y).mean()
 
     torch.testing.assert_close(tree(x).exp(), expected, rtol=1e-10, atol=1e-12)
     torch.testing.assert_close(loss, expected_loss, rtol=1e-10, atol=1e-12)
@@ -69,12 +69,12 @@ def test_regression_values_and_gradients_match_the_recursive_tree(topology):
 
 @given(topologies(n_trees=3))
 def test_each_of_several_trees_sends_all_its_mass_to_its_leaves(topology):
-    arrival = Router(topology)(5 * torch.randn(topology.n_gates, 6).double())
-    torch.testing.assert_close(arrival.sum(0), torch.full((6,), 3.0).double())
+    path_prob = Router(topology)(5 * torch.randn(topology.n_gates, 6).double())
+    torch.testing.assert_close(path_prob.sum(0), torch.full((6,), 3.0).double())
 
 
 @given(topologies(n_trees=2))
-def test_log_arrival_is_the_log_of_arrival_and_has_its_gradient(topology):
+def test_the_log_path_probability_is_the_log_and_has_its_gradient(topology):
     router, logits = Router(topology), torch.randn(topology.n_gates, 5).double().requires_grad_()
     pull = torch.randn(topology.n_leaves, 5).double()
     both = router(logits, log=True), router(logits).log()
@@ -121,8 +121,8 @@ def test_a_cut_tree_routes_like_one_whose_gates_are_shut(topology, data):
 def test_the_balance_penalty_follows_its_definition():
     router, logits = Router(Topology.complete(2)), torch.randn(3, 20).double()
     right = logits.sigmoid()
-    arrival = torch.stack([torch.ones(20), 1 - right[0], right[0]])
-    mean = (arrival * right).sum(1) / arrival.sum(1)
+    path_prob = torch.stack([torch.ones(20), 1 - right[0], right[0]])
+    mean = (path_prob * right).sum(1) / path_prob.sum(1)
     expected = torch.tensor([1, 0.5, 0.5]) * (-mean.log() / 2 - (1 - mean).log() / 2)
     torch.testing.assert_close(router.imbalance(router(logits)), expected.sum())
 
@@ -130,8 +130,8 @@ def test_the_balance_penalty_follows_its_definition():
 def test_log_probabilities_stay_float32_under_bf16():
     tree = SoftDecisionTree(3, 4, depth=3)
     with torch.autocast("cpu", torch.bfloat16):
-        arrival, outputs = tree.arrival(torch.randn(8, 3)), tree(torch.randn(8, 3))
-    torch.testing.assert_close(arrival.sum(0), torch.ones(8))
+        path_prob, outputs = tree.path_probabilities(torch.randn(8, 3)), tree(torch.randn(8, 3))
+    torch.testing.assert_close(path_prob.sum(0), torch.ones(8))
     torch.testing.assert_close(outputs.exp().sum(1), torch.ones(8))
 
 

@@ -86,11 +86,11 @@ def test_the_output_is_the_sum_over_paths(options, n_outputs):
 
 def test_dropout_drops_either_subtree_for_some_rows_and_only_in_training():
     model, x = Mixture(4, 3, depth=2, dropout=0.3), torch.randn(20_000, 4)
-    arrival = model.log_arrival(x).exp().detach()
-    torch.testing.assert_close(arrival.sum(0), torch.ones(len(x)))
-    dropped = (arrival.view(2, 2, -1).sum(1) < 1e-9).float().mean(1)
+    path_prob = model.log_path_probabilities(x).exp().detach()
+    torch.testing.assert_close(path_prob.sum(0), torch.ones(len(x)))
+    dropped = (path_prob.view(2, 2, -1).sum(1) < 1e-9).float().mean(1)
     torch.testing.assert_close(dropped, torch.tensor([0.15, 0.15]), rtol=0, atol=0.01)
-    assert model.eval().log_arrival(x).exp().min() > 1e-6
+    assert model.eval().log_path_probabilities(x).exp().min() > 1e-6
 
 
 def test_the_reference_settings_learn():
@@ -132,7 +132,7 @@ def test_noise_does_not_make_it_grow(expert_hidden, numbers):
     )
 
 
-def test_the_luck_of_a_small_sample_is_not_taken_for_the_tables():
+def test_the_optimism_of_a_small_sample_is_not_taken_for_the_tables():
     model, batch = Mixture(4, 3), rows(3, 1000)
     quiet_trainer().fit(model, ArrayDataModule(*(each.numpy() for each in rows(3, 3000))))
     assert (

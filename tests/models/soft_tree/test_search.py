@@ -8,8 +8,7 @@ from tests.helpers import apply
 from zoo import SoftDecisionTree
 from zoo.callbacks import Probe
 from zoo.models.soft_tree.prior import gate_penalty, gate_precision
-from zoo.models.trees.frozen import FrozenTree
-from zoo.models.trees.splitting import draw_rows
+from zoo.models.soft_tree.search import TreeSearch, draw_rows
 
 
 def probe(tree, x, *rest):
@@ -41,11 +40,6 @@ def logistic_rows(n_rows, n_features=4):
 def step_rows(n_rows):
     x = torch.randn(n_rows, 4)
     return x, (x[:, 0] > 0.5) + 0.7 * torch.randn(n_rows) - 0.31
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize(("make", "n_outputs"), [(logistic_rows, 2), (step_rows, 1)])
@@ -100,7 +94,7 @@ def test_leaves_with_nothing_to_explain_or_no_depth_left_are_not_offered():
 def test_the_optimism_is_that_of_refitting_without_each_row():
     x, y = (each.double() if each.is_floating_point() else each for each in logistic_rows(60, 8))
     tree = tree_of([[0] * 9], [[20, -20], [-20, 20]]).double()
-    sample = FrozenTree.of(tree, probe(tree, x, y)).sample
+    sample = TreeSearch(tree, probe(tree, x, y), 1.0).sample
     precision, x1 = torch.ones(1, 9).double(), pad(x, (0, 1), value=1)
 
     # One ridge logistic regression without each row, and a last one on all.

@@ -9,8 +9,7 @@ from zoo import SoftForest
 from zoo.callbacks import Probe, Pruning, TreeDeepening
 from zoo.datamodules import ArrayDataModule, IrisDataModule
 from zoo.estimators import SoftForestClassifier
-from zoo.models.bins import Bins
-from zoo.models.forest import search as forest_search
+from zoo.models import blocks
 
 
 def ragged_forest(n_outputs):
@@ -89,7 +88,7 @@ def test_the_cost_of_a_merge_is_what_it_adds_to_its_trees_loss():
 
 
 @pytest.mark.parametrize("n_outputs", [1, 3])
-def test_offers_do_not_depend_on_how_many_leaves_are_searched_at_once(n_outputs, monkeypatch):
+def test_offers_do_not_depend_on_the_size_of_a_block(n_outputs, monkeypatch):
     forest = ragged_forest(n_outputs)
     for _ in range(2):
         count = forest.n_leaves - 1
@@ -97,8 +96,8 @@ def test_offers_do_not_depend_on_how_many_leaves_are_searched_at_once(n_outputs,
         apply(forest.split(range(1, count + 1), *gates, torch.randn(count, 2, n_outputs)))
     y = torch.randint(3, (200,)) if n_outputs > 1 else torch.randn(200)
     probe, offers = Probe(forest, [(torch.randn(200, 4), y)], 200), []
-    for at_once in (64, 2):
-        monkeypatch.setattr(forest_search, "_LEAVES_AT_ONCE", at_once)
+    for at_once in (10**6, 3):
+        monkeypatch.setattr(blocks, "block_size", lambda *_, size=at_once: size)
         splits = forest.propose_splits(probe, max_depth=9, jitter=0, priced=False)
         offers.append(splits.values + forest.propose_removals(probe).values)
     assert len(offers[0]) == forest.n_leaves + len(forest.topology.twin_leaves())
@@ -115,8 +114,8 @@ def test_it_finds_an_interaction_among_columns_of_noise():
         module.bins.by_feature(module.gate_weight[module.topology.part(tree)[1]].detach().square().sum(0))
         for tree in module.topology.trees
     ]
-    choosy, plain = (float(each[:2].sum() / each.sum()) for each in use)
-    assert choosy > max(0.9, plain)
+    selecting, plain = (float(each[:2].sum() / each.sum()) for each in use)
+    assert selecting > max(0.9, plain)
     assert forest.score(X[1000:], y[1000:]) > 0.9
 
 
@@ -134,20 +133,6 @@ def test_it_trains_on_a_plain_dataloader():
     assert (forest(x).argmax(1) == (x[:, 0] > 0)).float().mean() > 0.9
 
 
-def test_bins_cover_the_rare_values_of_a_mostly_zero_column_and_skip_a_flag():
-    amounts = torch.cat([torch.zeros(950), torch.linspace(1, 5, 50)])
-    x = torch.stack([amounts, (torch.arange(1000) % 2).float()], 1)
-    bins = Bins.fit(x, 8)
-    ramps = bins(x)[:, 2:]
-
-    assert 5 <= ramps.shape[1] <= 8
-    assert not bins.slope[1].any()
-    assert bins.coarse.tolist() == [0] + [1] * (1 + ramps.shape[1])
-    torch.testing.assert_close(ramps.mean(0), torch.zeros(ramps.shape[1]))
-    torch.testing.assert_close(ramps[-1] - ramps[0], torch.ones(ramps.shape[1]))
-    assert Bins.fit(x, 0)(x) is x
-
-
 @pytest.mark.parametrize(
     ("options", "message"), [({"dropout": 1.0}, "under 1, not 1.0"), ({"depth": 40}, "8 trees of depth 40")]
 )
@@ -156,11 +141,10 @@ def test_bad_options_are_refused(options, message):
         SoftForest(**options)
 
 
-def test_the_weights_stay_in_proportion_to_the_table(monkeypatch):
-    monkeypatch.setattr(forest_search, "_WEIGHTS_A_TREE", 20)
-    forest, batch = SoftForest(4, 3, n_trees=2, depth=2), (torch.randn(200, 4), torch.randint(3, (200,)))
-    offered = [
+def test_the_weights_stay_in_proportion_to_the_table():
+    forest, batch = SoftForest(4000, 3, n_trees=2, depth=5), (torch.randn(20, 4000), torch.randint(3, (20,)))
+    small, large = (
         len(forest.propose_splits(Probe(forest, [batch], n_rows), max_depth=9, jitter=0, priced=True).values)
-        for n_rows in (200, 13 * 64, 10**6)
-    ]
-    assert offered == [2, 5, 8]
+        for n_rows in (20, 10**6)
+    )
+    assert (small, large) == (0, forest.n_leaves)

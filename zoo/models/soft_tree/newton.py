@@ -1,0 +1,230 @@
+"""Fitting one gate and its two children into a frozen soft tree, and how much of the fit is optimism.
+
+Row i reaches leaf l with probability π_il, and its log-likelihood ℓ depends on u_i = Σ_l π_il v_il, where v_il is the
+leaf's mean for the row's true class. A gate p_i = sigmoid(w · x_i) over children a and b, in place of leaf l, gives
+
+    u'_i = u_i + π_il ((1 − p_i) a_i + p_i b_i − v_il)
+    J_i  = π_il (b_i − a_i) p_i (1 − p_i)               the derivative of u'_i in the logit
+    g_i  = ℓ'(u'_i) J_i                                 the gradient
+    h_i  = −ℓ''(u'_i) J_i² + max(0, g_i (2 p_i − 1))    the curvature, kept positive
+    H    = Σ_i h_i x_i x_iᵀ + the prior's precision
+
+One Newton step takes row i back out of the fit: with q_i = x_iᵀ H⁻¹ x_i, its logit falls by g_i q_i / (1 − h_i q_i).
+The log-likelihood that all rows lose in this way is the gate's optimism.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from zoo.models.soft_tree.prior import gate_precision
+from zoo.models.task import Task
+
+_BIAS_PRECISION = 1e-3
+_MOST_LEVERAGE = 0.999
+_DIRECTIONS = 12  # of each kind
+CUTS = 512  # for each leaf, shared between its directions
+_RIDGE_PER_FEATURE = 0.25
+_DISCRIMINANT_STARTS = 2
+# The sd of a start's logit. A discriminant starts soft enough to turn; a blind cut was chosen for where it is.
+_SOFT, _SHARP = 4.0, 16.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Weighted rows. Leading dimensions, where there are any, give each leaf rows of its own.
+
+    Attributes:
+        x: (..., rows, dimensions + 1), ending in a 1 for the bias.
+        y, weight: (..., 1, rows). `weight` says how many training rows each stands for.
+        columns: (..., rows, n_outputs), 1 at the row's true class.
+        n_features: The width of the tree's input, on which the prior depends.
+        regularization: Scales the prior.
+    """
+
+    task: Task
+    x: Tensor
+    y: Tensor
+    weight: Tensor
+    columns: Tensor
+    n_features: int
+    regularization: float
+
+    def pick(self, rows: Tensor, boost: Tensor) -> Self:
+        """`rows` (leaves, n) for each leaf, their weights multiplied by `boost`."""
+        y, weight = self.y[0, rows], self.weight[0, rows] * boost
+        return replace(self, x=self.x[rows], y=y[:, None], weight=weight[:, None], columns=self.columns[rows])
+
+    @property
+    def targets(self) -> Tensor:
+        return self.y.mT if self.task.n_outputs == 1 else self.columns
+
+    def predict(self, means: Tensor) -> Tensor:
+        """The true-class means (..., n, rows) of leaves with `means` (..., n, n_outputs)."""
+        return means @ self.columns.mT
+
+    def log_likelihood(self, predicted: Tensor) -> Tensor:
+        return (self.weight * self.task.log_likelihood(predicted, self.y)).sum(-1)
+
+    def unexplained_share(self, log_likelihood: Tensor) -> float:
+        """From 0 for a tree that explains these rows, to 1 for one that does no better than a single leaf."""
+        sums = self.weight @ self.targets
+        single = self.predict(self.task.average(sums, self.weight.sum(1, keepdim=True)))
+        return min(1.0, float(log_likelihood / self.log_likelihood(single)) ** 2)
+
+    def precision(self, gates: Tensor) -> Tensor:
+        """The prior's, for `gates` (..., n, dimensions + 1)."""
+        precision = self.regularization * gate_precision(gates[..., :-1], self.n_features)
+        return pad(precision, (0, 1), value=_BIAS_PRECISION)
+
+    def gate_derivatives(self, predicted: Tensor, right: Tensor, contrast: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's gradient and curvature in a gate's logit, (..., n, rows). The curvature is never negative.
+
+        `right` is the gate's probability, and `contrast` what going right rather than left adds to `predicted`.
+        """
+        change = contrast * right * (1 - right)
+        gradient = self.weight * self.task.slope(predicted, self.y) * change
+        gauss_newton = self.weight * self.task.curvature(predicted) * change.square()
+        return gradient, gauss_newton + (gradient * (2 * right - 1)).clamp_min(0)
+
+    def hessian_root(self, curvature: Tensor, precision: Tensor) -> Tensor:
+        """The Cholesky factor of each gate's penalised Hessian."""
+        x = self.x.unsqueeze(-3)
+        hessian = (x * curvature[..., None]).mT @ x
+        diagonal = hessian.diagonal(dim1=-2, dim2=-1)
+        # The relative term keeps rounding from making the matrix indefinite.
+        diagonal.mul_(1 + 1e-5).add_(precision)
+        root: Tensor = torch.linalg.cholesky_ex(hessian).L
+        return root
+
+    def gate_optimism(
+        self, predicted: Tensor, logits: Tensor, contrast: Tensor, precision: Tensor, left_out: float = 1.0
+    ) -> Tensor:
+        """The nats that each gate (..., n) would lose on each row, had it been fitted without that row.
+
+        One Newton step takes the row back out, or the share `left_out` of its weight.
+        """
+        right = logits.sigmoid()
+        gradient, curvature = self.gate_derivatives(predicted, right, contrast)
+        x = self.x.unsqueeze(-3)
+        inverse = torch.cholesky_inverse(self.hessian_root(curvature, precision))
+        variance = (x @ inverse).mul_(x).sum(-1) * left_out
+        unseen = logits - gradient * variance / (1 - (curvature * variance).clamp_max(_MOST_LEVERAGE))
+        held_out = predicted + contrast * (unseen.sigmoid() - right)
+        return self.log_likelihood(predicted) - self.log_likelihood(held_out)
+
+    def leaf_optimism(self, predicted: Tensor, path_prob: Tensor, means: Tensor) -> Tensor:
+        """Takeuchi's penalty for each leaf (..., n): about a nat for each of its means that rows bear on."""
+        scatter = (self.weight * path_prob * self.task.slope(predicted, self.y)).square() @ self.columns
+        information = (self.weight * path_prob.square() * self.task.curvature(predicted)) @ self.columns
+        return (scatter / (information + self.task.curvature(means))).sum(-1)
+
+
+@dataclass(frozen=True)
+class Stumps:
+    """Several tries at a split for each leaf. A row's prediction is `rest` plus `path_prob` times the stump's.
+
+    Attributes:
+        rest, path_prob: (leaves, 1, rows)
+        gates: (leaves, tries, dimensions + 1)
+        children: The left and the right means, (2, leaves, tries, n_outputs).
+    """
+
+    sample: Sample
+    rest: Tensor
+    path_prob: Tensor
+    gates: Tensor
+    children: Tensor
+
+    def improved(self) -> "Stumps":
+        """After a Newton step for the gates and an EM step for the children."""
+        sample = self.sample
+        _, right, contrast, predicted = self._evaluate()
+        gradient, curvature = sample.gate_derivatives(predicted, right, contrast)
+        precision = sample.precision(self.gates)
+        pull = gradient @ sample.x - precision * self.gates
+        step = torch.cholesky_solve(pull[..., None], sample.hessian_root(curvature, precision))[..., 0]
+        sides = torch.stack([1 - right, right]) * (sample.weight * self.path_prob)
+        pull = (sides * sample.task.slope(predicted, sample.y)) @ sample.columns
+        children = sample.task.em_step(self.children, pull, sides.sum(-1, keepdim=True))
+        return replace(self, gates=self.gates + step, children=children)
+
+    def fit_and_optimism(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-likelihood, the gate's optimism and the children's, each (leaves, tries)."""
+        sample = self.sample
+        logits, right, contrast, predicted = self._evaluate()
+        of_gate = sample.gate_optimism(predicted, logits, contrast, sample.precision(self.gates))
+        of_children = sample.leaf_optimism(
+            predicted, torch.stack([1 - right, right]) * self.path_prob, self.children
+        )
+        return sample.log_likelihood(predicted), of_gate, of_children.sum(0)
+
+    def _evaluate(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        logits = self.gates @ self.sample.x.mT
+        right = logits.sigmoid()
+        if_left, if_right = self.path_prob * self.sample.predict(self.children)
+        return logits, right, if_right - if_left, self.rest + if_left.lerp(if_right, right)
+
+
+def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """The best cuts along discriminants, and the best along an axis or a random direction.
+
+    Args:
+        sample: Each leaf's centred rows, weighted by path probability, in random order. Cuts pass through the first.
+        predictions: The whole tree's means on those rows, (leaves, rows, n_outputs).
+        means: The leaves' own, (leaves, 1, n_outputs).
+
+    Returns:
+        Gates (leaves, starts, dimensions + 1), and the means (2, leaves, starts, n_outputs) on their two sides.
+    """
+    task = sample.task
+    targets, sizes = sample.targets, [means.shape[-1]] * 2 + [1]
+    # Side by side, so that one product sums what is observed, what is expected, and the weight.
+    terms = pad(torch.cat([targets, predictions], -1), (0, 1), value=1) * sample.weight.mT
+    total = terms.sum(1, keepdim=True)
+    covariance = sample.x.mT @ ((targets - predictions) * sample.weight.mT)
+    fitted = _discriminants(sample, covariance, total[:, 0].split(sizes, -1)[0])
+    directions = pad(torch.cat([fitted, _blind_directions(covariance)], 1)[..., :-1], (0, 1))
+    positions = directions @ sample.x.mT
+    spread = (positions.square() @ sample.weight.mT / total[..., -1:]).sqrt().clamp_min(1e-6)
+    positions /= spread
+
+    thresholds = positions[..., : CUTS // directions.shape[1]]
+    right = (positions[:, :, None] >= thresholds[..., None]).to(terms).flatten(1, 2) @ terms
+    sides = torch.stack([total - right, right]).unflatten(2, thresholds.shape[1:])
+    misfit, threshold = task.misfit(*sides.split(sizes, -1)).sum(0).max(-1)
+
+    n_fitted = fitted.shape[1]
+    best_fitted = misfit[:, :n_fitted].topk(min(n_fitted, _DISCRIMINANT_STARTS)).indices
+    best = torch.cat([best_fitted, n_fitted + misfit[:, n_fitted:].argmax(1, keepdim=True)], 1)
+    leaf = torch.arange(len(best))[:, None]
+    threshold = threshold[leaf, best]
+    gates = (directions / spread)[leaf, best]
+    gates[..., -1] = -thresholds[leaf, best, threshold]
+    gates[:, :-1] *= _SOFT
+    gates[:, -1] *= _SHARP
+    observed, expected, mass = sides[:, leaf, best, threshold].split(sizes, -1)
+    return gates, task.average(means * mass + observed - expected, mass)
+
+
+def _discriminants(sample: Sample, covariance: Tensor, class_mass: Tensor) -> Tensor:
+    """Ridge regressions on the target: on each large class against the rest, and on random halves of the classes."""
+    ridge = torch.full_like(sample.x[:, :1], _RIDGE_PER_FEATURE * (1 + sample.n_features))
+    by_class = torch.cholesky_solve(covariance, sample.hessian_root(sample.weight, ridge)[:, 0]).mT
+    n_leaves, n_outputs = class_mass.shape
+    if n_outputs <= 2:
+        return by_class[:, :1]
+    largest = one_hot(class_mass.topk(min(n_outputs, _DIRECTIONS)).indices, n_outputs)
+    halves = torch.randint(2, (n_leaves, _DIRECTIONS, n_outputs), device=largest.device)
+    return torch.cat([largest, halves], 1).to(by_class) @ by_class
+
+
+def _blind_directions(covariance: Tensor) -> Tensor:
+    """Axes and random directions, which find what no discriminant sees: a corner of a checkerboard."""
+    n_leaves, width, _ = covariance.shape
+    axes = covariance[:, :-1].square().sum(-1).topk(min(width - 1, _DIRECTIONS)).indices
+    random = torch.randn_like(covariance[:, :, 0].expand(_DIRECTIONS, n_leaves, width)).transpose(0, 1)
+    return torch.cat([one_hot(axes, width).to(covariance), random], 1)

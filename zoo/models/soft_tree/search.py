@@ -1,0 +1,203 @@
+"""What splitting a soft tree's leaves would buy, and what cutting its subtrees would cost.
+
+Each leaf with loss left to explain draws rows, favouring those that the tree gets wrong. Many hard cuts through them
+are screened, and the best few are refined by Newton steps for the gate and EM steps for the children (`newton`). Then
+
+    gain = rise in log-likelihood − s O − C − D (O + a) − b D⁴ C − overlap
+
+O is the gate's optimism, and C that of the children less the parent's. The share s is under 1, since a frozen tree
+hides what a split gains once the gates above it adapt. O and C miss the optimism of having picked the best of many
+cuts and groupings of the classes, which a and b stand for. They count by the unexplained share D = (the tree's loss /
+one leaf's loss)², which stays near 1 on random labels and fades on a table that the tree explains. s, a and b were set
+by trial. The overlap is what better splits have already taken from the rows that they share.
+
+A cut costs the log-likelihood that it loses, less the optimism of the gates and leaves that go. Cuts are priced again
+after each set of free ones, so two parts that do the same job are not both dropped.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from zoo.callbacks import Probe
+from zoo.models.blocks import block_slices, blocks
+from zoo.models.precision import at_least_float32
+from zoo.models.soft_tree.newton import CUTS, Sample, Stumps, starting_stumps
+from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.routing import Router
+from zoo.models.trees.search import Cut, LeafSearch, Splits, Twins
+from zoo.models.trees.topology import ROOT, Topology
+
+_OPTIMISM_SHARE, _CUT_OPTIMISM, _GROUPING_OPTIMISM = 0.7, 4.0, 2.5  # s, a and b
+_NEWTON_STEPS = 5
+# Newton steps cost the cube of the width, so wider rows are searched in their principal components.
+_MOST_DIMENSIONS = 256
+_LEAST_REGULARIZATION = 0.01  # with none, a gate that parts its rows has no optimum
+_LEAST_LOSS = 3.0  # nats, under which a leaf is not searched
+_LEAST_ROWS = 400
+# With fewer, what looks like a gain on a sample of the table is mostly chance.
+_SAMPLED_ROWS_A_LEAF = 16
+# The far side of a gate must keep some probability, or its prediction there could not be recovered.
+_CERTAIN = 20.0
+
+
+class TreeSearch(LeafSearch[GatedTree]):
+    """A frozen soft tree, whose gates' prior counts `prior_weight` times.
+
+    Attributes:
+        logits, path_prob, means: (gates, rows), (leaves, rows) and (leaves, n_outputs).
+        predictions, predicted: The whole tree's means (rows, n_outputs), and those of the true class (1, rows).
+        basis: (features, dimensions), the directions of `sample.x` where they are not the features themselves.
+    """
+
+    def __init__(self, tree: GatedTree, probe: Probe, prior_weight: float) -> None:
+        super().__init__(tree, probe)
+        self.logits = at_least_float32(tree.gate_logits(self.x))
+        self.path_prob = tree.router.forward(self.logits)
+        self.means = self.task.leaf_means(tree.leaf_tensors[0])
+        self.predictions = self.path_prob.T @ self.means
+        x, regression = self.x.to(self.logits), tree.n_outputs == 1
+        self.y = self.y.to(x) if regression else self.y
+        self.measure_noise(self.task.losses(self.task.from_mean(self.predictions), self.y))
+        self.basis = None
+        if tree.n_features > _MOST_DIMENSIONS:
+            self.basis = torch.pca_lowrank(x, min(_MOST_DIMENSIONS, len(x)), niter=1)[2]
+            x = x @ self.basis
+        columns = x.new_ones(len(x), 1) if regression else self.task.targets(self.y).to(x)
+        prior = max(tree.regularization, _LEAST_REGULARIZATION) * prior_weight
+        x = pad(x, (0, 1), value=1)
+        self.sample = Sample(self.task, x, self.y[None], self.weight[None], columns, tree.n_features, prior)
+        self.predicted = (self.predictions * columns).sum(1)[None]
+
+    def room(self, priced: bool) -> int:
+        if priced and self.probe.n_sampled < self.probe.n_rows:
+            return self.probe.n_sampled // _SAMPLED_ROWS_A_LEAF - self.model.n_leaves
+        return self.model.n_leaves
+
+    def fit_splits(self, leaves: Tensor) -> Splits | None:
+        sample, path_prob = self.sample, self.path_prob
+        losses = -self.task.log_likelihood(self.predicted, sample.y)
+        leaves = leaves[(path_prob @ (sample.weight * losses)[0])[leaves] > _LEAST_LOSS]
+        if not len(leaves):
+            return None
+        # The rows that the tree gets wrong say most about where a cut belongs.
+        importance = sample.weight * (0.3 + losses).clamp_max(3)
+        most_reaching = max(
+            int((path_prob[some] > 0.01).sum(1).max()) for some in blocks(leaves, len(self.y))
+        )
+        n_rows = min(max(_LEAST_ROWS, 2 * int(path_prob.sum(1)[leaves].mean())), 1 + most_reaching)
+        unexplained = sample.unexplained_share(sample.log_likelihood(self.predicted))
+        found = [
+            self._best_stumps(some, *draw_rows(path_prob[some] * importance, n_rows), unexplained)
+            for some in blocks(leaves, max(n_rows * CUTS, len(self.y)))
+        ]
+        gains, *stumps = map(torch.cat, zip(*found, strict=True))
+        leaves, gains, (gates, children) = Splits(leaves, gains, tuple(stumps)).ranked()
+        if not len(leaves):
+            return None
+        gains = gains - self._overlap(leaves, gates, children)
+        weight = gates[:, :-1] if self.basis is None else gates[:, :-1] @ self.basis.T
+        return Splits(leaves, gains, (weight, gates[:, -1:], self.task.leaf_values(children)))
+
+    def _best_stumps(
+        self, leaves: Tensor, rows: Tensor, boost: Tensor, unexplained: float
+    ) -> tuple[Tensor, ...]:
+        """The gain, the gate and the children's means of each leaf's best stump."""
+        path_prob, before = self.path_prob[leaves[:, None], rows][:, None], self.predicted[0, rows][:, None]
+        sample, means = self.sample.pick(rows, boost), self.means[leaves, None]
+        mass, own = sample.weight * path_prob, sample.predict(means)
+        centre = pad((mass @ sample.x / mass.sum(-1, keepdim=True))[..., :-1], (0, 1))
+        sample = replace(sample, x=sample.x - centre)
+
+        starts = starting_stumps(replace(sample, weight=mass), self.predictions[rows], means)
+        stumps = Stumps(sample, before - path_prob * own, path_prob, *starts)
+        for _ in range(_NEWTON_STEPS):
+            stumps = stumps.improved()
+
+        fit, of_gate, of_children = stumps.fit_and_optimism()
+        of_leaves = of_children - sample.leaf_optimism(before, path_prob, means)
+        of_search = unexplained * (of_gate + _CUT_OPTIMISM)
+        of_search = of_search + unexplained**4 * _GROUPING_OPTIMISM * of_leaves.clamp_min(0)
+        gains = fit - sample.log_likelihood(before) - _OPTIMISM_SHARE * of_gate - of_leaves - of_search
+        gains, best = gains.where(gains.isfinite(), -torch.inf).max(1)
+        leaf = torch.arange(len(best))
+        gates = stumps.gates[leaf, best]
+        gates[:, -1] -= (gates * centre[:, 0]).sum(1)
+        return gains, gates, stumps.children[:, leaf, best].transpose(0, 1)
+
+    def _overlap(self, leaves: Tensor, gates: Tensor, children: Tensor) -> Tensor:
+        """How much of each split's gain the splits before it have already taken: soft leaves share their rows."""
+        sample, so_far, overlaps = self.sample, self.predicted, []
+        before = sample.log_likelihood(self.predicted)
+        for some in block_slices(len(leaves), 8 * len(self.y)):
+            if_left, if_right = sample.predict(children[some].transpose(0, 1) - self.means[leaves[some]])
+            change = self.path_prob[leaves[some]] * if_left.lerp(
+                if_right, (gates[some] @ sample.x.T).sigmoid()
+            )
+            alone = sample.log_likelihood(self.predicted + change) - before
+            in_turn = torch.cat([so_far, change]).cumsum(0)
+            overlaps.append(alone - sample.log_likelihood(in_turn).diff())
+            so_far = in_turn[-1:]
+        return torch.cat(overlaps).clamp_min(0)
+
+    def cuts_before_pricing_again(self, found: list[Cut], n_taken: int) -> list[Cut]:
+        return [cut for cut in found if cut.cost <= 0]
+
+    def price_cuts(
+        self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        sample, router, means = self.sample, Router(topology), self.task.leaf_means(leaf_values)
+        logits = self.logits[gates].clamp_(-_CERTAIN, _CERTAIN)
+        self.path_prob = path_prob = router.forward(logits)  # in place of the last, to bound the memory
+        predicted = (path_prob.T @ means * sample.columns).sum(1)[None]
+        fit = sample.log_likelihood(predicted)
+        costs, contrast = self.shut_each_gate(
+            router, logits, path_prob, lambda rows: means @ sample.columns[rows].T
+        )
+
+        twins = Twins.of(topology, path_prob @ self.weight, means)
+        for some in block_slices(len(twins.gates), 8 * len(self.y)):
+            pairs = twins.leaves[some]
+            change = path_prob[pairs] * sample.predict(twins.merged[some, None] - means[pairs])
+            costs[twins.gates[some]] = (fit - sample.log_likelihood(predicted + change.sum(1)))[:, None]
+
+        left_out, weight = (
+            self.probe.n_sampled / self.probe.n_rows,
+            self.model.gate_tensors[0][gates].to(logits),
+        )
+        precision = sample.precision(pad(weight if self.basis is None else weight @ self.basis, (0, 1)))
+        # Filled in place: small results that stayed alive would pin the holes that each block leaves in the heap.
+        of_gates, of_leaves = logits.new_empty(len(gates)), logits.new_empty(len(leaves))
+        for some in block_slices(len(gates), 4 * sample.x.numel()):
+            of_gates[some] = sample.gate_optimism(
+                predicted, logits[some], contrast[some], precision[some], left_out
+            )
+        for some in block_slices(len(leaves), 8 * len(self.y)):
+            of_leaves[some] = sample.leaf_optimism(predicted, path_prob[some], means[some]) * left_out
+        unexplained = sample.unexplained_share(fit - of_gates.sum())
+        # As in growth. The root gets the benefit of the doubt, since a weak trend still beats a constant.
+        of_gates[0] *= _OPTIMISM_SHARE
+        of_gates[1:] *= _OPTIMISM_SHARE + unexplained
+        costs -= _sum_under_edges(topology, of_gates, of_leaves) + of_gates[:, None]
+        return costs, dict(zip(twins.gates, self.task.leaf_values(twins.merged), strict=True))
+
+
+def draw_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Priority sampling: `count` rows for each leaf, and the factors that keep sums over them unbiased."""
+    priority, rows = (importance / (1 - torch.rand_like(importance))).topk(
+        min(count + 1, importance.shape[1])
+    )
+    first_left_out = pad(priority, (0, 1))[:, min(count, importance.shape[1]), None]
+    rows = rows[:, :count]
+    return rows, (first_left_out / importance.gather(1, rows)).nan_to_num(1).clamp_min(1)
+
+
+def _sum_under_edges(topology: Topology, of_gates: Tensor, of_leaves: Tensor) -> Tensor:
+    """For each side of each gate, the sum over all the nodes that hang there, (gates, 2)."""
+    under = dict(zip(topology.leaf_edges, of_leaves.tolist(), strict=True))
+    for gate, own in reversed([*enumerate(of_gates.tolist())]):
+        under[topology.gate_edges[gate]] = own + under[2 * gate] + under[2 * gate + 1]
+    del under[ROOT]
+    return of_gates.new_tensor([under[edge] for edge in sorted(under)]).view(-1, 2)
