@@ -10,7 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.callbacks import ExactResume, Probe, Score
+from zoo.callbacks import ArchitectureCallback, ExactResume, Probe, Score
+from zoo.callbacks.thread_limit import ThreadLimit
 from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.loading import resize_on_load
@@ -29,7 +30,6 @@ from zoo.datamodules import (
 from zoo.models.blocks import CACHE, block_size, block_slices
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
-from zoo.models.threads import ThreadLimit
 
 CHECKPOINT_KEY = "growzoo"
 CHECKPOINT_FORMAT = 1
@@ -149,11 +149,9 @@ class TabularModule(LightningModule, ABC):
 
     def configure_callbacks(self) -> Sequence[Callback]:
         present = callbacks_of(self.trainer)
-        return [
-            kind()
-            for kind in (ExactResume, ThreadLimit)
-            if not any(isinstance(each, kind) for each in present)
-        ]
+        resumes = any(isinstance(each, ExactResume | ArchitectureCallback) for each in present)
+        limits = any(isinstance(each, ThreadLimit) for each in present)
+        return [kind() for kind, there in ((ExactResume, resumes), (ThreadLimit, limits)) if not there]
 
     def prepare_data(self) -> None:
         # Before the DataModule's setup, so that it does not fit a schema only to drop it.

@@ -4,8 +4,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork
+from zoo.callbacks import thread_limit
 from zoo.datamodules import IrisDataModule
-from zoo.models import threads
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def setting(monkeypatch):
 
 @pytest.mark.parametrize(("hidden", "expected"), [(2, 1), (200, 8)])
 def test_only_a_large_step_is_shared_between_threads(setting, monkeypatch, hidden, expected):
-    monkeypatch.setattr(threads, "_WORK_WORTH_SHARING", 100_000)
+    monkeypatch.setattr(thread_limit, "_WORK_WORTH_SHARING", 100_000)
     seen = set()
     watch = LambdaCallback(on_train_batch_end=lambda *_: seen.add(setting[-1]))
     quiet_trainer(watch, max_epochs=2).fit(GALNetwork(initial_hidden=hidden), IrisDataModule(batch_size=100))
