@@ -24,8 +24,7 @@ from zoo.callbacks.history import Change, in_order
 from zoo.datamodules import ArrayDataModule, ClassWeight, TabularDataModule, Task
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.fitting import MAX_EPOCHS, fit_quietly
-from zoo.models.base import TabularModule
-from zoo.models.soft_tree.hard_tree import schema_of
+from zoo.models.base import TabularModule, schema_of
 from zoo.models.training import GradientModule
 from zoo.options import at_least
 

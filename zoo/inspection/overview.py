@@ -18,9 +18,9 @@ from zoo.inspection import wording
 from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.rules import rules
 from zoo.inspection.structure import structure
-from zoo.models.base import TabularModule
+from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.hard_tree import HardTree, schema_of, score
+from zoo.models.soft_tree.hard_tree import HardTree, score
 from zoo.options import one_of
 from zoo.output import spare_inputs, whole_file
 

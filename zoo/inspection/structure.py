@@ -8,14 +8,13 @@ from torch import Tensor
 
 from zoo.inspection import wording
 from zoo.inspection.rules import shares
-from zoo.models.base import TabularModule
+from zoo.models.base import TabularModule, schema_of
 from zoo.models.forest import SoftForest
 from zoo.models.gal import GALNetwork
 from zoo.models.knn import WeightedKNN
 from zoo.models.mixture import HierarchicalMixtureOfExperts
 from zoo.models.mixture.perceptrons import Perceptrons
 from zoo.models.omnivariate import OmnivariateDecisionTree
-from zoo.models.soft_tree.hard_tree import schema_of
 from zoo.models.soft_tree.questions import question_of
 from zoo.models.trees.topology import Topology
 

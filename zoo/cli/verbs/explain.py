@@ -49,7 +49,7 @@ def run(argv: list[str]) -> None:
     from zoo.checkpoints import Checkpoint
     from zoo.datamodules import DataReport
     from zoo.inspection import explain
-    from zoo.models.soft_tree.hard_tree import schema_of
+    from zoo.models.base import schema_of
 
     checkpoint = Checkpoint(options.checkpoint)
     freeze = column_names(options.freeze, schema_of(checkpoint.model).encoder.input_names)
@@ -87,7 +87,7 @@ def _source(
     """Chunks of raw rows, and the numbers of those to explain."""
     from zoo.datamodules import read_rows
     from zoo.inspection.overview import training_data
-    from zoo.models.soft_tree.hard_tree import schema_of
+    from zoo.models.base import schema_of
 
     if options.path:
         how = {name: getattr(options, name) for name in _FILE_OPTIONS}

@@ -13,9 +13,8 @@ from zoo.datamodules import DataReport, Encoder, Schema, match_columns, plain, p
 from zoo.inspection import wording
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
 from zoo.inspection.explanations.importances import typical_values
-from zoo.models.base import TabularModule
+from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.hard_tree import schema_of
 from zoo.models.soft_tree.questions import question_of
 
 _LISTED = 5

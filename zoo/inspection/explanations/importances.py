@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.datamodules import Encoder, as_raw, take
-from zoo.models.base import TabularModule
-from zoo.models.soft_tree.hard_tree import schema_of
+from zoo.models.base import TabularModule, schema_of
 
 _SHUFFLED_ROWS = 1 << 16  # over all columns
 

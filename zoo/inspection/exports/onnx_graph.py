@@ -20,8 +20,7 @@ from onnxscript import opset20
 from torch import Tensor, nn
 
 from zoo.datamodules import MISSING, UNSEEN, Encoder, Schema
-from zoo.models.base import TabularModule
-from zoo.models.soft_tree.hard_tree import schema_of
+from zoo.models.base import TabularModule, schema_of
 
 _OUTPUTS = ("probabilities", "label", "prediction")
 _PREFIX = "growzoo/"  # keeps the graph's own names apart from the user's

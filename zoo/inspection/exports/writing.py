@@ -15,9 +15,9 @@ from zoo.datamodules import UNSEEN, Encoder, Target
 from zoo.inspection import wording
 from zoo.inspection.explanations.importances import made_up_values
 from zoo.inspection.exports import tree_json, tree_python
-from zoo.models.base import TabularModule
+from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.hard_tree import schema_of, score
+from zoo.models.soft_tree.hard_tree import score
 from zoo.options import one_of
 from zoo.output import whole_file
 

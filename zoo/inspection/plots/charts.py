@@ -17,8 +17,7 @@ from zoo.datamodules import Column, DataReport, Raw, match_columns
 from zoo.inspection import wording
 from zoo.inspection.explanations.importances import typical_values
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
-from zoo.models.base import TabularModule
-from zoo.models.soft_tree.hard_tree import schema_of
+from zoo.models.base import TabularModule, schema_of
 
 _MARKS = {
     "grow": ("^", class_colour(2)),

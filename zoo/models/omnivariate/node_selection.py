@@ -45,8 +45,8 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
         fits.append(SPLITTERS[kind](x, right, weights))
         went_right = fits[-1].go_right(x)[:-1]
         errors.append((held_out * (went_right != right)).sum(1))
-        arrivals = (torch.stack([~went_right, went_right]) * held_out).sum(1) / repeats
-        gains.append(float(split_gain(arrivals.new_zeros(2, len(present)).index_add(1, y, arrivals))))
+        reaching = (torch.stack([~went_right, went_right]) * held_out).sum(1) / repeats
+        gains.append(float(split_gain(reaching.new_zeros(2, len(present)).index_add(1, y, reaching))))
         if not errors[-1].any():
             break
     # Where one group is rare, a gate that sends every row one way is accurate, and useless.

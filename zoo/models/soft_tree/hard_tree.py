@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from zoo.datamodules import DataReport, Schema, Target, as_raw, take
 from zoo.models.base import TabularModule
-from zoo.models.base import schema_of as schema_of
 from zoo.models.blocks import CACHE, block_size, block_slices
 from zoo.models.soft_tree.questions import Question, question_of, shortest
 from zoo.models.trees.topology import ROOT, Topology
