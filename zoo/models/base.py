@@ -236,7 +236,7 @@ class TabularModule(LightningModule, ABC):
         self.on_load_checkpoint(state)
 
     def _as_input(self, x: Tensor) -> Tensor:
-        return x.to(next(self.parameters()).dtype)
+        return x if x.dtype == self.dtype else x.to(next(self.parameters()).dtype)
 
     def _score(self, batch: Batch) -> None:
         x, y, weight = self.rows_of(batch)

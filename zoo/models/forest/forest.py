@@ -112,7 +112,7 @@ class SoftForest(GatedTree):
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        path_prob = self.router.by_tree(self.router(self.gate_bias.addmm(self.gate_weight, inputs.T)))
+        path_prob = self.router.by_tree(self.router.forward(self.gate_bias.addmm(self.gate_weight, inputs.T)))
         values = self.router.by_tree(at_least_float32(self.leaf_values) * self.leaf_scale, zero_padded=True)
         return self.task.link(exact_product(values.mT, path_prob), 1)
 
