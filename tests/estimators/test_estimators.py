@@ -237,6 +237,17 @@ def test_predicting_in_threads_leaves_the_warning_filters_alone(monkeypatch):
     assert warnings.filters == before
 
 
+@pytest.mark.parametrize("name", [name for name in e.__all__ if name != "TableEncoder"])
+def test_an_estimator_fits_where_float64_is_the_default(name):
+    model = quick(getattr(e, name), **{"n_trees": 2} if "Forest" in name else {"max_epochs": 3})
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert model.fit(X, Y).score(X, Y) > 0.8
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert model.score(X.astype(np.float32), Y) > 0.8
+
+
 def test_float32_rows_get_float32_probabilities():
     model = quick().fit(X, Y)
     single, double = model.predict_proba(X.astype(np.float32)), model.predict_proba(X)

@@ -16,7 +16,7 @@ MODULES = [
     if each.name != "zoo.__main__"
 ]
 EXAMPLES = [test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples]
-PACKAGES = ["zoo.estimators", "zoo.estimators.module"]
+PACKAGES = ["zoo", "zoo.callbacks", "zoo.estimators", "zoo.estimators.module", "zoo.evaluation"]
 
 
 def public_classes():
@@ -34,9 +34,12 @@ def public_classes():
 @pytest.mark.parametrize("cls", public_classes(), ids=lambda cls: cls.__name__)
 def test_a_public_class_documents_each_parameter_and_has_an_example(cls):
     documented = documented_parameters(cls)
-    parameters = inspect.signature(cls.__init__).parameters.values()
-    named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    named = [*getattr(cls, "_fields", named[1:])]
+    ours = getattr(cls.__init__, "__module__", "").startswith("zoo.")
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    named = [
+        each.name for each in parameters if ours and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    named += getattr(cls, "_fields", [])  # of a named tuple
     assert [name for name in named if not documented.get(name)] == []
     assert ">>>" in (cls.__doc__ or "")
 

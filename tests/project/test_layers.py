@@ -1,5 +1,7 @@
 """Imports point down and never in a circle, also those inside a function or for type checking only."""
 
+from graphlib import TopologicalSorter
+
 import grimp
 import pytest
 
@@ -38,3 +40,8 @@ def test_no_part_imports_from_above_or_beside_it(graph):
         if imported.startswith("zoo.") and depth[imported.split(".")[1]] <= depth[part]
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle(graph):
+    order = TopologicalSorter({each: graph.find_modules_directly_imported_by(each) for each in graph.modules})
+    assert {*order.static_order()} == graph.modules  # a CycleError names the circle
