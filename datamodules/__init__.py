@@ -14,22 +14,25 @@ from .builtin import (
     VehicleDataModule,
     WineDataModule,
 )
-from .columns import UNSEEN, Column
-from .encoder import Encoder, Feature
-from .names import MISSING, match_columns, plain, positions, quote
+from .copies import copy_groups
+from .encoding.columns import UNSEEN, Column
+from .encoding.encoder import Encoder, Feature
+from .encoding.scaling import Scaling
+from .encoding.schema import Schema
+from .encoding.target import Target, Task, as_labels, distinct, has_label
+from .names import match_columns, plain, quote
+from .reading.spelling import MISSING, NO_VALUE, category_key, positions
 from .report import DataReport, DataWarning
-from .scaling import Scaling
-from .schema import Schema
+from .source import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
 from .table import TableDataModule
-from .tables import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
-from .target import Target, Task, as_labels, distinct, has_label
 from .weights import ClassWeight, checked_weights
 
 if TYPE_CHECKING:
-    from .reader import read_rows
+    from .new_rows import read_rows
 
 __all__ = [
     "MISSING",
+    "NO_VALUE",
     "UNSEEN",
     "ArrayDataModule",
     "Batches",
@@ -58,7 +61,9 @@ __all__ = [
     "WineDataModule",
     "as_labels",
     "as_raw",
+    "category_key",
     "checked_weights",
+    "copy_groups",
     "distinct",
     "has_label",
     "is_numeric_array",
@@ -74,6 +79,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "read_rows":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .reader import read_rows  # loads pandas and Arrow, which training on arrays does without
+    from .new_rows import read_rows  # loads pandas and Arrow, which training on arrays does without
 
     return read_rows

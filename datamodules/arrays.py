@@ -3,8 +3,8 @@
 from typing import Any
 
 from .base import TabularDataModule
-from .tables import MemoryTable, Source, as_raw
-from .target import as_labels
+from .encoding.target import as_labels, declares_classes
+from .source import MemoryTable, Source, as_raw
 from .weights import checked_weights
 
 
@@ -15,6 +15,13 @@ class ArrayDataModule(TabularDataModule):
         X: An array or a DataFrame, (rows, columns).
         y: Labels of any type, or numbers, (rows,).
         sample_weight: A weight for each row, (rows,).
+        options: Those of ``TabularDataModule``.
+
+    Example:
+        >>> data = ArrayDataModule([[n, n % 3] for n in range(50)], ["low"] * 25 + ["high"] * 25)
+        >>> data.setup()
+        >>> data.train_rows.x.shape, data.classes
+        (torch.Size([36, 2]), ['high', 'low'])
     """
 
     unsaved = ("X", "y", "sample_weight")
@@ -30,5 +37,4 @@ class ArrayDataModule(TabularDataModule):
         if weights is not None:
             weights = checked_weights(weights, len(rows), "sample_weight")
         name = str(getattr(self.y, "name", None) or "target")
-        categorical = getattr(getattr(self.y, "dtype", None), "name", None) == "category"
-        return Source(MemoryTable(rows), labels, name, weights, categorical_labels=categorical)
+        return Source(MemoryTable(rows), labels, name, weights, categorical_labels=declares_classes(self.y))

@@ -2,8 +2,8 @@
 
 import math
 import os
-import zlib
-from collections import Counter
+from collections import Counter, defaultdict
+from copy import deepcopy
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .batches import Batches, Rows
-from .encoder import Encoder
+from .copies import RowIdentity
+from .encoding.encoder import Encoder
+from .encoding.schema import ROW_RULES, Schema
+from .encoding.target import Target, Task, distinct, has_label, infer_task
+from .held_out import HeldOutGuard
 from .names import plain
-from .schema import Schema
+from .report import DataReport
+from .source import Indices, Raw, Source, allocate
 from .splits import hold_out, hold_out_fold, with_rare_groups
 from .summary import summarise
-from .tables import Indices, Raw, Source, allocate
-from .target import Target, Task, distinct, has_label, infer_task
 from .weights import ClassWeight, row_weights
 
 FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
@@ -40,6 +43,15 @@ class TabularDataModule(LightningDataModule):
         class_weight: "balanced", or a weight for each label.
         task: Inferred from the labels by default.
         memory_cap_mb: Encoded rows beyond this size are kept in a memory-mapped temporary file.
+
+    Example:
+        >>> from zoo.datamodules import MemoryTable, Source
+        >>> class Squares(TabularDataModule):
+        ...     def load(self):
+        ...         x = np.linspace(0, 1, 50)
+        ...         return Source(MemoryTable(x[:, None]), x**2)
+        >>> Squares().summary()[0]
+        'Rows: 50 (36 to train, 4 to validate, 10 to test)'
     """
 
     #: Init arguments that hold rows, and so stay out of checkpoints.
@@ -52,8 +64,8 @@ class TabularDataModule(LightningDataModule):
     train_rows: Rows
     val_rows: Rows
     test_rows: Rows
-    #: For each column, the number of cells whose category has no feature.
-    unseen: Counter[str]
+    #: What was left out, unreadable or unseen. ``setup`` gives it as a ``DataWarning`` too.
+    report: DataReport
 
     def __init__(
         self,
@@ -85,6 +97,7 @@ class TabularDataModule(LightningDataModule):
         self.hparams.update(seed=self.seed, class_weight=class_weight)
         self._given_schema: Schema | None = None
         self._plan: tuple[int, int] | None = None
+        self._row_rules = ROW_RULES
         self._ready = False
 
     def load(self) -> Source:
@@ -92,31 +105,13 @@ class TabularDataModule(LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str | None = None) -> None:
-        if self._ready:
-            return
-        if not hasattr(self, "source"):
-            self.source = self.load()
-        source, given = self.source, self._given_schema
-        labelled = has_label(source.labels)
-        if not labelled.any():
-            raise ValueError(f"No row has a value for the target {source.target_name!r}.")
-        labels = source.labels if labelled.all() else source.labels[labelled]
-        task = given.target.task if given else self.task
-        task = task or ("classification" if source.categorical_labels else infer_task(labels))
-        groups = np.zeros(len(labelled), np.intp)
-        if task == "classification":
-            target = given.target if given else Target.of_classes(source.target_name, labels)
-            groups[labelled] = distinct(labels)[1]
-        self.indices = self._split(labelled, groups, task)
-        if task == "regression" and not given:
-            target = Target.of_numbers(source.target_name, source.labels[self.indices["train"]])
-        self.schema = given or Schema(self._fit_encoder(groups), target, source.layout)
-        self._encode()
-        self._ready = True
+        if not self._ready:
+            self._prepare()
+            self.report.warn()
 
     def use_schema(self, schema: Schema) -> None:
         """Encode as a trained model expects, in place of fitting a new schema."""
-        self._given_schema = schema
+        self._given_schema, self._row_rules = schema, schema.row_rules
         if self._ready and schema != self.schema:
             self._ready = False
             self.setup()
@@ -134,7 +129,7 @@ class TabularDataModule(LightningDataModule):
     def summary(self) -> list[str]:
         """What was understood: the rows, the task, each column's kind, and what was left out and why."""
         self.setup()
-        return summarise(self.schema, self.source, self.indices, self.unseen)
+        return summarise(self.schema, self.source, self.indices, self.report)
 
     @property
     def feature_names(self) -> list[str]:
@@ -175,10 +170,7 @@ class TabularDataModule(LightningDataModule):
         """What it takes to tell whether a later split holds out the same rows."""
         if not self._ready:
             return {}
-        state = {"origin": self.source.origin, "fingerprint": self.source.fingerprint, "seed": self.seed}
-        return state | {
-            split: zlib.crc32(self.indices[split].astype("<i8").tobytes()) for split in ("val", "test")
-        }
+        return {"seed": self.seed, "row_rules": self._row_rules} | self._guard.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Refuses to hold out rows that the checkpoint's model may have been trained on."""
@@ -186,27 +178,44 @@ class TabularDataModule(LightningDataModule):
         if stage is None or stage == "predict":
             return
         self.setup()
-        same_rows = state_dict["fingerprint"] == self.source.fingerprint
-        if not same_rows and state_dict["origin"] != self.source.origin:
+        splits = {"test": ["test"], "validate": ["val"]}.get(stage.value, ["val", "test"])
+        if notes := self._guard.check_given(state_dict, splits):
+            self.report.notes += notes
+            self.report.warn()
+        if not self._guard.is_training_data(state_dict):
             return
-        if not self._seed_given and self.seed != state_dict["seed"]:
-            self.seed = self.hparams["seed"] = state_dict["seed"]
-            self._ready = False
+        trained = self.seed if self._seed_given else state_dict["seed"], state_dict.get("row_rules", 1)
+        if trained != (self.seed, self._row_rules):
+            self.seed, self._row_rules = trained
+            self.hparams["seed"], self._ready = self.seed, False
             self.setup()
-        if self.source.origin is None:  # rows in memory cannot be recognised
-            return
-        for split in {"test": ["test"], "validate": ["val"]}.get(stage.value, ["val", "test"]):
-            drawn = split not in self.source.given and len(self.indices[split])
-            if drawn and not same_rows:
-                raise ValueError(
-                    f"{self.source.origin} has changed since the checkpoint was trained, so its held-out rows are "
-                    f"no longer known. Restore it, train again, or give new rows as {split}_path."
-                )
-            if drawn and state_dict[split] != self.state_dict()[split]:
-                raise ValueError(
-                    f"These {split} rows are not those that the checkpoint held out, so it may have been trained "
-                    f"on them. Use its seed ({state_dict['seed']}), fractions and fold."
-                )
+        self._guard.check_drawn(state_dict, splits)
+
+    def _prepare(self) -> None:
+        if not hasattr(self, "source"):
+            self.source = self.load()
+        source, given, self.report = self.source, self._given_schema, deepcopy(self.source.report)
+        identity = RowIdentity(source.table, source.labels, source.encoder_options.get("ignore", ()))
+        labelled = has_label(source.labels)
+        if not labelled.any():
+            raise ValueError(f"No row has a value for the target {source.target_name!r}.")
+        labels = source.labels if labelled.all() else source.labels[labelled]
+        task = given.target.task if given else self.task
+        task = task or ("classification" if source.categorical_labels else infer_task(labels))
+        groups = np.zeros(len(labelled), np.intp)
+        if task == "classification":
+            target = given.target if given else Target.of_classes(source.target_name, labels)
+            groups[labelled] = distinct(labels)[1]
+            self.report.notes += target.doubts()
+        self.indices = self._split(labelled, groups, task, identity)
+        if task == "regression" and not given:
+            target = Target.of_numbers(source.target_name, source.labels[self.indices["train"]])
+        self.schema = given or Schema(self._fit_encoder(groups), target, source.layout, self._row_rules)
+        self._encode()
+        self._guard = HeldOutGuard(source, self.indices, identity, [*self.schema.encoder.types])
+        if source.given and not given:
+            self.report.notes += self._guard.check_given(self._guard.state(), source.given)
+        self._ready = True
 
     def _check_options(self) -> None:
         for name, valid, expected in (
@@ -226,17 +235,22 @@ class TabularDataModule(LightningDataModule):
             if not valid:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
 
-    def _split(self, labelled: NDArray[np.bool_], groups: Indices, task: Task) -> dict[str, Indices]:
+    def _split(
+        self, labelled: NDArray[np.bool_], groups: Indices, task: Task, identity: RowIdentity
+    ) -> dict[str, Indices]:
         free, held = labelled.copy(), {}
         for name, rows in self.source.given.items():
             free[rows], held[name] = False, rows[labelled[rows]]
-        train, rng = np.flatnonzero(free), np.random.default_rng(self.seed)
+        train = np.flatnonzero(free)
         if "test" not in held and self.fold is not None:
             classes = groups if task == "classification" else None
             train, held["test"] = hold_out_fold(train, classes, self.fold, self.n_folds, self.seed)
-        for name, fraction in (("test", self.test_fraction), ("val", self.val_fraction)):
-            if name not in held:
-                train, held[name] = hold_out(train, groups, fraction, rng)
+        fractions = {"test": self.test_fraction, "val": self.val_fraction}
+        fractions = {name: fraction for name, fraction in fractions.items() if name not in held}
+        looks = self._row_rules > 1 and len(train) and any(fractions.values())
+        train, drawn = hold_out(train, groups, identity.copy_groups if looks else None, fractions, self.seed)
+        held |= drawn
+        self.report.dropped["with no label"] += int((~labelled).sum())
         if self.source.weights is not None:
             train = train[self.source.weights[train] > 0]
         if not len(train) and not (self._given_schema and self.source.given):
@@ -249,7 +263,9 @@ class TabularDataModule(LightningDataModule):
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(rows[:1]).shape[1])))
             rows = rows[with_rare_groups(groups[rows], most, np.random.default_rng(self.seed))]
         weights = None if self.source.weights is None else self.source.weights[rows]
-        return Encoder.fit(table.take(rows), weights=weights, **self.source.encoder_options)
+        return Encoder.fit(
+            table.take(rows), weights=weights, report=self.report, **self.source.encoder_options
+        )
 
     def _encode(self) -> None:
         """Fills one tensor, split after split, in a single pass over the source."""
@@ -260,11 +276,14 @@ class TabularDataModule(LightningDataModule):
         place = np.full(len(source.labels), sum(sizes))
         place[np.concatenate([*self.indices.values()])] = np.arange(sum(sizes))
         x = allocate((sum(sizes) + 1, encoder.n_features), self.memory_cap_mb)
-        self.unseen, start = Counter(), 0
+        found, start = DataReport(), 0
         for chunk in source.table.chunks():
-            for block in encoder.blocks(chunk, self.unseen):
-                x[place[start : start + len(block)]] = block.numpy()
-                start += len(block)
+            for values in encoder.value_blocks(chunk, found):
+                x[place[start : start + len(values)]] = encoder.expand(values).numpy()
+                start += len(values)
+        if not self._given_schema:  # how a table's own rows differ from its training rows is no news
+            found.cells = defaultdict(Counter, {"unreadable": found.cells["unreadable"]})
+        self.report.add(found)
         xs = torch.from_numpy(x[:-1]).split(sizes)
         own = [None if source.weights is None else source.weights[rows] for rows in self.indices.values()]
         weights = row_weights(own, ys, self.class_weight, self.classes)

@@ -15,7 +15,17 @@ Batch = tuple[Tensor, ...]
 
 
 class Rows(NamedTuple):
-    """An encoded split: features (rows, features), class indices or standardised numbers (rows,), weights (rows,)."""
+    """An encoded split.
+
+    Attributes:
+        x: Features (rows, features).
+        y: Class indices or standardised numbers (rows,).
+        weight: Weights of mean 1 (rows,), or None.
+
+    Example:
+        >>> Rows(torch.zeros(4, 2), torch.tensor([0, 1, 1, 0])).weight is None
+        True
+    """
 
     x: Tensor
     y: Tensor
@@ -26,12 +36,18 @@ class Batches:
     """Yields ``(x, y)``, or ``(x, y, weight)`` where the rows have weights.
 
     Args:
+        rows: The split to go through.
         batch_size: The most rows in one process's batch.
         shuffle: Reorder the rows by ``seed`` and the epoch, which Lightning sets through ``set_epoch``.
+        seed: Fixes the order.
         min_steps: If given, batches are near-equal and an epoch repeats whole passes until it has this many.
         rank, world_size: This process takes its share of every batch, so all ranks take equally many steps.
             Unshuffled rows are never repeated to fill a share, which may therefore be empty.
         device: Where the model is. The rows move there if they fit, and else stream through pinned memory.
+
+    Example:
+        >>> [len(y) for x, y in Batches(Rows(torch.zeros(10, 2), torch.zeros(10)), batch_size=4)]
+        [4, 4, 2]
     """
 
     def __init__(
@@ -116,9 +132,7 @@ class Batches:
             return
         rng = np.random.default_rng([self.seed, epoch])
         for _ in range(self.passes):
-            order = torch.from_numpy(rng.permutation(self.n_rows)).to(
-                self._tensors[0].device, non_blocking=True
-            )
+            order = torch.from_numpy(rng.permutation(self.n_rows)).to(self._tensors[0].device)
             for start, stop in self._bounds:
                 # A rank with no row left repeats one: it must still take part in the gradient's reduction.
                 yield order[min(start + rank, stop - 1) : stop : world_size]

@@ -2,135 +2,209 @@
 
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from . import cells
-from .columns import Spelling
-from .files import FileOptions, Opened, open_table
+from .encoding.columns import UNINFORMATIVE
+from .encoding.schema import Schema
+from .encoding.target import Task, distinct, has_label, infer_task
 from .names import match_columns, quote
-from .reader import CellReader, data_chunks, date_columns, name_by_position, open_like
-from .schema import Schema
-from .spool import Spool
-from .tables import Indices, Source
-from .target import Task, infer_task
+from .reading.cells import factorize, merge_respellings, to_arrow
+from .reading.column_types import Origin, decide_types, read_columns, refuse_unreadable
+from .reading.files import arrays_of, data_chunks, open_like, open_table, origin_of
+from .reading.numbers import read_numbers
+from .reading.opened import ROW_WEIGHT, FileOptions, Opened
+from .reading.spelling import MISSING, ColumnType, Kind, positions
+from .reading.spool import Spool
+from .reading.totals import Totals
+from .report import DataReport
+from .source import Indices, Source
 from .weights import checked_weights
-
-_TOTAL = re.compile(r"(?i)\s*(grand )?(totals?|sum):?\s*")
 
 
 class Loader:
-    """Collects files of labelled rows that share their columns. Each is read once."""
+    """Collects files of labelled rows that share their columns. Each is read once.
 
-    def __init__(self, how: FileOptions, task: Task | None) -> None:
-        self.how, self.task = how, task
-        self.spool = Spool()
-        self.labels: list[pa.Array] = []
+    Args:
+        schema: A trained model's, whose columns keep their types.
+    """
+
+    def __init__(self, how: FileOptions, task: Task | None, schema: Schema | None) -> None:
+        self.how, self.schema = how, schema
+        self.task = schema.target.task if schema else task
+        self.report, self.spool = DataReport(), Spool()
+        self.labels: list[NDArray[Any]] = []
         self.weights: list[NDArray[np.float64]] = []
         self.given: dict[str, Indices] = {}
-        self.notes: list[str] = []
-        self.typed = True
         self.weight: str | None = None
         self.roles: dict[str, list[str]] = {"ignore": [], "categorical": [], "numeric": []}
-        self.schema: Schema | None = None
-        self.default = Spelling(day_first=how.day_first)
+        self.types: dict[str, ColumnType] = dict(schema.encoder.types) if schema else {}
+        self.features = [*self.types]
+        self.target = schema.target.name if schema else ""
+        self.layout: dict[str, Any] = schema.layout if schema else {}
+        self.categorical_labels = False
+        self._first_rules = schema is not None and schema.row_rules == 1
 
     def read_training(
         self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
     ) -> None:
         """``roles`` names the columns to ``ignore`` and those that are ``categorical`` or ``numeric``."""
-        opened = open_table(source, [target] if target else [], self.how)
+        opened = open_table(source, [target] if target else [], self.how, self.report)
         if target is None:
             raise ValueError(
                 f"Set target to the column to predict. {opened.label} has {quote(opened.names, 30)}."
             )
         self.target = _resolve_one(target, opened)
-        self.weight = weight and _resolve_one(weight, opened)
+        self.weight = _resolve_one(weight, opened) if weight else opened.weight
         if self.weight == self.target:
             raise ValueError(f"{self.target!r} cannot be both the target and the weight.")
-        self.features = [name for name in opened.names if name not in (self.target, self.weight)]
+        if self.schema:
+            self._name_as_trained(opened)
+        self.features = [
+            name for name in opened.names if name not in (self.target, self.weight, opened.weight)
+        ]
         for role, names in roles.items():
             self.roles[role] = [name for name in _resolve(names, opened) if name in self.features]
-        self.layout = {"columns": opened.names, "target": self.target, "header": opened.has_header}
+        columns = [name for name in opened.names if name != opened.weight]
+        self.layout = {"columns": columns, "target": self.target, "header": opened.has_header}
         if not opened.has_header:
-            self.notes.append(f"{opened.label} has no header: its columns are column1, column2...")
-        self.numbers: dict[str, Spelling | None] = dict.fromkeys(
-            [*self.roles["numeric"], *filter(None, [self.weight])]
-        )
-        found = self._read(opened, self.features, discover=True)
-        self.default = replace(self.default, decimal=found.decimal or ".")
+            self.report.notes.append(f"{opened.label} has no header: its columns are column1, column2...")
+        self._read(opened, self.features)
 
-    def follow(self, schema: Schema, target: str | None) -> None:
-        """In place of a training file, take the columns from a trained model's schema."""
-        self.schema, self.layout, self.task = schema, schema.layout, schema.target.task
-        self.target = target or schema.target.name
-        self.features = [column.name for column in schema.encoder.columns]
-        self.numbers = {each.name: each.spelling for each in schema.encoder.columns if each.kind == "number"}
-        if self.task == "regression":
-            self.numbers[self.target] = None
-
-    def read_held_out(self, split: str, source: Any) -> None:
-        opened, start = open_like(source, self.layout, [self.target], self.how), len(self.spool)
-        if self.schema:
-            name_by_position(opened, self.schema, besides=self.target)
-        self._read(
-            opened, [name for name in self.features if name not in self.roles["ignore"]], discover=False
-        )
+    def read_held_out(self, split: str, source: Any, target: str | None) -> None:
+        start = len(self.spool)
+        self.target = self.target if start else target or self.target
+        opened = open_like(source, self.layout, [self.target], self.how, self.report)
+        if self.schema and not start:
+            self._name_as_trained(opened)
+        self._read(opened, [name for name in self.features if name not in self.roles["ignore"]])
         self.given[split] = np.arange(start, len(self.spool))
 
     def finish(self) -> Source:
         pa.default_memory_pool().release_unused()  # before the encoded table is allocated
-        spellings = {name: self.numbers.get(name) or self.default for name in [*self.features, self.target]}
-        labels = _read_labels(self.labels, spellings[self.target], self.task, self.typed)
+        alike = len({each.dtype for each in self.labels}) == 1
+        labels = np.concatenate(self.labels, dtype=None if alike else object)
         weights = None
         if self.weight:
             weights = checked_weights(
                 np.concatenate(self.weights), len(labels), f"The column {self.weight!r}"
             )
-        options = {**self.roles, "spellings": spellings}
+        types = {name: self.types[name] for name in self.features if name in self.types}
         return Source(
             self.spool,
             labels,
             self.target,
             weights,
             self.given,
-            options,
+            {**self.roles, "types": types},
             self.layout,
-            notes=self.notes,
-            categorical_labels=pa.types.is_dictionary(self.labels[0].type),
+            report=self.report,
+            categorical_labels=self.categorical_labels,
         )
 
-    def _read(self, opened: Opened, features: list[str], *, discover: bool) -> CellReader:
-        names = [*features, self.target, *filter(None, [self.weight])]
+    def _name_as_trained(self, opened: Opened) -> None:
+        assert self.schema
+        where = self.schema.encoder.locate(opened.names, opened.label, besides=self.target)
+        for at, column in zip(where, self.schema.encoder.columns, strict=True):
+            opened.names[at] = column.name
+
+    def _read(self, opened: Opened, features: list[str]) -> None:
+        """Goes through the file twice: for a sample from all along it, which decides the types, and then to read."""
+        names = [*features, self.target]
+        if self.weight and (self.weight != ROW_WEIGHT or opened.weight):
+            names.append(self.weight)
         where = match_columns(names, opened.names, opened.label)
-        chunks = (chunk.select(where).rename_columns(names) for chunk in _without_totals(opened, self.notes))
-        if (first := next(chunks, None)) is None:
+        names, where = [name for _, name in sorted(zip(where, names, strict=True))], sorted(where)
+        raw, samples = Spool(), []
+        for number, chunk in enumerate(data_chunks(opened, self.report, keep_gaps=False)):
+            chunk = chunk.select(where).rename_columns(names)
+            raw.append(chunk)
+            samples.append(chunk.take(np.arange(0, len(chunk), 10 * number + 1)) if number else chunk)
+        if not samples:
             raise ValueError(f"{opened.label} has no rows.")
-        unsure = set(names) - {*self.roles["ignore"], *self.roles["categorical"]} if discover else set()
-        reader = CellReader(first, opened, self.how, self.numbers, unsure, date_columns(self.schema))
-        for chunk in chain([first], chunks):
-            self.labels.append(cells.to_arrow(chunk[self.target]))
-            columns = reader.read(chunk.drop_columns(self.target))
+        origin = origin_of(opened, self.how)
+        types = self._types(arrays_of(pa.concat_tables(samples)), origin)
+        del samples
+        totals, labels, left = Totals(by_sums=not self._first_rules), [], len(raw)
+        for chunk in raw.tables():
+            cells, left, slips = arrays_of(chunk), left - len(chunk), DataReport()
+            typed = read_columns(cells, types, slips)
+            numbers = {name: typed[name] for name, each in types.items() if each.kind == "number"}
+            if found := totals.find(cells, numbers, last=not left):
+                self.report.dropped[f"of totals in {opened.label}"] += len(found)
+                cells, slips = arrays_of(chunk.take(np.delete(np.arange(len(chunk)), found))), DataReport()
+                typed = read_columns(cells, types, slips)
+            del slips.cells["unreadable"][self.target]  # labels are read below
+            self.report.add(slips)
+            labels.append(cells[self.target])
             if self.weight:
-                self.weights.append(cells.read_numbers(cells.to_arrow(columns[self.weight]), ".", "")[0])
-            absent = pa.nulls(len(chunk))
-            self.spool.append(pa.table({name: columns.get(name, absent) for name in self.features}))
-        self.numbers |= {name: each for name, each in reader.spellings.items() if not self.numbers.get(name)}
-        self.typed &= opened.typed
-        self.notes += opened.notes + [
-            f"{count:,} unreadable cell(s) of {name!r} in {opened.label}, such as {reader.examples[name][:40]!r}, "
-            "count as missing."
-            for name, count in reader.unreadable.items()
-        ]
-        return reader
+                self.weights.append(np.asarray(typed.get(self.weight, np.ones(len(labels[-1]))), np.float64))
+            absent = pa.nulls(len(labels[-1]))
+            self.spool.append(pa.table({name: typed.get(name, absent) for name in self.features}))
+        refuse_unreadable(types, self.report)
+        self.labels.append(self._read_labels(to_arrow(pa.chunked_array(labels)), types[self.target], opened))
+
+    def _types(self, sample: dict[str, pa.Array], origin: Origin) -> dict[str, ColumnType]:
+        """Decides the columns that are new, and adapts the others to this file."""
+        kinds: dict[str, Kind] = dict.fromkeys(
+            [*self.roles["numeric"], *filter(None, [self.weight])], "number"
+        )
+        kinds |= dict.fromkeys(self.roles["categorical"], "category")
+        kinds |= {self.target: "number"} if self.task == "regression" else {}
+        left_out = self.schema.encoder.left_out if self.schema else {}
+        unread = {
+            *self.roles["ignore"],
+            *(name for name, why in left_out.items() if why not in UNINFORMATIVE),
+        }
+        used = {name: each for name, each in sample.items() if name not in unread}
+        types = decide_types(used, origin, kinds, self.types, label=self.target)
+        self.types = types | self.types
+        if self.task != "regression":  # each file's labels show for themselves whether they are numbers
+            del self.types[self.target]
+        return types
+
+    def _read_labels(self, cells: pa.Array, column: ColumnType, opened: Opened) -> NDArray[Any]:
+        """Numbers for regression; otherwise the labels as the user wrote them, and None where there is none."""
+        if pa.types.is_dictionary(cells.type):
+            self.categorical_labels |= not self.labels
+            cells = cells.dictionary_decode()
+        if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
+            return read_numbers(self.target, cells, column.spelling)[0]
+        if pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type):
+            boxed = cells.null_count or opened.hand_made
+            return np.array(cells.to_pylist(), dtype=object) if boxed else np.asarray(cells)
+        words = column.words
+        if self.schema:
+            words = tuple(each for each in MISSING if each in (self.schema.target.classes or ()))
+        found, codes = factorize(cells, words)
+        if column.kind == "number":
+            values, unreadable = read_numbers(self.target, cells, column.spelling)
+            self.task = self.task or infer_task(values[~np.isnan(values)])
+            if self.task == "regression":
+                if unreadable and not self._first_rules:
+                    raise ValueError(
+                        f"The target {self.target!r} holds numbers, but {len(unreadable):,} cell(s) of {opened.label} "
+                        f"such as {unreadable[0][:40]!r} are not. Correct or empty them, or set task=classification."
+                    )
+                return values
+            if not self._first_rules:
+                found, codes = _merge_equal_numbers(found, codes, values)
+        elif not self._first_rules:
+            found, codes = merge_respellings(found, codes)
+        whole = opened.hand_made and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", label) for label in found)
+        labels: list[Any] = [*map(int if whole else str, found)]
+        if self.labels:  # another file may spell the same classes another way
+            known = distinct(self.labels[0][has_label(self.labels[0])])[0]
+            labels = [
+                each if at < 0 else known[at]
+                for each, at in zip(labels, positions(labels, known), strict=True)
+            ]
+        return np.array([*labels, None], dtype=object)[codes]
 
 
 def fingerprint(path: Path) -> str:
@@ -141,9 +215,23 @@ def fingerprint(path: Path) -> str:
         return f"{file.tell()}:{checksum:08x}"
 
 
+def _merge_equal_numbers(
+    found: list[str], codes: Indices, values: NDArray[np.float64]
+) -> tuple[list[str], Indices]:
+    """Classes that are numbers are told apart by value, and each keeps its shortest spelling."""
+    value_of = np.full(len(found) + 1, np.nan)
+    value_of[codes] = values
+    first: dict[float | str, int] = {}
+    places = np.full(len(found) + 1, -1)
+    for at in sorted(range(len(found)), key=lambda at: len(found[at])):
+        places[at] = first.setdefault(found[at] if np.isnan(value_of[at]) else value_of[at], at)
+    kept, places[:-1] = np.unique(places[:-1], return_inverse=True)
+    return [found[at] for at in kept], places[codes]
+
+
 def _resolve(wanted: Sequence[str], opened: Opened) -> list[str]:
     """Column names, from names or from positions counted from 1, "first" or "last". Commas part several."""
-    names = opened.names
+    names = [name for name in opened.names if name != opened.weight]
     aliases = {str(at): name for at, name in enumerate(names, start=1)}
     aliases |= {"first": names[0], "last": names[-1], "-1": names[-1]} if names else {}
     wanted = [part.strip() for name in wanted for part in ([name] if name in names else name.split(","))]
@@ -157,45 +245,3 @@ def _resolve_one(name: str, opened: Opened) -> str:
     if len(found) > 1:
         raise ValueError(f"{name!r} names {len(found)} columns, where one is needed.")
     return found[0]
-
-
-def _without_totals(opened: Opened, notes: list[str]) -> Iterator[pa.Table]:
-    """Chunks less a spreadsheet's closing row of totals."""
-    held = None
-    for chunk in data_chunks(opened, keep_gaps=False):
-        if held is not None:
-            yield held
-        held = chunk
-    if held is None:
-        return
-    if not opened.typed and held.num_columns > 1 and len(held) > 1:
-        at, cell = next(
-            (at, column[-1].as_py()) for at, column in enumerate(held.columns) if column[-1].is_valid
-        )
-        if _TOTAL.fullmatch(cell) and pc.sum(pc.equal(held[at], cell)).as_py() == 1:
-            notes.append(f"The last row of {opened.label} holds totals and is left out.")
-            held = held.slice(0, len(held) - 1)
-    yield held
-
-
-def _read_labels(pieces: list[pa.Array], spelling: Spelling, task: Task | None, typed: bool) -> NDArray[Any]:
-    """Numbers for regression; otherwise the labels as the user wrote them, and None where there is none."""
-    declared = pa.types.is_dictionary(pieces[0].type)
-    pieces = [piece.dictionary_decode() if pa.types.is_dictionary(piece.type) else piece for piece in pieces]
-    if len({piece.type for piece in pieces}) > 1:
-        pieces, typed = [cells.as_written(piece) for piece in pieces], False
-    column = pa.concat_arrays(pieces)
-    if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-        return cells.read_numbers(column, ".", "")[0]
-    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
-        return np.array(column.to_pylist(), dtype=object) if column.null_count else np.asarray(column)
-    if task == "regression" or (
-        task is None and not declared and cells.number_unit(cells.sample(column)) is not None
-    ):
-        values, unreadable = cells.read_numbers(column, spelling.decimal, spelling.unit)
-        present = values[~np.isnan(values)]
-        if len(unreadable) <= len(present) and (task or infer_task(present)) == "regression":
-            return values
-    found, codes = cells.factorize(column)
-    whole = not typed and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", label) for label in found)
-    return np.array([*map(int if whole else str, found), None], dtype=object)[codes]

@@ -1,20 +1,104 @@
 """The one record of what was left out, unreadable, unseen or beyond the training range."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, SupportsInt
+
+Problem = Literal["unreadable", "unseen", "beyond"]
+
+_TITLES: dict[Problem, str] = {
+    "unreadable": "Unreadable cells, taken as missing",
+    "unseen": "Cells with an unseen category",
+    "beyond": "Values beyond the training range",
+}
 
 
 class DataWarning(UserWarning):
-    """Some rows or cells were not what the model knows. Filter it by this class."""
+    """Some rows, columns or cells were left out, or are not what the model was trained on.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=DataWarning):
+        ...     DataReport().warn()
+    """
 
 
-class DataReport(Counter[str]):
-    """What reading found amiss. As a Counter, it has each column's unseen and unreadable cells."""
+class DataReport:
+    """What was amiss in some rows. Pass one to ``Encoder.transform`` or ``read_rows`` to collect it, with no warning.
+
+    Attributes:
+        cells: For "unreadable", "unseen" and "beyond", the number of such cells in each column.
+        examples: An unreadable cell of each column that has one.
+        left_out: The columns that hold something but are not used, each with its reason.
+        dropped: The number of rows or lines that were left out, for each reason.
+        notes: Choices made in reading a file, such as of its sheet.
+
+    Example:
+        >>> from zoo.datamodules import Encoder
+        >>> report = DataReport()
+        >>> features = Encoder.fit([[0.0], [4.0], [10.0]]).transform([[5.0], [1e6]], report)
+        >>> report.lines()
+        ['Values beyond the training range: x0 (1)']
+    """
+
+    def __init__(self) -> None:
+        self.cells: defaultdict[Problem, Counter[str]] = defaultdict(Counter)
+        self.examples: dict[str, str] = {}
+        self.left_out: dict[str, str] = {}
+        self.dropped: Counter[str] = Counter()
+        self.notes: list[str] = []
+        self.n_read: Counter[str] = Counter()
+
+    def count(self, problem: Problem, column: str, cells: SupportsInt) -> None:
+        if cells:
+            self.cells[problem][column] += int(cells)
+
+    def add(self, other: "DataReport") -> None:
+        """Takes in another's counts of cells."""
+        for problem, counts in other.cells.items():
+            self.cells[problem] += counts
+        self.examples = other.examples | self.examples
+        self.n_read += other.n_read
 
     def lines(self) -> list[str]:
-        counts = ", ".join(f"{name} ({count:,})" for name, count in (+self).most_common(20))
-        return [f"Cells with an unseen, rare or unreadable value: {counts}"] if counts else []
+        """The record as text. It is empty if nothing was amiss."""
+        groups = {"Left out": [f"{name} ({reason})" for name, reason in self.left_out.items()]}
+        for problem, title in _TITLES.items():
+            examples = self.examples if problem == "unreadable" else {}
+            groups[title] = [
+                f"{name} ({count:,}{f', such as {examples[name][:40]!r}' if name in examples else ''})"
+                for name, count in self.cells[problem].most_common()
+            ]
+        groups["Rows left out"] = [f"{count:,} {reason}" for reason, count in self.dropped.items() if count]
+        return [*(listed(title, names) for title, names in groups.items() if names), *self.notes]
 
     def warn(self) -> None:
-        if lines := self.lines():
-            warnings.warn("\n".join(lines), DataWarning, stacklevel=3)
+        """Raises one ``DataWarning`` with all the lines, if there are any."""
+        if (self.cells or self.left_out or self.dropped or self.notes) and (lines := self.lines()):
+            warnings.warn("\n".join(map(_printable, lines)), DataWarning, stacklevel=1)
+
+
+@contextmanager
+def reporting(record: "DataReport | Counter[str] | None") -> Iterator[DataReport]:
+    """The caller's own report, or else a new one that ends in a warning, or in the caller's Counter."""
+    report = record if isinstance(record, DataReport) else DataReport()
+    yield report
+    if record is None:
+        report.warn()
+    elif isinstance(record, Counter):
+        record.update(report.cells["unseen"] + report.cells["unreadable"])
+
+
+def listed(title: str, names: Iterable[str], width: int = 300) -> str:
+    """A line of as many names as fit."""
+    names, shown = list(names), 1
+    while shown < len(names) and len(", ".join(names[: shown + 1])) <= width:
+        shown += 1
+    rest = f" and {len(names) - shown:,} more" if shown < len(names) else ""
+    return f"{title}: {', '.join(names[:shown])}{rest}"
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

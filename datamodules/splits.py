@@ -1,10 +1,11 @@
 """Seeded, stratified choices of rows."""
 
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 
-from .tables import Indices
+from .source import Indices
 
 
 def draw(groups: Indices, size: int, rng: np.random.Generator, *, spare: bool) -> Indices:
@@ -39,13 +40,25 @@ def with_rare_groups(groups: Indices, size: int, rng: np.random.Generator) -> In
 
 
 def hold_out(
-    rows: Indices, groups: Indices, fraction: float, rng: np.random.Generator
-) -> tuple[Indices, Indices]:
-    """Parts ``rows`` into those kept and a ``fraction`` held out. ``groups`` covers the whole table."""
-    if fraction == 0:
-        return rows, rows[:0]
-    held = draw(groups[rows], max(1, round(fraction * len(rows))), rng, spare=True)
-    return np.delete(rows, held), rows[held]
+    rows: Indices, classes: Indices, copies: Indices | None, fractions: Mapping[str, float], seed: int
+) -> tuple[Indices, dict[str, Indices]]:
+    """Parts ``rows`` into those kept and some held-out splits, each a fraction of the rows that are then left.
+
+    ``classes`` and ``copies`` cover the whole table. No kept row has its number in ``copies`` in common with one
+    that is held out.
+    """
+    if copies is not None:
+        kept, held = hold_out(rows, classes, None, fractions, seed)
+        if not np.isin(copies[np.concatenate([*held.values()])], copies[kept]).any():
+            return kept, held
+    rng, held = np.random.default_rng(seed), dict.fromkeys(fractions, rows[:0])
+    for name in filter(fractions.get, fractions):
+        firsts = rows if copies is None else rows[np.sort(np.unique(copies[rows], return_index=True)[1])]
+        drawn = draw(classes[firsts], max(1, round(fractions[name] * len(firsts))), rng, spare=True)
+        if copies is not None:
+            drawn = np.flatnonzero(np.isin(copies[rows], copies[firsts[drawn]]))
+        rows, held[name] = np.delete(rows, drawn), rows[drawn]
+    return rows, held
 
 
 def hold_out_fold(
@@ -54,6 +67,7 @@ def hold_out_fold(
     """Parts ``rows`` exactly as scikit-learn's shuffled (Stratified)KFold does."""
     from sklearn.model_selection import KFold, StratifiedKFold
 
+    # scikit-learn warns of a class with fewer rows than there are folds, and that is no fault here.
     folds = (KFold if classes is None else StratifiedKFold)(n_folds, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")

@@ -1,20 +1,21 @@
 """What was understood of a table, in a few lines."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
+from .encoding.schema import Schema
 from .names import quote
-from .schema import Schema
-from .tables import Indices, Source
+from .report import DataReport, listed
+from .source import Indices, Source
 
 
 def summarise(
-    schema: Schema, source: Source, indices: Mapping[str, Indices], unseen: Mapping[str, int]
+    schema: Schema, source: Source, indices: Mapping[str, Indices], report: DataReport
 ) -> list[str]:
     target, encoder = schema.target, schema.encoder
     train, val, test = (len(indices[split]) for split in ("train", "val", "test"))
     rows = f"Rows: {train + val + test:,} ({train:,} to train, {val:,} to validate, {test:,} to test)"
-    if dropped := len(source.labels) - train - val - test:
-        rows += f"; {dropped:,} more dropped for having no label{'' if source.weights is None else ' or no weight'}"
+    if weightless := len(source.labels) - train - val - test - report.dropped["with no label"]:
+        rows += f", and {weightless:,} of weight zero"
     task = f"Task: {target.task} of {target.name!r}, "
     if target.classes is None:
         task += f"mean {target.mean:.4g}, sd {target.scale:.4g}"
@@ -29,21 +30,8 @@ def summarise(
         "Missing cells filled and flagged": [
             column.name for column in encoder.columns if column.flag_missing
         ],
-        "Left out": [f"{name} ({reason})" for name, reason in encoder.left_out.items()],
-        "Cells with a rare, unseen or unreadable value": [
-            f"{name} ({count:,})" for name, count in unseen.items()
+        "Not used": [
+            f"{name} ({why})" for name, why in encoder.left_out.items() if name not in report.left_out
         ],
     }
-    return [
-        rows,
-        task,
-        *(f"{title}: {_listed(names)}" for title, names in groups.items() if names),
-        *source.notes,
-    ]
-
-
-def _listed(names: Iterable[str], width: int = 300) -> str:
-    names, shown = list(names), 1
-    while shown < len(names) and len(", ".join(names[: shown + 1])) <= width:
-        shown += 1
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if shown < len(names) else "")
+    return [rows, task, *(listed(title, names) for title, names in groups.items() if names), *report.lines()]

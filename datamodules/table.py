@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .base import TabularDataModule
-from .tables import Source
+from .report import DataReport
+from .source import Source
 
 
 class TableDataModule(TabularDataModule):
@@ -30,6 +31,13 @@ class TableDataModule(TabularDataModule):
         header: Whether a row names the columns.
         sheet: The name of a workbook's sheet.
         day_first: Whether 01/02/2024 is the first of February.
+        options: Those of ``TabularDataModule``.
+
+    Example:
+        >>> import pandas as pd
+        >>> loans = pd.DataFrame({"amount": [f"${n}" for n in range(100, 140)], "status": ["paid", "late"] * 20})
+        >>> TableDataModule(loans, target="status").summary()[1:]
+        ["Task: classification of 'status', 2 classes: 'late', 'paid'", 'Numbers: amount']
     """
 
     unsaved = ("path", "val_path", "test_path")
@@ -81,21 +89,20 @@ class TableDataModule(TabularDataModule):
         )
 
     def load(self) -> Source:
-        from .files import FileOptions
         from .loading import Loader, fingerprint
+        from .reading.opened import FileOptions
 
-        schema, held_out = self._given_schema, {"val": self.val_path, "test": self.test_path}
+        held_out = {"val": self.val_path, "test": self.test_path}
         held_out = {split: each for split, each in held_out.items() if each is not None}
-        loader = Loader(FileOptions(**self.file_options), schema.target.task if schema else self.task)
-        if self.path is None and self.openml_id is None and schema and held_out:
-            loader.follow(schema, self.target)
-        elif (self.path is None) == (self.openml_id is None):
-            raise ValueError("Give either path, the file to learn from, or openml_id.")
-        else:
+        loader = Loader(FileOptions(**self.file_options), self.task, self._given_schema)
+        only_scores = self.path is None and self.openml_id is None and self._given_schema and held_out
+        if not only_scores:
+            if (self.path is None) == (self.openml_id is None):
+                raise ValueError("Give either path, the file to learn from, or openml_id.")
             rows, target = (self.path, self.target) if self.openml_id is None else self._fetch()
             loader.read_training(rows, target, self.weight, self.roles)
         for split, each in held_out.items():
-            loader.read_held_out(split, each)
+            loader.read_held_out(split, each, self.target)
         source = loader.finish()
         if self.openml_id is not None:
             source.origin = source.fingerprint = f"OpenML {self.openml_id}"
@@ -118,9 +125,31 @@ class TableDataModule(TabularDataModule):
             self._ready = False
             raise ValueError(f"Nearly every row has its own label in {name!r}; choose another target.")
 
+    def has_trained_rows(self, trained: dict[str, Any]) -> bool:
+        """Whether the file has the cells that this ``state_dict`` records, in order, however it was saved again."""
+        from .copies import cell_hashes
+        from .loading import fingerprint
+        from .new_rows import read_rows
+
+        if not isinstance(self.path, Path) or not self.path.is_file():
+            return False
+        if trained.get("fingerprint") == fingerprint(self.path):
+            return True
+        if "cells" not in trained or (schema := self._given_schema) is None:
+            return False
+        try:
+            # Most other files are told by their first rows, and need not be read to the end.
+            first = next(read_rows(self.path, schema, report=DataReport(), **self.file_options)).rows[:10]
+            if int(trained["first_row"], 16) not in cell_hashes(first, [*first.columns]).tolist():
+                return False
+            self._prepare()
+        except ValueError:
+            return False
+        return bool(self.state_dict().get("cells") == trained["cells"])
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned process's, reads the rows anew: open files cannot be pickled."""
-        loaded = ("source", "train_rows", "val_rows", "test_rows")
+        loaded = ("source", "train_rows", "val_rows", "test_rows", "_guard")
         return {name: value for name, value in self.__dict__.items() if name not in loaded} | {
             "_ready": False
         }
@@ -132,15 +161,18 @@ class TableDataModule(TabularDataModule):
             data = fetch_openml(data_id=self.openml_id, as_frame=True)
         except OSError as error:
             raise ValueError(f"Cannot fetch OpenML data set {self.openml_id}: {error}.") from None
-        return data.frame, self.target or next(iter(data.target_names), None)
+        target = self.target or next(iter(data.target_names), None)
+        # Its other targets are not known when a row is to be predicted.
+        others = [name for name in data.target_names if name != target and target in data.target_names]
+        return data.frame.drop(columns=others), target
 
 
 def _locate(source: Any) -> Any:
     """A frame as it is, and a path made absolute so that a checkpoint finds it from any folder."""
-    if source is None or hasattr(source, "iloc"):
+    if source is None or hasattr(source, "iloc") or hasattr(source, "to_pandas"):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"A path or a pandas DataFrame is needed, not a {type(source).__name__}.")
+        raise ValueError(f"A path or a DataFrame is needed, not a {type(source).__name__}.")
     return Path(source).expanduser().absolute()
 
 

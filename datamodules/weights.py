@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .names import positions, quote
-from .tables import Indices
+from .names import quote
+from .reading.spelling import positions
+from .source import Indices
 
 ClassWeight = Literal["balanced"] | dict[Any, float] | None
 

@@ -14,7 +14,7 @@ import torch
 import zoo
 from zoo import datamodules
 from zoo.callbacks.history import Change, in_order
-from zoo.datamodules import TabularDataModule
+from zoo.datamodules import TableDataModule, TabularDataModule
 from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
 
 DATAMODULES: dict[str, type[TabularDataModule]] = {
@@ -119,13 +119,21 @@ class Checkpoint:
         return data
 
     def was_trained_on(self, path: str | os.PathLike[str]) -> bool:
-        """Whether a file has the contents of the training file, wherever it now is."""
-        from zoo.datamodules.loading import fingerprint
-
+        """Whether a file has the rows of the training file, wherever it now is and however it was saved again."""
+        if self.data_name != "TableDataModule":
+            return False
         with self.blamed():
-            trained = self.contents.get("TableDataModule", {}).get("fingerprint")
-        file = Path(path).expanduser()
-        return trained is not None and file.is_file() and trained == fingerprint(file)
+            trained = dict(self.contents[self.data_name])
+            options: dict[str, Any] = self.data_options | {
+                "path": path,
+                "val_path": None,
+                "test_path": None,
+                "openml_id": None,
+            }
+            data = TableDataModule(**options)
+        if self.model_name in zoo.__all__ and self.model.schema:
+            data.use_schema(self.model.schema)
+        return data.has_trained_rows(trained)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

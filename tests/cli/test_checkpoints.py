@@ -192,3 +192,15 @@ def test_a_committed_checkpoint_still_predicts_as_it_did(path):
 
 def test_every_model_has_a_committed_checkpoint():
     assert {Checkpoint(path).model_name for path in FOLDER.glob("*/*.ckpt")} == {*growzoo.__all__}
+
+
+def test_the_training_file_is_known_however_it_is_saved_again(zoo, trained, loans):
+    checkpoint, held_out = Checkpoint(trained / "best.ckpt"), zoo(f"test --ckpt_path {trained}/best.ckpt")
+    loans().to_csv("windows.csv", index=False, lineterminator="\r\n", sep=";", decimal=",")
+    loans().iloc[:, ::-1].to_excel("sheet.xlsx", index=False)
+    for path in ("windows.csv", "sheet.xlsx"):
+        assert zoo(f"test --ckpt_path {checkpoint.path} --data.path {path}") == held_out
+    loans(seed=1).to_csv("other.csv")
+    assert not checkpoint.was_trained_on("other.csv")
+    pd.concat([loans().sort_values("income"), loans(seed=1)]).to_csv("grown.csv")
+    assert "trained on" in zoo.error(f"test --ckpt_path {checkpoint.path} --data.path grown.csv")

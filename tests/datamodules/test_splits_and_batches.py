@@ -82,7 +82,7 @@ def test_held_out_rows_do_not_shape_the_schema():
 def test_a_class_of_one_row_trains_and_rows_without_a_label_are_dropped():
     data = ready(["a"] * 20 + ["b"] * 20 + ["rare", None, None], test_fraction=0.9)
     assert "rare" in data.raw("train")[1]
-    assert "2 more dropped for having no label" in data.summary()[0]
+    assert data.summary()[-1] == "Rows left out: 2 with no label"
 
 
 def test_no_held_out_rows_gives_no_loaders():
@@ -241,4 +241,4 @@ def test_a_large_table_keeps_a_column_that_varies_only_in_a_rare_class(monkeypat
 
 def test_a_cache_that_the_disk_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="set TMPDIR"):
-        datamodules.tables.allocate((10**12, 10**4), memory_cap_mb=1)
+        datamodules.source.allocate((10**12, 10**4), memory_cap_mb=1)

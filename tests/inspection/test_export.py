@@ -9,12 +9,14 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from sklearn.metrics import average_precision_score
 
 import zoo
 from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
+from zoo.estimators import GALRegressor, SoftTreeClassifier
 from zoo.inspection import export
 from zoo.inspection.exports import tree_json, writing
 
@@ -140,3 +142,24 @@ def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
     with pytest.raises(ValueError, match=r"needs onnxscript: pip install onnx"):
         export(classifier[0], "tree.onnx")
     assert not [*Path().iterdir()]
+
+
+def test_onnx_keeps_the_digits_of_a_target_far_from_zero():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    model = GALRegressor(max_epochs=2, random_state=0).fit(x, 1.7e9 + 1234.5 + 3600 * x[:, 0]).module_
+    export(model, "model.onnx", x)
+    (got,) = onnxruntime.InferenceSession("model.onnx").run(None, {"rows": x})
+    np.testing.assert_allclose(got, model.predict(x), atol=0.1, rtol=0)
+
+
+def test_an_export_is_scored_beside_its_model():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 2))
+    y = x[:, 0] + rng.normal(0, 0.5, 600) > 1.6
+    model = SoftTreeClassifier(max_epochs=5, random_state=0).fit(x, y).module_
+    done = export(model, "tree.py", x, y)
+    expected = [
+        average_precision_score(y, each.predict_proba(x)[:, 1]) for each in (model, model.to_hard_tree())
+    ]
+    assert done.scores["average precision"] == pytest.approx(expected)
+    assert f"average precision: model {expected[0]:.3f}, export {expected[1]:.3f}" in str(done)

@@ -48,6 +48,8 @@ def quiet_libraries() -> Iterator[None]:
                 warnings.simplefilter("ignore", category)
             for message in _NOT_FOR_USERS:
                 warnings.filterwarnings("ignore", message)
+            # The verbs print the record of what was amiss in the data themselves.
+            warnings.filterwarnings("ignore", module=r"zoo\.datamodules\.report")
             warnings.showwarning = lambda message, *_, **__: complain("warning", message)
             yield
     finally:

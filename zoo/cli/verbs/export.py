@@ -19,4 +19,4 @@ def run(argv: list[str]) -> None:
     spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
     overview = Overview.load(options.checkpoint, options.data_path)
     sample = overview.sample("held out") or overview.sample("train")
-    print(printable_lines(export(overview.model, options.output, sample and sample[0])))
+    print(printable_lines(export(overview.model, options.output, *(sample or ()))))

@@ -52,4 +52,5 @@ def score(verb: str, split: Split, argv: list[str]) -> None:
     except MisconfigurationException as error:
         raise ValueError(error) from error
     if trainer.is_global_zero:
+        say(*(data.report.lines() if isinstance(data, TabularDataModule) else ()))
         say(*score_lines(split, results[0] if results else {}, data), model_line(cli.model))

@@ -19,7 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxscript import opset20
 from torch import Tensor, nn
 
-from zoo.datamodules import MISSING, UNSEEN, Encoder, Schema
+from zoo.datamodules import MISSING, UNSEEN, Column, Encoder, Schema
 from zoo.models.base import TabularModule, schema_of
 
 _OUTPUTS = ("probabilities", "label", "prediction")
@@ -32,11 +32,14 @@ class _FromValues(nn.Module):
         self.schema = schema_of(model)
         # The copy shares no Trainer, and may be moved and cast.
         self.model = deepcopy(model).to("cpu", torch.float32)
+        # As tensors, since the exporter would round plain numbers to float32.
+        self.scale, self.mean = torch.tensor(
+            [self.schema.target.scale, self.schema.target.mean], dtype=torch.float64
+        )
 
     def forward(self, values: Tensor) -> Tensor:
-        target = self.schema.target
         expected = self.model.task.mean(self.model(self.schema.encoder.expand(values)))
-        return expected if target.classes else expected[:, 0].double() * target.scale + target.mean
+        return expected if self.schema.target.classes else expected[:, 0].double() * self.scale + self.mean
 
 
 def build(model: TabularModule, values: Tensor) -> bytes:
@@ -162,7 +165,7 @@ def _read_cells(graph: onnx.GraphProto, encoder: Encoder) -> list[onnx.NodeProto
         kind = TensorProto.STRING if column.kind == "category" else TensorProto.DOUBLE
         graph.input.append(helper.make_tensor_value_info(cells, kind, ["batch"]))
         if column.kind == "category":
-            codes = _codes(column.categories)
+            codes = _codes(column)
             table: dict[str, Any] = {
                 "keys_strings": [*codes],
                 "values_floats": [*codes.values()],
@@ -180,12 +183,22 @@ def _read_cells(graph: onnx.GraphProto, encoder: Encoder) -> list[onnx.NodeProto
     return [*nodes, helper.make_node("Concat", pieces, [values], axis=1)]
 
 
-def _codes(categories: tuple[str, ...]) -> dict[str, float]:
-    """With the spellings that `str` gives a truth value, a whole float or None, where those are free."""
-    own = {text: float(code) for code, text in enumerate(categories)}
-    truths = {text.title(): code for text, code in own.items() if text in ("true", "false")}
-    floats = {f"{text}.0": code for text, code in own.items() if text.removeprefix("-").isdecimal()}
-    return dict.fromkeys((*MISSING, "None"), np.nan) | truths | floats | own
+def _codes(column: Column) -> dict[str, float]:
+    """A graph can only look a string up, so it gets the encoder's answer for each likely spelling of a category."""
+    texts = {*column.categories, *column.keys, *(f"{key}.0" for key in column.keys if key.isdecimal())}
+    texts |= {"true", "false"}
+    spellings = sorted(
+        {
+            each
+            for text in texts
+            for each in (text, text.lower(), text.upper(), text.title(), text.capitalize())
+        }
+    )
+    known = {
+        text: float(code) for text, code in zip(spellings, column.codes(spellings), strict=True) if code >= 0
+    }
+    gaps = [text for text in (*MISSING, "None") if text not in column.categories]
+    return known | dict.fromkeys(gaps, np.nan)
 
 
 def _name_answers(graph: onnx.GraphProto, schema: Schema) -> list[onnx.NodeProto]:

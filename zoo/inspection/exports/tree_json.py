@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import Encoder, Schema
+from zoo.datamodules import DataReport, Encoder, Schema
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold
 
@@ -49,7 +49,7 @@ def run(text: str, schema: Schema, rows: Any) -> NDArray[np.float64]:
         return len(leaves) - 1
 
     tree = HardTree(schema, read(json.loads(text)["tree"]), np.array(leaves))
-    return tree.leaves[tree.apply(rows)]
+    return tree.leaves[tree.apply(rows, DataReport())]
 
 
 def _question(question: Question, encoder: Encoder) -> dict[str, Any]:

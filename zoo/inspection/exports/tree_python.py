@@ -3,12 +3,14 @@
 Users' text enters the code through `repr` alone, so it is always a literal.
 """
 
+import inspect
+import textwrap
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import Encoder, Schema
+from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key
 from zoo.inspection import wording
 from zoo.inspection.rules import WIDTH, branches
 from zoo.models.soft_tree.hard_tree import HardTree
@@ -23,9 +25,15 @@ def predict(row, probabilities=False):
     """
     if not hasattr(row, "keys"):
         row = dict(zip({names!r}, row, strict=True))
+    categories = {categories!r}
 
     def missing(name):
-        return str(row[name]).strip() in {missing!r} or row[name] is None
+        import re
+
+        text = "" if row[name] is None else str(row[name]).strip()
+        if name in categories:
+            return text not in categories[name] and text in {missing!r}
+        return text in {missing!r} or bool(re.match({no_value!r}, text))
 
     def leaf(answer, shares=None):
         return dict(zip({classes!r}, shares)) if probabilities and shares else answer
@@ -35,8 +43,10 @@ _HELPERS = {
     def number(name, otherwise):
         if missing(name):
             return otherwise
-        if isinstance(row[name], str) and name in {comma_columns!r}:
-            raise ValueError(f"Give {{name!r}} as a number: its text may hold a decimal comma.")
+        if isinstance(row[name], str) and name in {spelled_columns!r}:
+            raise ValueError(f"Give {{name!r}} as a number: its text has a decimal comma, a unit or a percent sign.")
+        if hasattr(row[name], "total_seconds"):
+            return row[name].total_seconds() / 86400
         return float({{"true": 1, "false": 0}}.get(str(row[name]).lower(), row[name]))
 """,
     "days": """
@@ -45,24 +55,19 @@ _HELPERS = {
 
         if missing(name):
             return otherwise
-        moment = datetime.fromisoformat(str(row[name]).strip())
+        text = str(row[name]).strip()
+        moment = datetime.fromisoformat(f"1970-01-01 {{text}}" if text[2:3] == ":" else text)
         return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() / 86400
 """,
     "among": """
-    def among(name, categories):
+{category_key}
+    def among(name, chosen):
         from unicodedata import normalize
 
-        def meaning(cell):  # 7, 7.0 and "07" are one category, unless training told them apart
-            text = normalize("NFKC", str(cell)).strip()
-            try:
-                return float(text)
-            except ValueError:
-                return {{"true": 1.0, "false": 0.0}}.get(text.lower(), text)
-
         text = normalize("NFC", str(row[name])).strip()
-        if missing(name) or text in {categories!r}[name]:
-            return not missing(name) and text in categories
-        return meaning(text) in map(meaning, categories)
+        if text not in categories[name]:
+            text = {keys!r}[name].get(category_key(text))
+        return not missing(name) and text in chosen
 """,
     "slog": """
     def slog(u):
@@ -74,9 +79,8 @@ _HELPERS = {
 
 
 def write(tree: HardTree) -> str:
-    from zoo.datamodules import MISSING
-
     encoder, classes = tree.schema.encoder, tree.schema.target.classes
+    categorical = [column for column in encoder.columns if column.categories]
     lines: list[str] = []
     for depth, keyword, content in branches(tree.root, 1):
         indent = "    " * depth
@@ -95,9 +99,18 @@ def write(tree: HardTree) -> str:
     head = (_HEAD + helpers).format(
         names=encoder.input_names,
         missing=(*MISSING, "NaT"),
+        no_value=NO_VALUE,
         classes=classes or [],
-        comma_columns=[column.name for column in encoder.columns if column.spelling.decimal == ","],
-        categories={column.name: column.categories for column in encoder.columns if column.categories},
+        spelled_columns=[
+            each.name
+            for each in encoder.columns
+            if each.spelling.decimal == "," or each.spelling.percent or each.spelling.unit
+        ],
+        categories={each.name: each.categories for each in categorical},
+        category_key=textwrap.indent(inspect.getsource(category_key), "    "),
+        keys={
+            each.name: {key: each.categories[code] for key, code in each.keys.items()} for each in categorical
+        },
     )
     return f"{head}\n{body}\n"
 

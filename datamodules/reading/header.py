@@ -5,48 +5,57 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from .limits import MAX_COLUMNS, check_limit
-from .names import MISSING, fold
+from ..names import MAX_COLUMNS, check_limit, fold
+from .spelling import MISSING, NO_VALUE
 
 Row = list[str]
 HEAD_ROWS = 200
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/+eE-]*\)? ?[%$€£¥]?")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|[^<>]{0,8}[%°$€£¥/²³µ].{0,8}|[kcmdn]?[gmlsWVAJ]|[kMh]?(Pa|Wh|Hz|B)|K|EUR|USD|GBP|mmHg"
+    r"|(?i:h|hrs?|min|sec|in|ft|lbs?|oz|mph|rpm|pp[mb]|pcs|count|units?|(year|month|week|day|hour)s?)"
+)
 
 
 class Header(NamedTuple):
-    """``start`` is the position of the first data row. Without a header the names are column1, column2..."""
+    """Without a header the names are column1, column2...
+
+    Attributes:
+        start: The position of the first data row.
+        passed_over: How many rows before it hold something other than the names: titles, or units.
+    """
 
     names: list[str]
     start: int
     present: bool
+    passed_over: int
 
 
-def usual_width(rows: Sequence[Row]) -> tuple[int, int]:
-    """The number of cells that the table's rows have, as opposed to a title's, and how many rows have it."""
+def usual_width(rows: Sequence[Row]) -> int:
+    """The number of cells that the table's rows have, as opposed to a title's."""
     widths = Counter(len(row) for row in rows if any(row))
-    return max(widths.items(), key=lambda item: (item[1] * min(item[0], 10) ** 2, item[0]), default=(0, 0))
+    return max(widths, key=lambda width: (widths[width] * min(width, 10) ** 2, width), default=0)
 
 
 def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | None) -> Header:
     """Skips titles, group names and units. A row with ``expected`` names is the header unless told otherwise."""
     rows = [[cell.strip() for cell in row] for row in rows]
-    width = usual_width(rows)[0]
-    if not width:
+    if not (width := usual_width(rows)):
         raise ValueError("it is empty")
     check_limit(width, MAX_COLUMNS, "columns", "select fewer")
     fill = [sum(map(bool, row)) if abs(len(row) - width) <= 1 else 0 for row in rows]
-    candidates = [at for at, cells in enumerate(fill) if 2 * cells >= width]
+    candidates = [at for at, cells in enumerate(fill) if 2 * cells > max(fill) or 2 * cells >= width]
     named = None if header is False else _row_with_names(rows, candidates, expected)
     first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill)) if named is None else named
     below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
     numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below])]
     names = _aligned(rows[first], width, below)
     if named is None and not (header if header is not None else _looks_like_names(names, below, numeric)):
-        while first and len(rows[first - 1]) == width and any(map(_NUMBER.fullmatch, rows[first - 1])):
-            first -= 1  # sparse data rows, not a title
-        return Header([f"column{at + 1}" for at in range(width)], first, False)
-    units = len(below) > 2 and rows[first + 1] is below[0] and _looks_like_units(below[0], below[1:], numeric)
-    return Header(_unique(names), first + 1 + units, True)
+        while first and len(rows[first - 1]) == width and _is_sparse_data(rows[first - 1], numeric):
+            first -= 1
+        return Header([f"column{at + 1}" for at in range(width)], first, False, sum(map(any, rows[:first])))
+    units = len(below) > 2 and rows[first + 1] is below[0] and _looks_like_units(below[0], numeric)
+    return Header(_unique(names), first + 1 + units, True, sum(map(any, rows[:first])) + units)
 
 
 def _row_with_names(rows: list[Row], candidates: list[int], expected: Collection[str]) -> int | None:
@@ -65,17 +74,23 @@ def _row_with_names(rows: list[Row], candidates: list[int], expected: Collection
     )
 
 
+def _has_no_value(cell: str) -> bool:
+    return cell in MISSING or bool(re.match(NO_VALUE, cell))
+
+
 def _mostly_numbers(cells: list[str]) -> bool:
     cells = [cell for cell in cells if cell not in MISSING]
     return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells)
 
 
 def _is_word(cell: str) -> bool:
-    return cell not in MISSING and any(map(str.isalpha, cell)) and not _NUMBER.fullmatch(cell)
+    return not _has_no_value(cell) and any(map(str.isalpha, cell)) and not _NUMBER.fullmatch(cell)
 
 
-def _is_new(cell: str, at: int, below: list[Row]) -> bool:
-    return all(row[at] != cell for row in below)
+def _is_sparse_data(row: Row, numeric: list[int]) -> bool:
+    """A title starts in the first cell, or has words where the numbers belong."""
+    words = any(_is_word(row[at]) for at in numeric)
+    return any(row) and not words and (not _is_word(row[0]) or any(map(_NUMBER.fullmatch, row)))
 
 
 def _looks_like_names(row: list[str], below: list[Row], numeric: list[int]) -> bool:
@@ -83,15 +98,18 @@ def _looks_like_names(row: list[str], below: list[Row], numeric: list[int]) -> b
         return True
     if numeric:
         return 2 * sum(_is_word(row[at]) for at in numeric) >= sum(bool(row[at]) for at in numeric) > 0
-    return all(_is_new(cell, at, below) for at, cell in enumerate(row) if cell)
+    return all(cell != other[at] for at, cell in enumerate(row) if cell for other in below)
 
 
-def _looks_like_units(row: Row, below: list[Row], numeric: list[int]) -> bool:
-    """Text where numbers belong, and nothing that the data itself holds."""
+def _looks_like_units(row: Row, numeric: list[int]) -> bool:
+    """Mostly known units, with some where numbers belong. Any other row is data, whatever its gaps."""
+    filled = {at: cell for at, cell in enumerate(row) if not _has_no_value(cell)}
+    units = {at for at, cell in filled.items() if _UNIT.fullmatch(cell)}
     return (
-        any(row[at].strip("-–—.") not in MISSING for at in numeric)
-        and not any(map(_NUMBER.fullmatch, row))
-        and all(_is_new(cell, at, below) for at, cell in enumerate(row) if _is_word(cell))
+        bool(units & set(numeric))
+        and 2 * len(units) >= len(filled)
+        and not any(re.search(r"(?<![A-Za-z^/-])\d", filled[at]) for at in filled.keys() & numeric)
+        and filled.keys() - set(numeric) <= units
     )
 
 

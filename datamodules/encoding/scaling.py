@@ -22,6 +22,13 @@ class Scaling:
 
     u = (clip(value, lower, upper) - center) / spread
     feature = (sign(u) * log(1 + |u|) - shift) / scale   if squash, else u
+
+    Attributes:
+        lower, upper, center, spread, squash, shift, scale: As above.
+
+    Example:
+        >>> Scaling(0.0, 100.0, center=50.0, spread=10.0).invert(1.5)
+        65.0
     """
 
     lower: float

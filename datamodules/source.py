@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .names import quote
+from .report import DataReport
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,6 +25,8 @@ def as_raw(rows: Any) -> Raw:
     """A pandas frame as it is, and anything else as a matrix."""
     if hasattr(rows, "to_pandas"):
         rows = rows.to_pandas()
+    if isinstance(rows, list | tuple) and np.asarray(rows).dtype.kind == "U":
+        rows = np.array(rows, dtype=object)  # keeps the numbers and NaNs that stand beside text
     if not hasattr(rows, "iloc"):
         rows = np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows)
     if rows.ndim != 2:
@@ -46,6 +49,10 @@ def column_names(rows: Raw) -> list[str]:
     return names
 
 
+def columns_of(rows: Raw) -> list[Any]:
+    return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]
+
+
 def take(rows: Raw, which: Indices | slice) -> Raw:
     return rows[which] if isinstance(rows, np.ndarray) else rows.iloc[which]
 
@@ -64,7 +71,7 @@ def allocate(shape: tuple[int, int], memory_cap_mb: float) -> NDArray[np.float32
         return np.memmap(file, np.float32, "w+", shape=shape)
 
 
-class Table(Protocol):
+class RowStore(Protocol):
     """Rows that can be gone through any number of times."""
 
     def chunks(self) -> Iterator[Raw]: ...
@@ -75,6 +82,16 @@ class Table(Protocol):
 
 @dataclass
 class MemoryTable:
+    """Rows that are held whole.
+
+    Attributes:
+        rows: A frame or an array.
+
+    Example:
+        >>> MemoryTable(np.eye(3)).take(np.array([2])).tolist()
+        [[0.0, 0.0, 1.0]]
+    """
+
     rows: Raw
 
     def chunks(self) -> Iterator[Raw]:
@@ -89,15 +106,23 @@ class Source:
     """What a DataModule loads: the feature columns, and a label and perhaps a weight for each row.
 
     Attributes:
+        table: The feature columns.
+        labels: One for each row, and None or NaN where there is none.
+        target_name: What the labels are called.
+        weights: One for each row, if any.
         given: Positions of the rows that must form the "val" or "test" split.
         encoder_options: Passed to ``Encoder.fit``.
         layout: How the file was written; see ``Schema``.
         origin, fingerprint: Where the rows came from and a digest of them, if they can be loaded again.
-        notes: What a user should know about how the rows were read.
+        report: What was amiss in reading the rows.
         categorical_labels: The labels' own type says that they are classes.
+
+    Example:
+        >>> Source(MemoryTable(np.eye(2)), np.array(["no", "yes"]), "sold").target_name
+        'sold'
     """
 
-    table: Table
+    table: RowStore
     labels: NDArray[Any]
     target_name: str = "target"
     weights: NDArray[np.float64] | None = None
@@ -106,5 +131,5 @@ class Source:
     layout: dict[str, Any] = field(default_factory=dict)
     origin: str | None = None
     fingerprint: str | None = None
-    notes: list[str] = field(default_factory=list)
+    report: DataReport = field(default_factory=DataReport)
     categorical_labels: bool = False

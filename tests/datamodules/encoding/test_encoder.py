@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import scale
 
 from zoo.datamodules import ArrayDataModule, Encoder, Target
-from zoo.datamodules.target import infer_task
+from zoo.datamodules.encoding.target import infer_task
 
 NORMAL = np.random.default_rng(0).normal(size=300)
 

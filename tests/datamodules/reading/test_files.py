@@ -1,6 +1,5 @@
 import gzip
 import pickle
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +7,9 @@ import pandas as pd
 import pytest
 import torch
 
-from zoo.datamodules import ArrayDataModule, TableDataModule, delimited, read_rows, spool
+from tests.datamodules.support import features, loaded, write
+from zoo.datamodules import ArrayDataModule, TableDataModule, read_rows
+from zoo.datamodules.reading import delimited, spool
 
 RNG = np.random.default_rng(0)
 LOANS = pd.DataFrame(
@@ -23,21 +24,6 @@ LOANS = pd.DataFrame(
 )
 CSV = LOANS.to_csv(index=False)
 HEADER, *LINES = CSV.splitlines(keepends=True)
-
-
-def write(content, name="table.csv"):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def loaded(source, target="status", **options):
-    data = TableDataModule(source, target, **options)
-    data.setup()
-    return data
-
-
-def features(source, schema, **options):
-    return torch.cat([schema.encoder.transform(chunk.rows) for chunk in read_rows(source, schema, **options)])
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +95,7 @@ def test_totals_empty_rows_and_slips_are_dealt_with_and_reported():
     text = CSV.replace(str(LOANS.amount[5]), "about 9").replace("\n010", "\n,,,,,\n010")
     summary = loaded(write(text + "040,1,1,,Rome,?\nTotal,99999,,,,\n")).summary()
     assert summary[:2] == [
-        "Rows: 40 (29 to train, 3 to validate, 8 to test); 1 more dropped for having no label",
+        "Rows: 40 (29 to train, 3 to validate, 8 to test)",
         "Task: classification of 'status', 2 classes: 'paid', 'réglé'",
     ]
     assert {
@@ -118,8 +104,10 @@ def test_totals_empty_rows_and_slips_are_dealt_with_and_reported():
         "Categories: city (3)",
         "Left out: id (identifier)",
     } < set(summary)
-    assert "totals" in summary[-2]
-    assert "1 unreadable cell(s) of 'amount' in table.csv, such as 'about 9'" in summary[-1]
+    assert summary[-2:] == [
+        "Unreadable cells, taken as missing: amount (1, such as 'about 9')",
+        "Rows left out: 1 of totals in table.csv, 1 with no label",
+    ]
 
 
 def test_a_file_without_a_header(clean):
@@ -214,11 +202,14 @@ def test_a_test_file_alone_scores_a_trained_model():
         features(write(CSV), on_array.schema)
 
 
-def test_openml_goes_through_scikit_learn(monkeypatch, clean):
+def test_openml_goes_through_scikit_learn_and_its_other_targets_are_no_features(monkeypatch, clean):
     def fetch(data_id, as_frame):
         if data_id != 31:
             raise OSError("offline")
-        return SimpleNamespace(frame=LOANS.astype({"status": "category"}), target_names=["status"])
+        return SimpleNamespace(
+            frame=LOANS.astype({"status": "category"}).assign(loss=LOANS.rate),
+            target_names=["status", "loss"],
+        )
 
     monkeypatch.setattr("sklearn.datasets.fetch_openml", fetch)
     assert loaded(None, None, openml_id=31).schema == clean.schema

@@ -1,4 +1,4 @@
-"""Raw rows kept for a second look without being held in memory."""
+"""Rows kept for a second look without being held in memory."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .tables import Indices
+from ..source import Indices
 
 IN_MEMORY_BYTES = 16 << 20
 
 
 class Spool:
-    """A ``Table`` of Arrow chunks in a nameless temporary file, which only a large table ever creates."""
+    """A ``RowStore`` of Arrow chunks in a nameless temporary file, which only a large table ever creates."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - lives as long as the table
@@ -33,20 +33,22 @@ class Spool:
         self._offsets.append(self._file.tell())
         self._starts.append(len(self) + len(chunk))
 
+    def tables(self) -> Iterator[pa.Table]:
+        return map(self._table, range(len(self._starts) - 1))
+
     def chunks(self) -> Iterator[pd.DataFrame]:
-        for index in range(len(self._starts) - 1):
-            yield self._chunk(index).to_pandas(split_blocks=True, use_threads=False)
+        return (each.to_pandas(split_blocks=True, use_threads=False) for each in self.tables())
 
     def take(self, indices: Indices) -> pd.DataFrame:
         pieces = np.split(indices, np.searchsorted(indices, self._starts[1:-1]))
         frames = [
-            self._chunk(index).take(piece - self._starts[index]).to_pandas(use_threads=False)
+            self._table(index).take(piece - self._starts[index]).to_pandas(use_threads=False)
             for index, piece in enumerate(pieces)
             if len(piece) or not (index or len(indices))
         ]
         frame: pd.DataFrame = pd.concat(frames)
         return frame.set_axis(indices)
 
-    def _chunk(self, index: int) -> pa.Table:
+    def _table(self, index: int) -> pa.Table:
         self._file.seek(self._offsets[index])
         return pa.ipc.open_stream(self._file.read(self._offsets[index + 1] - self._offsets[index])).read_all()

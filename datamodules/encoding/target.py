@@ -8,15 +8,28 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from .limits import MAX_CLASSES, check_limit
-from .names import plain, positions, quote
+from ..names import check_limit, fold, plain, quote
+from ..reading.spelling import positions
+
+MAX_CLASSES = 2_000
 
 Task = Literal["classification", "regression"]
 
 
 @dataclass(frozen=True)
 class Target:
-    """``classes`` holds the user's labels in output order, or is None for regression."""
+    """The column to predict.
+
+    Attributes:
+        name: As in the training table.
+        classes: The user's labels in output order, or None for regression.
+        mean, scale: What standardises a number. A constant target has the scale 0, and always comes back as it is.
+
+    Example:
+        >>> target = Target("sold", ["no", "yes"])
+        >>> target.decode(target.encode(["Yes", "no"])).tolist()
+        ['yes', 'no']
+    """
 
     name: str
     classes: list[Any] | None = None
@@ -40,7 +53,7 @@ class Target:
         values = _numbers(name, labels)
         size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
         values = values / size
-        return cls(name, None, float(values.mean()) * size, float(values.std()) * size or 1.0)
+        return cls(name, None, float(values.mean()) * size, float(values.std()) * size)
 
     @property
     def task(self) -> Task:
@@ -50,11 +63,22 @@ class Target:
     def n_outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
 
+    def doubts(self) -> list[str]:
+        """Names the classes that differ only in case or punctuation: one may be a slip of the other."""
+        alike: dict[str, list[str]] = {}
+        for label in self.classes or ():
+            alike.setdefault(fold(str(label)).rstrip(".,;!"), []).append(label)
+        return [
+            f"{quote(labels)} are different classes of {self.name!r}; if they mean the same, spell them alike."
+            for labels in alike.values()
+            if len(labels) > 1
+        ]
+
     def encode(self, labels: ArrayLike) -> Tensor:
         """Labels (rows,) to int64 class indices, or to float32 standardised numbers."""
         labels = as_labels(labels)
         if self.classes is None:
-            return torch.from_numpy((_numbers(self.name, labels) - self.mean) / self.scale).float()
+            return torch.from_numpy((_numbers(self.name, labels) - self.mean) / (self.scale or 1.0)).float()
         found, codes = distinct(labels)
         indices = positions(found, self.classes)
         if unknown := [label for label, index in zip(found, indices, strict=True) if index < 0]:
@@ -72,7 +96,14 @@ class Target:
 
 
 def as_labels(labels: Any) -> NDArray[Any]:
-    """A vector that keeps each label's type: numpy alone would turn [1, "a"] into text."""
+    """A vector that keeps each label's type. numpy alone makes text of [1, "a"], and floats of [1, None]."""
+    if hasattr(labels, "to_pandas"):  # polars or Arrow
+        labels = labels.to_list() if hasattr(labels, "to_list") else labels.to_pandas()
+    if hasattr(labels, "iloc") and labels.shape[1:] == (1,):
+        labels = labels.iloc[:, 0]
+    if hasattr(labels, "isna") and labels.ndim == 1 and not isinstance(labels.dtype, np.dtype):
+        boxed = np.where(labels.isna(), np.array(None), labels.astype(object))
+        labels = np.array(boxed.tolist()) if set(map(type, boxed)) in ({bool}, {int}, {float}) else boxed
     mixed = isinstance(labels, list | tuple) and len(set(map(type, labels))) > 1
     array = np.asarray(labels, dtype=object if mixed else None)
     if array.ndim == 2 and array.shape[1] == 1:
@@ -80,6 +111,11 @@ def as_labels(labels: Any) -> NDArray[Any]:
     if array.ndim != 1:
         raise ValueError(f"The labels have shape {array.shape}; one label a row is needed.")
     return array
+
+
+def declares_classes(labels: Any) -> bool:
+    """Whether a pandas or polars column has a categorical type."""
+    return str(getattr(labels, "dtype", "")).lower().startswith(("categor", "enum", "dictionary"))
 
 
 def has_label(labels: NDArray[Any]) -> NDArray[np.bool_]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -11,15 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .columns import PLAIN, Column, Kind, Spelling, fit_numbers
-from .limits import MAX_COLUMNS, MAX_FEATURES, check_limit
-from .names import quote, require_columns
+from ..names import MAX_COLUMNS, check_limit, find_columns, match_columns, quote
+from ..reading.spelling import ColumnType, Kind, Spelling
+from ..report import DataReport, reporting
+from ..source import Raw, as_raw, column_names, columns_of, is_numeric_array, take
+from .columns import UNINFORMATIVE, Column, fit_numbers
 from .scaling import Floats, Scaling
-from .tables import Raw, as_raw, column_names, is_numeric_array, take
 
 if TYPE_CHECKING:
     import pandas as pd
 
+MAX_FEATURES = 50_000
+# A value counts as beyond the training range from this share of its width on: new rows often pass its very ends.
+_RANGE_MARGIN = 0.25
 BLOCK_CELLS = 1 << 18  # rows are encoded in blocks whose float64 temporaries stay in the cache
 
 
@@ -28,6 +32,14 @@ class Feature(NamedTuple):
 
     A ``"value"`` is the column's scaled value. The others are 1 or 0: whether the cell is ``"missing"``, or is
     the ``"category"`` at position ``code``.
+
+    Attributes:
+        name: For people, such as "city=Oslo".
+        column, role, code: As above.
+
+    Example:
+        >>> Encoder.fit([[0.5], [float("nan")], [2.0]]).features[1]
+        Feature(name='x0 is missing', column=0, role='missing', code=0)
     """
 
     name: str
@@ -45,6 +57,12 @@ class Encoder:
         columns: Those that are used.
         left_out: The others, each with its reason.
         named: Whether the names came with the data. If not, a frame's columns match by position.
+
+    Example:
+        >>> import pandas as pd
+        >>> encoder = Encoder.fit(pd.DataFrame({"price": ["$1", "$3"], "city": ["Oslo", "Rome"]}))
+        >>> encoder.transform(pd.DataFrame({"city": ["ROME"], "price": [3.0]})).tolist()
+        [[0.5, 0.0, 1.0]]
     """
 
     input_names: tuple[str, ...]
@@ -61,29 +79,35 @@ class Encoder:
         ignore: Collection[str] = (),
         categorical: Collection[str] = (),
         numeric: Collection[str] = (),
-        spellings: Mapping[str, Spelling] | None = None,
+        types: Mapping[str, ColumnType] | None = None,
+        report: DataReport | None = None,
     ) -> Self:
         """Learns from a frame or array of training rows, which may have weights above zero.
 
-        The other options override what a column is taken for.
+        Args:
+            ignore, categorical, numeric: Columns to leave out, or to take as such whatever they hold.
+            types: What the columns are, where that was decided when they were read from a file.
+            report: Collects the columns that are left out. Without one, they are a ``DataWarning``.
         """
         rows = as_raw(rows)
         names = column_names(rows)
         check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
-        require_columns([*ignore, *categorical, *numeric], names)
+        ignore, categorical, numeric = (
+            [names[at] for at in match_columns([*map(str, each)], names)]
+            for each in (ignore, categorical, numeric)
+        )
         kinds: dict[str, Kind] = dict.fromkeys(numeric, "number")
         kinds.update(dict.fromkeys(categorical, "category"))
-        fitted: dict[str, Column | str] = {}
-        for name, cells in zip(names, _columns_of(rows), strict=True):
-            if name in ignore:
-                fitted[name] = "ignored"
-            elif is_numeric_array(rows) and name not in categorical:
-                fitted[name] = fit_numbers(name, cells, weights)
-            else:
-                from .kinds import fit_column  # plain arrays need neither pandas nor Arrow
+        cells = {name: each for name, each in zip(names, columns_of(rows), strict=True) if name not in ignore}
+        fitted: dict[str, Column | str] = dict.fromkeys(names, "ignored")
+        if is_numeric_array(rows) and not categorical:
+            fitted |= {name: fit_numbers(name, each, weights) for name, each in cells.items()}
+        else:
+            from .cell_values import fit_columns
 
-                spelling = (spellings or {}).get(name, PLAIN)
-                fitted[name] = fit_column(name, cells, weights, kinds.get(name), spelling)
+            fitted |= fit_columns(
+                cells, weights, kinds, types or {}, declared=not isinstance(rows, np.ndarray)
+            )
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
         if not columns:
@@ -91,7 +115,15 @@ class Encoder:
             raise ValueError(f"No column to learn from in {len(rows)} sample(s) ({reasons or 'no columns'}).")
         encoder = cls(tuple(names), columns, left_out, not isinstance(rows, np.ndarray))
         check_limit(encoder.n_features, MAX_FEATURES, "encoded features", "ignore some columns of categories")
+        with reporting(report) as report:
+            report.left_out |= {
+                name: reason for name, reason in left_out.items() if reason not in UNINFORMATIVE
+            }
         return encoder
+
+    @property
+    def types(self) -> dict[str, ColumnType]:
+        return {column.name: column.type for column in self.columns}
 
     @cached_property
     def features(self) -> tuple[Feature, ...]:
@@ -120,53 +152,86 @@ class Encoder:
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.features]
 
-    def transform(self, rows: Any, unseen: Counter[str] | None = None) -> Tensor:
+    def transform(self, rows: Any, unseen: DataReport | Counter[str] | None = None) -> Tensor:
         """A frame (matched by name) or an array (by position) to float32 features (rows, n_features).
 
-        ``unseen`` gains, for each column, the number of cells whose category has no feature or that cannot be read.
+        Args:
+            unseen: A ``DataReport`` collects what was amiss, and a Counter gains each column's unseen and
+                unreadable cells. With neither, anything amiss is a ``DataWarning``.
         """
         rows = as_raw(rows)
         if len(rows) * self.n_features <= BLOCK_CELLS:
             return self.expand(self.values(rows, unseen))
-        features = torch.empty(len(rows), self.n_features, dtype=torch.float32)
-        start = 0
-        for block in self.blocks(rows, unseen):
-            features[start : start + len(block)] = block
-            start += len(block)
+        features, start = torch.empty(len(rows), self.n_features, dtype=torch.float32), 0
+        with reporting(unseen) as report:
+            for values in self.value_blocks(rows, report):
+                features[start : start + len(values)] = self.expand(values)
+                start += len(values)
         return features
 
-    def blocks(self, rows: Raw, unseen: Counter[str] | None = None) -> Iterator[Tensor]:
-        """``transform`` in consecutive pieces of bounded size."""
+    def value_blocks(self, rows: Raw, report: DataReport) -> Iterator[Tensor]:
+        """``values`` in consecutive pieces, whose features are of bounded size."""
         step = max(1, BLOCK_CELLS // self.n_features)
         # Reading a frame's column has a fixed cost, so cells are read in longer runs than they are expanded.
         run = max(step, 8 * BLOCK_CELLS // len(self.columns)) if not is_numeric_array(rows) else step
         for start in range(0, len(rows), run):
-            for values in self.values(take(rows, slice(start, start + run)), unseen).split(step):
-                yield self.expand(values)
+            yield from self.values(take(rows, slice(start, start + run)), report).split(step)
 
-    def values(self, rows: Any, unseen: Counter[str] | None = None) -> Tensor:
-        """Raw rows to float64 (rows, columns), as ``Column`` defines a value."""
+    def values(self, rows: Any, unseen: DataReport | Counter[str] | None = None) -> Tensor:
+        """Raw rows to float64 (rows, columns), as ``Column`` defines a value. ``unseen`` is as in ``transform``."""
         rows = as_raw(rows)
-        where = self._locate(rows)
+        where = self.locate(rows.shape[1] if isinstance(rows, np.ndarray) else column_names(rows))
         if self._all_numbers and not isinstance(rows, np.ndarray) and _holds_only_numbers(rows):
             rows = rows.to_numpy(np.float64)  # taking a frame apart by columns costs far more
-        if self._all_numbers and is_numeric_array(rows):
-            in_order = np.array_equal(where, np.arange(rows.shape[1]))
-            used = rows if in_order else rows.take(where, axis=1)
-            return torch.from_numpy(used.astype(np.float64, order="C"))
-        from .kinds import read_column
+        with reporting(unseen) as report:
+            if self._all_numbers and is_numeric_array(rows):
+                in_order = where is self._training_positions and len(where) == rows.shape[1]
+                values = (rows if in_order else rows.take(where, axis=1)).astype(np.float64, order="C")
+            else:
+                from .cell_values import column_values
 
-        unseen = Counter() if unseen is None else unseen
-        values, cells = np.empty((len(self.columns), len(rows))), _columns_of(rows)
-        for at, column in enumerate(self.columns):
-            values[at] = read_column(column, cells[where[at]], unseen)
-        return torch.from_numpy(values).T
+                cells = columns_of(rows)
+                values = column_values(self.columns, [cells[at] for at in where], report).T
+            self._count_strays(values, report)
+        return torch.from_numpy(values)
+
+    def locate(
+        self, names: Sequence[str] | int, label: str = "The table", besides: str | None = None
+    ) -> list[int]:
+        """Where each used column stands among ``names``, or among that many columns with no names.
+
+        Every route for rows comes through here. Columns match by name, and by position only where the training
+        table or this one has no names of its own. ``besides`` is a column that is no input.
+        """
+        if not isinstance(names, int):
+            if tuple(names) == self.input_names:
+                return self._training_positions
+            used = [column.name for column in self.columns]
+            others = [at for at, name in enumerate(names) if name != besides]
+            has_names = (
+                _has_own_names([names[at] for at in others])
+                and self.named
+                and _has_own_names(self.input_names)
+            )
+            if has_names or None not in find_columns(used, names):
+                return match_columns(used, names, label)
+            if len(others) == len(self.input_names):
+                return [others[at] for at in self._training_positions]
+            if not self.named:
+                raise ValueError(
+                    f"{label} has {len(others)} columns{f' besides {besides!r}' if besides else ''}, but the model was "
+                    f"trained on an array of {len(self.input_names)}; give just those, or name them x0, x1 and so on."
+                )
+            return match_columns(used, names, label)
+        if names != len(self.input_names):
+            raise ValueError(f"The rows have {names} columns, but training had {len(self.input_names)}.")
+        return self._training_positions
 
     def frame(self, values: Tensor) -> "pd.DataFrame":
         """The inverse of ``values``: the used columns as numbers, dates and text. Any other category is "(other)"."""
         import pandas as pd
 
-        from .dates import to_dates
+        from ..reading.dates import to_dates
 
         cells = {}
         for column, value in zip(self.columns, values.double().cpu().numpy().T, strict=True):
@@ -201,7 +266,7 @@ class Encoder:
             Column(
                 **column
                 | {"scaling": column["scaling"] and Scaling(**column["scaling"])}
-                | {"categories": tuple(column["categories"]), "spelling": Spelling(**column["spelling"])}
+                | {"categories": tuple(column["categories"]), "spelling": _spelling(column["spelling"])}
             )
             for column in state["columns"]
         )
@@ -239,30 +304,39 @@ class Encoder:
         return all(column.kind == "number" for column in self.columns)
 
     @cached_property
-    def _training_positions(self) -> NDArray[np.intp]:
-        return self._positions(self.input_names)
+    def _training_positions(self) -> list[int]:
+        return match_columns([column.name for column in self.columns], self.input_names)
 
-    def _positions(self, names: Sequence[str]) -> NDArray[np.intp]:
-        require_columns((column.name for column in self.columns), names)
-        index = {name: at for at, name in enumerate(names)}
-        return np.array([index[column.name] for column in self.columns])
+    @cached_property
+    def _expected_range(self) -> NDArray[np.float64]:
+        """The lowest and the highest value that is no surprise, (2, columns)."""
+        low, high = np.array([(each.minimum, each.maximum) for each in self.columns]).T
+        bounded = np.array([each.kind != "category" for each in self.columns])
+        margin = np.where(bounded, _RANGE_MARGIN * (high - low), np.inf)
+        return np.array([low - margin, high + margin])
 
-    def _locate(self, rows: Raw) -> NDArray[np.intp]:
-        """Where each used column stands in these rows."""
-        if not isinstance(rows, np.ndarray):
-            names = column_names(rows)
-            if self.named or {column.name for column in self.columns} <= set(names):
-                return self._positions(names)
-        if rows.shape[1] != len(self.input_names):
-            raise ValueError(
-                f"The rows have {rows.shape[1]} columns, but training had {len(self.input_names)}."
-            )
-        return self._training_positions
+    def _count_strays(self, values: NDArray[np.float64], report: DataReport) -> None:
+        low, high = self._expected_range
+        strays = (values < low) | (values > high)
+        for at in np.flatnonzero(strays.any(0)) if strays.any() else ():
+            column, own = self.columns[at], values[:, at]
+            report.count("beyond", column.name, strays[:, at].sum())
+            given = np.abs(own[np.abs(own) > 0])
+            if column.spelling.percent and len(given) and given.min() >= max(1, 2 * high[at]):
+                raise ValueError(
+                    f"{column.name!r} held percentages up to {column.maximum:.0%}, so {given[0]:g} would mean "
+                    f"{given[0]:.0%}. Write {given[0]:g}% or {given[0] / 100:g}."
+                )
+
+
+def _spelling(state: dict[str, Any]) -> Spelling:
+    return replace(Spelling(**state), gaps=tuple(state.get("gaps", ())))
+
+
+def _has_own_names(names: Sequence[str]) -> bool:
+    """As opposed to those that pandas gives to an array's columns."""
+    return [*names] != [*map(str, range(len(names)))]
 
 
 def _holds_only_numbers(frame: "pd.DataFrame") -> bool:
     return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes))
-
-
-def _columns_of(rows: Raw) -> list[Any]:
-    return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]

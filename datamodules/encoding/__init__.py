@@ -1,0 +1,1 @@
+"""Typed columns to features, and labels to targets: all that a checkpoint keeps of its data."""

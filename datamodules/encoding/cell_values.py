@@ -1,0 +1,67 @@
+"""The encoder's way to the cells of a frame. Plain arrays do without it, and so without pandas and Arrow."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..reading.cells import factorize, merge_respellings, to_arrow
+from ..reading.column_types import Origin, decide_types, identifies_rows, read_values, refuse_unreadable
+from ..reading.spelling import ColumnType, Kind
+from ..report import DataReport
+from .columns import UNSEEN, Column, fit_categories, fit_numbers
+from .scaling import Floats
+
+
+def fit_columns(
+    cells: Mapping[str, Any],
+    weights: Floats | None,
+    kinds: Mapping[str, Kind],
+    types: Mapping[str, ColumnType],
+    *,
+    declared: bool,
+) -> dict[str, Column | str]:
+    """Each column, or the reason to leave it out. ``kinds`` are the user's, and ``types`` were decided on reading."""
+    arrays = {name: to_arrow(each) for name, each in cells.items()}
+    types = {
+        name: each
+        for name, each in types.items()
+        if (each.kind == "category") == (kinds.get(name, each.kind) == "category")
+    }
+    types, report = decide_types(arrays, Origin(declared=declared), kinds, types), DataReport()
+    fitted: dict[str, Column | str] = {}
+    for name, array in arrays.items():
+        if (column := types[name]).kind == "category":
+            found, codes = merge_respellings(*factorize(array, column.words))
+            fitted[name] = fit_categories(name, found, codes, forced=name in kinds)
+            continue
+        values = read_values(name, array, column, report)
+        if column.kind == "number" and name not in kinds and identifies_rows(name, values):
+            fitted[name] = "identifier"
+        else:
+            fitted[name] = fit_numbers(name, values, weights, column)
+    refuse_unreadable(types, report)
+    return fitted
+
+
+def column_values(columns: tuple[Column, ...], cells: list[Any], report: DataReport) -> NDArray[np.float64]:
+    """The values (columns, rows) of each column's cells."""
+    values, arrays = np.empty((len(columns), len(cells[0]))), {}
+    for at, (column, each) in enumerate(zip(columns, cells, strict=True)):
+        if column.kind == "number" and isinstance(each.dtype, np.dtype) and each.dtype.kind in "biuf":
+            values[at] = getattr(each, "values", each)
+        else:
+            arrays[column.name] = to_arrow(each)
+    types = decide_types(arrays, Origin(), {}, {each.name: each.type for each in columns})
+    for at, column in enumerate(columns):
+        if (array := arrays.get(column.name)) is None:
+            continue
+        if column.kind == "category":
+            found, codes = factorize(array, column.type.words)
+            values[at] = np.array([*column.codes(found), np.nan])[codes]
+            report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
+        else:
+            values[at] = read_values(column.name, array, types[column.name], report)
+    refuse_unreadable(types, report)
+    return values

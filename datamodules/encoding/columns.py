@@ -1,0 +1,113 @@
+"""What the training rows show of one column: the range and scale of its numbers, or its categories."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..reading.spelling import MISSING, PLAIN, ColumnType, Kind, Spelling, category_key, category_keys
+from .scaling import LARGEST, Floats, Scaling
+
+UNSEEN = -1.0
+FEW_CATEGORIES = 32
+MAX_CATEGORIES = 200  # features for one column; its rarer categories get none
+#: The reasons to leave a column out that lose nothing.
+UNINFORMATIVE = ("ignored", "constant", "empty")
+_NUMBERS = ColumnType("number")
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column that the model uses.
+
+    A cell's *value* is a float: the number itself, a date's days since 1970, or a category's position in
+    ``categories`` (-1 for any other). A missing cell's value is NaN.
+
+    Attributes:
+        name: As in the training table.
+        kind: "number", "date" or "category".
+        flag_missing: Training had missing cells, so one feature marks them.
+        scaling: Value to feature. None for categories, and where only being missing tells rows apart.
+        minimum, maximum, whole: The training values' range, and whether all were whole numbers.
+        categories: Those with a feature of their own, most frequent first.
+        spelling: How its numbers or dates are written as text.
+
+    Example:
+        >>> Column("city", "category", categories=("Oslo", "Rome")).codes(["ROME", "Bonn"])
+        [1, -1.0]
+    """
+
+    name: str
+    kind: Kind
+    flag_missing: bool = False
+    scaling: Scaling | None = None
+    minimum: float = 0.0
+    maximum: float = 0.0
+    whole: bool = False
+    categories: tuple[str, ...] = ()
+    spelling: Spelling = PLAIN
+
+    @cached_property
+    def type(self) -> ColumnType:
+        return ColumnType(self.kind, self.spelling, tuple(each for each in MISSING if each in self._spelled))
+
+    def codes(self, texts: list[str]) -> list[float]:
+        """The values of trimmed cells that are not missing. The same spelling wins, and failing that the same key."""
+        spelled = self._spelled
+        return [
+            spelled[text] if text in spelled else self.keys.get(category_key(text), UNSEEN) for text in texts
+        ]
+
+    @cached_property
+    def keys(self) -> dict[str, int]:
+        return category_keys(self.categories)
+
+    @cached_property
+    def _spelled(self) -> dict[str, int]:
+        return {text: code for code, text in enumerate(self.categories)}
+
+
+def fit_numbers(
+    name: str, values: NDArray[Any], weights: Floats | None, column: ColumnType = _NUMBERS
+) -> Column | str:
+    """The column that these values make, or the reason to leave it out."""
+    values = values.astype(np.float64)
+    missing = bool(np.isnan(values).any())
+    finite = np.isfinite(values)
+    ordered = np.sort(values[finite]).clip(-LARGEST, LARGEST)
+    weights = np.ones(len(ordered)) if weights is None else weights[finite][values[finite].argsort()]
+    if not len(ordered):
+        return "empty"
+    low, high = float(ordered[0]), float(ordered[-1])
+    # A spread of a few roundings is noise, and standardising would blow it up.
+    constant = high - low <= max(4 * np.spacing(abs(high)), 1 / LARGEST)
+    if constant and not missing:
+        return "constant"
+    spelling = column.spelling
+    if column.kind == "number" and spelling.percent is None and max(-low, high) > 2:
+        spelling = replace(spelling, percent=False)  # these are no shares, so a later 5% may not mean 0.05
+    scaling = None if constant else Scaling.fit(ordered, weights)
+    whole = bool((ordered == np.floor(ordered)).all())
+    return Column(name, column.kind, missing, scaling, low, high, whole, (), spelling)
+
+
+def fit_categories(name: str, found: list[str], codes: NDArray[np.intp], *, forced: bool) -> Column | str:
+    """The same for a column's different texts, and each cell's position among them, or -1 if it is missing."""
+    counts = np.bincount(codes[codes >= 0], minlength=len(found))
+    found, counts = [text for text, count in zip(found, counts, strict=True) if count], counts[counts > 0]
+    present = int(counts.sum())
+    missing = present < len(codes)
+    if not found:
+        return "empty"
+    if len(found) == 1 and not missing:
+        return "constant"
+    mostly_unique = len(found) > max(FEW_CATEGORIES, present / 2) or len(found) == present >= 5
+    if mostly_unique and not forced:
+        return "free text" if np.mean([len(text.split()) for text in found[:200]]) > 3 else "identifier"
+    # Among many categories, one that training barely saw could only be memorised.
+    fewest = 1 if len(found) <= FEW_CATEGORIES else max(2, present // 2000)
+    ranked = sorted(zip(-counts, found, strict=True))[:MAX_CATEGORIES]
+    categories = tuple(text for negative_count, text in ranked if -negative_count >= fewest)
+    return Column(name, "category", missing, categories=categories) if categories else "only rare categories"

@@ -1,0 +1,45 @@
+"""All that a checkpoint needs to take raw rows to features, and outputs to labels."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from .encoder import Encoder
+from .target import Target
+
+ROW_RULES = 2
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a model knows of its table.
+
+    Attributes:
+        encoder: Takes raw rows to features.
+        target: Takes labels to tensors, and back.
+        layout: How the training file was written, to settle what a short file to predict leaves open.
+        row_rules: Which rules chose the rows and split them, so that a stored run finds its own again. Under 1,
+            copies of a row were parted, most totals were kept, and a target that is no number lost its row.
+
+    Example:
+        >>> schema = Schema(Encoder.fit([[1.0], [2.0]]), Target("sold", ["no", "yes"]))
+        >>> Schema.from_dict(schema.to_dict()) == schema
+        True
+    """
+
+    encoder: Encoder
+    target: Target
+    layout: dict[str, Any] = field(default_factory=dict)
+    row_rules: int = ROW_RULES
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain Python values only."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, state: dict[str, Any]) -> Self:
+        return cls(
+            Encoder.from_dict(state["encoder"]),
+            Target(**state["target"]),
+            dict(state["layout"]),
+            state.get("row_rules", 1),
+        )

@@ -1,0 +1,161 @@
+"""A column from any source as one Arrow array of the type that it declares, and its cells as text."""
+
+import datetime as dt
+import numbers
+import unicodedata
+from collections.abc import Collection
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .spelling import MISSING, NO_VALUE, category_key
+
+MOMENT = pa.timestamp("us")
+#: Cells of several types, as in a spreadsheet: the value of those that have a type, and all as they were written.
+MIXED = pa.struct({"number": pa.float64(), "moment": MOMENT, "written": pa.string()})
+_EPOCH = dt.datetime(1970, 1, 1)
+_MISSING = pa.array(MISSING)
+
+
+def to_arrow(cells: Any) -> pa.Array:
+    """A pandas, numpy or Arrow column. A period becomes the moment at which it starts."""
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        array = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        if isinstance(array.type, pa.BaseExtensionType):
+            return to_arrow(array.to_pandas().astype(object))
+        return array.cast(pa.string()) if array.type == pa.string_view() else array
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        codes = np.asarray(cells.cat.codes)
+        return pa.DictionaryArray.from_arrays(codes, to_arrow(cells.cat.categories), mask=codes < 0)
+    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "Oc":
+        return _from_objects(np.asarray(cells, object))
+    if isinstance(cells.dtype, pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype):
+        return _from_objects(np.asarray(cells, object))
+    return to_arrow(pa.array(cells, from_pandas=True))
+
+
+def _from_objects(cells: NDArray[Any]) -> pa.Array:
+    gaps = pd.isna(cells)
+    types = set(map(type, cells[~gaps]))
+    if types <= {str, np.str_} or types in ({bool}, {float}):
+        return pa.array(cells, mask=gaps)
+    written = pa.array(
+        [None if gap else _written(cell) for cell, gap in zip(cells, gaps, strict=True)], pa.string()
+    )
+    if types == {int} and pc.max(pc.utf8_length(written)).as_py() < 19:
+        return pa.array(cells, mask=gaps)
+    cells = np.where(gaps, np.array(None), cells)
+    number, moment = pa.array(map(_number, cells), pa.float64()), pa.array(map(_moment, cells), MOMENT)
+    if number.null_count == gaps.sum() and not any(
+        issubclass(each, numbers.Integral) for each in types - {int}
+    ):
+        if not any(issubclass(each, dt.timedelta) for each in types):
+            return number
+        return pa.array(pd.to_timedelta(number.to_pandas(), unit="D").dt.round("us"))
+    if moment.null_count == gaps.sum():
+        return moment
+    if number.null_count == moment.null_count == len(cells):
+        return written
+    return pa.StructArray.from_arrays([number, moment, written], fields=list(MIXED), mask=pa.array(gaps))
+
+
+def _written(cell: Any) -> str:
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def _number(cell: Any) -> float | None:
+    """A length of time counts in days."""
+    if isinstance(cell, dt.timedelta):
+        return cell / dt.timedelta(days=1)
+    return float(cell) if isinstance(cell, numbers.Real | Decimal | np.bool_) else None
+
+
+def _moment(cell: Any) -> dt.datetime | None:
+    """In UTC. A time of day falls on the first day of 1970."""
+    if isinstance(cell, pd.Period | np.datetime64):
+        cell = cell.start_time if isinstance(cell, pd.Period) else pd.Timestamp(cell)
+    if isinstance(cell, dt.time):
+        cell = dt.datetime.combine(_EPOCH, cell)
+    if isinstance(cell, dt.datetime):
+        return cell.astimezone(dt.UTC).replace(tzinfo=None) if cell.tzinfo else cell
+    return dt.datetime.combine(cell, dt.time()) if isinstance(cell, dt.date) else None
+
+
+def is_text(cells: pa.Array) -> bool:
+    return cells.type in (pa.string(), pa.large_string())
+
+
+def is_number(cells: pa.Array) -> bool:
+    return any(test(cells.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
+
+
+def as_written(cells: pa.Array) -> pa.Array:
+    if pa.types.is_dictionary(cells.type):
+        return as_written(to_arrow(cells.dictionary)).take(cells.indices)
+    if cells.type == MIXED:
+        return cells.field("written")
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException:  # lists, structs, raw bytes
+        return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
+
+
+def as_text(cells: pa.Array, words: Collection[str] = ()) -> pa.Array:
+    """Cells as trimmed text, null where missing. ``words`` never mean missing."""
+    text = pc.utf8_trim_whitespace(as_written(cells))
+    missing = pa.array([each for each in MISSING if each not in words]) if words else _MISSING
+    return pc.if_else(pc.is_in(text, missing), None, text)
+
+
+def text_part(cells: pa.Array) -> pa.Array:
+    """The cells that are text, to be read as numbers or dates. Null where there is a type, or no value."""
+    text = pc.utf8_normalize(as_text(cells), "NFKC")
+    if cells.type == MIXED:
+        text = pc.if_else(
+            pc.or_(cells.field("number").is_valid(), cells.field("moment").is_valid()), None, text
+        )
+    return pc.if_else(pc.match_substring_regex(text, NO_VALUE), None, text)
+
+
+def factorize(cells: pa.Array, words: Collection[str] = ()) -> tuple[list[str], NDArray[np.intp]]:
+    """The different texts, and each cell's position among them, or -1 if it is missing."""
+    encoded = cells if pa.types.is_dictionary(cells.type) else as_written(cells).dictionary_encode()
+    found: dict[str, int] = {}
+    codes = [
+        -1 if text is None else found.setdefault(unicodedata.normalize("NFC", text), len(found))
+        for text in as_text(to_arrow(encoded.dictionary), words).to_pylist()
+    ]
+    return list(found), np.array([*codes, -1])[encoded.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+
+
+def merge_respellings(found: list[str], codes: NDArray[np.intp]) -> tuple[list[str], NDArray[np.intp]]:
+    """Makes one value of 7 and 7.0, and of true and TRUE, as when two exports were joined. The shortest stands."""
+    merged: dict[str, int] = {}
+    texts: list[str] = []
+    places = np.full(len(found) + 1, -1)
+    for at in sorted(range(len(found)), key=lambda at: (len(found[at]), found[at])):
+        text = found[at]
+        key = text.lower() if text.lower() in ("true", "false") else text
+        if text.endswith("0") and (bare := category_key(text)).removeprefix("-").isdecimal():
+            key = bare
+        places[at] = merged.setdefault(key, len(merged))
+        if len(texts) < len(merged):
+            texts.append(text)
+    return texts, places[codes]
+
+
+def count(text: pa.Array, pattern: str) -> int:
+    return int(pc.sum(pc.match_substring_regex(text, pattern), min_count=0).as_py())
+
+
+def spread_sample(cells: pa.Array, size: int = 1000) -> pa.Array:
+    """Cells from all along a column. The stride is uneven, since tables often repeat a pattern."""
+    cells = cells.drop_null()
+    if len(cells) <= size:
+        return cells
+    return cells.take(np.sort(np.random.default_rng(0).choice(len(cells), size, replace=False)))

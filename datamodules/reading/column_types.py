@@ -1,0 +1,257 @@
+"""Deciding once what each column is, and reading any later cells as that.
+
+A declared type stands. Only text is looked at, and it is taken for numbers or dates if it reads as such.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..report import DataReport
+from .cells import MIXED, as_text, as_written, count, is_number, is_text, spread_sample, text_part
+from .dates import find_day_first, find_first_year, is_date, parse, read_dates, to_days
+from .numbers import decimal_mark, guess_spelling, read_numbers
+from .spelling import DAYS, MISSING, PLAIN, ColumnType, Kind, Spelling
+
+_KEY_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uid)\.?$|^id[\W_]|^(index|idx|row|serial|unnamed: 0)$|[\W_]key$"
+    r"|^(row|record|case|serial|line|obs)[\W_]*(no|nr|number)\.?$)|[a-z]I[dD]$|(^|[\W_])[Nn][or]\.?$"
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the place that cells come from.
+
+    Attributes:
+        declared: It tells text from numbers, as a frame, a workbook and Parquet do, and a text file does not.
+        separator: A text file's.
+        decimal, day_first: What the user has said.
+    """
+
+    label: str = "the table"
+    declared: bool = True
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
+
+
+def decide_types(
+    columns: Mapping[str, pa.Array],
+    origin: Origin,
+    kinds: Mapping[str, Kind],
+    known: Mapping[str, ColumnType],
+    label: str | None = None,
+) -> dict[str, ColumnType]:
+    """What each column is. One that is ``known`` keeps its kind, and takes the locale that these cells show.
+
+    Args:
+        kinds: Those that the user has set.
+        label: The column of labels, which is never one of dates.
+    """
+    types = {
+        name: known.get(name) or _decide(name, cells, origin, kinds.get(name), dates=name != label)
+        for name, cells in columns.items()
+    }
+    samples = {
+        name: text_part(spread_sample(cells))
+        for name, cells in columns.items()
+        if types[name].kind == "number" and (is_text(cells) or cells.type == MIXED)
+    }
+    own = {name: decimal_mark(text, types[name].spelling.unit) for name, text in samples.items()}
+    shown = set(filter(None, own.values()))
+    adapted = {}
+    for name, each in types.items():
+        spelling = each.spelling
+        if name in samples:
+            decimal = origin.decimal or own[name] or (min(shown) if len(shown) == 1 else None)
+            if not decimal and name in known and (origin.declared or spelling.separator == origin.separator):
+                decimal = spelling.decimal
+            decimal = decimal or _decimal_by_separator(name, samples[name], origin)
+            spelling = replace(spelling, decimal=decimal, separator=origin.separator)
+        elif each.kind == "date" and origin.day_first is not None:
+            spelling = replace(spelling, day_first=origin.day_first)
+        adapted[name] = each._replace(spelling=spelling)
+    return adapted
+
+
+def read_columns(
+    columns: Mapping[str, pa.Array], types: Mapping[str, ColumnType], report: DataReport
+) -> dict[str, pa.Array]:
+    """Cells as numbers, moments or trimmed text, null or NaN where missing. Unreadable ones are counted.
+
+    A column with no type is not used, and stays as it came.
+    """
+    typed = {}
+    for name, cells in columns.items():
+        if (column := types.get(name)) is None:
+            typed[name] = as_written(cells) if cells.type == MIXED else cells
+        elif column.kind == "category":
+            typed[name] = cells if pa.types.is_boolean(cells.type) else as_text(cells, column.words)
+        elif column.kind == "number" and (
+            pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
+        ):
+            typed[name] = cells
+        else:
+            typed[name] = pa.array(_read(name, cells, column, report))
+    return typed
+
+
+def read_values(name: str, cells: pa.Array, column: ColumnType, report: DataReport) -> NDArray[np.float64]:
+    """One of ``read_columns`` for numbers and dates, as floats. Dates are days since 1970."""
+    values = _read(name, cells, column, report)
+    return to_days(values) if column.kind == "date" else values
+
+
+def refuse_unreadable(types: Mapping[str, ColumnType], report: DataReport) -> None:
+    """A few bad cells are taken as missing. When they are most, the column is not what it was taken for."""
+    for name, cells in report.cells["unreadable"].items():
+        if (
+            name in types
+            and report.n_read[name] < cells
+            and report.examples[name] not in types[name].spelling.gaps
+        ):
+            raise ValueError(
+                f"{name!r} should hold {types[name].kind}s, but {cells:,} cell(s) such as "
+                f"{report.examples[name][:60]!r} do not. Correct them, or train with the column under categorical "
+                "or ignore."
+            )
+
+
+def identifies_rows(name: str, values: NDArray[np.float64]) -> bool:
+    """Whole numbers that hardly repeat and are named as a key. Any other number is kept, even if it counts up."""
+    if len(values) < 5 or not _KEY_NAME.search(name):
+        return False
+    return bool((values == np.floor(values)).all()) and len(np.unique(values)) > 0.9 * len(values)
+
+
+def real_words(cells: pa.Array, *, declared: bool) -> tuple[str, ...]:
+    """The spellings of "missing" that are categories in this column.
+
+    Declared levels all are. NA, which is also North America and Namibia, is one where it was declared as text,
+    where gaps are written another way, or among other upper-case codes.
+    """
+    found = set(pc.utf8_trim_whitespace(as_written(cells).unique()).to_pylist())
+    if pa.types.is_dictionary(cells.type):
+        return tuple(each for each in MISSING if each and each in found)
+    others = found - {*MISSING, None}
+    codes = all(re.fullmatch(r"[A-Z]{2,6}", each) for each in others) and not others & {
+        "TRUE",
+        "FALSE",
+        "YES",
+    }
+    return ("NA",) if "NA" in found and others and (declared or codes or found & {None, ""}) else ()
+
+
+def _read(name: str, cells: pa.Array, column: ColumnType, report: DataReport) -> NDArray[Any]:
+    values, unreadable = (read_dates if column.kind == "date" else read_numbers)(name, cells, column.spelling)
+    if unreadable:
+        report.count("unreadable", name, len(unreadable))
+        report.examples.setdefault(name, Counter(unreadable).most_common(1)[0][0])
+    report.n_read[name] += len(values) - int(np.count_nonzero(np.isnan(values)))
+    return values
+
+
+def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, dates: bool) -> ColumnType:
+    if kind != "category" and (kind or not pa.types.is_dictionary(cells.type)):
+        if is_number(cells) or (kind and pa.types.is_boolean(cells.type)):
+            return ColumnType("number")
+        if pa.types.is_duration(cells.type):
+            return ColumnType("number", Spelling(unit=DAYS))
+        if is_date(cells):
+            moments = read_dates(name, spread_sample(cells), PLAIN)[0]
+            return ColumnType("date", Spelling(first_year=find_first_year(moments, two_digits=False)))
+        if kind or is_text(cells) or cells.type == MIXED:
+            found = _as_dates(name, cells, origin) if dates else None
+            if found := found or _as_numbers(name, cells, origin, forced=bool(kind)):
+                return found
+    return ColumnType("category", words=real_words(cells, declared=origin.declared))
+
+
+def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
+    sample = spread_sample(cells, 300)
+    text = text_part(sample).drop_null()
+    if cells.type != MIXED and 2 * count(text, r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d:\d|\d.*\pL|\pL.*\d") <= len(
+        text
+    ):
+        return None
+    moments, either_way = (parse(text, order, PLAIN.first_year) for order in (True, False))
+    moments = np.where(np.isnat(moments), either_way, moments)
+    unreadable = text.filter(np.isnat(moments)).to_pylist()
+    if cells.type == MIXED:
+        moments = np.append(moments, np.array(sample.field("moment").drop_null()))
+        unreadable += sample.field("number").drop_null().to_pylist()
+    if not _mostly_read(to_days(moments), unreadable):
+        return None
+    text = text_part(cells).unique().drop_null()
+    if count(text, r"^\d{2,}:\d\d") > count(text, r"^([01]\d|2[0-3]):\d\d"):  # hours past 23: lengths of time
+        return None
+    day_first = find_day_first(name, text, origin.day_first)
+    if two_digits := 2 * count(text, r"\d{4}|^\d\d?:") < len(text):
+        moments = np.append(moments, parse(spread_sample(text, 20_000), bool(day_first), PLAIN.first_year))
+    return ColumnType(
+        "date", Spelling(day_first=day_first, first_year=find_first_year(moments, two_digits=two_digits))
+    )
+
+
+def _as_numbers(name: str, cells: pa.Array, origin: Origin, *, forced: bool) -> ColumnType | None:
+    sample = spread_sample(cells)
+    text = text_part(sample).drop_null()
+    if not forced and cells.type != MIXED and (not count(text, r"\d") or _are_codes(sample, text, origin)):
+        return None
+    spelling = guess_spelling(text)
+    trial = replace(spelling, decimal=decimal_mark(text, spelling.unit) or ".", percent=None)
+    values, unreadable = read_numbers(name, sample, trial)
+    if not forced and not _mostly_read(values, unreadable):
+        return None
+    if not spelling.percent and count(text, "%$") and np.nanmax(np.abs(values)) > 2:
+        spelling = replace(spelling, percent=False)
+    gaps = [
+        word for word, cells in Counter(unreadable).most_common(5) if cells > 1 and not np.isnan(values).all()
+    ]
+    return ColumnType("number", replace(spelling, gaps=tuple(gaps)))
+
+
+def _mostly_read(values: NDArray[np.float64], unreadable: Collection[Any]) -> bool:
+    """Whether the cells that cannot be read are slips or stand-ins, and not categories as in 0, 1, 2, 3+."""
+    values = values[~np.isnan(values)]
+    cells = len(values) + len(unreadable)
+    if len(values) >= 0.98 * cells:
+        return cells > 0
+    varied = len(np.unique(values)) > min(20, cells / 5)
+    return varied and (len(values) >= 0.8 * cells or len(set(unreadable)) <= 5)
+
+
+def _are_codes(sample: pa.Array, text: pa.Array, origin: Origin) -> bool:
+    """Whether digits name things and do not measure them: they were declared as text, or are padded with zeros."""
+    widths = pc.utf8_length(text).unique().to_pylist()
+    padded = text.filter(pc.match_substring_regex(text, r"^0\d+$"))
+    long_digits = len(widths) == 1 and widths[0] >= 4 and count(text, r"^\d+$") == len(text)
+    if len(padded) > 0.2 * len(text) or (
+        len(widths) == 1 and len(padded.unique()) >= (1 if long_digits else 2)
+    ):
+        return True
+    # One "?" makes a frame's reader keep numbers as text. With no such cell, somebody asked for text.
+    plain = count(text, r"^-?\d+(\.\d+)?$") == len(text) == count(as_written(sample), r"\S")
+    repeat = len(text.unique()) <= max(32, 0.9 * len(text)) and len(text.unique()) < len(text)
+    fractions = count(text, r"\.") and len(text.unique()) > len(text) / 2
+    return origin.declared and repeat and (long_digits or (plain and not fractions))
+
+
+def _decimal_by_separator(name: str, text: pa.Array, origin: Origin) -> str:
+    """The decimal mark of a column whose file does not show it: all its numbers are like 12 or 1,234."""
+    # A comma in a comma-separated file groups thousands. Semicolons hint at a country where a point does.
+    doubtful = {",": None, ";": r"\d[.,]\d"}.get(origin.separator or ",", r"\d,\d")
+    if doubtful and len(found := text.filter(pc.match_substring_regex(text, doubtful))):
+        raise ValueError(
+            f"In {origin.label}, {found[0].as_py()!r} in {name!r} may have a decimal mark or a thousands "
+            "separator; set decimal to '.' or ','."
+        )
+    return "," if origin.separator == ";" else "."

@@ -1,0 +1,169 @@
+"""Dates and times of day as people write them. A cell is parted into its day and its clock, which repeat far more."""
+
+import datetime as dt
+import re
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from dateutil import parser
+from numpy.typing import NDArray
+
+from .cells import MIXED, MOMENT, count, is_text, text_part
+from .spelling import Spelling
+
+Moments = NDArray[np.datetime64]
+
+_CLOCK = (
+    r"(?i)^(?P<day>.*?)(?:(?:^|[T ,_]+| at )(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]\.?m\.?)? ?(?P<zone>[-+a-z].*)?)?$"
+)
+_YEAR_LAST = r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)\b"
+_YEAR_FIRST = r"([1-9]\d{3}|0001)(?:[-/.](\d\d?)[-/.](\d\d?)|[-/](\d\d))"
+_DAY_LEADS = r"^(1[3-9]|2\d|3[01])[-/.] ?(0?\d|1[0-2])[-/.]"
+_MONTH_LEADS = r"^(0?\d|1[0-2])[-/.] ?(1[3-9]|2\d|3[01])[-/.]"
+_ZONES = {"": 0, "Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
+_ZONES |= {"EDT": -4, "EST": -5, "CDT": -5, "CST": -6, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
+
+
+def is_date(cells: pa.Array) -> bool:
+    return any(test(cells.type) for test in (pa.types.is_timestamp, pa.types.is_date, pa.types.is_time))
+
+
+def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments, list[str]]:
+    """Moments in UTC, NaT where missing or unreadable, and the unreadable cells. A time of day falls on 1970-01-01."""
+    if pa.types.is_time(cells.type):
+        cells = cells.cast(pa.time64("us"), safe=False).cast(pa.int64())
+        return _moments(cells), []
+    if pa.types.is_duration(cells.type):
+        return _moments(cells.cast(pa.duration("us"), safe=False).cast(pa.int64())), []
+    if is_date(cells):
+        return _moments(cells), []
+    if is_text(cells):
+        with suppress(pa.ArrowInvalid):  # Arrow itself reads ISO 8601
+            return _moments(cells), []
+    encoded = text_part(cells).dictionary_encode()
+    day_first = find_day_first(name, encoded.dictionary, spelling.day_first)
+    moments = np.append(parse(encoded.dictionary, bool(day_first), spelling.first_year), np.datetime64("NaT"))
+    moments = moments[encoded.indices.fill_null(-1).to_numpy()]
+    unreadable = encoded.filter(np.isnat(moments)).drop_null().to_pylist()
+    if cells.type == MIXED:
+        moments = np.where(np.isnat(moments), _moments(cells.field("moment")), moments)
+        unreadable += (
+            cells.field("written")
+            .filter(np.isnat(moments) & np.array(cells.field("number").is_valid()))
+            .to_pylist()
+        )
+    return moments, unreadable
+
+
+def parse(text: pa.Array, day_first: bool, first_year: int) -> Moments:
+    """Text with no gaps to moments, NaT where it is no date."""
+    parts = pc.extract_regex(text, _CLOCK)
+    hour, minute, second = (
+        np.array(pc.utf8_lpad(parts.field(each), 1, "0").cast(pa.float64()))
+        for each in ("hour", "minute", "second")
+    )
+    half = pc.utf8_lower(pc.utf8_slice_codeunits(parts.field("half"), 0, 1)).to_numpy(zero_copy_only=False)
+    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
+    zones, days = (parts.field(each).dictionary_encode() for each in ("zone", "day"))
+    hour -= np.array([*map(_hours_ahead, zones.dictionary.to_pylist())])[zones.indices]
+    midnight = np.array(
+        [_day(each, day_first, first_year) for each in days.dictionary.to_pylist()], "datetime64[us]"
+    )
+    seconds = np.where(np.array(parts.is_valid()), 3600 * hour + 60 * minute + second, np.nan)
+    return np.asarray(midnight[days.indices] + np.round(seconds * 1e6).astype("timedelta64[us]"))
+
+
+def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:
+    """Whether dates such as 01/02/2024 put the day first. ``expected`` stands if there are none."""
+    text = text.filter(pc.match_substring_regex(text, f"^{_YEAR_LAST}"))
+    proof = {
+        order: text.filter(pc.match_substring_regex(text, pattern))
+        for order, pattern in ((True, _DAY_LEADS), (False, _MONTH_LEADS))
+    }
+    if expected is None and len(text):
+        if len(proof[True]) or len(proof[False]):
+            expected = len(proof[True]) > len(proof[False])
+        elif count(text, r"^\d+\.") == len(text):  # nobody writes month.day.year
+            expected = True
+        else:
+            raise ValueError(
+                f"The dates in {name!r}, such as {text[0].as_py()!r}, may put the day or the month first; "
+                "set day_first to true or false."
+            )
+    if expected is not None and len(against := proof[not expected]):
+        raise ValueError(
+            f"{name!r} is read with the {'day' if expected else 'month'} first, but holds "
+            f"{against[0].as_py()!r}; spell all its dates one way, and say which with day_first."
+        )
+    return expected
+
+
+def find_first_year(moments: Moments, *, two_digits: bool) -> int:
+    """The start of the hundred years round a column's dates.
+
+    Years of two digits are put as close together as they can be, in the latest century that starts about now or
+    earlier: 59 to 72 are births, and 24 to 54 are loans that fall due.
+    """
+    years = moments[~np.isnat(moments)].astype("datetime64[Y]").astype(int) + 1970
+    if not two_digits:
+        return int(np.median(years[years < 9000])) - 50 if (years < 9000).any() else Spelling.first_year
+    years = np.unique(years % 100)
+    gaps = np.diff(years, prepend=years[-1] - 100)
+    span, now = 100 - int(gaps.max()), dt.date.today().year
+    latest_start = min(now + 10, now + 40 - span)
+    start = latest_start - (latest_start - int(years[gaps.argmax()])) % 100
+    return start - (99 - span) // 2
+
+
+def to_days(moments: Moments) -> NDArray[np.float64]:
+    return np.asarray((moments - np.datetime64(0, "us")) / np.timedelta64(1, "D"))
+
+
+def to_dates(days: NDArray[np.float64]) -> Moments:
+    return np.round(days * 86_400_000).astype("datetime64[ms]")
+
+
+def _moments(cells: pa.Array) -> Moments:
+    return np.asarray(cells.cast(MOMENT, safe=False).to_numpy(zero_copy_only=False))
+
+
+@lru_cache(maxsize=1 << 16)
+def _day(text: str, day_first: bool, first_year: int) -> dt.date | None:
+    """dateutil reads the names of months. Digits are read here, since it swaps day and month to make a date valid."""
+    text = text.strip(" ,")
+    try:
+        if not text:
+            return dt.date(1970, 1, 1)
+        if digits := re.fullmatch(_YEAR_FIRST, text):
+            return dt.date(int(digits[1]), int(digits[2] or digits[4]), int(digits[3] or 1))
+        if digits := re.fullmatch(_YEAR_LAST, text):
+            month, day, year = map(int, digits.group(2, 1, 3) if day_first else digits.groups())
+        elif re.fullmatch(r"\d{4}[- ]?Q[1-4]", text):
+            return pd.Period(text.replace(" ", ""), "Q").start_time.date()
+        else:
+            year, month, day = _named_day(text)
+        return dt.date(
+            year if re.search(r"\d{4}", text) else first_year + (year - first_year) % 100, month, day
+        )
+    except (ValueError, OverflowError):
+        return None
+
+
+def _named_day(text: str) -> tuple[int, int, int]:
+    words = re.findall(r"[A-Za-z]{3,}", text)
+    if not any(map(parser.parserinfo().month, words)) or not re.search(r"\d{4}|\d\D+\d\d$", text):
+        raise ValueError(text)
+    found = parser.parse(text, default=dt.datetime(1, 1, 1), ignoretz=True)
+    return found.year, found.month, found.day
+
+
+def _hours_ahead(zone: str) -> float:
+    """Of UTC. UTC+2 is two hours ahead, as people mean it; dateutil and POSIX read it the other way."""
+    if offset := re.fullmatch(r"(?i)(?:UTC|GMT)? ?([-+])(\d\d?):?(\d\d)?(?: [(A-Z].*)?", zone):
+        return float(f"{offset[1]}{int(offset[2]) + int(offset[3] or 0) / 60}")
+    return _ZONES.get(zone.upper(), np.nan)

@@ -1,0 +1,235 @@
+"""CSV and its relatives, as chunks of text cells."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from clevercsv.consistency import ConsistencyDetector
+from clevercsv.dialect import SimpleDialect
+
+from ..names import MAX_COLUMNS, check_limit, fold
+from ..report import DataReport
+from .header import HEAD_ROWS, find_header, usual_width
+from .opened import CHUNK_CELLS, HEAD_BYTES, FileOptions, Opened, find_encoding, open_bytes, read_head
+
+# A tie goes to the first, since the later ones also occur inside cells.
+_SEPARATORS = ("\t", ";", "|", ",", " ")
+_NOT_A_ROW = re.compile(r"(?i)\s*(#.*|```\w*|\x1a|\(\d+ rows.*\)|(source|note)s?:.*|\"?sep=.\"?)?\s*")
+_SNIFFED_CHARACTERS = 1 << 14
+
+
+def open_delimited(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
+    file = _TextFile(path, expected, options, report)
+    if file.encoding != "utf-8" and not options.encoding:
+        report.notes.append(f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong.")
+    return Opened(path.name, file.names, file.chunks(), True, file.has_header, file.dialect.delimiter)
+
+
+def _find_dialect(lines: list[str], expected: Collection[str], separator: str | None) -> SimpleDialect:
+    """CleverCSV scores the dialects. One that shows the expected names comes first, and spaces come last."""
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
+        separator = separator or declared[1]
+    lines = [line for line in lines if not _NOT_A_ROW.fullmatch(line)] or lines
+    widest = max(map(lines[0].count, _SEPARATORS[:-1])) or lines[0].count(" ")
+    check_limit(widest + 1, MAX_COLUMNS, "columns", "select fewer")
+    lines = lines[: max(3, _SNIFFED_CHARACTERS * len(lines) // sum(map(len, lines)))]
+    text, wanted = "".join(lines).replace("\0", ""), set(map(fold, expected))
+    marks = [separator] if separator else [each for each in _SEPARATORS if each in text or each == "\t"]
+    escapes = ["", "\\"] if '\\"' in text else [""]
+    dialects = [SimpleDialect(mark, '"', escape) for mark in marks for escape in escapes]
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(text, dialects)
+
+    def rank(dialect: SimpleDialect) -> tuple[int, bool, bool, float]:
+        rows = list(_split(lines, dialect))
+        width = usual_width(rows)
+        # R leaves the first name out, but one name over rows of two cells is a single column.
+        headers = [row for row in rows if len(row) == width or (len(row) > 1 and abs(len(row) - width) == 1)]
+        names = max((len(wanted & set(map(fold, row))) for row in headers), default=0)
+        return (
+            names,
+            width > 1 and dialect.delimiter != " ",
+            _quotes_fit(lines, dialect),
+            scores[dialect].Q or 0,
+        )
+
+    return max(dialects, key=rank)
+
+
+def _quotes_fit(lines: list[str], dialect: SimpleDialect) -> bool:
+    reader = _split([*lines, "\n"], dialect, strict=True)
+    with suppress(csv.Error):
+        list(reader)
+    return bool(reader.line_num > len(lines))  # the sample may end inside a cell
+
+
+def _split(lines: Iterable[str], dialect: SimpleDialect, *, strict: bool = False) -> Any:
+    if dialect.delimiter == " ":
+        lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
+    escape = dialect.escapechar or None
+    return csv.reader(
+        lines, delimiter=dialect.delimiter or "", escapechar=escape, skipinitialspace=True, strict=strict
+    )
+
+
+class _TextFile:
+    """The layout of a text file, found from its first lines where not given."""
+
+    def __init__(
+        self, path: Path, expected: Collection[str], options: FileOptions, report: DataReport
+    ) -> None:
+        head = read_head(path)
+        self.path, self.report, self.encoding = path, report, options.encoding or find_encoding(head)
+        text = head.decode(self.encoding).removeprefix("\ufeff")
+        lines = list(islice(io.StringIO(text, newline=""), HEAD_ROWS)) or ["\n"]
+        self.dialect = _find_dialect(lines, expected, options.separator)
+        self.separator = self.dialect.delimiter or ""
+        reader = _split(lines, self.dialect)
+        rows, ends = [], [0]
+        for row in reader:
+            remark = len(row) == 1 or self.separator == " " or "".join(row).startswith("sep=")
+            rows.append([] if remark and _NOT_A_ROW.fullmatch(self.separator.join(row)) else row)
+            ends.append(reader.line_num)
+        self.names, start, self.has_header, passed_over = find_header(rows, expected, options.header)
+        report.dropped["of titles or units"] += passed_over
+        self._skipped_lines = ends[start]
+        self._has_rows = len(head) > HEAD_BYTES / 2 or len(lines) == HEAD_ROWS or any(rows[start:])
+        self._padded = self.separator == " " or f'{self.separator} "' in text
+        self._quotes_checked = False
+
+    def chunks(self) -> Iterator[pa.Table]:
+        if not self._has_rows:
+            return
+        try:
+            for chunk in self._padded_chunks() if self._padded else self._chunks():
+                self._check_line_breaks(chunk)
+                yield chunk
+        except (pa.ArrowInvalid, csv.Error) as error:
+            if "UTF8" in str(error):
+                raise UnicodeError(str(error)) from None
+            self._check_quotes()
+            raise
+
+    def _chunks(self) -> Iterator[pa.Table]:
+        names, uneven = self.names, []
+
+        def on_uneven_row(row: Any) -> str:
+            if self._is_remark(row.text):
+                return "skip"
+            uneven.append((row.number, row.actual_columns, row.text))
+            return "error"
+
+        options = (
+            pa.csv.ReadOptions(
+                use_threads=False,
+                block_size=max(HEAD_BYTES, 1024 * len(names)),
+                skip_rows=self._skipped_lines,
+                column_names=names,
+                encoding=self.encoding,
+            ),
+            pa.csv.ParseOptions(
+                delimiter=self.separator,
+                escape_char=self.dialect.escapechar or False,
+                newlines_in_values=True,
+                ignore_empty_lines=len(names) > 1,  # in a single column, an empty line is a missing cell
+                invalid_row_handler=on_uneven_row,
+            ),
+            pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
+        )
+        try:
+            with open_bytes(self.path) as file, pa.csv.open_csv(file, *options) as reader:
+                batches = []
+                for batch in reader:
+                    batches.append(batch)
+                    if sum(map(len, batches)) * len(names) >= CHUNK_CELLS:
+                        yield pa.Table.from_batches(batches)
+                        batches = []
+                yield pa.Table.from_batches(batches, reader.schema)
+        except pa.ArrowInvalid:
+            if uneven:
+                self._refuse_uneven(*uneven[0])
+            raise
+
+    def _padded_chunks(self) -> Iterator[pa.Table]:
+        """Arrow cannot split at runs of spaces, nor see a quote that follows a space."""
+
+        def table(rows: list[list[str]]) -> pa.Table:
+            columns = [
+                pa.array([row[at] or None for row in rows], pa.string()) for at in range(len(self.names))
+            ]
+            return pa.table(columns, self.names)
+
+        with self._lines() as lines:
+            reader, rows = _split(lines, self.dialect), []
+            for row in reader:
+                if len(row) == len(self.names):
+                    rows.append(row)
+                elif not self._is_remark(text := self.separator.join(row)):
+                    self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
+                if len(rows) * len(self.names) >= CHUNK_CELLS / 4:
+                    yield table(rows)
+                    rows = []
+            yield table(rows)
+
+    @contextmanager
+    def _lines(self) -> Iterator[Iterator[str]]:
+        encoding = self.encoding.replace("utf-8", "utf-8-sig")
+        with io.TextIOWrapper(open_bytes(self.path), encoding, newline="") as file:
+            yield islice(file, self._skipped_lines, None)
+
+    def _is_remark(self, text: str) -> bool:
+        remark = bool(_NOT_A_ROW.fullmatch(text))
+        self.report.dropped["of comments"] += remark and bool(text.strip())
+        return remark
+
+    def _check_line_breaks(self, chunk: pa.Table) -> None:
+        """A quote that was never meant to open a cell takes all the rows up to the next one into it."""
+        separators = len(self.names) - 1
+        for piece in (piece for column in chunk.columns for piece in column.chunks):
+            text = bytes(piece.buffers()[2] or b"")
+            if b"\n" not in text and b"\r" not in text:
+                continue
+            for cell in piece.filter(pc.match_substring_regex(piece, "[\r\n]")).to_pylist():
+                if cell.count(self.separator) >= separators:
+                    self._check_quotes()
+                    inner = [line.count(self.separator) for line in cell.splitlines()[1:-1]]
+                    if separators and separators * len(inner) >= 4 and set(inner) == {separators}:
+                        raise ValueError(
+                            f"a quote before {cell[:30]!r} takes {len(inner)} rows into one cell"
+                        )
+
+    def _check_quotes(self) -> None:
+        if self._quotes_checked:
+            return
+        self._quotes_checked = True
+        with self._lines() as lines:
+            reader, start = _split(lines, self.dialect, strict=True), 0
+            while True:
+                try:
+                    next(reader)
+                except StopIteration:
+                    return
+                except csv.Error:
+                    if reader.line_num > start + 1:
+                        raise ValueError(
+                            f"a quote on line {self._skipped_lines + start + 1} is never closed; "
+                            'remove it, or write it twice inside a quoted cell, as in """call"'
+                        ) from None
+                start = reader.line_num
+
+    def _refuse_uneven(self, line: int, cells: int, text: str) -> None:
+        if "\n" in text:
+            self._check_quotes()
+        raise ValueError(
+            f"row {line} has {cells} cells where the others have {len(self.names)}: {text[:60]!r}. The file may be "
+            f"cut short, or lack quotes round a cell, or have another separator than {self.separator!r}"
+        )

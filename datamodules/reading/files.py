@@ -1,0 +1,160 @@
+"""Opening any supported format as column names and a stream of rows."""
+
+import csv
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..names import MAX_COLUMNS, check_limit, find_columns
+from ..report import DataReport
+from ..source import as_raw, column_names
+from .cells import MIXED, as_written, is_text, to_arrow
+from .column_types import Origin
+from .opened import CHUNK_CELLS, FileOptions, Opened
+
+
+def open_table(source: Any, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
+    """Opens a path or a frame. Names that are ``expected`` help to find the sheet, the separator and the header."""
+    if not isinstance(source, str | Path):
+        return _open_frame(source)
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {str(path)!r}.")
+    with _reading(path):
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
+        if path.suffix.lower() in (".parquet", ".pq"):
+            opened = _open_parquet(path)
+        elif path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
+            from .workbook import open_sheet
+
+            opened = open_sheet(path, expected, options, report)
+        elif ".arff" in [suffix.lower() for suffix in path.suffixes[-2:]]:
+            from .arff import open_arff
+
+            opened = open_arff(path, options)
+        else:
+            from .delimited import open_delimited
+
+            opened = open_delimited(path, expected, options, report)
+        check_limit(len(opened.names), MAX_COLUMNS, "columns", "select fewer")
+    opened.chunks = _guarded(path, opened.chunks)
+    return opened
+
+
+def open_like(
+    source: Any, layout: Mapping[str, Any], expected: Collection[str], how: FileOptions, report: DataReport
+) -> Opened:
+    """Opens a further file. One without a header takes the names of a training file that had none."""
+    if not layout.get("header", True) and how.header is None:
+        trial = open_table(source, expected, how, DataReport())
+        if trial.hand_made and all(at is None for at in find_columns([*expected], trial.names)):
+            how = replace(how, header=False)
+    opened = open_table(source, expected, how, report)
+    if opened.has_header or (layout.get("header", True) and how.header is not False):
+        return opened
+    features = [name for name in layout.get("columns", ()) if name != layout.get("target")]
+    for names in (layout.get("columns", ()), features):
+        if len(names) == len(opened.names):
+            opened.names = list(names)
+            return opened
+    if features:
+        raise ValueError(
+            f"{opened.label} has {len(opened.names)} columns, but training had {len(features)} and a target."
+        )
+    return opened
+
+
+def origin_of(opened: Opened, options: FileOptions) -> Origin:
+    return Origin(
+        opened.label, opened.separator is None, opened.separator, options.decimal, options.day_first
+    )
+
+
+def arrays_of(chunk: pa.Table) -> dict[str, pa.Array]:
+    return {name: to_arrow(cells) for name, cells in zip(chunk.column_names, chunk.columns, strict=True)}
+
+
+def data_chunks(opened: Opened, report: DataReport, *, keep_gaps: bool) -> Iterator[pa.Table]:
+    """Chunks under the file's names, less a spreadsheet's empty rows and the headers of joined files.
+
+    With ``keep_gaps`` only the empty rows at the end go, so that the others still line up with the file's.
+    """
+    gap: list[pa.Table] = []
+    hand_made = opened.hand_made and len(opened.names) > 1
+    for chunk in opened.chunks:
+        if hand_made and opened.has_header:
+            chunk = _without_headers(chunk, report)
+        rows = chunk = chunk.rename_columns(opened.names)
+        end = len(chunk)
+        if hand_made and all(column.null_count for column in chunk.columns):
+            filled = np.flatnonzero(np.any([pc.is_valid(column) for column in chunk.columns], axis=0))
+            end = int(filled.max(initial=-1)) + 1
+            rows = chunk.slice(0, end) if keep_gaps else chunk.take(filled)
+        if end:
+            yield pa.concat_tables([*gap, rows])
+            gap = []
+        if keep_gaps and end < len(chunk):
+            gap.append(chunk.slice(end))
+
+
+def _without_headers(chunk: pa.Table, report: DataReport) -> pa.Table:
+    repeats = np.ones(len(chunk), bool)
+    named = [name for name in chunk.column_names if not name.startswith("Unnamed: ")]
+    for name in named[-5:]:
+        cells = to_arrow(chunk[name])
+        if not (is_text(cells) or cells.type == MIXED):
+            return chunk
+        repeats &= np.array(pc.equal(pc.utf8_trim_whitespace(as_written(cells)), name).fill_null(False))
+        if not repeats.any():
+            return chunk
+    report.dropped["repeating the header"] += int(repeats.sum()) if named else 0
+    return chunk.filter(~repeats) if named else chunk
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turns what the libraries raise into one line that names the file."""
+    try:
+        yield
+    except UnicodeError:
+        raise ValueError(
+            f"Cannot read {path.name}: set encoding to the one it is in, such as cp1252."
+        ) from None
+    except (ValueError, OSError, LookupError, csv.Error, pa.ArrowException) as error:
+        raise ValueError(f"Cannot read {path.name}: {' '.join(str(error).split()).rstrip('.')}.") from None
+
+
+def _guarded(path: Path, chunks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    with _reading(path):
+        yield from chunks
+
+
+def _open_frame(source: Any) -> Opened:
+    frame: Any = as_raw(source)
+    names = column_names(frame)
+    table = pa.table([to_arrow(cells) for _, cells in frame.items()], names)
+    step = max(1, CHUNK_CELLS // max(1, len(names)))
+    return Opened("The frame", names, (table.slice(start, step) for start in range(0, len(table), step)))
+
+
+def _open_parquet(path: Path) -> Opened:
+    import pandas as pd
+    import pyarrow.parquet
+
+    pa.array(
+        pd.period_range("2000", periods=1)
+    )  # teaches Arrow pandas' types, or periods come as bare numbers
+
+    # Without these options a whole row group is held at once, however large.
+    file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
+    names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+    batches = file.iter_batches(max(1, CHUNK_CELLS // max(1, len(names))), columns=names, use_threads=False)
+    chunks = (pa.table([*map(to_arrow, batch.columns)], names) for batch in batches)
+    return Opened(path.name, [name.strip() for name in names], chunks)

@@ -1,0 +1,119 @@
+"""Numbers as people write them: 1,234.5 and 1.234,5, $12, (12), 12%, 12 kg and 2.1K."""
+
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .cells import MIXED, as_text, count, is_number, is_text, text_part
+from .spelling import DAYS, Spelling
+
+Floats = NDArray[np.float64]
+
+_GROUP = r"[ '’_]"
+_NUMBER = {
+    decimal: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(({other}|{_GROUP})\d{{2,3}})*({other}|{_GROUP})\d{{3}})"
+    rf"({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?$|^[-+]?(?i:inf|infinity)$"
+    for decimal, mark, other in ((".", r"\.", ","), (",", ",", r"\."))
+}
+_UNIT = r"^[-+−]?\p{Sc}?[\d.,' ]*\d ?(?P<unit>[\pL°][\pL°/]{0,11}[23]?)$"
+_DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d\d(:\d\d(\.\d+)?)?$|^\d+ days?$"
+_FACTORS = {"%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
+_SUFFIX = rf"^(?P<digits>.*\d) ?(?P<suffix>{'|'.join(_FACTORS)})$"
+
+
+def guess_spelling(text: pa.Array) -> Spelling:
+    """The unit and the percent sign that a sample's numbers have. The decimal mark is a file's, and is found apart."""
+    if count(text, r"^-?[\d.,]+$") == len(text):  # spares a wide table the long patterns
+        return Spelling()
+    if 2 * count(text, r"\d:\d\d") > len(text):
+        return Spelling(unit=DAYS)
+    if 2 * count(text, "%$") > len(text):
+        return Spelling(percent=True)
+    units = Counter(pc.extract_regex(text, _UNIT).drop_null().field("unit").to_pylist())
+    unit, cells = units.most_common(1)[0] if units else ("", 0)
+    if unit in _FACTORS:  # 2.1K beside 858 or 3M is a number of thousands; alone it may be kelvin
+        return Spelling(unit=unit if cells == count(text, r"\d") else "")
+    return Spelling(unit=unit if 2 * cells > len(text) else "")
+
+
+def decimal_mark(text: pa.Array, unit: str) -> str | None:
+    """The mark under which most of a sample reads as numbers, or None if both do, as for 12 or 1,234."""
+    if not (commas := count(text, ",")) and not count(text, r"\."):
+        return None
+    if count(text, r"\.(\d\d?|\d{4,})$") > commas:
+        return "."
+    digits = _without_signs(text, unit)[0]
+    point, comma = (count(digits, pattern) for pattern in _NUMBER.values())
+    return None if point == comma else "." if point > comma else ","
+
+
+def read_numbers(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Floats, list[str]]:
+    """Float64 values, NaN where missing or unreadable, and the unreadable cells. Lengths of time count in days."""
+    if is_number(cells) or pa.types.is_boolean(cells.type):
+        return _floats(cells), []
+    if pa.types.is_duration(cells.type):
+        return cells.to_numpy(zero_copy_only=False) / np.timedelta64(1, "D"), []
+    needs_sign = spelling.percent or spelling.unit in _FACTORS
+    if is_text(cells) and spelling.decimal == "." and not needs_sign:
+        with suppress(pa.ArrowInvalid):
+            return _floats(cells), []
+        with suppress(pa.ArrowInvalid):
+            return _floats(as_text(cells)), []
+    encoded = text_part(cells).dictionary_encode()
+    values = np.append(_read_text(name, encoded.dictionary, spelling), np.nan)
+    values = values[encoded.indices.fill_null(-1).to_numpy()]
+    unreadable = encoded.filter(np.isnan(values)).drop_null().to_pylist()
+    if cells.type == MIXED:
+        values = np.where(np.isnan(values), _floats(cells.field("number")), values)
+        unreadable += (
+            cells.field("written")
+            .filter(np.isnan(values) & np.array(cells.field("moment").is_valid()))
+            .to_pylist()
+        )
+    return values, unreadable
+
+
+def _read_text(name: str, text: pa.Array, spelling: Spelling) -> Floats:
+    digits, factor = _without_signs(text, spelling.unit)
+    readable = pc.match_substring_regex(digits, _NUMBER[spelling.decimal])
+    digits = pc.replace_substring_regex(digits, rf"{_GROUP}|[{'.' if spelling.decimal == ',' else ','}]", "")
+    values = _floats(pc.if_else(readable, pc.replace_substring(digits, ",", "."), None))
+    values = np.where(factor < 1, values / 100, values * factor)
+    sign = "%" if spelling.percent else spelling.unit
+    if sign in _FACTORS:
+        _refuse(name, text, values, ~np.array(pc.ends_with(text, sign)), f"has {sign} after its numbers")
+    elif spelling.percent is False:
+        _refuse(name, text, values, factor < 1, "has no % after its numbers")
+    if spelling.unit == DAYS:
+        lengths = pc.if_else(pc.match_substring_regex(text, _DURATION), text, None)
+        lengths = pc.replace_substring_regex(lengths, r"^(-?\d+:\d\d)$", r"\1:00").to_pandas()
+        days = pd.to_timedelta(lengths, errors="coerce").to_numpy() / np.timedelta64(1, "D")
+        values = np.where(np.isnan(days), values, days)
+    truths = pc.index_in(pc.utf8_lower(text), pa.array(["false", "true"]))
+    return np.where(np.isnan(values), _floats(truths), values)
+
+
+def _refuse(name: str, text: pa.Array, values: Floats, unlike: NDArray[np.bool_], how: str) -> None:
+    """Whether 5 among percentages means 5% or 500% cannot be told."""
+    if len(found := text.filter(unlike & (np.abs(values) > 0))):
+        raise ValueError(f"{name!r} {how}, but holds {found[0].as_py()!r}. Write all its cells one way.")
+
+
+def _without_signs(text: pa.Array, unit: str) -> tuple[pa.Array, Floats]:
+    """Numbers without currency or unit, with any minus in front, and the factor that each one's suffix means."""
+    if not count(text, r"[^-+\d.,]|-$"):
+        return text, np.ones(len(text))
+    text = pc.replace_substring_regex(text, r" ?\p{Sc} ?" + (rf"| ?\Q{unit}\E$" if unit else ""), "")
+    text = pc.replace_substring_regex(text, r"^\((.+)\)$|^(.+)-$|^[−–](.+)$", r"-\1\2\3")
+    parts = pc.extract_regex(text, _SUFFIX)
+    suffix = pc.index_in(parts.field("suffix"), pa.array([*_FACTORS])).fill_null(-1).to_numpy()
+    return pc.if_else(suffix < 0, text, parts.field("digits")), np.array([*_FACTORS.values(), 1.0])[suffix]
+
+
+def _floats(cells: pa.Array) -> Floats:
+    return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

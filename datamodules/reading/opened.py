@@ -1,0 +1,76 @@
+"""What every format is opened as, and the options that say how a file is written."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import charset_normalizer
+import pyarrow as pa
+
+HEAD_BYTES = 1 << 20
+CHUNK_CELLS = 1 << 20
+#: The name given to weights that a format keeps apart from its columns.
+ROW_WEIGHT = "row weight"
+# In order of preference: the library's own ranking often takes valid UTF-8 for something else.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """How a file is written, where that cannot be told from the file. See ``TableDataModule``."""
+
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    sheet: str | None = None
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.separator in ("\\t", "tab"):  # a real tab is hard to type in a shell
+            object.__setattr__(self, "separator", "\t")
+        if self.separator is not None and len(self.separator) != 1:
+            raise ValueError(f"separator must be one character or 'tab', not {self.separator!r}.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+
+
+@dataclass
+class Opened:
+    """Column names, and a stream of rows.
+
+    Attributes:
+        hand_made: It is a text file or a sheet, which may have empty rows, totals and repeated headers.
+        separator: That of a text file, whose cells are all text. Other formats declare their types.
+        weight: The column that the format itself marks as the rows' weights.
+    """
+
+    label: str
+    names: list[str]
+    chunks: Iterable[pa.Table]
+    hand_made: bool = False
+    has_header: bool = True
+    separator: str | None = None
+    weight: str | None = None
+
+
+def open_bytes(path: Path) -> Any:
+    return pa.input_stream(path, compression={".gz": "gzip", ".bz2": "bz2"}.get(path.suffix.lower()))
+
+
+def read_head(path: Path) -> bytes:
+    """The file's first whole lines."""
+    with open_bytes(path) as file:
+        head: bytes = file.read(HEAD_BYTES)
+    if len(head) < HEAD_BYTES or b"\0" in head[:4]:  # the whole file, or wide characters
+        return head
+    return head[: max(map(head.rfind, b"\n\r")) + 1] or head
+
+
+def find_encoding(head: bytes) -> str:
+    matches = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not matches:
+        raise ValueError("give a CSV, TSV, Parquet, Excel or ARFF file; if it is text, set encoding")
+    return min((match.encoding for match in matches), key=_ENCODINGS.index).replace("_", "-")

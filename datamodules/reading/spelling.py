@@ -1,0 +1,85 @@
+"""What a column can be, and which spellings mean the same. The exports take their reading of a cell from here."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["number", "date", "category"]
+
+MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N")
+#: These can be real categories, so they mean "missing" only among numbers and dates.
+NO_VALUE = r"(?i)^([-–—.]+|none|na|n\.a\.|nil|nat|missing|unknown|#[a-z/0]+[!?])$"
+#: The unit of a column of lengths of time.
+DAYS = "days"
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a column's numbers or dates are written when they come as text.
+
+    Attributes:
+        unit: What follows each number.
+        day_first: How to read a date such as 01/02/2024; None if nothing showed it.
+        separator: That of the file in which ``decimal`` was found.
+        percent: Whether numbers must have a percent sign, or must not; None if either is plain.
+        first_year: The first of the hundred years that a year of two digits can mean.
+        gaps: Words such as "<LOD" that often stand in place of a number.
+    """
+
+    decimal: str = "."
+    unit: str = ""
+    day_first: bool | None = None
+    separator: str | None = None
+    percent: bool | None = None
+    first_year: int = 1969
+    gaps: tuple[str, ...] = ()
+
+
+PLAIN = Spelling()
+
+
+class ColumnType(NamedTuple):
+    """What a column holds. ``words`` are spellings of "missing", such as NA, that are real categories in it."""
+
+    kind: Kind
+    spelling: Spelling = PLAIN
+    words: tuple[str, ...] = ()
+
+
+def category_key(cell: object) -> str:
+    """A cell without what saving it again may change: letter case, spacing, 7 to 7.0, true to 1."""
+    import unicodedata
+
+    text = " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
+    whole, _, fraction = text.partition(".")
+    if whole.removeprefix("-").isdecimal() and not fraction.strip("0"):
+        return whole
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def category_keys(known: Sequence[Any]) -> dict[str, int]:
+    """The position in ``known`` that each ``category_key`` leads to. A key that two of them share leads nowhere."""
+    pairs = [
+        (key, at)
+        for at, each in enumerate(map(category_key, known))
+        for key in {each, _without_padding(each)}
+    ]
+    shared = Counter(key for key, _ in pairs)
+    return {key: at for key, at in pairs if shared[key] == 1}
+
+
+def positions(values: Iterable[Any], known: Sequence[Any]) -> list[int]:
+    """Where each value stands in ``known``, or -1. The same spelling wins, and failing that the same key."""
+    spelled, keys = {str(value): at for at, value in enumerate(known)}, category_keys(known)
+    return [
+        spelled[text] if text in spelled else keys.get(category_key(text), -1) for text in map(str, values)
+    ]
+
+
+def _without_padding(text: str) -> str:
+    """007 and 2.50 as they come back from a format that stores numbers."""
+    whole, _, fraction = text.partition(".")
+    if not (whole.isdecimal() and (fraction.isdecimal() or text == whole)):
+        return text
+    return f"{whole.lstrip('0') or '0'}.{fraction.rstrip('0')}".removesuffix(".")
