@@ -60,6 +60,14 @@ class TabularModule(LightningModule, ABC):
         self._scoreboard: Scoreboard | None = None
         resize_on_load(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes the running hook's name on the module some forty times a step. With
+        # `optimizer_zero_grad`, skipping nn.Module's search for parameters saves nearly a tenth of a small fit.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @abstractmethod
     def build(self, n_features: int, n_outputs: int) -> None:
         """Make fresh tensors of the starting size. With no features, it draws no random number."""
@@ -102,6 +110,12 @@ class TabularModule(LightningModule, ABC):
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
         return self.task.losses(self(x), y)
+
+    def batch_row_losses(self, batch: Batch) -> Tensor:
+        """Each row's weighted loss, (rows,). Their spread tells the callbacks how much progress is chance."""
+        x, y, weight = self.rows_of(batch)
+        losses = self.row_losses(x, y)
+        return losses if weight is None else losses * weight
 
     def score_batch(self, batch: Batch) -> Score:
         x, y, weight = self.rows_of(batch)

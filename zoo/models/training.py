@@ -111,6 +111,12 @@ class GradientModule(TabularModule):
         scheduler = RoundSchedule(optimizer, self.trainer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        # Optimizer.zero_grad spends far longer in its profiler and compiler wrappers than on a few tensors.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
     def on_train_start(self) -> None:
         # Again here, since the CLI's --optimizer replaces configure_optimizers.
         self.n_rows = self._count_rows()
