@@ -13,7 +13,7 @@ from sklearn.svm import SVC
 from sklearn.tree import ExtraTreeClassifier
 
 from zoo.estimators import GALClassifier
-from zoo.evaluation import cross_validate, repeated_folds
+from zoo.evaluation import cross_validate, paired_t_test, repeated_folds
 from zoo.evaluation.ranking import auroc
 
 X, Y = load_wine(return_X_y=True)
@@ -90,6 +90,15 @@ def test_a_class_of_one_row_and_a_model_without_probabilities():
     scores = cross_validate(models, X, labels, folds=repeated_folds(labels, [0]), measure=auroc)
     assert scores["svm"].mean("auroc") > 0.7
     assert scores["linear"].mean("auroc") > 0.95
+
+
+def test_copies_of_a_row_do_not_flatter_a_model_that_remembers():
+    rng = np.random.default_rng(0)
+    rows, labels = np.tile(rng.normal(size=(150, 4)), (4, 1)), np.tile(rng.integers(2, size=150), 4)
+    models = {"knn": KNeighborsClassifier(1)}
+    assert cross_validate(models, rows, labels, folds=repeated_folds(labels))["knn"].mean() > 0.95
+    assert cross_validate(models, rows, labels)["knn"].mean() < 0.65
+    assert paired_t_test(models["knn"], DummyClassifier(), rows, labels).difference < 0.15
 
 
 class Greedy(DummyClassifier):

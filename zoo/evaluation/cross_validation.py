@@ -20,7 +20,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
 
-from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, distinct, has_label, take
+from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, copy_groups, distinct, has_label, take
 
 SEEDS = (0, 1, 2)
 N_FOLDS = 5
@@ -156,7 +156,8 @@ class Table:
 
     def folds(self, seeds: Iterable[int] = SEEDS, n_folds: int = N_FOLDS, *, stratify: bool) -> list[Fold]:
         """Those of `repeated_folds`, with the copies of a row kept together."""
-        return repeated_folds(self.targets, seeds, n_folds, stratify=stratify, groups=None)
+        groups = copy_groups(self.rows, self.targets)
+        return repeated_folds(self.targets, seeds, n_folds, stratify=stratify, groups=groups)
 
     def take(self, which: NDArray[np.intp]) -> "Table":
         return Table(

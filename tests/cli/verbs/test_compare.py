@@ -111,6 +111,15 @@ def test_a_rare_class_is_ranked_by_auroc_where_no_model_ever_predicts_it(compare
     assert "ranked by AUROC" in printed
 
 
+def test_copies_of_a_row_do_not_flatter_even_with_an_id_or_an_ignored_column_of_their_own(compare):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(150, 3)), columns=[*"abc"]).assign(y=rng.choice(["p", "q"], 150))
+    copies = pd.concat([rows] * 4).assign(id=[f"R{n:04d}" for n in range(600)], noise=rng.random(600))
+    copies.to_csv("copies.csv", index=False)
+    printed, models = compare("knn --data.path copies.csv --data.target y --data.ignore noise")
+    assert models["knn"]["mean"] < 0.65 and printed.count("Left out: ") == 1
+
+
 def test_regression(compare):
     printed, models = compare(f"gal sklearn.linear_model.Ridge {LOANS} --data.target limit")
     assert "R²" in printed

@@ -46,6 +46,22 @@ def test_unseen_categories_are_counted_beside_the_output(zoo, loans, line):
     assert "region (3)" in piped.err and len(read(io.StringIO(piped.out))) == 5
 
 
+def test_predict_test_and_explain_print_the_record_of_a_file_once(zoo, loans):
+    loans().to_csv("loans.csv", index=False)
+    zoo("fit --config soft_tree --data.path loans.csv --data.target status --trainer.max_epochs 1")
+    new = loans(20).astype({"income": object})
+    new.loc[0, "income"], new.loc[1, "income"], new.loc[2, "region"] = "oops", 1e9, "west"
+    with pd.ExcelWriter("new.xlsx") as book:
+        new.to_excel(book, sheet_name="March", index=False)
+        new.to_excel(book, sheet_name="April", index=False)
+    for verb in ("predict", "predict --output p.csv", "test", "explain"):
+        code, out, err = zoo.run(f"{verb} --ckpt_path runs/version_0/best.ckpt --data.path new.xlsx")
+        record = err if verb in ("predict", "explain") else out + err
+        assert code == 0
+        for words in ("income (1, such as 'oops')", "region (1)", "training range: income (1)", "sheet 'March'"):
+            assert record.count(words) == 1, (verb, words)
+
+
 def test_a_checkpoint_alone_predicts_all_rows_of_its_data(zoo, trained):
     assert len(read(io.StringIO(zoo(f"predict --ckpt_path {trained}/best.ckpt")))) == 300
     zoo("fit --config gal --data IrisDataModule --trainer.max_epochs 2")

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -31,8 +30,9 @@ def test_another_file_is_scored_whole_however_it_is_written(zoo, trained, loans,
     assert expected in zoo(f"{line} new.csv --ckpt_path {trained}/best.ckpt")
 
 
-def test_the_training_file_under_another_name_is_not_scored_on_its_training_rows(zoo, trained):
-    shutil.copy(trained.parent.parent / "loans.csv", "moved.csv")
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_the_training_file_saved_again_is_not_scored_on_its_training_rows(zoo, trained, line_end):
+    Path("moved.csv").write_bytes((trained / "../../loans.csv").read_bytes().replace(b"\n", line_end))
     line = f"test --ckpt_path {trained}/best.ckpt"
     assert zoo(f"{line} --data.path moved.csv") == zoo(line)
 

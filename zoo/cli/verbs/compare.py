@@ -5,6 +5,7 @@ import sys
 import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.arguments import VerbParser
@@ -42,12 +43,15 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     models, data, table, inputs, device = prepare(options.models, fit_options)
     spare_inputs(options.output, inputs)
     n_folds, has_classes = N_FOLDS if options.folds is None else options.folds, data.classes is not None
-    folds = table.folds(options.seeds or SEEDS, n_folds, stratify=has_classes)
+    # Copies of a row may differ in a column that no model sees.
+    left_out = [*data.schema.encoder.left_out]
+    seen = table.rows.drop(columns=left_out, errors="ignore") if hasattr(table.rows, "drop") else table.rows
+    folds = replace(table, rows=seen).folds(options.seeds or SEEDS, n_folds, stratify=has_classes)
     imbalanced = has_classes and is_imbalanced(table.targets, table.weights)
     target = data.schema.target
     what = f"{target.n_outputs} classes" if has_classes else "regression"
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
-    say(title, *device)
+    say(title, *data.report.lines(), *device)
 
     def measure(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
@@ -58,7 +62,6 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     with (
         counting_fits("compare") as show,
         redirect_stdout(sys.stderr),
-        warnings.catch_warnings(action="ignore", category=DataWarning),
         parallel_config("loky", initializer=_quiet_worker, initargs=(DataWarning,)),
     ):
         scores = cross_validate(

@@ -12,6 +12,7 @@ from zoo.cli.terminal import complain, printable_lines
 
 if TYPE_CHECKING:
     from zoo.checkpoints import Checkpoint
+    from zoo.datamodules import DataReport
 
 _FILE_OPTIONS = {
     "separator": str,
@@ -55,7 +56,7 @@ def run(argv: list[str]) -> None:
     freeze = column_names(options.freeze, schema_of(checkpoint.model).encoder.input_names)
     report = DataReport()
     before = "[\n" if options.format == "json" else ""
-    for numbers, rows in _chosen(*_source(checkpoint, options)):
+    for numbers, rows in _chosen(*_source(checkpoint, options, report)):
         explanations = explain(checkpoint.model, rows, freeze=freeze, toward=options.toward, report=report)
         for number, each in zip(numbers, explanations, strict=True):
             if options.format == "json":
@@ -82,7 +83,7 @@ def _truth(text: str) -> bool:
 
 
 def _source(
-    checkpoint: "Checkpoint", options: argparse.Namespace
+    checkpoint: "Checkpoint", options: argparse.Namespace, report: "DataReport"
 ) -> tuple[Iterable[Any], list[range] | None]:
     """Chunks of raw rows, and the numbers of those to explain."""
     from zoo.datamodules import read_rows
@@ -91,9 +92,8 @@ def _source(
 
     if options.path:
         how = {name: getattr(options, name) for name in _FILE_OPTIONS}
-        return (
-            chunk.rows for chunk in read_rows(options.path, schema_of(checkpoint.model), **how)
-        ), options.rows
+        chunks = read_rows(options.path, schema_of(checkpoint.model), report=report, **how)
+        return (chunk.rows for chunk in chunks), options.rows
     data = training_data(checkpoint)
     held_out = next(data.indices[split] for split in ("test", "val", "train") if len(data.indices[split]))
     default = [range(at + 1, at + 2) for at in held_out[:_DEFAULT_ROWS]]
