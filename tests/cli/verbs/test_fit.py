@@ -174,7 +174,7 @@ def test_names_of_files_and_columns_are_taken_as_written(zoo, name):
     out = zoo(
         f"fit -c gal --data.path '{name}' --data.target '{name}' --data.ignore [010,off] --trainer.max_epochs 1"
     )
-    assert f"classification of {name!r}" in out and "Left out: 010 (ignored), off (ignored)" in out
+    assert f"classification of {name!r}" in out and "Numbers: a, b, c, d, e, f, g\n" in out
     assert zoo(f"test --ckpt_path {RUN}/best.ckpt") in out
 
 

@@ -58,7 +58,12 @@ def test_predict_test_and_explain_print_the_record_of_a_file_once(zoo, loans):
         code, out, err = zoo.run(f"{verb} --ckpt_path runs/version_0/best.ckpt --data.path new.xlsx")
         record = err if verb in ("predict", "explain") else out + err
         assert code == 0
-        for words in ("income (1, such as 'oops')", "region (1)", "training range: income (1)", "sheet 'March'"):
+        for words in (
+            "income (1, such as 'oops')",
+            "region (1)",
+            "training range: income (1)",
+            "sheet 'March'",
+        ):
             assert record.count(words) == 1, (verb, words)
 
 
