@@ -23,7 +23,7 @@ from tests.helpers import assert_same_weights, quiet_trainer
 from zoo import GALNetwork
 from zoo import estimators as e
 from zoo.cli.lightning import build
-from zoo.datamodules import ArrayDataModule
+from zoo.datamodules import ArrayDataModule, DataWarning
 from zoo.estimators.module import ModuleClassifier
 
 X, Y = load_wine(return_X_y=True)
@@ -246,6 +246,39 @@ def test_an_estimator_fits_where_float64_is_the_default(name):
     finally:
         torch.set_default_dtype(torch.float32)
     assert model.score(X.astype(np.float32), Y) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("cls", "method"),
+    [(e.GALRegressor, "predict"), (e.WeightedKNNClassifier, "predict_proba"), (e.TableEncoder, "transform")],
+)
+def test_one_warning_counts_the_cells_that_are_amiss(cls, method):
+    frame = pd.DataFrame(
+        {"x": np.arange(60) / 6, "size": np.arange(60.0) % 7, "colour": ["red", "blue"] * 30}
+    )
+    new = frame.astype({"size": object})
+    new.loc[:2, "x"], new.loc[:19, "size"], new.loc[:4, "colour"] = 1e6, "oops", "green"
+    with warnings.catch_warnings(action="error", category=DataWarning):
+        answer = getattr(cls().fit(frame, frame.x > 5), method)
+        answer(frame)
+    with pytest.warns(DataWarning) as caught:
+        assert len(answer(new)) == len(new)
+    assert len(caught) == 1
+    assert all(count in str(caught[0].message) for count in ("x (3)", "size (20,", "colour (5)"))
+
+
+def test_a_fit_says_once_what_it_left_out(loans):
+    frame, score = loans
+    for model in (quick(e.GALRegressor), e.TableEncoder()):
+        with pytest.warns(DataWarning, match="customer_id") as caught:
+            model.fit(frame.assign(customer_id=np.arange(len(frame))), score)
+        assert len([each for each in caught if each.category is DataWarning]) == 1
+
+
+def test_digits_declared_as_text_stay_categories():
+    codes = np.random.default_rng(0).permutation(np.arange(10_000, 99_999))[:40]
+    frame, effect = pd.DataFrame({"postcode": np.tile(codes, 20).astype(str)}), np.tile(np.arange(40.0), 20)
+    assert quick(e.GALRegressor, max_epochs=4).fit(frame, effect).score(frame, effect) > 0.9
 
 
 def test_float32_rows_get_float32_probabilities():

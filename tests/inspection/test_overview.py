@@ -1,5 +1,6 @@
 import base64
 import re
+import warnings
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,7 +14,7 @@ import zoo
 from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, INCOME
 from zoo.callbacks import Pruning, TreeDeepening
-from zoo.datamodules import ArrayDataModule, IrisDataModule, TableDataModule
+from zoo.datamodules import ArrayDataModule, DataWarning, IrisDataModule, TableDataModule
 from zoo.inspection import Overview
 
 
@@ -108,7 +109,8 @@ def test_other_models_show_their_structure_and_importances(name, options, expect
 
 def test_the_report_is_self_contained_and_escapes_the_users_text(fitted):
     overview = Overview(*fitted)
-    overview.save("report.html", columns=[COLOUR, "joined"])
+    with warnings.catch_warnings(action="error", category=DataWarning):  # the fit has reported on its rows
+        overview.save("report.html", columns=[COLOUR, "joined"])
     page = Page("report.html")
     assert page.tags.isdisjoint({"script", "b", "i", "link"})
     assert overview.description() in page.text

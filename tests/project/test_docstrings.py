@@ -16,7 +16,15 @@ MODULES = [
     if each.name != "zoo.__main__"
 ]
 EXAMPLES = [test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples]
-PACKAGES = ["zoo", "zoo.callbacks", "zoo.estimators", "zoo.estimators.module", "zoo.evaluation"]
+PARTS = [
+    "callbacks",
+    "datamodules",
+    "estimators",
+    "estimators.module",
+    "evaluation",
+    "inspection",
+]
+PACKAGES = ["zoo", *(f"zoo.{part}" for part in PARTS)]
 
 
 def public_classes():

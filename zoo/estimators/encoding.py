@@ -13,6 +13,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from zoo.datamodules import Encoder, Raw, as_labels, as_raw, has_label
+from zoo.datamodules.encoding.target import declares_classes
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -104,8 +105,7 @@ def training_targets(y: Any, *, classes: bool) -> NDArray[Any]:
         raise ValueError("Input y contains NaN or None. Drop the rows that have no target.")
     if targets.dtype.kind in "fc" and not (np.isrealobj(targets) and np.isfinite(targets).all()):
         check_array(targets, ensure_2d=False, input_name="y")
-    declared = str(getattr(y, "dtype", None)) == "category"
-    if classes and targets.dtype.kind == "f" and not declared and (targets % 1).any():
+    if classes and targets.dtype.kind == "f" and not declares_classes(y) and (targets % 1).any():
         raise ValueError(
             f"Unknown label type: y holds continuous values, such as {targets[targets % 1 != 0][0]}. "
             "Use a regressor, or give the classes as text."

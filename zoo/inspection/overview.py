@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -12,8 +11,7 @@ from numpy.typing import NDArray
 
 from zoo.callbacks import Change
 from zoo.checkpoints import Checkpoint
-from zoo.datamodules import DataWarning, Raw, TableDataModule, TabularDataModule
-from zoo.fitting import ignoring
+from zoo.datamodules import DataReport, Raw, TableDataModule, TabularDataModule
 from zoo.inspection import wording
 from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.rules import rules
@@ -35,6 +33,8 @@ _LISTED_COLUMNS = 20
 
 class Overview:
     """A model beside the data that it was trained on. `str()` gives what `zoo show` prints.
+
+    It raises no `DataWarning`, since the fit has reported on these rows.
 
     Args:
         model: Any of the zoo's models, trained.
@@ -122,8 +122,7 @@ class Overview:
     def importances(self) -> dict[str, float]:
         """The columns that matter, the most important first."""
         sample = self.sample("train")
-        with _without_data_warnings():
-            shares = feature_importances(self.model, sample and sample[0])
+        shares = feature_importances(self.model, sample and sample[0], DataReport())
         return {name: shares[name] for name in sorted(shares, key=lambda name: -shares[name]) if shares[name]}
 
     @cached_property
@@ -135,8 +134,7 @@ class Overview:
         name = "accuracy" if target.classes else "R²"
         if self.tree is None:
             return {name: score(target, labels, self._predictions)}
-        with _without_data_warnings():
-            followed = self.tree.predict(rows)
+        followed = self.tree.answers[self.tree.apply(rows, DataReport())]
         return {
             f"soft tree {name}": score(target, labels, self._predictions),
             f"hard tree {name}": score(target, labels, followed),
@@ -257,8 +255,9 @@ class Overview:
     @cached_property
     def _training_leaves(self) -> NDArray[np.intp]:
         assert self.tree and self.data
-        with _without_data_warnings():
-            leaves = np.concatenate([self.tree.apply(chunk) for chunk in self.data.source.table.chunks()])
+        leaves = np.concatenate(
+            [self.tree.apply(chunk, DataReport()) for chunk in self.data.source.table.chunks()]
+        )
         return leaves[self.data.indices["train"]]
 
     @property
@@ -273,13 +272,9 @@ class Overview:
     @cached_property
     def _predictions(self) -> NDArray[Any]:
         assert self._held_out
-        with _without_data_warnings():
-            return self.model.predict(self._held_out[0])
-
-
-def _without_data_warnings() -> AbstractContextManager[None]:
-    """The fit has already reported on the cells of its own rows."""
-    return ignoring(DataWarning)
+        return self.model.decode(
+            self.model.outputs_for_raw(self._held_out[0], self.schema.encoder, DataReport())
+        )
 
 
 def training_data(

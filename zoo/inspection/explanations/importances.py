@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import Encoder, as_raw, take
+from zoo.datamodules import DataReport, Encoder, as_raw, take
 from zoo.models.base import TabularModule, schema_of
 
 _SHUFFLED_ROWS = 1 << 16  # over all columns
 
 
-def feature_importances(model: TabularModule, rows: Any = None) -> dict[str, float]:
+def feature_importances(
+    model: TabularModule, rows: Any = None, report: DataReport | None = None
+) -> dict[str, float]:
     """Each input column's share of the change in the model's answers when one column at a time is shuffled.
 
     The shares add up to 1, unless the model ignores every column. They are in the columns' order.
@@ -20,6 +22,7 @@ def feature_importances(model: TabularModule, rows: Any = None) -> dict[str, flo
     Args:
         model: Any of the zoo's models, trained.
         rows: Raw rows. Without them, rows are made up from each column's range and categories.
+        report: Counts the sampled cells that are amiss. Without it, they raise one `DataWarning`.
 
     Example:
         >>> from zoo.estimators import GALRegressor
@@ -34,7 +37,7 @@ def feature_importances(model: TabularModule, rows: Any = None) -> dict[str, flo
     elif len(rows := as_raw(rows)) < 2:
         raise ValueError(f"Shuffling a column takes at least 2 rows, not {len(rows)}.")
     else:
-        sample = encoder.transform(take(rows, rng.permutation(len(rows))[:count]))
+        sample = encoder.transform(take(rows, rng.permutation(len(rows))[:count]), report)
         x = sample[
             torch.arange(count) % len(sample)
         ]  # few rows are repeated, so that each meets several others
