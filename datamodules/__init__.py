@@ -16,6 +16,7 @@ from .builtin import (
 )
 from .copies import copy_groups
 from .encoding.columns import UNSEEN, Column
+from .encoding.derived import WEEKDAYS
 from .encoding.encoder import Encoder, Feature
 from .encoding.scaling import Scaling
 from .encoding.schema import Schema
@@ -34,6 +35,7 @@ __all__ = [
     "MISSING",
     "NO_VALUE",
     "UNSEEN",
+    "WEEKDAYS",
     "ArrayDataModule",
     "Batches",
     "BreastCancerDataModule",

@@ -14,19 +14,17 @@ from torch import Tensor
 
 from .batches import Batches, Rows
 from .copies import RowIdentity
-from .encoding.encoder import Encoder
 from .encoding.schema import ROW_RULES, Schema
 from .encoding.target import Target, Task, distinct, has_label, infer_task
 from .held_out import HeldOutGuard
 from .names import plain
 from .report import DataReport
 from .source import Indices, Raw, Source, allocate
-from .splits import hold_out, hold_out_fold, with_rare_groups
+from .splits import hold_out, hold_out_fold
 from .summary import summarise
+from .training_rows import TrainingRows
 from .weights import ClassWeight, row_weights
 
-FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
-FIT_ROWS = 100_000
 EVALUATION_BATCH = 4096
 
 
@@ -42,6 +40,7 @@ class TabularDataModule(LightningDataModule):
         seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
         class_weight: "balanced", or a weight for each label.
         task: Inferred from the labels by default.
+        derive_features: Add target statistics and the parts of dates, where held-out rows show that they help.
         memory_cap_mb: Encoded rows beyond this size are kept in a memory-mapped temporary file.
 
     Example:
@@ -78,6 +77,7 @@ class TabularDataModule(LightningDataModule):
         seed: int | None = None,
         class_weight: ClassWeight = None,
         task: Task | None = None,
+        derive_features: bool = True,
         memory_cap_mb: float = 1024,
     ) -> None:
         super().__init__()
@@ -89,6 +89,7 @@ class TabularDataModule(LightningDataModule):
         self.fold, self.n_folds, self.memory_cap_mb = fold, n_folds, memory_cap_mb
         self.class_weight: ClassWeight = class_weight
         self.task: Task | None = task
+        self.derive_features = derive_features
         self._check_options()
         self.save_hyperparameters(ignore=self.unsaved, logger=False)
         self.hparams.update(
@@ -208,10 +209,19 @@ class TabularDataModule(LightningDataModule):
             groups[labelled] = distinct(labels)[1]
             self.report.notes += target.doubts()
         self.indices = self._split(labelled, groups, task, identity)
-        if task == "regression" and not given:
-            target = Target.of_numbers(source.target_name, source.labels[self.indices["train"]])
-        self.schema = given or Schema(self._fit_encoder(groups), target, source.layout, self._row_rules)
-        self._encode()
+        if task == "regression":
+            trained_on = source.labels[self.indices["train"]]
+            target = given.target if given else Target.of_numbers(source.target_name, trained_on)
+        training = TrainingRows(source, self.indices["train"], target, identity, self.seed)
+        if given:
+            self.schema = given
+        else:
+            # The first rules derived nothing, and a module that was trained under them expects no more features.
+            encoder = training.fit_encoder(
+                groups, self.report, derive=self.derive_features and self._row_rules > 1
+            )
+            self.schema = Schema(encoder, target, source.layout, self._row_rules)
+        self._encode(training)
         self._guard = HeldOutGuard(source, self.indices, identity, [*self.schema.encoder.types])
         if source.given and not given:
             self.report.notes += self._guard.check_given(self._guard.state(), source.given)
@@ -257,17 +267,7 @@ class TabularDataModule(LightningDataModule):
             raise ValueError("No training row has both a label and a weight above zero.")
         return {"train": train, "val": held["val"], "test": held["test"]}
 
-    def _fit_encoder(self, groups: Indices) -> Encoder:
-        rows, table = self.indices["train"], self.source.table
-        if len(rows) > 10_000:
-            most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(rows[:1]).shape[1])))
-            rows = rows[with_rare_groups(groups[rows], most, np.random.default_rng(self.seed))]
-        weights = None if self.source.weights is None else self.source.weights[rows]
-        return Encoder.fit(
-            table.take(rows), weights=weights, report=self.report, **self.source.encoder_options
-        )
-
-    def _encode(self) -> None:
+    def _encode(self, training: TrainingRows) -> None:
         """Fills one tensor, split after split, in a single pass over the source."""
         source, encoder = self.source, self.schema.encoder
         sizes = [len(rows) for rows in self.indices.values()]
@@ -284,6 +284,8 @@ class TabularDataModule(LightningDataModule):
         if not self._given_schema:  # how a table's own rows differ from its training rows is no news
             found.cells = defaultdict(Counter, {"unreadable": found.cells["unreadable"]})
         self.report.add(found)
+        for at, feature in training.out_of_fold_features(encoder):
+            x[: sizes[0], at] = feature
         xs = torch.from_numpy(x[:-1]).split(sizes)
         own = [None if source.weights is None else source.weights[rows] for rows in self.indices.values()]
         weights = row_weights(own, ys, self.class_weight, self.classes)

@@ -68,11 +68,17 @@ class RowIdentity:
         groups = np.unique(hashes, return_inverse=True)[1]
         bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
         equal, nearly_equal = _pairs(hashes[chosen]), 0
-        for cells in [*bits, _label_bits(self._labels)[chosen]]:
+        # With its only column gone, any row is nearly equal to any other.
+        for cells in [*(bits if len(names) > 1 else ()), _label_bits(self._labels)[chosen]]:
             if (nearly_equal := nearly_equal + _pairs(hashes[chosen] - cells) - equal) >= equal:
                 return None
-        # A few rows that each come many times are the levels of a category, spelled out in several columns.
-        levels = n_rows > _ROWS_OF_A_LEVEL * (groups.max() + 1) and _columns_with_fractions(sample) < 2
+        # Rows that each come many times, or that are one cell, are the levels of a category and not measurements.
+        fractions = _columns_with_fractions(sample)
+        levels = (
+            fractions < 2
+            if n_rows > _ROWS_OF_A_LEVEL * (groups.max() + 1)
+            else len(names) == 1 and not fractions
+        )
         return None if levels else groups
 
 

@@ -10,7 +10,7 @@ Problem = Literal["unreadable", "unseen", "beyond"]
 
 _TITLES: dict[Problem, str] = {
     "unreadable": "Unreadable cells, taken as missing",
-    "unseen": "Cells with an unseen category",
+    "unseen": "Cells with an unseen or rare category",
     "beyond": "Values beyond the training range",
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from .encoding.columns import Column
 from .encoding.schema import Schema
 from .names import quote
 from .report import DataReport, listed
@@ -27,6 +28,9 @@ def summarise(
         "Categories": [
             f"{each.name} ({len(each.categories)})" for each in encoder.columns if each.categories
         ],
+        "Derived": [
+            f"{each.name} ({', '.join(parts)})" for each in encoder.columns if (parts := _derived(each))
+        ],
         "Missing cells filled and flagged": [
             column.name for column in encoder.columns if column.flag_missing
         ],
@@ -35,3 +39,7 @@ def summarise(
         ],
     }
     return [rows, task, *(listed(title, names) for title, names in groups.items() if names), *report.lines()]
+
+
+def _derived(column: Column) -> list[str]:
+    return [*column.parts, *dict.fromkeys(f"effect of each {each.key}" for each in column.statistics)]

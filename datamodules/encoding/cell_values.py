@@ -21,6 +21,7 @@ def fit_columns(
     types: Mapping[str, ColumnType],
     *,
     declared: bool,
+    sampled: float | None,
 ) -> dict[str, Column | str]:
     """Each column, or the reason to leave it out. ``kinds`` are the user's, and ``types`` were decided on reading."""
     arrays = {name: to_arrow(each) for name, each in cells.items()}
@@ -34,7 +35,7 @@ def fit_columns(
     for name, array in arrays.items():
         if (column := types[name]).kind == "category":
             found, codes = merge_respellings(*factorize(array, column.words))
-            fitted[name] = fit_categories(name, found, codes, forced=name in kinds)
+            fitted[name] = fit_categories(name, found, codes, forced=name in kinds, sampled=sampled)
             continue
         values = read_values(name, array, column, report)
         if column.kind == "number" and name not in kinds and identifies_rows(name, values):

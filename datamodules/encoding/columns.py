@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..reading.spelling import MISSING, PLAIN, ColumnType, Kind, Spelling, category_key, category_keys
+from .derived import PART_SCALES, DatePart, Statistic, date_part, weekday
 from .scaling import LARGEST, Floats, Scaling
 
 UNSEEN = -1.0
@@ -31,8 +33,12 @@ class Column:
         flag_missing: Training had missing cells, so one feature marks them.
         scaling: Value to feature. None for categories, and where only being missing tells rows apart.
         minimum, maximum, whole: The training values' range, and whether all were whole numbers.
-        categories: Those with a feature of their own, most frequent first.
+        categories: Those that the model tells apart, most frequent first.
         spelling: How its numbers or dates are written as text.
+        n_flags: How many of the categories have a feature of their own, if not all.
+        held: A date beyond the training range counts as that range's end, ``scaling.lower`` or ``scaling.upper``.
+        parts: Those of a date that have features: "weekday", "season" and "hour".
+        statistics: Its target statistics.
 
     Example:
         >>> Column("city", "category", categories=("Oslo", "Rome")).codes(["ROME", "Bonn"])
@@ -48,6 +54,26 @@ class Column:
     whole: bool = False
     categories: tuple[str, ...] = ()
     spelling: Spelling = PLAIN
+    n_flags: int | None = None
+    held: bool = False
+    parts: tuple[DatePart, ...] = ()
+    statistics: tuple[Statistic, ...] = ()
+
+    @property
+    def flagged(self) -> tuple[str, ...]:
+        return self.categories[: self.n_flags]
+
+    def derive(self, role: str, code: int, values: Tensor) -> Tensor:
+        """The number behind a derived feature, in its own units, for each of the column's values."""
+        if role in PART_SCALES:
+            return date_part(role, values)
+        return (weekday(values) == code).double() if role == "weekday" else self.statistics[code].read(values)
+
+    def derived_scale(self, role: str, code: int) -> tuple[float, float]:
+        """The ``origin`` and the ``unit`` in: feature = (number - origin) / unit."""
+        return (
+            (0.0, self.statistics[code].spread) if role == "statistic" else PART_SCALES.get(role, (0.0, 1.0))
+        )
 
     @cached_property
     def type(self) -> ColumnType:
@@ -93,8 +119,14 @@ def fit_numbers(
     return Column(name, column.kind, missing, scaling, low, high, whole, (), spelling)
 
 
-def fit_categories(name: str, found: list[str], codes: NDArray[np.intp], *, forced: bool) -> Column | str:
-    """The same for a column's different texts, and each cell's position among them, or -1 if it is missing."""
+def fit_categories(
+    name: str, found: list[str], codes: NDArray[np.intp], *, forced: bool, sampled: float | None
+) -> Column | str:
+    """The same for a column's different texts, and each cell's position among them, or -1 if it is missing.
+
+    Args:
+        sampled: The share of the training rows that these are, if statistics will follow. Then all categories stay.
+    """
     counts = np.bincount(codes[codes >= 0], minlength=len(found))
     found, counts = [text for text, count in zip(found, counts, strict=True) if count], counts[counts > 0]
     present = int(counts.sum())
@@ -103,11 +135,17 @@ def fit_categories(name: str, found: list[str], codes: NDArray[np.intp], *, forc
         return "empty"
     if len(found) == 1 and not missing:
         return "constant"
-    mostly_unique = len(found) > max(FEW_CATEGORIES, present / 2) or len(found) == present >= 5
+    # Flags need more rows for each category than a statistic does. A sample shows fewer repeats than its table has.
+    most = present / 2 if sampled is None else present * (1 - 0.2 * sampled)
+    mostly_unique = len(found) > max(FEW_CATEGORIES, most) or len(found) == present >= 5
     if mostly_unique and not forced:
         return "free text" if np.mean([len(text.split()) for text in found[:200]]) > 3 else "identifier"
     # Among many categories, one that training barely saw could only be memorised.
     fewest = 1 if len(found) <= FEW_CATEGORIES else max(2, present // 2000)
-    ranked = sorted(zip(-counts, found, strict=True))[:MAX_CATEGORIES]
-    categories = tuple(text for negative_count, text in ranked if -negative_count >= fewest)
-    return Column(name, "category", missing, categories=categories) if categories else "only rare categories"
+    ranked = tuple(text for _, text in sorted(zip((-counts).tolist(), found, strict=True)))
+    n_flags = min(int((counts >= fewest).sum()), MAX_CATEGORIES)
+    if sampled is not None and len(found) > FEW_CATEGORIES:
+        return Column(name, "category", missing, categories=ranked, n_flags=max(1, n_flags))
+    return (
+        Column(name, "category", missing, categories=ranked[:n_flags]) if n_flags else "only rare categories"
+    )

@@ -16,6 +16,7 @@ from ..reading.spelling import ColumnType, Kind, Spelling
 from ..report import DataReport, reporting
 from ..source import Raw, as_raw, column_names, columns_of, is_numeric_array, take
 from .columns import UNINFORMATIVE, Column, fit_numbers
+from .derived import WEEKDAYS, Statistic
 from .scaling import Floats, Scaling
 
 if TYPE_CHECKING:
@@ -27,11 +28,15 @@ _RANGE_MARGIN = 0.25
 BLOCK_CELLS = 1 << 18  # rows are encoded in blocks whose float64 temporaries stay in the cache
 
 
+Role = Literal["value", "missing", "category", "weekday", "season", "hour", "statistic"]
+
+
 class Feature(NamedTuple):
     """One input of the model, made from ``encoder.columns[column]``.
 
-    A ``"value"`` is the column's scaled value. The others are 1 or 0: whether the cell is ``"missing"``, or is
-    the ``"category"`` at position ``code``.
+    A ``"value"`` is the column's scaled value. These are 1 or 0: whether the cell is ``"missing"``, is the
+    ``"category"`` at position ``code``, or falls on the ``"weekday"`` ``code``, from 0 for Monday. A ``"season"`` and
+    an ``"hour"`` are scaled parts of a date. A ``"statistic"`` is the column's target statistic at position ``code``.
 
     Attributes:
         name: For people, such as "city=Oslo".
@@ -44,7 +49,7 @@ class Feature(NamedTuple):
 
     name: str
     column: int
-    role: Literal["value", "missing", "category"]
+    role: Role
     code: int = 0
 
 
@@ -81,6 +86,7 @@ class Encoder:
         numeric: Collection[str] = (),
         types: Mapping[str, ColumnType] | None = None,
         report: DataReport | None = None,
+        sampled: float | None = None,
     ) -> Self:
         """Learns from a frame or array of training rows, which may have weights above zero.
 
@@ -88,6 +94,7 @@ class Encoder:
             ignore, categorical, numeric: Columns to leave out, or to take as such whatever they hold.
             types: What the columns are, where that was decided when they were read from a file.
             report: Collects the columns that are left out. Without one, they are a ``DataWarning``.
+            sampled: The share of the training rows that these are, if target statistics will be added.
         """
         rows = as_raw(rows)
         names = column_names(rows)
@@ -106,7 +113,7 @@ class Encoder:
             from .cell_values import fit_columns
 
             fitted |= fit_columns(
-                cells, weights, kinds, types or {}, declared=not isinstance(rows, np.ndarray)
+                cells, weights, kinds, types or {}, declared=not isinstance(rows, np.ndarray), sampled=sampled
             )
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
@@ -127,17 +134,21 @@ class Encoder:
 
     @cached_property
     def features(self) -> tuple[Feature, ...]:
-        """The scaled values in column order, then each column's flags."""
+        """The scaled values in column order, then each column's flags, then the derived features."""
         scaled = [
             Feature(column.name, at, "value") for at, column in enumerate(self.columns) if column.scaling
         ]
         flags = []
         for at, column in enumerate(self.columns):
-            for code, category in enumerate(column.categories):
+            for code, category in enumerate(column.flagged):
                 flags.append(Feature(f"{column.name}={category}", at, "category", code))
             if column.flag_missing:
                 flags.append(Feature(f"{column.name} is missing", at, "missing"))
-        return (*scaled, *flags)
+        return (
+            *scaled,
+            *flags,
+            *(each for at, column in enumerate(self.columns) for each in _derived(column, at)),
+        )
 
     @property
     def n_features(self) -> int:
@@ -255,32 +266,46 @@ class Encoder:
             cells = values.T.index_select(0, table["flagged"]).float().T
             flags = (cells == table["code"]) | (cells.isnan() & table["code"].isnan())
             features = torch.cat([features, flags.float()], dim=1)
+        if self._derived:
+            derived = []
+            for _, at, role, code in self._derived:
+                origin, unit = self.columns[at].derived_scale(role, code)
+                derived.append(((self.columns[at].derive(role, code, values[:, at]) - origin) / unit).float())
+            features = torch.cat([features, torch.stack(derived, 1)], dim=1)
         return features.contiguous()
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        # Not `asdict`, which would copy each of a million categories.
+        columns = tuple(
+            asdict(replace(each, categories=())) | {"categories": each.categories} for each in self.columns
+        )
+        return {
+            "input_names": self.input_names,
+            "columns": columns,
+            "left_out": dict(self.left_out),
+            "named": self.named,
+        }
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> Self:
-        columns = tuple(
-            Column(
-                **column
-                | {"scaling": column["scaling"] and Scaling(**column["scaling"])}
-                | {"categories": tuple(column["categories"]), "spelling": _spelling(column["spelling"])}
-            )
-            for column in state["columns"]
-        )
+        columns = tuple(map(_column, state["columns"]))
         return cls(tuple(state["input_names"]), columns, dict(state["left_out"]), state["named"])
 
     def __post_init__(self) -> None:
         # Built now, so that tracing `expand` for an export never caches fake tensors.
         _ = self._table
+        if self._derived:
+            self.expand(torch.zeros(1, len(self.columns), dtype=torch.float64))
+
+    @cached_property
+    def _derived(self) -> list[Feature]:
+        return [each for each in self.features if each.role not in ("value", "missing", "category")]
 
     @cached_property
     def _table(self) -> dict[str, Tensor]:
         """Every feature's parameters, side by side."""
         scalings = [column.scaling for column in self.columns if column.scaling]
-        flags = self.features[len(scalings) :]
+        flags = [each for each in self.features if each.role in ("missing", "category")]
         dtypes = {"squash": np.bool_, "shift": np.float32, "scale": np.float32}
         arrays: dict[str, NDArray[Any]] = {
             field.name: np.array(
@@ -329,8 +354,29 @@ class Encoder:
                 )
 
 
-def _spelling(state: dict[str, Any]) -> Spelling:
-    return replace(Spelling(**state), gaps=tuple(state.get("gaps", ())))
+def _column(state: dict[str, Any]) -> Column:
+    saved = Column(**state)
+    return replace(
+        saved,
+        scaling=state["scaling"] and Scaling(**state["scaling"]),
+        categories=tuple(saved.categories),
+        spelling=replace(Spelling(**state["spelling"]), gaps=tuple(state["spelling"].get("gaps", ()))),
+        parts=tuple(saved.parts),
+        statistics=tuple(Statistic(**each) for each in state.get("statistics", ())),
+    )
+
+
+def _derived(column: Column, at: int) -> Iterator[Feature]:
+    for part in column.parts:
+        if part == "weekday":
+            yield from (
+                Feature(f"{column.name} is a {day}", at, part, code) for code, day in enumerate(WEEKDAYS)
+            )
+        else:
+            yield Feature(f"{part} of {column.name}", at, part)
+    for code, each in enumerate(column.statistics):
+        of = column.name if each.key == "category" else f"the {each.key} of {column.name}"
+        yield Feature(f"effect of {of}{each.label and ' on '}{each.label}", at, "statistic", code)
 
 
 def _has_own_names(names: Sequence[str]) -> bool:

@@ -33,7 +33,12 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain Python values only."""
-        return asdict(self)
+        return {
+            "encoder": self.encoder.to_dict(),
+            "target": asdict(self.target),
+            "layout": dict(self.layout),
+            "row_rules": self.row_rules,
+        }
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> Self:

@@ -13,6 +13,9 @@ REAL = pd.DataFrame(RNG.normal(size=(150, 3)).round(3), columns=[*"abc"]).assign
 )
 COPIED = {
     "real numbers": pd.concat([REAL] * 4),
+    "one real column": pd.concat(
+        [REAL[["a", "status"]].drop_duplicates("a").assign(a=lambda rows: rows.a / 7)] * 4
+    ),
     "each with its own id": pd.concat([REAL] * 4).assign(id=range(600), ref=[f"R{n}" for n in range(600)]),
     "an oversampled class": pd.concat([REAL, *[REAL[:10]] * 30]),
     "many flags": pd.concat([pd.DataFrame(RNG.choice([*"yn"], (150, 30))).assign(status=REAL.status)] * 2),
@@ -27,7 +30,7 @@ def test_copies_stay_on_one_side_of_the_split(name):
     for data in (loaded(write(frame.to_csv(index=False))), on_arrays):
         train, val, test = (set(frame.index[rows]) for rows in data.indices.values())
         assert not train & (val | test)
-        assert len(test) == 30
+        assert 28 <= len(test) <= 30
 
 
 def test_equal_rows_that_chance_explains_are_no_copies():

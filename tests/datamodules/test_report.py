@@ -19,7 +19,7 @@ def test_one_warning_counts_all_that_is_amiss():
     assert [str(each.message).splitlines() for each in caught] == [
         [
             "Unreadable cells, taken as missing: x (2, such as 'oops')",
-            "Cells with an unseen category: city (1)",
+            "Cells with an unseen or rare category: city (1)",
             "Values beyond the training range: x (1)",
         ]
     ]

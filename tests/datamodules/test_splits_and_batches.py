@@ -232,7 +232,7 @@ def test_a_gpu_gets_the_same_batches():
 
 
 def test_a_large_table_keeps_a_column_that_varies_only_in_a_rare_class(monkeypatch):
-    monkeypatch.setattr(datamodules.base, "FIT_ROWS", 100)
+    monkeypatch.setattr(datamodules.training_rows, "FIT_ROWS", 100)
     y = np.arange(20_000) < 5
     data = ArrayDataModule(np.stack([np.arange(20_000), y], axis=1), y)
     data.setup()

@@ -16,8 +16,8 @@ from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
-from zoo.estimators import GALRegressor, SoftTreeClassifier
-from zoo.inspection import export
+from zoo.estimators import GALRegressor, SoftTreeClassifier, SoftTreeRegressor
+from zoo.inspection import explain, export, rules
 from zoo.inspection.exports import tree_json, writing
 
 MODELS = [
@@ -163,3 +163,29 @@ def test_an_export_is_scored_beside_its_model():
     ]
     assert done.scores["average precision"] == pytest.approx(expected)
     assert f"average precision: model {expected[0]:.3f}, export {expected[1]:.3f}" in str(done)
+
+
+def test_derived_features_reach_every_export_the_rules_and_the_explanations():
+    rng = np.random.default_rng(0)
+    shop, at = (
+        rng.integers(0, 60, 3000),
+        pd.Timestamp("2019") + pd.to_timedelta(rng.uniform(0, 1100, 3000), "D"),
+    )
+    rows = pd.DataFrame({"shop": [f"s{each}" for each in shop], "at": at.floor("min")})
+    calendar = 2 * (at.weekday > 4) + at.hour / 8 + np.sin(at.dayofyear / 58) + 4 * (at.day == 1)
+    y = rng.normal(size=60)[shop] + calendar + rng.normal(size=1100)[(at - pd.Timestamp("2019")).days]
+    model = SoftTreeRegressor(max_epochs=4, random_state=0).fit(rows, y).module_
+    _, dated = model.schema.encoder.columns
+    assert len(dated.parts) == 3 and [each.key for each in dated.statistics] == ["calendar day", "day"]
+
+    new = pd.concat([rows[:100], rows[:100].assign(at=rows["at"] + pd.DateOffset(years=5), shop="new")])
+    for suffix in ("onnx", "json", "py"):
+        assert export(model, f"model.{suffix}", new).difference < 1e-4
+    assert json.loads(Path("model.json").read_text())["effects"]["effect of shop"]["table"].keys() == {
+        *rows.shop
+    }
+    text = " ".join(rules(model.to_hard_tree()).split())
+    assert all(
+        each in text for each in ("[at is a Sunday]", "hour(at)", "effect(shop) is: s", "days(at) stops at")
+    )
+    assert any(each.counterfactual for each in explain(model, rows[:5], toward=float(np.median(y))))

@@ -7,10 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from zoo.datamodules import Column, Encoder
-from zoo.models.soft_tree.questions import Membership, Question, Reading, Threshold, stand_in
+from zoo.datamodules import WEEKDAYS, Column, Encoder
+from zoo.models.soft_tree.questions import (
+    DERIVED,
+    Membership,
+    Question,
+    Reading,
+    Threshold,
+    held_range,
+    stand_in,
+)
 
-_RESERVED = {"and", "or", "not", "in", "is", "missing", "slog", "days", "True", "False"}
+_RESERVED = {
+    "and",
+    "or",
+    "not",
+    "in",
+    "is",
+    "missing",
+    "slog",
+    "days",
+    "weekday",
+    "day_of_year",
+    "hour",
+    "effect",
+    "True",
+    "False",
+}
 
 
 def name(value: Any) -> str:
@@ -67,8 +90,12 @@ def question_parts(question: Question, encoder: Encoder, brief: bool = False) ->
             return [quote(column.name), "is missing"]
         return [*_membership(column, question.codes, quote), *["or missing"] * question.missing]
     parts = []
+
     # Categories of one column that have the same weight share a term.
-    for (_, _, weight), alike in groupby(question.terms.items(), lambda term: (*term[0][:2], term[1])):
+    def alike_if(term: tuple[Reading, float]) -> tuple[object, float]:
+        return term[0][:2] if term[0].role == "category" else term[0], term[1]
+
+    for (_, weight), alike in groupby(question.terms.items(), alike_if):
         factor = "" if abs(weight) == 1 else f"{number(abs(weight))} * "
         term = _readings([reading for reading, _ in alike], encoder, brief)
         parts.append(f"{'-' if weight < 0 else '+'} {factor}{term}")
@@ -77,16 +104,24 @@ def question_parts(question: Question, encoder: Encoder, brief: bool = False) ->
 
 def conventions(questions: Iterable[Question], encoder: Encoder) -> list[list[str]]:
     """What else a reader needs in order to follow these questions: sentences, each in pieces."""
-    filled, notes = {}, set[str]()
+    filled, notes, tables = {}, set[str](), {}
+    held: dict[int, list[str]] = {}
     for question in questions:
         for reading in question.as_sum().terms:
             column = encoder.columns[reading.column]
             if not isinstance(question, Threshold | Membership):
                 notes.add(reading.role)
-                notes.add(column.kind if reading.role in ("value", "log") else "test")
-            if column.scaling and reading.role != "missing":
+                if reading.role in ("value", "log"):
+                    notes.add(column.kind)
+                    held |= {reading.column: _held(column)} if column.held else {}
+                elif reading.role in ("category", "missing", "weekday"):
+                    notes.add("test")
+                elif reading.role == "statistic":
+                    tables[reading] = _effects(reading, encoder)
+            if column.scaling and reading.role not in ("missing", *DERIVED):
                 filled[reading.column] = f"{name(column.name)} = {_value(column, stand_in(column.scaling))},"
     sentences = [[text] for key, text in _NOTES.items() if key in notes]
+    sentences += [*held.values(), *tables.values()]
     if filled:
         *others, last = (filled[at] for at in sorted(filled))
         sentences.append(["Where a rule does not say, a missing cell counts as:", *others, last[:-1]])
@@ -97,7 +132,29 @@ _NOTES = {
     "test": "[...] is 1 where it is true, and 0 elsewhere.",
     "log": "slog(u) is ln(1 + |u|), with the sign of u.",
     "date": "days(...) counts the days since 1970-01-01.",
+    "season": "day_of_year(...) counts as in a leap year, from 1 to 366. A missing date has 183.",
+    "hour": "hour(...) is in UTC, with its fraction. A missing date has 12.",
+    "statistic": "effect(...) is how far above its mean the target, or a class's share, lay for such training rows.",
 }
+_MOST_EFFECTS = 400
+
+
+def _held(column: Column) -> list[str]:
+    first, last = (_value(column, each) for each in held_range(column))
+    return [f"days({name(column.name)}) stops at {first} and at {last}."]
+
+
+def _effects(reading: Reading, encoder: Encoder) -> list[str]:
+    column = encoder.columns[reading.column]
+    statistic = column.statistics[reading.code]
+    keys, effects = statistic.names(column.categories), statistic.effects.tolist()
+    head = f"{_readings([reading], encoder, brief=False)} is:"
+    if len(keys) > _MOST_EFFECTS:
+        return [head, f"one of {len(keys):,} numbers, which the JSON and Python exports list."]
+    quote = name if statistic.key == "category" else str
+    ends = ["the first and the last also for earlier and later days,"] * (statistic.key == "day")
+    listed = (f"{quote(key)} = {number(effect)}," for key, effect in zip(keys, effects, strict=False))
+    return [head, *listed, *ends, "and otherwise 0."]
 
 
 def wrap(parts: Iterable[str], width: int, indent: str = "", hanging: str = "") -> list[str]:
@@ -129,6 +186,14 @@ def _readings(readings: list[Reading], encoder: Encoder, brief: bool) -> str:
         return f"[{' '.join(_membership(column, [each.code for each in readings], quote))}]"
     if reading.role == "missing":
         return f"[{quote(column.name)} is missing]"
+    if reading.role == "weekday":
+        return f"[{quote(column.name)} is a {WEEKDAYS[reading.code]}]"
+    if reading.role in ("season", "hour"):
+        return f"{'hour' if reading.role == 'hour' else 'day_of_year'}({quote(column.name)})"
+    if reading.role == "statistic":
+        statistic = column.statistics[reading.code]
+        key = "" if statistic.key == "category" else f"{statistic.key} of "
+        return f"effect({key}{quote(column.name)}{statistic.label and f' on {quote(statistic.label)}'})"
     value = f"days({quote(column.name)})" if column.kind == "date" else quote(column.name)
     if reading.role == "value":
         return value

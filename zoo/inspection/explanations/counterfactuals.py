@@ -27,11 +27,14 @@ _BLOCK_CELLS = 1 << 20
 
 
 class Options(NamedTuple):
-    """Each option's column and value, and the `level` at which it puts one `feature`. A column's are in order."""
+    """Each option's column and value, what it adds to each gate's logit, and a number's scaled `level`.
+
+    A column's options are in order.
+    """
 
     column: Tensor
     value: Tensor
-    feature: Tensor
+    parts: Tensor
     level: Tensor
     ordered: Tensor
     tried_first: Tensor
@@ -161,9 +164,7 @@ class CounterfactualSearch:
         chosen[rows, self.options.column[options]] = options
 
     def _option_parts(self, options: Tensor) -> Tensor:
-        return (
-            self.model.gate_weight.T[self.options.feature[options]] * self.options.level[options][..., None]
-        )
+        return self.options.parts[options]
 
     def _shift(self, rows: Tensor, options: Tensor) -> Tensor:
         """What each option (rows, tries) adds to each logit, (rows, tries, gates)."""
@@ -206,8 +207,7 @@ def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Opti
     for at, own in zip(free, values, strict=True):
         column, count = encoder.columns[at], len(own)
         owned = torch.tensor([index for index, each in enumerate(encoder.features) if each.column == at])
-        feature = owned[:count] if column.categories else owned[:1].repeat(count)
-        level = features[torch.arange(count), feature]
+        level, parts = features[:count, owned[0]], features[:count, owned] @ model.gate_weight[:, owned].T
         first = torch.full((count,), not column.scaling)
         first[torch.linspace(0, count - 1, max(2, _FIRST_TRIES // len(free))).round().long()] = True
         if column.scaling:
@@ -217,7 +217,7 @@ def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Opti
             between = torch.searchsorted(level, (crossed[1:] + crossed[:-1]) / 2)
             first[between.clamp(max=count - 1)] = True
         ordered = torch.full((count,), bool(column.scaling))
-        pieces.append((torch.full((count,), at), table[:count, at], feature, level, ordered, first))
+        pieces.append((torch.full((count,), at), table[:count, at], parts, level, ordered, first))
     return Options(*map(torch.cat, zip(*pieces, strict=True)))
 
 
@@ -225,7 +225,7 @@ def _values_to_try(column: Column) -> NDArray[Any]:
     scaling = column.scaling
     if not scaling:
         return (
-            np.arange(len(column.categories), dtype=float)
+            np.arange(min(len(column.categories), _OPTIONS_A_NUMBER), dtype=float)
             if column.categories
             else np.array([column.minimum])
         )

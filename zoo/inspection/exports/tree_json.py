@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import DataReport, Encoder, Schema
+from zoo.datamodules import WEEKDAYS, DataReport, Encoder, Schema
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
-from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold
-
-FORMAT = 1
+from zoo.models.soft_tree.questions import DERIVED, Membership, Question, Reading, Sum, Threshold, held_range
 
 
 def write(tree: HardTree) -> str:
@@ -28,13 +26,21 @@ def write(tree: HardTree) -> str:
             return {"leaf": node, "predict": target.classes[held.argmax()], "probabilities": held.tolist()}
         return {"leaf": node, "predict": held.item()}
 
+    sums = [
+        node.question for node, _ in tree.walk() if isinstance(node, Split) and isinstance(node.question, Sum)
+    ]
+    readings = sorted({reading for each in sums for reading in each.terms})
+    effects = {
+        _effect_name(each, encoder): _effects(each, encoder) for each in readings if each.role == "statistic"
+    }
     document = {
-        "format": FORMAT,
+        # A tree that needs nothing newer stays readable by programs written for the first format.
+        "format": 1 + any(each.role in DERIVED or encoder.columns[each.column].held for each in readings),
         "target": target.name,
         "classes": target.classes,
         "columns": {column.name: column.kind for column in encoder.columns},
         "tree": written(tree.root),
-    }
+    } | ({"effects": effects} if effects else {})
     return json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
@@ -74,7 +80,24 @@ def _reading(reading: Reading, encoder: Encoder) -> dict[str, Any]:
         written["center"] = reading.center
     if reading.role == "log":
         written["spread"] = reading.spread
+    if reading.role in ("value", "log") and column.held:
+        written["within"] = held_range(column)
+    if reading.role == "weekday":
+        written["weekday"] = WEEKDAYS[reading.code]
+    if reading.role == "statistic":
+        written["effect"] = _effect_name(reading, encoder)
     return written
+
+
+def _effect_name(reading: Reading, encoder: Encoder) -> str:
+    return next(each.name for each in encoder.features if each[1:] == reading[:3])
+
+
+def _effects(reading: Reading, encoder: Encoder) -> dict[str, Any]:
+    column = encoder.columns[reading.column]
+    statistic = column.statistics[reading.code]
+    table = dict(zip(statistic.names(column.categories), statistic.effects.tolist(), strict=False))
+    return {"by": statistic.key, "table": table}
 
 
 def _read_question(question: dict[str, Any], encoder: Encoder) -> Question:
@@ -84,6 +107,10 @@ def _read_question(question: dict[str, Any], encoder: Encoder) -> Question:
         for term in question["sum"]:
             at = places[term["column"]]
             code = encoder.columns[at].categories.index(term["category"]) if "category" in term else 0
+            if "weekday" in term:
+                code = WEEKDAYS.index(term["weekday"])
+            if "effect" in term:
+                code = encoder.features[encoder.feature_names.index(term["effect"])].code
             terms[Reading(at, term["read"], code, term.get("center", 0), term.get("spread", 1))] = term[
                 "weight"
             ]

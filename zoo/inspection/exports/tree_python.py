@@ -14,7 +14,7 @@ from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key
 from zoo.inspection import wording
 from zoo.inspection.rules import WIDTH, branches
 from zoo.models.soft_tree.hard_tree import HardTree
-from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold
+from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold, held_range
 
 _HEAD = '''\
 def predict(row, probabilities=False):
@@ -25,14 +25,13 @@ def predict(row, probabilities=False):
     """
     if not hasattr(row, "keys"):
         row = dict(zip({names!r}, row, strict=True))
-    categories = {categories!r}
 
     def missing(name):
         import re
 
         text = "" if row[name] is None else str(row[name]).strip()
-        if name in categories:
-            return text not in categories[name] and text in {missing!r}
+        if name in predict.categories:
+            return text not in predict.categories[name] and text in {missing!r}
         return text in {missing!r} or bool(re.match({no_value!r}, text))
 
     def leaf(answer, shares=None):
@@ -49,25 +48,43 @@ _HELPERS = {
             return row[name].total_seconds() / 86400
         return float({{"true": 1, "false": 0}}.get(str(row[name]).lower(), row[name]))
 """,
-    "days": """
-    def days(name, otherwise):
+    "moment": """
+    def moment(name):
         from datetime import datetime, timezone
 
-        if missing(name):
-            return otherwise
         text = str(row[name]).strip()
-        moment = datetime.fromisoformat(f"1970-01-01 {{text}}" if text[2:3] == ":" else text)
-        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() / 86400
+        found = datetime.fromisoformat(f"1970-01-01 {{text}}" if text[2:3] == ":" else text)
+        return found.astimezone(timezone.utc) if found.tzinfo else found.replace(tzinfo=timezone.utc)
 """,
-    "among": """
+    "days": """
+    def days(name, otherwise, first=-1e9, last=1e9):
+        return otherwise if missing(name) else min(max(moment(name).timestamp() / 86400, first), last)
+""",
+    "day_of_year": """
+    def day_of_year(name):
+        return 183 if missing(name) else moment(name).replace(year=2000).timetuple().tm_yday
+""",
+    "hour": """
+    def hour(name):
+        return 12 if missing(name) else moment(name).timestamp() % 86400 / 3600
+""",
+    "category": """
 {category_key}
-    def among(name, chosen):
+    def category(name):
         from unicodedata import normalize
 
         text = normalize("NFC", str(row[name])).strip()
-        if text not in categories[name]:
-            text = {keys!r}[name].get(category_key(text))
-        return not missing(name) and text in chosen
+        if missing(name) or text in predict.categories[name]:
+            return None if missing(name) else text
+        return predict.keys[name].get(category_key(text))
+""",
+    "effect": """
+    def effect(name, number):
+        by, table = predict.effects[name][number]
+        if missing(name) or by == "category":
+            return 0 if missing(name) else table.get(category(name), 0)
+        day = moment(name).date().isoformat()
+        return table[day[5:] if by == "calendar day" else min(max(day, next(iter(table))), next(reversed(table)))]
 """,
     "slog": """
     def slog(u):
@@ -95,7 +112,9 @@ def write(tree: HardTree) -> str:
             lines += wording.wrap([f"{keyword} {first}", *others], WIDTH, indent, " " * 8)
             lines[-1] += ":"
     body = "\n".join(lines)
-    helpers = "".join(code for name, code in _HELPERS.items() if f"{name}(" in body)
+    helpers = ""
+    for name, code in reversed(_HELPERS.items()):  # a helper calls only those before it
+        helpers = code + helpers if f"{name}(" in body + helpers else helpers
     head = (_HEAD + helpers).format(
         names=encoder.input_names,
         missing=(*MISSING, "NaT"),
@@ -106,13 +125,24 @@ def write(tree: HardTree) -> str:
             for each in encoder.columns
             if each.spelling.decimal == "," or each.spelling.percent or each.spelling.unit
         ],
-        categories={each.name: each.categories for each in categorical},
         category_key=textwrap.indent(inspect.getsource(category_key), "    "),
-        keys={
-            each.name: {key: each.categories[code] for key, code in each.keys.items()} for each in categorical
-        },
     )
-    return f"{head}\n{body}\n"
+    tables = {
+        "predict.categories": {each.name: dict.fromkeys(each.categories) for each in categorical},
+        "predict.keys": {
+            each.name: {key: each.categories[at] for key, at in each.keys.items()} for each in categorical
+        },
+        "predict.effects": {
+            column.name: [
+                (each.key, dict(zip(each.names(column.categories), each.effects.tolist(), strict=False)))
+                for each in column.statistics
+            ]
+            for column in encoder.columns
+            if f"effect({column.name!r}" in body
+        },
+    }
+    constants = "".join(f"{name} = {table!r}\n" for name, table in tables.items() if name in head)
+    return f"{head}\n{body}\n\n\n{constants}"
 
 
 def run(text: str, schema: Schema, rows: Any) -> NDArray[np.float64]:
@@ -138,7 +168,7 @@ def _condition(question: Question, encoder: Encoder) -> list[str]:
 
 def _membership(question: Membership, encoder: Encoder) -> str:
     column = encoder.columns[question.column]
-    among = f"among({column.name!r}, {[column.categories[code] for code in question.codes]!r})"
+    among = f"category({column.name!r}) in {[column.categories[code] for code in question.codes]!r}"
     return " or ".join([among] * bool(question.codes) + [f"missing({column.name!r})"] * question.missing)
 
 
@@ -146,6 +176,13 @@ def _reading(reading: Reading, encoder: Encoder) -> str:
     column = encoder.columns[reading.column]
     if reading.role in ("category", "missing"):
         codes = (reading.code,) if reading.role == "category" else ()
-        return _membership(Membership(reading.column, codes, not codes), encoder)
-    value = f"{'days' if column.kind == 'date' else 'number'}({column.name!r}, {reading.center!r})"
+        return f"({_membership(Membership(reading.column, codes, not codes), encoder)})"
+    if reading.role == "weekday":
+        return f"(not missing({column.name!r}) and moment({column.name!r}).weekday() == {reading.code})"
+    if reading.role in ("season", "hour"):
+        return f"{'hour' if reading.role == 'hour' else 'day_of_year'}({column.name!r})"
+    if reading.role == "statistic":
+        return f"effect({column.name!r}, {reading.code})"
+    arguments = ", ".join(map(repr, [column.name, reading.center, *held_range(column)[: 2 * column.held]]))
+    value = f"{'days' if column.kind == 'date' else 'number'}({arguments})"
     return value if reading.role == "value" else f"slog(({value} - {reading.center!r}) / {reading.spread!r})"

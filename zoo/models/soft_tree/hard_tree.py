@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from zoo.datamodules import DataReport, Schema, Target, as_raw, take
 from zoo.models.base import TabularModule
 from zoo.models.blocks import CACHE, block_size, block_slices
-from zoo.models.soft_tree.questions import Question, question_of, shortest
+from zoo.models.soft_tree.questions import DERIVED, Question, held_range, question_of, shortest
 from zoo.models.trees.topology import ROOT, Topology
 
 _LARGEST_READING = 1e200  # stands in for an infinity, which a weight of zero would turn into NaN
@@ -138,6 +138,13 @@ class HardTree:
             np.flatnonzero([each.role == role for each in readings])
             for role in ("log", "category", "missing")
         )
+        columns = self.schema.encoder.columns
+        self._derived = [(at, each) for at, each in enumerate(readings) if each.role in DERIVED]
+        self._held = [
+            (at, held_range(columns[each.column]))
+            for at, each in enumerate(readings)
+            if each.role in ("value", "log") and columns[each.column].held
+        ]
         places = {id(split): at for at, split in enumerate(splits)}
 
         def place(node: Node) -> int:
@@ -161,6 +168,12 @@ class HardTree:
     def _read(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """Values (rows, columns) to readings (rows, readings)."""
         cells = values.take(self._columns, axis=1)
+        for at, (column, role, code, *_) in self._derived:
+            cells[:, at] = self.schema.encoder.columns[column].derive(
+                role, code, torch.from_numpy(cells[:, at])
+            )
+        for at, ends in self._held:
+            cells[:, at] = cells[:, at].clip(*ends)
         cells[:, self._categories] = cells[:, self._categories] == self._codes[self._categories]
         cells[:, self._missing] = np.isnan(cells[:, self._missing])
         if not np.isfinite(cells).all():

@@ -1,15 +1,17 @@
 """The questions that a hard tree asks of a raw row. Their numbers are short, and are the ones that it uses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from zoo.datamodules import Column, Encoder, Feature, Scaling
 
 # Rounding moves a boundary by about this many standard deviations at most, and its logit by about this much.
 _ROUNDING_DISTANCE = 0.005
 _ROUNDING_LOGIT = 0.1
+
+DERIVED = ("weekday", "season", "hour", "statistic")
 
 
 class Reading(NamedTuple):
@@ -18,11 +20,11 @@ class Reading(NamedTuple):
     Attributes:
         role: "value" is the cell, or `center` where it is missing. "log" is sign(u) * ln(1 + |u|) for
             u = (value - center) / spread. The others are 1 or 0: whether the cell is "missing", or is the
-            "category" at position `code`.
+            "category" at position `code`. A "weekday", "season", "hour" or "statistic" is what `Column.derive` gives.
     """
 
     column: int
-    role: Literal["value", "log", "category", "missing"]
+    role: Literal["value", "log", "category", "missing", "weekday", "season", "hour", "statistic"]
     code: int = 0
     center: float = 0.0
     spread: float = 1.0
@@ -83,7 +85,7 @@ def question_of(encoder: Encoder, weights: Sequence[float], bias: float) -> tupl
     if not used:
         return None, bias > 0
     tolerance = min(_ROUNDING_DISTANCE * math.hypot(*used.values()), _ROUNDING_LOGIT)
-    if len({feature.column for feature in used}) > 1:
+    if len({feature.column for feature in used}) > 1 or any(feature.role in DERIVED for feature in used):
         return _weighted_sum(encoder, used, bias, tolerance)
     at = next(iter(used)).column
     by_role = {feature.role: weight for feature, weight in used.items()}
@@ -118,7 +120,14 @@ def stand_in(scaling: Scaling) -> float:
     return shortest(scaling.center, scaling.spread / 500)
 
 
-def _logit_at_center(column: Column, by_role: dict[Literal["value", "missing", "category"], float]) -> float:
+def held_range(column: Column) -> tuple[float, float]:
+    """What a sum holds a date within, as whole days round the training range."""
+    if column.held and column.scaling:
+        return float(math.floor(column.scaling.lower)), float(math.ceil(column.scaling.upper))
+    return -math.inf, math.inf
+
+
+def _logit_at_center(column: Column, by_role: Mapping[Any, float]) -> float:
     scaling = column.scaling
     return -by_role.get("value", 0.0) * scaling.shift / scaling.scale if scaling else 0.0
 
@@ -140,7 +149,7 @@ def _weighted_sum(
     strongest = sorted(used, key=lambda feature: -abs(used[feature]))
     rank = {feature.column: at for at, feature in reversed([*enumerate(strongest)])}
     ordered = sorted(strongest, key=lambda feature: (feature.role != "value", rank[feature.column]))
-    readings = {feature: _reading(feature, encoder.columns[feature.column].scaling) for feature in ordered}
+    readings = {feature: _reading(feature, encoder.columns[feature.column]) for feature in ordered}
     _, lead_unit, _ = readings[ordered[0]]
     scale = used[ordered[0]] / lead_unit
     allowed = tolerance / abs(scale)
@@ -155,10 +164,12 @@ def _weighted_sum(
     return Sum(terms, shortest(limit, allowed), slack), scale < 0
 
 
-def _reading(feature: Feature, scaling: Scaling | None) -> tuple[Reading, float, float]:
+def _reading(feature: Feature, column: Column) -> tuple[Reading, float, float]:
     """The reading behind a feature, with the `unit` and `origin` in feature = (reading - origin) / unit."""
     if feature.role != "value":
-        return Reading(feature.column, feature.role, feature.code), 1.0, 0.0
+        origin, unit = column.derived_scale(feature.role, feature.code)
+        return Reading(feature.column, feature.role, feature.code), unit, origin
+    scaling = column.scaling
     assert scaling
     center, spread = stand_in(scaling), shortest(scaling.spread, scaling.spread / 500)
     if scaling.squash:

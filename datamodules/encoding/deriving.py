@@ -1,0 +1,255 @@
+"""Choosing derived features by what they do for held-out rows, and keeping each row's label out of its own.
+
+A target statistic is fitted on all training rows for prediction. The training rows themselves get it *out of fold*:
+from the rows of the other folds. So a model learns to trust it only as far as it holds for new rows.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..report import DataReport
+from ..source import Indices, Raw
+from .columns import FEW_CATEGORIES, Column
+from .derived import DatePart, Key, Statistic, day_of_year, table_slots, weekday
+from .encoder import Encoder
+from .scaling import CLIP, Floats
+from .target import Target
+
+N_FOLDS = 10
+_SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+_MOST_CLASSES = 16
+_ROWS_FOR_A_FLAG = 200
+_MOST_BASE_FEATURES = 256
+_YEAR = 365.25
+_RECENT_DAYS = 28
+
+
+class TrainingLabels:
+    """The training rows' labels, with their weights and folds.
+
+    Args:
+        y: As ``target`` encodes them.
+        copies: A number for each row that its copies share. They must share a fold too.
+    """
+
+    def __init__(
+        self, target: Target, y: NDArray[Any], weights: Floats | None, copies: Indices | None, seed: int
+    ) -> None:
+        self.target, self.y = target, y
+        self.weights = np.ones(len(y)) if weights is None else weights / weights.mean()
+        self.folds = np.random.default_rng(seed).permutation(len(y)) % N_FOLDS
+        if copies is not None:
+            _, firsts, groups = np.unique(copies, return_index=True, return_inverse=True)
+            self.folds = self.folds[firsts][groups]
+
+    @property
+    def outputs(self) -> list[int]:
+        """Those that get a statistic: the number, the second of two classes, or the most frequent of more."""
+        if self.target.n_outputs <= 2:
+            return [self.target.n_outputs - 1]
+        return sorted(np.argsort(-np.bincount(self.y), kind="stable")[:_MOST_CLASSES].tolist())
+
+    def column(self, output: int) -> Floats:
+        """In the units of an effect."""
+        return np.asarray(
+            self.y == output if self.target.classes else self.y * np.float64(self.target.scale), float
+        )
+
+
+class _HeldOutMeans:
+    """For each row, the other folds' weight and summed deviations in its slot. The slot ``empty`` gets none."""
+
+    def __init__(self, slots: Indices, folds: Indices, weights: Floats, empty: int) -> None:
+        self._slots, self._folds, self._pairs = slots, folds, slots * N_FOLDS + folds
+        self._weights, self._counted = weights, weights * (slots != empty)
+        self.weight = self._others(self._counted)
+
+    def deviations(self, y: Floats) -> tuple[Floats, Floats]:
+        """The row's own deviation from the other folds' mean, and the sum of those of their rows in its slot."""
+        sums, weights = (np.bincount(self._folds, each) for each in (self._weights * y, self._weights))
+        means = ((sums.sum() - sums) / (weights.sum() - weights).clip(1e-12))[self._folds]
+        return y - means, self._others(self._counted * y) - self.weight * means
+
+    def best_smoothing(self, ys: list[Floats], clusters: Indices | None = None) -> tuple[float, float]:
+        """The one with the least held-out error, and its gain in standard errors."""
+        own, sums = map(np.array, zip(*map(self.deviations, ys), strict=True))
+        # A row's squared error falls by 2 * own * effect - effect**2, for effect = sums / (weight + smoothing).
+        agreement, size = 2 * (own * sums).sum(0), np.square(sums).sum(0)
+
+        def gains(smoothing: float) -> Floats:
+            return np.asarray(
+                self._weights * (agreement - size / (self.weight + smoothing)) / (self.weight + smoothing)
+            )
+
+        best = max(_SMOOTHINGS, key=lambda each: gains(each).sum())
+        apart = gains(best) if clusters is None else np.bincount(clusters, gains(best))
+        evidence = apart.sum() / (apart.std() * math.sqrt(len(apart)) + 1e-300)
+        return best, float(evidence)
+
+    def _others(self, values: Floats) -> Floats:
+        return np.asarray(
+            np.bincount(self._slots, values)[self._slots] - np.bincount(self._pairs, values)[self._pairs]
+        )
+
+
+def is_derived_from(column: Column) -> bool:
+    """A time of day counts as a date, and has nothing to derive."""
+    has_days = (
+        column.kind == "date" and column.scaling is not None and (column.minimum < 0 or column.maximum > 1)
+    )
+    return has_days or len(column.categories) > FEW_CATEGORIES or bool(column.statistics)
+
+
+def derive_features(
+    encoder: Encoder, values: dict[str, Floats], labels: TrainingLabels, sample: Raw, sampled: Indices
+) -> Encoder:
+    """The encoder with the derived features that help.
+
+    Args:
+        values: Of all training rows, for each column that ``is_derived_from``.
+        sample, sampled: Some training rows, and their positions among all.
+    """
+    columns = {column.name: column for column in encoder.columns}
+    for name in values:
+        if columns[name].kind == "category":
+            columns[name] = _with_category_statistics(columns[name], values[name], labels)
+    if dates := [name for name in values if columns[name].kind == "date"]:
+        encoder = replace(encoder, columns=tuple(columns.values()))
+        x = encoder.transform(sample, DataReport()).numpy()
+        for at, feature in out_of_fold_features(encoder, values, labels):
+            x[:, at] = feature[sampled]
+        ys = np.array([labels.column(output)[sampled] for output in labels.outputs])
+        unexplained = _residuals(x, ys, [values[name][sampled] for name in dates])
+        for name in dates:
+            columns[name], unexplained = _with_date_parts(
+                columns[name], values[name], labels, sampled, unexplained
+            )
+    return replace(encoder, columns=tuple(columns.values()))
+
+
+def out_of_fold_features(
+    encoder: Encoder, values: dict[str, Floats], labels: TrainingLabels
+) -> Iterator[tuple[int, Floats]]:
+    """Each statistic's position among the features, and what the training rows get in its place."""
+    for at, feature in enumerate(encoder.features):
+        if feature.role == "statistic":
+            column = encoder.columns[feature.column]
+            statistic = column.statistics[feature.code]
+            slots = statistic.slots(torch.from_numpy(values[column.name])).numpy()
+            means = _HeldOutMeans(slots, labels.folds, labels.weights, len(statistic.effects) - 1)
+            effects = means.deviations(labels.column(statistic.output))[1] / (
+                means.weight + statistic.smoothing
+            )
+            yield at, (effects / statistic.spread).clip(-CLIP, CLIP)
+
+
+def _with_category_statistics(column: Column, values: Floats, labels: TrainingLabels) -> Column:
+    statistics, evidence = _statistics("category", values, len(column.categories) + 1, 0, labels)
+    flags = min(len(column.flagged), FEW_CATEGORIES)
+    if evidence > 1:
+        return replace(column, n_flags=flags, statistics=statistics)
+    # A category that shifts no mean may still matter together with another column, if it has rows enough to show it.
+    frequent = int((np.bincount(values[values >= 0].astype(int)) >= _ROWS_FOR_A_FLAG).sum())
+    return replace(column, categories=column.flagged[: max(flags, frequent)], n_flags=None)
+
+
+def _statistics(
+    key: Key, values: Floats, size: int, first_day: int, labels: TrainingLabels
+) -> tuple[tuple[Statistic, ...], float]:
+    """One for each output, and their held-out gain in standard errors."""
+    slots = table_slots(torch.from_numpy(values), key, size, first_day).numpy()
+    means = _HeldOutMeans(slots, labels.folds, labels.weights, size - 1)
+    smoothing, evidence = means.best_smoothing([*map(labels.column, labels.outputs)])
+    counted, statistics = labels.weights * (slots != size - 1), []
+    weight = np.bincount(slots, counted, size)
+    for output in labels.outputs:
+        y = labels.column(output)
+        sums = np.bincount(slots, counted * (y - np.average(y, weights=labels.weights)), size)
+        effects = sums / (weight + smoothing)
+        if key == "day":
+            for end, near in ((0, slice(0, _RECENT_DAYS)), (-2, slice(-2 - _RECENT_DAYS, -1))):
+                effects[end] = sums[near].sum() / (weight[near].sum() + smoothing)
+        if not (spread := float(effects[slots].std())):
+            continue
+        # Rounded, so that one row's label moves not even the scale of its feature, and rules can print each effect.
+        spread = 2 ** (round(2 * math.log2(spread)) / 2)
+        exponent = math.floor(math.log10(spread)) - 2
+        table = (effects.clip(-CLIP * spread, CLIP * spread) / 10.0**exponent).round().astype("<i2").tobytes()
+        label = str(labels.target.classes[output]) if labels.target.classes else ""
+        statistics.append(Statistic(key, output, label, smoothing, spread, exponent, table, first_day))
+    return tuple(statistics), evidence
+
+
+def _with_date_parts(
+    column: Column, values: Floats, labels: TrainingLabels, sampled: Indices, unexplained: Floats
+) -> tuple[Column, Floats]:
+    """Tries each part in turn on what the other columns, the trend and the earlier parts leave unexplained.
+
+    A weekday or an hour must hold for other weeks, and a season for other years: one that was seen once cannot be
+    told from a trend. The date itself is held at the ends of its range, since a model's slope out there is chance.
+    """
+    assert column.scaling
+    first, last = _usual_range(values)
+    own = torch.from_numpy(values[sampled])
+    days = np.nan_to_num(np.floor(values[sampled]).clip(first, last) - first).astype(int)
+    weeks, years = days // 7 % N_FOLDS, (days / _YEAR).astype(int) % N_FOLDS
+    calendar_day, yearly = day_of_year(own).numpy(), last - first > 1.9 * _YEAR
+    trials: dict[DatePart | Key, tuple[bool, Indices, Indices]] = {
+        "weekday": (last - first >= 14, weekday(own).numpy(), weeks),
+        "hour": (not column.whole, np.nan_to_num(values[sampled] % 1 * 24).astype(int), days % N_FOLDS),
+        "season": (yearly, calendar_day // 15, years),
+        "calendar day": (yearly, calendar_day, years),
+        "day": (last - first < 100 * _YEAR, days, labels.folds[sampled]),
+    }
+    parts: list[DatePart] = []
+    statistics: list[Statistic] = []
+    for name, (possible, slots, folds) in trials.items():
+        if not possible:
+            continue
+        slots = np.where(own.isnan().numpy(), 0, slots + 1)
+        means = _HeldOutMeans(slots, folds, labels.weights[sampled], 0)
+        # The rows of one day share its luck.
+        smoothing, evidence = means.best_smoothing([*unexplained], np.unique(days, return_inverse=True)[1])
+        if evidence <= 2:
+            continue
+        effects = np.array([np.bincount(slots, each) for each in unexplained]) / (
+            np.bincount(slots) + smoothing
+        )
+        unexplained = unexplained - effects[:, slots]
+        if name == "weekday" or name == "hour" or name == "season":
+            parts.append(name)
+        else:
+            size = 367 if name == "calendar day" else last - first + 4
+            statistics += _statistics(name, values, size, first - 1, labels)[0]
+    lower, upper = max(column.scaling.lower, np.nanmin(values)), min(column.scaling.upper, np.nanmax(values))
+    scaling = replace(column.scaling, lower=float(lower), upper=float(upper))
+    return replace(
+        column, scaling=scaling, held=True, parts=tuple(parts), statistics=tuple(statistics)
+    ), unexplained
+
+
+def _usual_range(days: Floats) -> tuple[int, int]:
+    """The first and the last day, but for stand-ins such as 9999-12-31."""
+    days = days[~np.isnan(days)]
+    days = days[np.abs(days - np.quantile(days, 0.25, method="lower")) < 200 * _YEAR]
+    return math.floor(days.min()), math.floor(days.max())
+
+
+def _residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
+    """What a ridge regression on ``x``, and on a trend that bends each year, leaves of ``ys`` (outputs, rows)."""
+    ys = ys - ys.mean(1, keepdims=True)
+    x = x - x.mean(0)
+    x = x[:, np.argsort(-np.abs(ys @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_BASE_FEATURES]]
+    for days in dates:
+        first, last = _usual_range(days) if not np.isnan(days).all() else (0, 0)
+        knots = np.linspace(first, last + 1, min(max(2, round((last - first) / _YEAR) + 1), 30))
+        ramps = np.nan_to_num((days[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
+        x = np.hstack([x, ramps - ramps.mean(0)], dtype=np.float32)
+    gram = (x.T @ x).astype(np.float64) + np.eye(x.shape[1]) * max(1.0, 10 * x.shape[1] ** 2 / len(x))
+    return np.asarray(ys - (x @ np.linalg.solve(gram, x.T @ ys.T)).T)

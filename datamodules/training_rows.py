@@ -1,0 +1,96 @@
+"""Fitting an encoder to the training rows of a table of any size."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .copies import RowIdentity
+from .encoding.columns import Column
+from .encoding.deriving import TrainingLabels, derive_features, is_derived_from, out_of_fold_features
+from .encoding.encoder import Encoder
+from .encoding.scaling import Floats
+from .encoding.target import Target
+from .report import DataReport
+from .source import Indices, Source, column_names, columns_of, take
+from .splits import with_rare_groups
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
+FIT_ROWS = 100_000
+
+
+class TrainingRows:
+    """The rows of ``source`` at the positions ``rows``. Only columns with derived features are ever held whole."""
+
+    def __init__(
+        self, source: Source, rows: Indices, target: Target, identity: RowIdentity, seed: int
+    ) -> None:
+        self._source, self._rows, self._target, self._identity, self._seed = (
+            source,
+            rows,
+            target,
+            identity,
+            seed,
+        )
+        self._weights = None if source.weights is None else source.weights[rows]
+        self._values: dict[str, Floats] = {}
+
+    def fit_encoder(self, classes: Indices, report: DataReport, *, derive: bool) -> Encoder:
+        """``classes`` numbers each row of the source, so that a sample can keep the rare ones."""
+        table, sampled = self._source.table, np.arange(len(self._rows))
+        if len(sampled) > 10_000:
+            most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(self._rows[:1]).shape[1])))
+            sampled = with_rare_groups(classes[self._rows], most, np.random.default_rng(self._seed))
+        sample = table.take(self._rows[sampled])
+        encoder = Encoder.fit(
+            sample,
+            weights=None if self._weights is None else self._weights[sampled],
+            report=report,
+            sampled=len(sampled) / len(self._rows) if derive else None,
+            **self._source.encoder_options,
+        )
+        if not derive or not (keyed := [*filter(is_derived_from, encoder.columns)]):
+            return encoder
+        cells = self._cells(keyed)
+        many = {each.name: each.type for each in keyed if each.categories}
+        if many and len(sampled) < len(self._rows):  # the sample lacks some of their categories
+            whole = Encoder.fit(cells[[*many]], categorical=many, types=many, sampled=1)
+            refitted = {each.name: each for each in whole.columns}
+            encoder = replace(
+                encoder, columns=tuple(refitted.get(each.name, each) for each in encoder.columns)
+            )
+        self._read(cells, [*filter(is_derived_from, encoder.columns)])
+        return derive_features(encoder, self._values, self._labels, sample, sampled)
+
+    def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
+        """Each statistic's position among the features, and what these rows get in its place."""
+        if len(self._rows) and (keyed := [each for each in encoder.columns if each.statistics]):
+            if not self._values:
+                self._read(self._cells(keyed), keyed)
+            yield from out_of_fold_features(encoder, self._values, self._labels)
+
+    @cached_property
+    def _labels(self) -> TrainingLabels:
+        y, copies = self._target.encode(self._source.labels[self._rows]).numpy(), self._identity.copy_groups
+        return TrainingLabels(
+            self._target, y, self._weights, None if copies is None else copies[self._rows], self._seed
+        )
+
+    def _cells(self, columns: list[Column]) -> "pd.DataFrame":
+        import pandas as pd
+
+        pieces = []
+        for chunk in self._source.table.chunks():
+            cells = dict(zip(column_names(chunk), columns_of(chunk), strict=True))
+            pieces.append(pd.DataFrame({each.name: cells[each.name] for each in columns}))
+        return pd.DataFrame(take(pd.concat(pieces), self._rows))
+
+    def _read(self, cells: "pd.DataFrame", columns: list[Column]) -> None:
+        names = [each.name for each in columns]
+        values = Encoder(tuple(names), tuple(columns), {}).values(cells, DataReport()).numpy()
+        self._values = dict(zip(names, np.ascontiguousarray(values.T), strict=True))
