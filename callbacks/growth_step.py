@@ -72,6 +72,10 @@ class GrowthStep:
         return self._agreed("total", lambda: self._probe.loss() * self._probe.n_rows)
 
     @property
+    def standard_error(self) -> float:
+        return self._agreed("standard error", lambda: self._probe.loss_spread() * math.sqrt(self.n_rows))
+
+    @property
     def train(self) -> Score:
         return self._agreed("train", self._probe.score)
 

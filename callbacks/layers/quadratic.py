@@ -26,6 +26,7 @@ _RIDGE = 1e-7
 _TINY = 1e-30
 _SIGMAS = 3.0
 _NUDGE = 0.01
+_OUTPUT_NUDGE, _MOST_NUDGES = 0.05, 6
 # With no prior, a weight counts as decided once the data's curvature along it passes this.
 _LEAST_DECAY = 1e-3
 _LEAST_PENALTY = 0.16
@@ -41,8 +42,8 @@ class Derivatives:
         inputs, sums: What the writer reads and writes.
         hidden: What the reader reads.
         gradient, curvature: The first and second derivative along each of the reader's outputs.
-        loss: The loss, without penalties.
-        idle_loss: The loss when the reader gives every row its mean output.
+        explained: By how much the loss would rise if the reader gave every row its mean output.
+        residual_share: The summed squares of the gradient, as a share of what they would be then.
         noise: How much of the module's own summed loss counts as one nat.
         coverage: How many training rows one of these rows stands for.
     """
@@ -52,8 +53,8 @@ class Derivatives:
     hidden: Tensor
     gradient: Tensor
     curvature: Tensor
-    loss: float
-    idle_loss: float
+    explained: float
+    residual_share: float
     noise: float
     coverage: float
 
@@ -61,29 +62,37 @@ class Derivatives:
 def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivatives | None:
     """Curvature is the change of the gradient under a nudge. None where the loss has no slope or no bend."""
     written, read = probe.trace(writer, reader)
-    gradient, loss = read.gradient, probe.score().loss
-    if not (slope := float(gradient.abs().sum()) / probe.n_sampled) > 0:
+    gradient = read.gradient
+    if not gradient.abs().sum() > 0:
         return None
-    # The loss over its slope is about the length of a residual, in the outputs' own units.
-    step = max(0.05 * abs(loss) / slope, 0.02 * float(read.outputs.std(0, correction=0).mean()))
 
-    def bend(direction: Tensor) -> Tensor:
-        with reader.register_forward_hook(_adding(direction * step)):
-            return (probe.trace(reader)[0].gradient - gradient).abs() / step
+    def change(nudge: Tensor) -> Tensor:
+        with reader.register_forward_hook(_adding(nudge)):
+            return (probe.trace(reader)[0].gradient - gradient).abs()
 
     # Random signs give the Hessian's diagonal on average; the gradient's own signs catch outputs that compete.
-    diagonal = bend(torch.randn_like(gradient).sign())
+    signs = torch.randn_like(gradient).sign()
+    step = _OUTPUT_NUDGE * (float(read.outputs.std(0, correction=0).mean()) or 1.0)
+    for _ in range(_MOST_NUDGES):
+        diagonal = change(signs * step) / step
+        # Outputs that are still far smaller than their targets need a longer nudge, or it is lost in rounding.
+        moved = float(diagonal.sum() / gradient.abs().sum()) * step
+        if moved > _OUTPUT_NUDGE / 10:
+            break
+        step *= _OUTPUT_NUDGE / max(moved, _OUTPUT_NUDGE / 100)
     noise = float(gradient.square().sum() / diagonal.sum())
     if not 0 < noise < math.inf:
         return None
-    curvature = torch.maximum(diagonal, bend(gradient.sign()))
+    curvature = torch.maximum(diagonal, change(gradient.sign() * step) / step)
     # Without floors, a row that is badly wrong, or far on the right side, could be moved any distance for free.
     curvature = torch.maximum(curvature, gradient.square() * (_OUTLIER_CURVATURE / noise))
     curvature = curvature.clamp_min(_LEAST_CURVATURE * curvature.mean())
 
     mean_output = read.outputs.mean(0)
     with reader.register_forward_hook(lambda _, __, output: output * 0 + mean_output.to(output)):
-        idle_loss = probe.score().loss
+        (idle,) = probe.trace(reader)
+    # By the trapezoid rule. The loss itself is never read, since a constant in it must change nothing.
+    explained = float(((gradient + idle.gradient) * (mean_output - read.outputs)).sum()) / 2
 
     # A sequence model gives a row for each token.
     rows = torch.randperm(len(gradient))[:_MAX_ROWS] if len(gradient) > _MAX_ROWS else slice(None)
@@ -94,8 +103,8 @@ def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivat
         hidden=read.inputs[rows],
         gradient=gradient[rows] * (coverage / noise),
         curvature=curvature[rows] * (coverage / noise),
-        loss=loss * probe.n_rows / noise,
-        idle_loss=idle_loss * probe.n_rows / noise,
+        explained=explained * probe.n_rows / probe.n_sampled / noise,
+        residual_share=float(gradient.square().sum() / idle.gradient.square().sum()),
         noise=noise,
         coverage=coverage,
     )
@@ -187,8 +196,9 @@ class Quadratic:
         brings. This schedule is tuned, not derived.
         """
         # Each free weight has taken about half a nat off the training loss through optimism.
-        loss = self.sample.loss + float(self.present_free_weights.sum()) / 2
-        unexplained = loss / self.sample.idle_loss if 0 < loss < self.sample.idle_loss else 1.0
+        optimism, left = float(self.present_free_weights.sum()) / 2, self.sample.residual_share
+        real = optimism < self.sample.explained and left < 1
+        unexplained = left + (1 - left) * optimism / self.sample.explained if real else 1.0
         share = min(unexplained, self._chance_share())
         return max(share + share**6, _LEAST_PENALTY if self.decay else _LEAST_PENALTY_WITHOUT_PRIOR)
 

@@ -74,6 +74,10 @@ class Evidence(Protocol):
         """The training objective, summed over the training rows."""
 
     @property
+    def standard_error(self) -> float:
+        """That of `total_loss`, from the spread of the rows' own losses."""
+
+    @property
     def size(self) -> int: ...
 
     @property

@@ -31,6 +31,18 @@ def joined(batches: Sequence[Any]) -> Any:
     return map_tensors(batches[0], lambda _: next(tensors))
 
 
+def dealt(batch: Any, count: int) -> list[Any]:
+    """The rows of a batch, dealt out in turn into `count` batches. The inverse of `joined`, but for the order."""
+    n_rows = count_rows(batch)
+
+    def share(start: int) -> Any:
+        return map_tensors(
+            batch, lambda each: each[start::count].contiguous() if each.shape[:1] == (n_rows,) else each
+        )
+
+    return [*map(share, range(count))]
+
+
 def count_rows(batch: Any) -> int:
     """The length of the first tensor that has one."""
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)

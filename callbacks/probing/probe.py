@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from traceback import walk_stack
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -17,8 +18,10 @@ from torch.utils import checkpoint
 
 from ..edits import Edit, assign
 from ..trainer.internals import without_recomputation
-from .batches import copied, count_rows
+from .batches import copied, count_rows, dealt
 from .sandbox import own_randomness, sandbox
+
+_GROUPS = 16  # whose mean losses tell the spread of the rows' to within about a fifth
 
 
 class Score(NamedTuple):
@@ -119,6 +122,28 @@ class Probe:
         """The mean training loss on the sample, penalties included."""
         with self.trial(edit):
             return self._mean([float(self.batch_loss(batch)) for batch in self.batches])
+
+    @torch.no_grad()
+    def loss_spread(self) -> float:
+        """The standard deviation of a row's loss.
+
+        A module may give each row's through `batch_row_losses(batch)`. A `training_step` gives only a mean, so
+        otherwise the spread is read from the means of groups of rows. It is 0 where there is only one group.
+        """
+        with self.trial():
+            if row_losses := getattr(self.module, "batch_row_losses", None):
+                return float(torch.cat([*map(row_losses, self.batches)]).std(correction=0))
+            with suppress(Exception):  # a batch that cannot be cut, such as a graph
+                count = math.ceil(_GROUPS / len(self.batches))
+                counts = (max(1, min(count, size // 2)) for size in self.batch_sizes)
+                return self._spread_between([*chain(*map(dealt, self.batches, counts))])
+            return self._spread_between(self.batches)
+
+    def _spread_between(self, groups: Sequence[Any]) -> float:
+        means = torch.tensor([float(self.batch_loss(group)) for group in groups], dtype=torch.float64)
+        sizes = means.new_tensor([*map(count_rows, groups)])
+        squares = sizes @ (means - sizes @ means / sizes.sum()).square()
+        return math.sqrt(squares / max(1, len(groups) - 1))
 
     @torch.no_grad()
     def score(self, edit: Edit = ()) -> Score:

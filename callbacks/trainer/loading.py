@@ -30,8 +30,10 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
     own = {uncompiled_path(key): value for key, value in state.items()}
     by_tensor = {id(own[key]): saved[key] for key in own if key in saved and isinstance(own[key], Tensor)}
     saved = {key: by_tensor[id(value)] for key, value in own.items() if id(value) in by_tensor} | saved
-    # A module may fill in extra state that older weights lack.
-    optional = {key for key in own if key.endswith(EXTRA_STATE)}
+    # A module may fill in what older weights lack: extra state or, if it says so, all of its tensors.
+    parts = [path for path, part in module.named_modules() if getattr(part, "optional_state", False)]
+    prefixes = tuple(f"{uncompiled_path(path)}." for path in parts)
+    optional = {key for key in own if key.endswith(EXTRA_STATE) or key.startswith(prefixes)}
     if mismatched := sorted((saved.keys() ^ own.keys()) - optional):
         raise ValueError(
             f"These weights are not those of a {type(module).__name__}: only one side has {mismatched[:5]}."

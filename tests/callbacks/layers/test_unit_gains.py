@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests.callbacks.support import LAYERS, Foreign, fit, loader, rows
 from tests.helpers import apply, quiet_trainer
@@ -83,6 +84,33 @@ def test_gains_and_costs_do_not_depend_on_the_scale_of_the_loss(loss):
         offers.append([growth(probe, pair).values[0], *pair.propose_removals(probe).values])
     assert offers[0][0] > 20
     assert offers[0] == pytest.approx(offers[1], rel=0.01)
+
+
+@pytest.mark.parametrize("constant", [100, -100])
+def test_a_constant_in_the_loss_changes_no_growth_and_no_pruning(constant):
+    def sizes(constant):
+        torch.manual_seed(0)
+        module, callbacks = Foreign(network(2, 1)), (UnitInsertion(LAYERS), Pruning(LAYERS))
+        module.loss = lambda batch: nn.functional.mse_loss(module(batch[0]), batch[1]) + constant
+        fit(module, *callbacks, train=DataLoader(TensorDataset(*numbers()), 100), max_epochs=16)
+        return [[(change.epoch, change.size_after) for change in each.history] for each in callbacks]
+
+    plain = sizes(0)
+    assert len(plain[0]) > 1
+    assert sizes(constant) == plain
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e7])
+def test_the_curvature_is_found_whatever_the_units_of_the_target(scale):
+    net, (x, y) = network(2, 1), numbers()
+    probe, _ = probed(net, (x, scale * y), nn.functional.mse_loss)
+    assert differentiate(probe, net[0], net[2]).noise == pytest.approx(2 * probe.loss(), rel=0.01)
+
+
+def test_the_spread_of_a_rows_loss_is_read_from_a_step_that_gives_only_the_mean():
+    net, (x, y) = network(2, 1), numbers()
+    probe, _ = probed(net, (x, y), nn.functional.mse_loss)
+    assert probe.loss_spread() == pytest.approx(float((net(x).detach() - y).square().std()), rel=0.6)
 
 
 def test_a_sample_stands_for_all_rows(monkeypatch):

@@ -7,7 +7,7 @@ from zoo.callbacks import GainPolicy
 
 
 def test_our_policies_take_their_progress_from_a_checkpoint_and_their_options_from_the_caller():
-    progress = {"best_loss": 1.0, "first_loss": 2.0, "loss_before_growth": 3.0, "strikes": 1, "next_check": 4}
+    progress = {"best_loss": 1.0, "loss_before_growth": 3.0, "strikes": 1, "next_check": 4}
     policy = GainPolicy(price=9)
     policy.load_state_dict(progress | {"price": 2.0, "patience": 2})  # as 0.1.0 stored it
     assert (policy.state_dict(), policy.price) == (progress, 9)

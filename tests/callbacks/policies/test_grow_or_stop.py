@@ -18,7 +18,7 @@ def ask(policy, **numbers):
         "in_rounds": True,
         "learns_between_checks": True,
         "others_growing": False,
-        "n_rows": 10_000,
+        "standard_error": 15.0,
         "total_loss": 1000.0,
         "size": 50,
         "gains": (),
@@ -46,39 +46,34 @@ def test_growth_ends_when_the_loss_stops_bearing_the_gains_out():
     assert rounds(GainPolicy(), [1000, 800, 799, 700, 699, 698]) == ["remember grow1"] * 5 + ["finish"]
 
 
-def test_more_rows_make_smaller_progress_count():
+def test_a_smaller_standard_error_makes_smaller_progress_count():
     losses = [1000, 990, 980]
-    assert rounds(GainPolicy(), losses, n_rows=1000)[-1] == "finish"
-    assert rounds(GainPolicy(), losses, n_rows=100_000)[-1] == "remember grow1"
+    assert rounds(GainPolicy(), losses, standard_error=50)[-1] == "finish"
+    assert rounds(GainPolicy(), losses, standard_error=5)[-1] == "remember grow1"
+
+
+def test_steps_that_are_too_small_alone_add_up():
+    assert rounds(GainPolicy(), range(1000, 900, -10)) == ["remember grow1"] * 10
+
+
+@pytest.mark.parametrize("constant", [-1000, 1e6])
+@pytest.mark.parametrize("in_rounds", [True, False])
+def test_a_constant_in_the_loss_changes_nothing(constant, in_rounds):
+    losses = [1000, 800, 799, 700, 699, 698, 697, 696]
+    shifted = [loss + constant for loss in losses]
+    assert rounds(GainPolicy(), shifted, in_rounds=in_rounds) == rounds(
+        GainPolicy(), losses, in_rounds=in_rounds
+    )
 
 
 def test_a_last_growth_that_raised_the_loss_is_undone():
     assert rounds(GainPolicy(), [1000, 999, 1005])[-1] == "undo finish"
 
 
-def test_with_nothing_on_offer_training_goes_on_while_the_loss_falls_fast():
+def test_with_nothing_on_offer_training_goes_on_while_it_makes_progress():
     policy = GainPolicy()
     assert ask(policy, gains=[9]) == "remember grow1"
     assert rounds(policy, [500, 300, 290], gains=[1]) == ["", "", "finish"]
-
-
-@pytest.mark.parametrize(
-    ("loss", "size", "gains", "last_round"),
-    [
-        (900, 4, [1], 10),
-        (900, 4, [9], 11),
-        (995, 4, [1], 2),  # nothing was found
-        (740, 4, [1], 3),  # much was
-        (900, 50, [1], 2),
-        (900, 4, [], 2),  # at the size limit
-    ],
-)
-def test_a_small_model_that_has_barely_started_keeps_searching(loss, size, gains, last_round):
-    answers = [ask(policy := GainPolicy(), gains=[9])]
-    while answers[-1] != "finish":
-        numbers = {"total_loss": loss, "size": size, "gains": gains, "history": [None]}
-        answers.append(ask(policy, epoch=len(answers) + 1, **numbers))
-    assert len(answers) == last_round
 
 
 def test_without_rounds_idle_checks_grow_rarer_and_then_end():
