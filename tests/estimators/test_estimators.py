@@ -275,6 +275,13 @@ def test_a_fit_says_once_what_it_left_out(loans):
         assert len([each for each in caught if each.category is DataWarning]) == 1
 
 
+def test_derived_features_can_be_switched_off():
+    frame = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=700)})
+    weekend = frame.day.dt.weekday > 4
+    assert quick().fit(frame, weekend).score(frame, weekend) > 0.95
+    assert quick(derive_features=False).fit(frame, weekend).module_.n_features == 1
+
+
 def test_digits_declared_as_text_stay_categories():
     codes = np.random.default_rng(0).permutation(np.arange(10_000, 99_999))[:40]
     frame, effect = pd.DataFrame({"postcode": np.tile(codes, 20).astype(str)}), np.tile(np.arange(40.0), 20)

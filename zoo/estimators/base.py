@@ -103,6 +103,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     encoder_options: dict[str, Any] | None = option(
         None, "The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each."
     )
+    derive_features: bool = default_of(TabularDataModule, "derive_features")
     accelerator: str = option("cpu", "Where to train, as Lightning names it. The fitted model is on the CPU.")
     max_epochs: int = option(
         MAX_EPOCHS, "The most epochs. A fit ends sooner once the model's size is settled."

@@ -4,6 +4,7 @@ scikit-learn's `check_array` swaps the process's warning filters, which is not s
 labels into floats. It is called only on bad input, for the error that scikit-learn's users expect.
 """
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,9 @@ from zoo.datamodules.encoding.target import declares_classes
 
 
 class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Gives any estimator the features that the zoo's models see: scaled, with no text and no missing cell.
+    """Gives any estimator the zoo's features: scaled, with no text and no missing cell.
+
+    It does not read `y`, so it derives no target statistics and no parts of dates.
 
     Args:
         encoder_options: The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each.
@@ -59,9 +62,8 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 f"got {len(given)}."
             )
         renamed = dict(zip(encoder.input_names, given, strict=True))
-        owners = [encoder.columns[at].name for at in encoder.owners.tolist()]
-        names = zip(owners, encoder.feature_names, strict=True)
-        return np.array([f"{renamed[owner]}{name.removeprefix(owner)}" for owner, name in names], object)
+        columns = tuple(replace(column, name=str(renamed[column.name])) for column in encoder.columns)
+        return np.array(replace(encoder, columns=columns).feature_names, object)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "encoder_")
