@@ -277,7 +277,7 @@ class TabularDataModule(LightningDataModule):
         place[np.concatenate([*self.indices.values()])] = np.arange(sum(sizes))
         x = allocate((sum(sizes) + 1, encoder.n_features), self.memory_cap_mb)
         found, start = DataReport(), 0
-        for chunk in source.table.chunks():
+        for chunk in source.table.stored_chunks():
             for values in encoder.value_blocks(chunk, found):
                 x[place[start : start + len(values)]] = encoder.expand(values).numpy()
                 start += len(values)

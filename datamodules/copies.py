@@ -26,6 +26,7 @@ Hashes = NDArray[np.uint64]
 
 _SAMPLE_ROWS = 20_000
 _BLOCK_CELLS = 1 << 17
+_FIRST_COLUMNS = 6
 _ROWS_OF_A_LEVEL = 10
 
 
@@ -49,7 +50,7 @@ class RowIdentity:
     def hashes(self, names: Sequence[str]) -> Hashes:
         """Of these columns and the label."""
         if (key := tuple(names)) not in self._hashes:
-            cells = np.concatenate([cell_hashes(chunk, names) for chunk in self._table.chunks()])
+            cells = np.concatenate([cell_hashes(chunk, names) for chunk in self._table.stored_chunks()])
             self._hashes[key] = cells + _label_bits(self._labels)
         return self._hashes[key]
 
@@ -62,9 +63,11 @@ class RowIdentity:
         sample = self._table.take(chosen)
         if not (names := _telling_columns(sample, self._ignore)):
             return None
-        ordered = np.sort(hashes := self.hashes(names))
-        if (ordered[1:] != ordered[:-1]).all():
-            return None
+        # Most tables' rows are all told apart by a few columns, which spares reading the others.
+        for telling in (names[:_FIRST_COLUMNS], names):
+            ordered = np.sort(hashes := self.hashes(telling))
+            if (ordered[1:] != ordered[:-1]).all():
+                return None
         groups = np.unique(hashes, return_inverse=True)[1]
         bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
         equal, nearly_equal = _pairs(hashes[chosen]), 0
@@ -98,7 +101,7 @@ def _telling_columns(sample: Raw, ignore: set[str]) -> list[str]:
     def names_rows(name: str, cells: Any) -> bool:
         if cells.dtype.kind in "biufmM":
             return cells.dtype.kind in "iuf" and identifies_rows(name, np.asarray(cells, np.float64))
-        return len(set(map(str, cells[:2000]))) > 0.9 * min(len(cells), 2000)
+        return len(set(map(str, np.asarray(cells[:2000])))) > 0.9 * min(len(cells), 2000)
 
     cells = dict(zip(column_names(sample), columns_of(sample), strict=True))
     return [name for name in names if not names_rows(name, cells[name])]
@@ -138,11 +141,11 @@ def _bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
 
 
 def _cell_bits(cells: Any) -> Hashes:
-    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "iuf":
-        return _number_bits(np.asarray(cells))
-    from .reading.cells import factorize, to_arrow
+    from .reading.cells import factorize, is_number, to_arrow
 
-    found, codes = factorize(to_arrow(cells))
+    if is_number(cells := to_arrow(cells)):
+        return _number_bits(np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)))
+    found, codes = factorize(cells)
     return _text_hashes([*map(category_key, found), ""])[codes]
 
 

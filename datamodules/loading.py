@@ -2,7 +2,10 @@
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,7 @@ from .weights import checked_weights
 
 
 class Loader:
-    """Collects files of labelled rows that share their columns. Each is read once.
+    """Collects files of labelled rows that share their columns.
 
     Args:
         schema: A trained model's, whose columns keep their types.
@@ -82,7 +85,7 @@ class Loader:
         opened = open_like(source, self.layout, [self.target], self.how, self.report)
         if self.schema and not start:
             self._name_as_trained(opened)
-        self._read(opened, [name for name in self.features if name not in self.roles["ignore"]])
+        self._read(opened, [name for name in self.features if name in self.types])
         self.given[split] = np.arange(start, len(self.spool))
 
     def finish(self) -> Source:
@@ -114,40 +117,69 @@ class Loader:
             opened.names[at] = column.name
 
     def _read(self, opened: Opened, features: list[str]) -> None:
-        """Goes through the file twice: for a sample from all along it, which decides the types, and then to read."""
+        """Reads by the types that the first rows show, and once more if a sample of the whole file shows others."""
         names = [*features, self.target]
         if self.weight and (self.weight != ROW_WEIGHT or opened.weight):
             names.append(self.weight)
         where = match_columns(names, opened.names, opened.label)
         names, where = [name for _, name in sorted(zip(where, names, strict=True))], sorted(where)
-        raw, samples = Spool(), []
-        for number, chunk in enumerate(data_chunks(opened, self.report, keep_gaps=False)):
-            chunk = chunk.select(where).rename_columns(names)
-            raw.append(chunk)
-            samples.append(chunk.take(np.arange(0, len(chunk), 10 * number + 1)) if number else chunk)
-        if not samples:
+        origin, start, dropped = origin_of(opened, self.how), len(self.spool), self.report.dropped.copy()
+        samples: list[pa.Table] = []
+
+        def chunks() -> Iterator[pa.Table]:
+            samples.clear()
+            for number, chunk in enumerate(data_chunks(opened, self.report, keep_gaps=False)):
+                chunk = chunk.select(where).rename_columns(names)
+                samples.append(chunk.take(np.arange(0, len(chunk), 10 * number + 1)) if number else chunk)
+                yield chunk
+
+        stream, rows = chunks(), None
+        if not (first := [*islice(stream, 2)]):
             raise ValueError(f"{opened.label} has no rows.")
-        origin = origin_of(opened, self.how)
-        types = self._types(arrays_of(pa.concat_tables(samples)), origin)
-        del samples
-        totals, labels, left = Totals(by_sums=not self._first_rules), [], len(raw)
-        for chunk in raw.tables():
-            cells, left, slips = arrays_of(chunk), left - len(chunk), DataReport()
+        if len(first) > 1:
+            with suppress(ValueError):  # later rows may settle what the first leave open
+                guessed = self._types(arrays_of(first[0]), origin)
+                rows = self._spool_rows(chain(first, stream), guessed)
+            deque(stream, maxlen=0)
+        sample = arrays_of(pa.concat_tables(samples))
+        types = self._types(sample, origin)
+        if rows is None or not _read_alike(sample, guessed, types):
+            self.spool.truncate(start)
+            if len(first) > 1:
+                self.report.dropped = dropped
+            rows = self._spool_rows(chunks() if len(first) > 1 else first, types)
+        labels, weights, slips = rows
+        self.report.add(slips)
+        self.report.dropped[f"of totals in {opened.label}"] += slips.dropped.total()
+        refuse_unreadable(types, self.report)
+        self.weights += weights
+        self.labels.append(self._read_labels(to_arrow(pa.chunked_array(labels)), types[self.target], opened))
+        self.types = types | self.types
+        if self.task != "regression":  # each file's labels show for themselves whether they are numbers
+            del self.types[self.target]
+
+    def _spool_rows(
+        self, chunks: Iterable[pa.Table], types: dict[str, ColumnType]
+    ) -> tuple[list[pa.Array], list[NDArray[np.float64]], DataReport]:
+        """Stores the features of all rows but totals. Returns their labels and weights, and what was amiss."""
+        totals, labels, weights, report = Totals(by_sums=not self._first_rules), [], [], DataReport()
+        for chunk, following in pairwise(chain(chunks, [None])):
+            assert chunk is not None
+            cells, slips = arrays_of(chunk), DataReport()
             typed = read_columns(cells, types, slips)
             numbers = {name: typed[name] for name, each in types.items() if each.kind == "number"}
-            if found := totals.find(cells, numbers, last=not left):
-                self.report.dropped[f"of totals in {opened.label}"] += len(found)
+            if found := totals.find(cells, numbers, last=following is None):
+                report.dropped["totals"] += len(found)
                 cells, slips = arrays_of(chunk.take(np.delete(np.arange(len(chunk)), found))), DataReport()
                 typed = read_columns(cells, types, slips)
-            del slips.cells["unreadable"][self.target]  # labels are read below
-            self.report.add(slips)
+            del slips.cells["unreadable"][self.target]  # labels are read at the end
+            report.add(slips)
             labels.append(cells[self.target])
             if self.weight:
-                self.weights.append(np.asarray(typed.get(self.weight, np.ones(len(labels[-1]))), np.float64))
+                weights.append(np.asarray(typed.get(self.weight, np.ones(len(labels[-1]))), np.float64))
             absent = pa.nulls(len(labels[-1]))
             self.spool.append(pa.table({name: typed.get(name, absent) for name in self.features}))
-        refuse_unreadable(types, self.report)
-        self.labels.append(self._read_labels(to_arrow(pa.chunked_array(labels)), types[self.target], opened))
+        return labels, weights, report
 
     def _types(self, sample: dict[str, pa.Array], origin: Origin) -> dict[str, ColumnType]:
         """Decides the columns that are new, and adapts the others to this file."""
@@ -162,11 +194,7 @@ class Loader:
             *(name for name, why in left_out.items() if why not in UNINFORMATIVE),
         }
         used = {name: each for name, each in sample.items() if name not in unread}
-        types = decide_types(used, origin, kinds, self.types, label=self.target)
-        self.types = types | self.types
-        if self.task != "regression":  # each file's labels show for themselves whether they are numbers
-            del self.types[self.target]
-        return types
+        return decide_types(used, origin, kinds, self.types, label=self.target)
 
     def _read_labels(self, cells: pa.Array, column: ColumnType, opened: Opened) -> NDArray[Any]:
         """Numbers for regression; otherwise the labels as the user wrote them, and None where there is none."""
@@ -213,6 +241,19 @@ def fingerprint(path: Path) -> str:
         while block := file.read(1 << 20):
             checksum = zlib.crc32(block, checksum)
         return f"{file.tell()}:{checksum:08x}"
+
+
+def _read_alike(
+    sample: dict[str, pa.Array], first: dict[str, ColumnType], second: dict[str, ColumnType]
+) -> bool:
+    differing = {name: sample[name] for name in first if first[name] != second[name]}
+    try:
+        one, other = (
+            pa.table(read_columns(differing, each, DataReport())).to_pandas() for each in (first, second)
+        )
+    except ValueError:
+        return False
+    return bool(one.equals(other))
 
 
 def _merge_equal_numbers(

@@ -56,7 +56,7 @@ def read_rows(
         types = None
         for whole in data_chunks(opened, report, keep_gaps=True):
             columns = arrays_of(whole.select(where).rename_columns([*trained]))
-            types = decide_types(columns, origin_of(opened, how), {}, types or trained)
+            types = types or decide_types(columns, origin_of(opened, how), {}, trained)
             for start in range(0, len(whole), most):
                 before = report.cells["unreadable"].copy()
                 cells = {name: each.slice(start, most) for name, each in columns.items()}

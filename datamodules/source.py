@@ -39,22 +39,30 @@ def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
     return isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
 
 
-def column_names(rows: Raw) -> list[str]:
+def is_arrow(rows: Any) -> bool:
+    """The encoder reads an Arrow table as it is, since a frame made of it would only be taken apart again."""
+    return hasattr(rows, "itercolumns")
+
+
+def column_names(rows: Any) -> list[str]:
     if isinstance(rows, np.ndarray):
         return [f"x{index}" for index in range(rows.shape[1])]
-    names = [str(name).strip() for name in rows.columns.tolist()]
+    given = rows.column_names if is_arrow(rows) else rows.columns.tolist()
+    names = [str(name).strip() for name in given]
     if len(set(names)) < len(names):
         repeated = [name for name, count in Counter(names).items() if count > 1]
         raise ValueError(f"More than one column is named {quote(repeated)}; give each its own name.")
     return names
 
 
-def columns_of(rows: Raw) -> list[Any]:
+def columns_of(rows: Any) -> list[Any]:
+    if is_arrow(rows):
+        return list(rows.columns)
     return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]
 
 
 def take(rows: Raw, which: Indices | slice) -> Raw:
-    return rows[which] if isinstance(rows, np.ndarray) else rows.iloc[which]
+    return rows[which] if isinstance(rows, np.ndarray) or is_arrow(rows) else rows.iloc[which]
 
 
 def allocate(shape: tuple[int, int], memory_cap_mb: float) -> NDArray[np.float32]:
@@ -76,6 +84,9 @@ class RowStore(Protocol):
 
     def chunks(self) -> Iterator[Raw]: ...
 
+    def stored_chunks(self) -> Iterator[Any]:
+        """The same in the form that they are kept in, which may be Arrow's."""
+
     def take(self, indices: Indices) -> Raw:
         """The rows at these ascending positions."""
 
@@ -96,6 +107,8 @@ class MemoryTable:
 
     def chunks(self) -> Iterator[Raw]:
         yield self.rows
+
+    stored_chunks = chunks
 
     def take(self, indices: Indices) -> Raw:
         return take(self.rows, indices)

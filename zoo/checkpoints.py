@@ -33,8 +33,21 @@ def load_model(path: str | os.PathLike[str]) -> TabularModule:
 class Checkpoint:
     """A checkpoint file, read with `weights_only` onto the CPU.
 
+    Args:
+        path: The file, such as a run's best.ckpt.
+
     Attributes:
         contents: What the file holds, as Lightning wrote it.
+
+    Example:
+        >>> from tempfile import TemporaryDirectory
+        >>> from zoo.cli import main
+        >>> with TemporaryDirectory() as runs:
+        ...     main(f"fit --config knn --data IrisDataModule --trainer.default_root_dir {runs}".split())
+        ...     checkpoint = Checkpoint(f"{runs}/version_0/best.ckpt")
+        Rows: ...
+        >>> checkpoint.model_name, checkpoint.data_name
+        ('WeightedKNN', 'IrisDataModule')
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -50,7 +50,11 @@ def column_values(columns: tuple[Column, ...], cells: list[Any], report: DataRep
     """The values (columns, rows) of each column's cells."""
     values, arrays = np.empty((len(columns), len(cells[0]))), {}
     for at, (column, each) in enumerate(zip(columns, cells, strict=True)):
-        if column.kind == "number" and isinstance(each.dtype, np.dtype) and each.dtype.kind in "biuf":
+        if (
+            column.kind == "number"
+            and isinstance(getattr(each, "dtype", None), np.dtype)
+            and each.dtype.kind in "biuf"
+        ):
             values[at] = getattr(each, "values", each)
         else:
             arrays[column.name] = to_arrow(each)

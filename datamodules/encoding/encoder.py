@@ -14,7 +14,7 @@ from torch import Tensor
 from ..names import MAX_COLUMNS, check_limit, find_columns, match_columns, quote
 from ..reading.spelling import ColumnType, Kind, Spelling
 from ..report import DataReport, reporting
-from ..source import Raw, as_raw, column_names, columns_of, is_numeric_array, take
+from ..source import Raw, as_raw, column_names, columns_of, is_arrow, is_numeric_array, take
 from .columns import UNINFORMATIVE, Column, fit_numbers
 from .derived import WEEKDAYS, Statistic
 from .scaling import Floats, Scaling
@@ -190,20 +190,23 @@ class Encoder:
 
     def values(self, rows: Any, unseen: DataReport | Counter[str] | None = None) -> Tensor:
         """Raw rows to float64 (rows, columns), as ``Column`` defines a value. ``unseen`` is as in ``transform``."""
-        rows = as_raw(rows)
+        rows = rows if is_arrow(rows) else as_raw(rows)
         where = self.locate(rows.shape[1] if isinstance(rows, np.ndarray) else column_names(rows))
-        if self._all_numbers and not isinstance(rows, np.ndarray) and _holds_only_numbers(rows):
+        if self._all_numbers and hasattr(rows, "iloc") and _holds_only_numbers(rows):
             rows = rows.to_numpy(np.float64)  # taking a frame apart by columns costs far more
-        with reporting(unseen) as report:
-            if self._all_numbers and is_numeric_array(rows):
-                in_order = where is self._training_positions and len(where) == rows.shape[1]
-                values = (rows if in_order else rows.take(where, axis=1)).astype(np.float64, order="C")
-            else:
-                from .cell_values import column_values
+        if self._all_numbers and is_numeric_array(rows):
+            in_order = where is self._training_positions and len(where) == rows.shape[1]
+            values = (rows if in_order else rows.take(where, axis=1)).astype(np.float64, order="C")
+            if (strays := self._strays(values)).any():
+                with reporting(unseen) as report:
+                    self._count_strays(values, strays, report)
+        else:
+            from .cell_values import column_values
 
+            with reporting(unseen) as report:
                 cells = columns_of(rows)
                 values = column_values(self.columns, [cells[at] for at in where], report).T
-            self._count_strays(values, report)
+                self._count_strays(values, self._strays(values), report)
         return torch.from_numpy(values)
 
     def locate(
@@ -333,21 +336,25 @@ class Encoder:
         return match_columns([column.name for column in self.columns], self.input_names)
 
     @cached_property
-    def _expected_range(self) -> NDArray[np.float64]:
-        """The lowest and the highest value that is no surprise, (2, columns)."""
+    def _expected_range(self) -> tuple[Floats, Floats]:
+        """The lowest and the highest value that is no surprise, for each column."""
         low, high = np.array([(each.minimum, each.maximum) for each in self.columns]).T
         bounded = np.array([each.kind != "category" for each in self.columns])
         margin = np.where(bounded, _RANGE_MARGIN * (high - low), np.inf)
-        return np.array([low - margin, high + margin])
+        return low - margin, high + margin
 
-    def _count_strays(self, values: NDArray[np.float64], report: DataReport) -> None:
+    def _strays(self, values: NDArray[np.float64]) -> NDArray[np.bool_]:
         low, high = self._expected_range
-        strays = (values < low) | (values > high)
-        for at in np.flatnonzero(strays.any(0)) if strays.any() else ():
+        return (values < low) | (values > high)
+
+    def _count_strays(
+        self, values: NDArray[np.float64], strays: NDArray[np.bool_], report: DataReport
+    ) -> None:
+        for at in np.flatnonzero(strays.any(0)):
             column, own = self.columns[at], values[:, at]
             report.count("beyond", column.name, strays[:, at].sum())
             given = np.abs(own[np.abs(own) > 0])
-            if column.spelling.percent and len(given) and given.min() >= max(1, 2 * high[at]):
+            if column.spelling.percent and len(given) and given.min() >= max(1, 2 * column.maximum):
                 raise ValueError(
                     f"{column.name!r} held percentages up to {column.maximum:.0%}, so {given[0]:g} would mean "
                     f"{given[0]:.0%}. Write {given[0]:g}% or {given[0] / 100:g}."

@@ -47,7 +47,9 @@ def open_arff(path: Path, options: FileOptions) -> Opened:
     if weighted := any(row[-1] != "1" for row in rows):
         names.append(ROW_WEIGHT)
         columns.append(_column(ROW_WEIGHT, ["numeric"], [row[-1] for row in rows]))
-    return Opened(path.name, names, [pa.table(columns, names)], weight=ROW_WEIGHT if weighted else None)
+    return Opened(
+        path.name, names, lambda: [pa.table(columns, names)], weight=ROW_WEIGHT if weighted else None
+    )
 
 
 def _tokens(line: str) -> list[str]:

@@ -18,6 +18,7 @@ from .spelling import MISSING, NO_VALUE, category_key
 MOMENT = pa.timestamp("us")
 #: Cells of several types, as in a spreadsheet: the value of those that have a type, and all as they were written.
 MIXED = pa.struct({"number": pa.float64(), "moment": MOMENT, "written": pa.string()})
+CATEGORIES = pa.dictionary(pa.int32(), pa.string())
 _EPOCH = dt.datetime(1970, 1, 1)
 _MISSING = pa.array(MISSING)
 
@@ -25,7 +26,9 @@ _MISSING = pa.array(MISSING)
 def to_arrow(cells: Any) -> pa.Array:
     """A pandas, numpy or Arrow column. A period becomes the moment at which it starts."""
     if isinstance(cells, pa.Array | pa.ChunkedArray):
-        array = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        array = cells
+        if isinstance(cells, pa.ChunkedArray):
+            array = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
         if isinstance(array.type, pa.BaseExtensionType):
             return to_arrow(array.to_pandas().astype(object))
         return array.cast(pa.string()) if array.type == pa.string_view() else array
@@ -131,6 +134,14 @@ def factorize(cells: pa.Array, words: Collection[str] = ()) -> tuple[list[str], 
         for text in as_text(to_arrow(encoded.dictionary), words).to_pylist()
     ]
     return list(found), np.array([*codes, -1])[encoded.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+
+
+def as_categories(cells: pa.Array, words: Collection[str]) -> pa.Array:
+    """``factorize`` as an array, which is far quicker to store and to read again than its text."""
+    found, codes = factorize(cells, words)
+    return pa.DictionaryArray.from_arrays(
+        codes.astype(np.int32), pa.array(found, pa.string()), mask=codes < 0, safe=False
+    )
 
 
 def merge_respellings(found: list[str], codes: NDArray[np.intp]) -> tuple[list[str], NDArray[np.intp]]:

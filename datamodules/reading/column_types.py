@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..report import DataReport
-from .cells import MIXED, as_text, as_written, count, is_number, is_text, spread_sample, text_part
+from .cells import MIXED, as_categories, as_written, count, is_number, is_text, spread_sample, text_part
 from .dates import find_day_first, find_first_year, is_date, parse, read_dates, to_days
 from .numbers import decimal_mark, guess_spelling, read_numbers
 from .spelling import DAYS, MISSING, PLAIN, ColumnType, Kind, Spelling
@@ -85,7 +85,7 @@ def decide_types(
 def read_columns(
     columns: Mapping[str, pa.Array], types: Mapping[str, ColumnType], report: DataReport
 ) -> dict[str, pa.Array]:
-    """Cells as numbers, moments or trimmed text, null or NaN where missing. Unreadable ones are counted.
+    """Cells as numbers, moments or categories, null or NaN where missing. Unreadable ones are counted.
 
     A column with no type is not used, and stays as it came.
     """
@@ -94,7 +94,7 @@ def read_columns(
         if (column := types.get(name)) is None:
             typed[name] = as_written(cells) if cells.type == MIXED else cells
         elif column.kind == "category":
-            typed[name] = cells if pa.types.is_boolean(cells.type) else as_text(cells, column.words)
+            typed[name] = as_categories(cells, column.words)
         elif column.kind == "number" and (
             pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
         ):

@@ -23,14 +23,14 @@ from .opened import CHUNK_CELLS, HEAD_BYTES, FileOptions, Opened, find_encoding,
 # A tie goes to the first, since the later ones also occur inside cells.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _NOT_A_ROW = re.compile(r"(?i)\s*(#.*|```\w*|\x1a|\(\d+ rows.*\)|(source|note)s?:.*|\"?sep=.\"?)?\s*")
-_SNIFFED_CHARACTERS = 1 << 14
+_SNIFFED_CHARACTERS = 1 << 13
 
 
 def open_delimited(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
     file = _TextFile(path, expected, options, report)
     if file.encoding != "utf-8" and not options.encoding:
         report.notes.append(f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong.")
-    return Opened(path.name, file.names, file.chunks(), True, file.has_header, file.dialect.delimiter)
+    return Opened(path.name, file.names, file.chunks, True, file.has_header, file.dialect.delimiter)
 
 
 def _find_dialect(lines: list[str], expected: Collection[str], separator: str | None) -> SimpleDialect:

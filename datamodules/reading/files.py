@@ -1,9 +1,10 @@
 """Opening any supported format as column names and a stream of rows."""
 
 import csv
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def open_table(source: Any, expected: Collection[str], options: FileOptions, rep
 
             opened = open_delimited(path, expected, options, report)
         check_limit(len(opened.names), MAX_COLUMNS, "columns", "select fewer")
-    opened.chunks = _guarded(path, opened.chunks)
+    opened.chunks = partial(_guarded, path, opened.chunks)
     return opened
 
 
@@ -88,7 +89,7 @@ def data_chunks(opened: Opened, report: DataReport, *, keep_gaps: bool) -> Itera
     """
     gap: list[pa.Table] = []
     hand_made = opened.hand_made and len(opened.names) > 1
-    for chunk in opened.chunks:
+    for chunk in opened.chunks():
         if hand_made and opened.has_header:
             chunk = _without_headers(chunk, report)
         rows = chunk = chunk.rename_columns(opened.names)
@@ -131,9 +132,9 @@ def _reading(path: Path) -> Iterator[None]:
         raise ValueError(f"Cannot read {path.name}: {' '.join(str(error).split()).rstrip('.')}.") from None
 
 
-def _guarded(path: Path, chunks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _guarded(path: Path, chunks: Callable[[], Iterable[pa.Table]]) -> Iterator[pa.Table]:
     with _reading(path):
-        yield from chunks
+        yield from chunks()
 
 
 def _open_frame(source: Any) -> Opened:
@@ -141,7 +142,9 @@ def _open_frame(source: Any) -> Opened:
     names = column_names(frame)
     table = pa.table([to_arrow(cells) for _, cells in frame.items()], names)
     step = max(1, CHUNK_CELLS // max(1, len(names)))
-    return Opened("The frame", names, (table.slice(start, step) for start in range(0, len(table), step)))
+    return Opened(
+        "The frame", names, lambda: (table.slice(start, step) for start in range(0, len(table), step))
+    )
 
 
 def _open_parquet(path: Path) -> Opened:
@@ -155,6 +158,11 @@ def _open_parquet(path: Path) -> Opened:
     # Without these options a whole row group is held at once, however large.
     file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
     names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-    batches = file.iter_batches(max(1, CHUNK_CELLS // max(1, len(names))), columns=names, use_threads=False)
-    chunks = (pa.table([*map(to_arrow, batch.columns)], names) for batch in batches)
+
+    def chunks() -> Iterator[pa.Table]:
+        for batch in file.iter_batches(
+            max(1, CHUNK_CELLS // max(1, len(names))), columns=names, use_threads=False
+        ):
+            yield pa.table([*map(to_arrow, batch.columns)], names)
+
     return Opened(path.name, [name.strip() for name in names], chunks)

@@ -48,7 +48,7 @@ def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | N
     named = None if header is False else _row_with_names(rows, candidates, expected)
     first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill)) if named is None else named
     below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
-    numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below])]
+    numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below[:50]])]
     names = _aligned(rows[first], width, below)
     if named is None and not (header if header is not None else _looks_like_names(names, below, numeric)):
         while first and len(rows[first - 1]) == width and _is_sparse_data(rows[first - 1], numeric):

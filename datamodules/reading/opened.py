@@ -1,7 +1,7 @@
 """What every format is opened as, and the options that say how a file is written."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -42,6 +42,7 @@ class Opened:
     """Column names, and a stream of rows.
 
     Attributes:
+        chunks: Starts the stream, as often as it is called.
         hand_made: It is a text file or a sheet, which may have empty rows, totals and repeated headers.
         separator: That of a text file, whose cells are all text. Other formats declare their types.
         weight: The column that the format itself marks as the rows' weights.
@@ -49,7 +50,7 @@ class Opened:
 
     label: str
     names: list[str]
-    chunks: Iterable[pa.Table]
+    chunks: Callable[[], Iterable[pa.Table]]
     hand_made: bool = False
     has_header: bool = True
     separator: str | None = None

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..source import Indices
+from .cells import CATEGORIES
 
 IN_MEMORY_BYTES = 16 << 20
 
@@ -33,20 +34,27 @@ class Spool:
         self._offsets.append(self._file.tell())
         self._starts.append(len(self) + len(chunk))
 
-    def tables(self) -> Iterator[pa.Table]:
+    def truncate(self, n_rows: int) -> None:
+        """Forgets the chunks after these rows."""
+        kept = self._starts.index(n_rows) + 1
+        del self._starts[kept:], self._offsets[kept:]
+
+    def stored_chunks(self) -> Iterator[pa.Table]:
         return map(self._table, range(len(self._starts) - 1))
 
     def chunks(self) -> Iterator[pd.DataFrame]:
-        return (each.to_pandas(split_blocks=True, use_threads=False) for each in self.tables())
+        return (each.to_pandas(split_blocks=True, use_threads=False) for each in self.stored_chunks())
 
     def take(self, indices: Indices) -> pd.DataFrame:
         pieces = np.split(indices, np.searchsorted(indices, self._starts[1:-1]))
-        frames = [
-            self._table(index).take(piece - self._starts[index]).to_pandas(use_threads=False)
+        tables = [
+            self._table(index).take(piece - self._starts[index])
             for index, piece in enumerate(pieces)
             if len(piece) or not (index or len(indices))
         ]
-        frame: pd.DataFrame = pd.concat(frames)
+        table = pa.concat_tables(tables, promote_options="permissive")
+        plain = [each.cast(pa.string()) if each.type == CATEGORIES else each for each in table.columns]
+        frame: pd.DataFrame = pa.table(plain, table.column_names).to_pandas(use_threads=False)
         return frame.set_axis(indices)
 
     def _table(self, index: int) -> pa.Table:

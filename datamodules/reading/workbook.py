@@ -43,7 +43,7 @@ def open_sheet(path: Path, expected: Collection[str], options: FileOptions, repo
         if top >= start and right - left + 1 < len(used):  # one across the table is a remark
             cells[top : bottom + 1, left : right + 1] = cells[top, left]
     table = pa.table([_column(cells[start:, at]) for at in used], names)
-    return Opened(path.name, names, [table], hand_made=True, has_header=has_header)
+    return Opened(path.name, names, lambda: [table], hand_made=True, has_header=has_header)
 
 
 def _choose_sheet(

@@ -17,6 +17,7 @@ MODULES = [
 ]
 EXAMPLES = [test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples]
 PARTS = [
+    "checkpoints",
     "callbacks",
     "datamodules",
     "estimators",
