@@ -24,6 +24,7 @@ _KEY_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uid)\.?$|^id[\W_]|^(index|idx|row|serial|unnamed: 0)$|[\W_]key$"
     r"|^(row|record|case|serial|line|obs)[\W_]*(no|nr|number)\.?$)|[a-z]I[dD]$|(^|[\W_])[Nn][or]\.?$"
 )
+_PLAIN_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?$"
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,11 @@ def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, da
         if is_date(cells):
             moments = read_dates(name, spread_sample(cells), PLAIN)[0]
             return ColumnType("date", Spelling(first_year=find_first_year(moments, two_digits=False)))
-        if kind or is_text(cells) or cells.type == MIXED:
+        # Most columns of a text file are plain numbers or plain words, which need none of the long patterns.
+        sample = spread_sample(cells) if is_text(cells) else None
+        if sample is not None and not origin.declared and 0 < count(sample, _PLAIN_NUMBER) == len(sample):
+            return ColumnType("number")
+        if kind or cells.type == MIXED or (sample is not None and count(sample, "[0-9０-９]")):
             found = _as_dates(name, cells, origin) if dates else None
             if found := found or _as_numbers(name, cells, origin, forced=bool(kind)):
                 return found
