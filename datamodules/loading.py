@@ -210,6 +210,13 @@ class Loader:
         if self.schema:
             words = tuple(each for each in MISSING if each in (self.schema.target.classes or ()))
         found, codes = factorize(cells, words)
+        if column.kind == "category" and not self.schema:
+            written = factorize(cells, [each for each in MISSING if each[:1].isalpha()])[0]
+            self.report.notes += [
+                f"{word!r} in {self.target!r} is taken for no label. If it is a class, give it another name."
+                for word in written
+                if word not in found
+            ]
         if column.kind == "number":
             values, unreadable = read_numbers(self.target, cells, column.spelling)
             self.task = self.task or infer_task(values[~np.isnan(values)])

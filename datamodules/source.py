@@ -25,6 +25,8 @@ def as_raw(rows: Any) -> Raw:
     """A pandas frame as it is, and anything else as a matrix."""
     if hasattr(rows, "to_pandas"):
         rows = rows.to_pandas()
+    if np.ma.isMaskedArray(rows):
+        rows = np.where(rows.mask, np.nan, rows.data)
     if isinstance(rows, list | tuple) and np.asarray(rows).dtype.kind == "U":
         rows = np.array(rows, dtype=object)  # keeps the numbers and NaNs that stand beside text
     if not hasattr(rows, "iloc"):

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from ..report import DataReport
 from .cells import MIXED, as_categories, as_written, count, is_number, is_text, spread_sample, text_part
-from .dates import find_day_first, find_first_year, is_date, parse, read_dates, to_days
-from .numbers import decimal_mark, guess_spelling, read_numbers
+from .dates import find_day_first, find_first_year, is_date, parse, read_dates, refuse_year_first, to_days
+from .numbers import decimal_mark, guess_spelling, read_numbers, refuse_mixed_units
 from .spelling import DAYS, MISSING, PLAIN, ColumnType, Kind, Spelling
 
 _KEY_NAME = re.compile(
@@ -136,8 +136,8 @@ def identifies_rows(name: str, values: NDArray[np.float64]) -> bool:
 def real_words(cells: pa.Array, *, declared: bool) -> tuple[str, ...]:
     """The spellings of "missing" that are categories in this column.
 
-    Declared levels all are. NA, which is also North America and Namibia, is one where it was declared as text,
-    where gaps are written another way, or among other upper-case codes.
+    Declared levels all are. A word such as NA, which is also North America and Namibia, is one where it was
+    declared as text, where gaps are written another way, or among other upper-case codes.
     """
     found = set(pc.utf8_trim_whitespace(as_written(cells).unique()).to_pylist())
     if pa.types.is_dictionary(cells.type):
@@ -148,7 +148,8 @@ def real_words(cells: pa.Array, *, declared: bool) -> tuple[str, ...]:
         "FALSE",
         "YES",
     }
-    return ("NA",) if "NA" in found and others and (declared or codes or found & {None, ""}) else ()
+    words = ("NA", "N/A", "n/a", "NULL", "null") if declared or found & {None, ""} else ("NA",) * codes
+    return tuple(each for each in words if each in found and others)
 
 
 def _read(name: str, cells: pa.Array, column: ColumnType, report: DataReport) -> NDArray[Any]:
@@ -183,9 +184,9 @@ def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, da
 def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     sample = spread_sample(cells, 300)
     text = text_part(sample).drop_null()
-    if cells.type != MIXED and 2 * count(text, r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d:\d|\d.*\pL|\pL.*\d") <= len(
-        text
-    ):
+    if cells.type != MIXED and 2 * count(
+        text, r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d.*\pL|\pL.*\d"
+    ) <= len(text):
         return None
     moments, either_way = (parse(text, order, PLAIN.first_year) for order in (True, False))
     moments = np.where(np.isnat(moments), either_way, moments)
@@ -199,6 +200,8 @@ def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     if count(text, r"^\d{2,}:\d\d") > count(text, r"^([01]\d|2[0-3]):\d\d"):  # hours past 23: lengths of time
         return None
     day_first = find_day_first(name, text, origin.day_first)
+    if day_first and origin.day_first is None:
+        refuse_year_first(name, text)
     if two_digits := 2 * count(text, r"\d{4}|^\d\d?:") < len(text):
         moments = np.append(moments, parse(spread_sample(text, 20_000), bool(day_first), PLAIN.first_year))
     return ColumnType(
@@ -216,6 +219,7 @@ def _as_numbers(name: str, cells: pa.Array, origin: Origin, *, forced: bool) -> 
     values, unreadable = read_numbers(name, sample, trial)
     if not forced and not _mostly_read(values, unreadable):
         return None
+    refuse_mixed_units(name, text, spelling.unit)
     if not spelling.percent and count(text, "%$") and np.nanmax(np.abs(values)) > 2:
         spelling = replace(spelling, percent=False)
     gaps = [
@@ -230,8 +234,9 @@ def _mostly_read(values: NDArray[np.float64], unreadable: Collection[Any]) -> bo
     cells = len(values) + len(unreadable)
     if len(values) >= 0.98 * cells:
         return cells > 0
+    words = {each for each in unreadable if not str(each).startswith(("<", ">", "≤", "≥"))}
     varied = len(np.unique(values)) > min(20, cells / 5)
-    return varied and (len(values) >= 0.8 * cells or len(set(unreadable)) <= 5)
+    return varied and (len(values) >= 0.8 * cells or len(words) <= 5)
 
 
 def _are_codes(sample: pa.Array, text: pa.Array, origin: Origin) -> bool:

@@ -62,7 +62,7 @@ def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments,
 
 def parse(text: pa.Array, day_first: bool, first_year: int) -> Moments:
     """Text with no gaps to moments, NaT where it is no date."""
-    parts = pc.extract_regex(text, _CLOCK)
+    parts = pc.extract_regex(pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 "), _CLOCK)  # as in web logs
     hour, minute, second = (
         np.array(pc.utf8_lpad(parts.field(each), 1, "0").cast(pa.float64()))
         for each in ("hour", "minute", "second")
@@ -101,6 +101,17 @@ def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | N
             f"{against[0].as_py()!r}; spell all its dates one way, and say which with day_first."
         )
     return expected
+
+
+def refuse_year_first(name: str, text: pa.Array) -> None:
+    """In 24-01-31, the part that takes many more values is likelier the day."""
+    parts = pc.extract_regex(text, r"^(?P<first>\d\d)[-/.]\d\d[-/.](?P<last>\d\d)\b").drop_null()
+    first, last = (np.unique(parts.field(each).cast(pa.int64())) for each in ("first", "last"))
+    if len(last) > max(12, 2 * len(first)) and last[0] >= 1 and last[-1] <= 31:
+        raise ValueError(
+            f"The dates in {name!r}, such as {text[0].as_py()!r}, may put the year first. Write it with four digits, "
+            "or set day_first."
+        )
 
 
 def find_first_year(moments: Moments, *, two_digits: bool) -> int:
@@ -143,6 +154,12 @@ def _day(text: str, day_first: bool, first_year: int) -> dt.date | None:
             return dt.date(int(digits[1]), int(digits[2] or digits[4]), int(digits[3] or 1))
         if digits := re.fullmatch(_YEAR_LAST, text):
             month, day, year = map(int, digits.group(2, 1, 3) if day_first else digits.groups())
+        elif digits := re.fullmatch(r"(\d\d?)[-/]((?:19|20)\d\d)", text):
+            return dt.date(int(digits[2]), int(digits[1]), 1)
+        elif re.fullmatch(r"\d{4}-W\d\d(-\d)?", text):
+            return dt.date.fromisoformat(text)
+        elif re.fullmatch(r"[A-Za-z]{3}-\d\d", text):  # how a spreadsheet writes a month
+            year, month, day = _named_day(f"1-{text}")
         elif re.fullmatch(r"\d{4}[- ]?Q[1-4]", text):
             return pd.Period(text.replace(" ", ""), "Q").start_time.date()
         else:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..names import quote
 from .cells import MIXED, as_text, count, is_number, is_text, text_part
 from .spelling import DAYS, Spelling
 
@@ -23,6 +24,8 @@ _NUMBER = {
 _UNIT = r"^[-+−]?\p{Sc}?[\d.,' ]*\d ?(?P<unit>[\pL°][\pL°/]{0,11}[23]?)$"
 _DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d\d(:\d\d(\.\d+)?)?$|^\d+ days?$"
 _FACTORS = {"%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
+_FACTORS |= {"thousand": 1e3, "million": 1e6, "mn": 1e6, "Mio": 1e6, "billion": 1e9}
+_CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD"
 _SUFFIX = rf"^(?P<digits>.*\d) ?(?P<suffix>{'|'.join(_FACTORS)})$"
 
 
@@ -39,6 +42,19 @@ def guess_spelling(text: pa.Array) -> Spelling:
     if unit in _FACTORS:  # 2.1K beside 858 or 3M is a number of thousands; alone it may be kelvin
         return Spelling(unit=unit if cells == count(text, r"\d") else "")
     return Spelling(unit=unit if 2 * cells > len(text) else "")
+
+
+def refuse_mixed_units(name: str, text: pa.Array, unit: str) -> None:
+    """Numbers in several currencies do not compare, and 5m beside 7k may be metres or millions."""
+    signs = set(pc.extract_regex(text, rf"(?P<sign>{_CURRENCY})").drop_null().field("sign").to_pylist())
+    signs = {{"$": "USD", "€": "EUR", "£": "GBP"}.get(each, each) for each in signs}
+    if len(signs) < 2 and unit and unit not in _FACTORS:
+        others = text.filter(pc.invert(pc.ends_with(text, unit)))
+        signs = {unit, *pc.extract_regex(others, _SUFFIX).drop_null().field("suffix").to_pylist()}
+    if len(signs) > 1:
+        raise ValueError(
+            f"{name!r} holds numbers in {quote(sorted(signs))}. Write them in one unit, or ignore it."
+        )
 
 
 def decimal_mark(text: pa.Array, unit: str) -> str | None:
@@ -108,7 +124,7 @@ def _without_signs(text: pa.Array, unit: str) -> tuple[pa.Array, Floats]:
     """Numbers without currency or unit, with any minus in front, and the factor that each one's suffix means."""
     if not count(text, r"[^-+\d.,]|-$"):
         return text, np.ones(len(text))
-    text = pc.replace_substring_regex(text, r" ?\p{Sc} ?" + (rf"| ?\Q{unit}\E$" if unit else ""), "")
+    text = pc.replace_substring_regex(text, rf" ?({_CURRENCY}) ?" + (rf"| ?\Q{unit}\E$" if unit else ""), "")
     text = pc.replace_substring_regex(text, r"^\((.+)\)$|^(.+)-$|^[−–](.+)$", r"-\1\2\3")
     parts = pc.extract_regex(text, _SUFFIX)
     suffix = pc.index_in(parts.field("suffix"), pa.array([*_FACTORS])).fill_null(-1).to_numpy()

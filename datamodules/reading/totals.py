@@ -83,7 +83,7 @@ def _sums_up(row: NDArray[np.float64], above: NDArray[np.float64] | float, worde
     if isinstance(above, float):
         return False
     sums, counts, positive = above
-    filled = ~np.isnan(row) & (row != 0)
+    filled = np.isfinite(row) & (row != 0)
     # A few small numbers add up to the next by chance, so a row with no word to show for it needs more of them.
     is_sum = np.isclose(row, sums, rtol=1e-3, atol=0) & (positive >= (2 if worded else 5))
     is_sum &= worded | (np.abs(sums) > 10)

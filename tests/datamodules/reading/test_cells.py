@@ -211,3 +211,36 @@ def test_reading_dates_in_threads_leaves_the_warning_filters_alone():
     with ThreadPoolExecutor(4) as pool:
         assert len({*pool.map(lambda _: tuple(values(cells, encoder)), range(40))}) == 1
     assert warnings.filters == before
+
+
+def test_words_for_magnitudes_and_currencies():
+    assert values(["1.5 million", "858", "2 billion"]) == [1.5e6, 858, 2e9]
+    assert values(["USD 12.50", "$3"]) == values(["R$ 12,50", "R$ 3"]) == [12.5, 3]
+
+
+@pytest.mark.parametrize("cells", [["$5", "€7", "$9"], ["1.5m", "2m", "700k"]])
+def test_numbers_in_several_units_are_refused(cells):
+    with pytest.raises(ValueError, match="Write them in one unit"):
+        fitted(cells)
+
+
+def test_numbers_with_many_different_bounds_among_them_are_kept():
+    assert fitted([f"<{n}" if n % 3 == 0 else str(n) for n in range(N)]).columns[0].kind == "number"
+
+
+def test_more_spellings_of_dates():
+    cells = ["03/2024", "Apr-24", "2024-W10", "01/Mar/2024:10:00:00 +0200"]
+    assert values(cells) == pytest.approx(days("2024-03-01", "2024-04-01", "2024-03-04", "2024-03-01 08:00"))
+    with pytest.raises(ValueError, match="may put the year first"):
+        fitted(pd.date_range("2020", periods=N, freq="5D").strftime("%y-%m-%d"))
+
+
+def test_a_word_for_missing_that_is_declared_as_text_is_a_class():
+    frame = pd.DataFrame({"a": RNG.normal(size=N), "status": np.resize(["N/A", "yes", "no"], N)})
+    assert loaded(frame).classes == ["N/A", "no", "yes"]
+    assert "'N/A' in 'status' is taken for no label" in from_csv(frame.a, frame.status).summary()[-1]
+
+
+def test_a_masked_cell_is_missing():
+    rows = np.ma.masked_greater(np.arange(10.0)[:, None], 7)
+    assert Encoder.fit(rows).values(rows).isnan().sum() == 2

@@ -177,3 +177,7 @@ def test_the_order_of_dates_may_show_late_in_a_file(monkeypatch):
     frame = pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "status": ["p", "q"] * 2000})
     data = loaded(write(frame.to_csv(index=False) + "# checked\n"))
     assert data.raw()[0].day.tolist() == [*days] and data.report.dropped["of comments"] == 1
+
+
+def test_an_infinity_is_no_total():
+    assert len(loaded(SALES.assign(area=np.resize([1, 2, np.inf], N))).raw()[1]) == N
