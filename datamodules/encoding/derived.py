@@ -26,7 +26,7 @@ class Statistic:
     """How far above the mean the target lay in the training rows with each key: that key's *effect*.
 
     An effect is in the target's units, or for a class in its share of the rows. It is drawn towards 0 for a
-    key with few rows, and is 0 for one that training did not have.
+    key with few rows, and is 0 for one that training did not have, and for a category that has a flag.
 
     Attributes:
         key: What rows are grouped by: a column's category, or a date's calendar day or very day.

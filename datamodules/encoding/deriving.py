@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..report import DataReport
 from ..source import Indices, Raw
-from .columns import FEW_CATEGORIES, Column
+from .columns import FEW_CATEGORIES, UNSEEN, Column
 from .derived import DatePart, Key, Statistic, day_of_year, table_slots, weekday
 from .encoder import Encoder
 from .scaling import CLIP, Floats
@@ -141,7 +141,9 @@ def out_of_fold_features(
         if feature.role == "statistic":
             column = encoder.columns[feature.column]
             statistic = column.statistics[feature.code]
-            slots = statistic.slots(torch.from_numpy(values[column.name])).numpy()
+            slots = statistic.slots(
+                torch.from_numpy(_unflagged(values[column.name], len(column.flagged)))
+            ).numpy()
             means = _HeldOutMeans(slots, labels.folds, labels.weights, len(statistic.effects) - 1)
             effects = means.deviations(labels.column(statistic.output))[1] / (
                 means.weight + statistic.smoothing
@@ -149,9 +151,16 @@ def out_of_fold_features(
             yield at, (effects / statistic.spread).clip(-CLIP, CLIP)
 
 
+def _unflagged(values: Floats, n_flags: int) -> Floats:
+    """A category with a flag gets no effect: beside the flag, how it differs by fold would give the labels away."""
+    return np.where(values < n_flags, UNSEEN, values) if n_flags else values
+
+
 def _with_category_statistics(column: Column, values: Floats, labels: TrainingLabels) -> Column:
-    statistics, evidence = _statistics("category", values, len(column.categories) + 1, 0, labels)
     flags = min(len(column.flagged), FEW_CATEGORIES)
+    statistics, evidence = _statistics(
+        "category", _unflagged(values, flags), len(column.categories) + 1, 0, labels
+    )
     if evidence > 1:
         return replace(column, n_flags=flags, statistics=statistics)
     # A category that shifts no mean may still matter together with another column, if it has rows enough to show it.

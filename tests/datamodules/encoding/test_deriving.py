@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.linear_model import LinearRegression
 
 from zoo.datamodules import ArrayDataModule, DataReport, Schema
 
@@ -34,7 +35,8 @@ def test_a_statistic_carries_many_categories_in_few_features():
     frame, effect = shops()
     data = ready(frame, effect + 0.1 * RNG.normal(size=len(frame)))
     assert data.schema.encoder.n_features < 40
-    assert correlation(statistics(data, "test")[:, 0], data.test_rows.y) > 0.95
+    fitted = LinearRegression().fit(data.train_rows.x, data.train_rows.y)
+    assert fitted.score(data.test_rows.x, data.test_rows.y) > 0.9
     assert "Derived: shop (effect of each category)" in data.summary()
 
 
@@ -56,6 +58,13 @@ def test_random_labels_cannot_be_read_from_a_statistic():
     assert abs(correlation(statistics(random)[:, 0], random.train_rows.y)) < 0.08
     kept = [statistics(ready(frame, RNG.integers(0, 2, len(frame)))).shape[1] for _ in range(10)]
     assert sum(kept) <= 2
+
+
+def test_flags_and_a_statistic_together_do_not_give_the_labels_away():
+    frame, effect = shops(600, 60)
+    data = ready(frame, effect + RNG.normal(size=600))
+    flagged = data.train_rows.x[:, :32].sum(1) > 0
+    assert statistics(data)[~flagged].any() and not statistics(data)[flagged].any()
 
 
 def test_each_of_several_classes_gets_a_statistic():
