@@ -1,14 +1,16 @@
-"""Opening a checkpoint as data: nothing that the file names is imported, and only our own classes are built."""
+"""Checkpoints. One is opened as data: nothing that the file names is imported, and only our own classes are built."""
 
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 
 import zoo
@@ -16,6 +18,7 @@ from zoo import datamodules
 from zoo.callbacks.history import Change, in_order
 from zoo.datamodules import TableDataModule, TabularDataModule
 from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
+from zoo.output import whole_file
 
 DATAMODULES: dict[str, type[TabularDataModule]] = {
     name: getattr(datamodules, name)
@@ -23,11 +26,29 @@ DATAMODULES: dict[str, type[TabularDataModule]] = {
     if name.endswith("DataModule") and name not in ("TabularDataModule", "ArrayDataModule")
 }
 """The DataModules that plain options can build."""
+ESTIMATOR_KEY = "growzoo_estimator"
+"""Where a checkpoint keeps the parameters of the estimator that saved it."""
 
 
 def load_model(path: str | os.PathLike[str]) -> TabularModule:
     """The model in a checkpoint, on the CPU and in eval mode. Raises ValueError if the file is not sound."""
     return Checkpoint(path).model
+
+
+def save_model(
+    model: TabularModule, path: str | os.PathLike[str], history: Sequence[Change], parameters: dict[str, Any]
+) -> None:
+    """Writes a model that has left its Trainer: enough to predict, show and export, but not to resume."""
+    contents = {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": model.state_dict(),
+        "hyper_parameters": dict(model.hparams),
+        "callbacks": {"estimator": {"history": [*map(asdict, history)]}},
+        ESTIMATOR_KEY: {name: value for name, value in parameters.items() if _is_data(value)},
+    }
+    model.on_save_checkpoint(contents)
+    with whole_file(path) as partial:
+        torch.save(contents, partial)
 
 
 class Checkpoint:
@@ -164,6 +185,12 @@ class Checkpoint:
             if strange := [name for name, value in options.items() if not _is_plain(name, value)]:
                 raise ValueError(f"its option {strange[0]!r} is not a plain value.")
         return options
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_data, value.items() if isinstance(value, dict) else value))
+    return type(value) in (str, int, float, bool, type(None))
 
 
 def _is_plain(name: str, value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The zoo's models as scikit-learn estimators."""
 
 from zoo.estimators.encoding import TableEncoder
+from zoo.estimators.loading import load
 from zoo.estimators.models import (
     GALClassifier,
     GALRegressor,
@@ -26,4 +27,5 @@ __all__ = [
     "SoftTreeRegressor",
     "TableEncoder",
     "WeightedKNNClassifier",
+    "load",
 ]

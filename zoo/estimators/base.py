@@ -1,5 +1,6 @@
 """What all estimators share: they build a module and its callbacks from their parameters, and fit it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from dataclasses import dataclass, field, fields, replace
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
+from zoo.checkpoints import save_model
 from zoo.datamodules import ArrayDataModule, ClassWeight, TabularDataModule, Task
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.fitting import MAX_EPOCHS, fit_quietly
@@ -129,6 +131,11 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         self._keep(module, targets)
         return self
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the checkpoint that `zoo.estimators.load` and the `zoo` command read, whole or not at all."""
+        check_is_fitted(self)
+        save_model(self.module_, path, self.history_, self._plain_parameters())
+
     @property
     def size_(self) -> int:
         """The number of leaves, hidden units or stored rows."""
@@ -147,11 +154,13 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
 
     def _options_for(self, cls: type) -> dict[str, Any]:
         known = _defaults(cls)
-        # Grid searches hand out numpy scalars, which a checkpoint cannot hold.
+        return {name: value for name, value in self._plain_parameters().items() if name in known}
+
+    def _plain_parameters(self) -> dict[str, Any]:
+        """Grid searches hand out numpy scalars, which a checkpoint cannot hold."""
+        given = self.get_params(deep=False)
         return {
-            name: value.item() if isinstance(value, np.generic) else value
-            for name, value in self.get_params(deep=False).items()
-            if name in known
+            name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
         }
 
     def _data_options(self, callbacks: list[Callback]) -> dict[str, Any]:
