@@ -5,6 +5,7 @@ from .edits import Edit, Offer, TensorEdit, reslice
 from .exact_resume import ExactResume
 from .history import Change
 from .policies import (
+    BudgetPolicy,
     Decision,
     Evidence,
     GainPolicy,
@@ -17,12 +18,13 @@ from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
 from .pruning import CostPolicy, Pruning
 from .round_schedule import RoundSchedule
-from .trainer.loading import load_resized
+from .trainer.loading import load_resized, resize_on_load
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion
 
 __all__ = [
     "ArchitectureCallback",
+    "BudgetPolicy",
     "Change",
     "CostPolicy",
     "Decision",
@@ -47,5 +49,6 @@ __all__ = [
     "Widenable",
     "architecture_callbacks",
     "load_resized",
+    "resize_on_load",
     "reslice",
 ]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -16,6 +17,7 @@ from .edits import Offer
 from .exact_resume import ExactResume
 from .growth_step import GrowthStep
 from .history import Change, log_change
+from .layers.network import Network
 from .options import at_least, one_of
 from .policies import Decision, Policy
 from .probing.probe import Probe
@@ -23,14 +25,18 @@ from .probing.sampling import RowSample
 from .probing.sandbox import own_randomness
 from .protocols import Ranking, Resizable
 from .round_schedule import epochs_left, round_schedules
+from .timing import Timing, run_steps
 from .trainer.applying import align_averages, apply_edit, restore_snapshot, take_snapshot
 from .trainer.early_stopping import demote_checkpoints, on_last_patience, renew_patience
 from .trainer.internals import averaged_copies, callbacks_of, loop_stage, training_epochs, validation_loaders
 from .trainer.loading import adopt_next_shapes, resize_on_load
 from .trainer.optimizer_state import guard_fresh_slices
+from .trainer.pretrained import update_configs
 from .trainer.unsupported import refuse_optimizers, refuse_set_up
 
 SAMPLE_ROWS = 8192
+# A whole network is measured on a small share of the rows that its run trains on, since a pass costs as much as they.
+_NETWORK_SHARE, _NETWORK_LEAST_ROWS = 0.03, 1024
 
 TargetT = TypeVar("TargetT", bound=Resizable)
 
@@ -45,6 +51,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         policy: When to change the model. Each run works on a copy.
         part: The name of what is resized, which tells several callbacks of one class apart.
         sample_rows: The most rows on which the model is measured.
+        timing: When the policy is asked, if not before each epoch.
 
     Attributes:
         history: The changes made so far.
@@ -64,8 +71,11 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     grows: ClassVar[bool] = True
     target: TargetT
 
-    def __init__(self, policy: Policy, part: str | None, sample_rows: int) -> None:
+    def __init__(
+        self, policy: Policy, part: str | None, sample_rows: int, timing: Timing | None = None
+    ) -> None:
         self._initial_policy = policy
+        self._initial_timing = timing or Timing()
         self._part = part
         self._sample_rows = at_least("sample_rows", sample_rows, 2)
         self._samples: dict[str, RowSample] = {}
@@ -81,7 +91,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self.history: list[Change] = []
         self.finished = False
         self._seed = torch.initial_seed()
-        self._last_step_epoch = 0
+        self._timing = deepcopy(self._initial_timing)
+        self._has_looked = False
         self._loss_before_change: tuple[float, float] | None = None  # and how much of it is a nat
         self._snapshot: dict[str, Any] | None = None
         self._concluded = False
@@ -92,6 +103,12 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
 
     def verify(self, probe: Probe) -> None:
         """Raise ValueError if the target cannot be resized safely. Runs once, before the first step."""
+        if isinstance(self.target, Network):
+            self.target.report(type(self).__name__, probe)
+
+    def waits(self, trainer: Trainer) -> bool:
+        """Whether to let a growth step that is due go by."""
+        return False
 
     def propose_growth(self, probe: Probe) -> Offer:
         return Offer()
@@ -127,6 +144,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self._resuming.on_train_start(trainer, pl_module)
         self._verified = False
         self._logged_size: int | None = None
+        self._timing.plan(trainer)
         self._samples = {}
         self._follow_loaders(trainer)
         for optimizer in trainer.optimizers:
@@ -135,7 +153,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             _stop_if_done(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch > self._last_step_epoch:
+        if trainer.current_epoch and self._timing.is_due(trainer):
             _take_growth_steps(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, _: int) -> None:
@@ -143,8 +161,11 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             self._verified = True
             with self._own_randomness(trainer):
                 self.verify(Probe(pl_module, [batch], 0))
-            # Lightning skips the epoch's start hook after some resumes.
-            self.on_train_epoch_start(trainer, pl_module)
+        # Not only for `every_n_steps`: Lightning skips the epoch's start hook after some resumes.
+        if self._verified and self._timing.is_due(trainer):
+            _take_growth_steps(trainer)
+        if not self.finished:
+            self._timing.watch_rate(trainer)
         self._samples["train"].observe(batch)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -171,6 +192,15 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         # A run that something else has stopped had no batch that was known to be its last.
         if self._has_final_decision:
             self._conclude(trainer)
+        idle = not (
+            self._has_looked or self.finished or self.history or getattr(trainer, "fast_dev_run", False)
+        )
+        # Our own models end a run in which they have had no time to change as a matter of course.
+        if idle and isinstance(self.target, Network):
+            rank_zero_warn(
+                f"The run ended before {self.state_key} had measured the model, so it has changed nothing. "
+                "Train for longer, or have it act sooner."
+            )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -194,7 +224,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             "history": [asdict(change) for change in self.history],
             "finished": self.finished,
             "seed": self._seed,
-            "checked_epoch": self._last_step_epoch,
+            **self._timing.state_dict(),
+            "has_looked": self._has_looked,
             "loss_before_change": self._loss_before_change,
             "snapshot": self._snapshot,
             "concluded": self._concluded,
@@ -211,7 +242,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self.history = [Change(**change) for change in state_dict["history"]]
         self.finished = state_dict["finished"]
         self._seed = state_dict["seed"]
-        self._last_step_epoch = state_dict["checked_epoch"]
+        self._timing.load_state_dict(state_dict)
+        self._has_looked = state_dict.get("has_looked", True)
         self._loss_before_change = state_dict["loss_before_change"]
         self._snapshot = state_dict["snapshot"]
         self._concluded = state_dict["concluded"]
@@ -236,9 +268,10 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
 
     def _use_policy(self, policy: Policy) -> None:
         """Change to a policy that only the target could give, by when a resumed run's state has been loaded."""
-        if type(policy) is not type(self.policy):
-            policy.load_state_dict(self._loaded_policy_state)
-            self.policy = policy
+        # A second fit goes on with the state that the first has left.
+        again = type(policy) is type(self.policy)
+        policy.load_state_dict(self.policy.state_dict() if again else self._loaded_policy_state)
+        self.policy = policy
 
     # A growth step
 
@@ -255,21 +288,37 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         for split, loader in loaders.items():
             known = self._samples.get(split)
             if known is None or (known.loader is not loader and not known.is_stream):
-                self._samples[split] = RowSample(trainer, loader, self._sample_rows, self._seed)
+                self._samples[split] = RowSample(trainer, loader, self._rows_to_sample(trainer), self._seed)
+
+    def _rows_to_sample(self, trainer: Trainer) -> int:
+        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        if not (batch_size and isinstance(self.target, Network) and self.target.size_unit == "parameters"):
+            return self._sample_rows
+        trained = run_steps(trainer) * batch_size * trainer.accumulate_grad_batches
+        return int(min(self._sample_rows, max(_NETWORK_SHARE * trained, _NETWORK_LEAST_ROWS)))
 
     def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
         key = f"{self._seed} {self.state_key} {trainer.current_epoch}"
+        if self._timing.interval:
+            key += f" {trainer.global_step}"
         return own_randomness(key, trainer.strategy.root_device)
 
-    def _new_step(self, trainer: Trainer, epochs_left: float) -> GrowthStep | None:
+    def _new_step(self, trainer: Trainer, last: bool = False) -> GrowthStep | None:
         self._follow_loaders(trainer)
         probes = {split: probe for split, sample in self._samples.items() if (probe := sample.probe())}
         if len(probes) < len(self._samples):
             return None
-        others = (each for each in architecture_callbacks(trainer) if each is not self)
-        return GrowthStep(
-            trainer, self, probes, epochs_left, any(each.grows and not each.finished for each in others)
+        others = (
+            each for each in architecture_callbacks(trainer) if each is not self and self._overlaps(each)
         )
+        passed, left = self._timing.periods(trainer)
+        growing = any(each.grows and not each.finished for each in others)
+        return GrowthStep(trainer, self, probes, passed, 0 if last else left, growing)
+
+    def _overlaps(self, other: "ArchitectureCallback[Any]") -> bool:
+        """Whether two callbacks may resize the same part. Of an unknown adapter that cannot be told."""
+        ours, theirs = (_resized_layers(each.target) for each in (self, other))
+        return not ours or not theirs or bool(ours & theirs)
 
     @property
     def _has_final_decision(self) -> bool:
@@ -278,24 +327,25 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     def _conclude(self, trainer: Trainer) -> None:
         if not self._concluded:
             self._concluded = True
-            self._ask(trainer, self.policy.conclude, epochs_left=0)
+            self._ask(trainer, self.policy.conclude, last=True)
 
     def _record_realised_gain(self, trainer: Trainer) -> None:
         if self._loss_before_change is None:
             return
         with self._own_randomness(trainer):
-            if step := self._new_step(trainer, epochs_left(trainer)):
+            if step := self._new_step(trainer):
                 before, noise = self._loss_before_change
                 self.history[-1].realised_gain = (before - step.total_loss) / noise
         self._loss_before_change = None
 
     def _ask(
-        self, trainer: Trainer, rule: Callable[[GrowthStep], Iterator[Decision]], epochs_left: float
+        self, trainer: Trainer, rule: Callable[[GrowthStep], Iterator[Decision]], last: bool = False
     ) -> None:
         with self._own_randomness(trainer):
-            if step := self._new_step(trainer, epochs_left):
+            if step := self._new_step(trainer, last):
                 for decision in rule(step):
                     self._carry_out(trainer, step, decision)
+                self._has_looked |= step.has_measured
 
     def _carry_out(self, trainer: Trainer, step: GrowthStep, decision: Decision) -> None:
         one_of("A decision's action", decision.action, ("grow", "prune", "remember", "undo", "finish"))
@@ -319,11 +369,20 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             apply_edit(trainer, step.edit_for(decision))
             if not self.grows:  # else ckpt_path="best" would take the pruning back
                 demote_checkpoints(trainer)
+        if isinstance(self.target, Network) and self.target.selection.equal_widths:
+            update_configs(trainer.lightning_module)
         step.forget()
         sizes = size_before, self.target.size
         self._record(
             trainer,
-            Change(step.epoch, decision.action, *sizes, self.target.size_unit, decision.reason, predicted),
+            Change(
+                trainer.current_epoch,
+                decision.action,
+                *sizes,
+                self.target.size_unit,
+                decision.reason,
+                predicted,
+            ),
         )
 
     def _undo(self, trainer: Trainer, snapshot: dict[str, Any]) -> None:
@@ -355,7 +414,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         """A stall is what many policies wait for, so it must not end a run that they would still change."""
         if not self.finished and on_last_patience(trainer):
             with self._own_randomness(trainer), torch.enable_grad():
-                step = self._new_step(trainer, epochs_left(trainer))
+                step = self._new_step(trainer)
                 if step and step.would_change(self.policy):
                     renew_patience(trainer)
 
@@ -366,30 +425,38 @@ def architecture_callbacks(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
     return sorted(found, key=lambda each: each.grows)
 
 
+def _resized_layers(target: object) -> set[nn.Module]:
+    if isinstance(target, Network):
+        return {slot.place.module for width in target.widths for slot in width.slots if slot.makes}
+    return set(target.modules()) if isinstance(target, nn.Module) else set()
+
+
 def _one_for_each_part(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
     """One callback for each resized part: where a part is both grown and pruned, the one that grows it."""
     return list({each._part: each for each in architecture_callbacks(trainer)}.values())
 
 
 def _take_growth_steps(trainer: Trainer) -> None:
-    """Let each callback decide, before the coming epoch."""
+    """Let each callback whose time has come decide, before the coming batch."""
     callbacks = architecture_callbacks(trainer)
-    for callback in callbacks:
-        callback._last_step_epoch = trainer.current_epoch
+    due = [each for each in callbacks if each._timing.is_due(trainer)]
+    for callback in due:
+        callback._timing.tick(trainer)
     if epochs_left(trainer) <= 0:  # the epoch in which SWA only measures
         return
-    for callback in callbacks:
+    for callback in due:
         callback._concluded = False
         callback._record_realised_gain(trainer)
-    growing = [each for each in callbacks if each.grows and not each.finished]
-    for callback in callbacks:
+    due = [each for each in due if not each.waits(trainer)]
+    growing = [each for each in due if each.grows and not each.finished]
+    for callback in due:
         held = callback.grows and any(each.policy.holds_growth for each in callbacks)
         if not callback.finished and not held:
-            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
+            callback._ask(trainer, callback.policy.decide)
     if growing and all(each.finished for each in growing):
         # Pruning went first, and need not spend an epoch to learn that growth has ended.
-        for callback in (each for each in callbacks if not each.finished):
-            callback._ask(trainer, callback.policy.decide, epochs_left(trainer))
+        for callback in (each for each in due if not each.finished):
+            callback._ask(trainer, callback.policy.decide)
     if all(callback.finished for callback in callbacks):
         for schedule in round_schedules(trainer):
             schedule.finish()

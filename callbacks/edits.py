@@ -11,6 +11,7 @@ from .trainer.internals import share_gradient_hooks
 
 NEW = -1
 EXTRA_STATE = "_extra_state"
+_LENGTHS = "num_features", "num_channels", "num_parameters"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Offer:
         values: One number a change: the gain of growing or the cost of pruning, given the changes before it.
         take: Makes the edit for the first `count` changes.
         noise: How much of the model's own summed loss counts as one nat in `values`.
+        parameters: The module's parameters after each change, where counting them in an edit would be slow.
 
     Example:
         >>> layer = nn.Linear(3, 4)
@@ -70,6 +72,15 @@ class Offer:
     values: Sequence[float] = ()
     take: Callable[[int], Edit] = lambda count: ()
     noise: float = 1.0
+    parameters: Sequence[int] = ()
+
+    def parameters_after(self, root: nn.Module, count: int) -> int:
+        """The parameters that `root` would have after the first `count` changes."""
+        return (
+            self.parameters[count - 1]
+            if self.parameters and count
+            else count_parameters(root, self.take(count))
+        )
 
 
 def reslice(
@@ -107,7 +118,7 @@ def assign(module: nn.Module, name: str, value: Any) -> None:
         new = successor(old, old.new_empty(value.shape).copy_(value.detach()))
         share_gradient_hooks(old, new)
         setattr(module, name, new)
-    _refresh_sizes(module, name, new)
+    _refresh_sizes(module, name, old, new)
 
 
 def successor(old: Tensor, data: Tensor) -> Tensor:
@@ -119,15 +130,34 @@ def successor(old: Tensor, data: Tensor) -> Tensor:
     return data
 
 
-def _refresh_sizes(module: nn.Module, name: str, tensor: Tensor) -> None:
-    if isinstance(module, nn.Linear) and name == "weight":
-        module.out_features, module.in_features = tensor.shape
-    elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and name == "weight":
-        module.out_channels, module.in_channels = len(tensor), tensor.shape[1] * module.groups
-    elif isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm) and tensor.ndim == 1:
-        module.num_features = len(tensor)
-    elif isinstance(module, nn.PReLU):
-        module.num_parameters = len(tensor)
+def _refresh_sizes(module: nn.Module, name: str, old: Tensor, new: Tensor) -> None:
+    """Bring the sizes that a layer keeps beside its tensors up to date."""
+    if old.shape == new.shape:
+        return
+    kept = vars(module)
+    if name == "weight" and isinstance(module, nn.Linear):
+        module.out_features, module.in_features = new.shape
+    elif name == "weight" and {"groups", "in_channels", "transposed"} <= kept.keys():
+        if 1 < kept["groups"] == kept["in_channels"]:  # depthwise
+            kept["groups"] = kept["groups"] * len(new) // len(old)
+        sides = len(new), new.shape[1] * kept["groups"]
+        kept["in_channels"], kept["out_channels"] = sides if kept["transposed"] else sides[::-1]
+    elif name == "weight" and {"nx", "nf"} <= kept.keys():  # Hugging Face's Conv1D
+        kept["nx"], kept["nf"] = new.shape
+    elif name == "weight" and isinstance(module, nn.Embedding):
+        module.num_embeddings, module.embedding_dim = new.shape
+    elif isinstance(kept.get("normalized_shape"), tuple):
+        kept["normalized_shape"] = tuple(new.shape)
+    elif new.ndim == 1:
+        if isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels > 1:
+            module.num_groups = len(new)
+        kept.update({key: len(new) for key in _LENGTHS if kept.get(key) == len(old)})
+
+
+def count_parameters(root: nn.Module, edit: Edit = ()) -> int:
+    """The parameters that `root` has, or would have after `edit`."""
+    values = {id(getattr(each.module, each.name, None)): each.value for each in edit}
+    return sum(values.get(id(each), each).numel() for each in root.parameters())
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

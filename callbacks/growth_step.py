@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from lightning.pytorch import Trainer
 
-from .edits import Edit, Offer
+from .edits import Edit, Offer, count_parameters
 from .history import Change
 from .policies import Decision, Policy
 from .probing.probe import Probe, Score
@@ -38,6 +38,7 @@ class GrowthStep:
         trainer: Trainer,
         callback: Proposer,
         probes: dict[str, Probe],
+        epoch: int,
         epochs_left: float,
         others_growing: bool,
     ) -> None:
@@ -46,7 +47,8 @@ class GrowthStep:
         self._probes = probes
         self._probe = probe = probes["train"]
         self._known: dict[Hashable, Any] = {}
-        self.epoch = trainer.current_epoch
+        self.has_measured = False
+        self.epoch = epoch
         self.epochs_left = epochs_left
         self.others_growing = others_growing
         self.step = trainer.global_step
@@ -61,6 +63,17 @@ class GrowthStep:
     @property
     def size(self) -> int:
         return int(self._callback.target.size)
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters(self._probe.module)
+
+    def parameters_after(self, decision: Decision) -> int:
+        offer, module = self._offer_for(decision), self._probe.module
+        return self._agreed(
+            ("parameters", decision),
+            lambda: offer.parameters_after(module, min(decision.count, len(offer.values))),
+        )
 
     @property
     def history(self) -> Sequence[Change]:
@@ -145,6 +158,7 @@ class GrowthStep:
 
     def _once(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._known:
+            self.has_measured = True
             self._known[key] = compute()
         value: T = self._known[key]
         return value

@@ -1,6 +1,6 @@
 """Checks on the callbacks' options."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from .policies import Policy
@@ -19,6 +19,13 @@ def at_least(option: str, value: NumberT, least: float) -> NumberT:
     if not value >= least:
         raise ValueError(f"{option} must be at least {least}, not {value!r}.")
     return value
+
+
+def globs(option: str, value: str | Sequence[str] | None) -> tuple[str, ...]:
+    found = (value,) if isinstance(value, str) else tuple(value or ())
+    if not all(isinstance(each, str) for each in found):
+        raise ValueError(f"{option} takes names of layers, in which * stands for anything, not {value!r}.")
+    return found
 
 
 def choose(policy: str | Policy, named: Mapping[str, Policy]) -> Policy:

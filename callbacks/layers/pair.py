@@ -1,7 +1,10 @@
-"""The adapter that makes a pair of Linear layers widenable and prunable, and the edits that it makes."""
+"""The simplest width: two Linear layers with an element-wise function between them.
+
+Here the activation is known as a function, so new units can be fitted to the residual and priced against a prior,
+which `network` cannot do for a width of any kind.
+"""
 
 from functools import partial
-from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +12,7 @@ from torch import Tensor, nn
 from ..edits import Edit, Offer, TensorEdit, own_tensors, reslice
 from ..probing.probe import Probe
 from ..protocols import GrowthInit, Ranking
-from ..trainer.internals import uncompiled_path
-from .layout import Layout, discover_layout, keep_channels
+from .layout import Layout, keep_channels
 from .new_units import best_units, random_units, residual_unit
 from .quadratic import Quadratic, differentiate
 from .removal import cheapest_units
@@ -20,7 +22,7 @@ class LinearPair:
     """The hidden units that `writer` makes and `reader` reads.
 
     Args:
-        layout: What lies between the two. By default it is found by running the model.
+        layout: What lies between the two.
         decay: Tells of a penalty of decay * w² / 2 on both layers' weights, in the loss summed over the rows.
         full_rank: The units that it takes to move each output on its own. Up to so many are priced together,
             since a narrower layer can fit the training rows and still lose what tells new ones apart.
@@ -32,38 +34,22 @@ class LinearPair:
         self,
         writer: nn.Linear,
         reader: nn.Linear,
-        layout: Layout | None = None,
+        layout: Layout,
         decay: float = 0.0,
         full_rank: int = 1,
     ) -> None:
         self.writer = writer
         self.reader = reader
-        self._layout = layout
+        self.layout = layout
         self.decay = decay
         self.full_rank = full_rank
-
-    @classmethod
-    def named(cls, root: nn.Module, names: tuple[str, str]) -> Self:
-        linears = {
-            uncompiled_path(name): each for name, each in root.named_modules() if isinstance(each, nn.Linear)
-        }
-        for name in map(uncompiled_path, names):
-            if name not in linears:
-                raise ValueError(f"{type(root).__name__} has no Linear layer {name!r}. It has {[*linears]}.")
-        writer, reader = (linears[uncompiled_path(name)] for name in names)
-        return cls(writer, reader)
 
     @property
     def size(self) -> int:
         return len(self.writer.weight)
 
-    def layout(self, probe: Probe) -> Layout:
-        if self._layout is None or self._layout.learned:
-            self._layout = discover_layout(probe, self.writer, self.reader)
-        return self._layout
-
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
-        layout = self.layout(probe)
+        layout = self.layout
         biased = self.writer.bias is not None
         insert = partial(insert_units, self.writer, self.reader, layout)
         if not priced:
@@ -101,7 +87,7 @@ class LinearPair:
         def take(count: int) -> Edit:
             removed, outgoing = order[:count], self.reader.weight.detach()
             return self._without(
-                probe, removed, outgoing, outgoing[:, removed] @ hidden.mean(0)[removed].to(outgoing)
+                removed, outgoing, outgoing[:, removed] @ hidden.mean(0)[removed].to(outgoing)
             )
 
         return Offer(values[order].tolist(), take)
@@ -117,31 +103,20 @@ class LinearPair:
         costs = removals.costs[:spare] + _pooled(removals.costs[spare:])
 
         def take(count: int) -> Edit:
-            return self._without(probe, removals.units[:count], *removals.fold(count, self.size))
+            return self._without(removals.units[:count], *removals.fold(count, self.size))
 
         return Offer(costs[:limit], take, loss.sample.noise)
 
-    def _without(self, probe: Probe, removed: list[int], outgoing: Tensor, offset: Tensor) -> Edit:
+    def _without(self, removed: list[int], outgoing: Tensor, offset: Tensor) -> Edit:
         kept = sorted({*range(self.size)} - {*removed})
         offset = offset.to(self.reader.weight)
-        return keep_units(self.writer, self.reader, self.layout(probe), kept, outgoing, offset)
+        return keep_units(self.writer, self.reader, self.layout, kept, outgoing, offset)
 
     def _quadratic(self, probe: Probe) -> Quadratic | None:
         sample = differentiate(probe, self.writer, self.reader)
         if sample is None:
             return None
-        return Quadratic(sample, self.reader, self.layout(probe).activation, self.decay)
-
-
-def checked_layers(layers: tuple[str, str] | None) -> tuple[str, str] | None:
-    """The callbacks' `layers` argument, if it names one pair."""
-    is_pair = isinstance(layers, tuple | list) and [isinstance(each, str) for each in layers] == [True, True]
-    if layers is not None and not is_pair:
-        raise ValueError(
-            "layers takes two names, the Linear that makes the hidden units and the Linear that reads them, "
-            f"as in layers=('net.0', 'net.2'), not {layers!r}. For several hidden layers, use a callback for each."
-        )
-    return layers
+        return Quadratic(sample, self.reader, self.layout.activation, self.decay)
 
 
 def _pooled(values: list[float]) -> list[float]:

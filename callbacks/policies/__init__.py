@@ -3,12 +3,14 @@
 from typing import Literal
 
 from .base import Decision, Evidence, Policy
+from .budget import BudgetPolicy
 from .grow_or_stop import GainPolicy
 from .threshold_and_validation import ThresholdPolicy, TrialPolicy, ValidationPolicy
 
 GrowthPolicyName = Literal["gain", "threshold", "validation"]
 
 __all__ = [
+    "BudgetPolicy",
     "Decision",
     "Evidence",
     "GainPolicy",

@@ -48,7 +48,7 @@ class Evidence(Protocol):
 
     @property
     def epoch(self) -> int:
-        """The epochs trained so far."""
+        """The epochs trained so far. Under `every_n_steps`, this and `epochs_left` count such intervals."""
 
     @property
     def epochs_left(self) -> float: ...
@@ -79,6 +79,13 @@ class Evidence(Protocol):
 
     @property
     def size(self) -> int: ...
+
+    @property
+    def parameters(self) -> int:
+        """The parameters of the whole module."""
+
+    def parameters_after(self, decision: Decision) -> int:
+        """The parameters that the module would have after growing or pruning as `decision` says."""
 
     @property
     def history(self) -> Sequence[Change]:

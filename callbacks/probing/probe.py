@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -95,6 +95,19 @@ class Probe:
                 assign(change.module, change.name, change.value)
             yield
 
+    @contextmanager
+    def noisy_trial(self, edit: Edit = ()) -> Iterator[None]:
+        """A trial with dropout as in training, but running statistics as they are, in which gradients can be taken."""
+        with self.trial(edit, keep_modes=True), self.whole_graph():
+            for module in self.module.modules():
+                if getattr(module, "track_running_stats", False):
+                    module.training = False
+            yield
+
+    def whole_graph(self) -> AbstractContextManager[None]:
+        """Within it, activation checkpointing keeps nothing out of the graph."""
+        return without_recomputation() if self._recomputes else nullcontext()
+
     def batch_loss(self, batch: Any) -> Tensor:
         """The loss that the module's `training_step` would minimise, as a mean. Call it inside `trial`."""
         losses: list[Tensor] = []
@@ -146,6 +159,12 @@ class Probe:
         return math.sqrt(squares / max(1, len(groups) - 1))
 
     @torch.no_grad()
+    def noisy_loss(self, edit: Edit = ()) -> float:
+        """The mean loss in a `noisy_trial`. While the shapes stay, each call drops the same units."""
+        with self.noisy_trial(edit), own_randomness("noisy loss", self.module.device):
+            return self._mean([float(self.batch_loss(batch)) for batch in self.batches])
+
+    @torch.no_grad()
     def score(self, edit: Edit = ()) -> Score:
         if not isinstance(self.module, Scorable):
             loss = self.loss(edit)
@@ -166,7 +185,7 @@ class Probe:
             # The copy takes the damage of an in-place activation.
             return output.clone()
 
-        with self.trial(), without_recomputation() if self._recomputes else nullcontext():
+        with self.trial(), self.whole_graph():
             for layer in layers:
                 layer.register_forward_hook(record)
             for batch, size in zip(self.batches, self.batch_sizes, strict=True):

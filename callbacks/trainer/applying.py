@@ -23,10 +23,13 @@ def apply_edit(trainer: Trainer, edit: Edit) -> None:
     """Apply rank 0's edit to the Trainer's module, and keep everything that refers to its tensors in step."""
     root = trainer.lightning_module
     paths = {module: path for path, module in root.named_modules()}
+    ties = [tie for each in (root, *averaged_copies(trainer)) for tie in _ties(each)]
     for change in _from_rank_zero(trainer, edit, paths):
         for copy in averaged_copies(trainer):
             _edit_average(copy.get_submodule(paths[change.module]), change)
         _edit_live(trainer, change)
+    for holders in ties:
+        _tie_again(trainer, holders)
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, LBFGS):
             reset_lbfgs(optimizer)
@@ -110,6 +113,30 @@ def _edit_live(trainer: Trainer, change: TensorEdit) -> None:
         state = optimizer.state.pop(old, {})
         if state := carry_state(state, old.shape, change):
             optimizer.state[new] = state
+
+
+def _ties(root: nn.Module) -> list[list[tuple[nn.Module, str]]]:
+    """The places of each parameter that has several."""
+    holders: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    for module in root.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders.setdefault(parameter, []).append((module, name))
+    return [each for each in holders.values() if len(each) > 1]
+
+
+def _tie_again(trainer: Trainer, holders: list[tuple[nn.Module, str]]) -> None:
+    """An edit gives each place a parameter of its own. All get the one that the optimizer now holds."""
+    held = {
+        each
+        for optimizer in trainer.optimizers
+        for group in optimizer.param_groups
+        for each in group["params"]
+    }
+    tensors = [getattr(*holder) for holder in holders]
+    kept = next((each for each in tensors if each in held), tensors[0])
+    for holder, tensor in zip(holders, tensors, strict=True):
+        if tensor.shape == kept.shape:
+            setattr(*holder, kept)
 
 
 def _edit_average(module: nn.Module, change: TensorEdit) -> None:

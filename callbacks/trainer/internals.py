@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops.fit_loop import RestartStage
 from torch import Tensor, nn
 from torch.optim import LBFGS
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Stage = Literal[
     "in step", "before validation", "after validation", "between steps", "epoch end", "between epochs"
@@ -131,6 +133,25 @@ def without_recomputation() -> Iterator[None]:
         yield
     finally:
         names.update(saved)
+
+
+class OperationWatch(TorchDispatchMode):
+    """Within `with`, sees each basic operation of a forward pass, beneath autograd and autocast."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        """`arguments` are named as in the operation's signature, with its defaults filled in."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **kwargs or {})
+        if torch._C._current_graph_task_id() >= 0:  # a step that takes gradients of its own
+            return result
+        arguments = {each.name: each.default_value for each in operation._schema.arguments}
+        arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
+        self.after(operation.overloadpacket.__name__, arguments, result)
+        return result
 
 
 # The fit loop's position

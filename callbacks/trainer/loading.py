@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..edits import EXTRA_STATE, assign, own_tensors
 from .internals import load_pre_hooks, uncompiled_path
+from .pretrained import update_configs
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -48,7 +49,20 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
 
 
 def resize_on_load(module: nn.Module) -> RemovableHandle | None:
-    """Make every later `load_state_dict` on `module` adopt the shapes that it is given, unless it already does."""
+    """Make every later `load_state_dict` on `module` adopt the shapes that it is given, unless it already does.
+
+    Call it in a LightningModule's `__init__`, and `load_from_checkpoint` takes grown or pruned weights.
+
+    Args:
+        module: The module, at any size.
+
+    Example:
+        >>> layer = nn.Linear(4, 2)
+        >>> hook = resize_on_load(layer)
+        >>> report = layer.load_state_dict(nn.Linear(4, 7).state_dict())
+        >>> layer.out_features
+        7
+    """
     if _resize_to_fit in load_pre_hooks(module):
         return None
     handle: RemovableHandle = module.register_load_state_dict_pre_hook(_resize_to_fit)
@@ -76,3 +90,5 @@ def _resize_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str, 
                 assign(module, name, saved)
                 # Tied weights stay tied.
                 setattr(module, name, resized.setdefault(tensor, getattr(module, name)))
+    if resized:
+        update_configs(root)

@@ -10,4 +10,5 @@ def no_advice():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", "You defined a `validation_step`")
+        warnings.filterwarnings("ignore", "The run ended before")
         yield

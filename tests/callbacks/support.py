@@ -21,6 +21,7 @@ class Script(Policy):
 
     actions: dict = field(default_factory=lambda: dict(CHANGES))
     ending: str = ""
+    count: int = 1
 
     def decide(self, evidence):
         return self._decisions(self.actions.get(evidence.epoch, ""))
@@ -29,7 +30,9 @@ class Script(Policy):
         return self._decisions(self.ending)
 
     def _decisions(self, actions):
-        return (Decision(action, "as scripted", ranking="contribution") for action in actions.split())
+        return (
+            Decision(action, "as scripted", self.count, ranking="contribution") for action in actions.split()
+        )
 
 
 @dataclass

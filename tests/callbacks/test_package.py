@@ -126,6 +126,10 @@ def test_every_private_attribute_is_still_there():
         swa,
         WeightAveraging(),
         torch.Tensor,
+        torch,
+        torch._C,
+        torch.utils,
+        torch.ops.aten.mm.default,
     ]
     owners.append(torch.optim.LBFGS(module.parameters()))
     known = {name for owner in owners for name in dir(owner)}

@@ -27,5 +27,5 @@ def test_the_best_checkpoint_is_the_best_of_the_pruned_model(mode, kept):
 @pytest.mark.parametrize("callback", [Pruning, UnitInsertion])
 @pytest.mark.parametrize("layers", ["net.0", "ab", [LAYERS], [LAYERS, LAYERS], ("a", "b", "c"), (0, 2), ()])
 def test_layers_that_are_not_one_pair_of_names(callback, layers):
-    with pytest.raises(ValueError, match=r"layers=\('net.0', 'net.2'\).*a callback for each"):
+    with pytest.raises(ValueError, match=r"layers=\('net.0', 'net.2'\).*use include"):
         callback(layers)

@@ -106,7 +106,7 @@ class _GAL(GrowingEstimator):
     initial_hidden: int = default_of(GALNetwork, "initial_hidden")
     activation: str = default_of(GALNetwork, "activation")
     growth_init: GrowthInit = default_of(UnitInsertion, "growth_init")
-    max_hidden: int = default_of(UnitInsertion, "max_hidden")
+    max_hidden: int | None = default_of(UnitInsertion, "max_hidden")
     price: float = default_of(UnitInsertion, "price")
     growth_policy: GrowthPolicyName | Policy = default_of(UnitInsertion, "growth_policy")
 

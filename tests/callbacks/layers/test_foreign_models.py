@@ -84,7 +84,7 @@ def test_the_activation_is_found_as_it_is_now(between):
     grid = torch.linspace(-20, 20, 333)[:, None].repeat(1, 4)
 
     def error(trainer, _):
-        layout = callback.target.layout(callback._samples["train"].probe())
+        layout = callback.target.dense_pair(callback._samples["train"].probe()).layout
         return (layout.activation(grid) - module.net[1].eval()(grid.clone())).mean(1).abs().max()
 
     errors = Record("on_train_end", error)
@@ -94,9 +94,9 @@ def test_the_activation_is_found_as_it_is_now(between):
 
 def test_norms_are_told_from_which_side_of_the_activation_they_are():
     first, last = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
-    callback = scripted({})
-    fit(Foreign(mlp(first, nn.ReLU(), last)), callback, max_epochs=1)
-    layout = callback.target.layout(None)
+    callback = scripted({1: "grow"})
+    fit(Foreign(mlp(first, nn.ReLU(), last)), callback, max_epochs=2)
+    layout = callback.target.dense_pair(None).layout
     assert (layout.activation, layout.norms_before, layout.norms_after) == (torch.relu, (first,), (last,))
 
 
@@ -164,7 +164,7 @@ def test_batch_norm_over_the_tokens_of_a_sequence():
     middle = nn.Sequential(Transposed(), nn.BatchNorm1d(4), Transposed(), nn.ReLU())
     module, callback = Tokens(nn.Sequential(nn.Linear(8, 4), middle, nn.Linear(4, 8))), scripted()
     torch.testing.assert_close(*outputs_round_a_change(module, callback, rows()[0]))
-    assert callback.target.layout(None).norms_before == (middle[1],)
+    assert callback.target.dense_pair(None).layout.norms_before == (middle[1],)
 
 
 class Siamese(Foreign):

@@ -49,42 +49,38 @@ def with_a_sampled_head(m, x, h):
     return m.net[2](h) + torch.distributions.Normal(m.other(h), 1).rsample()
 
 
+THIRD = "'other' reads them too"
 UNSAFE = {
-    "third reader": (lambda: Wired(lambda m, x, h: m.net[2](h) + m.other(h)), "through Linear 'other'"),
-    "detached reader": (lambda: Wired(lambda m, x, h: m.net[2](h) + m.other(h.detach())), "Linear 'other'"),
-    "reader in training only": (lambda: Wired(with_auxiliary_head), "Linear 'other'"),
-    "reader outside the loss": (lambda: Wired(with_a_logged_head), "Linear 'other'"),
-    "reader that checks": (lambda: Wired(with_a_sampled_head), "Linear 'other'"),
-    "skip out": (lambda: Wired(lambda m, x, h: m.net[2](h) + h, 3), "skip connection"),
-    "pooled skip": (lambda: Wired(lambda m, x, h: m.net[2](h) + h.mean(1, True)), "skip connection"),
-    "skip in": (
-        lambda: Wired(
-            lambda m, x, h: m.net[2](
-                h + x,
-            ),
-            5,
-        ),
-        "depends on their number",
-    ),
-    "broadcast skip in": (lambda: Wired(lambda m, x, h: m.net[2](h + x[:, :1])), "skip connection"),
+    "third reader": (lambda: Wired(lambda m, x, h: m.net[2](h) + m.other(h)), THIRD),
+    "detached reader": (lambda: Wired(lambda m, x, h: m.net[2](h) + m.other(h.detach())), THIRD),
+    "reader in training only": (lambda: Wired(with_auxiliary_head), THIRD),
+    "reader outside the loss": (lambda: Wired(with_a_logged_head), THIRD),
+    "reader that checks": (lambda: Wired(with_a_sampled_head), THIRD),
+    "skip out": (lambda: Wired(lambda m, x, h: m.net[2](h) + h, 3), "pass through log_softmax"),
+    "summed skip": (lambda: Wired(lambda m, x, h: m.net[2](h) + h.sum(1, True)), "pass through sum"),
+    "skip in": (lambda: Wired(lambda m, x, h: m.net[2](h + x), 5), "the module's input"),
     "fixed width": (lambda: Wired(lambda m, x, h: m.net[2](h.view(len(h), 4))), "depends on their number"),
-    "scaled by width": (lambda: Wired(lambda m, x, h: m.net[2](h / h.shape[1])), "each unit alone"),
-    "pooled rows": (lambda: Wired(lambda m, x, h: m.net[2](h.mean(0)).expand(len(h), 3)), "each unit alone"),
+    "scaled by width": (lambda: Wired(lambda m, x, h: m.net[2](h / h.shape[1])), "depend on their number"),
+    "placed": (lambda: Wired(lambda m, x, h: m.net[2](h * torch.arange(h.shape[1]))), "their order"),
     "weights read elsewhere": (
         lambda: Wired(lambda m, x, h: m.net[2](h) + (x[:, :4] @ m.net[0].weight)[:, :3]),
-        "depends on their number",
+        "the module's input",
     ),
-    "reader fed twice": (lambda: Wired(lambda m, x, h: m.net[2](h) + m.net[2](x[:, :4])), "something other"),
-    "reader not called": (lambda: Wired(lambda m, x, h: m.other(h)), "does not call Linear 'net.2'"),
-    "layer norm": (lambda: Foreign(mlp(nn.LayerNorm(4))), "LayerNorm 'net.1.0'"),
+    "reader fed twice": (
+        lambda: Wired(lambda m, x, h: m.net[2](h) + m.net[2](x[:, :4])),
+        "the module's input",
+    ),
+    "reader not called": (lambda: Wired(lambda m, x, h: m.other(h)), "'net.2' does not read them"),
     "bare layer norm": (lambda: Foreign(mlp(nn.LayerNorm(4, elementwise_affine=False))), "their number"),
     "softmax": (lambda: Foreign(mlp(nn.Softmax(1))), "Softmax 'net.1.0'"),
     "softmax of one": (lambda: Foreign(mlp(nn.Softmax(1), width=1)), "Softmax 'net.1.0'"),
-    "a layer between": (lambda: Foreign(mlp(nn.Linear(4, 4))), "Linear 'net.1.0'"),
-    "glu": (lambda: Foreign(nn.Sequential(nn.Linear(5, 8), nn.GLU(), nn.Linear(4, 3))), "makes 8 .* reads 4"),
-    "tied": (lambda: changed(tie), "tied to Linear 'decoder'"),
+    "a layer between": (lambda: Foreign(mlp(nn.Linear(4, 4))), "but 'net.1.0' does"),
+    "tied": (lambda: changed(tie), "'decoder' has weights that are tied"),
     "parametrized": (lambda: changed(lambda m: parametrizations.weight_norm(m.net[0])), "parametrized"),
-    "masked": (lambda: changed(lambda m: prune.l1_unstructured(m.net[2], "weight", 0.5)), "parametrized"),
+    "masked": (
+        lambda: changed(lambda m: prune.l1_unstructured(m.net[2], "weight", 0.5)),
+        "other than a plain weight",
+    ),
 }
 
 
@@ -103,11 +99,13 @@ def test_an_unsafe_pair_is_refused_with_the_weights_untouched(case, callback):
 @pytest.mark.parametrize(
     ("callback", "message"),
     [
-        (UnitInsertion(("net.0", "net.9")), r"no Linear layer 'net.9'.*\['net.0', 'net.2'\]"),
+        (UnitInsertion(("net.0", "net.9")), r"no layer 'net.9'.*\['net.0', 'net.2'\]"),
         (UnitInsertion(("net.0", "net.0")), "another that reads them"),
-        (UnitInsertion(("net.2", "net.0")), "makes 3 units and the second reads 5"),
-        (UnitInsertion(), "finds no hidden layer"),
-        (Pruning(), "finds nothing to prune"),
+        (UnitInsertion(("net.2", "net.0")), "cannot be resized"),
+        (UnitInsertion(exclude="net"), "finds no hidden layer"),
+        (Pruning(include="*.mlp"), r"nothing to prune .*mlp.*made by \['net.\*'\]"),
+        (Pruning(part="net"), "use include='net'"),
+        (Pruning(amount=0.9), "from 39 parameters to 3: .* still has 21"),
         (TreeDeepening(), "finds no tree"),
         (UnitInsertion(LAYERS, growth_policy="validation"), "needs validation data"),
     ],

@@ -9,6 +9,7 @@ from tests.callbacks.support import LAYERS, Foreign, fit, loader, rows
 from tests.helpers import apply, quiet_trainer
 from zoo.callbacks import Probe, Pruning, UnitInsertion
 from zoo.callbacks.layers import LinearPair, quadratic
+from zoo.callbacks.layers.layout import Layout
 from zoo.callbacks.layers.quadratic import differentiate
 
 N_ROWS = 600
@@ -29,7 +30,7 @@ def probed(net, batch, loss=None, n_rows=N_ROWS):
     module.trainer = quiet_trainer()
     if loss:
         module.loss = lambda batch: loss(module(batch[0]), batch[1])
-    return Probe(module, [batch], n_rows), LinearPair(net[0], net[2])
+    return Probe(module, [batch], n_rows), LinearPair(net[0], net[2], Layout(torch.tanh))
 
 
 def solve_reader(net, x, y):

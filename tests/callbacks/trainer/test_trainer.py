@@ -68,7 +68,7 @@ def test_a_fast_dev_run_checks_the_layers_and_changes_nothing():
     fit(Foreign(), callback, Pruning(LAYERS), val=loader(), fast_dev_run=True)
     assert not callback.history
     with pytest.raises(ValueError, match="cannot be resized"):
-        fit(Foreign(mlp(nn.LayerNorm(4))), scripted(), fast_dev_run=True)
+        fit(Foreign(mlp(nn.Softmax(1))), scripted(), fast_dev_run=True)
 
 
 def test_changes_are_logged():

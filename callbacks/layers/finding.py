@@ -1,0 +1,189 @@
+"""Finding the widths of any module: trace a step, then prove each width by running the model at other sizes."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from ..probing.batches import count_rows, map_tensors
+from ..probing.probe import Probe
+from ..probing.sandbox import own_randomness
+from .dims import Dim
+from .tracing import Place, Trace, Traced, hookable, tensors_within, trace
+from .widths import Slot, Values, Width, replacing, select, values_of
+
+_PROOF_ROWS = 3
+# Convolutions on a GPU keep only ten bits of their inputs.
+_LEAST_TOLERANCE = 5e-3
+
+
+class Finder:
+    """Traces a module whenever its shapes have changed. A width is judged once, when it is first seen.
+
+    Args:
+        objection: Gives the caller's reason to leave a width alone, or "". It is asked before the proof.
+        ends_fixed: Whether what the module's `forward` takes and gives must keep its size.
+
+    Attributes:
+        widths: Those that can be resized, in the order of the step.
+        skipped: The others, each with the reason.
+        trace: The last trace.
+    """
+
+    def __init__(self, objection: Callable[[Width], str], ends_fixed: bool = True) -> None:
+        self._objection = objection
+        self._ends_fixed = ends_fixed
+        self._verdicts: dict[Hashable, str] = {}
+        self.widths: list[Width] = []
+        self.skipped: dict[Width, str] = {}
+        self.trace = Trace({}, {})
+
+    def update(self, probe: Probe) -> bool:
+        """Bring the attributes up to date, and say whether they were not."""
+        shapes = ((place.tensor.shape, each.dims) for place, each in self.trace.tensors.items())
+        if self.trace.tensors and all([*shape] == [dim.size for dim in dims] for shape, dims in shapes):
+            return False
+        # A resumed run does this at another moment, so it must not draw on the numbers that proposals use.
+        with torch.no_grad(), own_randomness("finding", probe.module.device):
+            self.trace = trace(probe, self._ends_fixed)
+            keys = {width: width.key for width in _candidates(self.trace.tensors)}
+            unseen = {
+                width: _obstacle(width) or self._objection(width)
+                for width, key in keys.items()
+                if key not in self._verdicts
+            }
+            unseen |= _Proof(probe).failures([width for width, reason in unseen.items() if not reason])
+        self._verdicts |= {keys[width]: reason for width, reason in unseen.items()}
+        self.widths, self.skipped = [], {}
+        for width, key in keys.items():
+            if reason := _obstacle(width) or self._verdicts[key] or _overlap(width, self.widths):
+                self.skipped[width] = reason
+            else:
+                self.widths.append(width)
+        return True
+
+
+def pattern(name: str) -> str:
+    """What the names of a model's repeated blocks have in common."""
+    return re.sub(r"\d+", "*", name)
+
+
+def _candidates(traced: dict[Place, Traced]) -> list[Width]:
+    widths: dict[Dim, Width] = {}
+    for place, each in sorted(traced.items(), key=lambda item: item[1].used or 0):
+        for axis, dim in enumerate(each.dims):
+            for atom in dict.fromkeys(dim.atoms()):
+                widths.setdefault(atom, Width(atom)).slots.append(Slot(place, each, axis))
+    return [width for width in widths.values() if width.writers or width.readers]
+
+
+def _obstacle(width: Width) -> str:
+    if width.atom.fixed:
+        return width.atom.fixed
+    if not width.writers:
+        return "no layer with a plain weight makes them"
+    return "" if width.readers else "no layer reads them"
+
+
+def _overlap(width: Width, others: Sequence[Width]) -> str:
+    """Heads and the units within each are two ways to cut the same rows, of which the first is taken."""
+    for other in others:
+        for slot in (each for each in width.slots if other.atom in each.dim.atoms()):
+            if ((width.owners(slot, {}) >= 0) & (other.owners(slot, {}) >= 0)).any():
+                return f"they lie within the {other.kind} of {other.name}"
+    return ""
+
+
+class _Proof:
+    """Two experiments, on a few rows.
+
+    With every unit twice, in a random order, and the readers' weights halved, all that the module computes must stay
+    as it was. That holds under a normalisation, and fails if the units mix, are told apart by their places, or reach
+    the loss by a way that the trace has missed. With a few units fewer, a training step must run.
+    """
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def failures(self, widths: Iterable[Width]) -> dict[Width, str]:
+        # The same width of each block is tried at once, and one by one only if that fails.
+        families: dict[Hashable, list[Width]] = {}
+        for width in widths:
+            families.setdefault(tuple((pattern(layer), *rest) for layer, *rest in width.key), []).append(
+                width
+            )
+        found: dict[Width, str] = {}
+        for family in families.values():
+            if reason := self._failure(family):
+                found |= {width: self._failure([width]) if family[1:] else reason for width in family}
+        return found
+
+    def _failure(self, widths: Sequence[Width]) -> str:
+        batch, expected = self._reference
+        if expected["loss"][0].isnan():
+            return "the loss of the batch on which they were tried is NaN"
+        twice = {width: torch.randperm(2 * width.size) % width.size for width in widths}
+        # Not the same number of each, in case the code needs two widths to be equal.
+        fewer = {
+            width: torch.arange(max(width.size - 1 - turn % 2, min(width.least, width.size)))
+            for turn, width in enumerate(widths)
+        }
+        try:
+            outputs = self._outputs(batch, _halved(select(values_of(widths), twice), widths))
+            with self._probe.trial(replacing(select(values_of(widths), fewer)), keep_modes=True):
+                self._probe.batch_loss(batch)
+        except Exception as error:
+            return f"something else depends on their number ({str(error).strip().partition(chr(10))[0]})"
+        return "" if _agree(expected, outputs) else "the outputs depend on their number or their order"
+
+    @cached_property
+    def _reference(self) -> tuple[object, dict[object, list[Tensor]]]:
+        batch = self._probe.batches[0]
+        rows = (count_rows(batch),)
+        with suppress(Exception):  # a batch that cannot be cut, such as a graph
+            few = map_tensors(batch, lambda each: each[:_PROOF_ROWS] if each.shape[:1] == rows else each)
+            with self._probe.trial(keep_modes=True):
+                self._probe.batch_loss(few)
+            if (outputs := self._outputs(few, {}))["loss"][0].isfinite():
+                return few, outputs
+        return batch, self._outputs(batch, {})
+
+    def _outputs(self, batch: object, values: Values) -> dict[object, list[Tensor]]:
+        """What each module puts out in eval mode, and the loss."""
+        outputs: dict[object, list[Tensor]] = {}
+
+        def keep(module: nn.Module, _: object, output: object) -> None:
+            found = (each.detach().clone() for each in tensors_within(output) if each.is_floating_point())
+            outputs.setdefault(id(module), []).extend(found)
+
+        root = self._probe.module
+        with self._probe.trial(replacing(values)), own_randomness("proof", root.device):
+            for module in hookable(root):
+                module.register_forward_hook(keep)
+            outputs["loss"] = [self._probe.batch_loss(batch).detach()]
+        return outputs
+
+
+def _halved(values: Values, widths: Sequence[Width]) -> Values:
+    sizes = {width.atom: 2 * width.size for width in widths}
+    for width in widths:
+        for slot in (each for each in width.slots if each.reads):
+            weight = values[slot.place].movedim(slot.axis, 0)
+            weight[width.owners(slot, sizes) >= 0] /= 2
+    return values
+
+
+def _agree(expected: dict[object, list[Tensor]], found: dict[object, list[Tensor]]) -> bool:
+    # A penalty on the weights changes the loss, so that is compared only for want of any module's output.
+    keys = [key for key in expected if key != "loss" and expected[key]] or ["loss"]
+    pairs = [pair for key in keys for pair in zip(expected[key], found.get(key, ()), strict=False)]
+    tolerance = max([_LEAST_TOLERANCE, *(torch.finfo(old.dtype).eps ** 0.5 for old, _ in pairs)])
+    alike = [
+        [each.float().nan_to_num(0, 0, 0) for each in pair]
+        for pair in pairs
+        if pair[0].shape == pair[1].shape
+    ]
+    return all((old - new).norm() <= tolerance * old.norm() + 1e-6 for old, new in alike)

@@ -1,0 +1,111 @@
+"""The one width that `layers=(writer, reader)` names."""
+
+from torch import nn
+
+from ..edits import Offer
+from ..probing.probe import Probe
+from ..probing.sandbox import is_hookable_leaf
+from ..protocols import Ranking
+from ..trainer.internals import uncompiled_path
+from .layout import Layout, discover_layout, is_per_unit
+from .network import Network
+from .pair import LinearPair
+from .selection import Selection
+from .widths import Slot, Width
+
+
+class NamedWidth(Network):
+    """A network of which one width is taken. Its size is in units, and the reader must be their only one."""
+
+    size_unit = "units"
+
+    def __init__(self, root: nn.Module, selection: Selection, growing: bool) -> None:
+        super().__init__(root, selection, growing)
+        layers = {
+            uncompiled_path(name): each
+            for name, each in root.named_modules()
+            if isinstance(each, nn.Linear) or [*each.parameters(recurse=False)]
+        }
+        self._names = writer, reader = [*map(uncompiled_path, selection.layers or ())]
+        for name in self._names:
+            if name not in layers:
+                raise ValueError(f"{type(root).__name__} has no layer {name!r}. It has {[*layers]}.")
+        if writer == reader:
+            raise self._refusal("name the layer that makes them and another that reads them")
+        self.writer, self.reader = layers[writer], layers[reader]
+        self._layout: Layout | None = None
+        self._is_dense = True
+        self._between: list[nn.Module] = []
+        self._has_dropout = False
+
+    @property
+    def size(self) -> int:
+        if not self.widths:  # before the first trace
+            return len(next(self.writer.parameters()))
+        width = self.widths[0]
+        slot = next(each for each in width.slots if each.makes)
+        each_takes = slot.dim.size_with({width.atom: width.size + 1}) - slot.dim.size
+        return width.size + (slot.place.tensor.shape[slot.axis] - slot.dim.size) // each_takes
+
+    def _objection(self, width: Width) -> str:
+        if reason := super()._objection(width):
+            return reason
+        if self._names[1] not in width.readers:
+            return f"{self._names[1]!r} does not read them, but {width.readers[0]!r} does"
+        if others := [each for each in width.readers if each != self._names[1]]:
+            return f"{others[0]!r} reads them too; without `layers`, all that read them follow"
+        tied = (slot.traced.layer for slot in width.slots if slot.traced.tied)
+        return next((f"{layer!r} has weights that are tied to another layer's" for layer in tied), "")
+
+    def report(self, caller: str, probe: Probe) -> None:
+        if self._layout is None and not self.find(probe):
+            reasons = [
+                (self._names[1] not in each.readers, why)
+                for each, why in self._finder.skipped.items()
+                if self.selection.takes(each)
+            ]
+            unused = f"the step does not call {self._names[0]!r}, or its weight is parametrized"
+            raise self._refusal(min(reasons, key=lambda each: each[0])[1] if reasons else unused)
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"The units of layers={tuple(self._names)} cannot be resized: {reason}.")
+
+    def dense_pair(self, probe: Probe) -> LinearPair | None:
+        """The width as a pair of Linear layers with an element-wise function between them, if it is one."""
+        writer, reader = self.writer, self.reader
+        if not (self._is_dense and isinstance(writer, nn.Linear) and isinstance(reader, nn.Linear)):
+            return None
+        if self._layout is None:
+            self.report("", probe)
+            width = self.widths[0]
+            self._between, self._has_dropout = self._modules_given(width), "dropout" in width.atom.traits
+            self._is_dense = "normalised" not in width.atom.traits and all(map(self._is_plain, width.slots))
+        if self._is_dense and (self._layout is None or self._layout.learned):
+            self._layout = discover_layout(probe, writer, reader, self._between)
+            self._is_dense = self._layout is not None
+        return LinearPair(writer, reader, self._layout) if self._layout else None
+
+    def _is_plain(self, slot: Slot) -> bool:
+        """Whether the slot has just one entry for each unit, in a tensor that a `LinearPair` resizes."""
+        module, name = slot.place
+        own = module in (self.writer, self.reader) and name in ("weight", "bias")
+        return not slot.dim.resolved.parts and (own or is_per_unit(module))
+
+    def _modules_given(self, width: Width) -> list[nn.Module]:
+        """The innermost modules that the units pass through on their way to the reader."""
+        return [
+            module
+            for module, dims in self._finder.trace.inputs.items()
+            if module is not self.reader
+            and is_hookable_leaf(module)
+            and any(width.atom in dim.atoms() for dim in dims)
+        ]
+
+    def propose_removals(
+        self, probe: Probe, *, ranking: Ranking = "loss", budget: int | None = None, bar: float = 0.0
+    ) -> Offer:
+        pair = self.dense_pair(probe)
+        # The pair's costs are measured in eval mode, where the units that dropout needs seem to be spare.
+        if pair and budget is None and not (bar and self._has_dropout):
+            return pair.propose_removals(probe, ranking=ranking)
+        return super().propose_removals(probe, ranking=ranking, budget=budget, bar=bar)

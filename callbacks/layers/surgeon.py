@@ -1,0 +1,131 @@
+"""Which units of a width cost least to lose, and the weights with which the rest stand in for them.
+
+This is the optimal brain surgeon of Hassibi and Stork, on whole units and the factored curvature of `readings`. A
+cost is ½ Σ (xᵀDg)² for the change D that removal and repair make to the readers: it compares across a network's layers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..protocols import Ranking
+from .readings import TINY, Reading
+from .widths import Values, Width
+
+_RIDGE = 0.1
+_BLOCKS = 24
+
+
+class Ranked(NamedTuple):
+    """A width's units in the order of their removal, and what each costs given those before it."""
+
+    units: list[int]
+    costs: list[float]
+
+
+def rank(width: Width, readings: Sequence[Reading], limit: int, ranking: Ranking) -> Ranked:
+    """The `limit` cheapest units. They go in blocks, so that the work is done in large matrix products."""
+    if ranking != "loss":
+        return _by_activation(width, readings, limit, ranking)
+    readers = [_Reader(each, width.size) for each in readings]
+    device = readings[0].gram.device
+    units: list[int] = []
+    costs: list[float] = []
+    while len(units) < limit:
+        alone = torch.zeros(width.size, device=device)
+        for reader in readers:
+            alone.index_add_(0, *reader.costs_alone())
+        alone[units] = math.inf
+        cheapest = alone.topk(min(math.ceil(width.size / _BLOCKS), limit - len(units)), largest=False)
+        block = cheapest.indices
+        if len(block) > 1:
+            # Each of two twins is cheap only while the other stays.
+            cheap = sum(each.remove(block, on_trial=True) for each in readers) <= 2 * cheapest.values[-1]
+            block = torch.cat([block[:1], block[1:][cheap[1:]]])
+        units += block.tolist()
+        costs += torch.stack([each.remove(block) for each in readers]).sum(0).tolist()
+    return Ranked(units, sorted(costs))
+
+
+def _by_activation(width: Width, readings: Sequence[Reading], limit: int, ranking: Ranking) -> Ranked:
+    """By the variance of a unit's activation, or by its sd times the summed outgoing weights."""
+    values = torch.zeros(width.size, device=readings[0].gram.device)
+    for each in readings:
+        squares = each.gram.diagonal(dim1=1, dim2=2) / (each.weight[:, None] + TINY)
+        value = (squares - each.mean.square()).clamp_min(0)
+        if ranking != "variance":
+            value = value.sqrt() * each.outgoing().abs().sum(2)
+        values.index_add_(0, each.units, value.mean(0).view_as(each.columns).mean(1))
+    cheapest = values.topk(limit, largest=False)
+    return Ranked(cheapest.indices.tolist(), cheapest.values.tolist())
+
+
+class _Reader:
+    """The state of the surgery on one reading, with its columns scaled to unit spread."""
+
+    def __init__(self, reading: Reading, n_units: int) -> None:
+        correlation, spread = reading.covariance(_RIDGE)
+        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(correlation))
+        self.effect = reading.outgoing() @ reading.sketch * spread[:, :, None]
+        self.units = reading.units
+        self.columns = torch.arange(reading.columns.numel(), device=spread.device).view_as(reading.columns)
+        self.alive = torch.ones_like(self.units, dtype=torch.bool)
+        self.place_of = self.units.new_full((n_units,), -1)
+        self.place_of[self.units] = torch.arange(len(self.units), device=spread.device)
+
+    def costs_alone(self) -> tuple[Tensor, Tensor]:
+        """The units that are left, and what each would cost if it were the next to go."""
+        columns = self.columns[self.alive]
+        blocks, effect = self.inverse[:, columns[:, :, None], columns[:, None]], self.effect[:, columns]
+        whitened = (
+            effect / blocks.clamp_min(TINY).sqrt() if columns.shape[1] == 1 else _whiten(blocks, effect)
+        )
+        return self.units[self.alive], whitened.square().sum((0, 2, 3)) / 2
+
+    def remove(self, block: Tensor, on_trial: bool = False) -> Tensor:
+        """Take the units of `block` out one after another, and return their costs."""
+        places = self.place_of[block]
+        here = places >= 0
+        columns = self.columns[places[here]].flatten()
+        rows = self.inverse[:, columns]
+        whitened = _whiten(rows[:, :, columns], self.effect[:, columns])
+        costs = torch.zeros(len(block), device=block.device)
+        costs[here] = whitened.square().sum((0, 2)).view(-1, self.columns.shape[1]).sum(1) / 2
+        if not on_trial:
+            stand_ins = _whiten(rows[:, :, columns], rows)
+            self.effect.baddbmm_(stand_ins.mT, whitened, alpha=-1)
+            self.inverse.baddbmm_(stand_ins.mT, stand_ins, alpha=-1)
+            self.alive[places[here]] = False
+        return costs
+
+
+def _whiten(square: Tensor, values: Tensor) -> Tensor:
+    whitened: Tensor = torch.linalg.solve_triangular(torch.linalg.cholesky(square), values, upper=False)
+    return whitened
+
+
+def fold(values: Values, readings: Sequence[Reading], removed: Sequence[int]) -> None:
+    """Put into `values` the readers' weights and biases that best do without the `removed` units."""
+    for reading in readings:
+        place, bias = reading.slot.place, reading.bias
+        gone = torch.isin(reading.units, reading.units.new_tensor(removed))
+        gone = gone.repeat_interleave(reading.columns.shape[1])
+        if reading.slot.traced.tied or not gone.any():
+            continue
+        if place not in values:
+            values[place] = reading.editable(place.tensor.detach())
+        matrix, columns = reading.matrix(values[place]), reading.columns.flatten()
+        correlation, spread = reading.covariance(_RIDGE)
+        old = matrix[:, columns].float()
+        change, kept = -old, correlation[:, ~gone]
+        lost = kept[:, :, gone] @ (old * spread[:, :, None])[:, gone]
+        made_up = torch.cholesky_solve(lost, torch.linalg.cholesky(kept[:, :, ~gone]))
+        # A unit that was silent on every row has no spread, and stands in for nothing.
+        change[:, ~gone] = made_up / spread[:, ~gone, None] * (spread[:, ~gone, None] > 2 * TINY**0.5)
+        matrix[:, columns] = (old + change).to(matrix)
+        if bias:
+            offset = (reading.mean[:, None] @ change).flatten()
+            values[bias] = values.get(bias, bias.tensor.detach()) - offset.to(bias.tensor)

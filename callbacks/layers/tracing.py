@@ -1,0 +1,227 @@
+"""Following every dimension of a module's tensors through the operations of a training step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..edits import own_tensors
+from ..probing.probe import Probe
+from ..trainer.internals import OperationWatch, uncompiled_path
+from .dims import Dim, fix
+from .operations import PRODUCTS, Call, Operand, follow, is_depthwise
+
+
+class Place(NamedTuple):
+    """Where a parameter or buffer is held."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.name)
+        return tensor
+
+
+@dataclass
+class Traced:
+    """What a trace has learnt of one parameter or buffer.
+
+    Attributes:
+        layer: The name of its module.
+        read: The axes along which it, as a layer's weight, sums its inputs. A kernel's follow the channels'.
+        made: The axes along which that layer's outputs lie.
+        used: The number of the first operation that used it, if any has.
+        tied: Whether it is held in another place too.
+        repeated: Whether it is such a second place, which adds no parameters.
+    """
+
+    layer: str
+    dims: list[Dim]
+    read: tuple[int, ...] = ()
+    made: set[int] = field(default_factory=set)
+    used: int | None = None
+    tied: bool = False
+    repeated: bool = False
+
+
+class Trace(NamedTuple):
+    """What a step has shown of each parameter and buffer, and the dimensions of what each submodule was given."""
+
+    tensors: dict[Place, Traced]
+    inputs: dict[nn.Module, list[Dim]]
+
+
+def tensors_within(value: Any) -> Iterator[Tensor]:
+    """The tensors in a nest of containers, which are only read."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_within(each)
+    elif is_dataclass(value):
+        yield from tensors_within(getattr(value, "__dict__", None))
+
+
+def hookable(root: nn.Module) -> list[nn.Module]:
+    return [each for each in root.modules() if not isinstance(each, torch.jit.ScriptModule)]
+
+
+class WeightWatch(OperationWatch):
+    """Sees each operation, and knows a parameter behind a view or a cast of it. Make it within a trial."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self._weights: dict[int, tuple[Place, Tensor]] = {
+            each.untyped_storage().data_ptr(): (Place(module, name), each)
+            for module in root.modules()
+            for name, each in module.named_parameters(recurse=False, remove_duplicate=False)
+            if each.layout == torch.strided and each.numel()
+        }
+
+    def place_of(self, tensor: Tensor | None) -> Place | None:
+        if tensor is None or tensor.layout != torch.strided:
+            return None
+        return self._weights.get(tensor.untyped_storage().data_ptr(), (None,))[0]
+
+    def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        place = self.place_of(arguments["self"]) if name == "_to_copy" else None
+        if place and result.stride() == arguments["self"].stride() and result.numel() == place.tensor.numel():
+            # Kept, so that its address is not used again.
+            self._weights[result.untyped_storage().data_ptr()] = place, result
+
+    def factors(self, name: str, arguments: dict[str, Any]) -> tuple[Place, Tensor, Tensor, bool] | None:
+        """A matrix product's weight, its input (..., rows, in) and matrix (..., in, out), and whether they swapped."""
+        left, right = (arguments[key] for key in PRODUCTS[name])
+        on_left, on_right = self.place_of(left), self.place_of(right)
+        if on_right and not on_left:
+            return on_right, left, right, False
+        return (on_left, right.mT, left.mT, True) if on_left and not on_right else None
+
+
+def trace(probe: Probe, ends_fixed: bool) -> Trace:
+    """Run the probe's first batch in eval mode and as it trains, since a second head may run in one of them only."""
+    root = probe.module
+    found = Trace(_untraced(root), {})
+    for keep_modes in (False, True):
+        with probe.trial(keep_modes=keep_modes), _Tracer(root, found, probe.batches[0]) as tracer:
+            if ends_fixed:
+                vars(root)["forward"] = partial(tracer.fix_ends, root.forward)
+            probe.batch_loss(probe.batches[0])
+    return found
+
+
+def _untraced(root: nn.Module) -> dict[Place, Traced]:
+    found: dict[Place, Traced] = {}
+    first_holder: dict[Tensor, Traced] = {}
+    stored = {id(each) for each in root.state_dict(keep_vars=True).values()}
+    for path, module in root.named_modules():
+        for name, tensor in own_tensors(module).items():
+            traced = found[Place(module, name)] = Traced(uncompiled_path(path), [*map(Dim, tensor.shape)])
+            if (first := first_holder.setdefault(tensor, traced)) is not traced:
+                first.tied = traced.tied = traced.repeated = True
+                traced.dims = first.dims
+            if id(tensor) not in stored or isinstance(module, torch.jit.ScriptModule):
+                fix(traced.dims, f"{traced.layer}.{name} would not follow")
+    return found
+
+
+class _Tracer(WeightWatch):
+    def __init__(self, root: nn.Module, trace: Trace, batch: Any) -> None:
+        super().__init__(root)
+        self._found = found = trace.tensors
+        self._inputs = trace.inputs
+        self._count = 0
+        self._held = {id(place.tensor): traced for place, traced in found.items()}
+        # Each tensor is kept, so that its id is not used again.
+        self._known = {id(at.tensor): (at.tensor, Operand(each.dims)) for at, each in found.items()}
+        for tensor in tensors_within(batch):
+            operand = self._operand(tensor)
+            operand.varies = True
+            fix(operand.dims, "they are the module's input, or meet its batch")
+        self._places = [type(root).__name__]
+        paths = {module: uncompiled_path(path) for path, module in root.named_modules()}
+        for module in hookable(root)[1:]:
+            module.register_forward_pre_hook(
+                partial(self._enter, f"{type(module).__name__} {paths[module]!r}")
+            )
+            module.register_forward_hook(self._leave, always_call=True)
+
+    def fix_ends(self, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+        output = forward(*inputs, **named)
+        for tensor in tensors_within([inputs, named, output]):
+            fix(self._operand(tensor).dims, "they are the module's input or output")
+        return output
+
+    def _enter(self, place: str, module: nn.Module, inputs: Any) -> None:
+        self._places.append(place)
+        for tensor in tensors_within(inputs):
+            self._inputs.setdefault(module, []).extend(self._operand(tensor).dims)
+
+    def _leave(self, *_: Any) -> None:
+        self._places.pop()
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        if id(tensor) not in self._known:
+            self._remember(tensor, [*map(Dim, tensor.shape)], varies=False)
+        return self._known[id(tensor)][1]
+
+    def _remember(self, tensor: Tensor, dims: list[Dim], varies: bool) -> None:
+        integral = tensor.dtype in (torch.int32, torch.int64)
+        self._known[id(tensor)] = tensor, Operand(dims, varies, integral)
+
+    def _symbolic(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [*map(self._symbolic, value)]
+        return self._operand(value) if isinstance(value, Tensor) else value
+
+    def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        super().after(name, arguments, result)
+        inputs, outputs = [*tensors_within(arguments)], [*tensors_within(result)]
+        self._count += 1
+        for traced in filter(None, (self._held.get(id(each)) for each in inputs)):
+            traced.used = traced.used or self._count
+        symbols = {key: self._symbolic(value) for key, value in arguments.items()}
+        operands = [*map(self._operand, inputs)]
+        call = Call(name, symbols, operands, [each.shape for each in outputs], self._places[-1])
+        shapes = follow(call)
+        self._note_layer(call, arguments)
+        for tensor, dims in zip(outputs, shapes, strict=True):
+            self._remember(tensor, dims, any(each.varies for each in operands))
+
+    def _note_layer(self, call: Call, arguments: dict[str, Any]) -> None:
+        """Record along which axes a weight reads and makes units. Any other sum over units fixes them."""
+        computed = f"{call.place} multiplies them by something other than a plain weight"
+        if call.name in PRODUCTS:
+            left, right = (call.arguments[key].dims for key in PRODUCTS[call.name])
+            if factors := self.factors(call.name, arguments):
+                place, _, matrix, swapped = factors
+                traced, dims = self._found[place], left[::-1][:2] if swapped else right[-2:]
+                read, made = (_axes(place.tensor, traced, matrix, at, dims[at]) for at in (-2, -1))
+                traced.made.update(made)
+                if read and traced.read in ((), read):
+                    traced.read = read
+                    return
+            fix(left[-1:], computed)
+        elif call.name == "convolution" and not is_depthwise(arguments["groups"], call.first[1].size):
+            weight, transposed = arguments["weight"], arguments["transposed"]
+            if (holder := self.place_of(weight)) and holder.tensor.shape == weight.shape:
+                self._found[holder].read = int(not transposed), *range(2, weight.ndim)
+                self._found[holder].made.add(int(transposed))
+            else:
+                fix(call.first[1:2], computed)
+        elif call.name == "embedding" and (holder := self.place_of(arguments["weight"])):
+            self._found[holder].made.add(holder.tensor.ndim - 1)
+
+
+def _axes(weight: Tensor, traced: Traced, view: Tensor, axis: int, dim: Dim) -> tuple[int, ...]:
+    """The axis of `weight` along which `axis` of its `view` runs, if there is one."""
+    size = view.shape[axis]
+    alike = [at for at in range(weight.ndim) if weight.shape[at] == size]
+    if size == 1:  # its stride says nothing
+        return tuple(at for at in alike if traced.dims[at].resolved is dim.resolved)[:1]
+    return tuple(at for at in alike if weight.stride(at) == view.stride(axis))[:1]

@@ -1,0 +1,196 @@
+"""A width: units that are made, passed on and read together. And the edits that change their number."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..edits import NEW, Edit, TensorEdit
+from .dims import Dim, Sizes
+from .tracing import Place, Traced
+
+Values = dict[Place, Tensor]
+
+
+class Slot(NamedTuple):
+    """An axis of a parameter or buffer that has entries for each unit of a width."""
+
+    place: Place
+    traced: Traced
+    axis: int
+
+    @property
+    def dim(self) -> Dim:
+        return self.traced.dims[self.axis]
+
+    @property
+    def reads(self) -> bool:
+        return self.axis in self.traced.read[:1]
+
+    @property
+    def makes(self) -> bool:
+        return self.axis in self.traced.made
+
+
+@dataclass(eq=False)
+class Width:
+    """Hidden units, channels or attention heads, as they were when the step was traced.
+
+    Attributes:
+        atom: Their dimension.
+        slots: All that must follow their number, in the order in which the step uses it.
+    """
+
+    atom: Dim
+    slots: list[Slot] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return self.atom.size
+
+    @property
+    def writers(self) -> list[str]:
+        """The layers that make the units."""
+        return [*dict.fromkeys(slot.traced.layer for slot in self.slots if slot.makes)]
+
+    @property
+    def readers(self) -> list[str]:
+        return [*dict.fromkeys(slot.traced.layer for slot in self.slots if slot.reads)]
+
+    @property
+    def name(self) -> str:
+        return (self.writers or [self.slots[0].traced.layer])[0]
+
+    @property
+    def kind(self) -> str:
+        if "heads" in self.atom.traits:
+            return "heads"
+        return "residual channels" if "summed" in self.atom.traits and self.writers[1:] else "units"
+
+    @property
+    def least(self) -> int:
+        """The fewest units to leave. A single channel would pass for one that is broadcast, or normalise to zero."""
+        return 1 if self.kind == "heads" else 2
+
+    @property
+    def key(self) -> tuple[tuple[str, str, int, int], ...]:
+        """What tells this width from the others, at any size."""
+        return tuple(
+            (slot.traced.layer, slot.place.name, slot.axis, [*slot.dim.atoms()].index(self.atom))
+            for slot in self.slots
+        )
+
+    def shapes_at(self, size: int) -> dict[Place, tuple[int, ...]]:
+        return {
+            slot.place: tuple(dim.size_with({self.atom: size}) for dim in slot.traced.dims)
+            for slot in self.slots
+        }
+
+    def owners(self, slot: Slot, sizes: Sizes) -> Tensor:
+        return slot.dim.owners(self.atom, sizes)
+
+
+Group = tuple[Width, ...]
+"""Widths that gain and lose units in step: one, unless they are to stay equal."""
+
+
+def tensors_of(widths: Iterable[Width]) -> dict[Place, Traced]:
+    return {slot.place: slot.traced for width in widths for slot in width.slots}
+
+
+def values_of(widths: Iterable[Width]) -> Values:
+    return {place: place.tensor.detach() for place in tensors_of(widths)}
+
+
+class ParameterCount:
+    """Counts the parameters in the tensors of some widths, at any sizes."""
+
+    def __init__(self, widths: Iterable[Width]) -> None:
+        self._shapes = [
+            traced.dims
+            for place, traced in tensors_of(widths).items()
+            if isinstance(place.tensor, nn.Parameter) and not traced.repeated
+        ]
+
+    def __call__(self, sizes: Sizes) -> int:
+        return sum(math.prod([dim.size_with(sizes) for dim in dims]) for dims in self._shapes)
+
+
+class Tally:
+    """The module's parameters as units come or go."""
+
+    def __init__(self, total: int, groups: Iterable[Group], sizes: dict[Dim, int] | None = None) -> None:
+        self.total = total
+        self._counts = {group: ParameterCount(group) for group in groups}
+        self._sizes = {width.atom: width.size for group in self._counts for width in group} | (sizes or {})
+
+    def change(self, group: Group, step: int) -> int:
+        before = self._counts[group](self._sizes)
+        self._move(group, step)
+        after = self._counts[group](self._sizes)
+        self._move(group, -step)
+        return after - before
+
+    def apply(self, group: Group, step: int) -> int:
+        self.total += self.change(group, step)
+        self._move(group, step)
+        return self.total
+
+    def _move(self, group: Group, step: int) -> None:
+        for width in group:
+            self._sizes[width.atom] += step
+
+
+def select(values: Values, units: Mapping[Width, Tensor], sizes: Sizes | None = None) -> Values:
+    """`values`, whose widths have `sizes` where not the traced ones, with the given `units` of each width."""
+    atoms = {width.atom: chosen for width, chosen in units.items()}
+    values = dict(values)
+    for (place, axis), dim in _axes(units).items():
+        positions = dim.positions(atoms, sizes or {})
+        values[place] = values[place].index_select(axis, positions.to(values[place].device))
+    return values
+
+
+def resize(values: Values, sources: Mapping[Width, Tensor]) -> Edit:
+    """The edit that gives tensors their new `values`. `sources` has each unit's old number, or `NEW`."""
+    atoms = {width.atom: source.clamp_min(0) for width, source in sources.items()}
+    sizes = {atom: len(source) for atom, source in atoms.items()}
+    steps: dict[Place, list[tuple[int, Tensor]]] = {place: [] for place in values}
+    for (place, axis), dim in _axes(sources).items():
+        source = dim.positions(atoms, {})
+        for width in (each for each in sources if each.atom in dim.atoms()):
+            owners = dim.owners(width.atom, sizes)
+            source[(owners >= 0) & (sources[width][owners] == NEW)] = NEW
+        steps[place].append((axis, source))
+    edit = []
+    for place, value in values.items():
+        old = place.tensor.detach()
+        # An edit follows one axis, so a weight that changes on both sides takes two.
+        *first, last = steps[place] or [(0, torch.arange(len(old)))]
+        for axis, source in first:
+            old = old.index_select(axis, source.clamp_min(0).to(old.device))
+            edit.append(TensorEdit(*place, old, source, axis))
+        edit.append(TensorEdit(*place, value, last[1], last[0]))
+    return edit
+
+
+def without(values: Values, removed: Mapping[Width, Sequence[int]]) -> Edit:
+    """The edit that gives tensors their `values` and then takes the `removed` units out."""
+    kept = {
+        width: torch.tensor(sorted({*range(width.size)} - {*units}))
+        for width, units in removed.items()
+        if units
+    }
+    return resize(select(values_of(kept) | values, kept), kept)
+
+
+def replacing(values: Values) -> Edit:
+    """An edit for a trial, in which no optimizer's state has to follow."""
+    return [TensorEdit(*place, value) for place, value in values.items()]
+
+
+def _axes(widths: Iterable[Width]) -> dict[tuple[Place, int], Dim]:
+    return {(slot.place, slot.axis): slot.dim for width in widths for slot in width.slots}
