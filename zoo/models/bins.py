@@ -18,7 +18,19 @@ _MOST_BINS_IN_ALL = 768
 _NARROWEST = 2**-7
 
 
-class Bins(nn.Module):
+class FullPrecision(nn.Module):
+    """A module whose tensors are never cast to half precision, which would shift steep ramps."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.element_size() >= 4 else tensor.to(converted.device)
+
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+class Bins(FullPrecision):
     """Appends to each row one ramp a bin: it rises by 1 across the bin, is flat outside, and has mean zero.
 
     Args:
@@ -49,22 +61,15 @@ class Bins(nn.Module):
     @classmethod
     def fit(cls, x: Tensor, most_bins: int | None) -> Self:
         """At most `most_bins` for each feature of `x` (rows, features) that has more than two values."""
-        sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)].to(torch.get_default_dtype())
-        columns = [column.unique(return_counts=True) for column in sample.T]
-        two_valued = torch.tensor([len(values) <= 2 for values, _ in columns])
-        if most_bins is None:
-            n_binned = max(1, int((~two_valued).sum()))
-            by_rows = max(_FEWEST_BINS, len(x) // (_ROWS_A_BIN * n_binned))
-            most_bins = min(by_rows, _MOST_BINS, _MOST_BINS_IN_ALL // n_binned)
-        edges = [_edges(values, counts, most_bins) for values, counts in columns]
+        sample, edges, two_valued = bin_edges(x, most_bins, _MOST_BINS_IN_ALL)
         low, high = torch.cat([each[:-1] for each in edges]), torch.cat([each[1:] for each in edges])
         features = torch.repeat_interleave(torch.tensor([len(each[1:]) for each in edges]))
-        bins = cls(len(columns), len(low))
+        bins = cls(len(edges), len(low))
         bins.slope[features, torch.arange(len(low))] = 1 / (high - low)
         bins.offset = -low / (high - low)
         bins.mean = torch.stack([bins.ramps(block).sum(0) for block in blocks(sample, len(low))]).sum(0)
         bins.mean /= len(sample)
-        bins.coarse[: len(columns)] = two_valued
+        bins.coarse[: len(edges)] = two_valued
         return bins
 
     @property
@@ -85,15 +90,20 @@ class Bins(nn.Module):
         """(rows, features) to (rows, features + bins)"""
         return torch.cat([x, self.ramps(x)], 1) if self.slope.shape[1] else x
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows every move and cast but one to half precision, which would shift the steep ramps."""
 
-        def convert(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            return converted if converted.element_size() >= 4 else tensor.to(converted.device)
+def bin_edges(x: Tensor, most_bins: int | None, most_in_all: int) -> tuple[Tensor, list[Tensor], Tensor]:
+    """A sample of `x` (rows, features), each feature's edges, and which features take only two values.
 
-        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-        return self
+    Without `most_bins`, a feature gets more the more rows there are for each, within `most_in_all`.
+    """
+    sample = x[:: math.ceil(len(x) / _SAMPLE_ROWS)].to(torch.get_default_dtype())
+    columns = [column.unique(return_counts=True) for column in sample.T]
+    two_valued = torch.tensor([len(values) <= 2 for values, _ in columns])
+    if most_bins is None:
+        n_binned = max(1, int((~two_valued).sum()))
+        by_rows = max(_FEWEST_BINS, len(x) // (_ROWS_A_BIN * n_binned))
+        most_bins = min(by_rows, _MOST_BINS, most_in_all // n_binned)
+    return sample, [_edges(values, counts, most_bins) for values, counts in columns], two_valued
 
 
 def _edges(values: Tensor, counts: Tensor, most_bins: int) -> Tensor:
