@@ -50,7 +50,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     Args:
         policy: When to change the model. Each run works on a copy.
         part: The name of what is resized, which tells several callbacks of one class apart.
-        sample_rows: The most rows on which the model is measured.
+        sample_rows: The most rows on which the model is measured. By default `SAMPLE_ROWS`, or more if the
+            module's `sample_rows_for(n_rows)` asks for them.
         timing: When the policy is asked, if not before each epoch.
 
     Attributes:
@@ -72,12 +73,12 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     target: TargetT
 
     def __init__(
-        self, policy: Policy, part: str | None, sample_rows: int, timing: Timing | None = None
+        self, policy: Policy, part: str | None, sample_rows: int | None, timing: Timing | None = None
     ) -> None:
         self._initial_policy = policy
         self._initial_timing = timing or Timing()
         self._part = part
-        self._sample_rows = at_least("sample_rows", sample_rows, 2)
+        self._sample_rows = sample_rows if sample_rows is None else at_least("sample_rows", sample_rows, 2)
         self._samples: dict[str, RowSample] = {}
         self._resuming = ExactResume()
         self._fitting = False
@@ -292,10 +293,12 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
 
     def _rows_to_sample(self, trainer: Trainer) -> int:
         batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        wanted = getattr(trainer.lightning_module, "sample_rows_for", lambda n_rows: 0)
+        most = self._sample_rows or max(SAMPLE_ROWS, wanted(getattr(trainer.train_dataloader, "n_rows", 0)))
         if not (batch_size and isinstance(self.target, Network) and self.target.size_unit == "parameters"):
-            return self._sample_rows
+            return most
         trained = run_steps(trainer) * batch_size * trainer.accumulate_grad_batches
-        return int(min(self._sample_rows, max(_NETWORK_SHARE * trained, _NETWORK_LEAST_ROWS)))
+        return int(min(most, max(_NETWORK_SHARE * trained, _NETWORK_LEAST_ROWS)))
 
     def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
         key = f"{self._seed} {self.state_key} {trainer.current_epoch}"

@@ -9,7 +9,7 @@ from itertools import takewhile
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from .base import SAMPLE_ROWS, ArchitectureCallback
+from .base import ArchitectureCallback
 from .edits import Offer, count_parameters
 from .layers.named import NamedWidth
 from .layers.network import Network
@@ -85,7 +85,8 @@ class Pruning(ArchitectureCallback[Prunable]):
         price: The nats of training loss that a part must be worth.
         policy: A policy object to use in place of the priced one.
         part: The submodule to prune, by name, where a model has several prunable ones.
-        sample_rows: The most training rows on which costs are measured.
+        sample_rows: The most training rows on which costs are measured. By default some thousands, or more
+            where the model asks for them on a large table.
         max_features: For a soft tree, the most columns that a gate may read. The others are taken out over some
             epochs, and the tree is trained to be followed along one path. With 1 it is axis-aligned.
         amount: The share of the module's parameters to remove.
@@ -115,7 +116,7 @@ class Pruning(ArchitectureCallback[Prunable]):
         price: float = DEFAULT_PRICE,
         policy: Policy | None = None,
         part: str | None = None,
-        sample_rows: int = SAMPLE_ROWS,
+        sample_rows: int | None = None,
         max_features: int | None = None,
         *,
         amount: float | None = None,

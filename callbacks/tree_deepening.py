@@ -5,7 +5,7 @@ from typing import Literal
 
 from lightning.pytorch import LightningModule
 
-from .base import SAMPLE_ROWS, ArchitectureCallback
+from .base import ArchitectureCallback
 from .edits import Offer
 from .options import at_least, choose, one_of
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, TrialPolicy
@@ -30,7 +30,8 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         jitter: The sd of the noise that parts two new children. With 0, a gate that starts at zero never learns.
         price: The nats of training loss that a split must remove under the gain policy. Higher gives smaller.
         tree: The submodule to deepen, by name, where a model has several trees.
-        sample_rows: The most training rows on which gains are measured.
+        sample_rows: The most training rows on which gains are measured. By default some thousands, or more
+            where the model asks for them on a large table.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -51,7 +52,7 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         jitter: float = 0.2,
         price: float = DEFAULT_PRICE,
         tree: str | None = None,
-        sample_rows: int = SAMPLE_ROWS,
+        sample_rows: int | None = None,
     ) -> None:
         self.max_depth = at_least("max_depth", max_depth, 1)
         self.max_leaves = max_leaves if max_leaves is None else at_least("max_leaves", max_leaves, 2)

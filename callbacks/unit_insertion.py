@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from .base import SAMPLE_ROWS, ArchitectureCallback
+from .base import ArchitectureCallback
 from .edits import Offer
 from .layers.named import NamedWidth
 from .layers.network import Network
@@ -45,7 +45,8 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
             or twice what a wider layer starts with.
         price: The nats of training loss that a unit must remove under the gain policy. Higher gives smaller.
             In a whole network it scales what each new parameter must explain of the gradient.
-        sample_rows: The most training rows on which gains are measured.
+        sample_rows: The most training rows on which gains are measured. By default some thousands, or more
+            where the model asks for them on a large table.
         max_params: The most parameters that the module may grow to.
         include: Grow only the widths that these layers make. They are names, in which * stands for anything.
         exclude: Leave the widths that these layers make.
@@ -71,7 +72,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
         growth_init: GrowthInit = "residual",
         max_hidden: int | None = None,
         price: float = DEFAULT_PRICE,
-        sample_rows: int = SAMPLE_ROWS,
+        sample_rows: int | None = None,
         *,
         max_params: int | None = None,
         include: str | Sequence[str] | None = None,

@@ -95,8 +95,9 @@ def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivat
     explained = float(((gradient + idle.gradient) * (mean_output - read.outputs)).sum()) / 2
 
     # A sequence model gives a row for each token.
-    rows = torch.randperm(len(gradient))[:_MAX_ROWS] if len(gradient) > _MAX_ROWS else slice(None)
-    coverage = probe.n_rows / probe.n_sampled * max(1, len(gradient) / _MAX_ROWS)
+    most = max(_MAX_ROWS, probe.n_sampled)
+    rows = torch.randperm(len(gradient))[:most] if len(gradient) > most else slice(None)
+    coverage = probe.n_rows / probe.n_sampled * max(1, len(gradient) / most)
     return Derivatives(
         inputs=written.inputs[rows],
         sums=written.outputs[rows],

@@ -49,14 +49,13 @@ class GainPolicy(Policy):
             yield from self._after_epoch(evidence)
 
     def _after_round(self, evidence: Evidence) -> Iterator[Decision]:
-        first = self.best_loss == math.inf
         before, self.loss_before_growth = self.loss_before_growth, math.inf
         self.strikes = 0 if self._made_progress(evidence) else self.strikes + 1
         if self.strikes < self.patience and (growth := self._growth(evidence)):
             self.loss_before_growth = evidence.total_loss
             yield Decision("remember")
             yield growth
-        elif self.strikes or first:
+        elif self.strikes:
             if evidence.total_loss > before:
                 yield Decision("undo", "the loss rose")
             yield Decision("finish")

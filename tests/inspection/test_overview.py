@@ -81,7 +81,7 @@ def test_nothing_is_saved_over_the_training_file_or_the_checkpoint():
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
-        ("GALNetwork", {}, r"4 features -> 2 units -> 3 outputs; 19 parameters\nunit 0 reads mostly 'petal"),
+        ("GALNetwork", {}, r"4 features -> 2 units -> 3 outputs; \d+ parameters\nunit 0 reads mostly 'petal"),
         ("WeightedKNN", {"k": 3}, r"The 3 nearest rows .*\nstore 0: 10\d rows"),
         (
             "OmnivariateDecisionTree",

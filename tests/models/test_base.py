@@ -23,6 +23,7 @@ from zoo import (
     SoftDecisionTree,
     SoftForest,
     WeightedKNN,
+    estimators,
 )
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
 from zoo.datamodules import ArrayDataModule, DataWarning
@@ -164,3 +165,12 @@ def test_the_examples_in_the_docstrings_hold():
     results = [doctest.testmod(import_module(each.name)) for each in found]
     assert sum(each.attempted for each in results)
     assert not sum(each.failed for each in results)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in estimators.__all__ if name.endswith("Regressor") and name != "ModuleRegressor"]
+)
+def test_a_constant_target_is_predicted_as_it_is(name):
+    X = np.random.default_rng(0).normal(size=(60, 3))
+    model = getattr(estimators, name)(max_epochs=2, random_state=0).fit(X, np.full(60, 0.0001))
+    np.testing.assert_allclose(model.predict(3 * X), 0.0001, rtol=1e-12)

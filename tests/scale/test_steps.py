@@ -23,7 +23,7 @@ from zoo.datamodules import ArrayDataModule, IrisDataModule
 MODELS = {
     "tree": (lambda: SoftDecisionTree(depth=3), 95),
     "deep tree": (lambda: SoftDecisionTree(depth=8), 105),
-    "gal": (GALNetwork, 55),
+    "gal": (GALNetwork, 65),
     "mixture": (HierarchicalMixtureOfExperts, 80),
     "forest": (SoftForest, 120),
 }

@@ -105,6 +105,7 @@ class SoftTreeRegressor(ZooRegressor, _SoftTree):
 class _GAL(GrowingEstimator):
     initial_hidden: int = default_of(GALNetwork, "initial_hidden")
     activation: str = default_of(GALNetwork, "activation")
+    bins: int | None = default_of(GALNetwork, "bins")
     growth_init: GrowthInit = default_of(UnitInsertion, "growth_init")
     max_hidden: int | None = default_of(UnitInsertion, "max_hidden")
     price: float = default_of(UnitInsertion, "price")
@@ -146,6 +147,7 @@ class _Mixture(DeepeningEstimator):
     expert_hidden: int = default_of(HierarchicalMixtureOfExperts, "expert_hidden")
     gate_hidden: int = default_of(HierarchicalMixtureOfExperts, "gate_hidden")
     dropout: float = default_of(HierarchicalMixtureOfExperts, "dropout")
+    bins: int | None = default_of(HierarchicalMixtureOfExperts, "bins")
 
     _model = HierarchicalMixtureOfExperts
 

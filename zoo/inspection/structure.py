@@ -29,7 +29,7 @@ def structure(model: TabularModule) -> Iterator[str]:
 @structure.register
 def _network(model: GALNetwork) -> Iterator[str]:
     yield _sizes(model)
-    for unit, weights in enumerate(model.hidden.weight):
+    for unit, weights in enumerate(model.inputs.by_feature(model.hidden.weight)):
         yield f"unit {unit} reads {_mostly(model, weights)}"
 
 
@@ -72,7 +72,7 @@ def _mixture(model: HierarchicalMixtureOfExperts) -> Iterator[str]:
         return f"have {wording.counted(n_hidden, 'hidden units')}" if n_hidden else "are linear"
 
     def reads(group: Perceptrons, at: int) -> str:
-        return _mostly(model, group.weights["hidden_weight" if group.n_hidden else "weight"][at])
+        return _mostly(model, model.inputs.by_feature(group.weights[f"{group.first}weight"][at]))
 
     yield _sizes(model)
     yield f"The gates {kind(model.gates.n_hidden)}, and the experts {kind(model.experts.n_hidden)}."

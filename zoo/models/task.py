@@ -16,6 +16,7 @@ from zoo.models.precision import at_least_float32, exact_product
 
 _PSEUDO_ROWS = 0.2
 _LEAST_PROBABILITY = 1e-8
+_LEAST_SD = 1e-6
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,10 @@ class Task(ABC):
     def dispersion(self, loss: Tensor) -> Tensor | float:
         """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
         return 1.0
+
+    @abstractmethod
+    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """A random gradient for `outputs`. Sent back to any sum, its mean square is the curvature there, in nats."""
 
     # Several parts side by side: leaves, experts or trees
 
@@ -152,6 +157,9 @@ class Classification(Task):
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(-1) != y).to(outputs.dtype)
 
+    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return torch.randn_like(outputs).sign() * (outputs / 2).exp()
+
     def leaf_means(self, leaf_values: Tensor) -> Tensor:
         return at_least_float32(leaf_values).softmax(-1)
 
@@ -220,6 +228,9 @@ class Regression(Task):
 
     def dispersion(self, loss: Tensor) -> Tensor:
         return 2 * loss.detach()
+
+    def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return torch.randn_like(outputs).sign() / self.errors(outputs, y).mean().sqrt().clamp_min(_LEAST_SD)
 
     def leaf_means(self, leaf_values: Tensor) -> Tensor:
         return at_least_float32(leaf_values)

@@ -124,7 +124,10 @@ def test_a_sample_stands_for_all_rows(monkeypatch):
     whole = best()
     assert best(n_rows=10 * N_ROWS) == pytest.approx(10 * whole, rel=0.05)
     monkeypatch.setattr(quadratic, "_MAX_ROWS", N_ROWS // 2)
-    assert best() == pytest.approx(whole, rel=0.25)
+    tokens = [each.unflatten(0, (-1, 4)) for each in batch]
+    assert growth(*probed(net, tokens, nn.functional.mse_loss, N_ROWS // 4)).values[0] == pytest.approx(
+        whole, rel=0.25
+    )
 
 
 def test_no_unit_pays_on_pure_noise():

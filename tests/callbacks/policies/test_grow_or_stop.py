@@ -36,7 +36,7 @@ def rounds(policy, losses, gains=(9,), **numbers):
 
 
 @pytest.mark.parametrize(
-    ("price", "answer"), [(0, "remember grow4"), (2, "remember grow2"), (5, "remember grow1"), (50, "finish")]
+    ("price", "answer"), [(0, "remember grow4"), (2, "remember grow2"), (5, "remember grow1"), (50, "")]
 )
 def test_growth_takes_the_leading_gains_above_the_price(price, answer):
     assert ask(GainPolicy(price), gains=[30, 5, 1, 40]) == answer

@@ -9,8 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from benchmarks import patterns
 from tests.helpers import assert_same_weights
 from zoo import GALNetwork
+from zoo.callbacks import UnitInsertion
 from zoo.datamodules import VehicleDataModule
-from zoo.estimators import GALClassifier, GALRegressor
+from zoo.estimators import GALClassifier, GALRegressor, ModuleRegressor
 
 REFERENCE = {"activation": "sigmoid", "optimizer": "sgd", "schedule": "constant", "regularization": 0}
 
@@ -129,3 +130,15 @@ def test_a_target_with_no_noise_is_fitted_closely_and_growth_still_ends():
     model = GALRegressor(random_state=0).fit(X, X @ [1, 2, 3])
     assert model.score(X, X @ [1, 2, 3]) > 0.999
     assert model.size_ <= 16 and len(model.module_.curve) < 30
+
+
+def test_a_large_table_shows_a_gain_that_a_sample_of_it_hides():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200_000, 4))
+    y = 0.05 * (X[:, 1] * X[:, 2] + X[:, 0] * X[:, 3]) + rng.normal(size=len(X))
+
+    def size(**options):
+        parts = {"module": GALNetwork(initial_hidden=1, bins=0), "callbacks": [UnitInsertion(**options)]}
+        return ModuleRegressor(**parts, max_epochs=4, batch_size=4096, random_state=0).fit(X, y).size_
+
+    assert size(sample_rows=2000) == 1 < size()

@@ -1,10 +1,11 @@
 """The GAL ("grow and learn") network: one hidden layer whose width the callbacks decide.
 
-    outputs   = link(V f(W x + b) + c)          link: log-softmax for classes, nothing for a number
+    z         = x and its bins, each scaled by how far the rows support it (`zoo.models.relevance`)
+    outputs   = link(V f(W z + b) + c)          link: log-softmax for classes, nothing for a number
     objective = mean loss + λ (‖W‖² + ‖V‖²) / 2 rows
 
-The prior's precision λ is higher the more inputs a unit sums, on a small table, and for a number. With two classes,
-training rows are also blurred by the scatter within the classes. Units are found and removed by the search that
+The prior's precision λ is higher the more features a unit sums, on a small table, and for a number. It is only where
+the scales start from. Units are found and removed by the search that
 serves any network, in `zoo.callbacks.layers`. With fewer units than classes a network can fit its training rows
 and still lose what tells new rows apart, so the units up to one a class pool their gains, and come and go together.
 """
@@ -19,7 +20,8 @@ from zoo.callbacks.edits import assign
 from zoo.callbacks.layers import LinearPair
 from zoo.callbacks.layers.layout import Activation, Layout
 from zoo.callbacks.protocols import GrowthInit, Ranking
-from zoo.models.training import GradientModule, Plan
+from zoo.models.relevance import RelevanceModule
+from zoo.models.training import Plan
 from zoo.options import at_least, one_of
 
 MAX_INITIAL_HIDDEN = 65_536
@@ -32,15 +34,13 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 _PRECISION_PER_INPUT = 0.03
-_FEW_ROWS = 300
+_FEW_ROWS, _FEW_ROWS_FOR_TWO_CLASSES = 300, 1200
 _MAX_PRECISION = 5.0
 # A standardised number spans less than logits do.
 _REGRESSION_PRECISION = 4.0
-_BLUR = 3.0
-_MAX_BLUR = 0.5
 
 
-class GALNetwork(GradientModule):
+class GALNetwork(RelevanceModule):
     """A network of one hidden layer. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
@@ -48,6 +48,8 @@ class GALNetwork(GradientModule):
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
         initial_hidden: The hidden units to start with.
         activation: The hidden units' function.
+        bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
+            more the more rows there are for each feature. 0 switches them off.
         optimizer: "adam", or "sgd" with momentum 0.9.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
@@ -67,9 +69,10 @@ class GALNetwork(GradientModule):
         n_outputs: int = 0,
         initial_hidden: int = 2,
         activation: Literal["silu", "tanh", "sigmoid", "relu"] = "silu",
+        bins: int | None = None,
         **training: Any,
     ) -> None:
-        super().__init__(**training)
+        super().__init__(bins, **training)
         self.save_hyperparameters()
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
         if initial_hidden > MAX_INITIAL_HIDDEN:
@@ -80,12 +83,10 @@ class GALNetwork(GradientModule):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        self.hidden = uniform_linear(n_features, self.initial_hidden, max(n_features, 1) ** -0.5)
+        self.hidden = uniform_linear(
+            self.build_inputs(n_features), self.initial_hidden, max(n_features, 1) ** -0.5
+        )
         self.output = uniform_linear(self.initial_hidden, n_outputs, self.initial_hidden**-0.5)
-
-    @property
-    def n_features(self) -> int:
-        return self.hidden.weight.shape[1]
 
     @property
     def n_outputs(self) -> int:
@@ -100,28 +101,35 @@ class GALNetwork(GradientModule):
         return self.n_hidden
 
     @property
+    def row_cells(self) -> int:
+        return max(self.n_hidden, self.inputs.width)
+
+    @property
+    def input_weights(self) -> list[Tensor]:
+        return [self.hidden.weight]
+
+    @property
     def trains_in_blocks(self) -> bool:
-        # Blurring mixes the rows, and the search for units takes gradients at the layers' outputs.
+        # The search for units takes gradients at the layers' outputs.
         return False
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.task.link(self.output(self.activation(self.hidden(x))))
+        return self._outputs(self.hidden(self.inputs(x)))
 
-    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-        if self.training and self.regularization and self.n_outputs == 2 and self.n_features > 2:
-            # Two classes tell so little a row that a prior on the weights is not enough for a small table.
-            variance = _BLUR * self.regularization * (self.n_features - 2) / max(self.n_rows, 1)
-            x = _blurred(x, y, min(variance, _MAX_BLUR))
-        return super().batch_loss(x, y, weight)
+    def shifted_outputs(self, inputs: Tensor, shift: Tensor) -> Tensor:
+        return self._outputs(self.hidden(inputs) + shift.T)
+
+    def _outputs(self, sums: Tensor) -> Tensor:
+        return self.task.link(self.output(self.activation(sums)))
 
     def penalty(self) -> Tensor:
-        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self._precision / 2)
+        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self.precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
         return Plan(
             # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.
-            lr=min(0.1, 0.8 / max(self.n_features, 1) ** 0.5),
-            batch_size=min(max(512, n_rows // 64), 4096),
+            lr=min(0.06, 0.5 / max(self.n_features, 1) ** 0.5),
+            batch_size=min(max(512, n_rows // 256), 4096),
             min_steps=max(20, min(n_rows // 20, 30), min(n_rows // 200, 200)),
             betas=(0.8, 0.98),
         )
@@ -133,9 +141,10 @@ class GALNetwork(GradientModule):
         return self._pair(probe).propose_removals(probe, ranking=ranking)
 
     @property
-    def _precision(self) -> float:
+    def precision(self) -> float:
         """Of the Gaussian prior on a weight: tighter the more inputs a unit sums, and on a small table."""
-        precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * (1 + _FEW_ROWS / max(self.n_rows, 1))
+        few_rows = _FEW_ROWS_FOR_TWO_CLASSES if self.n_outputs == 2 else _FEW_ROWS
+        precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * (1 + few_rows / max(self.n_rows, 1))
         return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MAX_PRECISION)
 
     def _pair(self, probe: Probe) -> LinearPair:
@@ -143,7 +152,7 @@ class GALNetwork(GradientModule):
         # As the head of someone else's module, this one's penalty is not in the loss.
         if probe.module is self and self.regularization:
             dispersion = self.task.dispersion(torch.tensor(probe.score().loss))
-            decay = self.regularization * self._precision * float(dispersion)
+            decay = self.regularization * self.precision * float(dispersion)
         full_rank = self.n_outputs if self.n_outputs > 2 else 1
         return LinearPair(self.hidden, self.output, Layout(self.activation), decay, full_rank)
 
@@ -154,10 +163,3 @@ def uniform_linear(n_inputs: int, n_outputs: int, bound: float) -> nn.Linear:
     assign(layer, "weight", torch.empty(n_outputs, n_inputs).uniform_(-bound, bound))
     assign(layer, "bias", torch.zeros(n_outputs))
     return layer
-
-
-def _blurred(x: Tensor, y: Tensor, variance: float) -> Tensor:
-    """Add to each row the way in which another differs from its own class's mean, scaled to `variance`."""
-    members = torch.stack([y == 0, y == 1], 1).to(x)
-    deviations = x - members @ ((members / members.sum(0).clamp_min(1)).T @ x)
-    return x.add(deviations[torch.randperm(len(x), device=x.device)], alpha=variance**0.5)

@@ -62,7 +62,7 @@ class HardRouter:
         self, function: Callable[[Tensor], Tensor], rows: Any, report: DataReport | None = None
     ) -> Tensor:
         def in_blocks(x: Tensor) -> Tensor:
-            return torch.cat([*map(function, blocks(x.to(self._model.dtype), 4 * self._model.n_leaves))])
+            return torch.cat([*map(function, blocks(x.to(self._model.dtype), self._model.row_cells))])
 
         return over_raw_rows(in_blocks, rows, self.schema.encoder, report)
 
@@ -72,5 +72,5 @@ class HardRouter:
         for expert in reached.unique().tolist():
             own = (reached == expert).nonzero()[:, 0]
             weights = {name: value[[expert]] for name, value in model.experts.weights.items()}
-            outputs[own] = model.expert_outputs(x.index_select(0, own), weights)[0].T
+            outputs[own] = model.expert_outputs(model.inputs(x.index_select(0, own)), weights)[0].T
         return outputs

@@ -1,7 +1,8 @@
 """The hierarchical mixture of experts of Jordan and Jacobs (1994): a soft tree whose leaves are small networks.
 
-    π_e(x)   = Π sigmoid(±gate_g(x))                   over the gates on the path to expert e
-    P(y | x) = Σ_e π_e(x) softmax(expert_e(x))         for a number, Σ_e π_e(x) expert_e(x)
+    z        = x and its bins, each scaled by how far the rows support it (`zoo.models.relevance`)
+    π_e(x)   = Π sigmoid(±gate_g(z))                   over the gates on the path to expert e
+    P(y | x) = Σ_e π_e(x) softmax(expert_e(z))         for a number, Σ_e π_e(x) expert_e(z)
 
 All gates run as one batched product, and so do all experts. Their weights have Gaussian priors.
 """
@@ -18,6 +19,7 @@ from zoo.callbacks.protocols import Ranking
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
 from zoo.models.precision import at_least_float32
+from zoo.models.relevance import RelevanceModule
 from zoo.models.training import Plan, minimise
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
@@ -30,20 +32,22 @@ MOST_HIDDEN = 1024
 # The precisions of the Gaussian priors on a weight.
 _GATE_PRECISION = 0.2
 _EXPERT_PRECISION = 0.5
-_REGRESSION_EXPERT_PRECISION = 12.0
+# A row tells less with two classes, and a standardised number spans less than logits do.
+_TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 2.0, 12.0
 _CERTAIN = 30.0  # a gate with this logit sends a row one way
 
 _LEAST_STEPS = 25
-_SHARE_OF_A_ROUND = 0.7
+_SHARE_OF_A_ROUND = 0.4
 _BATCH = 256
-_LEARNING_RATE = 0.03
+_LEARNING_RATE = 0.02
 _SHARPNESS = 5.0
 _LINEAR_TRIES = 4
-_NATS_A_WEIGHT = 0.5
+_HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64
+_TINY = 1e-20
 
 
-class HierarchicalMixtureOfExperts(GatedTree):
+class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
     """Gates over experts, each a small network. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
@@ -54,6 +58,8 @@ class HierarchicalMixtureOfExperts(GatedTree):
         gate_hidden: The tanh units of each gate. With 0 the gates are linear.
         dropout: The chance that, in training, a gate drops one of its two subtrees for a row (İrsoy and
             Alpaydın 2021).
+        bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
+            more the more rows there are for each feature. 0 switches them off.
         optimizer: "adam", or "sgd" with momentum 0.9.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
@@ -75,9 +81,10 @@ class HierarchicalMixtureOfExperts(GatedTree):
         expert_hidden: int = 32,
         gate_hidden: int = 0,
         dropout: float = 0.0,
+        bins: int | None = None,
         **training: Any,
     ) -> None:
-        super().__init__(**training)
+        super().__init__(bins, **training)
         self.save_hyperparameters()
         for name, value, most in (
             ("depth", depth, MOST_DEPTH),
@@ -94,13 +101,9 @@ class HierarchicalMixtureOfExperts(GatedTree):
     def build(self, n_features: int, n_outputs: int) -> None:
         topology = Topology.complete(self.initial_depth)
         gate_hidden, expert_hidden = self._hidden
-        self.router = Router(topology)
-        self.gates = Perceptrons(topology.n_gates, n_features, gate_hidden, 1, torch.tanh)
-        self.experts = Perceptrons(topology.n_leaves, n_features, expert_hidden, n_outputs, torch.relu)
-
-    @property
-    def n_features(self) -> int:
-        return self.experts.n_features
+        self.router, width = Router(topology), self.build_inputs(n_features)
+        self.gates = Perceptrons(topology.n_gates, width, gate_hidden, 1, torch.tanh)
+        self.experts = Perceptrons(topology.n_leaves, width, expert_hidden, n_outputs, torch.relu)
 
     @property
     def n_outputs(self) -> int:
@@ -112,7 +115,16 @@ class HierarchicalMixtureOfExperts(GatedTree):
 
     @property
     def row_cells(self) -> int:
-        return self.n_experts * max(self.experts.n_hidden, self.gates.n_hidden, self.n_outputs)
+        widest = max(self.experts.n_hidden, self.gates.n_hidden, self.n_outputs)
+        return max(self.n_experts * widest, self.inputs.width)
+
+    @property
+    def input_weights(self) -> list[Tensor]:
+        return [part.weights[f"{part.first}weight"] for part in (self.experts, self.gates)]
+
+    @property
+    def precision(self) -> float:
+        return {1: _REGRESSION_PRECISION, 2: _TWO_CLASS_PRECISION}.get(self.n_outputs, _EXPERT_PRECISION)
 
     @property
     def gate_slots(self) -> list[tuple[nn.Module, str]]:
@@ -123,11 +135,11 @@ class HierarchicalMixtureOfExperts(GatedTree):
         return [(self.experts, name) for name in self.experts.weights]
 
     def gate_logits(self, x: Tensor) -> Tensor:
-        return self.gates.forward(x).squeeze(1)
+        return self.gates.forward(self.inputs(x)).squeeze(1)
 
-    def log_path_probabilities(self, x: Tensor) -> Tensor:
+    def log_path_probabilities(self, inputs: Tensor) -> Tensor:
         """The log-probability that each row reaches each expert, (experts, rows)."""
-        logits = self.gate_logits(x)
+        logits = self.gates.forward(inputs).squeeze(1)
         if self.training and self.dropout:
             draw = torch.rand_like(logits)
             logits = torch.where(
@@ -135,28 +147,36 @@ class HierarchicalMixtureOfExperts(GatedTree):
             )
         return self.router.forward(logits, log=True)
 
-    def expert_outputs(self, x: Tensor, weights: Weights | None = None) -> Tensor:
+    def expert_outputs(self, inputs: Tensor, weights: Weights | None = None) -> Tensor:
         """(experts, n_outputs, rows)"""
-        return self.task.link(self.experts.forward(x, weights), dim=1)
+        return self.task.link(self.experts.forward(inputs, weights), dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.task.blend(self.log_path_probabilities(x)[:, None], self.expert_outputs(x)).T
+        return self._outputs(self.inputs(x))
+
+    def shifted_outputs(self, inputs: Tensor, shift: Tensor) -> Tensor:
+        weights, bias = self.experts.weights, f"{self.experts.first}bias"
+        return self._outputs(inputs, {**weights, bias: weights[bias] + shift})
+
+    def _outputs(self, inputs: Tensor, experts: Weights | None = None) -> Tensor:
+        log_shares = self.log_path_probabilities(inputs)[:, None]
+        return self.task.blend(log_shares, self.expert_outputs(inputs, experts)).T
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
-        outputs = self.task.true_class(self.expert_outputs(x), y)
-        return self.task.true_class_losses(self.task.blend(self.log_path_probabilities(x), outputs), y)
+        inputs = self.inputs(x)
+        outputs = self.task.true_class(self.expert_outputs(inputs), y)
+        return self.task.true_class_losses(self.task.blend(self.log_path_probabilities(inputs), outputs), y)
 
     def penalties(self, gates: Weights, experts: Weights) -> tuple[Tensor, Tensor]:
         """Minus the log prior of each gate and of each expert."""
-        precision = _EXPERT_PRECISION if self.n_outputs > 1 else _REGRESSION_EXPERT_PRECISION
-        return squares(gates) * (_GATE_PRECISION / 2), squares(experts) * (precision / 2)
+        return squares(gates) * (_GATE_PRECISION / 2), squares(experts) * (self.precision / 2)
 
     def penalty(self) -> Tensor:
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
 
     def plan(self, n_rows: int) -> Plan:
         steps = max(20, round(1.2 * min(n_rows, 10**5) ** 0.5))
-        return Plan(lr=0.05, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)
+        return Plan(lr=0.03, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)
 
     def to_hard_router(self, rows: Any = None) -> HardRouter:
         """A frozen copy that asks one expert a row, with its agreement with this model on the raw `rows`."""
@@ -175,8 +195,8 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
     """What splitting an expert would buy, and what dropping a subtree of experts would cost.
 
     An expert is replaced by a gate over two copies of itself, parted by `jitter`, and the three are fitted briefly.
-    The gain is the fall in the penalised loss, less the optimism of the new weights. A cut costs the rise in the loss
-    when the other side of its gate takes all the rows, unrefitted.
+    The gain is the fall in the loss on rows that this fit left out, less its standard error. A cut costs the rise in
+    the loss when the other side of its gate takes all the rows, unrefitted.
 
     Attributes:
         log_path_prob, outputs: (experts, rows), the latter for each row's true class.
@@ -185,34 +205,35 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
     def __init__(self, model: HierarchicalMixtureOfExperts, probe: Probe, jitter: float = 0.0) -> None:
         super().__init__(model, probe)
         task, self.jitter = self.task, jitter
-        self.logits = at_least_float32(model.gate_logits(self.x))
+        self.inputs = model.inputs(self.x).contiguous()
+        self.logits = at_least_float32(model.gates.forward(self.inputs).squeeze(1))
         self.log_path_prob = model.router.forward(self.logits, log=True)
         self.y = self.y.to(self.logits) if model.n_outputs == 1 else self.y
-        blocks = zip(self.x.split(model.block_rows), self.y.split(model.block_rows), strict=True)
+        blocks = zip(self.inputs.split(model.block_rows), self.y.split(model.block_rows), strict=True)
         self.outputs = torch.cat([task.true_class(model.expert_outputs(x), y) for x, y in blocks], 1)
         self.losses = task.true_class_losses(task.blend(self.log_path_prob, self.outputs), self.y)
         self.measure_noise(self.losses)
 
     def blank_gates(self, count: int) -> list[Tensor]:
         """Their hidden layers are random, or they could never learn."""
-        gates = random_weights(count, self.model.n_features, self.model.gates.n_hidden, 1)
+        gates = random_weights(count, self.model.inputs.width, self.model.gates.n_hidden, 1)
         return [
             value.to(self.model.experts.weight) * name.startswith("hidden") for name, value in gates.items()
         ]
 
     def fit_splits(self, leaves: Tensor) -> Splits | None:
-        model, optimism = self.model, self._optimism()
+        model = self.model
         at_stake = self.log_path_prob.exp() @ (self.weight * self.losses) / self.task.noise
         own_penalty = model.regularization * model.penalties(model.gates.weights, model.experts.weights)[1]
         # Two children carry about twice their parent's penalty, so with less at stake a fit is not worth it.
-        leaves = leaves[(at_stake > optimism + own_penalty)[leaves]]
+        leaves = leaves[(at_stake > own_penalty)[leaves]]
         if not len(leaves):
             return None
         # A linear expert can do little under a gate that starts badly, and is cheap to try again.
         tries = 1 if model.experts.n_hidden else _LINEAR_TRIES
         tried = leaves.repeat_interleave(tries)
         tensors = self.blank_splits(tried, self.jitter)
-        gains = (own_penalty - optimism)[tried] - self._fit(tried, tensors)
+        gains = self._fit(tried, tensors)
         best = gains.nan_to_num(-torch.inf).view(-1, tries).argmax(1)
         return Splits(tried, gains, tensors).pick(torch.arange(len(best), device=best.device) * tries + best)
 
@@ -226,23 +247,8 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
     def cuts_before_pricing_again(self, found: list[Cut], n_taken: int) -> list[Cut]:
         return found[:1] if n_taken < _MOST_CUTS else []
 
-    def _optimism(self) -> Tensor:
-        """What each split would gain by chance: more with more weights, up to its rows, and in noisier labels."""
-        # The optimism is that of the sample, and is scaled up to the table together with the gain. The smaller the
-        # sample, the less the parent has used of it, so the more both children count.
-        model, scale = self.model, self.weight.mean()
-        an_expert = sum(each[0].numel() for each in model.leaf_tensors)
-        n_weights = an_expert * (2 - 1 / scale) + model.n_features + 1
-        rows = self.log_path_prob.exp() @ self.weight / scale
-        unexplained = 1.0  # a regression's nats are measured by its noise already
-        if model.n_outputs > 1:
-            shares = self.weight / self.weight.sum()
-            entropy = torch.special.entr(shares @ self.task.targets(self.y).to(shares)).sum()
-            unexplained = min(1.0, float(shares @ self.losses / entropy))
-        return scale * _NATS_A_WEIGHT * unexplained * n_weights * rows / (n_weights + rows)
-
     def _fit(self, leaves: Tensor, tensors: tuple[Tensor, ...]) -> Tensor:
-        """Trains each split in its expert's place. Gives its penalty plus the change in the loss on all rows."""
+        """Trains each split in its expert's place. Gives its gain, as the rows that it left out show it."""
         model, task, log_path_prob = self.model, self.task, self.log_path_prob[leaves]
         without = (self.log_path_prob.index_fill(0, leaf, -1e4) for leaf in leaves)
         others = torch.stack([task.blend(each, self.outputs) for each in without])
@@ -252,10 +258,10 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
             gates = {name: next(each) for name in model.gates.weights}
             return gates, {name: next(each).flatten(0, 1) for name in model.experts.weights}
 
-        def objective(tensors: Iterable[Tensor], which: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-            """For the splits at `which` (n, 1), on `rows` (n, rows) of the given weight."""
+        def changes(tensors: Iterable[Tensor], which: Tensor, rows: Tensor) -> Tensor:
+            """The nats that the splits at `which` (n, 1) add to each of their `rows` (n, rows)."""
             gates, children = named(tensors)
-            x, y, rest = self.x[rows], self.y[rows], others[which, rows][None]
+            x, y, rest = self.inputs[rows], self.y[rows], others[which, rows][None]
             logits = model.gates.forward(x, gates).squeeze(1)
             outputs = model.expert_outputs(x.repeat_interleave(2, 0), children)
             outputs = (
@@ -263,23 +269,27 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
             )
             log_shares = logsigmoid(torch.stack([-logits, logits])) + log_path_prob[which, rows]
             blended = task.blend(torch.cat([log_shares, torch.zeros_like(rest)]), torch.cat([outputs, rest]))
-            change = ((task.true_class_losses(blended, y) - self.losses[rows]) * weight).sum(1) / task.noise
-            of_gates, of_children = model.penalties(gates, children)
-            return change + model.regularization * (of_gates + of_children.view(-1, 2).sum(1))
+            return (task.true_class_losses(blended, y) - self.losses[rows]) / task.noise
+
+        def objective(step: int) -> Tensor:
+            rows, weight = batches[step]
+            penalty = torch.cat(model.penalties(*named(tensors))).sum()
+            return (changes(tensors, every, rows) * weight).sum() + model.regularization * penalty
 
         steps = max(_LEAST_STEPS, round(_SHARE_OF_A_ROUND * model.plan(self.probe.n_rows).min_steps))
+        held_out = torch.randperm(len(self.y), device=leaves.device)[: int(_HELD_OUT_SHARE * len(self.y))]
+        fitting = self.weight.index_fill(0, held_out, 0) / (1 - _HELD_OUT_SHARE)
         # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
         reach = log_path_prob.exp() + 1e-3
-        draws = (reach * self.weight).multinomial(steps * _BATCH, replacement=True)
-        weights = (reach @ self.weight)[:, None] / reach.gather(1, draws) / _BATCH
+        draws = (reach * fitting + _TINY).multinomial(steps * _BATCH, replacement=True)
+        weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / _BATCH
         batches = [*zip(draws.split(_BATCH, 1), weights.split(_BATCH, 1), strict=True)]
         every = torch.arange(len(leaves), device=leaves.device)[:, None]
-        self._aim(named(tensors)[0], self.x[batches[0][0]])
-        minimise(tensors, lambda step: objective(tensors, every, *batches[step]).sum(), steps, _LEARNING_RATE)
-        all_rows = torch.arange(len(self.y), device=leaves.device)[None]
-        return torch.cat(
-            [objective((each[one] for each in tensors), one[None], all_rows, self.weight) for one in every]
-        )
+        self._aim(named(tensors)[0], self.inputs[batches[0][0]])
+        minimise(tensors, objective, steps, _LEARNING_RATE)
+        by_row = [changes((each[one] for each in tensors), one[None], held_out[None]) for one in every]
+        gains = torch.cat(by_row) * self.weight[held_out] / -_HELD_OUT_SHARE
+        return gains.sum(1) - gains.square().sum(1).sqrt()
 
     def _aim(self, gates: Weights, x: Tensor) -> None:
         """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""

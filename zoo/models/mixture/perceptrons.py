@@ -40,8 +40,9 @@ class Perceptrons(nn.Module):
         return {name: getattr(self, name) for name in (_NAMES if self.n_hidden else _NAMES[2:])}
 
     @property
-    def n_features(self) -> int:
-        return (self.hidden_weight if self.n_hidden else self.weight).shape[2]
+    def first(self) -> str:
+        """How the names of the first layer's weight and bias start."""
+        return "hidden_" if self.n_hidden else ""
 
     @property
     def n_hidden(self) -> int:
