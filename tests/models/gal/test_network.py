@@ -11,7 +11,8 @@ from tests.helpers import assert_same_weights
 from zoo import GALNetwork
 from zoo.callbacks import UnitInsertion
 from zoo.datamodules import VehicleDataModule
-from zoo.estimators import GALClassifier, GALRegressor, ModuleRegressor
+from zoo.estimators import GALClassifier, GALRegressor
+from zoo.estimators.module import ModuleRegressor
 
 REFERENCE = {"activation": "sigmoid", "optimizer": "sgd", "schedule": "constant", "regularization": 0}
 
