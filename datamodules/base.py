@@ -20,7 +20,7 @@ from .held_out import HeldOutGuard
 from .names import plain
 from .report import DataReport
 from .source import Indices, Raw, Source, allocate
-from .splits import hold_out, hold_out_fold
+from .splitter import Splitter
 from .summary import summarise
 from .training_rows import TrainingRows
 from .weights import ClassWeight, row_weights
@@ -29,7 +29,7 @@ EVALUATION_BATCH = 4096
 
 
 class TabularDataModule(LightningDataModule):
-    """A seeded, stratified split of one table, encoded as its training rows suggest. Subclasses write ``load``.
+    """A split of one table, encoded as its training rows suggest. Subclasses write ``load``.
 
     Args:
         batch_size: Rows in a training batch, for each process. By default the model and the row count decide.
@@ -37,6 +37,10 @@ class TabularDataModule(LightningDataModule):
         test_fraction: The share of all rows that is held out for testing.
         fold: Test on this fold, counted from 0, in place of ``test_fraction``.
         n_folds: How many folds there are.
+        time: A column of dates or numbers. The latest rows are then held out, and each fold is tested after training
+            on earlier rows. By default, a column of dates that the rows are in order of, if there is one and
+            ``test_fraction`` gives the test rows. False always draws the rows at random.
+        group: A column, such as a patient's number, whose rows of one value are never parted. It is no feature.
         seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
         class_weight: "balanced", or a weight for each label.
         task: Inferred from the labels by default.
@@ -60,6 +64,7 @@ class TabularDataModule(LightningDataModule):
     source: Source
     #: Positions in the source of the "train", "val" and "test" rows.
     indices: dict[str, Indices]
+    splitter: Splitter
     train_rows: Rows
     val_rows: Rows
     test_rows: Rows
@@ -74,6 +79,8 @@ class TabularDataModule(LightningDataModule):
         test_fraction: float = 0.2,
         fold: int | None = None,
         n_folds: int = 5,
+        time: bool | str | None = None,
+        group: str | None = None,
         seed: int | None = None,
         class_weight: ClassWeight = None,
         task: Task | None = None,
@@ -89,7 +96,7 @@ class TabularDataModule(LightningDataModule):
         self.fold, self.n_folds, self.memory_cap_mb = fold, n_folds, memory_cap_mb
         self.class_weight: ClassWeight = class_weight
         self.task: Task | None = task
-        self.derive_features = derive_features
+        self.time, self.group, self.derive_features = time, group, derive_features
         self._check_options()
         self.save_hyperparameters(ignore=self.unsaved, logger=False)
         self.hparams.update(
@@ -98,6 +105,7 @@ class TabularDataModule(LightningDataModule):
         self.hparams.update(seed=self.seed, class_weight=class_weight)
         self._given_schema: Schema | None = None
         self._plan: tuple[int, int] | None = None
+        self._numbered = False
         self._row_rules = ROW_RULES
         self._ready = False
 
@@ -117,9 +125,17 @@ class TabularDataModule(LightningDataModule):
             self._ready = False
             self.setup()
 
-    def plan_batches(self, batch_size: int, min_steps: int) -> None:
-        """A model's wish for its batch size and the fewest steps in an epoch. The user's ``batch_size`` wins."""
-        self._plan = batch_size, min_steps
+    def plan_batches(self, batch_size: int, min_steps: int, numbered: bool = False) -> None:
+        """A model's wish for its batch size and the fewest steps in an epoch. The user's ``batch_size`` wins.
+
+        With ``numbered``, each training batch ends with its rows' positions in ``train_rows``.
+        """
+        self._plan, self._numbered = (batch_size, min_steps), numbered
+
+    def train_copies(self) -> Indices | None:
+        """A number for each training row. Folds inside a fit must keep the rows of one number together."""
+        self.setup()
+        return self.splitter.inner_groups(self.indices["train"])
 
     def raw(self, split: Literal["train", "val", "test", "all"] = "all") -> tuple[Raw, NDArray[Any]]:
         """A split's rows before encoding and their labels, in the order of its encoded rows."""
@@ -130,7 +146,7 @@ class TabularDataModule(LightningDataModule):
     def summary(self) -> list[str]:
         """What was understood: the rows, the task, each column's kind, and what was left out and why."""
         self.setup()
-        return summarise(self.schema, self.source, self.indices, self.report)
+        return summarise(self.schema, self.source, self.indices, self.splitter.describe(), self.report)
 
     @property
     def feature_names(self) -> list[str]:
@@ -144,10 +160,11 @@ class TabularDataModule(LightningDataModule):
         self.setup()
         if not len(self.train_rows.x):
             raise ValueError("There are held-out rows only; give a path to train on.")
+        options = {"shuffle": True, "numbered": self._numbered}
         if self.batch_size is None and self._plan is not None:
-            return self._batches(self.train_rows, self._plan[0], shuffle=True, min_steps=self._plan[1])
+            return self._batches(self.train_rows, self._plan[0], min_steps=self._plan[1], **options)
         derived = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(len(self.train_rows.x))))))
-        return self._batches(self.train_rows, self.batch_size or derived, shuffle=True)
+        return self._batches(self.train_rows, self.batch_size or derived, **options)
 
     def val_dataloader(self) -> Batches | list[Batches]:
         self.setup()
@@ -208,11 +225,12 @@ class TabularDataModule(LightningDataModule):
             target = given.target if given else Target.of_classes(source.target_name, labels)
             groups[labelled] = distinct(labels)[1]
             self.report.notes += target.doubts()
-        self.indices = self._split(labelled, groups, task, identity)
+        self.indices = self._split(groups if task == "classification" else None, identity)
+        self.report.dropped["with no label"] += int((~labelled).sum())
         if task == "regression":
             trained_on = source.labels[self.indices["train"]]
             target = given.target if given else Target.of_numbers(source.target_name, trained_on)
-        training = TrainingRows(source, self.indices["train"], target, identity, self.seed)
+        training = TrainingRows(source, self.indices["train"], target, self.splitter, self.seed)
         if given:
             self.schema = given
         else:
@@ -235,6 +253,7 @@ class TabularDataModule(LightningDataModule):
             ("n_folds", self.n_folds >= 2, "at least 2"),
             ("fold", self.fold is None or 0 <= self.fold < self.n_folds, f"from 0 to {self.n_folds - 1}"),
             ("seed", 0 <= self.seed < 2**32, "from 0 to 2**32 - 1"),
+            ("time", not (self.time and self.group), "left unset where group is given"),
             ("task", self.task in (None, *get_args(Task)), "'classification' or 'regression'"),
             (
                 "class_weight",
@@ -245,27 +264,20 @@ class TabularDataModule(LightningDataModule):
             if not valid:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
 
-    def _split(
-        self, labelled: NDArray[np.bool_], groups: Indices, task: Task, identity: RowIdentity
-    ) -> dict[str, Indices]:
-        free, held = labelled.copy(), {}
-        for name, rows in self.source.given.items():
-            free[rows], held[name] = False, rows[labelled[rows]]
-        train = np.flatnonzero(free)
-        if "test" not in held and self.fold is not None:
-            classes = groups if task == "classification" else None
-            train, held["test"] = hold_out_fold(train, classes, self.fold, self.n_folds, self.seed)
-        fractions = {"test": self.test_fraction, "val": self.val_fraction}
-        fractions = {name: fraction for name, fraction in fractions.items() if name not in held}
-        looks = self._row_rules > 1 and len(train) and any(fractions.values())
-        train, drawn = hold_out(train, groups, identity.copy_groups if looks else None, fractions, self.seed)
-        held |= drawn
-        self.report.dropped["with no label"] += int((~labelled).sum())
-        if self.source.weights is not None:
-            train = train[self.source.weights[train] > 0]
-        if not len(train) and not (self._given_schema and self.source.given):
+    def _split(self, classes: Indices | None, identity: RowIdentity) -> dict[str, Indices]:
+        source, fractions = self.source, {"test": self.test_fraction, "val": self.val_fraction}
+        # A run that was stored under the first rules knew neither copies nor time.
+        current = self._row_rules > 1
+        draws_test_rows = self.fold is None and self.test_fraction > 0 and "test" not in source.given
+        time = current and draws_test_rows if self.time is None else self.time
+        self.splitter = Splitter(source, identity if current else None, time, self.group)
+        indices = self.splitter.split(classes, fractions, self.fold, self.n_folds, self.seed)
+        if self.splitter.group:  # no held-out row is of a known group, and no new one will be
+            ignore = dict.fromkeys([*source.encoder_options.get("ignore", ()), self.splitter.group])
+            source.encoder_options = source.encoder_options | {"ignore": [*ignore]}
+        if not len(indices["train"]) and not (self._given_schema and source.given):
             raise ValueError("No training row has both a label and a weight above zero.")
-        return {"train": train, "val": held["val"], "test": held["test"]}
+        return indices
 
     def _encode(self, training: TrainingRows) -> None:
         """Fills one tensor, split after split, in a single pass over the source."""

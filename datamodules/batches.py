@@ -41,6 +41,7 @@ class Batches:
         shuffle: Reorder the rows by ``seed`` and the epoch, which Lightning sets through ``set_epoch``.
         seed: Fixes the order.
         min_steps: If given, batches are near-equal and an epoch repeats whole passes until it has this many.
+        numbered: End each batch with one more tensor: its rows' positions in the split.
         rank, world_size: This process takes its share of every batch, so all ranks take equally many steps.
             Unshuffled rows are never repeated to fill a share, which may therefore be empty.
         device: Where the model is. The rows move there if they fit, and else stream through pinned memory.
@@ -58,6 +59,7 @@ class Batches:
         shuffle: bool = False,
         seed: int = 0,
         min_steps: int | None = None,
+        numbered: bool = False,
         rank: int = 0,
         world_size: int = 1,
         device: torch.device | None = None,
@@ -68,6 +70,8 @@ class Batches:
         self.epoch = 0
         self._labels = rows.y
         self._tensors: Batch = tuple(tensor for tensor in rows if tensor is not None)
+        if numbered:
+            self._tensors += (torch.arange(self.n_rows),)
         self._pin = False
         if device is not None and device.type != "cpu":
             if _fits(self._tensors, device):

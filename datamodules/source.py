@@ -131,6 +131,7 @@ class Source:
         origin, fingerprint: Where the rows came from and a digest of them, if they can be loaded again.
         report: What was amiss in reading the rows.
         categorical_labels: The labels' own type says that they are classes.
+        groups: A number for each row, if rows that share one must not be parted.
 
     Example:
         >>> Source(MemoryTable(np.eye(2)), np.array(["no", "yes"]), "sold").target_name
@@ -148,3 +149,4 @@ class Source:
     fingerprint: str | None = None
     report: DataReport = field(default_factory=DataReport)
     categorical_labels: bool = False
+    groups: Indices | None = None

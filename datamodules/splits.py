@@ -1,9 +1,11 @@
-"""Seeded, stratified choices of rows."""
+"""Choices of rows: seeded and stratified, or by time."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .source import Indices
 
@@ -62,14 +64,49 @@ def hold_out(
 
 
 def hold_out_fold(
-    rows: Indices, classes: Indices | None, fold: int, n_folds: int, seed: int
+    rows: Indices, classes: Indices | None, groups: Indices | None, fold: int, n_folds: int, seed: int
 ) -> tuple[Indices, Indices]:
-    """Parts ``rows`` exactly as scikit-learn's shuffled (Stratified)KFold does."""
+    """Parts ``rows`` exactly as scikit-learn's shuffled (Stratified)KFold does. A group counts as its first row."""
     from sklearn.model_selection import KFold, StratifiedKFold
 
-    # scikit-learn warns of a class with fewer rows than there are folds, and that is no fault here.
+    numbers = rows if groups is None else groups[rows]
+    firsts = np.sort(np.unique(numbers, return_index=True)[1])
     folds = (KFold if classes is None else StratifiedKFold)(n_folds, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
-        kept, held = list(folds.split(rows, None if classes is None else classes[rows]))[fold]
-    return rows[kept], rows[held]
+        _, held = list(folds.split(firsts, None if classes is None else classes[rows[firsts]]))[fold]
+    is_held = np.isin(numbers, numbers[firsts[held]])
+    return rows[~is_held], rows[is_held]
+
+
+def hold_out_latest(
+    rows: Indices, times: NDArray[np.float64], fractions: Mapping[str, float]
+) -> tuple[Indices, dict[str, Indices]]:
+    """As ``hold_out``, but the latest rows. Those of one moment stay together, and one with no moment is kept."""
+    held = dict.fromkeys(fractions, rows[:0])
+    for name in filter(fractions.get, fractions):
+        (start,) = _starts(times[rows], [1 - fractions[name]])
+        late = times[rows] >= start
+        rows, held[name] = rows[~late], rows[late]
+    return rows, held
+
+
+def latest_folds(rows: Indices, times: NDArray[np.float64], n_folds: int) -> list[tuple[Indices, Indices]]:
+    """Cuts time into ``n_folds`` + 1 stretches. Each but the first is tested on after training on those before it."""
+    own = times[rows]
+    starts = _starts(own, np.arange(1, n_folds + 1) / (n_folds + 1))
+    if len(set(starts)) < n_folds:
+        raise ValueError(f"The rows have too few different moments for {n_folds} folds in time.")
+    return [
+        (rows[~(own >= start)], rows[(own >= start) & (own < end)])
+        for start, end in pairwise([*starts, np.inf])
+    ]
+
+
+def _starts(times: NDArray[np.float64], shares: Iterable[float]) -> list[float]:
+    """The moments before which about these shares of the rows lie. Neither side of one is empty."""
+    moments, counts = np.unique(times[~np.isnan(times)], return_counts=True)
+    if len(moments) < 2:
+        raise ValueError("The rows have too few different moments to hold out the latest.")
+    before = counts.cumsum()[:-1] / counts.sum()
+    return [float(moments[1 + np.abs(before - share).argmin()]) for share in shares]

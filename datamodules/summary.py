@@ -10,7 +10,7 @@ from .source import Indices, Source
 
 
 def summarise(
-    schema: Schema, source: Source, indices: Mapping[str, Indices], report: DataReport
+    schema: Schema, source: Source, indices: Mapping[str, Indices], split: list[str], report: DataReport
 ) -> list[str]:
     target, encoder = schema.target, schema.encoder
     train, val, test = (len(indices[split]) for split in ("train", "val", "test"))
@@ -38,7 +38,13 @@ def summarise(
             f"{name} ({why})" for name, why in encoder.left_out.items() if name not in report.left_out
         ],
     }
-    return [rows, task, *(listed(title, names) for title, names in groups.items() if names), *report.lines()]
+    return [
+        rows,
+        task,
+        *split,
+        *(listed(title, names) for title, names in groups.items() if names),
+        *report.lines(),
+    ]
 
 
 def _derived(column: Column) -> list[str]:

@@ -149,7 +149,7 @@ class TableDataModule(TabularDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned process's, reads the rows anew: open files cannot be pickled."""
-        loaded = ("source", "train_rows", "val_rows", "test_rows", "_guard")
+        loaded = ("source", "train_rows", "val_rows", "test_rows", "_guard", "splitter")
         return {name: value for name, value in self.__dict__.items() if name not in loaded} | {
             "_ready": False
         }

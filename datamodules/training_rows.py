@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .copies import RowIdentity
 from .encoding.columns import Column
 from .encoding.deriving import TrainingLabels, derive_features, is_derived_from, out_of_fold_features
 from .encoding.encoder import Encoder
@@ -16,6 +15,7 @@ from .encoding.target import Target
 from .report import DataReport
 from .source import Indices, Source, column_names, columns_of, take
 from .splits import with_rare_groups
+from .splitter import Splitter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,16 +27,9 @@ FIT_ROWS = 100_000
 class TrainingRows:
     """The rows of ``source`` at the positions ``rows``. Only columns with derived features are ever held whole."""
 
-    def __init__(
-        self, source: Source, rows: Indices, target: Target, identity: RowIdentity, seed: int
-    ) -> None:
-        self._source, self._rows, self._target, self._identity, self._seed = (
-            source,
-            rows,
-            target,
-            identity,
-            seed,
-        )
+    def __init__(self, source: Source, rows: Indices, target: Target, splitter: Splitter, seed: int) -> None:
+        self._source, self._rows, self._target = source, rows, target
+        self._splitter, self._seed = splitter, seed
         self._weights = None if source.weights is None else source.weights[rows]
         self._values: dict[str, Floats] = {}
 
@@ -76,9 +69,9 @@ class TrainingRows:
 
     @cached_property
     def _labels(self) -> TrainingLabels:
-        y, copies = self._target.encode(self._source.labels[self._rows]).numpy(), self._identity.copy_groups
+        y = self._target.encode(self._source.labels[self._rows]).numpy()
         return TrainingLabels(
-            self._target, y, self._weights, None if copies is None else copies[self._rows], self._seed
+            self._target, y, self._weights, self._splitter.inner_groups(self._rows), self._seed
         )
 
     def _cells(self, columns: list[Column]) -> "pd.DataFrame":

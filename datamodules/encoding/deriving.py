@@ -35,17 +35,17 @@ class TrainingLabels:
 
     Args:
         y: As ``target`` encodes them.
-        copies: A number for each row that its copies share. They must share a fold too.
+        together: A number for each row. Those with the same, such as copies, share a fold.
     """
 
     def __init__(
-        self, target: Target, y: NDArray[Any], weights: Floats | None, copies: Indices | None, seed: int
+        self, target: Target, y: NDArray[Any], weights: Floats | None, together: Indices | None, seed: int
     ) -> None:
         self.target, self.y = target, y
         self.weights = np.ones(len(y)) if weights is None else weights / weights.mean()
         self.folds = np.random.default_rng(seed).permutation(len(y)) % N_FOLDS
-        if copies is not None:
-            _, firsts, groups = np.unique(copies, return_index=True, return_inverse=True)
+        if together is not None:
+            _, firsts, groups = np.unique(together, return_index=True, return_inverse=True)
             self.folds = self.folds[firsts][groups]
 
     @property

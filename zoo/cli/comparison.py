@@ -1,5 +1,6 @@
 """From the words of a `zoo compare` command line to estimators, and the table that they share."""
 
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -16,10 +17,11 @@ from zoo.cli import presets
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
 from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
+from zoo.datamodules.splits import latest_folds
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
-from zoo.evaluation.cross_validation import Table
+from zoo.evaluation.cross_validation import SEEDS, Fold, Table, repeated_folds
 
 # Those that shape a model. The others say where a run's output goes, or how many processes share it.
 _TRAINER_OPTIONS = (
@@ -64,6 +66,23 @@ def prepare(names: list[str], options: list[str]) -> Comparison:
         device_line(cli.make_trainer(logger=False, devices=1, strategy="auto")) for cli in configs.values()
     }
     return Comparison(models, data, table, inputs, sorted(device))
+
+
+def folds_of(data: TabularDataModule, table: Table, seeds: list[int] | None, n_folds: int) -> list[Fold]:
+    """Folds that part the rows as the DataModule does. Those in time are the same for any seed, so one will do."""
+    used, splitter = np.sort(np.concatenate([*data.indices.values()])), data.splitter
+    if splitter.times is not None:
+        sides = latest_folds(np.arange(len(used)), splitter.times[used], n_folds)
+        return [Fold(seed, *each) for seed in seeds or SEEDS[:1] for each in sides]
+    stratify = data.classes is not None
+    if splitter.groups is not None:
+        return repeated_folds(
+            table.targets, seeds or SEEDS, n_folds, stratify=stratify, groups=splitter.groups[used]
+        )
+    # Copies of a row may differ in a column that no model sees.
+    left_out = [*data.schema.encoder.left_out]
+    seen = table.rows.drop(columns=left_out, errors="ignore") if hasattr(table.rows, "drop") else table.rows
+    return replace(table, rows=seen).folds(seeds or SEEDS, n_folds, stratify=stratify)
 
 
 def _estimator(name: str) -> BaseEstimator | None:
@@ -134,6 +153,9 @@ def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
         batch_size=own.batch_size,
         val_fraction=own.val_fraction,
         encoder_options=data.source.encoder_options,
+        derive_features=own.derive_features,
+        time=data.splitter.time,
+        group=data.splitter.group,
     )
     return _class_weighted(model, own.class_weight, data)
 
@@ -143,7 +165,8 @@ def _adapted(name: str, model: BaseEstimator, data: TabularDataModule) -> BaseEs
         raise ValueError(f"The task is {data.schema.target.task}, which {name} does not do.")
     model = _class_weighted(model, data.class_weight or getattr(model, "class_weight", None), data)
     if isinstance(model, ZooEstimator):
-        return model.set_params(encoder_options=data.source.encoder_options | (model.encoder_options or {}))
+        options = data.source.encoder_options | (model.encoder_options or {})
+        return model.set_params(encoder_options=options, time=data.splitter.time, group=data.splitter.group)
     return make_pipeline(TableEncoder(data.source.encoder_options), model)
 
 

@@ -25,7 +25,9 @@ from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
 from zoo.fitting import MAX_EPOCHS
 
 TABLE = "zoo.datamodules.TableDataModule"
-SPLIT_OPTIONS = tuple(f"data.{name}" for name in ("val_fraction", "test_fraction", "fold", "n_folds", "seed"))
+SPLIT_OPTIONS = tuple(
+    f"data.{name}" for name in ("val_fraction", "test_fraction", "fold", "n_folds", "seed", "time", "group")
+)
 _TABLE_SUFFIXES = {".arff", ".csv", ".data", ".gz", ".parquet", ".tsv", ".txt", ".xlsx"}
 
 # A file's name, which may come from a checkpoint, must never be taken for a class to build.

@@ -105,6 +105,10 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     encoder_options: dict[str, Any] | None = option(
         None, "The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each."
     )
+    time: str | None = option(
+        None, "A column of dates or numbers. Rows held out inside the fit are then parted by time."
+    )
+    group: str | None = default_of(TabularDataModule, "group")
     derive_features: bool = default_of(TabularDataModule, "derive_features")
     accelerator: str = option("cpu", "Where to train, as Lightning names it. The fitted model is on the CPU.")
     max_epochs: int = option(
@@ -117,18 +121,38 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _callbacks(self) -> list[Callback]: ...
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
+    ) -> Self:
+        """Fits on a frame or an array.
+
+        Args:
+            X, y, sample_weight: The rows, and a label and perhaps a weight for each.
+            groups: A value for each row. No fold or validation split inside the fit parts rows that share one.
+            X_val, y_val: Validation rows, in place of `val_fraction`. Their loss is in `module_.curve`, and the
+                validation policy and `EarlyStopping` go by it.
+        """
+        if (X_val is None) != (y_val is None):
+            raise ValueError("Give both X_val and y_val, or neither.")
         self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
         options = self._data_options(callbacks) | {"test_fraction": 0, "task": self._task, "seed": seed}
         labels = y if len(getattr(y, "shape", ())) == 1 else targets  # a series brings its name
-        data = ArrayDataModule(rows, labels, sample_weight, **options)
+        validation = None if X_val is None else (X_val, y_val)
+        data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
         fit_quietly(module, data, callbacks, seed=seed, **self._trainer_options())
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = in_order(changes)
-        self._keep(module, targets)
+        self._keep(module, targets if y_val is None else data.source.labels)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -5,7 +5,6 @@ import sys
 import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from zoo.cli.arguments import VerbParser
@@ -35,23 +34,20 @@ def run(argv: list[str]) -> None:
 def _compare(options: Namespace, fit_options: list[str]) -> None:
     from joblib import parallel_config
 
-    from zoo.cli.comparison import prepare
+    from zoo.cli.comparison import folds_of, prepare
     from zoo.datamodules import DataWarning
-    from zoo.evaluation.cross_validation import N_FOLDS, SEEDS, cross_validate, last_step
+    from zoo.evaluation.cross_validation import N_FOLDS, cross_validate, last_step
     from zoo.evaluation.ranking import auroc, is_imbalanced, rank
 
     models, data, table, inputs, device = prepare(options.models, fit_options)
     spare_inputs(options.output, inputs)
     n_folds, has_classes = N_FOLDS if options.folds is None else options.folds, data.classes is not None
-    # Copies of a row may differ in a column that no model sees.
-    left_out = [*data.schema.encoder.left_out]
-    seen = table.rows.drop(columns=left_out, errors="ignore") if hasattr(table.rows, "drop") else table.rows
-    folds = replace(table, rows=seen).folds(options.seeds or SEEDS, n_folds, stratify=has_classes)
+    folds = folds_of(data, table, options.seeds, n_folds)
     imbalanced = has_classes and is_imbalanced(table.targets, table.weights)
     target = data.schema.target
     what = f"{target.n_outputs} classes" if has_classes else "regression"
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
-    say(title, *data.report.lines(), *device)
+    say(title, *data.splitter.describe(), *data.report.lines(), *device)
 
     def measure(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
