@@ -27,6 +27,7 @@ Hashes = NDArray[np.uint64]
 _SAMPLE_ROWS = 20_000
 _BLOCK_CELLS = 1 << 17
 _FIRST_COLUMNS = 6
+_RELABELLED = 0.05
 _ROWS_OF_A_LEVEL = 10
 
 
@@ -71,8 +72,11 @@ class RowIdentity:
         groups = np.unique(hashes, return_inverse=True)[1]
         bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
         equal, nearly_equal = _pairs(hashes[chosen]), 0
-        # With its only column gone, any row is nearly equal to any other.
-        for cells in [*(bits if len(names) > 1 else ()), _label_bits(self._labels)[chosen]]:
+        # Equal cells that often have another label are separate observations.
+        if _pairs(hashes[chosen] - _label_bits(self._labels)[chosen]) > (1 + _RELABELLED) * equal:
+            return None
+        # With its only column gone, any row would be nearly equal to any other.
+        for cells in bits if len(names) > 1 else ():
             if (nearly_equal := nearly_equal + _pairs(hashes[chosen] - cells) - equal) >= equal:
                 return None
         # Rows that each come many times, or that are one cell, are the levels of a category and not measurements.

@@ -38,6 +38,8 @@ def test_equal_rows_that_chance_explains_are_no_copies():
     level = RNG.integers(0, 40, 2000)
     assert copy_groups(flags, flags[:, 0]) is None
     assert copy_groups(pd.DataFrame({"code": level, "name": [f"town {n}" for n in level]}), level % 2) is None
+    repeated = COPIED["real numbers"]
+    assert copy_groups(repeated[[*"abc"]], repeated.status ^ (RNG.random(600) < 0.1)) is None
     assert copy_groups(*IrisDataModule().raw()) is None
 
 
