@@ -27,7 +27,7 @@ Hashes = NDArray[np.uint64]
 _SAMPLE_ROWS = 20_000
 _BLOCK_CELLS = 1 << 17
 _FIRST_COLUMNS = 6
-_RELABELLED = 0.05
+_RELABELLED = 0.1
 _ROWS_OF_A_LEVEL = 10
 
 
@@ -69,11 +69,13 @@ class RowIdentity:
             ordered = np.sort(hashes := self.hashes(telling))
             if (ordered[1:] != ordered[:-1]).all():
                 return None
-        groups = np.unique(hashes, return_inverse=True)[1]
+        _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
         bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
         equal, nearly_equal = _pairs(hashes[chosen]), 0
         # Equal cells that often have another label are separate observations.
-        if _pairs(hashes[chosen] - _label_bits(self._labels)[chosen]) > (1 + _RELABELLED) * equal:
+        of_cells = hashes - _label_bits(self._labels)
+        repeated, relabelled = (_repeats(each) for each in (of_cells, of_cells[firsts]))
+        if relabelled > _RELABELLED * repeated:
             return None
         # With its only column gone, any row would be nearly equal to any other.
         for cells in bits if len(names) > 1 else ():
@@ -115,6 +117,10 @@ def _columns_with_fractions(rows: Raw) -> int:
     return sum(
         each.dtype.kind == "f" and bool((np.asarray(each, float) % 1 > 0).any()) for each in columns_of(rows)
     )
+
+
+def _repeats(hashes: Hashes) -> int:
+    return int((np.unique(hashes, return_counts=True)[1] > 1).sum())
 
 
 def _pairs(hashes: Hashes) -> int:
