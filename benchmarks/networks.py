@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import LabelEncoder, StandardScaler
 from torch import Tensor, nn
@@ -35,6 +36,8 @@ from zoo.callbacks.edits import count_parameters
 from zoo.fitting import quiet
 
 Loss = Callable[..., Tensor]
+TOPICS = "string-methods", "debugger", "formatstrings", "types", "compound", "specialnames", "assignment", "comparisons"
+TOKENS, PIECES_A_TOPIC = 32, 100
 
 
 class Module(LightningModule):
@@ -155,22 +158,25 @@ def cnn(seed: int) -> Case:
 
 
 @cache
-def pretrained(name: str, task: str, length: int) -> tuple[Any, Tensor, Tensor]:
-    """A model, and pieces of text from two sets of topics: to train on, and to test on."""
+def pretrained(name: str, task: str) -> tuple[Any, Tensor, Tensor]:
+    """A model, pieces of the longest topics, and each piece's topic."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, model_max_length=10**9)
     net = getattr(transformers, task).from_pretrained(name)
     net.get_input_embeddings().requires_grad_(False)
-    # Some topics quote others, so each paragraph is taken once.
-    paragraphs = [
-        *dict.fromkeys(" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
-    ]
-    tokens = torch.tensor(tokenizer(" ".join(paragraphs), add_special_tokens=False)["input_ids"])
-    pieces = tokens[: len(tokens) // length * length].view(-1, length)
+    pieces, seen = [], set()
+    for topic in TOPICS:
+        # Some topics quote others, so each paragraph is taken once.
+        paragraphs = [" ".join(each.split()) for each in topics[topic].split("\n\n")]
+        tokens = tokenizer(" ".join(each for each in paragraphs if each not in seen), add_special_tokens=False)
+        pieces.append(torch.tensor(tokens["input_ids"]).unfold(0, TOKENS, TOKENS)[:PIECES_A_TOPIC].clone())
+        seen.update(paragraphs)
+    labels = torch.cat([torch.full((len(each),), label) for label, each in enumerate(pieces)])
+    text = torch.cat(pieces)
     if tokenizer.cls_token_id is not None:
-        pieces[:, 0], pieces[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
-    return net, *pieces.tensor_split([len(pieces) * 4 // 5])
+        text[:, 0], text[:, -1] = tokenizer.cls_token_id, tokenizer.sep_token_id
+    return net, text, labels
 
 
 def some(rows: Tensor, count: int, seed: int) -> Tensor:
@@ -179,35 +185,46 @@ def some(rows: Tensor, count: int, seed: int) -> Tensor:
 
 def distilgpt2(seed: int) -> Case:
     """The loss is that of the next token."""
-    net, train, test = pretrained("distilbert/distilgpt2", "AutoModelForCausalLM", 32)
+    net, text, _ = pretrained("distilbert/distilgpt2", "AutoModelForCausalLM")
     blocks = [(f"transformer.h.{at}.mlp.c_fc", f"transformer.h.{at}.mlp.c_proj") for at in range(6)]
 
     def loss(net: nn.Module, tokens: Tensor) -> Tensor:
         return net(tokens, labels=tokens, use_cache=False).loss
 
-    train, test = TensorDataset(train), TensorDataset(some(test, 32, seed))
+    test, train = map(TensorDataset, some(text, len(text), seed).tensor_split([32]))
     return Case(net, loss, train, test, blocks, sample_rows=96, batch_size=4, steps=10, lr=5e-5)
 
 
+class Classifier(nn.Module):
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, nn.Linear(encoder.config.hidden_size, len(TOPICS))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return functional.normalize(self.encoder(tokens).last_hidden_state.mean(1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.embed(tokens))
+
+
+@cache
+@torch.no_grad()
+def embedded() -> tuple[Classifier, Tensor, Tensor, Tensor]:
+    encoder, text, labels = pretrained("sentence-transformers/all-MiniLM-L6-v2", "AutoModel")
+    net = Classifier(encoder).eval()
+    return net, text, labels, torch.cat([*map(net.embed, text.split(32))])
+
+
 def minilm(seed: int) -> Case:
-    """The loss is that of finding, among eight texts, the one that continues a given one."""
-    net, train, test = pretrained("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", 24)
-    blocks = [
-        (f"encoder.layer.{at}.intermediate.dense", f"encoder.layer.{at}.output.dense") for at in range(6)
-    ]
-
-    def loss(net: nn.Module, pairs: Tensor) -> Tensor:
-        embedded = functional.normalize(net(pairs.flatten(0, 1)).last_hidden_state.mean(1))
-        groups = embedded.view(len(pairs), 2, -1).split(8)
-        losses = [
-            functional.cross_entropy(20 * each[:, 0] @ each[:, 1].T, torch.arange(len(each)))
-            for each in groups
-        ]
-        return torch.stack(losses).mean()
-
-    train, test = (each.unfold(0, 2, 1).mT for each in (train, test))
-    train, test = TensorDataset(train), TensorDataset(some(test, 128, seed))
-    return Case(net, loss, train, test, blocks, sample_rows=96, batch_size=8, steps=20, lr=2e-5)
+    """The loss is that of telling a piece's topic, with a head that is first fitted to the frozen model."""
+    net, text, labels, embeddings = embedded()
+    test, train = some(torch.arange(len(text)), len(text), seed).tensor_split([128])
+    head = LogisticRegression(C=30, max_iter=1000).fit(embeddings[train], labels[train])
+    net.head.load_state_dict({"weight": torch.tensor(head.coef_), "bias": torch.tensor(head.intercept_)})
+    layers = [f"encoder.encoder.layer.{at}" for at in range(6)]
+    blocks = [(f"{layer}.intermediate.dense", f"{layer}.output.dense") for layer in layers]
+    train, test = (TensorDataset(text[rows], labels[rows]) for rows in (train, test))
+    return Case(net, classify, train, test, blocks, sample_rows=128, batch_size=8, steps=20, lr=2e-5)
 
 
 CASES = {"cnn": cnn, "minilm": minilm, "distilgpt2": distilgpt2}

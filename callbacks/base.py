@@ -36,7 +36,7 @@ from .trainer.unsupported import refuse_optimizers, refuse_set_up
 
 SAMPLE_ROWS = 8192
 # A whole network is measured on a small share of the rows that its run trains on, since a pass costs as much as they.
-_NETWORK_SHARE, _NETWORK_LEAST_ROWS = 0.03, 1024
+_NETWORK_SHARE, _NETWORK_LEAST_ROWS = 0.03, 512
 
 TargetT = TypeVar("TargetT", bound=Resizable)
 

@@ -15,7 +15,7 @@ from .widths import Group, Tally, Values, Width, replacing, without
 
 _BUDGET_TOLERANCE = 0.005
 # A smaller share of the parameters is not worth another pass over the sample.
-_LEAST_SAVING = 0.01
+_LEAST_SAVING = 0.04
 
 
 @dataclass

@@ -237,7 +237,11 @@ class _Recorder(WeightWatch):
         calls = [each for each in self._calls if each.edge and each.output.numel()]
         edges: Any = [each.edge for each in calls]
         gradients = torch.autograd.grad(loss, edges, allow_unused=True) if calls else ()
-        return [(call, each) for call, each in zip(calls, gradients, strict=True) if each is not None]
+        found = [(call, each) for call, each in zip(calls, gradients, strict=True) if each is not None]
+        if any(each.any() for _, each in found):
+            return found
+        # A student that still equals its teacher has no gradient. Then all outputs count alike.
+        return [(call, torch.randn_like(each)) for call, each in found]
 
 
 def _some(count: int, most: int, device: torch.device) -> Tensor:

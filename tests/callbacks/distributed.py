@@ -19,6 +19,7 @@ from tests.callbacks.support import (
     Foreign,
     Invariants,
     Record,
+    Script,
     loader,
     mlp,
     rows,
@@ -107,6 +108,14 @@ def default_policies():
     return outcome(module, *callbacks)
 
 
+def whole_network():
+    layers = nn.Conv1d(1, 4, 2), nn.GroupNorm(2, 4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 8), nn.GLU()
+    module = Foreign(nn.Sequential(nn.Unflatten(1, (1, 5)), *layers, nn.Linear(4, 3)))
+    callbacks = [Pruning(max_params=300), UnitInsertion(growth_policy=Script({1: "grow finish"}, count=20))]
+    on_two(*callbacks, WeightAveraging()).fit(module, loader(96, shuffle=True))
+    return outcome(module, *callbacks)
+
+
 def ours(model, grower):
     module, callbacks = model(), [grower(), Pruning()]
     on_two(*callbacks, max_epochs=4).fit(module, VehicleDataModule())
@@ -160,7 +169,7 @@ def sharded_optimizer():
         return str(error)
 
 
-GROWING = [foreign, unused_parameters, accumulation, manual_stream, default_policies, tree, network]
+GROWING = [foreign, unused_parameters, accumulation, manual_stream, default_policies, whole_network, tree, network]
 
 if __name__ == "__main__":
     rank = int(os.environ.get("LOCAL_RANK", 0))

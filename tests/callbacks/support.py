@@ -22,6 +22,7 @@ class Script(Policy):
     actions: dict = field(default_factory=lambda: dict(CHANGES))
     ending: str = ""
     count: int = 1
+    ranking: str = "contribution"
 
     def decide(self, evidence):
         return self._decisions(self.actions.get(evidence.epoch, ""))
@@ -31,7 +32,7 @@ class Script(Policy):
 
     def _decisions(self, actions):
         return (
-            Decision(action, "as scripted", self.count, ranking="contribution") for action in actions.split()
+            Decision(action, "as scripted", self.count, self.ranking) for action in actions.split()
         )
 
 
