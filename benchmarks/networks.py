@@ -36,7 +36,16 @@ from zoo.callbacks.edits import count_parameters
 from zoo.fitting import quiet
 
 Loss = Callable[..., Tensor]
-TOPICS = "string-methods", "debugger", "formatstrings", "types", "compound", "specialnames", "assignment", "comparisons"
+TOPICS = (
+    "string-methods",
+    "debugger",
+    "formatstrings",
+    "types",
+    "compound",
+    "specialnames",
+    "assignment",
+    "comparisons",
+)
 TOKENS, PIECES_A_TOPIC = 32, 100
 
 
@@ -169,7 +178,9 @@ def pretrained(name: str, task: str) -> tuple[Any, Tensor, Tensor]:
     for topic in TOPICS:
         # Some topics quote others, so each paragraph is taken once.
         paragraphs = [" ".join(each.split()) for each in topics[topic].split("\n\n")]
-        tokens = tokenizer(" ".join(each for each in paragraphs if each not in seen), add_special_tokens=False)
+        tokens = tokenizer(
+            " ".join(each for each in paragraphs if each not in seen), add_special_tokens=False
+        )
         pieces.append(torch.tensor(tokens["input_ids"]).unfold(0, TOKENS, TOKENS)[:PIECES_A_TOPIC].clone())
         seen.update(paragraphs)
     labels = torch.cat([torch.full((len(each),), label) for label, each in enumerate(pieces)])
@@ -191,8 +202,8 @@ def distilgpt2(seed: int) -> Case:
     def loss(net: nn.Module, tokens: Tensor) -> Tensor:
         return net(tokens, labels=tokens, use_cache=False).loss
 
-    test, train = map(TensorDataset, some(text, len(text), seed).tensor_split([32]))
-    return Case(net, loss, train, test, blocks, sample_rows=96, batch_size=4, steps=10, lr=5e-5)
+    test, train = map(TensorDataset, some(text, len(text), seed).tensor_split([24]))
+    return Case(net, loss, train, test, blocks, sample_rows=64, batch_size=4, steps=6, lr=5e-5)
 
 
 class Classifier(nn.Module):
@@ -224,7 +235,7 @@ def minilm(seed: int) -> Case:
     layers = [f"encoder.encoder.layer.{at}" for at in range(6)]
     blocks = [(f"{layer}.intermediate.dense", f"{layer}.output.dense") for layer in layers]
     train, test = (TensorDataset(text[rows], labels[rows]) for rows in (train, test))
-    return Case(net, classify, train, test, blocks, sample_rows=128, batch_size=8, steps=20, lr=2e-5)
+    return Case(net, classify, train, test, blocks, sample_rows=96, batch_size=8, steps=12, lr=2e-5)
 
 
 CASES = {"cnn": cnn, "minilm": minilm, "distilgpt2": distilgpt2}
@@ -323,7 +334,7 @@ def cost(args: argparse.Namespace) -> None:
 
     def row(name: str) -> list[str]:
         case, seconds = CASES[name](0), []
-        steps = {"cnn": 1000, "minilm": 200, "distilgpt2": 400}[name]
+        steps = {"cnn": 1000, "minilm": 240, "distilgpt2": 400}[name]
         for callbacks in ([], [Pruning(max_params=case.budget(args.shares[-1]), include=case.include)]):
             module = Module(copy.deepcopy(case.net), case.loss, case.lr)
             seconds.append(fit(module, case.train, case.batch_size, 0, *callbacks, max_steps=steps))
@@ -426,7 +437,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=["digits"], help="the tables for the MLPs, by name")
     parser.add_argument("--data-dir", type=Path, help="holds NAME.csv.gz for each set that is not built in")
     parser.add_argument("--depths", nargs="+", type=int, default=[3, 4], help="the hidden layers of an MLP")
-    parser.add_argument("--epochs", type=int, default=50, help="for the MLPs")
+    parser.add_argument("--epochs", type=int, default=30, help="for the MLPs")
     parser.add_argument("--lr", type=float, default=0.001, help="Adam's rate for the MLPs")
     args = parser.parse_args()
     torch.set_num_threads(1)

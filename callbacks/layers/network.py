@@ -16,7 +16,7 @@ from .cuts import Cuts
 from .finding import Finder, pattern
 from .readings import measure
 from .selection import Selection
-from .widths import Group, ParameterCount, Tally, Width, replacing, resize, select
+from .widths import Group, ParameterCount, Slot, Tally, Width, replacing, resize, select
 
 # The quadratic model holds near the present weights only, so a width keeps some share of its units in each cut.
 _MOST_SHARE, _MOST_SHARE_FOR_A_BUDGET = 0.5, 0.8
@@ -77,9 +77,14 @@ class Network:
             return ""
         if not any(slot.place.tensor.requires_grad for slot in width.slots):
             return "their layers are frozen; `include` can name them"
-        sizes = {slot.dim.size for slot in width.slots if slot.reads}
+        # Nothing outside an attention block reads its heads.
+        sizes = {slot.dim.size for slot in width.slots if slot.reads and width.kind != "heads"}
         for place, traced in self._finder.trace.tensors.items():
-            if not traced.used and isinstance(place.tensor, nn.Parameter) and sizes & {*place.tensor.shape}:
+            if (
+                not (traced.used or traced.tied)
+                and isinstance(place.tensor, nn.Parameter)
+                and sizes & {*place.tensor.shape}
+            ):
                 return (
                     f"the step does not use {traced.layer}.{place.name}, which may read them; see `include`"
                 )
@@ -101,15 +106,7 @@ class Network:
         """Say what was found and what was skipped, or raise ValueError if nothing was found."""
         self.find(probe)
         taken = self.widths
-        skipped = {width: _UNDESCRIBED for width in self._finder.widths if width not in taken}
-        # One word for each place between layers, though its units may be cut in several ways.
-        told = {(*width.writers, *width.readers) for width in self._finder.widths}
-        for width, reason in self._finder.skipped.items():
-            place = *width.writers, *width.readers
-            if width.writers and width.readers and self.selection.takes(width) and place not in told:
-                told.add(place)
-                skipped[width] = reason
-        lines = [*_lines(dict.fromkeys(taken, ""), "  "), *_lines(skipped, "  skipped ")]
+        lines = [*_lines(dict.fromkeys(taken, ""), "  "), *_lines(skipped := self._skipped(), "  skipped ")]
         if taken:
             rank_zero_info("\n".join([f"{caller} found {len(taken)} width{'s' * (len(taken) > 1)}:", *lines]))
             return
@@ -121,6 +118,34 @@ class Network:
             hint = f" with include={[*self.selection.include]}. Its widths are made by {[*layers]}"
         what = "no hidden layer to widen" if self.growing else "nothing to prune"
         raise ValueError("\n".join([f"{caller} finds {what} in {name}{hint}.", *lines]))
+
+    def _skipped(self) -> dict[Width, str]:
+        """One reason for each place between layers, though its units may be cut in several ways."""
+        taken, told = self.widths, [*self._finder.widths]
+        skipped = {width: _UNDESCRIBED for width in told if width not in taken}
+        for width, reason in self._finder.skipped.items():
+            known = any(
+                width.readers == each.readers and {*width.writers} <= {*each.writers} for each in told
+            )
+            if width.writers and width.readers and self.selection.takes(width) and not known:
+                told.append(width)
+                skipped[width] = reason
+        # A layer that is no matrix product, such as an LSTM, has shown no width at all.
+        tensors = self._finder.trace.tensors
+        seen = {slot.traced.layer for width in told for slot in width.slots}
+        seen |= {each.layer for each in tensors.values() if each.made}
+        for place, traced in tensors.items():
+            if (
+                traced.layer not in seen
+                and traced.used
+                and len(traced.dims) > 1
+                and place.tensor.requires_grad
+            ):
+                seen.add(traced.layer)
+                width = Width(traced.dims[0], [Slot(place, traced, 0)])
+                if not self.selection.include:
+                    skipped[width] = "the layer's weight is not used in a plain product or convolution"
+        return skipped
 
     def fewest_parameters(self) -> int:
         count = ParameterCount(self.widths)

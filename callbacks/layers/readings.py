@@ -29,7 +29,6 @@ _ROWS_PER_COLUMN, _LEAST_ROWS = 8, 8192
 _SKETCH = 128
 TINY = 1e-30
 
-_POWER = 0.5
 
 
 class Reading:
@@ -71,7 +70,8 @@ class Reading:
     def add(self, x: Tensor, gradient: Tensor, coverage: float, with_slopes: bool) -> None:
         """Take in rows (stack, rows, in) and their gradients (stack, rows, out), each standing for `coverage`."""
         x = x.index_select(2, self.columns.flatten())
-        weights = gradient.norm(dim=2, keepdim=True) ** _POWER * coverage
+        # Only the root, or a few badly fitted rows would decide all.
+        weights = gradient.norm(dim=2, keepdim=True).sqrt() * coverage
         weighted = x * weights
         sums = {
             "gram": weighted.mT @ x,

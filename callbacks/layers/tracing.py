@@ -76,23 +76,24 @@ class WeightWatch(OperationWatch):
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
+        # Each tensor is kept, so that its id is not used again.
         self._weights: dict[int, tuple[Place, Tensor]] = {
-            each.untyped_storage().data_ptr(): (Place(module, name), each)
+            id(each): (Place(module, name), each)
             for module in root.modules()
             for name, each in module.named_parameters(recurse=False, remove_duplicate=False)
-            if each.layout == torch.strided and each.numel()
         }
 
     def place_of(self, tensor: Tensor | None) -> Place | None:
-        if tensor is None or tensor.layout != torch.strided:
-            return None
-        return self._weights.get(tensor.untyped_storage().data_ptr(), (None,))[0]
+        return self._weights.get(id(tensor), (None,))[0]
+
+    def viewed(self, tensor: Tensor, result: Any) -> None:
+        if place := self.place_of(tensor):
+            self._weights |= {id(each): (place, each) for each in tensors_within(result)}
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         place = self.place_of(arguments["self"]) if name == "_to_copy" else None
         if place and result.stride() == arguments["self"].stride() and result.numel() == place.tensor.numel():
-            # Kept, so that its address is not used again.
-            self._weights[result.untyped_storage().data_ptr()] = place, result
+            self.viewed(arguments["self"], result)
 
     def factors(self, name: str, arguments: dict[str, Any]) -> tuple[Place, Tensor, Tensor, bool] | None:
         """A matrix product's weight, its input (..., rows, in) and matrix (..., in, out), and whether they swapped."""
@@ -188,8 +189,12 @@ class _Tracer(WeightWatch):
         symbols = {key: self._symbolic(value) for key, value in arguments.items()}
         operands = [*map(self._operand, inputs)]
         call = Call(name, symbols, operands, [each.shape for each in outputs], self._places[-1])
-        shapes = follow(call)
-        self._note_layer(call, arguments)
+        try:
+            shapes = follow(call)
+            self._note_layer(call, arguments)
+        except (LookupError, TypeError, ValueError):  # someone's own operation, under a name that has a rule
+            fix([dim for each in operands for dim in each.dims], call.obstacle)
+            shapes = [*map(call.fixed, call.sizes)]
         for tensor, dims in zip(outputs, shapes, strict=True):
             self._remember(tensor, dims, any(each.varies for each in operands))
 

@@ -139,7 +139,10 @@ class OperationWatch(TorchDispatchMode):
     """Within `with`, sees each basic operation of a forward pass, beneath autograd and autocast."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def viewed(self, tensor: Tensor, result: Any) -> None:
+        """Called before `after`, for an operation whose results share the memory of `tensor`."""
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         """`arguments` are named as in the operation's signature, with its defaults filled in."""
@@ -150,6 +153,8 @@ class OperationWatch(TorchDispatchMode):
             return result
         arguments = {each.name: each.default_value for each in operation._schema.arguments}
         arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
+        if operation.is_view:
+            self.viewed(args[0], result)
         self.after(operation.overloadpacket.__name__, arguments, result)
         return result
 

@@ -169,7 +169,16 @@ def sharded_optimizer():
         return str(error)
 
 
-GROWING = [foreign, unused_parameters, accumulation, manual_stream, default_policies, whole_network, tree, network]
+GROWING = [
+    foreign,
+    unused_parameters,
+    accumulation,
+    manual_stream,
+    default_policies,
+    whole_network,
+    tree,
+    network,
+]
 
 if __name__ == "__main__":
     rank = int(os.environ.get("LOCAL_RANK", 0))

@@ -31,9 +31,7 @@ class Script(Policy):
         return self._decisions(self.ending)
 
     def _decisions(self, actions):
-        return (
-            Decision(action, "as scripted", self.count, self.ranking) for action in actions.split()
-        )
+        return (Decision(action, "as scripted", self.count, self.ranking) for action in actions.split())
 
 
 @dataclass

@@ -150,6 +150,16 @@ def test_someone_elses_network_with_batch_norm_is_resized_on_the_device(device):
     assert all(callback.history for callback in callbacks)
 
 
+def test_someone_elses_convolutions_are_found_and_resized_on_the_device(device):
+    layers = torch.nn.Conv1d(1, 4, 2), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16, 3)
+    module = Foreign(torch.nn.Sequential(torch.nn.Unflatten(1, (1, 5)), *layers))
+    callbacks = UnitInsertion(), Pruning(amount=0.5), Pruning(price=1e6)
+    with device.active():
+        for callback in callbacks:
+            device.trainer(callback, max_epochs=2).fit(module, loader(512, batch_size=128))
+    assert all(callback.history for callback in callbacks)
+
+
 @pytest.mark.parametrize("name", ["tree", "gal", "mixture", "forest", "omnivariate", "knn"])
 def test_a_model_on_the_device_is_inspected_like_its_copy_on_the_cpu(device, name):
     model, callbacks = (GRADIENT | OTHERS)[name]()

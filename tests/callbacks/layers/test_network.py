@@ -18,7 +18,9 @@ from zoo.datamodules import ArrayDataModule
 
 def deep(*widths, between=nn.Tanh):
     """Its Linear layers are net.0, net.2, net.4 and so on."""
-    layers = [each for pair in zip((5, *widths), widths, strict=False) for each in (nn.Linear(*pair), between())]
+    layers = [
+        each for pair in zip((5, *widths), widths, strict=False) for each in (nn.Linear(*pair), between())
+    ]
     return nn.Sequential(*layers, nn.Linear(widths[-1], 3))
 
 
@@ -63,7 +65,14 @@ def test_a_run_that_ends_before_its_cuts_still_meets_the_budget(layers):
 def test_early_stopping_waits_for_the_budget():
     module = Foreign(deep(20, 20), still)
     counts = Record("on_validation_end", lambda _, module: count(module))
-    fit(module, Pruning(max_params=300), EarlyStopping("val_loss", patience=1), counts, val=loader(), max_epochs=99)
+    fit(
+        module,
+        Pruning(max_params=300),
+        EarlyStopping("val_loss", patience=1),
+        counts,
+        val=loader(),
+        max_epochs=99,
+    )
     assert counts.seen[-2] <= 300 < counts.seen[0]
 
 
@@ -104,7 +113,15 @@ def test_a_layer_that_starts_wide_still_grows(layers):
 
 
 @pytest.mark.parametrize(
-    "options", [{"amount": 1}, {"amount": -0.1}, {"max_params": 0}, {"start": 1.5}, {"every_n_steps": 0}, {"include": [1]}]
+    "options",
+    [
+        {"amount": 1},
+        {"amount": -0.1},
+        {"max_params": 0},
+        {"start": 1.5},
+        {"every_n_steps": 0},
+        {"include": [1]},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -116,7 +133,11 @@ def test_a_bad_option_is_named(options):
 
 @pytest.mark.parametrize(
     ("options", "cut"),
-    [({"include": "net.2"}, [1]), ({"include": ["*.0", "*.4"]}, [0, 2]), ({"include": "net", "exclude": "*.0"}, [1, 2])],
+    [
+        ({"include": "net.2"}, [1]),
+        ({"include": ["*.0", "*.4"]}, [0, 2]),
+        ({"include": "net", "exclude": "*.0"}, [1, 2]),
+    ],
 )
 def test_include_and_exclude_name_the_layers_that_make_a_width(options, cut):
     module = Foreign(deep(8, 8, 8))
@@ -164,7 +185,10 @@ def frozen_below(net):
 def test_a_width_that_others_may_rely_on_is_left(make, kept):
     module = make(deep(10, 12))
     fit(module, at_once(amount=0.3), max_steps=1)
-    assert [now == before for now, before in zip(widths(module), (10, 12), strict=True)] == [kept == 0, kept == 1]
+    assert [now == before for now, before in zip(widths(module), (10, 12), strict=True)] == [
+        kept == 0,
+        kept == 1,
+    ]
 
 
 def test_a_student_that_equals_its_teacher_is_pruned_and_the_teacher_is_not():
@@ -194,6 +218,17 @@ def test_concatenations_slices_and_einsum_are_followed():
     assert (module.net.second.weight.shape, module.net.gated.weight.shape) == ((4, 9), (10, 8))
 
 
+def test_a_layer_that_shows_no_width_is_named():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x[:, None])[0][:, 0]
+
+    with pytest.raises(
+        ValueError, match=r"nothing to prune in Foreign.\n  skipped net.0: .* not used in a plain product"
+    ):
+        fit(Foreign(nn.Sequential(Recurrent(5, 4, batch_first=True), nn.Linear(4, 3))), Pruning())
+
+
 @pytest.mark.parametrize("between", [nn.LayerNorm(8), nn.GLU()], ids=repr)
 def test_layers_names_a_width_of_any_kind(between):
     units = 4 if isinstance(between, nn.GLU) else 8
@@ -211,7 +246,9 @@ def test_units_that_nothing_reads_go_first_and_unnoticed(family):
     module.lr, batch = 0.0, next(iter(data))
     finder = Pruning(policy=Script({}))
     fit(module, finder, train=data, max_steps=1)
-    width = [each for each in finder.target.widths if each.kind == "units"][-1 if family != "convolutions" else 1]
+    width = [each for each in finder.target.widths if each.kind == "units"][
+        -1 if family != "convolutions" else 1
+    ]
     for slot in (each for each in width.slots if each.reads):
         slot.place.tensor.detach().movedim(slot.axis, 0)[width.owners(slot, {}) == 1] = 0
     before, expected = count(module), module.eval().training_step(batch, 0)
@@ -222,7 +259,12 @@ def test_units_that_nothing_reads_go_first_and_unnoticed(family):
 
 @pytest.mark.parametrize("reader", [nn.Conv1d, nn.ConvTranspose1d])
 def test_a_channel_is_folded_into_its_twin(reader):
-    layers = nn.Conv1d(1, 4, 2, padding=3), nn.ReLU(), reader(4, 2, 2, 2, 1, dilation=2), nn.AdaptiveAvgPool1d(3)
+    layers = (
+        nn.Conv1d(1, 4, 2, padding=3),
+        nn.ReLU(),
+        reader(4, 2, 2, 2, 1, dilation=2),
+        nn.AdaptiveAvgPool1d(3),
+    )
     module = Foreign(nn.Sequential(nn.Unflatten(1, (1, 5)), *layers, nn.Flatten()), still)
     with torch.no_grad():
         layers[0].weight.copy_(torch.tensor([[[1.0, 0]], [[0, -1]], [[-1, 1]], [[1, 0]]]))
@@ -282,14 +324,20 @@ def test_one_line_makes_load_from_checkpoint_work():
     assert_same_weights(Loadable.load_from_checkpoint("pruned.ckpt"), module)
 
 
-@pytest.mark.parametrize("callback", [lambda: Pruning(amount=0.5), lambda: UnitInsertion(every_n_steps=4, max_hidden=40)])
+@pytest.mark.parametrize(
+    "callback", [lambda: Pruning(amount=0.5), lambda: UnitInsertion(every_n_steps=4, max_hidden=40)]
+)
 def test_a_run_resumes_exactly_from_the_middle_of_an_epoch(callback):
     def run(*more, ckpt_path=None):
         torch.manual_seed(0)
-        module = Foreign(deep(12, 12, between=lambda: nn.Sequential(nn.LayerNorm(12), nn.ReLU(), nn.Dropout(0.1))))
+        module = Foreign(
+            deep(12, 12, between=lambda: nn.Sequential(nn.LayerNorm(12), nn.ReLU(), nn.Dropout(0.1)))
+        )
         data = ArrayDataModule(*(each.numpy() for each in rows(120)), batch_size=8, seed=0)
         resizer = callback()
-        quiet_trainer(resizer, *more, max_steps=14, enable_checkpointing=bool(more)).fit(module, data, ckpt_path=ckpt_path)
+        quiet_trainer(resizer, *more, max_steps=14, enable_checkpointing=bool(more)).fit(
+            module, data, ckpt_path=ckpt_path
+        )
         return module, sizes(resizer)
 
     unbroken, changes = run(ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1))
