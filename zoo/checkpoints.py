@@ -28,6 +28,8 @@ DATAMODULES: dict[str, type[TabularDataModule]] = {
 """The DataModules that plain options can build."""
 ESTIMATOR_KEY = "growzoo_estimator"
 """Where a checkpoint keeps the parameters of the estimator that saved it."""
+FINDINGS_KEY = "growzoo_findings"
+"""Where it keeps that estimator's importances and data summary."""
 
 
 def load_model(path: str | os.PathLike[str]) -> TabularModule:
@@ -36,7 +38,11 @@ def load_model(path: str | os.PathLike[str]) -> TabularModule:
 
 
 def save_model(
-    model: TabularModule, path: str | os.PathLike[str], history: Sequence[Change], parameters: dict[str, Any]
+    model: TabularModule,
+    path: str | os.PathLike[str],
+    history: Sequence[Change],
+    parameters: dict[str, Any],
+    findings: dict[str, Any],
 ) -> None:
     """Writes a model that has left its Trainer: enough to predict, show and export, but not to resume."""
     contents = {
@@ -45,6 +51,7 @@ def save_model(
         "hyper_parameters": dict(model.hparams),
         "callbacks": {"estimator": {"history": [*map(asdict, history)]}},
         ESTIMATOR_KEY: {name: value for name, value in parameters.items() if _is_data(value)},
+        FINDINGS_KEY: findings,
     }
     model.on_save_checkpoint(contents)
     with whole_file(path) as partial:

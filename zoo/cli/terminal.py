@@ -2,7 +2,6 @@
 
 import io
 import logging
-import re
 import shutil
 import sys
 import textwrap
@@ -11,11 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from zoo.output import printable as printable
+
 if TYPE_CHECKING:  # rich is imported where it is used, to keep `zoo --help` instant
     from rich.progress import Progress
-
-# Control characters, and those that break a line or change its direction.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 # Advice about DataLoaders, loggers and devices that the command has already settled.
 _NOT_FOR_USERS = (
@@ -54,11 +52,6 @@ def quiet_libraries() -> Iterator[None]:
             yield
     finally:
         logging.disable(earlier)
-
-
-def printable(text: str) -> str:
-    """The text with each control character written as its escape, such as `\\x1b`."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def printable_lines(text: object) -> str:

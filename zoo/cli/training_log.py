@@ -2,18 +2,17 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from rich.progress import Progress
 
-from zoo.callbacks import Change, architecture_callbacks
 from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
 from zoo.evaluation.ranking import is_imbalanced
-from zoo.models.base import TabularModule
+from zoo.fitting import EpochLog, model_size
 
 Split = Literal["val", "test"]
 
@@ -27,31 +26,19 @@ _SCORE_NAMES = {
     "rmse": "RMSE",
     "loss": "log loss",
 }
-_EPOCH_SCORES = {"train_loss": "loss", "val_accuracy": "val accuracy", "val_r2": "val R²"}
-_ACTIONS = {"grow": "grew", "undo": "undid", "prune": "pruned"}
-_STRETCH = 1.6  # each line ends this many times further into the run than the one before
 
 
-class TrainingLog(Callback):
-    """Prints a line for each of ever longer stretches of epochs, so that any run fits a screen.
-
-    A terminal also gets a bar for the batches. It must precede the architecture callbacks, to see a model as
-    it was scored and not as it is next changed.
-    """
+class TrainingLog(EpochLog):
+    """Gives a terminal a bar for the batches too."""
 
     _bar: Progress | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_epoch = self._next_epoch = trainer.current_epoch
-        self._n_printed = [len(each.history) for each in architecture_callbacks(trainer)]
+        super().on_train_start(trainer, pl_module)
         if trainer.is_global_zero and sys.stdout.isatty() and sys.stderr.isatty():
             self._bar = progress_bar(disable=False)
             self._task = self._bar.add_task("")
             self._bar.start()
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch - self._first_epoch >= (self._next_epoch - self._first_epoch) * _STRETCH:
-            self._print_stretch(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._bar:
@@ -61,7 +48,7 @@ class TrainingLog(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close_bar()
-        self._print_stretch(trainer)
+        super().on_train_end(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close_bar()
@@ -71,46 +58,12 @@ class TrainingLog(Callback):
             self._bar.stop()
             self._bar = None
 
-    def _print_stretch(self, trainer: Trainer) -> None:
-        first, last = self._next_epoch, trainer.current_epoch - 1
-        if last < first or not trainer.is_global_zero:
-            return
-        histories = [each.history for each in architecture_callbacks(trainer)]
-        changes = [
-            each for n, history in zip(self._n_printed, histories, strict=True) for each in history[n:]
-        ]
-        self._next_epoch, self._n_printed = last + 1, [len(history) for history in histories]
-        epochs = f"epoch {last}" if first == last else f"epochs {first}-{last}"
-        logged = trainer.callback_metrics
-        scores = [
-            f"{label} {float(logged[name]):.3f}" for name, label in _EPOCH_SCORES.items() if name in logged
-        ]
-        size = model_size(trainer.lightning_module)
-        print("  ".join([f"{epochs:<14}{size:>11}", *scores, _summed(changes)]).rstrip(), flush=True)
-
-
-def _summed(changes: Sequence[Change]) -> str:
-    """As in "grew 12, pruned 3"."""
-    parts = []
-    for action, verb in _ACTIONS.items():
-        if steps := [abs(each.size_after - each.size_before) for each in changes if each.action == action]:
-            at_same_size = "went back" if action == "undo" else "thinned gates"
-            parts.append(f"{verb} {sum(steps):,}" if sum(steps) else at_same_size)
-    return ", ".join(parts)
-
 
 def device_line(trainer: Trainer) -> str:
     processes = f", in {trainer.world_size} processes" * (trainer.world_size > 1)
     cpu_only = f" (torch {torch.__version__} is built without GPU support)"
     build = cpu_only if torch.accelerator.current_accelerator() is None else ""
     return f"Device: {trainer.strategy.root_device}{processes}{build}"
-
-
-def model_size(model: LightningModule) -> str:
-    if isinstance(model, TabularModule):
-        singular = "leaf" if model.size_unit == "leaves" else model.size_unit.removesuffix("s")
-        return f"{model.size:,} {singular if model.size == 1 else model.size_unit}"
-    return f"{sum(each.numel() for each in model.parameters()):,} parameters"
 
 
 def model_line(model: LightningModule) -> str:

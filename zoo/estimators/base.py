@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from zoo.callbacks.history import Change, in_order
 from zoo.checkpoints import save_model
 from zoo.datamodules import ArrayDataModule, ClassWeight, TabularDataModule, Task
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
+from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.training import GradientModule
@@ -36,7 +37,9 @@ _HOLDERS = {dict, OrderedDict, torch.dtype}
 _ATTRIBUTES = """Attributes:
     module_: The fitted LightningModule, which makes every prediction.
     history_: Each change of its architecture, in order.
-    size_: Its number of `size_unit`."""
+    size_: Its number of `size_unit`.
+    feature_importances_: One for each input column, adding up to 1.
+    data_summary_: What was made of the rows and of each column, as text."""
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -96,7 +99,7 @@ def _needs_validation(callback: Callback) -> bool:
 
 
 @parameters
-class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
+class ZooEstimator(Readable, ABC):
     """Takes arrays and frames as they are: unscaled, with text, categories, dates and missing cells."""
 
     random_state: int | np.random.RandomState | None = option(
@@ -114,6 +117,7 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     max_epochs: int = option(
         MAX_EPOCHS, "The most epochs. A fit ends sooner once the model's size is settled."
     )
+    verbose: bool = option(False, "Print the data summary, then the size and the loss as the epochs pass.")
 
     _task: ClassVar[Task]
     _model: ClassVar[type[TabularModule]]
@@ -149,16 +153,17 @@ class ZooEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         validation = None if X_val is None else (X_val, y_val)
         data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
-        fit_quietly(module, data, callbacks, seed=seed, **self._trainer_options())
+        fit_quietly(module, data, callbacks, seed=seed, verbose=self.verbose, **self._trainer_options())
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = in_order(changes)
+        self._remember(data)
         self._keep(module, targets if y_val is None else data.source.labels)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the checkpoint that `zoo.estimators.load` and the `zoo` command read, whole or not at all."""
         check_is_fitted(self)
-        save_model(self.module_, path, self.history_, self._plain_parameters())
+        save_model(self.module_, path, self.history_, self._plain_parameters(), self._findings())
 
     @property
     def size_(self) -> int:

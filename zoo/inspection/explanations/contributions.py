@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from zoo.datamodules import DataReport, Encoder, Schema, match_columns, plain, positions, quote
+from zoo.importances import typical_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
-from zoo.inspection.explanations.importances import typical_values
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.questions import question_of

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import UNSEEN, DataReport, Encoder, Target
+from zoo.importances import made_up_values
 from zoo.inspection import wording
-from zoo.inspection.explanations.importances import made_up_values
 from zoo.inspection.exports import tree_json, tree_python
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree

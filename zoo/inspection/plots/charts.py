@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from zoo.callbacks import Change
 from zoo.datamodules import Column, DataReport, Raw, match_columns
+from zoo.importances import typical_values
 from zoo.inspection import wording
-from zoo.inspection.explanations.importances import typical_values
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.models.base import TabularModule, schema_of
 

@@ -1,0 +1,87 @@
+"""What a fitted estimator tells of itself: the columns that matter, the data summary, and both in a notebook."""
+
+from html import escape
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from zoo.callbacks.history import Change
+from zoo.datamodules import TabularDataModule
+from zoo.fitting import model_size
+from zoo.importances import sampled_positions, shuffled_shares
+from zoo.models.base import TabularModule, schema_of
+from zoo.output import printable
+
+_SHOWN_COLUMNS = 10
+
+
+class Readable(BaseEstimator):  # type: ignore[misc]
+    """Keeps a sample of the encoded training rows until the importances are asked for, pickled or saved."""
+
+    module_: TabularModule
+    history_: list[Change]
+    data_summary_: str
+    # The shares, or else the sample to measure them on, or None where a checkpoint had neither.
+    _importances: list[float] | Tensor | None = None
+
+    @property
+    def feature_importances_(self) -> NDArray[np.float64]:
+        """Each input column's share of the change in the answers when one column at a time is shuffled."""
+        check_is_fitted(self)
+        if not isinstance(shares := self._importances, list):
+            self._importances = shares = [*shuffled_shares(self.module_, shares).values()]
+        return np.array(shares)
+
+    def _remember(self, data: TabularDataModule) -> None:
+        x = data.train_rows.x
+        self._importances = x[sampled_positions(data.schema.encoder, len(x))]
+        self.data_summary_ = "\n".join(map(printable, data.summary()))
+
+    def _findings(self) -> dict[str, Any]:
+        """What a checkpoint keeps, in place of any rows."""
+        return {"importances": self.feature_importances_.tolist(), "data_summary": self.data_summary_}
+
+    def _recall(self, findings: dict[str, Any]) -> None:
+        self.data_summary_ = "\n".join(map(printable, findings.get("data_summary", "").splitlines()))
+        if "importances" in findings:
+            self._importances = [*map(float, findings["importances"])]
+
+    def __getstate__(self) -> Any:
+        if isinstance(sample := self._importances, Tensor):
+            fitted = hasattr(self, "module_")
+            self._importances = [*shuffled_shares(self.module_, sample).values()] if fitted else None
+        return super().__getstate__()
+
+    def _html_repr(self) -> str:
+        """What scikit-learn hands to a notebook. It has no script, and takes the notebook's colours."""
+        if not hasattr(self, "module_"):
+            return str(super()._html_repr())
+        schema = schema_of(self.module_)
+        shares = zip(schema.encoder.input_names, self.feature_importances_, strict=True)
+        ranked = sorted((each for each in shares if each[1]), key=lambda each: -each[1])
+        if rest := ranked[_SHOWN_COLUMNS + 1 :] and ranked[_SHOWN_COLUMNS:]:
+            ranked[_SHOWN_COLUMNS:] = [(f"{len(rest):,} others", sum(share for _, share in rest))]
+        rows = "".join(
+            f'<tr><td>{_text(name)}</td><td>{share:.1%}</td><td><meter value="{share:.4f}"></meter></td></tr>'
+            for name, share in ranked
+        )
+        folded = {"The data": self.data_summary_, "How it grew": "\n".join(map(str, self.history_))}
+        details = "".join(
+            f'<details><summary>{title}</summary><pre style="white-space: pre-wrap">{escape(lines)}</pre></details>'
+            for title, lines in folded.items()
+            if lines
+        )
+        return (
+            f"<div><p>{_text(' '.join(repr(self).split()))} with {model_size(self.module_)}, "
+            f"predicting {_text(schema.target.name)}</p>"
+            f'<table><tr><th>column</th><th colspan="2">importance</th></tr>{rows}</table>{details}</div>'
+        )
+
+
+def _text(text: str) -> str:
+    """As code, in which a notebook does not take dollar signs for a formula."""
+    return f"<code>{escape(printable(text))}</code>"

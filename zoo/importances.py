@@ -1,0 +1,60 @@
+"""How much each column matters to a model, and the rows that stand in where there are none."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.datamodules import Encoder
+from zoo.models.base import TabularModule, schema_of
+
+_SHUFFLED_ROWS = 1 << 16  # over all columns
+
+
+def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[str, float]:
+    """Each input column's share of the change in the answers when it is shuffled, in encoded rows or made-up ones."""
+    encoder = schema_of(model).encoder
+    count, owners = _sample_size(encoder), encoder.owners
+    if sample is None:
+        sample = encoder.expand(made_up_values(encoder, count))
+    x = sample[torch.arange(count) % len(sample)]  # few rows are repeated, so that each meets several others
+    shuffled = x[torch.from_numpy(np.random.default_rng(1).permutation(count))]
+
+    def answers(features: Tensor) -> Tensor:
+        return model.task.mean(model.outputs_for(features))
+
+    usual, changes = answers(x), dict.fromkeys(encoder.input_names, 0.0)
+    for at, column in enumerate(encoder.columns):
+        changes[column.name] = float((answers(torch.where(owners == at, shuffled, x)) - usual).abs().sum())
+    total = sum(changes.values()) or 1.0
+    return {name: change / total for name, change in changes.items()}
+
+
+def sampled_positions(encoder: Encoder, n_rows: int) -> NDArray[np.int64]:
+    """As many of the rows as `shuffled_shares` uses."""
+    return np.random.default_rng(0).choice(n_rows, min(n_rows, _sample_size(encoder)), replace=False)
+
+
+def _sample_size(encoder: Encoder) -> int:
+    return min(2048, max(128, _SHUFFLED_ROWS // len(encoder.columns)))
+
+
+def made_up_values(encoder: Encoder, count: int) -> Tensor:
+    """Values (count, columns), drawn for each column alone. Those that training saw missing sometimes are."""
+    rng = np.random.default_rng(0)
+    values = np.empty((count, len(encoder.columns)))
+    for at, column in enumerate(encoder.columns):
+        if column.scaling:
+            values[:, at] = [column.scaling.invert(feature) for feature in rng.normal(size=count)]
+            values[:, at] = values[:, at].clip(column.minimum, column.maximum)
+        else:
+            values[:, at] = rng.integers(len(column.categories), size=count) if column.categories else 0
+        if column.flag_missing:
+            values[rng.random(count) < 0.1, at] = np.nan
+    return torch.from_numpy(values)
+
+
+def typical_values(encoder: Encoder) -> Tensor:
+    """Values (1, columns): the centre of each number, and the most frequent category."""
+    centers = [column.scaling.center if column.scaling else column.minimum for column in encoder.columns]
+    return torch.tensor([centers], dtype=torch.float64)
