@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zoo.models.ensemble import GALEnsemble as GALEnsemble
     from zoo.models.forest import SoftForest as SoftForest
     from zoo.models.gal import GALNetwork as GALNetwork
     from zoo.models.knn import WeightedKNN as WeightedKNN
@@ -19,6 +20,7 @@ _MODEL_MODULES = {
     "OmnivariateDecisionTree": "omnivariate",
     "WeightedKNN": "knn",
     "SoftForest": "forest",
+    "GALEnsemble": "ensemble",
 }
 __all__ = [*_MODEL_MODULES]
 

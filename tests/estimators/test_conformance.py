@@ -10,6 +10,7 @@ MINI_BATCHES = "a repeated row lands in several mini-batches, and a weighted one
 NODE_FOLDS = "a repeated row lands in several of a node's random folds, and a weighted one in one"
 SHORT = {"max_epochs": 1, "batch_size": 8, "lr": 0.2}
 SMALL_FOREST = {"n_trees": 2, "depth": 2, **SHORT}
+SMALL_ENSEMBLE = {"n_members": 2, "max_epochs": 1, "batch_size": 8, "regularization": 0}
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,8 @@ SMALL_FOREST = {"n_trees": 2, "depth": 2, **SHORT}
         (e.MixtureOfExpertsRegressor(**SHORT), MINI_BATCHES),
         (e.SoftForestClassifier(**SMALL_FOREST), MINI_BATCHES),
         (e.SoftForestRegressor(**SMALL_FOREST), MINI_BATCHES),
+        (e.GALEnsembleClassifier(**SMALL_ENSEMBLE), MINI_BATCHES),
+        (e.GALEnsembleRegressor(**SMALL_ENSEMBLE), MINI_BATCHES),
         (e.OmnivariateTreeClassifier(kinds=["univariate", "linear"]), NODE_FOLDS),
         (e.WeightedKNNClassifier(), None),
         (e.TableEncoder(), None),

@@ -58,6 +58,7 @@ def loans():
         ("omnivariate", e.OmnivariateTreeClassifier),
         ("knn", e.WeightedKNNClassifier),
         ("soft_forest", e.SoftForestClassifier),
+        ("gal_ensemble", e.GALEnsembleClassifier),
     ],
 )
 def test_an_estimator_is_its_preset_in_a_trainer_and_leaves_no_trace(preset, cls, capfd):

@@ -24,6 +24,7 @@ MODELS = [
     ("GALNetwork", "amount", {}),
     ("HierarchicalMixtureOfExperts", "status", {"depth": 2, "gate_hidden": 4}),
     ("SoftForest", "status", {"n_trees": 2, "depth": 2, "bins": 3}),
+    ("GALEnsemble", "status", {"n_members": 2}),
     ("OmnivariateDecisionTree", "status", {"kinds": ["nonlinear"]}),
     ("WeightedKNN", "status", {"metric": "manhattan"}),
     ("WeightedKNN", "status", {"condense": True, "n_stores": 2}),

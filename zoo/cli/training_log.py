@@ -70,6 +70,19 @@ def model_line(model: LightningModule) -> str:
     return f"Model: {type(model).__name__} with {model_size(model)}"
 
 
+def cross_validated_lines(model: LightningModule) -> list[str]:
+    """For a model that judges itself on its training rows, out of fold."""
+    if not (scores := getattr(model, "cv_scores", None)):
+        return []
+    names = ("r2", "rmse") if "r2" in scores else ("accuracy", "auroc", "loss")
+    headline, *others = (_score_text(name, scores[name]) for name in names if name in scores)
+    return [f"Cross-validated {headline} on the training rows ({', '.join(others)})"]
+
+
+def _score_text(name: str, value: float) -> str:
+    return f"{_SCORE_NAMES[name]} {value:{'.4g' if name == 'rmse' else '.3f'}}"
+
+
 def score_lines(split: Split, scores: Mapping[str, float], data: Any) -> list[str]:
     """As in "Test accuracy 0.972 on 360 rows", and the other scores below it."""
     scores = {name.removeprefix(f"{split}_"): value for name, value in scores.items()}
@@ -84,8 +97,6 @@ def score_lines(split: Split, scores: Mapping[str, float], data: Any) -> list[st
         else {"balanced_accuracy", "auroc"}
     )
     headline, *others = (
-        f"{label} {scores[name]:{'.4g' if name == 'rmse' else '.3f'}}"
-        for name, label in _SCORE_NAMES.items()
-        if name in scores.keys() - hidden
+        _score_text(name, scores[name]) for name in _SCORE_NAMES if name in scores.keys() - hidden
     )
     return [f"{_SPLIT_NAMES[split]} {headline} on {len(y):,} rows ({', '.join(others)})"]

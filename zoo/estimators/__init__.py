@@ -1,6 +1,7 @@
 """The zoo's models as scikit-learn estimators."""
 
 from zoo.estimators.encoding import TableEncoder
+from zoo.estimators.ensemble import GALEnsembleClassifier, GALEnsembleRegressor
 from zoo.estimators.loading import load
 from zoo.estimators.models import (
     GALClassifier,
@@ -17,6 +18,8 @@ from zoo.estimators.models import (
 
 __all__ = [
     "GALClassifier",
+    "GALEnsembleClassifier",
+    "GALEnsembleRegressor",
     "GALRegressor",
     "MixtureOfExpertsClassifier",
     "MixtureOfExpertsRegressor",

@@ -9,6 +9,7 @@ from torch import Tensor
 from zoo.inspection import wording
 from zoo.inspection.rules import shares
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.ensemble import GALEnsemble
 from zoo.models.forest import SoftForest
 from zoo.models.gal import GALNetwork
 from zoo.models.knn import WeightedKNN
@@ -95,6 +96,16 @@ def _forest(model: SoftForest) -> Iterator[str]:
         depths = [len(path) for path in topology.leaf_paths if path and path[0] // 2 == root]
         yield f"tree {at}: {len(depths)} leaves, depth {max(depths)}"
     yield from (f"tree {at}: 1 leaf" for at in range(len(roots), model.n_trees))
+
+
+@structure.register
+def _ensemble(model: GALEnsemble) -> Iterator[str]:
+    layers, members = model.live.networks.bias.shape[:2]
+    yield _sizes(model)
+    yield (
+        f"{members} networks of {layers} hidden layers, which read "
+        f"{wording.counted(len(model.inputs.source), 'inputs')} made from the features"
+    )
 
 
 def _sizes(model: TabularModule) -> str:

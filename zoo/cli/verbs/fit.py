@@ -17,7 +17,14 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.run_folder import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
 from zoo.cli.terminal import printable, say
-from zoo.cli.training_log import Split, TrainingLog, device_line, model_line, score_lines
+from zoo.cli.training_log import (
+    Split,
+    TrainingLog,
+    cross_validated_lines,
+    device_line,
+    model_line,
+    score_lines,
+)
 from zoo.datamodules import TabularDataModule
 from zoo.output import write_text
 
@@ -135,7 +142,8 @@ def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None) -> None
         # Spawned workers logged through copies, and a CSVLogger cannot add to a file that it did not begin.
         trainer.loggers = []
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
-    lines += _held_out_lines(trainer, cli, best)
+    held_out = _held_out_lines(trainer, cli, best)
+    lines += cross_validated_lines(cli.model) + held_out
     if trainer.is_global_zero:
         say(*lines, model_line(cli.model))
         if saver:

@@ -1,0 +1,352 @@
+"""Networks that are trained side by side, each without one fold of the rows, by which it is then judged."""
+
+import math
+from typing import Any, cast
+
+import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from zoo.callbacks import Offer, Probe
+from zoo.callbacks.base import architecture_callbacks
+from zoo.callbacks.edits import Edit, TensorEdit
+from zoo.callbacks.policies import Policy
+from zoo.callbacks.protocols import GrowthInit, Ranking
+from zoo.callbacks.round_schedule import epochs_left, round_schedules
+from zoo.datamodules import Rows, TabularDataModule
+from zoo.models.base import CHECKPOINT_KEY, Batch
+from zoo.models.ensemble.folds import Folds, OutOfFold
+from zoo.models.ensemble.inputs import Inputs
+from zoo.models.ensemble.muon import StackedMuon
+from zoo.models.ensemble.networks import Holder, Networks
+from zoo.models.ensemble.rounds import (
+    LEAST_ROUNDS,
+    OutOfFoldGrowth,
+    OutOfFoldPruning,
+    Regularisation,
+    RestartSchedule,
+    Rounds,
+)
+from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.metrics import Scoreboard
+from zoo.models.training import GradientModule, Plan
+from zoo.options import at_least
+
+_JUDGING_ROWS = 100_000
+_PRUNING_ROWS = 8192
+# The live part doubles, up to this width, after a round that gained this much for each weight of a hidden layer.
+# The first gain, over the base rate, says nothing of the width that is needed.
+_WIDEST_ROUND, _NATS_A_WEIGHT = 64, 0.06
+_MOST_EPOCHS_IN_FIRST_ROUND = 14
+# Of the biases' rate. Muon's steps are spread over a whole matrix, and Adam's are taken by each weight.
+_FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 4.0, 2.0, 0.6
+
+
+class GALEnsemble(GradientModule):
+    """outputs = link(prior + the mean over members of a · kept(x) + b · live(x))
+
+    Each member is a ReLU network that trains on all folds but its own. It trains in rounds, with ever less
+    regularisation. `live` is the part that is learning, and `kept` is what earlier rounds left. After a round, a and b
+    are fitted to the rows' out-of-fold scores. If that lowers their loss, `UnitInsertion` adds a copy of the live
+    units to the kept ones, and widens the live part for another round. `Pruning` thins the result.
+
+    Each fit starts from fresh weights, unless it resumes a checkpoint, and needs one of `zoo.datamodules`.
+
+    Args:
+        n_features: The width of a row. By default the DataModule gives it.
+        n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
+        n_members: The number of networks, and so of folds.
+        n_layers: The hidden layers of each, at least two.
+        initial_hidden: The units that each hidden layer starts with.
+        lr: The peak learning rate of the biases, from which those of the weights follow.
+        regularization: Scales the penalty, the dropout and the weight decay of all rounds.
+
+    Attributes:
+        cv_scores: The scores of the training rows, each predicted by the one member that left it out.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from zoo.callbacks import Pruning, UnitInsertion
+        >>> from zoo.datamodules import IrisDataModule
+        >>> model, callbacks = GALEnsemble(), [UnitInsertion(), Pruning()]
+        >>> Trainer(max_epochs=2, barebones=True, devices=1, callbacks=callbacks).fit(model, IrisDataModule())
+        >>> model.cv_scores["accuracy"] > 0.8
+        True
+    """
+
+    size_unit = "units"
+
+    def __init__(
+        self,
+        n_features: int = 0,
+        n_outputs: int = 0,
+        n_members: int = 8,
+        n_layers: int = 2,
+        initial_hidden: int = 16,
+        lr: float | None = None,
+        regularization: float = 1.0,
+    ) -> None:
+        super().__init__(lr=lr, regularization=regularization)
+        self.save_hyperparameters()
+        self.n_members = at_least("n_members", n_members, 2)
+        self.n_layers = at_least("n_layers", n_layers, 2)
+        self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
+        self.cv_scores: dict[str, float] = {}
+        self._holding_back = Regularisation.of_round(0)
+        self._judged_step = -1
+        self.build(n_features, n_outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = self.inputs(x)
+        scores = self.live.networks(inputs).mean(0) * self.blend[1]
+        if self.kept.width:
+            scores = scores + self.kept.networks(inputs).mean(0) * self.blend[0]
+        return self.task.link(self.prior + scores.T)
+
+    def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
+        """The live part's loss, with a `weight` for each member and row."""
+        dropout = min(0.5, self._holding_back.dropout * self.regularization) if self.training else 0.0
+        inputs = self.inputs(x, dropout)
+        if self._holding_back.smooth:
+            inputs[self.n_features :] = 0
+        outputs = self.task.link(self.live.networks(inputs) + self.prior[:, None], 1)
+        losses = self.task.true_class_losses(self.task.true_class(outputs, y), y)
+        return (losses if weight is None else losses * weight).mean()
+
+    def penalty(self) -> Tensor:
+        """A group lasso: each member pays for each input that it reads."""
+        first = self.live.networks.first
+        lengths = (first * first).sum(1).add(1e-8).sqrt()
+        return lengths.sum() * (self._holding_back.lasso * math.sqrt(self.n_rows) / self.n_members)
+
+    # Shapes
+
+    def build(self, n_features: int, n_outputs: int) -> None:
+        self._start(Inputs(n_features), torch.zeros(n_outputs))
+
+    def _start(self, inputs: Inputs, prior: Tensor) -> None:
+        width = self.initial_hidden if len(inputs.source) else 0
+        n_features, n_inputs = len(inputs.group), len(inputs.source)
+        networks = Networks.draw(self.n_members, self.n_layers, width, inputs.spread[:n_features], len(prior))
+        # The first round does not train the weights of ramps and bumps, so they start at zero.
+        networks = networks._replace(first=nn.functional.pad(networks.first, (0, n_inputs - n_features)))
+        self.inputs = inputs
+        self.live, self.kept = Holder(networks, learns=True), Holder(networks.emptied(), learns=False)
+        self.prior, self.blend = nn.Buffer(prior), nn.Buffer(torch.ones(2))
+        self.gain = nn.Buffer(torch.zeros(()))
+
+    @property
+    def n_features(self) -> int:
+        return len(self.inputs.group)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.prior)
+
+    @property
+    def size(self) -> int:
+        """The units in each hidden layer of each member."""
+        return self.kept.width + self.live.width
+
+    @property
+    def row_cells(self) -> int:
+        return max(self.n_members * self.size, len(self.inputs.source))
+
+    # Growing and pruning
+
+    def growth_policy(self, price: float) -> Policy:
+        return OutOfFoldGrowth(price, self._rounds)
+
+    def pruning_policy(self, price: float) -> Policy:
+        return OutOfFoldPruning(price, self._rounds)
+
+    @torch.no_grad()
+    def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
+        """One change: to keep the live units, and go on with wider ones. Its value is what they gained out of fold."""
+        live = self.live.networks
+        if limit < live.width:
+            return Offer()
+        earned = self.kept.width and live.width < _WIDEST_ROUND and self.gain > _NATS_A_WEIGHT * live.width**2
+        width = min(limit, 2 * live.width) if earned else live.width
+        wider = live.widened(width, self.inputs.spread)
+        return Offer([float(self.gain)], lambda _: self._edit(self._blended(), wider, blend=(1, 0)))
+
+    @torch.no_grad()
+    def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
+        """Ever thinner versions of both parts together. The one that is taken becomes the live part."""
+        versions = [*thinned_versions(self._blended(), self.inputs, self._out_of_fold(_PRUNING_ROWS))]
+
+        def take(count: int) -> Edit:
+            networks, stays, _ = versions[count - 1]
+            networks = networks._replace(first=networks.first[..., stays])
+            return [*self._edit(networks.emptied(), networks, blend=(0, 1)), *self.inputs.keeping(stays)]
+
+        return Offer([each.cost for each in versions], take)
+
+    @torch.no_grad()
+    def _blended(self) -> Networks:
+        return self.kept.networks.times(self.blend[0]).plus(self.live.networks.times(self.blend[1]))
+
+    def _edit(self, kept: Networks, live: Networks, blend: tuple[float, float]) -> Edit:
+        factors = TensorEdit(self, "blend", self.blend.new_tensor(blend))
+        return [*self.kept.replaced_by(kept), *self.live.replaced_by(live), factors]
+
+    def _judge(self) -> None:
+        """Fit the blend to the out-of-fold scores, and note what the live part gains and how the whole scores."""
+        if self._judged_step == self.global_step:
+            return
+        self._judged_step = self.global_step
+        with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
+            rows = self._out_of_fold(_JUDGING_ROWS)
+            parts = rows.scores(self.inputs, self.kept.networks, self.live.networks)
+            blend = self.trainer.strategy.broadcast(rows.best_blend(parts).tolist())
+            scores = blend[0] * parts[0] + blend[1] * parts[1]
+            self.blend.copy_(torch.tensor(blend))
+            self.gain.copy_((rows.loss(parts[0]) - rows.loss(scores)) * rows.nats_per_loss(parts[0]))
+            has_every_class = len(rows.y.unique()) == self.n_outputs  # else there is no AUROC
+            board = Scoreboard(self.task, self._fitted_schema().target.scale, self.device, has_every_class)
+            board.update(rows.outputs(scores), rows.y, rows.weight)
+            self.cv_scores = {name: float(value) for name, value in board.compute().items()}
+
+    def _out_of_fold(self, most_rows: int) -> OutOfFold:
+        return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.prior)
+
+    # Training
+
+    def plan(self, n_rows: int) -> Plan:
+        batch_size = 2 ** round(math.log2(2 * math.sqrt(n_rows)))
+        steps = 84 * max(0.6, (n_rows / 3000) ** (1 / 3))
+        return Plan(lr=0.05, batch_size=min(max(batch_size, 128), 1024), min_steps=round(steps))
+
+    @property
+    def trains_in_blocks(self) -> bool:
+        return False
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            rows = self._data.train_rows
+            plan = self.plan(len(rows.x))
+            self._data.plan_batches(plan.batch_size, plan.min_steps, numbered=True)
+            # Members that had trained on other folds would know the rows that they are judged by.
+            if self.trainer.global_step == 0:
+                self._start(
+                    Inputs.fit(rows.x, rows.y, self._data.schema.encoder.features), self._base_rate(rows)
+                )
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        self.trainer.fit_loop.setup_data()
+        self.n_rows = self._count_rows()
+        lr, live = self.plan(self.n_rows).lr if self.lr is None else self.lr, self.live.networks
+        optimizer = StackedMuon(
+            [
+                {
+                    "params": [live.first],
+                    "lr": lr * _FIRST_RATE,
+                    "orthogonal": True,
+                    "decay": 1 / _FIRST_RATE,
+                },
+                {
+                    "params": [live.hidden],
+                    "lr": lr * _HIDDEN_RATE,
+                    "orthogonal": True,
+                    "decay": 1 / _HIDDEN_RATE,
+                },
+                {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0},
+                {"params": [live.bias, live.offset], "lr": lr},
+            ]
+        )
+        scheduler = RestartSchedule(optimizer, self.trainer, self._rounds)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        data = self._data
+        copies = data.splitter.times is None and data.splitter.groups is None
+        self._folds = Folds.assign(
+            data.train_rows, data.train_copies(), self.n_members, data.seed, copies=copies
+        )
+        self._fold_of_row = self._folds.of_rows.to(self.device)
+        self._weights_by_fold = (1 - torch.eye(self.n_members, device=self.device)) / (1 - 1 / self.n_members)
+        self._judged_step = self._planned_epoch = -1
+        if self.global_step:  # the checkpoint may have been saved between a round's last step and its judging
+            self._judge()
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # Not at the epoch's start, a hook that Lightning skips after some resumes.
+        if self._planned_epoch != self.current_epoch:
+            self._planned_epoch = self.current_epoch
+            self._holding_back = Regularisation.of_round(self._rounds.at(self.current_epoch)[0])
+            passes_a_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
+            decay = self._holding_back.step_decay(passes_a_step) * self.regularization
+            for group in self.trainer.optimizers[0].param_groups:
+                if "decay" in group:
+                    group["weight_decay"] = decay * group["decay"]
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        x, y, weight = self.rows_of(batch)
+        weights = self._weights_by_fold.index_select(1, self._fold_of_row[batch[-1]])
+        rows = Rows(x, y, weights if weight is None else weights * weight)
+        return super().training_step(cast(Batch, rows), batch_idx)
+
+    def rows_of(self, batch: Batch) -> Rows:
+        """A training batch ends with its rows' positions, which tell their folds."""
+        if isinstance(batch, Rows):
+            return batch
+        return super().rows_of(batch[:-1] if len(batch) > 2 and not batch[-1].is_floating_point() else batch)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if any(schedule.done for schedule in round_schedules(self.trainer)):
+            self.trainer.should_stop = True
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._judge()
+
+    def on_train_epoch_end(self) -> None:
+        self._require_finite()
+        ended = self._rounds.just_ended(self.current_epoch + 1)
+        if ended or not self.cv_scores or self.trainer.should_stop or epochs_left(self.trainer) <= 1:
+            self._judge()
+            self._epoch_record["cv_loss"] = self.cv_scores["loss"]
+        super().on_train_epoch_end()
+        if not self.trainer.barebones:
+            self.log("cv_loss", self.cv_scores["loss"], prog_bar=True, sync_dist=self.trainer.world_size > 1)
+        if ended >= LEAST_ROUNDS and not architecture_callbacks(self.trainer):
+            self.trainer.should_stop = True
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[CHECKPOINT_KEY]["cv_scores"] = dict(self.cv_scores)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.cv_scores = dict(checkpoint[CHECKPOINT_KEY]["cv_scores"])
+
+    @property
+    def _data(self) -> TabularDataModule:
+        if (data := self._datamodule()) is None:
+            raise ValueError(
+                "GALEnsemble needs all training rows at hand, to give each a fold. "
+                "Fit it on one of zoo.datamodules, such as ArrayDataModule(X, y)."
+            )
+        return data
+
+    @property
+    def _epoch_steps(self) -> int:
+        self.trainer.fit_loop.setup_data()
+        return max(1, math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches))
+
+    @property
+    def _rounds(self) -> Rounds:
+        """The first round is one epoch, unless the user's batch size makes epochs shorter than planned."""
+        wanted = self.plan(len(self._data.train_rows.x)).min_steps
+        return Rounds(min(math.ceil(wanted / self._epoch_steps), _MOST_EPOCHS_IN_FIRST_ROUND))
+
+    def _base_rate(self, rows: Rows) -> Tensor:
+        weight = torch.ones(len(rows.y)) if rows.weight is None else rows.weight
+        if self.n_outputs == 1:
+            return (rows.y * weight).mean()[None].to(torch.get_default_dtype())
+        totals = rows.y.bincount(weight, self.n_outputs).clamp_min(1e-3)
+        return (totals / totals.sum()).log().to(torch.get_default_dtype())
