@@ -11,13 +11,74 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .readings import TINY, Reading
-from .widths import Values, Width, select, values_of
+from ..edits import NEW, Edit, Offer, count_parameters
+from ..probing.probe import Probe
+from .readings import TINY, Reading, measure
+from .widths import Group, Tally, Values, Width, replacing, resize, select, values_of
 
 _RIDGE = 0.1
+_LEAST_CANDIDATES = 16
 
 
-def widened(counts: Mapping[Width, int]) -> Values:
+def offer_units(probe: Probe, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
+    """Offer to double each group, as far as it has room and the module stays within `budget` parameters.
+
+    The units are in the order of the share of the gradient that they explain for each parameter. Those under `bar`
+    are offered at no gain.
+    """
+    tally = Tally(count_parameters(probe.module), rooms)
+    counts = {}
+    for group, room in rooms.items():
+        affordable = (budget - tally.total) / tally.change(group, 1)
+        if room > 0 and affordable >= 1:
+            counts[group] = min(room, max(int(min(group[0].size, 2 * affordable)), _LEAST_CANDIDATES))
+    if not counts:
+        return Offer()
+    by_width = {width: count for group, count in counts.items() for width in group}
+    values = _widened(by_width)
+    sizes = {width.atom: width.size + count for width, count in by_width.items()}
+    readings = measure(probe, [*by_width], replacing(values), sizes, with_slopes=True)
+    shares = {width: _shares(width, readings.get(width, ()), count) for width, count in by_width.items()}
+    chosen: list[Group] = []
+    gains: list[float] = []
+    parameters: list[int] = []
+    for rate, share, group in _best_first(shares, counts, Tally(0, counts, sizes)):
+        if tally.total + tally.change(group, 1) <= budget:
+            chosen.append(group)
+            # For a single output under a squared loss this is exact.
+            gains.append(share * probe.n_rows / 2 if rate > bar else 0.0)
+            parameters.append(tally.apply(group, 1))
+
+    def take(count: int) -> Edit:
+        taken = {width: chosen[:count].count(group) for group in counts for width in group}
+        best = {width: shares[width].topk(taken[width]).indices + width.size for width in taken}
+        units = {width: torch.cat([torch.arange(width.size), best[width]]) for width in taken}
+        sources = {width: each.where(each < width.size, NEW) for width, each in units.items()}
+        return resize(select(values, units, sizes), sources)
+
+    return Offer(gains, take, parameters=parameters)
+
+
+def _best_first(
+    shares: dict[Width, Tensor], counts: dict[Group, int], widened: Tally
+) -> list[tuple[float, float, Group]]:
+    """For each unit that a group may get: the share that it explains for each parameter, that share, and the group."""
+    prices = {group: widened.change(group, 1) for group in counts}
+    explained = {group: sum(float(shares[width].sum()) for width in group) for group in counts}
+    overall = sum(explained.values()) / sum(prices[group] * count for group, count in counts.items())
+    found = []
+    for group, count in counts.items():
+        # A narrow or dead layer hides the worth of those before it, so each gets half of the network's rate.
+        rate = (explained[group] / count / prices[group] + overall) / 2
+        size = group[0].size
+        for turn in range(count):
+            # A single candidate's share is mostly noise. On the whole it falls with the width, as its price rises.
+            fall = (size + count / 2) / (size + turn + 0.5)
+            found.append((rate * fall**2, rate * fall * prices[group], group))
+    return sorted(found, key=lambda each: -each[0])
+
+
+def _widened(counts: Mapping[Width, int]) -> Values:
     """The widths' tensors with so many more units each, which nothing reads yet.
 
     A new unit has random incoming weights, from new units too, and no bias. In all else, such as a norm's scale or a
@@ -34,14 +95,17 @@ def widened(counts: Mapping[Width, int]) -> Values:
         value = values[slot.place]
         along, new = value.movedim(slot.axis, 0), width.owners(slot, sizes) >= width.size
         if slot.makes:
-            fan_in = math.prod(value.shape[axis] for axis in slot.traced.read)
-            along[new] = torch.randn_like(along[new]) / fan_in**0.5
+            spread = math.prod(value.shape[axis] for axis in slot.traced.read) ** -0.5
+            if "normalised" in width.atom.traits or not slot.traced.read:
+                # As large as the old units, so that the statistics which they share move little.
+                spread = float(along[~new].square().mean().sqrt())
+            along[new] = torch.randn_like(along[new]) * spread
         elif slot.reads or slot.place.name.endswith(("bias", "running_mean")):
             along[new] = 0
     return values
 
 
-def shares(width: Width, readings: Sequence[Reading], count: int) -> Tensor:
+def _shares(width: Width, readings: Sequence[Reading], count: int) -> Tensor:
     """The share of the gradient at the readers that each of `count` candidates explains, given the units before it."""
     found = torch.zeros(width.size + count)
     for reading in readings:

@@ -30,7 +30,6 @@ _SKETCH = 128
 TINY = 1e-30
 
 
-
 class Reading:
     """What one matrix of a reader has taken in from some units of one width. Tensors begin with the stack.
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 from tests.callbacks.families import FAMILIES
 from tests.callbacks.support import LAYERS, Foreign, Record, Script, fit, loader, mlp, rows, sizes
 from tests.helpers import assert_same_weights, quiet_trainer
-from zoo.callbacks import BudgetPolicy, Pruning, UnitInsertion, resize_on_load
+from zoo import GALNetwork, SoftDecisionTree
+from zoo.callbacks import BudgetPolicy, Pruning, TreeDeepening, UnitInsertion, resize_on_load
 from zoo.datamodules import ArrayDataModule
 
 
@@ -368,3 +369,24 @@ def test_a_compiled_network_is_found_by_its_own_names():
     module = Foreign(torch.compile(net, backend="eager"))
     fit(module, Pruning(amount=0.2, include="net.2"), max_epochs=2)
     assert net[0].out_features == 8 > net[2].out_features
+
+
+@pytest.mark.parametrize(
+    ("model", "grower"), [(GALNetwork, UnitInsertion), (SoftDecisionTree, TreeDeepening)]
+)
+def test_our_own_models_take_a_budget_too(model, grower):
+    module, pruning = model(), Pruning(amount=0.4)
+    quiet_trainer(grower(), pruning, max_epochs=6).fit(
+        module, ArrayDataModule(*(each.numpy() for each in rows(300)))
+    )
+    assert pruning.history and count(module) <= pruning.policy.goal
+
+
+def test_a_wide_layer_of_copies_of_one_unit_is_pruned():
+    layers = nn.Conv1d(1, 256, 1), nn.Sigmoid(), nn.Conv1d(256, 3, 5, bias=False), nn.Flatten()
+    module = Foreign(nn.Sequential(nn.Unflatten(1, (1, 5)), *layers), still)
+    for tensor in layers[0].parameters():
+        nn.init.constant_(tensor, 0.01)
+    before = module(rows()[0])
+    fit(module, at_once(amount=0.7), train=loader(512, batch_size=512), max_steps=1)
+    torch.testing.assert_close(module(rows()[0]), before, rtol=0, atol=0.01)

@@ -1,0 +1,49 @@
+"""Telling the user which widths were found, and which were skipped and why."""
+
+from collections.abc import Iterator, Sequence
+
+from .finding import Finder, pattern
+from .selection import Selection
+from .widths import Width
+
+
+def describe(finder: Finder, taken: Sequence[Width], selection: Selection) -> list[str]:
+    """A line for each width, or for the same width of all blocks."""
+    told = [*finder.widths]
+    reason = "the model's config cannot describe another number of them"
+    skipped = [(width.name, reason) for width in told if width not in taken]
+    for width, reason in finder.skipped.items():
+        # One reason for each place between layers, though its units may be cut in several ways.
+        known = any(width.readers == each.readers and {*width.writers} <= {*each.writers} for each in told)
+        if width.writers and width.readers and selection.takes(width) and not known:
+            told.append(width)
+            skipped.append((width.name, reason))
+    if not selection.include:
+        reason = "the layer's weight is not used in a plain product or convolution"
+        skipped += [(layer, reason) for layer in _opaque_layers(finder, told)]
+    found = [(width.name, f"{width.size} {width.kind}") for width in taken]
+    return [*_lines(found, "  "), *_lines(skipped, "  skipped ")]
+
+
+def _opaque_layers(finder: Finder, told: Sequence[Width]) -> list[str]:
+    """The layers with a matrix that has shown no width at all, such as an LSTM."""
+    tensors = finder.trace.tensors
+    seen = {slot.traced.layer for width in told for slot in width.slots}
+    seen |= {each.layer for each in tensors.values() if each.made}
+    trained = (
+        each for at, each in tensors.items() if each.used and each.dims[1:] and at.tensor.requires_grad
+    )
+    return [*dict.fromkeys(each.layer for each in trained if each.layer not in seen)]
+
+
+def _lines(notes: Sequence[tuple[str, str]], lead: str) -> Iterator[str]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    first_notes: dict[tuple[str, str], str] = {}
+    for name, note in notes:
+        # Reasons that differ only in a block's number are one; sizes that differ are not.
+        key = pattern(name), note if note[0].isdigit() else pattern(note)
+        alike.setdefault(key, []).append(name)
+        first_notes.setdefault(key, note)
+    for key, names in alike.items():
+        label = f"{key[0]} ({len(names)} layers)" if names[1:] else names[0]
+        yield f"{lead}{label}: {first_notes[key]}"
