@@ -216,7 +216,7 @@ class GALEnsemble(GradientModule):
     def plan(self, n_rows: int) -> Plan:
         batch_size = 2 ** round(math.log2(2 * math.sqrt(n_rows)))
         steps = 84 * max(0.6, (n_rows / 3000) ** (1 / 3))
-        return Plan(lr=0.05, batch_size=min(max(batch_size, 128), 1024), min_steps=round(steps))
+        return Plan(lr=0.05, batch_size=min(max(batch_size, 128), 1024), min_steps=min(round(steps), 200))
 
     @property
     def trains_in_blocks(self) -> bool:

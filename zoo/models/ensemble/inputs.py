@@ -76,14 +76,13 @@ class Inputs(FullPrecision):
 
         sample, _, is_flag = bin_edges(x, 0, 0)
         inputs.scale = torch.where(is_flag, _FLAG_SCALE, _NUMBER_SCALE)[:, None]
-        n_numbers = max(1, int((~is_flag).sum()))
-        by_rows = max(_FEWEST_RAMPS, len(x) // (_ROWS_A_BIN * n_numbers))
-        n_ramps = min(by_rows, _MOST_RAMPS, _MOST_RAMPS_IN_ALL // n_numbers)
-        for feature, edges in enumerate(bin_edges(sample, n_ramps, 0)[1]):
-            inputs._append(feature, edges[:-1], edges[1:], 1 / edges.diff())
-
         # A statistic is made of other rows' labels, whose noise would pass for detail.
         numbers = [at for at, each in enumerate(features) if each.role != "statistic" and not is_flag[at]]
+        n_numbers = max(1, len(numbers))
+        by_rows = max(_FEWEST_RAMPS, len(x) // (_ROWS_A_BIN * n_numbers))
+        edges = bin_edges(sample, min(by_rows, _MOST_RAMPS, _MOST_RAMPS_IN_ALL // n_numbers), 0)[1]
+        for at in numbers:
+            inputs._append(at, edges[at][:-1], edges[at][1:], 1 / edges[at].diff())
         if rough := _roughest(x, y, numbers):
             feature, centers = rough
             # None at the ends, where it would also answer for all values beyond them.
