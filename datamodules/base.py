@@ -132,7 +132,7 @@ class TabularDataModule(LightningDataModule):
         """
         self._plan, self._numbered = (batch_size, min_steps), numbered
 
-    def train_copies(self) -> Indices | None:
+    def train_groups(self) -> Indices | None:
         """A number for each training row. Folds inside a fit must keep the rows of one number together."""
         self.setup()
         return self.splitter.inner_groups(self.indices["train"])

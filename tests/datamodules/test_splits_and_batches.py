@@ -242,3 +242,15 @@ def test_a_large_table_keeps_a_column_that_varies_only_in_a_rare_class(monkeypat
 def test_a_cache_that_the_disk_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="set TMPDIR"):
         datamodules.source.allocate((10**12, 10**4), memory_cap_mb=1)
+
+
+def test_the_order_of_rows_has_reached_the_device_before_its_memory_is_freed(monkeypatch):
+    waits, move = [], torch.Tensor.to
+
+    def to(self, *arguments, non_blocking=False):
+        waits.append(not non_blocking)
+        return move(self, *arguments)
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    list(Batches(numbered(20), 8, shuffle=True, device=torch.device("meta")))
+    assert waits and all(waits)

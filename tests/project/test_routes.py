@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from zoo.checkpoints import load_model
 from zoo.cli import main
 from zoo.datamodules import TableDataModule, read_rows
-from zoo.estimators import SoftTreeClassifier, TableEncoder
+from zoo.estimators import GALRegressor, SoftTreeClassifier, TableEncoder, WeightedKNNClassifier
 from zoo.inspection import export
 
 N = 40
@@ -139,3 +139,23 @@ def test_every_interface_gives_the_same_answers(names):
     assert [*map(function, new.to_dict("records"))] == [*hard.predict(new)] == [*hard.predict(frame)]
     transformer = TableEncoder().fit(frame)
     np.testing.assert_array_equal(transformer.transform(new), transformer.transform(frame))
+
+
+def held_out_score(estimator, frame, y):
+    data = TableDataModule(frame.assign(y=y), "y", val_fraction=0)
+    return estimator.fit(*data.raw("train")).score(*data.raw("test"))
+
+
+def test_a_dose_in_order_and_postcodes_as_text_are_learnt_from():
+    rng, dose = np.random.default_rng(0), np.arange(1, 201)
+    assert held_out_score(GALRegressor(random_state=0), pd.DataFrame({"dose": dose}), dose / 7) > 0.99
+    postcode = rng.integers(0, 40, 2000)
+    frame = pd.DataFrame({"postcode": rng.integers(10_000, 99_999, 40).astype(str)[postcode]})
+    y = rng.normal(size=40)[postcode] + rng.normal(0, 0.05, 2000)
+    assert held_out_score(GALRegressor(random_state=0), frame, y) > 0.98
+
+
+def test_copies_with_random_labels_score_at_chance():
+    rng = np.random.default_rng(0)
+    frame = pd.concat([pd.DataFrame(rng.normal(size=(150, 4))).add_prefix("x")] * 4)
+    assert held_out_score(WeightedKNNClassifier(), frame, np.tile(rng.integers(0, 2, 150), 4)) < 0.75

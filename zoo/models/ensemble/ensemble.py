@@ -264,7 +264,7 @@ class GALEnsemble(GradientModule):
         data = self._data
         copies = data.splitter.times is None and data.splitter.groups is None
         self._folds = Folds.assign(
-            data.train_rows, data.train_copies(), self.n_members, data.seed, copies=copies
+            data.train_rows, data.train_groups(), self.n_members, data.seed, copies=copies
         )
         self._fold_of_row = self._folds.of_rows.to(self.device)
         self._weights_by_fold = (1 - torch.eye(self.n_members, device=self.device)) / (1 - 1 / self.n_members)
