@@ -18,6 +18,7 @@ from .copies import copy_groups
 from .encoding.columns import UNSEEN, Column
 from .encoding.derived import WEEKDAYS
 from .encoding.encoder import Encoder, Feature
+from .encoding.intervals import Intervals
 from .encoding.scaling import Scaling
 from .encoding.schema import Schema
 from .encoding.target import Target, Task, as_labels, distinct, has_label
@@ -46,6 +47,7 @@ __all__ = [
     "DigitsDataModule",
     "Encoder",
     "Feature",
+    "Intervals",
     "IrisDataModule",
     "MemoryTable",
     "Raw",

@@ -227,9 +227,11 @@ class TabularDataModule(LightningDataModule):
             self.report.notes += target.doubts()
         self.indices = self._split(groups if task == "classification" else None, identity)
         self.report.dropped["with no label"] += int((~labelled).sum())
+        trained_on = source.labels[self.indices["train"]]
         if task == "regression":
-            trained_on = source.labels[self.indices["train"]]
             target = given.target if given else Target.of_numbers(source.target_name, trained_on)
+        elif not given:
+            target = target.with_shares(trained_on)
         training = TrainingRows(source, self.indices["train"], target, self.splitter, self.seed)
         if given:
             self.schema = given

@@ -16,7 +16,7 @@ import torch
 import zoo
 from zoo import datamodules
 from zoo.callbacks.history import Change, in_order
-from zoo.datamodules import TableDataModule, TabularDataModule
+from zoo.datamodules import Schema, TableDataModule, TabularDataModule
 from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
 from zoo.output import whole_file
 
@@ -54,6 +54,14 @@ def save_model(
         FINDINGS_KEY: findings,
     }
     model.on_save_checkpoint(contents)
+    with whole_file(path) as partial:
+        torch.save(contents, partial)
+
+
+def replace_schema(path: Path, schema: Schema) -> None:
+    """Rewrites a checkpoint, whole or not at all, with what was settled after its weights were saved."""
+    contents = Checkpoint(path).contents
+    contents[CHECKPOINT_KEY]["schema"] = schema.to_dict()
     with whole_file(path) as partial:
         torch.save(contents, partial)
 

@@ -1,9 +1,10 @@
 """All that a checkpoint needs to take raw rows to features, and outputs to labels."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from .encoder import Encoder
+from .intervals import Intervals
 from .target import Target
 
 ROW_RULES = 2
@@ -19,6 +20,7 @@ class Schema:
         layout: How the training file was written, to settle what a short file to predict leaves open.
         row_rules: Which rules chose the rows and split them, so that a stored run finds its own again. Under 1,
             copies of a row were parted, most totals were kept, and a target that is no number lost its row.
+        intervals: How far the truth may lie from a predicted number, once held-out rows have shown it.
 
     Example:
         >>> schema = Schema(Encoder.fit([[1.0], [2.0]]), Target("sold", ["no", "yes"]))
@@ -30,6 +32,19 @@ class Schema:
     target: Target
     layout: dict[str, Any] = field(default_factory=dict)
     row_rules: int = ROW_RULES
+    intervals: Intervals | None = field(default=None, compare=False)
+
+    def before_training(self) -> Self:
+        """Without the threshold and the intervals, which hold only for the weights that they were measured on."""
+        return replace(self, target=replace(self.target, positive=None, threshold=None), intervals=None)
+
+    def require_intervals(self, advice: str) -> Intervals:
+        """Raises ValueError if there are none, with the caller's `advice` on how to get them."""
+        if self.target.classes:
+            raise ValueError(f"Intervals are for numbers, and {self.target.name!r} has classes.")
+        if self.intervals is None:
+            raise ValueError(f"This model has no intervals, which are measured on held-out rows. {advice}")
+        return self.intervals
 
     def to_dict(self) -> dict[str, Any]:
         """Plain Python values only."""
@@ -38,6 +53,7 @@ class Schema:
             "target": asdict(self.target),
             "layout": dict(self.layout),
             "row_rules": self.row_rules,
+            "intervals": self.intervals and asdict(self.intervals),
         }
 
     @classmethod
@@ -47,4 +63,5 @@ class Schema:
             Target(**state["target"]),
             dict(state["layout"]),
             state.get("row_rules", 1),
+            Intervals(**state["intervals"]) if state.get("intervals") else None,
         )

@@ -1,6 +1,6 @@
 """The column to predict: class labels or numbers, to tensors and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -24,6 +24,10 @@ class Target:
         name: As in the training table.
         classes: The user's labels in output order, or None for regression.
         mean, scale: What standardises a number. A constant target has the scale 0, and always comes back as it is.
+        floor: The least number that is predicted: 0 where no training row was negative, and else None.
+        shares: Each class's share of the training rows, where it is known.
+        positive, threshold: Of two classes, the one at this position is predicted from this probability up.
+            Without a threshold, the likeliest class is.
 
     Example:
         >>> target = Target("sold", ["no", "yes"])
@@ -35,6 +39,11 @@ class Target:
     classes: list[Any] | None = None
     mean: float = 0.0
     scale: float = 1.0
+    floor: float | None = None
+    # These change no encoding, so rows need not be encoded again for them.
+    shares: list[float] | None = field(default=None, compare=False)
+    positive: int | None = field(default=None, compare=False)
+    threshold: float | None = field(default=None, compare=False)
 
     @classmethod
     def of_classes(cls, name: str, labels: NDArray[Any]) -> Self:
@@ -52,8 +61,9 @@ class Target:
     def of_numbers(cls, name: str, labels: NDArray[Any]) -> Self:
         values = _numbers(name, labels)
         size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
+        floor = 0.0 if values.min() >= 0 else None
         values = values / size
-        return cls(name, None, float(values.mean()) * size, float(values.std()) * size)
+        return cls(name, None, float(values.mean()) * size, float(values.std()) * size, floor)
 
     @property
     def task(self) -> Task:
@@ -74,6 +84,21 @@ class Target:
             if len(labels) > 1
         ]
 
+    def with_shares(self, labels: ArrayLike) -> Self:
+        """With each class's share of these labels."""
+        counts = self.encode(labels).bincount(minlength=self.n_outputs).double()
+        return replace(self, shares=(counts / counts.sum()).tolist())
+
+    def positive_of(self, counts: Tensor) -> int:
+        """Of two classes with these numbers of rows, the one to report on: the threshold's, or else the rarer."""
+        return int(counts[1] <= counts[0]) if self.positive is None else self.positive
+
+    def threshold_record(self) -> dict[str, Any]:
+        """The "positive" label and its "threshold", or nothing."""
+        if self.classes is None or self.positive is None:
+            return {}
+        return {"positive": self.classes[self.positive], "threshold": self.threshold}
+
     def encode(self, labels: ArrayLike) -> Tensor:
         """Labels (rows,) to int64 class indices, or to float32 standardised numbers."""
         labels = as_labels(labels)
@@ -87,11 +112,26 @@ class Target:
             )
         return torch.from_numpy(np.array(indices, dtype=np.int64)[codes])
 
+    def choose(self, expected: Tensor) -> Tensor:
+        """The encoded prediction (rows,), from class probabilities or standardised numbers (rows, outputs)."""
+        if self.classes is None:
+            if self.floor is None or not self.scale:
+                return expected[:, 0]
+            return expected[:, 0].clamp_min((self.floor - self.mean) / self.scale)
+        if self.positive is None or self.threshold is None:
+            return expected.argmax(1)
+        return torch.where(expected[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
+
+    def predict(self, expected: Tensor) -> NDArray[Any]:
+        """As `choose`, but the user's labels, or numbers in the target's units."""
+        return self.decode(expected[:, 0] if self.classes is None else self.choose(expected))
+
     def decode(self, encoded: Tensor) -> NDArray[Any]:
         """Class indices (rows,) to the user's labels, or standardised numbers to the target's units."""
         encoded = encoded.detach().cpu()
         if self.classes is None:
-            return (encoded.double() * self.scale + self.mean).numpy()
+            numbers = encoded.double() * self.scale + self.mean
+            return (numbers if self.floor is None else numbers.clamp_min(self.floor)).numpy()
         return np.asarray(as_labels(self.classes)[encoded.numpy()])
 
 

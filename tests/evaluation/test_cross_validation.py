@@ -14,7 +14,7 @@ from sklearn.tree import ExtraTreeClassifier
 
 from zoo.estimators import GALClassifier
 from zoo.evaluation import cross_validate, paired_t_test, repeated_folds
-from zoo.evaluation.ranking import auroc
+from zoo.evaluation.measures import auroc
 
 X, Y = load_wine(return_X_y=True)
 

@@ -10,7 +10,7 @@ TOP_DOWN = [
     ["cli"],
     ["evaluation", "inspection"],
     ["estimators"],
-    ["checkpoints", "fitting", "importances"],
+    ["checkpoints", "decisions", "fitting", "importances"],
     ["models"],
     ["datamodules", "callbacks"],
     ["options", "output", "configs", "f_test"],

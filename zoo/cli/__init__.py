@@ -18,7 +18,7 @@ VERBS = {
     "test": "Score a checkpoint on its test rows, or on another file.",
     "predict": "Write a checkpoint's predictions for a file, as CSV.",
     "show": "Print a checkpoint's rules or structure, or write its pictures and an HTML report.",
-    "explain": "Say why a soft tree answers as it does for some rows, and what would flip the answer.",
+    "explain": "Say why a model answers as it does for some rows and, of a soft tree, what would flip it.",
     "export": "Write a checkpoint as ONNX, or its hard tree as JSON or as a Python function.",
     "configs": "List the presets, or print one to copy.",
     "compare": "Cross-validate presets, config files and scikit-learn models on shared folds.",

@@ -6,6 +6,7 @@ from typing import Any
 import zoo
 from zoo import callbacks
 from zoo.checkpoints import Checkpoint
+from zoo.cli.decisions import THRESHOLD_OPTIONS
 
 CONFIG_KEY = "growzoo_config"
 """Where a checkpoint of `zoo fit` keeps the run's configuration."""
@@ -47,6 +48,7 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
         if run := checkpoint.contents.get(CONFIG_KEY):
             config["seed_everything"] = run["seed_everything"]
         if run and resuming:
+            config |= {name: run[name] for name in THRESHOLD_OPTIONS if run.get(name) is not None}
             trainer = run["trainer"]
             config["trainer"] = {name: trainer[name] for name in _TRAINER_OPTIONS if name in trainer}
             config["trainer"]["callbacks"] = [each for each in _callbacks(run) if _names_only_ours(each)]

@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.pipeline import make_pipeline
 
 from zoo.cli import presets
+from zoo.cli.decisions import THRESHOLD_OPTIONS
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
 from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
@@ -53,6 +54,7 @@ def prepare(names: list[str], options: list[str]) -> Comparison:
     configs = {name: ZooCLI("fit", ["--config", name, *options]) for name in names if name not in estimators}
     first, *others = [*configs.values()] or [ZooCLI("fit", ["--config", "knn", *options])]
     first.refuse([*_SPLIT_OPTIONS, "ckpt_path"], "compare trains anew, on the folds of --seeds and --folds")
+    first.refuse(THRESHOLD_OPTIONS, "compare judges each model by --metric, with no threshold")
     if any(_rows_chosen(other) != _rows_chosen(first) for other in others):
         raise ValueError("The configs name different data. Choose it once, with --data or --data.path.")
     data = _tabular(first.datamodule)

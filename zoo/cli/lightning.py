@@ -21,6 +21,7 @@ from zoo.callbacks.trainer.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
 from zoo.cli import VERBS, presets
 from zoo.cli.checkpoint_config import FILE_OPTIONS, Config, recorded_config, require_agreement
+from zoo.cli.decisions import THRESHOLD_OPTIONS, add_threshold_options
 from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
 from zoo.fitting import MAX_EPOCHS
 
@@ -91,6 +92,7 @@ class ZooCLI(LightningCLI):
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
+        add_threshold_options(parser, shown=self.verb == "fit")
         parser.add_optimizer_args()
         parser.add_lr_scheduler_args()
 
@@ -112,6 +114,11 @@ class ZooCLI(LightningCLI):
                     f"{self.checkpoint.path} holds none of growzoo's models. Add the --config that trained it."
                 )
             raise ValueError(f"No model is chosen. Add --config with one of: {', '.join(presets.names())}.")
+        if self.verb != "fit":
+            self.refuse(THRESHOLD_OPTIONS, "zoo fit sets the threshold, also for a finished run's last.ckpt")
+        for typed, other in (("threshold", "costs"), ("costs", "threshold")):
+            if typed in self.given and other not in self.given:
+                self.config[other] = None  # that of a config file or of the run that is resumed
         for name in self.given:
             # The parser drops the options of a class when a later argument names another.
             group, option, *_ = *name.split("."), ""

@@ -11,7 +11,7 @@ from rich.progress import Progress
 
 from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
-from zoo.evaluation.ranking import is_imbalanced
+from zoo.decisions import is_imbalanced
 from zoo.fitting import EpochLog, model_size
 
 Split = Literal["val", "test"]
@@ -25,6 +25,13 @@ _SCORE_NAMES = {
     "r2": "R²",
     "rmse": "RMSE",
     "loss": "log loss",
+}
+_RARE_SCORE_NAMES = {
+    "base_rate": "base rate",
+    "average_precision": "average precision",
+    "precision": "precision",
+    "recall": "recall",
+    "calibration_error": "calibration error",
 }
 
 
@@ -83,20 +90,22 @@ def _score_text(name: str, value: float) -> str:
     return f"{_SCORE_NAMES[name]} {value:{'.4g' if name == 'rmse' else '.3f'}}"
 
 
-def score_lines(split: Split, scores: Mapping[str, float], data: Any) -> list[str]:
+def score_lines(split: Split, scores: Mapping[str, float], data: Any, model: LightningModule) -> list[str]:
     """As in "Test accuracy 0.972 on 360 rows", and the other scores below it."""
     scores = {name.removeprefix(f"{split}_"): value for name, value in scores.items()}
     if not isinstance(data, TabularDataModule) or not scores.keys() & {"accuracy", "r2"}:
         return [f"{_SPLIT_NAMES[split]} {name} {value:.4g}" for name, value in scores.items()]
     y = (data.test_rows if split == "test" else data.val_rows).y
-    hidden = (
-        {"loss"}
-        if data.classes is None
-        else set()
-        if is_imbalanced(y.cpu())
-        else {"balanced_accuracy", "auroc"}
-    )
+    target = (getattr(model, "schema", None) or data.schema).target
+    in_depth = target.classes is not None and (target.threshold is not None or is_imbalanced(y.cpu()))
+    hidden = {"loss"} if data.classes is None else set() if in_depth else {"balanced_accuracy", "auroc"}
     headline, *others = (
         _score_text(name, scores[name]) for name in _SCORE_NAMES if name in scores.keys() - hidden
     )
-    return [f"{_SPLIT_NAMES[split]} {headline} on {len(y):,} rows ({', '.join(others)})"]
+    lines = [f"{_SPLIT_NAMES[split]} {headline} on {len(y):,} rows ({', '.join(others)})"]
+    if target.classes and in_depth and "average_precision" in scores:
+        rare = target.positive_of(y.bincount(minlength=2))
+        whose = f"For {target.classes[rare]!r}" if target.n_outputs == 2 else "Over the classes"
+        found = (f"{label} {scores[name]:.3f}" for name, label in _RARE_SCORE_NAMES.items() if name in scores)
+        lines.append(f"{whose}: {', '.join(found)}")
+    return lines

@@ -24,6 +24,7 @@ from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
 from zoo.checkpoints import save_model
 from zoo.datamodules import ArrayDataModule, ClassWeight, TabularDataModule, Task
+from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly
@@ -113,6 +114,11 @@ class ZooEstimator(Readable, ABC):
     )
     group: str | None = default_of(TabularDataModule, "group")
     derive_features: bool = default_of(TabularDataModule, "derive_features")
+    val_fraction: float = default_of(
+        TabularDataModule,
+        "val_fraction",
+        "The share of rows held out, if a callback, a threshold or intervals need any. Else all rows train.",
+    )
     accelerator: str = option("cpu", "Where to train, as Lightning names it. The fitted model is on the CPU.")
     max_epochs: int = option(
         MAX_EPOCHS, "The most epochs. A fit ends sooner once the model's size is settled."
@@ -141,19 +147,25 @@ class ZooEstimator(Readable, ABC):
             X, y, sample_weight: The rows, and a label and perhaps a weight for each.
             groups: A value for each row. No fold or validation split inside the fit parts rows that share one.
             X_val, y_val: Validation rows, in place of `val_fraction`. Their loss is in `module_.curve`, and the
-                validation policy and `EarlyStopping` go by it.
+                validation policy, `EarlyStopping`, a threshold and intervals go by them.
         """
         if (X_val is None) != (y_val is None):
             raise ValueError("Give both X_val and y_val, or neither.")
         self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
-        options = self._data_options(callbacks) | {"test_fraction": 0, "task": self._task, "seed": seed}
+        options = self._data_options(module, callbacks) | {
+            "test_fraction": 0,
+            "task": self._task,
+            "seed": seed,
+        }
         labels = y if len(getattr(y, "shape", ())) == 1 else targets  # a series brings its name
         validation = None if X_val is None else (X_val, y_val)
         data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
+        self._check_data(module, data)
         fit_quietly(module, data, callbacks, seed=seed, verbose=self.verbose, **self._trainer_options())
+        self._decide(module, data)
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = in_order(changes)
         self._remember(data)
@@ -192,9 +204,23 @@ class ZooEstimator(Readable, ABC):
             name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
         }
 
-    def _data_options(self, callbacks: list[Callback]) -> dict[str, Any]:
+    def _data_options(self, module: TabularModule, callbacks: list[Callback]) -> dict[str, Any]:
         options = self._options_for(TabularDataModule)
-        return options if any(map(_needs_validation, callbacks)) else options | {"val_fraction": 0}
+        holds_out = any(map(_needs_validation, callbacks)) or (
+            self._decides_on_rows() and not module.has_folds
+        )
+        return options if holds_out else options | {"val_fraction": 0}
+
+    @abstractmethod
+    def _decides_on_rows(self) -> bool:
+        """Whether `_decide` needs rows that the model has not learnt."""
+
+    def _check_data(self, module: TabularModule, data: TabularDataModule) -> None:
+        """Refuses, before any time is spent on training, what `_decide` could not work with."""
+
+    @abstractmethod
+    def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
+        """Gives the trained module its threshold or its intervals."""
 
     def _trainer_options(self) -> dict[str, Any]:
         return {
@@ -228,11 +254,26 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
     """Takes labels of any type, and gives them back as they were."""
 
     class_weight: ClassWeight = default_of(TabularDataModule, "class_weight")
+    threshold: float | str | None = default_of(ThresholdRule, "threshold")
+    costs: dict[Any, float] | None = default_of(ThresholdRule, "costs")
+    positive: Any = default_of(ThresholdRule, "positive")
 
     _task = "classification"
 
+    @property
+    def threshold_(self) -> float | None:
+        """The probability from which `positive_` is predicted. With None, the likeliest class is."""
+        return schema_of(self.module_).target.threshold
+
+    @property
+    def positive_(self) -> Any:
+        """The label that the threshold looks for, or None."""
+        at = schema_of(self.module_).target.positive
+        return None if at is None else self.classes_[at]
+
     def predict(self, X: Any) -> NDArray[Any]:
-        best: NDArray[np.intp] = self._outputs(X).argmax(1).numpy()
+        probabilities = self._outputs(X).exp()
+        best: NDArray[np.intp] = schema_of(self.module_).target.choose(probabilities).numpy()
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
@@ -242,6 +283,21 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         outputs = self._outputs(X)
         return outputs.masked_fill(outputs.exp() == 1, 0).numpy()  # as `predict_proba` rounds
+
+    def _rule(self) -> ThresholdRule | None:
+        options = self.threshold, self.costs, self.positive
+        return None if all(each is None for each in options) else ThresholdRule(*options)
+
+    def _decides_on_rows(self) -> bool:
+        return (rule := self._rule()) is not None and rule.needs_rows
+
+    def _check_data(self, module: TabularModule, data: TabularDataModule) -> None:
+        if rule := self._rule():
+            rule.check(data, module.has_folds)
+
+    def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
+        if rule := self._rule():
+            rule.apply(module, data)
 
     def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
         super()._keep(module, targets)
@@ -254,11 +310,34 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
 class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
     """Predicts one number a row, in the target's units."""
 
+    intervals: bool = option(
+        False,
+        "Prepare `predict_interval`, on `val_fraction` of the rows, or out of fold where the model has folds. "
+        "Giving `fit` a validation set does so too.",
+    )
+
     _task = "regression"
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         outputs = self._outputs(X)
         return self.module_.decode(outputs)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> NDArray[np.float64]:
+        """Lower and upper ends (rows, 2), between which the share `coverage` of true values is expected."""
+        check_is_fitted(self)
+        schema_of(self.module_).require_intervals("Fit with intervals=True, or give fit X_val and y_val.")
+        return self.module_.predict_interval(prediction_rows(self, X), coverage)
+
+    def _decides_on_rows(self) -> bool:
+        return self.intervals
+
+    def _check_data(self, module: TabularModule, data: TabularDataModule) -> None:
+        if self.intervals and not can_have_intervals(module, data):
+            raise ValueError("Intervals need held-out rows. Raise val_fraction, or give fit X_val and y_val.")
+
+    def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
+        if self.intervals or "val" in data.source.given:
+            fit_intervals(module, data)
 
 
 def _in_float64(part: Any) -> Any:

@@ -37,11 +37,6 @@ class GrowingEstimator(ZooEstimator):
     schedule: Literal["rounds", "constant"] = default_of(GradientModule, "schedule")
     regularization: float = default_of(GradientModule, "regularization")
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
-    val_fraction: float = default_of(
-        TabularDataModule,
-        "val_fraction",
-        "The share of rows held out, if the growth policy needs any. Else all rows train.",
-    )
 
     _growth: ClassVar[type[Callback]]
 

@@ -18,11 +18,6 @@ class _ModuleEstimator(ZooEstimator):
     callbacks: Sequence[Callback] = option((), "The Trainer's callbacks, of which copies are used.")
     trainer_options: dict[str, Any] | None = option(None, "Further arguments of the Trainer.")
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
-    val_fraction: float = default_of(
-        TabularDataModule,
-        "val_fraction",
-        "The share of rows held out, if a callback needs any. Else all rows train.",
-    )
 
     def _module(self) -> TabularModule:
         if not isinstance(self.module, TabularModule):

@@ -29,7 +29,7 @@ from zoo.evaluation.cross_validation import (
     repeated_folds,
     score_folds,
 )
-from zoo.evaluation.ranking import auroc
+from zoo.evaluation.measures import auroc
 from zoo.evaluation.significance import Verdict, f_test_of_scores
 from zoo.options import one_of
 

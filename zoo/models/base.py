@@ -51,6 +51,8 @@ class TabularModule(LightningModule, ABC):
     """
 
     size_unit: ClassVar[str]
+    #: Whether `out_of_fold_outputs` can stand in for held-out rows.
+    has_folds: ClassVar[bool] = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -138,9 +140,18 @@ class TabularModule(LightningModule, ABC):
         return self.decode(self.outputs_for_raw(rows, self._fitted_schema().encoder))
 
     def decode(self, outputs: Tensor) -> NDArray[Any]:
-        return self._fitted_schema().target.decode(
-            outputs[:, 0] if self.n_outputs == 1 else outputs.argmax(1)
-        )
+        return self._fitted_schema().target.predict(self.task.mean(outputs))
+
+    def predict_interval(self, rows: Any, coverage: float = 0.9) -> NDArray[Any]:
+        """Lower and upper ends (rows, 2), between which the share `coverage` of true values is expected."""
+        schema = self._fitted_schema()
+        intervals = schema.require_intervals("Call zoo.decisions.fit_intervals(model, data) after training.")
+        ends = over_raw_rows(lambda x: intervals.ends(x, self.outputs_for(x), coverage), rows, schema.encoder)
+        return schema.target.decode(ends)
+
+    def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
+        """The outputs for `data.train_rows`, each from a part that has not learnt it. See `has_folds`."""
+        raise NotImplementedError
 
     def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
         """`outputs_for` raw rows. Cells that are amiss go to `report`, or without one raise one `DataWarning`."""
@@ -176,7 +187,7 @@ class TabularModule(LightningModule, ABC):
         if data := self._datamodule():
             if self.schema is not None:
                 data.use_schema(self.schema)
-            self.schema = data.schema
+            self.schema = self.schema or data.schema
             sizes = self.schema.encoder.n_features, self.schema.target.n_outputs
             if not (self.n_features and self.n_outputs):
                 self.build(*sizes)
@@ -192,6 +203,7 @@ class TabularModule(LightningModule, ABC):
                 f"{type(self).__name__} cannot see the size of this data. Give it n_features and n_outputs, "
                 "or fit it on one of zoo.datamodules, such as ArrayDataModule(X, y)."
             )
+        self.schema = self.schema and self.schema.before_training()
         align_averages(self.trainer)
 
     def on_train_epoch_end(self) -> None:
@@ -255,8 +267,8 @@ class TabularModule(LightningModule, ABC):
     def _score(self, batch: Batch) -> None:
         x, y, weight = self.rows_of(batch)
         if self._scoreboard is None:
-            scale = self.schema.target.scale if self.schema else 1.0
-            self._scoreboard = Scoreboard(self.task, scale, self.device, full=self.trainer.testing)
+            full = self.trainer.state.fn != "fit"
+            self._scoreboard = Scoreboard(self.task, schema_of(self).target, self.device, full)
         self._scoreboard.update(self(x), y, weight)
 
     def _log_scores(self, split: str) -> dict[str, Tensor]:

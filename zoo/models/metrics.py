@@ -4,51 +4,86 @@ import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, MeanSquaredError, Metric, R2Score
 from torchmetrics.classification import (
+    BinaryCalibrationError,
     MulticlassAccuracy,
     MulticlassAUROC,
+    MulticlassAveragePrecision,
+    MulticlassCalibrationError,
     MulticlassF1Score,
     MulticlassRecall,
+    MulticlassStatScores,
 )
 
-from zoo.models.task import Regression, Task
+from zoo.datamodules import Target
+from zoo.models.task import Task
 
 
 class Scoreboard:
-    """Accumulates scores over the batches of one run, on all ranks.
+    """Accumulates scores over the batches of one run, on all ranks. Row weights count in the loss alone.
 
-    Classification: loss (log loss), accuracy and macro f1; with `full`, also balanced accuracy and AUROC.
-    Regression: loss, and rmse and r2 in the target's units, which are `target_scale` standardised ones.
-    Row weights count in the loss alone.
+    Regression: loss, and the rmse and r2 of the predictions, in the target's units.
+    Classification: loss (log loss), and the accuracy and macro f1 of the predictions. With `full`, also
+    balanced_accuracy, auroc, average_precision and calibration_error. Of two classes, average_precision, precision,
+    recall and base_rate are those of the positive class, or else of the rarer. Of more, each class counts alike.
     """
 
-    def __init__(self, task: Task, target_scale: float, device: torch.device, full: bool) -> None:
-        self._task = task
-        self._target_scale = target_scale
+    def __init__(self, task: Task, target: Target, device: torch.device, full: bool) -> None:
+        self._task, self._target = task, target
         self._loss = MeanMetric(nan_strategy="disable").to(device)
-        self._metrics = {name: metric.to(device) for name, metric in _metrics(task, full).items()}
+        self._of_predictions = _of_predictions(task.n_outputs, full)
+        self._of_probabilities = _of_probabilities(task.n_outputs) if full and target.classes else {}
+        for metric in (self._of_predictions | self._of_probabilities).values():
+            metric.to(device)
 
     def update(self, outputs: Tensor, y: Tensor, weight: Tensor | None) -> None:
         self._loss.update(self._task.losses(outputs, y), 1.0 if weight is None else weight)
-        predicted = self._task.mean(outputs).squeeze(-1)
-        for metric in self._metrics.values():
+        expected = self._task.mean(outputs)
+        predicted = self._target.choose(expected)
+        for metric in self._of_predictions.values():
             metric.update(predicted, y)
+        for metric in self._of_probabilities.values():
+            metric.update(expected[:, 1] if isinstance(metric, BinaryCalibrationError) else expected, y)
 
     def compute(self) -> dict[str, Tensor]:
-        scores = {name: metric.compute() for name, metric in self._metrics.items()}
+        metrics = self._of_predictions | self._of_probabilities
+        scores = {name: metric.compute() for name, metric in metrics.items()}
         if "rmse" in scores:
-            scores["rmse"] = scores["rmse"] * self._target_scale
+            scores["rmse"] = scores["rmse"] * self._target.scale
+        if "counts" in scores:
+            scores |= self._of_the_classes_that_matter(scores.pop("counts"), scores["average_precision"])
         return {"loss": self._loss.compute(), **scores}
 
+    def _of_the_classes_that_matter(self, counts: Tensor, average_precision: Tensor) -> dict[str, Tensor]:
+        found, false_alarms, *_, rows = counts.T
+        if len(rows) > 2:
+            return {"average_precision": average_precision[rows > 0].mean()}
+        at = self._target.positive_of(rows)
+        return {
+            "average_precision": average_precision[at].nan_to_num(0.0),
+            "precision": found[at] / (found[at] + false_alarms[at]).clamp_min(1),
+            "recall": found[at] / rows[at].clamp_min(1),
+            "base_rate": rows[at] / rows.sum(),
+        }
 
-def _metrics(task: Task, full: bool) -> dict[str, Metric]:
-    if isinstance(task, Regression):
+
+def _of_predictions(n_outputs: int, full: bool) -> dict[str, Metric]:
+    if n_outputs == 1:
         return {"rmse": MeanSquaredError(squared=False), "r2": R2Score()}
-    classes = task.n_outputs
     metrics: dict[str, Metric] = {
-        "accuracy": MulticlassAccuracy(classes, average="micro", validate_args=False),
-        "f1": MulticlassF1Score(classes, average="macro", validate_args=False),
+        "accuracy": MulticlassAccuracy(n_outputs, average="micro", validate_args=False),
+        "f1": MulticlassF1Score(n_outputs, average="macro", validate_args=False),
     }
     if full:
-        metrics["balanced_accuracy"] = MulticlassRecall(classes, average="macro", validate_args=False)
-        metrics["auroc"] = MulticlassAUROC(classes, average="macro", validate_args=False)
+        metrics["balanced_accuracy"] = MulticlassRecall(n_outputs, average="macro", validate_args=False)
+        metrics["counts"] = MulticlassStatScores(n_outputs, average=None, validate_args=False)
     return metrics
+
+
+def _of_probabilities(classes: int) -> dict[str, Metric]:
+    return {
+        "auroc": MulticlassAUROC(classes, average="macro", validate_args=False),
+        "average_precision": MulticlassAveragePrecision(classes, average=None, validate_args=False),
+        "calibration_error": BinaryCalibrationError(validate_args=False)
+        if classes == 2
+        else MulticlassCalibrationError(classes, validate_args=False),
+    }

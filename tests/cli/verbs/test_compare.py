@@ -167,3 +167,16 @@ def test_bad_input_gets_one_line(zoo, line, message):
     for name in ("Iris", "Wine"):
         Path(f"{name.lower()}.yaml").write_text(f"model: zoo.GALNetwork\ndata: {name}DataModule\n")
     assert message in zoo.error(f"compare {line}")
+
+
+def test_a_metric_ranks_the_models_beside_the_base_rate(compare, zoo):
+    for metric in ("log_loss", "average_precision"):
+        out, models = compare(f"{DUMMY} {LINEAR} {LOANS} --data.target status --metric {metric}")
+        assert [*models] == [LINEAR, DUMMY]
+        of_dummy = np.mean(scores_of(models[DUMMY], metric))
+        assert f"{metric.replace('_', ' ')} {of_dummy:.3f}." in out.partition("The base rate alone")[2]
+    assert of_dummy == pytest.approx((pd.read_csv("loans.csv").status.dropna() == "007").mean(), abs=0.01)
+    assert "'auroc'" in zoo.error(f"compare {LINEAR} {LOANS} --data.target status --metric rmse")
+    assert "no probabilities" in zoo.error(
+        f"compare sklearn.svm.SVC {LOANS} --data.target status --metric log_loss"
+    )

@@ -24,6 +24,10 @@ def run(argv: list[str]) -> None:
     parser = VerbParser("compare", _EPILOG)
     parser.add_argument("models", nargs="+", help="Presets, YAML files, or classes such as sklearn.svm.SVC.")
     parser.add_argument("--folds", type=int, help="Folds in each round. Default: 5.")
+    parser.add_argument(
+        "--metric",
+        help="What to rank by: accuracy, balanced_accuracy, auroc, average_precision or log_loss; r2, rmse or mae.",
+    )
     parser.add_cross_validation_options()
     options, fit_options = parser.parse_known_args(argv)
     if argv[0] != options.models[0]:
@@ -33,26 +37,35 @@ def run(argv: list[str]) -> None:
 
 def _compare(options: Namespace, fit_options: list[str]) -> None:
     from joblib import parallel_config
+    from sklearn.dummy import DummyClassifier, DummyRegressor
 
     from zoo.cli.comparison import folds_of, prepare
     from zoo.datamodules import DataWarning
     from zoo.evaluation.cross_validation import N_FOLDS, cross_validate, last_step
-    from zoo.evaluation.ranking import auroc, is_imbalanced, rank
+    from zoo.evaluation.measures import METRICS, metrics_for
+    from zoo.evaluation.ranking import rank
 
     models, data, table, inputs, device = prepare(options.models, fit_options)
     spare_inputs(options.output, inputs)
     n_folds, has_classes = N_FOLDS if options.folds is None else options.folds, data.classes is not None
     folds = folds_of(data, table, options.seeds, n_folds)
-    imbalanced = has_classes and is_imbalanced(table.targets, table.weights)
     target = data.schema.target
+    metrics = metrics_for(target, table, options.metric)
+    asked = METRICS.get(options.metric)
+    if options.metric == "log_loss" and (
+        bare := [n for n, m in models.items() if not hasattr(m, "predict_proba")]
+    ):
+        raise ValueError(f"{bare[0]} gives no probabilities, so it has no log loss. Choose another --metric.")
     what = f"{target.n_outputs} classes" if has_classes else "regression"
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
     say(title, *data.splitter.describe(), *data.report.lines(), *device)
 
     def measure(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
-        size = {} if hasattr(last, "size_") else {"size": len(pickle.dumps(last)) / 1000}
-        return size | (auroc(model, test) if imbalanced else {})
+        record = {} if hasattr(last, "size_") else {"size": len(pickle.dumps(last)) / 1000}
+        for each in metrics:
+            record |= each.measure(model, test) if each.measure else {}
+        return record
 
     # Some libraries print as they fit, and every fold has test cells that its training rows lack.
     with (
@@ -60,25 +73,23 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
         redirect_stdout(sys.stderr),
         parallel_config("loky", initializer=_quiet_worker, initargs=(DataWarning,)),
     ):
-        scores = cross_validate(
-            models,
-            table.rows,
-            table.targets,
-            folds=folds,
-            sample_weight=table.weights,
-            measure=measure,
-            n_jobs=options.jobs,
-            on_progress=show,
-        )
+        shared: dict[str, Any] = {
+            "y": table.targets,
+            "folds": folds,
+            "sample_weight": table.weights,
+            "measure": measure,
+        }
+        dummy = DummyClassifier() if has_classes else DummyRegressor()
+        base_rate = cross_validate({"": dummy}, table.targets[:, None], **shared)[""]
+        if asked and asked.key not in base_rate:
+            raise ValueError(f"A fold has only one class, so it has no {asked.label}. Try fewer --folds.")
+        scores = cross_validate(models, table.rows, **shared, n_jobs=options.jobs, on_progress=show)
 
-    columns = {"score": "accuracy"} if has_classes else {"score": "R²", "rmse": "RMSE"}
-    if imbalanced:
-        columns["balanced_accuracy"] = "balanced accuracy"
-    if all("auroc" in each for each in scores.values()):
-        columns["auroc"] = "AUROC"
-    by = [*columns][-1] if imbalanced else "score"
+    measured = [each for each in metrics if each.key in base_rate]
+    ranking = asked or measured[-1 if has_classes else 0]
+    columns, by = {each.key: each.label for each in measured}, ranking.key
     rows, details = [["model", *columns.values(), "size", "fit (s)", "p"]], []
-    for name, p_value in rank(scores, n_folds, by).items():
+    for name, p_value in rank(scores, n_folds, by, ranking.is_loss).items():
         own, unit = scores[name], getattr(models[name], "size_unit", "kB")
         costs = [f"{own.mean('size'):,.1f} {unit}", f"{own.mean('fit_seconds'):.3f}"]
         verdict = "best" if p_value is None else format_p(p_value)
@@ -86,11 +97,19 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
         summary = {"name": name, "mean": own.mean(), "sd": own.sd(), "size_unit": unit, "p_value": p_value}
         details.append(summary | {"folds": own.records})
     caption = _CAPTION.format(columns[by], len(models))
+    of_base_rate = ", ".join(f"{label} {_cell(base_rate, key, '')}" for key, label in columns.items())
+    baseline = f"{'The base rate' if has_classes else 'The mean'} alone scores: {of_base_rate}."
     print_table(*rows)
-    say(caption)
+    say(baseline, caption)
     if options.output:
-        saved = {"target": target.name, "task": target.task, "ranked_by": by, "models": details}
-        write_results(options.output, [title, "", markdown_table(*rows), caption], saved)
+        saved: dict[str, Any] = {
+            "target": target.name,
+            "task": target.task,
+            "ranked_by": by,
+            "models": details,
+        }
+        saved["base_rate"] = {key: base_rate.mean(key) for key in columns}
+        write_results(options.output, [title, "", markdown_table(*rows), baseline, "", caption], saved)
 
 
 def _quiet_worker(ignored: type[Warning]) -> None:
@@ -102,5 +121,5 @@ def _cell(scores: "Scores", key: str, ranked_by: str) -> str:
     return (
         scores.format(key)
         if key == ranked_by
-        else format(scores.mean(key), ",.5g" if key == "rmse" else ".3f")
+        else format(scores.mean(key), ",.5g" if key in ("rmse", "mae") else ".3f")
     )

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from zoo.cli.decisions import decide, decision_lines, has_decisions, threshold_rule
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.run_folder import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
 from zoo.cli.terminal import printable, say
@@ -26,12 +27,14 @@ from zoo.cli.training_log import (
     score_lines,
 )
 from zoo.datamodules import TabularDataModule
+from zoo.decisions import ThresholdRule
 from zoo.output import write_text
 
 _EXAMPLES = """
 zoo fit --config gal --data VehicleDataModule
 zoo fit --config soft_tree --data.path loans.csv --data.target status
 zoo fit --config gal --data IrisDataModule --UnitInsertion.max_hidden 8 --model.lr 0.01
+zoo fit --config gal --data.path payments.csv --data.target fraud --threshold f1
 zoo fit --ckpt_path runs/version_0/last.ckpt
 zoo fit --data.help TableDataModule
 """
@@ -40,7 +43,7 @@ zoo fit --data.help TableDataModule
 def run(argv: list[str]) -> None:
     cli = ZooCLI("fit", argv, _EXAMPLES)
     _require_same_rows(cli)
-    options = cli.config.trainer
+    rule, options = threshold_rule(cli.config, cli.model, cli.datamodule), cli.config.trainer
     leaves_files = not (options.fast_dev_run or options.barebones)
     saves = leaves_files and options.enable_checkpointing is not False
     saver = RunCheckpoints(cli.plain_config()) if saves else None
@@ -71,7 +74,7 @@ def run(argv: list[str]) -> None:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):
             trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
-    _report(trainer, cli, saver)
+    _report(trainer, cli, saver, rule)
     if trainer.strategy.launcher:
         # Not now: under torchrun, a later fit in this process could not form another group.
         atexit.register(_close_process_group)
@@ -135,13 +138,17 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         ) from None
 
 
-def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None) -> None:
+def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, rule: ThresholdRule | None) -> None:
     idle = cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step")
     lines = ["That run had finished, so nothing more was trained."] if idle else []
     if trainer.strategy.launcher and not torch.distributed.is_initialized():
         # Spawned workers logged through copies, and a CSVLogger cannot add to a file that it did not begin.
         trainer.loggers = []
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
+    if has_decisions(rule, cli.model, cli.datamodule):
+        same_model = [saver.best] + [saver.last] * (best is None) if saver and trainer.is_global_zero else []
+        decide(rule, cli.model, cli.datamodule, best, same_model)
+        best = None  # it is loaded now
     held_out = _held_out_lines(trainer, cli, best)
     lines += cross_validated_lines(cli.model) + held_out
     if trainer.is_global_zero:
@@ -161,5 +168,5 @@ def _held_out_lines(trainer: Trainer, cli: ZooCLI, best: Path | None) -> list[st
             continue
         score = trainer.test if split == "test" else trainer.validate
         if results := score(cli.model, datamodule=data, ckpt_path=best, verbose=False, weights_only=True):
-            return score_lines(split, results[0], data)
-    return ["No rows were held out, so there is no score."]
+            return score_lines(split, results[0], data, cli.model) + decision_lines(cli.model, data, split)
+    return ["No rows were held out, so there is no score.", *decision_lines(cli.model, data, "train")]

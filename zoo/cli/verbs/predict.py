@@ -25,6 +25,7 @@ from zoo.output import spare_inputs, whole_file
 _EXAMPLES = """
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output predictions.csv
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --keep id,name
+zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --interval 0.9
 """
 _OTHER_FORMATS = {".arff", ".ckpt", ".gz", ".json", ".parquet", ".tsv", ".xls", ".xlsx", ".yaml"}
 _UNUSED_OPTIONS = (
@@ -40,6 +41,9 @@ _NUMBER_OR_SIGN = r"^\s*[+\-]([\d.,]+([eE][+\-]?\d+)?%?)?\s*$"
 class _PredictCLI(ZooCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--output", help="The CSV file to write. By default, standard output.")
+        parser.add_argument(
+            "--interval", type=float, help="Add the ends of an interval with this coverage, such as 0.9."
+        )
         parser.add_argument(
             "--keep",
             action="append",
@@ -59,6 +63,12 @@ def run(argv: list[str]) -> None:
     cli.refuse(_UNUSED_OPTIONS, "zoo predict only writes one prediction for each row")
     if cli.given.get("data.target") not in (schema.target.name, trained.get("target")):
         cli.refuse(["data.target"], f"the model predicts {schema.target.name!r}")
+    if (coverage := cli.config.interval) is not None:
+        advice = (
+            "Use the best.ckpt of a zoo fit with --data.val_fraction above 0, "
+            "or save an estimator that has intervals=True."
+        )
+        schema.require_intervals(advice).factor(coverage)
     if output:
         spare_inputs(output, cli.inputs)
         if (path := Path(output)).suffix.lower() in _OTHER_FORMATS:
@@ -71,12 +81,12 @@ def run(argv: list[str]) -> None:
     keep = column_names(cli.config.keep or (), schema.encoder.input_names)
     report = DataReport()
     with _opened(output) as file, trainer.precision_plugin.forward_context():
-        writer = PredictionWriter(file, model, keep)
+        writer = PredictionWriter(file, model, keep, coverage)
         for rows, kept, _ in _chunks(data, schema, keep, report):
             x = schema.encoder.transform(rows, report)
             block = _BLOCK_CELLS // model.n_outputs  # the reader bounds a chunk by its features alone
             for start in range(0, len(x), block):
-                writer.write(model.outputs_for(x[start : start + block]), kept.iloc[start : start + block])
+                writer.write(x[start : start + block], kept.iloc[start : start + block])
     if output:
         say(*report.lines(), f"Wrote {writer.n_rows:,} prediction{'s' * (writer.n_rows != 1)} to {output}")
     else:
@@ -108,28 +118,36 @@ def as_text(cells: pa.Array) -> pa.Array:
 
 
 class PredictionWriter:
-    """Writes `prediction`, then each class's probability under its label, then the columns in `keep`."""
+    """Writes `prediction`, then each class's probability or the interval's ends, then the columns in `keep`."""
 
-    def __init__(self, file: BinaryIO, model: TabularModule, keep: Sequence[str]) -> None:
+    def __init__(
+        self, file: BinaryIO, model: TabularModule, keep: Sequence[str], coverage: float | None = None
+    ) -> None:
         assert model.schema is not None
-        self.n_rows = 0
+        self.n_rows, self._target = 0, model.schema.target
         self._file, self._model, self._keep = file, model, keep
         labels = [str(label) for label in model.schema.target.classes or ()]
         self._labels = self._text(pa.array(labels, pa.string()))
         if {"prediction", *keep} & {*labels}:
             labels = [f"p({label})" for label in labels]
-        carried = ["input prediction" if name == "prediction" else name for name in keep]
-        self._header = self._text(pa.array(["prediction", *labels, *carried])).to_pylist()
+        self._intervals, self._coverage = model.schema.intervals, coverage
+        ends = ["lower", "upper"] if coverage else []
+        carried = [f"input {name}" if name in ("prediction", *ends) else name for name in keep]
+        self._header = self._text(pa.array(["prediction", *labels, *ends, *carried])).to_pylist()
 
-    def write(self, outputs: Tensor, kept: pd.DataFrame) -> None:
+    def write(self, x: Tensor, kept: pd.DataFrame) -> None:
+        outputs = self._model.outputs_for(x)
         expected = self._model.task.mean(outputs).float()
         if not expected.isfinite().all():
             row = self.n_rows + int(expected.isfinite().all(1).int().argmin()) + 1
             raise FloatingPointError(f"The model's output for row {row:,} is not finite.")
         if len(self._labels):
-            columns = [self._labels.take(outputs.argmax(1).numpy()), *expected.T.contiguous().numpy()]
+            chosen = self._target.choose(expected).numpy()
+            columns = [self._labels.take(chosen), *expected.T.contiguous().numpy()]
         else:
             columns = [self._model.decode(outputs)]
+        if self._intervals and self._coverage:
+            columns += [*self._target.decode(self._intervals.ends(x, outputs, self._coverage)).T.copy()]
         columns += [self._text(pa.array(kept[name].to_numpy(), pa.string())) for name in self._keep]
         if not self.n_rows:
             line = io.StringIO()

@@ -2,6 +2,7 @@
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from zoo.cli.decisions import decision_lines
 from zoo.cli.lightning import SPLIT_OPTIONS, TABLE, ZooCLI
 from zoo.cli.terminal import say
 from zoo.cli.training_log import Split, model_line, score_lines
@@ -53,4 +54,5 @@ def score(verb: str, split: Split, argv: list[str]) -> None:
         raise ValueError(error) from error
     if trainer.is_global_zero:
         say(*(data.report.lines() if isinstance(data, TabularDataModule) else ()))
-        say(*score_lines(split, results[0] if results else {}, data), model_line(cli.model))
+        say(*score_lines(split, results[0] if results else {}, data, cli.model))
+        say(*decision_lines(cli.model, data, split), model_line(cli.model))

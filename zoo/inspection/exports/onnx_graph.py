@@ -19,7 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxscript import opset20
 from torch import Tensor, nn
 
-from zoo.datamodules import MISSING, UNSEEN, Column, Encoder, Schema
+from zoo.datamodules import MISSING, UNSEEN, Column, Encoder, Schema, Target
 from zoo.models.base import TabularModule, schema_of
 
 _OUTPUTS = ("probabilities", "label", "prediction")
@@ -68,6 +68,7 @@ def build(model: TabularModule, values: Tensor) -> bytes:
         "feature_names": json.dumps(schema.encoder.input_names),
         "columns": json.dumps(columns),
     }
+    metadata |= {name: json.dumps(value) for name, value in schema.target.threshold_record().items()}
     helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     return bytes(proto.SerializeToString())
@@ -206,7 +207,11 @@ def _name_answers(graph: onnx.GraphProto, schema: Schema) -> list[onnx.NodeProto
     answer, classes = graph.output.pop().name, schema.target.classes
     if not classes:
         graph.output.append(helper.make_tensor_value_info("prediction", TensorProto.DOUBLE, ["batch"]))
-        return [helper.make_node("Identity", [answer], ["prediction"])]
+        if schema.target.floor is None:
+            return [helper.make_node("Identity", [answer], ["prediction"])]
+        return [
+            helper.make_node("Max", [answer, _constant(graph, "floor", schema.target.floor)], ["prediction"])
+        ]
     alike = len({*map(type, classes)}) == 1 and np.asarray(classes).dtype.kind in "bif"
     labels = np.asarray(classes) if alike else np.array([*map(str, classes)], object)
     graph.output.append(
@@ -217,8 +222,24 @@ def _name_answers(graph: onnx.GraphProto, schema: Schema) -> list[onnx.NodeProto
     )
     return [
         helper.make_node("Identity", [answer], ["probabilities"]),
-        helper.make_node("ArgMax", [answer], [f"{_PREFIX}best class"], axis=1, keepdims=0),
+        *_choose_class(graph, schema.target, answer, f"{_PREFIX}best class"),
         helper.make_node(
             "Gather", [_constant(graph, "class labels", labels), f"{_PREFIX}best class"], ["label"]
         ),
+    ]
+
+
+def _choose_class(
+    graph: onnx.GraphProto, target: Target, probabilities: str, chosen: str
+) -> list[onnx.NodeProto]:
+    if target.positive is None or target.threshold is None:
+        return [helper.make_node("ArgMax", [probabilities], [chosen], axis=1, keepdims=0)]
+    positive = _constant(graph, "positive class", target.positive)
+    other = _constant(graph, "other class", 1 - target.positive)
+    threshold = _constant(graph, "threshold", np.float32(target.threshold))
+    risk, flagged = f"{_PREFIX}risk", f"{_PREFIX}flagged"
+    return [
+        helper.make_node("Gather", [probabilities, positive], [risk], axis=1),
+        helper.make_node("GreaterOrEqual", [risk, threshold], [flagged]),
+        helper.make_node("Where", [flagged, positive, other], [chosen]),
     ]

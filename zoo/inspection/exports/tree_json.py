@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import WEEKDAYS, DataReport, Encoder, Schema
+from zoo.datamodules import WEEKDAYS, DataReport, Encoder, Schema, plain
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import DERIVED, Membership, Question, Reading, Sum, Threshold, held_range
 
@@ -23,7 +23,7 @@ def write(tree: HardTree) -> str:
             }
         held = tree.leaves[node]
         if target.classes:
-            return {"leaf": node, "predict": target.classes[held.argmax()], "probabilities": held.tolist()}
+            return {"leaf": node, "predict": plain(tree.answers[node]), "probabilities": held.tolist()}
         return {"leaf": node, "predict": held.item()}
 
     sums = [
@@ -41,6 +41,7 @@ def write(tree: HardTree) -> str:
         "columns": {column.name: column.kind for column in encoder.columns},
         "tree": written(tree.root),
     } | ({"effects": effects} if effects else {})
+    document |= target.threshold_record()
     return json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key
+from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key, plain
 from zoo.inspection import wording
 from zoo.inspection.rules import WIDTH, branches
 from zoo.models.soft_tree.hard_tree import HardTree
@@ -102,8 +102,8 @@ def write(tree: HardTree) -> str:
     for depth, keyword, content in branches(tree.root, 1):
         indent = "    " * depth
         if isinstance(content, int):
-            held = tree.leaves[content]
-            answer = f"{classes[held.argmax()]!r}, {held.round(7).tolist()}" if classes else repr(held.item())
+            answer = repr(plain(tree.answers[content]))
+            answer += f", {tree.leaves[content].round(7).tolist()}" if classes else ""
             lines.append(f"{indent}return leaf({answer})")
         elif content is None:
             lines.append(f"{indent}else:")
@@ -142,6 +142,9 @@ def write(tree: HardTree) -> str:
         },
     }
     constants = "".join(f"{name} = {table!r}\n" for name, table in tables.items() if name in head)
+    constants += "".join(
+        f"predict.{name} = {value!r}\n" for name, value in tree.schema.target.threshold_record().items()
+    )
     return f"{head}\n{body}\n\n\n{constants}"
 
 

@@ -15,7 +15,8 @@ from zoo.datamodules import UNSEEN, DataReport, Encoder, Target
 from zoo.importances import made_up_values
 from zoo.inspection import wording
 from zoo.inspection.exports import tree_json, tree_python
-from zoo.models.base import TabularModule, schema_of
+from zoo.inspection.fitted import Fitted, module_of
+from zoo.models.base import schema_of
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import score
 from zoo.options import one_of
@@ -64,15 +65,14 @@ class Export:
         )
 
 
-def export(
-    model: TabularModule, path: str | os.PathLike[str], rows: Any = None, labels: Any = None
-) -> Export:
+def export(model: Fitted, path: str | os.PathLike[str], rows: Any = None, labels: Any = None) -> Export:
     """Writes any model as .onnx, or a soft tree's hard form as .json or .py, whole or not at all.
 
     Args:
         rows: Raw rows to try the export on. Made-up ones, with missing cells and new categories, are tried too.
         labels: Those of `rows`, to score both the model and the export on.
     """
+    model = module_of(model)
     path, schema = Path(path), schema_of(model)
     suffix = one_of("The file's suffix", path.suffix.lower(), (".onnx", ".json", ".py"))
     encoder, target = schema.encoder, schema.target
@@ -145,4 +145,4 @@ def _scores(target: Target, labels: Any, expected: NDArray[Any]) -> dict[str, fl
 
 
 def _labels(target: Target, expected: NDArray[Any]) -> NDArray[Any]:
-    return target.decode(torch.from_numpy(expected.argmax(1))) if target.classes else expected[:, 0]
+    return target.predict(torch.from_numpy(expected)) if target.classes else expected[:, 0]

@@ -75,6 +75,7 @@ class GALEnsemble(GradientModule):
     """
 
     size_unit = "units"
+    has_folds = True
 
     def __init__(
         self,
@@ -204,12 +205,22 @@ class GALEnsemble(GradientModule):
             self.blend.copy_(torch.tensor(blend))
             self.gain.copy_((rows.loss(parts[0]) - rows.loss(scores)) * rows.nats_per_loss(parts[0]))
             has_every_class = len(rows.y.unique()) == self.n_outputs  # else there is no AUROC
-            board = Scoreboard(self.task, self._fitted_schema().target.scale, self.device, has_every_class)
+            board = Scoreboard(self.task, self._fitted_schema().target, self.device, has_every_class)
             board.update(rows.outputs(scores), rows.y, rows.weight)
             self.cv_scores = {name: float(value) for name, value in board.compute().items()}
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:
         return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.prior)
+
+    def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
+        x = data.train_rows.x
+        # Each row's position stands in for its target, to put the rows back in their order.
+        rows = OutOfFold.draw(Rows(x, torch.arange(len(x)), None), self._folds_of(data), len(x), self.prior)
+        return rows.outputs(rows.scores(self.inputs, self._blended())[0])[rows.y.argsort()].cpu()
+
+    def _folds_of(self, data: TabularDataModule) -> Folds:
+        copies = data.splitter.times is None and data.splitter.groups is None
+        return Folds.assign(data.train_rows, data.train_groups(), self.n_members, data.seed, copies=copies)
 
     # Training
 
@@ -261,11 +272,7 @@ class GALEnsemble(GradientModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        data = self._data
-        copies = data.splitter.times is None and data.splitter.groups is None
-        self._folds = Folds.assign(
-            data.train_rows, data.train_groups(), self.n_members, data.seed, copies=copies
-        )
+        self._folds = self._folds_of(self._data)
         self._fold_of_row = self._folds.of_rows.to(self.device)
         self._weights_by_fold = (1 - torch.eye(self.n_members, device=self.device)) / (1 - 1 / self.n_members)
         self._judged_step = self._planned_epoch = -1

@@ -49,7 +49,7 @@ class HardTree:
         self.schema, self.root, self.leaves = schema, root, leaves
         self.agreement: float | None = None
         classes = schema.target.classes
-        self.answers = schema.target.decode(torch.from_numpy(leaves.argmax(1))) if classes else leaves[:, 0]
+        self.answers = schema.target.predict(torch.from_numpy(leaves)) if classes else leaves[:, 0]
         self._compile()
 
     @classmethod
@@ -69,7 +69,7 @@ class HardTree:
             below[topology.gate_edges[gate]] = Split(question, yes, no) if question else yes
         target, values = schema.target, leaves.detach().cpu().double().numpy()
         if target.classes is None:
-            numbers = values[:, 0] * target.scale + target.mean
+            numbers = target.predict(torch.from_numpy(values))
             values = np.array([[shortest(number, target.scale / 1000)] for number in numbers])
         return cls(schema, below[ROOT], values)
 
@@ -119,7 +119,7 @@ class HardTree:
     def agreement_of(self, model: TabularModule, rows: Any) -> float:
         """The share of rows given the model's label, or the R² of these predictions against the model's."""
         target, outputs = self.schema.target, model.outputs_for_raw(rows, self.schema.encoder)
-        soft = target.decode(outputs.argmax(1) if target.classes else outputs[:, 0])
+        soft = target.predict(model.task.mean(outputs))
         return score(target, soft, self.answers[self.apply(rows, DataReport())])
 
     def _compile(self) -> None:

@@ -1,0 +1,139 @@
+"""How far the truth may lie from a predicted number: conformal intervals, each as wide as its row needs.
+
+    interval = prediction + factor(coverage) · [-reach below, reach above]
+    log(reach) = a broken line in the prediction + weights · features
+
+The reaches are quantile regressions of the training rows' errors. The factor comes from held-out rows alone, so the
+coverage holds even where the reaches are poor, for new rows that are like the held-out ones.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+
+_TAIL = 0.05  # the share of errors beyond each reach
+_SMOOTHING = 0.1  # of the quantile loss's corner, in log units
+_LEAST_REACH = 0.05  # of the median error
+_ROWS_A_KNOT, _MOST_KNOTS = 200, 12
+_KNOT_PRECISION = 4.0
+_FEATURE_PRECISIONS = 1e4, 1e3, 1e2, 1e1
+_FEATURE_LIMIT = 3.0  # features are standardised, and a wild one must not blow up an exponent
+_MOST_FACTORS = 1000
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Plain numbers, in standardised units, that take a row's features and prediction to an interval.
+
+    Attributes:
+        knots: The predictions at which the broken line bends. It is flat beyond them.
+        weights: For the reach below and the reach above: the line's height at each knot, then a weight a feature.
+        factors: Evenly spaced quantiles of the held-out rows' errors, each divided by its reach.
+        n_rows: How many rows were held out.
+
+    Example:
+        >>> x, predicted, y = torch.zeros(400, 1), torch.zeros(400, 1), torch.linspace(-1, 1, 400)
+        >>> intervals = Intervals.shaped(x, predicted, y).calibrated(x, predicted, y)
+        >>> intervals.ends(x[:1], predicted[:1], coverage=0.5).round(decimals=1).tolist()
+        [[-0.5, 0.5]]
+    """
+
+    knots: list[float]
+    weights: list[list[float]]
+    factors: list[float]
+    n_rows: int
+
+    @classmethod
+    def shaped(cls, x: Tensor, outputs: Tensor, y: Tensor) -> Self:
+        """The reaches that suit training rows in random order. They still have to be `calibrated`."""
+        predicted, errors = outputs[:, 0].double().numpy(), (y - outputs[:, 0]).double().numpy()
+        n_knots = min(_MOST_KNOTS, 1 + len(y) // _ROWS_A_KNOT)
+        knots = np.unique(np.quantile(predicted, np.linspace(0.01, 0.99, n_knots)))
+        least = max(_LEAST_REACH * float(np.median(np.abs(errors))), 1e-6)
+        logs = np.log(np.maximum(np.column_stack([-errors, errors]), least))
+        return cls(
+            knots.tolist(), _fit_reaches(_design(x, predicted, knots), logs, len(knots)).T.tolist(), [], 0
+        )
+
+    def calibrated(self, x: Tensor, outputs: Tensor, y: Tensor, weight: Array | None = None) -> Self:
+        """With the factors that rows show which the model has not learnt."""
+        ratios = ((y[:, None] - outputs) / self._reaches(x, outputs)).amax(1).numpy()
+        order, count = ratios.argsort(), min(len(y), _MOST_FACTORS)
+        passed = np.cumsum(np.ones(len(y)) if weight is None else weight[order])
+        at = np.searchsorted(passed, np.arange(1, count + 1) * passed[-1] / count * (1 - 1e-12))
+        return replace(self, factors=ratios[order[at]].tolist(), n_rows=len(y))
+
+    def factor(self, coverage: float) -> float:
+        if not 0 < coverage < 1:
+            raise ValueError(f"The coverage must lie between 0 and 1, as in 0.9, not {coverage!r}.")
+        # A new row is as likely to take any of n + 1 places among the held-out ones.
+        rank = math.ceil((self.n_rows + 1) * coverage * (1 - 1e-12))
+        if rank > self.n_rows:
+            raise ValueError(
+                f"A coverage of {coverage} needs {math.ceil(coverage / (1 - coverage) - 1e-6):,} held-out rows, and "
+                f"this model had {self.n_rows:,}. Ask for less, or fit again with a larger val_fraction."
+            )
+        return self.factors[math.ceil(rank * len(self.factors) / self.n_rows) - 1]
+
+    def ends(self, x: Tensor, outputs: Tensor, coverage: float) -> Tensor:
+        """The lower and upper ends (rows, 2), for features (rows, features) and a model's outputs (rows, 1)."""
+        return outputs + self.factor(coverage) * self._reaches(x, outputs)
+
+    def _reaches(self, x: Tensor, outputs: Tensor) -> Tensor:
+        """(rows, 2): the first is negative."""
+        design = _design(x, outputs[:, 0].double().numpy(), np.array(self.knots))
+        return torch.from_numpy(np.exp(design @ np.array(self.weights).T) * [-1, 1])
+
+
+def _design(x: Tensor, predicted: Array, knots: Array) -> Array:
+    shares = [np.interp(predicted, knots, own) for own in np.eye(len(knots))]
+    features = x.float().clamp(-_FEATURE_LIMIT, _FEATURE_LIMIT).numpy()
+    return np.column_stack([*shares, features]).astype(np.float32)
+
+
+def _fit_reaches(design: Array, logs: Array, n_knots: int) -> Array:
+    """Weights (columns, 2). The features get ever more freedom, while a quarter of the rows shows that to help."""
+    weights = np.zeros((design.shape[1], 2))
+    weights[:n_knots] = np.quantile(logs, 1 - _TAIL, axis=0)
+    cut, best, chosen = len(logs) // 4, math.inf, _FEATURE_PRECISIONS[0]
+    for precision in _FEATURE_PRECISIONS:
+        tried = _minimised(design[cut:], logs[cut:], n_knots, precision, weights)
+        if not (loss := _quantile_loss(design[:cut] @ tried, logs[:cut])[0]) < best:
+            break
+        best, chosen, weights = loss, precision, tried
+    return _minimised(design, logs, n_knots, chosen, weights)
+
+
+def _minimised(design: Array, logs: Array, n_knots: int, precision: float, start: Array) -> Array:
+    from scipy.optimize import minimize
+
+    # Each weight is searched in units of about its standard error, which takes far fewer steps.
+    precisions = np.where(np.arange(len(start)) < n_knots, _KNOT_PRECISION, precision)
+    units = (np.einsum("ij,ij->j", design, design) * _TAIL / _SMOOTHING + precisions)[:, None] ** -0.5
+
+    def objective(flat: Array) -> tuple[float, Array]:
+        weights = flat.reshape(-1, 2) * units
+        loss, slopes = _quantile_loss(design @ weights.astype(np.float32), logs)
+        steps = np.diff(weights[:n_knots], axis=0, prepend=weights[:1], append=weights[n_knots - 1 : n_knots])
+        pull = np.vstack([-_KNOT_PRECISION * np.diff(steps, axis=0), precision * weights[n_knots:]])
+        gradient = design.T @ slopes.astype(np.float32) + pull
+        return loss + float((weights * pull).sum()) / 2, (gradient * units).ravel()
+
+    found = minimize(
+        objective, (start / units).ravel(), jac=True, method="L-BFGS-B", options={"gtol": 0.2, "maxiter": 50}
+    )
+    return np.asarray(found.x.reshape(-1, 2) * units)
+
+
+def _quantile_loss(fitted: Array, logs: Array) -> tuple[float, Array]:
+    """The smoothed pinball loss, in about nats, and its slope in each fitted value."""
+    beyond = (logs - fitted) / _SMOOTHING
+    smooth = np.hypot(beyond, 1.0)
+    return float((smooth + beyond * (1 - 2 * _TAIL)).sum()) * _SMOOTHING, 2 * _TAIL - 1 - beyond / smooth

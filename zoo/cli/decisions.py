@@ -1,0 +1,95 @@
+"""The threshold and the intervals of a run: their options, their place in its checkpoints, and what is said of them."""
+
+from argparse import SUPPRESS
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+
+from zoo.checkpoints import Checkpoint, replace_schema
+from zoo.datamodules import Rows, TabularDataModule
+from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals
+from zoo.models.base import TabularModule, schema_of
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "threshold": (
+        float | str | None,
+        "For two classes: a probability, or f1, balanced_accuracy, accuracy, recall=0.9 or precision=0.5, "
+        "to choose one on held-out rows.",
+    ),
+    "costs": (
+        dict[Any, float] | None,
+        'In place of --threshold, the cost of getting a row wrong, by its true label: "{fraud: 20, fine: 1}".',
+    ),
+    "positive": (Any, "The label that the threshold looks for. By default the rare one."),
+}
+THRESHOLD_OPTIONS = tuple(_OPTIONS)
+_REPORTED_COVERAGE = 0.9
+
+
+def add_threshold_options(parser: LightningArgumentParser, shown: bool) -> None:
+    """Every verb that reads a run's config.yaml must know them."""
+    for name, (kind, text) in _OPTIONS.items():
+        parser.add_argument(f"--{name}", type=kind, help=text if shown else SUPPRESS)
+
+
+def threshold_rule(config: Any, model: LightningModule, data: Any) -> ThresholdRule | None:
+    """The rule that the options ask for, checked before any time is spent on training."""
+    if all(config[name] is None for name in _OPTIONS):
+        return None
+    rule = ThresholdRule(config.threshold, config.costs, config.positive)
+    if not (isinstance(model, TabularModule) and isinstance(data, TabularDataModule)):
+        raise ValueError("A threshold needs one of growzoo's models, on one of zoo.datamodules.")
+    rule.check(data, model.has_folds)
+    return rule
+
+
+def has_decisions(rule: ThresholdRule | None, model: LightningModule, data: Any) -> bool:
+    ours = isinstance(model, TabularModule) and isinstance(data, TabularDataModule)
+    return rule is not None or (ours and can_have_intervals(model, data))  # type: ignore[arg-type]
+
+
+def decide(
+    rule: ThresholdRule | None,
+    model: TabularModule,
+    data: TabularDataModule,
+    best: Path | None,
+    files: list[Path],
+) -> None:
+    """Sets the threshold or the intervals, after loading `best` if there is one, and adds them to `files`."""
+    data.setup()
+    if best:
+        contents = Checkpoint(best).contents
+        model.on_load_checkpoint(contents)
+        model.load_state_dict(contents["state_dict"])
+    if rule is None:
+        fit_intervals(model, data)
+    else:
+        try:
+            rule.apply(model, data)
+        except ValueError as error:
+            again = f" The model is kept: zoo fit --ckpt_path {files[-1]} --threshold ..." if files else ""
+            raise ValueError(f"{error}{again}") from error
+    for path in files:
+        replace_schema(path, schema_of(model))
+
+
+def decision_lines(model: LightningModule, data: Any, split: str) -> list[str]:
+    """The threshold, or how the intervals fare on the test rows."""
+    if not isinstance(model, TabularModule) or model.schema is None:
+        return []
+    target, intervals = model.schema.target, model.schema.intervals
+    if record := target.threshold_record():
+        return ["Threshold: {positive!r} is predicted from a probability of {threshold:.4g}".format(**record)]
+    enough = intervals and intervals.n_rows / (intervals.n_rows + 1) >= _REPORTED_COVERAGE
+    if not (intervals and enough and split == "test" and isinstance(data, TabularDataModule)):
+        return []
+    rows: Rows = data.test_rows
+    ends = intervals.ends(rows.x, model.outputs_for(rows.x), _REPORTED_COVERAGE)
+    (low, high), truth = target.decode(ends).T, data.source.labels[data.indices["test"]].astype(float)
+    covered = ((low <= truth) & (truth <= high)).mean()
+    return [
+        f"{_REPORTED_COVERAGE:.0%} intervals cover {covered:.1%} of these rows, "
+        f"and are {(high - low).mean():.4g} wide on average"
+    ]

@@ -1,0 +1,250 @@
+"""What held-out rows settle once a model is trained: a threshold between two classes, or intervals round a number.
+
+Both go into the model's schema, and so into its checkpoints. Test rows play no part in either.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zoo.datamodules import Intervals, Schema, TabularDataModule, Target, positions, quote
+from zoo.models.base import TabularModule, schema_of
+
+_SHAPING_ROWS, _SHAPING_CELLS = 16_384, 2_000_000
+_CALIBRATING_ROWS = 50_000
+_IMBALANCE = 1.5  # the largest class over the smallest
+
+Counts = NDArray[np.float64]
+
+
+class Outcomes(NamedTuple):
+    """The weight of the rows of each kind, for each threshold that is tried."""
+
+    found: Counts
+    missed: Counts
+    false_alarms: Counts
+    passed: Counts
+
+    @property
+    def recall(self) -> Counts:
+        return self.found / (self.found + self.missed)
+
+    @property
+    def precision(self) -> Counts:
+        return self.found / np.maximum(self.found + self.false_alarms, 1e-300)
+
+
+Merit = Callable[[Outcomes], Counts]
+
+MEASURES: dict[str, Merit] = {
+    "f1": lambda o: 2 * o.found / (2 * o.found + o.missed + o.false_alarms),
+    "balanced_accuracy": lambda o: o.recall + o.passed / (o.passed + o.false_alarms),
+    "accuracy": lambda o: o.found + o.passed,
+}
+
+
+class HeldOut(NamedTuple):
+    """Rows that a model has not learnt, and its outputs. The weights are the user's, without class weights."""
+
+    x: Tensor
+    outputs: Tensor
+    y: Tensor
+    weight: NDArray[np.float64] | None
+
+    @classmethod
+    def of(cls, model: TabularModule, data: TabularDataModule) -> "HeldOut":
+        """Out-of-fold rows, if the model has them and the validation rows are no better guide to new ones."""
+        drawn_alike = "val" not in data.source.given and data.splitter.times is None
+        if model.has_folds and (drawn_alike or not len(data.val_rows.y)):
+            split, rows, outputs = "train", data.train_rows, model.out_of_fold_outputs(data)
+        elif len(data.val_rows.y):
+            split, rows, outputs = "val", data.val_rows, model.outputs_for(data.val_rows.x)
+        else:
+            raise ValueError("No rows were held out for validation. Fit again with a val_fraction above 0.")
+        weights = data.source.weights
+        return cls(rows.x, outputs, rows.y, None if weights is None else weights[data.indices[split]])
+
+
+class ThresholdRule:
+    """How to choose the probability from which the positive one of two classes is predicted.
+
+    Args:
+        threshold: The probability itself. Or what to make best on held-out rows: "f1", "balanced_accuracy" or
+            "accuracy". Or a level to reach on them, as in "recall=0.9" or "precision=0.5".
+        costs: In place of `threshold`, the cost of getting a row wrong, by its true label. A class left out costs 1.
+        positive: The label to look for. By default the rare one, or the second where neither is rare.
+
+    Example:
+        >>> ThresholdRule("recall=0.9").needs_rows, ThresholdRule(0.2).needs_rows
+        (True, False)
+    """
+
+    def __init__(
+        self,
+        threshold: float | str | None = None,
+        costs: Mapping[Any, float] | None = None,
+        positive: Any = None,
+    ) -> None:
+        if (threshold is None) == (costs is None):
+            raise ValueError("Give either a threshold or costs.")
+        self.threshold, self.costs, self.positive = threshold, costs, positive
+        self.needs_rows = costs is not None or isinstance(threshold, str)
+        if costs is not None:
+            if not isinstance(costs, Mapping) or not all(
+                _is_between(each, 0, math.inf) for each in costs.values()
+            ):
+                raise ValueError(f"costs must give each label a number above 0, not {costs!r}.")
+        elif isinstance(threshold, str):
+            _merit_of(threshold)
+        elif not _is_between(threshold, 0, 1):
+            raise ValueError(f"A threshold must lie between 0 and 1, not {threshold!r}.")
+
+    def check(self, data: TabularDataModule, has_folds: bool) -> None:
+        """Raises ValueError for what can be known to fail before training."""
+        data.setup()
+        target = data.schema.target
+        if target.n_outputs != 2:
+            what = f"has {target.n_outputs} classes" if target.classes else "is a number"
+            raise ValueError(f"A threshold lies between two classes, and {target.name!r} {what}.")
+        _places([*(self.costs or ()), *[self.positive] * (self.positive is not None)], target)
+        if self.needs_rows and not has_folds:
+            _require_both_classes(data.val_rows.y)
+
+    def apply(self, model: TabularModule, data: TabularDataModule) -> float:
+        schema = _shared_schema(model, data)
+        self.check(data, model.has_folds)
+        if self.positive is None:
+            y = data.train_rows.y.numpy()
+            positive = int(np.bincount(y).argmin()) if is_imbalanced(y) else 1
+        else:
+            (positive,) = _places([self.positive], schema.target)
+        if self.needs_rows:
+            rows = HeldOut.of(model, data)
+            _require_both_classes(rows.y)
+            risk = rows.outputs[:, positive].double().exp().numpy()
+            thresholds, outcomes = _sweep(risk, (rows.y == positive).numpy(), rows.weight)
+            threshold = float(thresholds[self._merits(outcomes, schema.target, positive).argmax()])
+        else:
+            threshold = float(self.threshold or 0)
+        model.schema = replace(schema, target=replace(schema.target, positive=positive, threshold=threshold))
+        return threshold
+
+    def _merits(self, outcomes: Outcomes, target: Target, positive: int) -> Counts:
+        if self.costs is not None:
+            cost = np.ones(2)
+            cost[_places([*self.costs], target)] = [*self.costs.values()]
+            return np.asarray(-cost[positive] * outcomes.missed - cost[1 - positive] * outcomes.false_alarms)
+        merits = _merit_of(str(self.threshold))(outcomes)
+        if merits.max() < 0:
+            most = outcomes.precision.max()
+            raise ValueError(
+                f"No threshold reaches {self.threshold} on the held-out rows; the most is {most:.3f}."
+            )
+        return merits
+
+
+def choose_threshold(
+    model: TabularModule,
+    data: TabularDataModule,
+    threshold: float | str | None = None,
+    *,
+    costs: Mapping[Any, float] | None = None,
+    positive: Any = None,
+) -> float:
+    """Sets and returns the threshold of a model that was trained on `data`. `ThresholdRule` has the options."""
+    return ThresholdRule(threshold, costs, positive).apply(model, data)
+
+
+def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
+    """Gives `predict_interval` to a regression model that was trained on `data`."""
+    schema = _shared_schema(model, data)
+    if schema.target.classes:
+        schema.require_intervals("")
+    held, train = HeldOut.of(model, data), data.train_rows
+    some = _sample(len(train.y), min(_SHAPING_ROWS, 1 + _SHAPING_CELLS // model.n_features))
+    x = train.x[some]
+    shaped = Intervals.shaped(x, model.outputs_for(x), train.y[some])
+    some = _sample(len(held.y), _CALIBRATING_ROWS)
+    weight = None if held.weight is None else held.weight[some.numpy()]
+    model.schema = replace(
+        schema, intervals=shaped.calibrated(held.x[some], held.outputs[some], held.y[some], weight)
+    )
+
+
+def can_have_intervals(model: TabularModule, data: TabularDataModule) -> bool:
+    data.setup()
+    return data.classes is None and (model.has_folds or len(data.val_rows.y) > 0)
+
+
+def is_imbalanced(classes: Any, weights: Any = None) -> bool:
+    """Whether naming the largest class for every row would get a flattering accuracy. Classes are numbers."""
+    totals = np.bincount(np.asarray(classes), None if weights is None else np.asarray(weights))
+    return bool(totals.max() > _IMBALANCE * totals[totals > 0].min())
+
+
+def _shared_schema(model: TabularModule, data: TabularDataModule) -> Schema:
+    schema = schema_of(model)
+    data.use_schema(schema)
+    data.setup()
+    return schema
+
+
+def _sample(n_rows: int, most: int) -> Tensor:
+    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))[:most]
+
+
+def _sweep(risk: Counts, is_positive: NDArray[np.bool_], weight: Counts | None) -> tuple[Counts, Outcomes]:
+    """Falling thresholds, from one that flags no row to one that flags all, each halfway between two rows."""
+    weight = np.ones(len(risk)) if weight is None else weight
+    # Rounded, so that rows which differ only by rounding stay on one side in any precision.
+    levels, level_of_row = np.unique(-risk.round(6), return_inverse=True)
+    found, false_alarms = (
+        np.append(0, np.bincount(level_of_row, weight * kind).cumsum())
+        for kind in (is_positive, ~is_positive)
+    )
+    edges = np.concatenate([[1 + 1e-6], -levels, [-1e-6]])
+    outcomes = Outcomes(found, found[-1] - found, false_alarms, false_alarms[-1] - false_alarms)
+    return (edges[:-1] + edges[1:]) / 2, outcomes
+
+
+def _merit_of(measure: str) -> Merit:
+    """Negative for a threshold that misses the level asked for."""
+    if measure in MEASURES:
+        return MEASURES[measure]
+    name, _, text = measure.partition("=")
+    level = float(text) if text.replace(".", "", 1).isdecimal() else 0.0
+    if name == "recall" and 0 < level <= 1:
+        return lambda o: np.where(o.recall >= level, o.precision, -1)
+    if name == "precision" and 0 < level <= 1:
+        return lambda o: np.where(o.precision >= level, o.recall, -1)
+    raise ValueError(
+        f"The threshold must be a probability, one of {', '.join(MEASURES)}, or a level such as recall=0.9 or "
+        f"precision=0.5, not {measure!r}."
+    )
+
+
+def _places(labels: list[Any], target: Target) -> list[int]:
+    found = positions(labels, target.classes or [])
+    if -1 in found:
+        raise ValueError(
+            f"{labels[found.index(-1)]!r} is no class of {target.name!r}, which has {quote(target.classes or [])}."
+        )
+    return found
+
+
+def _require_both_classes(y: Tensor) -> None:
+    if len(y.unique()) < 2:
+        raise ValueError(
+            f"A threshold is chosen on validation rows of both classes, and these {len(y):,} lack one. "
+            "Raise val_fraction, or give the threshold as a number."
+        )
+
+
+def _is_between(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, int | float | np.number) and bool(low < value < high)
