@@ -12,10 +12,10 @@ from .base import DEFAULT_PRICE, Decision, Evidence, Policy
 class GainPolicy(Policy):
     """Take every growth that is worth more than `price` nats, for as long as the loss bears the gains out.
 
-    A round makes progress if the loss is a standard error below that of the last round that did, and otherwise it
-    has stalled. The standard error comes from the rows' own losses, so a larger table counts smaller steps, and
-    neither the scale of the loss nor a constant in it matters. Growth ends after `patience` stalled rounds in a
-    row, or after one in which nothing pays. A last growth that left the loss higher than before is undone.
+    A round has stalled if the loss is not a standard error below its best. The standard error comes from the rows'
+    own losses, so a larger table counts smaller steps, and neither the scale of the loss nor a constant in it
+    matters. Growth ends after `patience` stalled rounds in a row, or after one in which nothing pays. A last growth
+    that left the loss higher than before is undone.
 
     Without a `RoundSchedule` an epoch may be too short to show anything. There a growth step that stalls or finds
     nothing doubles the wait for the next, growth ends after more than `patience` of them in a row (twice as many
@@ -72,12 +72,8 @@ class GainPolicy(Policy):
             yield Decision("finish")
 
     def _made_progress(self, evidence: Evidence) -> bool:
-        progress = (
-            self.best_loss == math.inf or evidence.total_loss < self.best_loss - evidence.standard_error
-        )
-        if progress:
-            self.best_loss = evidence.total_loss
-        return progress
+        best, self.best_loss = self.best_loss, min(self.best_loss, evidence.total_loss)
+        return best == math.inf or evidence.total_loss < best - evidence.standard_error
 
     def _growth(self, evidence: Evidence) -> Decision | None:
         gains = list(takewhile(lambda gain: gain > self.price, evidence.gains))

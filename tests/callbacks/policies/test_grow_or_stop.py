@@ -52,10 +52,6 @@ def test_a_smaller_standard_error_makes_smaller_progress_count():
     assert rounds(GainPolicy(), losses, standard_error=5)[-1] == "remember grow1"
 
 
-def test_steps_that_are_too_small_alone_add_up():
-    assert rounds(GainPolicy(), range(1000, 900, -10)) == ["remember grow1"] * 10
-
-
 @pytest.mark.parametrize("constant", [-1000, 1e6])
 @pytest.mark.parametrize("in_rounds", [True, False])
 def test_a_constant_in_the_loss_changes_nothing(constant, in_rounds):
