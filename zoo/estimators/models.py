@@ -257,6 +257,7 @@ class WeightedKNNClassifier(ZooClassifier):
     metric: str = default_of(WeightedKNN, "metric")
     condense: bool = default_of(WeightedKNN, "condense")
     n_stores: int = default_of(WeightedKNN, "n_stores")
+    calibrate: bool = default_of(WeightedKNN, "calibrate")
     prune: bool = option(False, "Whether `Pruning` drops the stored rows that are not needed.")
 
     _model = WeightedKNN

@@ -60,7 +60,7 @@ def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
         return f"{kinds[at]} gate, chosen by {rules[at]}: {reads}"
 
     def leaf(at: int) -> str:
-        return shares(schema.target, model.leaf_counts[at].double().cpu().numpy() + 1e-9)
+        return shares(schema.target, model.expected_counts[at].double().cpu().numpy() + 1e-9)
 
     counts = ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).items())
     yield f"Depth {model.topology.depth}; gates: {counts or 'none'}"

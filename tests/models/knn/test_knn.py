@@ -21,7 +21,8 @@ def overlapping(n=400, features=5):
 
 
 def fitted(*tensors, callbacks=(), max_epochs=50, **options):
-    """On the tensors as they are, with no scaling."""
+    """On the tensors as they are, with no scaling, and with the plain vote."""
+    options = {"calibrate": False} | options
     model = WeightedKNN(tensors[0].shape[1], max(2, int(tensors[1].max()) + 1), **options)
     loader = DataLoader(TensorDataset(*tensors), batch_size=256)
     quiet_trainer(*callbacks, max_epochs=max_epochs).fit(model, loader)
@@ -49,6 +50,17 @@ def test_votes_match_scikit_learn(rows, k, power, metric):
         x[:rows], y[:rows]
     )
     np.testing.assert_allclose(model(x[2603:]).exp(), oracle.predict_proba(x[2603:]), atol=1e-5)
+
+
+def test_a_vote_is_trusted_as_far_as_left_out_rows_bear_it_out():
+    x, rare = torch.randn(3000, 4), (torch.rand(3000) < 0.1).long()
+
+    def loss(y, **options):
+        return float(fitted(x[:1500], y[:1500], **options).row_losses(x[1500:], y[1500:]).mean())
+
+    base_rate = float(torch.nn.functional.binary_cross_entropy(torch.full((1500,), 0.1), rare[1500:].float()))
+    assert loss(rare, calibrate=True) < 1.02 * base_rate < loss(rare) / 2
+    assert loss((x[:, 0] > 0).long(), calibrate=True) < 0.2
 
 
 def test_neighbours_are_right_where_single_precision_cannot_rank_them():

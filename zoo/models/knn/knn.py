@@ -2,6 +2,9 @@
 
     P(c | x) ∝ Σ weight_i / distance(x, x_i) ** power       over those of the k nearest stored rows i of class c
 
+Five neighbours often agree by chance, so the vote is blended with the classes' overall shares, in the proportion that
+best predicts stored rows from the others.
+
 By default every row is stored, in one epoch. With `condense`, each epoch sweeps the table in a random order and
 stores the rows that the store's nearest neighbour or its vote gets wrong, until a sweep stores nothing. `Pruning`
 then drops each stored row without which every training row that is right stays right. Where equal rows differ in
@@ -18,6 +21,7 @@ from torch import Tensor
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.protocols import Ranking
+from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting
@@ -25,6 +29,9 @@ from zoo.options import at_least, one_of
 
 MOST_STORES = 100
 _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
+_LEFT_OUT_ROWS, _PAIRS = 2048, 2**26  # at least so many rows are left out, and more while that is cheap
+_BLENDS = 200
+_TRUSTING_ROWS = 10  # the vote counts as right on so many more rows, so that a handful cannot overrule it
 
 
 class WeightedKNN(GradientFreeModule):
@@ -39,10 +46,13 @@ class WeightedKNN(GradientFreeModule):
         metric: "euclidean" or "manhattan".
         condense: Store only the rows that the store gets wrong, one sweep an epoch, until it gets none wrong.
         n_stores: How many stores to condense, each in its own order. Their shares of the vote are averaged.
+        calibrate: Blend the vote with the classes' overall shares, as far as left-out rows call for. A condensed
+            store has no such rows, and is never blended.
 
     Attributes:
         points, labels, weights: The stored rows, one store after another.
         class_shares: Each class's share of the training weight.
+        calibration: Its one value is the part that `class_shares` have in the blend.
 
     Example:
         >>> from zoo.datamodules import ArrayDataModule
@@ -68,6 +78,7 @@ class WeightedKNN(GradientFreeModule):
         metric: Metric = "euclidean",
         condense: bool = False,
         n_stores: int = 1,
+        calibrate: bool = True,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -79,7 +90,7 @@ class WeightedKNN(GradientFreeModule):
             raise ValueError(
                 f"n_stores must be 1, or up to {MOST_STORES} with condense=True, not {n_stores!r}."
             )
-        self.n_stores = n_stores
+        self.n_stores, self.calibrate = n_stores, calibrate
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
@@ -88,6 +99,7 @@ class WeightedKNN(GradientFreeModule):
         self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
         self.register_buffer("weights", torch.zeros(0))
         self.register_buffer("class_shares", torch.ones(n_outputs) / n_outputs)
+        self.calibration = Calibration()
         self.store_sizes: list[int] = []
 
     def get_extra_state(self) -> Tensor:
@@ -122,6 +134,8 @@ class WeightedKNN(GradientFreeModule):
     def forward(self, x: Tensor) -> Tensor:
         votes = [self.voting.shares(store, x) for store in self.stores]
         shares = torch.stack(votes).mean(0) if votes else self.class_shares.expand(x.shape[0], -1)
+        if self.calibration.measured:
+            shares = shares + (self.class_shares - shares) * self.calibration.values
         return shares.clamp_min(_LEAST_SHARE).log()
 
     def grower(self) -> Condensing | None:
@@ -131,7 +145,28 @@ class WeightedKNN(GradientFreeModule):
         rows = self._merged_rows()
         mass = sum_by(rows.labels, rows.weights, self.n_outputs)
         stores = self._swept([rows[:0]] * self.n_stores) if self.condense else [rows]
-        return [*self._holding(stores), TensorEdit(self, "class_shares", mass / mass.sum())]
+        shares = mass / mass.sum()
+        blend = self._best_blend(rows, shares) if self.calibrate and not self.condense else shares[:0]
+        return [
+            *self._holding(stores),
+            TensorEdit(self, "class_shares", shares),
+            TensorEdit(self.calibration, "values", blend),
+        ]
+
+    def _best_blend(self, rows: Store, class_shares: Tensor) -> Tensor:
+        """The part of `class_shares`, (1,), under which rows are likeliest when each is left out of its own vote."""
+        if len(rows) < 2:
+            return class_shares[:0]
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+        left_out = order[: max(_LEFT_OUT_ROWS, _PAIRS // len(rows))].to(rows.labels.device)
+        index, distances = self.voting.nearest(rows, rows.points[left_out], self.k + 1)
+        others = (index == left_out[:, None]).int().argsort(dim=1, stable=True)[:, :-1]
+        votes = self.voting.tally(rows, index.gather(1, others), distances.gather(1, others))
+        labels, weights = rows.labels[left_out], rows.weights[left_out]
+        blends = torch.linspace(0, 1, _BLENDS + 1).to(votes)[:-1, None].square()
+        likelihood = votes.gather(1, labels[:, None]).T.lerp(class_shares[labels].to(votes), blends)
+        fit = likelihood.clamp_min(_LEAST_SHARE).log() @ (weights / weights.mean()).to(votes)
+        return blends[(fit + _TRUSTING_ROWS * (1 - blends[:, 0]).log()).argmax()]
 
     def propose_sweep(self) -> Offer:
         stores = self._swept(self.stores)

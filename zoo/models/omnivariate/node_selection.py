@@ -20,12 +20,16 @@ _LEAST_SHARE_OF_GAIN = 0.1
 
 
 class Choice(NamedTuple):
-    """One gate, the rule that chose its kind, and the nats that it gains on the rows given."""
+    """One gate, the rule that chose its kind, and the nats that it gains on the rows given.
+
+    `held_out` (2, classes) is the weight of each class that went left and right in the folds that did not see it.
+    """
 
     gate: Gates
     kind: Kind
     rule: Rule
     gain: float
+    held_out: Tensor
 
 
 def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], selection: Rule) -> Choice:
@@ -33,6 +37,7 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
     # Uneven weights hold less evidence than their sum suggests: scale them to Kish's effective number of rows.
     weight = weight / weight.max()
     weight = weight * weight.sum() / weight.square().sum()
+    labels = y
     present, y = y.unique(return_inverse=True)
     right = group_classes(x, y, weight)[y]
     tested = selection == "test" and min(int(right.sum()), int((~right).sum())) >= LEAST_GROUP_FOR_TEST
@@ -40,13 +45,14 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
     held_out = torch.cat([_folds(right, n_folds) for _ in range(repeats)]) * weight
     # The last fit sees every row.
     weights = torch.cat([weight - held_out, weight[None]])
-    fits, errors, gains = [], [], []
+    fits, errors, gains, counts = [], [], [], []
     for kind in kinds:
         fits.append(SPLITTERS[kind](x, right, weights))
         went_right = fits[-1].go_right(x)[:-1]
         errors.append((held_out * (went_right != right)).sum(1))
         reaching = (torch.stack([~went_right, went_right]) * held_out).sum(1) / repeats
-        gains.append(float(split_gain(reaching.new_zeros(2, len(present)).index_add(1, y, reaching))))
+        counts.append(reaching.new_zeros(2, int(present[-1]) + 1).index_add(1, labels, reaching))
+        gains.append(float(split_gain(counts[-1][:, present])))
         if not errors[-1].any():
             break
     # Where one group is rare, a gate that sends every row one way is accurate, and useless.
@@ -59,7 +65,7 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
         _, p_values = combined_f(gaps.view(-1, 5, 2).cpu().numpy())
         chosen = next(at for at in useful if p_values[at] >= ALPHA)
     gate = Gates(*(each[-1:] for each in fits[chosen]))
-    return Choice(gate, kinds[chosen], "test" if tested else "accuracy", gains[chosen])
+    return Choice(gate, kinds[chosen], "test" if tested else "accuracy", gains[chosen], counts[chosen])
 
 
 def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:

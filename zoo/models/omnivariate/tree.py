@@ -9,6 +9,9 @@ are parted into two groups and each kind of gate is cross-validated on telling t
 gains the nats by which two leaves code the labels better than one, with each row routed by a fold that did not see
 it. Each leaf draws its own sample from the whole table, so deep nodes are fitted as well as the root. `Pruning` merges
 sibling leaves that gain too little on the training rows.
+
+A gate parts its own training rows better than it will part new ones. So a leaf answers from the rows that it can
+expect: each class of its parent, shared out as the folds routed the rows that they had not seen.
 """
 
 from collections.abc import Sequence
@@ -17,10 +20,12 @@ from typing import NamedTuple
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit, TreeDeepening, reslice
 from zoo.callbacks.protocols import Ranking
 from zoo.models.blocks import CACHE, blocks
+from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.omnivariate.node_selection import RULES, Choice, Rule, choose_gate, split_gain
 from zoo.models.omnivariate.splitters import SPLITTERS, UNITS, Gates, Kind
@@ -31,6 +36,7 @@ from zoo.options import at_least, one_of
 
 KINDS = tuple(SPLITTERS)
 
+_UNMET = 1e-3
 _GATE_TENSORS = "gate_weight", "gate_bias", "gate_output", "gate_kind", "gate_rule"
 
 
@@ -43,7 +49,7 @@ class _Split(NamedTuple):
 
 class OmnivariateDecisionTree(GradientFreeModule):
     """A hard tree in which each gate is a threshold on one feature, a linear discriminant or a small perceptron,
-    whichever cross-validation at that node prefers. A leaf answers with the class shares of its training rows.
+    whichever cross-validation at that node prefers. A leaf answers with the class shares that new rows will have there.
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
@@ -56,6 +62,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
     Attributes:
         gate_weight, gate_bias, gate_output: The gates, as `Gates` describes them.
         leaf_counts: The training weight of each class in each leaf, (leaves, classes).
+        calibration: Its values are the `expected_counts`.
         leaf_open: False for a leaf that was tried and gained nothing, (leaves,).
 
     Example:
@@ -104,6 +111,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
         self.register_buffer("gate_rule", torch.zeros(0, dtype=torch.long))
         self.register_buffer("leaf_counts", torch.zeros(1, n_outputs))
         self.register_buffer("leaf_open", torch.ones(1, dtype=torch.bool))
+        self.calibration = Calibration()
 
     @property
     def n_features(self) -> int:
@@ -135,6 +143,11 @@ class OmnivariateDecisionTree(GradientFreeModule):
         """The rule that chose each gate's kind."""
         return [RULES[index] for index in self.gate_rule.tolist()]
 
+    @property
+    def expected_counts(self) -> Tensor:
+        """What `leaf_counts` would be had no gate seen the rows, (leaves, classes)."""
+        return self.calibration.values if self.calibration.measured else self.leaf_counts
+
     def leaf_of(self, x: Tensor) -> Tensor:
         """The leaf that each row reaches, (rows,)."""
         x = at_least_float32(x)
@@ -148,7 +161,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
     def leaf_outputs(self) -> Tensor:
         """Log class shares, (leaves, classes). Each leaf counts one more row, spread like the whole table."""
-        counts = at_least_float32(self.leaf_counts)
+        counts = at_least_float32(self.expected_counts)
         overall = counts.sum(0) + 1e-3
         smoothed = counts + overall / overall.sum()
         return (smoothed / smoothed.sum(1, keepdim=True)).log()
@@ -166,6 +179,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
         x, y, weight = self.table
         return [
             TensorEdit(self, "leaf_counts", self._count(self.leaf_of(x), self.n_leaves, y, weight)),
+            TensorEdit(self.calibration, "values", weight[:0]),
             TensorEdit(self, "leaf_open", torch.ones_like(self.leaf_open)),
         ]
 
@@ -201,13 +215,16 @@ class OmnivariateDecisionTree(GradientFreeModule):
         def take(count: int) -> Edit:
             left, right = ([pair[side] for _, pair in ranked[:count]] for side in (0, 1))
             counts, still_open = self.leaf_counts.clone(), self.leaf_open.clone()
+            expected = self.expected_counts.clone()
             counts[left] += counts[right]
+            expected[left] += expected[right]
             still_open[left] = False
             topology, gates, leaves = self.topology.cut([self.topology.leaf_edges[leaf] for leaf in right])
             return [
                 self.router.reshape(topology),
                 *(reslice(self, name, keep=gates) for name in _GATE_TENSORS),
                 reslice(self, "leaf_counts", keep=leaves, value=counts),
+                TensorEdit(self.calibration, "values", expected[leaves]),
                 reslice(self, "leaf_open", keep=leaves, value=still_open),
             ]
 
@@ -230,12 +247,20 @@ class OmnivariateDecisionTree(GradientFreeModule):
             torch.tensor([RULES.index(choice.rule) for choice in choices]),
         )
         keep = self.topology.unsplit(leaves)
+        expected = torch.cat([self.expected_counts[keep], *map(self._expected_in_children, splits)])
         return [
             self.router.reshape(self.topology.split(leaves)),
             *(reslice(self, name, append=new) for name, new in zip(_GATE_TENSORS, new_gates, strict=True)),
             reslice(self, "leaf_counts", keep=keep, append=torch.cat([split.counts for split in splits])),
+            TensorEdit(self.calibration, "values", expected),
             reslice(self, "leaf_open", keep=keep, append=torch.ones(2 * len(leaves)), value=still_open),
         ]
+
+    def _expected_in_children(self, split: _Split) -> Tensor:
+        """(2, classes). A class that the folds did not meet goes as all rows do."""
+        held_out = pad(split.choice.held_out, (0, self.n_outputs - split.choice.held_out.shape[1]))
+        held_out = held_out + _UNMET * split.counts.sum(1, keepdim=True) / split.counts.sum()
+        return self.expected_counts[split.leaf] * (held_out / held_out.sum(0)).to(self.leaf_counts)
 
     def _count(self, leaves: Tensor, n_leaves: int, y: Tensor, weight: Tensor) -> Tensor:
         return sum_by(leaves * self.n_outputs + y, weight, n_leaves * self.n_outputs).view(n_leaves, -1)
