@@ -11,7 +11,7 @@ from zoo.models.blocks import blocks
 from zoo.models.precision import exact_product
 
 _SAMPLE_ROWS = 32_768
-_ROWS_A_BIN = 30
+ROWS_A_BIN = 30
 _FEWEST_BINS, _MOST_BINS = 6, 48
 _MOST_BINS_IN_ALL = 768
 # A narrower bin would magnify rounding errors.
@@ -101,7 +101,7 @@ def bin_edges(x: Tensor, most_bins: int | None, most_in_all: int) -> tuple[Tenso
     two_valued = torch.tensor([len(values) <= 2 for values, _ in columns])
     if most_bins is None:
         n_binned = max(1, int((~two_valued).sum()))
-        by_rows = max(_FEWEST_BINS, len(x) // (_ROWS_A_BIN * n_binned))
+        by_rows = max(_FEWEST_BINS, len(x) // (ROWS_A_BIN * n_binned))
         most_bins = min(by_rows, _MOST_BINS, most_in_all // n_binned)
     return sample, [_edges(values, counts, most_bins) for values, counts in columns], two_valued
 

@@ -26,7 +26,7 @@ from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
 from zoo.models.base import Batch
-from zoo.models.bins import FullPrecision, bin_edges
+from zoo.models.bins import ROWS_A_BIN, FullPrecision, bin_edges
 from zoo.models.blocks import blocks
 from zoo.models.precision import at_least_float32
 from zoo.models.training import GradientModule
@@ -180,11 +180,16 @@ class RelevanceModule(GradientModule):
     def n_features(self) -> int:
         return self.inputs.n_features
 
-    def build_inputs(self, n_features: int) -> int:
+    def build_inputs(self, n_features: int, n_outputs: int) -> int:
         """Makes `inputs`, and gives their number."""
         self.inputs = ScaledInputs(n_features)
         if data := self._datamodule():
-            self.inputs = ScaledInputs.fit(data.train_rows.x, self.most_bins, data.schema.encoder.owners)
+            x, owners = data.train_rows.x, data.schema.encoder.owners
+            self.inputs = ScaledInputs.fit(x, self.most_bins, owners)
+            # Many classes take many units, each of which reads every ramp. Few rows then fit them to noise.
+            crowded = n_outputs > 2 and len(x) < ROWS_A_BIN * (self.inputs.width - n_features)
+            if crowded and self.most_bins is None:
+                self.inputs = ScaledInputs.fit(x, 0, owners)
         return self.inputs.width
 
     def sample_rows_for(self, n_rows: int) -> int:

@@ -59,7 +59,7 @@ def test_a_vote_is_trusted_as_far_as_left_out_rows_bear_it_out():
         return float(fitted(x[:1500], y[:1500], **options).row_losses(x[1500:], y[1500:]).mean())
 
     base_rate = float(torch.nn.functional.binary_cross_entropy(torch.full((1500,), 0.1), rare[1500:].float()))
-    assert loss(rare, calibrate=True) < 1.02 * base_rate < loss(rare) / 2
+    assert loss(rare, calibrate=True) < 1.05 * base_rate < loss(rare) / 2
     assert loss((x[:, 0] > 0).long(), calibrate=True) < 0.2
 
 

@@ -84,7 +84,7 @@ class GALNetwork(RelevanceModule):
 
     def build(self, n_features: int, n_outputs: int) -> None:
         self.hidden = uniform_linear(
-            self.build_inputs(n_features), self.initial_hidden, max(n_features, 1) ** -0.5
+            self.build_inputs(n_features, n_outputs), self.initial_hidden, max(n_features, 1) ** -0.5
         )
         self.output = uniform_linear(self.initial_hidden, n_outputs, self.initial_hidden**-0.5)
 

@@ -101,7 +101,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
     def build(self, n_features: int, n_outputs: int) -> None:
         topology = Topology.complete(self.initial_depth)
         gate_hidden, expert_hidden = self._hidden
-        self.router, width = Router(topology), self.build_inputs(n_features)
+        self.router, width = Router(topology), self.build_inputs(n_features, n_outputs)
         self.gates = Perceptrons(topology.n_gates, width, gate_hidden, 1, torch.tanh)
         self.experts = Perceptrons(topology.n_leaves, width, expert_hidden, n_outputs, torch.relu)
 

@@ -45,6 +45,7 @@ class _Split(NamedTuple):
     leaf: int
     choice: Choice
     counts: Tensor
+    expected: Tensor
 
 
 class OmnivariateDecisionTree(GradientFreeModule):
@@ -237,7 +238,9 @@ class OmnivariateDecisionTree(GradientFreeModule):
         counts = self._count(choice.gate.go_right(x)[0].long(), 2, y, weight)
         errors = counts.sum() - counts.sum(0).max()
         value = choice.gain * len(rows) / len(sample) if priced else float(errors)
-        return _Split(value if counts.sum(1).all() else 0.0, leaf, choice, counts)
+        # The policies that put no price on a split go by the fit to the training rows alone.
+        expected = self._expected_in_children(leaf, choice.held_out, counts) if priced else counts
+        return _Split(value if counts.sum(1).all() else 0.0, leaf, choice, counts, expected)
 
     def _split(self, splits: Sequence[_Split], still_open: Tensor) -> Edit:
         leaves, choices = [split.leaf for split in splits], [split.choice for split in splits]
@@ -247,7 +250,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
             torch.tensor([RULES.index(choice.rule) for choice in choices]),
         )
         keep = self.topology.unsplit(leaves)
-        expected = torch.cat([self.expected_counts[keep], *map(self._expected_in_children, splits)])
+        expected = torch.cat([self.expected_counts[keep], *(split.expected for split in splits)])
         return [
             self.router.reshape(self.topology.split(leaves)),
             *(reslice(self, name, append=new) for name, new in zip(_GATE_TENSORS, new_gates, strict=True)),
@@ -256,11 +259,11 @@ class OmnivariateDecisionTree(GradientFreeModule):
             reslice(self, "leaf_open", keep=keep, append=torch.ones(2 * len(leaves)), value=still_open),
         ]
 
-    def _expected_in_children(self, split: _Split) -> Tensor:
+    def _expected_in_children(self, leaf: int, held_out: Tensor, counts: Tensor) -> Tensor:
         """(2, classes). A class that the folds did not meet goes as all rows do."""
-        held_out = pad(split.choice.held_out, (0, self.n_outputs - split.choice.held_out.shape[1]))
-        held_out = held_out + _UNMET * split.counts.sum(1, keepdim=True) / split.counts.sum()
-        return self.expected_counts[split.leaf] * (held_out / held_out.sum(0)).to(self.leaf_counts)
+        held_out = pad(held_out, (0, self.n_outputs - held_out.shape[1]))
+        held_out = held_out + _UNMET * counts.sum(1, keepdim=True) / counts.sum()
+        return self.expected_counts[leaf] * (held_out / held_out.sum(0)).to(self.leaf_counts)
 
     def _count(self, leaves: Tensor, n_leaves: int, y: Tensor, weight: Tensor) -> Tensor:
         return sum_by(leaves * self.n_outputs + y, weight, n_leaves * self.n_outputs).view(n_leaves, -1)
