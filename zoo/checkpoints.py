@@ -133,6 +133,13 @@ class Checkpoint:
             return in_order([Change(**each) for each in state["history"]] for state in self.resizers.values())
 
     @property
+    def findings(self) -> tuple[list[float], str]:
+        """The importances and the data summary of the estimator that saved it. Otherwise both are empty."""
+        with self.blamed():
+            saved = self.contents.get(FINDINGS_KEY, {})
+            return [*map(float, saved.get("importances", ()))], str(saved.get("data_summary", ""))
+
+    @property
     def resizers(self) -> dict[str, dict[str, Any]]:
         """The state of each architecture callback, by its state key."""
         with self.blamed():

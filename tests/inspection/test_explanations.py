@@ -169,7 +169,7 @@ def test_bad_requests_are_named(classifier):
     with pytest.raises(ValueError, match="Did you mean 'member'"):
         explain(classifier[0], new_rows(2), freeze=["membre"])
     with pytest.raises(ValueError, match="not a GALNetwork"):
-        explain(GALNetwork(2, 2), [[1, 2]])
+        explain(GALNetwork(2, 2), [[1, 2]], freeze="x0")
     with pytest.raises(ValueError, match="at least 2 rows"):
         feature_importances(classifier[0], new_rows(1))
 

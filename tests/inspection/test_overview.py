@@ -116,9 +116,9 @@ def test_the_report_is_self_contained_and_escapes_the_users_text(fitted):
     assert overview.description() in page.text
     assert INCOME in page.text
     assert ("Confusion matrix" in page.text) == bool(overview.schema.target.classes)
-    assert len(page.links) == 3
     pictures = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in page.links]
-    assert INCOME in "".join(ElementTree.fromstring(pictures[0]).itertext()), "neither markup nor a formula"
+    assert INCOME in "".join(ElementTree.fromstring(pictures[-2]).itertext()), "neither markup nor a formula"
+    assert all(link.startswith("data:") for link in page.links)
 
 
 def test_each_change_is_marked_and_listed_with_its_reason():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoints import ESTIMATOR_KEY, FINDINGS_KEY, Checkpoint
+from zoo.checkpoints import ESTIMATOR_KEY, Checkpoint
 from zoo.datamodules import as_labels
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor
 from zoo.models.base import schema_of
@@ -35,7 +35,7 @@ def load(path: str | os.PathLike[str]) -> ZooEstimator:
         estimator = next(each for each in kinds if getattr(each, "_model", None) is type(module))()
         options = checkpoint.model_options | checkpoint.contents.get(ESTIMATOR_KEY, {})
         estimator.set_params(**{name: options[name] for name in estimator.get_params() if name in options})
-        estimator._recall(checkpoint.contents.get(FINDINGS_KEY, {}))
+    estimator._recall(*checkpoint.findings)
     estimator.module_, estimator.history_ = module, checkpoint.history
     estimator.n_features_in_ = len(encoder.input_names)
     if encoder.named:

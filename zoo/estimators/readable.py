@@ -45,10 +45,9 @@ class Readable(BaseEstimator):  # type: ignore[misc]
         """What a checkpoint keeps, in place of any rows."""
         return {"importances": self.feature_importances_.tolist(), "data_summary": self.data_summary_}
 
-    def _recall(self, findings: dict[str, Any]) -> None:
-        self.data_summary_ = "\n".join(map(printable, findings.get("data_summary", "").splitlines()))
-        if "importances" in findings:
-            self._importances = [*map(float, findings["importances"])]
+    def _recall(self, importances: list[float], data_summary: str) -> None:
+        self._importances = importances or None
+        self.data_summary_ = "\n".join(map(printable, data_summary.split("\n")))
 
     def __getstate__(self) -> Any:
         if isinstance(sample := self._importances, Tensor):

@@ -1,6 +1,6 @@
 """Reading, drawing and exporting a trained model. matplotlib and onnx load only when they are used."""
 
-from zoo.inspection.explanations.contributions import Counterfactual, Explanation, Step, explain
+from zoo.inspection.explanations.contributions import Counterfactual, Explanation, Risk, Step, explain
 from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.exports.writing import Export, export
 from zoo.inspection.overview import Overview
@@ -11,6 +11,7 @@ __all__ = [
     "Explanation",
     "Export",
     "Overview",
+    "Risk",
     "Step",
     "explain",
     "export",

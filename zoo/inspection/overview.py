@@ -7,14 +7,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from zoo.callbacks import Change
 from zoo.checkpoints import Checkpoint
-from zoo.datamodules import DataReport, Raw, TableDataModule, TabularDataModule
+from zoo.datamodules import DataReport, Raw, TableDataModule, TabularDataModule, as_labels, as_raw, take
+from zoo.importances import made_up_values
 from zoo.inspection import wording
+from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
-from zoo.inspection.rules import rules
+from zoo.inspection.fitted import Fitted, module_of
+from zoo.inspection.risk import risk_class, watched_class
+from zoo.inspection.rules import WIDTH, rules
+from zoo.inspection.scores import Calibration, calibration, measured, written
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree
@@ -29,6 +36,7 @@ Picture = Literal["tree", "history", "regions"]
 
 _SAMPLE_ROWS = 2048
 _LISTED_COLUMNS = 20
+_EFFECTS = 6
 
 
 class Overview:
@@ -37,9 +45,10 @@ class Overview:
     It raises no `DataWarning`, since the fit has reported on these rows.
 
     Args:
-        model: Any of the zoo's models, trained.
-        data: The DataModule of the fit. Without it there are no row counts and no scores.
-        history: The callbacks' changes, to list, and to mark in the picture of the growth.
+        model: Any of the zoo's models or estimators, trained.
+        data: The DataModule of the fit. Without it there are no row counts.
+        history: The callbacks' changes, to list, and to mark in the picture of the growth. An estimator has its own.
+        held_out: `(X, y)` to score on, in place of the DataModule's test rows.
 
     Attributes:
         tree: A soft tree's hard form, or None for another model.
@@ -58,12 +67,29 @@ class Overview:
     """
 
     def __init__(
-        self, model: TabularModule, data: TabularDataModule | None = None, history: Sequence[Change] = ()
+        self,
+        model: Fitted,
+        data: TabularDataModule | None = None,
+        history: Sequence[Change] = (),
+        *,
+        held_out: tuple[Any, Any] | None = None,
     ) -> None:
-        self.model, self.data, self.history = model, data, history
+        if not isinstance(data, TabularDataModule | None):
+            raise TypeError(
+                f"data is a DataModule, not a {type(data).__name__}. Give rows as held_out=(X, y)."
+            )
+        self.model, self.data, self.history = module_of(model), data, history
+        # What an estimator noted of its training rows.
+        self._noted_shares: list[float] = []
+        self._noted_summary = ""
+        if not isinstance(model, TabularModule):
+            self.history, self._noted_summary = history or model.history_, model.data_summary_
+            self._noted_shares = model.feature_importances_.tolist()
+        self._given = None if held_out is None else _labelled_rows(*held_out)
+        model = self.model
         self.schema = schema_of(model)
         self.tree: HardTree | None = model.to_hard_tree() if isinstance(model, SoftDecisionTree) else None
-        self._why_no_data = "No data was given."
+        self._why_no_data = "No data was given: name some rows as held_out=(X, y)."
         self._inputs: list[object] = [getattr(data, name, None) for name in ("path", "val_path", "test_path")]
         if data is not None:
             data.use_schema(self.schema)
@@ -83,6 +109,7 @@ class Overview:
         except (ValueError, OSError) as error:
             overview = cls(model, None, history)
             overview._why_no_data = f"{error}"
+        overview._noted_shares, overview._noted_summary = checkpoint.findings
         overview._inputs += [data_path, *checkpoint.files]
         return overview
 
@@ -94,9 +121,10 @@ class Overview:
     @property
     def notes(self) -> list[str]:
         """What is lacking, and why."""
-        if self.data is None:
+        if self.data is None and self._given is None:
+            guessed = "effects" if self._noted_shares else "importances and effects"
             reason = wording.one_line(self._why_no_data)
-            return [f"Row counts and scores are lacking, and importances rest on made-up rows. {reason}"]
+            return [f"Row counts and scores are lacking, and {guessed} rest on made-up rows. {reason}"]
         return [] if self._held_out else ["Scores are lacking: no rows were held out."]
 
     @cached_property
@@ -112,18 +140,89 @@ class Overview:
 
     def sample(self, split: Literal["train", "held out"]) -> tuple[Raw, NDArray[Any]] | None:
         """Some raw rows and their labels, if there are any."""
-        name = "train" if split == "train" else self._held_out_split
+        rng, name = np.random.default_rng(0), "train" if split == "train" else self._held_out_split
+        if split == "held out" and self._given:
+            rows = rng.permutation(len(self._given[1]))[:_SAMPLE_ROWS]
+            return take(self._given[0], rows), self._given[1][rows]
         if self.data is None or name is None:
             return None
-        rows = np.sort(np.random.default_rng(0).permutation(self.data.indices[name])[:_SAMPLE_ROWS])
+        rows = np.sort(rng.permutation(self.data.indices[name])[:_SAMPLE_ROWS])
         return self.data.source.table.take(rows), self.data.source.labels[rows]
+
+    @cached_property
+    def _some_rows(self) -> tuple[Raw, NDArray[Any]] | None:
+        return self.sample("train") or self.sample("held out")
 
     @cached_property
     def importances(self) -> dict[str, float]:
         """The columns that matter, the most important first."""
-        sample = self.sample("train")
-        shares = feature_importances(self.model, sample and sample[0], DataReport())
+        if self.data is None and self._noted_shares:
+            shares = dict(zip(self.schema.encoder.input_names, self._noted_shares, strict=True))
+        else:
+            sample = self._some_rows
+            shares = feature_importances(self.model, sample and sample[0], DataReport())
         return {name: shares[name] for name in sorted(shares, key=lambda name: -shares[name]) if shares[name]}
+
+    @cached_property
+    def effects(self) -> dict[str, Effect]:
+        """In which direction each of the most important columns moves the answer."""
+        encoder, sample = self.schema.encoder, self._some_rows
+        values = encoder.values(sample[0], DataReport()) if sample else made_up_values(encoder, _SAMPLE_ROWS)
+        values = values[np.random.default_rng(0).permutation(len(values))]
+        return {name: effect(self.model, values, name) for name in [*self.importances][:_EFFECTS]}
+
+    @cached_property
+    def answers(self) -> tuple[Tensor, Tensor] | None:
+        """For the held-out rows, the probabilities or standardised numbers (rows, outputs), and the encoded truth."""
+        if self._held_out is None:
+            return None
+        outputs = self.model.outputs_for_raw(self._held_out[0], self.schema.encoder, DataReport())
+        return self.model.task.mean(outputs), self.schema.target.encode(self._held_out[1])
+
+    @cached_property
+    def comparison(self) -> dict[str, tuple[float, float]]:
+        """Each measure on the held-out rows: for the model, and for the `baseline`."""
+        if self.answers is None:
+            return {}
+        (expected, y), target = self.answers, self.schema.target
+        usual = torch.zeros(1)
+        if target.classes:
+            known = y if self.data is None else self.data.train_rows.y
+            usual = torch.tensor(
+                target.shares or known.bincount(minlength=target.n_outputs).div(len(known)).tolist()
+            )
+        ours, base = measured(target, expected, y), measured(target, usual.expand_as(expected), y)
+        return {name: (value, base[name]) for name, value in ours.items()}
+
+    @property
+    def baseline(self) -> str:
+        """What the model is compared with, and how it decides."""
+        target = self.schema.target
+        if not target.classes:
+            return f"The baseline predicts the training mean, {wording.rounded(target.mean)}, for every row."
+        text = "The baseline gives every row each class's usual share."
+        if (at := risk_class(target)) is None or self.answers is None:
+            return text
+        name, share = (
+            wording.name(target.classes[at]),
+            wording.percent(float((self.answers[1] == at).float().mean())),
+        )
+        threshold = wording.percent(0.5 if target.threshold is None else target.threshold)
+        return f"{text} {share} of these rows are {name}, which is predicted from a risk of {threshold} up."
+
+    @cached_property
+    def calibration(self) -> Calibration | None:
+        """How often the held-out rows bore out a probability: of one of two classes, or of the likeliest of more."""
+        if self.answers is None or not self.schema.target.classes:
+            return None
+        expected, y = self.answers
+        return calibration(y.numpy(), expected.double().numpy(), watched_class(self.schema.target))
+
+    @property
+    def data_summary(self) -> list[str]:
+        """What the fit made of its rows and columns."""
+        lines = self.data.summary() if self.data is not None else self._noted_summary.splitlines()
+        return [*map(wording.one_line, lines)]
 
     @cached_property
     def scores(self) -> dict[str, float]:
@@ -143,8 +242,8 @@ class Overview:
 
     @property
     def scored_on(self) -> str:
-        unit = "test rows" if self._held_out_split == "test" else "validation rows"
-        return wording.counted(len(self._predictions), unit)
+        kind = "held-out" if self._given else "test" if self._held_out_split == "test" else "validation"
+        return wording.counted(len(self._predictions), f"{kind} rows")
 
     @cached_property
     def confusion(self) -> NDArray[np.intp] | None:
@@ -167,14 +266,17 @@ class Overview:
         return [wording.one_line(str(change)) for change in self.history]
 
     def __str__(self) -> str:
-        scores = ", ".join(f"{name} {value:.3f}" for name, value in self.scores.items())
-        listed = [f"  {share:6.1%}  {wording.name(name)}" for name, share in self.importances.items()]
+        listed = [
+            f"  {share:6.1%}  {wording.name(name)}"
+            + (f": {self.effects[name]}" if name in self.effects else "")
+            for name, share in self.importances.items()
+        ]
         if rest := [*self.importances.values()][_LISTED_COLUMNS:]:
             listed[_LISTED_COLUMNS:] = [f"  {sum(rest):6.1%}  {wording.counted(len(rest), 'others')}"]
         sections = [
             self.title,
             self.description(),
-            *([f"On {self.scored_on}: {scores}"] if scores else []),
+            *(["\n".join(self._score_lines())] if self.scores else []),
             "\n".join(["Importance by column:", *(listed or ["  no column matters"])]),
             *(["\n  ".join(["Changes:", *self.changes()])] if self.history else []),
             *self.notes,
@@ -192,7 +294,7 @@ class Overview:
         picture = picture or ("regions" if columns else "tree" if self.tree else "history")
         if one_of("picture", picture, ("tree", "history", "regions")) == "regions":
             names = [*self.importances, *(column.name for column in self.schema.encoder.columns)]
-            return charts.regions(self.model, columns or [*dict.fromkeys(names)][:2], self.sample("train"))
+            return charts.regions(self.model, columns or [*dict.fromkeys(names)][:2], self._some_rows)
         if columns:
             raise ValueError(
                 f"Columns choose the axes of the regions, and the {picture} has no use for them."
@@ -223,25 +325,54 @@ class Overview:
         with whole_file(path) as partial:
             partial.write_bytes(content)
 
+    def _score_lines(self) -> list[str]:
+        lines = [self._headline, f"{'model':>32}{'baseline':>10}"]
+        for name, pair in self.comparison.items():
+            lines.append(f"  {name:<20}" + "".join(f"{written(name, value):>10}" for value in pair))
+        return [*lines, *wording.wrap(self.baseline.split(" "), WIDTH, "  ")]
+
+    @property
+    def _headline(self) -> str:
+        return f"On {self.scored_on}: " + ", ".join(
+            f"{name} {value:.3f}" for name, value in self.scores.items()
+        )
+
     def _html(self, columns: Sequence[str] | None) -> str:
+        from zoo.inspection.plots import fit_charts
         from zoo.inspection.plots import html_page as html
 
-        sections = {}
-        if self.scores:
-            sections[f"Scores on {self.scored_on}"] = html.numbers(self.scores)
-        if self.tree:
-            sections["Tree"] = html.image(self.figure("tree"), "The tree as a diagram")
-        sections["Rules" if self.tree else "Structure"] = html.text(self.description())
-        sections["Importance by column"] = html.bars(self.importances)
-        if self.confusion is not None:
-            sections["Confusion matrix"] = html.confusion(self.confusion, self.schema.target.classes or [])
+        sections, target = {}, self.schema.target
+        if self.answers:
+            sections[f"Scores on {self.scored_on}"] = html.scores(self.comparison) + html.note(self.baseline)
+        sections["What matters"] = html.bars(self.importances, self.effects) + html.panels(
+            fit_charts.effects([*self.effects.values()]),
+            "The mean answer with one column set to each value in turn. It shows what the model does, not a cause.",
+        )
+        if self.calibration and self.answers and self.confusion is not None:
+            sections["Calibration"] = html.panels(
+                fit_charts.of_classes(target, self.calibration, *self.answers),
+                "Rows in tenths by probability, with 95% intervals. On the diagonal, a probability means what it says.",
+            )
+            sections["Confusion matrix"] = html.confusion(self.confusion, target.classes or [])
+        elif self.answers:
+            sections["Residuals"] = html.panels(
+                fit_charts.of_numbers(target, *self.answers),
+                "A row above the dashed line was predicted too low.",
+            )
         if self.model.curve:
-            sections["Growth"] = html.image(self.figure("history"), "Loss and size by epoch")
-        if self.history:
-            sections["Changes"] = html.text("\n".join(self.changes()))
+            changes = html.folded(wording.counted(len(self.history), "changes"), self.changes(), always=True)
+            sections["Growth"] = html.image(self.figure("history"), "Loss and size by epoch") + changes
+        lines = self.description().split("\n")
+        description = html.folded(wording.counted(len(lines), "lines"), lines)
+        if self.tree:
+            sections["Tree"] = html.image(self.figure("tree"), "The tree as a diagram", scrolls=True)
+            description += html.note(self._headline) if self.scores else ""
+        sections["Rules" if self.tree else "Structure"] = description
         if columns or len(self.schema.encoder.columns) > 1:
             regions = self.figure("regions", columns)
             sections["Decision regions"] = html.image(regions, "The answer over two columns")
+        if summary := self.data_summary:
+            sections["Data"] = "".join(map(html.note, summary))
         return html.page(self.title, self.notes, sections)
 
     def _tally(self, weights: NDArray[Any] | None) -> NDArray[Any] | None:
@@ -267,14 +398,23 @@ class Overview:
 
     @cached_property
     def _held_out(self) -> tuple[Raw, NDArray[Any]] | None:
-        return self.data.raw(self._held_out_split) if self.data is not None and self._held_out_split else None
+        if self._given or self.data is None or not self._held_out_split:
+            return self._given
+        return self.data.raw(self._held_out_split)
 
     @cached_property
     def _predictions(self) -> NDArray[Any]:
-        assert self._held_out
-        return self.model.decode(
-            self.model.outputs_for_raw(self._held_out[0], self.schema.encoder, DataReport())
+        assert self.answers
+        return self.schema.target.predict(self.answers[0])
+
+
+def _labelled_rows(X: Any, y: Any) -> tuple[Raw, NDArray[Any]]:
+    rows, labels = as_raw(X), as_labels(y)
+    if len(rows) != len(labels) or len(rows) < 2:
+        raise ValueError(
+            f"held_out needs 2 rows or more, and a label for each, not {len(rows)} and {len(labels)}."
         )
+    return rows, labels
 
 
 def training_data(

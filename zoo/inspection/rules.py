@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import Target
+from zoo.datamodules import Target, plain
 from zoo.inspection import wording
+from zoo.inspection.fitted import Fitted, module_of
+from zoo.inspection.risk import risk_class
+from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
 
@@ -28,11 +31,13 @@ def branches(node: Node, depth: int = 0) -> Iterator[tuple[int, str, Question | 
     yield depth, "leaf", node
 
 
-def rules(tree: HardTree, tallies: NDArray[Any] | None = None, weights: NDArray[Any] | None = None) -> str:
+def rules(
+    tree: "HardTree | Fitted", tallies: NDArray[Any] | None = None, weights: NDArray[Any] | None = None
+) -> str:
     """The tree's rules in the user's names and units.
 
     Args:
-        tree: What a soft tree's `to_hard_tree` gives.
+        tree: A soft tree, as a module or an estimator, or what its `to_hard_tree` gives.
         tallies: The rows of each class in each leaf (leaves, classes), or (leaves, 1) for regression. Without
             them, a leaf shows its own probabilities.
         weights: The same rows' summed weights, if training weighted them. The classes' shares then go by these.
@@ -40,10 +45,16 @@ def rules(tree: HardTree, tallies: NDArray[Any] | None = None, weights: NDArray[
     Example:
         >>> from zoo.estimators import SoftTreeClassifier
         >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> print(rules(SoftTreeClassifier(random_state=0).fit(X, y).to_hard_tree()))
+        >>> print(rules(SoftTreeClassifier(random_state=0).fit(X, y)))
         if x0 <= 17...:
             predict minor  # minor ...%...
     """
+    if not isinstance(tree, HardTree):
+        if not isinstance(model := module_of(tree), SoftDecisionTree):
+            raise ValueError(
+                f"Only a SoftDecisionTree has rules. An Overview shows this {type(model).__name__}'s structure."
+            )
+        tree = model.to_hard_tree()
     encoder, lines, questions = tree.schema.encoder, [], []
     for depth, keyword, content in branches(tree.root):
         indent = "    " * depth
@@ -62,8 +73,8 @@ def rules(tree: HardTree, tallies: NDArray[Any] | None = None, weights: NDArray[
 
 
 def answer(tree: HardTree, leaf: int) -> str:
-    classes, held = tree.schema.target.classes, tree.leaves[leaf]
-    return wording.name(classes[held.argmax()]) if classes else wording.number(held[0])
+    held = plain(tree.answers[leaf])
+    return wording.name(held) if tree.schema.target.classes else wording.number(float(held))
 
 
 def shares(target: Target, amounts: NDArray[Any]) -> str:
@@ -79,10 +90,23 @@ def shares(target: Target, amounts: NDArray[Any]) -> str:
 def _comment(tree: HardTree, leaf: int, tallies: NDArray[Any] | None, weights: NDArray[Any] | None) -> str:
     target = tree.schema.target
     if tallies is None:
-        return shares(target, tree.leaves[leaf]) if target.classes else ""
+        return _odds(target, tree.leaves[leaf], None) if target.classes else ""
     rows = wording.counted(int(tallies[leaf].sum()), "rows")
     if not (target.classes and tallies[leaf].any()):
         return rows
     if weights is None:
-        return f"{rows}: {shares(target, tallies[leaf])}"
+        return f"{rows}: {_odds(target, tallies[leaf], tallies.sum(0))}"
     return f"{rows}, by weight: {shares(target, weights[leaf])}"
+
+
+def _odds(target: Target, amounts: NDArray[Any], overall: NDArray[Any] | None) -> str:
+    """The classes' shares or, where one is a risk, that one's, beside its share of the `overall` counts."""
+    if (at := risk_class(target)) is None:
+        return shares(target, amounts)
+    assert target.classes
+    risk = amounts[at] / amounts.sum()
+    text = f"risk of {wording.name(target.classes[at])} {wording.percent(risk)}"
+    if overall is None or not risk:
+        return text
+    times = risk * overall.sum() / overall[at]
+    return f"{text}, {times:{'.0f' if times >= 10 else '.2g'}} times the average"

@@ -52,6 +52,24 @@ def number(value: float) -> str:
     return repr(float(value) + 0.0).removesuffix(".0")
 
 
+def rounded(value: float) -> str:
+    """A number to read and not to follow: four digits, or all those before the point."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    """With two digits also where it is small."""
+    return (
+        f"{share:.0%}"
+        if share >= 0.095
+        else f"{100 * share:.2g}%"
+        if share >= 1e-4
+        else "<0.01%"
+        if share
+        else "0%"
+    )
+
+
 def counted(count: int, unit: str) -> str:
     """`unit` is in the plural."""
     singular = "leaf" if unit == "leaves" else unit.removesuffix("s")

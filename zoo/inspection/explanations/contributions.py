@@ -1,18 +1,21 @@
-"""Why a soft tree answers as it does for a row, and what would change the answer."""
+"""Why a model answers as it does for a row and, for a soft tree, by which path, and what would change the answer."""
 
 from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import DataReport, Encoder, Schema, match_columns, plain, positions, quote
+from zoo.datamodules import DataReport, Encoder, Schema, Target, match_columns, plain, positions, quote
 from zoo.importances import typical_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
+from zoo.inspection.explanations.shapley import shapley_values
+from zoo.inspection.fitted import Fitted, module_of
+from zoo.inspection.risk import risk_class
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.questions import question_of
@@ -36,7 +39,7 @@ class Step:
     Example:
         >>> from zoo.estimators import SoftTreeClassifier
         >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y).module_, [[40]])
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
         >>> why.path[0].question, why.path[0].answer
         ('x0 <= 17...', 'no')
     """
@@ -62,7 +65,7 @@ class Counterfactual:
     Example:
         >>> from zoo.estimators import SoftTreeClassifier
         >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y).module_, [[40]])
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
         >>> why.counterfactual.changes["x0"]["to"] < 19, why.counterfactual.prediction
         (True, 'minor')
     """
@@ -73,8 +76,34 @@ class Counterfactual:
 
 
 @dataclass
+class Risk:
+    """An `Explanation` as seen from the one of two classes that is rare, or that has a threshold.
+
+    Attributes:
+        label: That class.
+        probability: Its probability, whatever is predicted.
+        baseline: The typical row's.
+        contributions: By column, parts that add up to the difference.
+
+    Example:
+        >>> from zoo.estimators import SoftTreeClassifier
+        >>> X, y = [[age] for age in range(60)], ["minor"] * 8 + ["adult"] * 52
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
+        >>> why.prediction, why.risk.label
+        ('adult', 'minor')
+    """
+
+    label: Any
+    probability: float
+    baseline: float
+    contributions: dict[str, float]
+
+
+@dataclass
 class Explanation:
     """One row's answer. Contributions are by the user's column, against a typical row, and leave out zeros.
+
+    Only a soft tree has a path, a leaf and a counterfactual.
 
     Attributes:
         prediction: The label, or the number.
@@ -87,11 +116,12 @@ class Explanation:
         leaf_prediction: What that leaf alone would answer.
         leaf_disagrees: Whether that is another label than the mixture of all leaves gives.
         counterfactual: A change that flips the answer, or None if none was found.
+        risk: The same contributions towards a rare class, where there is one.
 
     Example:
         >>> from zoo.estimators import SoftTreeClassifier
         >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y).module_, [[40]])
+        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
         >>> why.prediction, [*why.contributions]
         ('adult', ['x0'])
     """
@@ -100,21 +130,26 @@ class Explanation:
     probability: float | None
     baseline: float
     contributions: dict[str, float]
-    path: list[Step]
-    leaf: int
-    leaf_probability: float
-    leaf_prediction: Any
-    leaf_disagrees: bool
-    counterfactual: Counterfactual | None
+    path: list[Step] = field(default_factory=list)
+    leaf: int | None = None
+    leaf_probability: float | None = None
+    leaf_prediction: Any = None
+    leaf_disagrees: bool = False
+    counterfactual: Counterfactual | None = None
+    risk: Risk | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = [
-            _answer(self.prediction, self.probability),
-            f"  from a typical row's {self.baseline:.4g}: {_terms(self.contributions)}",
-        ]
+        head, told = _answer(self.prediction, self.probability), self.risk or self
+        if risk := self.risk:
+            head = (
+                f"{wording.name(self.prediction)} (risk of {wording.name(risk.label)} {risk.probability:.3g})"
+            )
+        lines = [head, f"  from a typical row's {told.baseline:.4g}: {_terms(told.contributions)}"]
+        if self.leaf is None:
+            return "\n".join(lines)
         for step in self.path:
             lines += [
                 f"  {_abridged(step.question)}? {step.answer}, with probability {step.probability:.3f}",
@@ -135,63 +170,83 @@ class Explanation:
 
 @torch.no_grad()
 def explain(
-    model: TabularModule,
+    model: Fitted,
     rows: Any,
     *,
     freeze: Collection[str] = (),
     toward: Any = None,
     report: DataReport | None = None,
 ) -> list[Explanation]:
-    """Explains a soft tree's answer for each raw row.
+    """Explains a model's answer for each raw row.
 
     Args:
-        model: A trained `SoftDecisionTree`.
+        model: Any of the zoo's models or estimators, trained.
         rows: A frame or an array.
-        freeze: The columns that a counterfactual must leave alone.
+        freeze: The columns that a soft tree's counterfactual must leave alone.
         toward: The label that a counterfactual must reach; by default, and for rows that have it, any other.
             For regression, the number that it must cross; by default the training mean.
         report: Counts the cells that are amiss. Without it, they raise one `DataWarning`.
     """
-    if not isinstance(model, SoftDecisionTree):
+    model, freeze = module_of(model), [freeze] if isinstance(freeze, str) else [*freeze]
+    if (freeze or toward is not None) and not isinstance(model, SoftDecisionTree):
         raise ValueError(
-            f"Explanations need a SoftDecisionTree, not a {type(model).__name__}. "
-            "`zoo show` gives any model's feature importances."
+            "freeze and toward steer the search for a change, "
+            f"which needs a SoftDecisionTree, not a {type(model).__name__}."
         )
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
-    freeze = [freeze] if isinstance(freeze, str) else [*freeze]
     frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
     values = encoder.values(rows, report)
     if not len(values):
         return []
-    x, tree = encoder.expand(values), deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+    x, typical = encoder.expand(values), encoder.expand(typical_values(encoder))
     outputs = model.outputs_for(x)
+    if not isinstance(model, SoftDecisionTree):
+        parts = shapley_values(model, x, typical, _asked(target, outputs))
+        return _explanations(schema, outputs, model.outputs_for(typical), parts)
+
+    tree = deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
     margin = _margin(schema, outputs, toward)
     flips = _verified(model, values, CounterfactualSearch(tree, encoder, frozen, margin).run(values), margin)
 
-    tree, x, typical = tree.double(), x.double(), encoder.expand(typical_values(encoder)).double()
-    logits, asked = tree.gate_logits(x), outputs.argmax(1)
-    slopes = _secant_slopes(tree, tree.gate_logits(typical), logits, asked).T @ tree.gate_weight
-    contributions = _by_column(encoder, slopes * (x - typical) * target.scale)
-    baselines = (tree.task.mean(tree(typical))[0, asked] * target.scale + target.mean).tolist()
+    tree, x, typical = tree.double(), x.double(), typical.double()
+    logits = tree.gate_logits(x)
+    slopes = (
+        _secant_slopes(tree, tree.gate_logits(typical), logits, _asked(target, outputs)).T @ tree.gate_weight
+    )
+    explanations = _explanations(schema, outputs, tree(typical), _by_column(encoder, slopes * (x - typical)))
     arrival, leaves = (each.tolist() for each in tree.router(logits).max(0))
-    paths, (labels, chances) = _paths(tree, x, typical, leaves), _answers(schema, outputs)
     leaf_labels, _ = _answers(schema, tree.task.link(tree.leaf_values))
-    return [
-        Explanation(
-            prediction=labels[row],
-            probability=chances[row],
-            baseline=baselines[row],
-            contributions=contributions[row],
-            path=paths[row],
-            leaf=leaf,
-            leaf_probability=arrival[row],
-            leaf_prediction=leaf_labels[leaf],
-            leaf_disagrees=bool(target.classes) and leaf_labels[leaf] != labels[row],
-            counterfactual=flips[row],
-        )
-        for row, leaf in enumerate(leaves)
-    ]
+    found = zip(explanations, _paths(tree, x, typical, leaves), leaves, arrival, flips, strict=True)
+    for each, path, leaf, chance, flip in found:
+        each.path, each.leaf, each.leaf_probability, each.counterfactual = path, leaf, chance, flip
+        each.leaf_prediction = leaf_labels[leaf]
+        each.leaf_disagrees = bool(target.classes) and leaf_labels[leaf] != each.prediction
+    return explanations
+
+
+def _asked(target: Target, outputs: Tensor) -> Tensor:
+    """The output to explain in each row: the predicted class's, or the only one."""
+    return target.choose(outputs.exp()) if target.classes else torch.zeros(len(outputs), dtype=torch.long)
+
+
+def _explanations(schema: Schema, outputs: Tensor, usual: Tensor, parts: Tensor) -> list[Explanation]:
+    """From the rows' outputs, the typical row's, and the parts (rows, columns) of the `_asked` mean."""
+    encoder, target = schema.encoder, schema.target
+    if target.classes:
+        baselines = usual[0, _asked(target, outputs)].exp().tolist()
+    else:
+        # Where an answer is held at the target's floor, all parts shrink alike.
+        held, free = target.choose(outputs) - target.choose(usual), (outputs - usual)[:, 0]
+        parts = parts * torch.where(held == free, 1, held / free)[:, None] * target.scale
+        baselines = target.predict(usual).tolist() * len(outputs)
+    explanations = [*map(Explanation, *_answers(schema, outputs), baselines, _named(encoder, parts))]
+    if target.classes and (at := risk_class(target)) is not None:
+        towards = _named(encoder, torch.where(_asked(target, outputs)[:, None] == at, parts, -parts))
+        label, baseline = target.classes[at], float(usual[0, at].exp())
+        for each, chance, own in zip(explanations, outputs[:, at].exp().tolist(), towards, strict=True):
+            each.risk = Risk(label, chance, baseline, own)
+    return explanations
 
 
 def _paths(tree: SoftDecisionTree, x: Tensor, typical: Tensor, leaves: list[int]) -> list[list[Step]]:
@@ -201,7 +256,9 @@ def _paths(tree: SoftDecisionTree, x: Tensor, typical: Tensor, leaves: list[int]
     gates, signs = edges // 2, edges % 2 * 2 - 1
     logits, usual = signs * tree.gate_logits(x)[gates, rows], signs * tree.gate_logits(typical)[gates, 0]
     encoder = schema_of(tree).encoder
-    parts = _by_column(encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - typical))
+    parts = _named(
+        encoder, _by_column(encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - typical))
+    )
     steps = zip(logits.sigmoid().tolist(), logits.tolist(), usual.tolist(), parts, strict=True)
     paths: list[list[Step]] = [[] for _ in leaves]
     asked = {gate: _question(tree, encoder, gate) for gate in gates.unique().tolist()}
@@ -220,11 +277,14 @@ def _abridged(question: str) -> str:
     return question if len(question) <= 100 else f"{question[:70]} ... {question[-20:]}"
 
 
-def _by_column(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
+def _by_column(encoder: Encoder, parts: Tensor) -> Tensor:
     """Sums (n, features) over each column's features."""
+    return parts.new_zeros(len(parts), len(encoder.columns)).index_add_(1, encoder.owners, parts)
+
+
+def _named(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
     names = [column.name for column in encoder.columns]
-    sums = parts.new_zeros(len(parts), len(names)).index_add_(1, encoder.owners, parts).tolist()
-    return [{name: part for name, part in zip(names, row, strict=True) if part} for row in sums]
+    return [{name: part for name, part in zip(names, row, strict=True) if part} for row in parts.tolist()]
 
 
 @torch.enable_grad()
@@ -248,10 +308,11 @@ def _secant_slopes(tree: SoftDecisionTree, start: Tensor, end: Tensor, asked: Te
 
 def _answers(schema: Schema, outputs: Tensor) -> tuple[list[Any], list[float | None]]:
     """Labels and their probabilities, or numbers and None."""
-    best, classes = outputs.max(1)
-    if schema.target.classes:
-        return [*map(plain, schema.target.decode(classes))], best.exp().tolist()
-    return schema.target.decode(best).tolist(), [None] * len(best)
+    target = schema.target
+    if not target.classes:
+        return target.predict(outputs).tolist(), [None] * len(outputs)
+    classes = _asked(target, outputs)
+    return [*map(plain, target.decode(classes))], outputs.gather(1, classes[:, None])[:, 0].exp().tolist()
 
 
 def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
@@ -260,7 +321,7 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
         level = 0.0 if toward is None else float(target.encode([toward]))
         signs = torch.where(outputs > level, -1.0, 1.0)
         return lambda rows, tried: signs[rows] * (tried[..., 0] - level)
-    wanted = torch.arange(len(target.classes)) != outputs.argmax(1, keepdim=True)
+    wanted = torch.arange(len(target.classes)) != _asked(target, outputs)[:, None]
     if toward is not None:
         (goal,) = positions([toward], target.classes)
         if goal < 0:
@@ -269,6 +330,10 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
             )
         wanted[wanted[:, goal].clone()] = torch.arange(len(target.classes)) == goal
     pro, contra = wanted.log()[:, None], (~wanted).log()[:, None]
+    if target.positive is not None and target.threshold is not None:
+        lift = torch.zeros(2)  # makes the two classes level at the threshold
+        lift[target.positive] = -torch.tensor(target.threshold, dtype=torch.float64).logit(1e-12)
+        pro, contra = pro + lift, contra + lift
     return lambda rows, tried: (tried + pro[rows]).amax(-1) - (tried + contra[rows]).amax(-1)
 
 

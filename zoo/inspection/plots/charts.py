@@ -90,7 +90,8 @@ def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArr
     axes = figure.subplots()
     if target.classes:
         palette = np.array([to_rgb(class_colour(at)) for at in range(target.n_outputs)])
-        certainty, classes = (each.numpy() for each in expected.max(2))
+        chosen = target.choose(expected.flatten(0, 1)).reshape(*expected.shape[:2], 1)
+        certainty, classes = expected.gather(2, chosen)[..., 0].numpy(), chosen[..., 0].numpy()
         mesh = axes.pcolormesh(
             *edges, 1 - (1 - palette[classes]) * 0.45 * certainty[..., None], rasterized=True
         )
@@ -111,7 +112,7 @@ def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArr
         colours = palette[y.numpy()] if target.classes else mesh.to_rgba(target.decode(y))
         axes.scatter(points[:, 0], points[:, 1], s=16, c=colours, edgecolors="white", linewidths=0.5)
     for axis, column in zip((axes.xaxis, axes.yaxis), columns, strict=True):
-        _name_axis(axis, column)
+        name_axis(axis, column)
     axes.set(xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
     if len(encoder.columns) > 2:
         axes.set_title("The other columns are held at typical values", loc="left", size=8, color=FAINT)
@@ -137,7 +138,7 @@ def _edges(column: Column) -> NDArray[Any]:
     return np.linspace(low - margin, high + margin, _GRID + 1)
 
 
-def _name_axis(axis: Axis, column: Column) -> None:
+def name_axis(axis: Axis, column: Column) -> None:
     axis.set_label_text(label(column.name, 50))
     slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is axis.axes.xaxis else {}
     if names := [label(each, 20) for each in column.categories[:_MOST_NAMES]]:

@@ -1,7 +1,7 @@
 """One HTML file that needs no other, and runs no script."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -10,8 +10,11 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from zoo.inspection.plots.style import render
+from zoo.inspection.scores import LOWER_IS_BETTER, written
 
 _MOST_CLASSES = 40
+_OPEN_COLUMNS = 10
+_OPEN_LINES = 20
 _PAGE = """\
 <!DOCTYPE html>
 <html lang="en">
@@ -21,7 +24,7 @@ _PAGE = """\
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{title}</title>
 <style>
-body {{ font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: white; max-width: 72em;
+body {{ font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: white; max-width: 68em;
   margin: 2em auto; padding: 0 1em }}
 h1 {{ font-size: 1.5em; overflow-wrap: anywhere }}
 h2 {{ font-size: 1.1em; margin-top: 2em; border-bottom: 1px solid #c3cad3 }}
@@ -30,7 +33,24 @@ pre {{ background: #f5f7fa; padding: 1em; font-size: 13px; overflow-x: auto }}
 table {{ border-collapse: collapse }}
 th, td {{ padding: 0.2em 0.7em; text-align: right; font-variant-numeric: tabular-nums }}
 th {{ font-weight: 500; text-align: left; max-width: 24em; overflow-wrap: break-word }}
-meter {{ width: 14em }}
+thead th {{ color: #616e7c; text-align: right }}
+p, small, summary {{ color: #616e7c; overflow-wrap: anywhere }}
+p {{ margin: 0.5em 0 }}
+summary {{ cursor: pointer; margin: 0.5em 0 }}
+img {{ max-width: 100%; min-width: 30em }}
+img.scrolls {{ max-width: none; min-width: 0 }}
+meter {{ width: 100% }}
+.column {{ display: grid; grid-template-columns: minmax(0, 14em) 3.5em 9em 1fr; gap: 0 0.7em; padding: 0.15em 0;
+  align-items: center; overflow-wrap: anywhere }}
+.column data {{ text-align: right; font-variant-numeric: tabular-nums }}
+.panels {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(min(19em, 100%), 1fr));
+  gap: 1em; margin-top: 1em }}
+.panels img {{ width: 100%; min-width: 0 }}
+@media (max-width: 48em) {{
+  .column {{ grid-template-columns: 1fr 3.5em 6em }}
+  .column small {{ grid-column: 1 / -1 }}
+  th, td {{ padding: 0.2em 0.4em }}
+}}
 </style>
 </head>
 <body>
@@ -48,23 +68,52 @@ def page(title: str, notes: Iterable[str], sections: Mapping[str, str]) -> str:
     return _PAGE.format(title=escape(title), body="\n".join(body))
 
 
-def text(lines: str) -> str:
-    return f"<pre>{escape(lines)}</pre>"
+def note(text: str) -> str:
+    return f"<p>{escape(text)}</p>" if text else ""
 
 
-def numbers(values: Mapping[str, float]) -> str:
-    return _table(_row(name, f"<td>{value:.3f}</td>") for name, value in values.items())
+def folded(summary: str, lines: Sequence[str], always: bool = False) -> str:
+    """Preformatted lines, behind a click unless they are few."""
+    text = "<pre>" + escape("\n".join(lines)) + "</pre>" if lines else ""
+    return _details(summary, text) if always or len(lines) > _OPEN_LINES else text
 
 
-def bars(shares: Mapping[str, float]) -> str:
-    return _table(
-        _row(name, f'<td>{share:.1%}</td><td><meter value="{share:.4f}"></meter></td>')
+def scores(comparison: Mapping[str, tuple[float, float]]) -> str:
+    rows = ["<thead><tr><td></td><th>model</th><th>baseline</th><td></td></tr></thead>"]
+    for name, (ours, base) in comparison.items():
+        better = "lower" if name in LOWER_IS_BETTER else "higher"
+        cells = (
+            f"<strong>{written(name, ours)}</strong>",
+            written(name, base),
+            f"<small>{better} is better</small>",
+        )
+        rows.append(_row(name, "".join(f"<td>{cell}</td>" for cell in cells)))
+    return _table(rows)
+
+
+def bars(shares: Mapping[str, float], directions: Mapping[str, object]) -> str:
+    """`shares` has the largest first."""
+    most = max(shares.values(), default=1)
+    rows = [
+        f'<div class="column"><span>{escape(name)}</span><data>{share:.1%}</data>'
+        f'<meter value="{share / most:.4f}"></meter>'
+        f"<small>{escape(str(directions.get(name, '')))}</small></div>\n"
         for name, share in shares.items()
-    )
+    ]
+    shown, rest = rows[:_OPEN_COLUMNS], rows[_OPEN_COLUMNS:]
+    return "".join(shown) + _details(f"{len(rest):,} more", "".join(rest)) or note("No column matters.")
 
 
-def image(figure: Figure, description: str) -> str:
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{b64encode(render(figure, "svg")).decode()}">'
+def image(figure: Figure, description: str, scrolls: bool = False) -> str:
+    """It shrinks to fit the page while it stays legible, unless it `scrolls`."""
+    source, kind = b64encode(render(figure, "svg")).decode(), ' class="scrolls"' * scrolls
+    return f'<img alt="{escape(description)}"{kind} src="data:image/svg+xml;base64,{source}">'
+
+
+def panels(figures: Mapping[str, Figure], caption: str) -> str:
+    """Pictures by their descriptions, as many abreast as fit."""
+    images = "".join(image(figure, description) for description, figure in figures.items())
+    return images and f'<div class="panels">{images}</div>{note(caption)}'
 
 
 def confusion(counts: NDArray[np.intp], classes: list[Any]) -> str:
@@ -79,6 +128,10 @@ def confusion(counts: NDArray[np.intp], classes: list[Any]) -> str:
         rows.append(_row(classes[true], "".join(cells)))
     left_out = f"<p>The {len(shown)} largest of {len(classes)} classes.</p>" * (len(shown) < len(classes))
     return _table(rows) + left_out
+
+
+def _details(summary: str, content: str) -> str:
+    return content and f"<details><summary>{escape(summary)}</summary>{content}</details>"
 
 
 def _row(heading: Any, cells: str) -> str:

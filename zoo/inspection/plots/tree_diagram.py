@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
@@ -29,6 +30,7 @@ from zoo.inspection.plots.style import (
     label,
     styled,
 )
+from zoo.inspection.risk import risk_class
 from zoo.inspection.rules import answer
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
@@ -98,7 +100,7 @@ def _lay_out(tree: HardTree) -> list[_Box]:
         box = _Box(_leaves_under(node), [], x)
         boxes.append(box)
         if not isinstance(node, Split):
-            box.lines = [label(classes[tree.leaves[node].argmax()], 28) if classes else answer(tree, node)]
+            box.lines = [label(tree.answers[node], 28) if classes else answer(tree, node)]
         elif depth == deepest:
             box.lines = [f"… {len(box.leaves)} leaves"]
         else:
@@ -152,7 +154,7 @@ def _weight(text: str) -> str:
 
 
 def _width(text: str, bold: bool = False) -> float:
-    font = FontProperties(fonts_for(text), size=_FONT, weight=_weight(text) if bold else "normal")
+    font = FontProperties(family=fonts_for(text), size=_FONT, weight=_weight(text) if bold else "normal")
     with ignoring(UserWarning, message=MISSING_GLYPH):
         return 1.03 * text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
@@ -166,13 +168,20 @@ def _note(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | 
     notes = [] if tallies is None else [wording.counted(int(tallies[tip.leaves].sum()), "rows")]
     if tree.schema.target.classes and len(tip.leaves) == 1 and notes != ["0 rows"]:
         shares = _amounts(tree, tallies if weights is None else weights, tip)
-        notes.insert(0, f"{shares[tree.leaves[tip.leaves[0]].argmax()]:.0%}")
+        if weights is None and (at := risk_class(tree.schema.target)) is not None:
+            notes.insert(0, f"risk {wording.percent(shares[at])}")
+        else:
+            notes.insert(0, f"{shares[_classes(tree, tip)[0]]:.0%}")
     return (" of " if weights is None else " by weight, ").join(notes)
+
+
+def _classes(tree: HardTree, box: _Box) -> list[int]:
+    return tree.schema.target.choose(torch.from_numpy(tree.leaves[box.leaves])).long().tolist()
 
 
 def _edge_colour(tree: HardTree, box: _Box) -> Any:
     """A class's own, once every leaf below has that class."""
-    labels = {*tree.leaves[box.leaves].argmax(1).tolist()}
+    labels = {*_classes(tree, box)}
     return class_colour(labels.pop()) if len(labels) == 1 and tree.schema.target.classes else "#8896a6"
 
 

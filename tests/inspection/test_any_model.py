@@ -1,0 +1,106 @@
+"""Explanations of models other than the soft tree, and estimators in place of modules."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import make_pipeline
+
+from tests.inspection.tables import messy_table, new_rows
+from zoo import GALNetwork, estimators
+from zoo.cli import main
+from zoo.inspection import Overview, explain, feature_importances, rules
+from zoo.models.base import schema_of
+
+TABLE = messy_table(200)
+X = TABLE.drop(columns=["amount", "status"])
+
+
+class Formula(GALNetwork):
+    def forward(self, x):
+        return 3 * x[:, :1] + (x[:, 1:2] > 0.5) + x[:, 2:3] * x[:, 3:4]
+
+
+@pytest.mark.filterwarnings("ignore::zoo.datamodules.DataWarning", "ignore:The tree is still one leaf")
+@pytest.mark.parametrize(
+    "name", [each for each in estimators.__all__ if each.endswith(("Classifier", "Regressor"))]
+)
+def test_every_models_contributions_add_up_to_its_prediction(name):
+    model, numbers = getattr(estimators, name)(max_epochs=1, random_state=0), name.endswith("Regressor")
+    model.fit(X[:80], TABLE["amount" if numbers else "status"][:80])
+    rows = new_rows(20)
+    explanations = explain(model, rows)
+    answers = model.predict(rows) if numbers else model.predict_proba(rows).max(1)
+    assert [each.baseline + sum(each.contributions.values()) for each in explanations] == pytest.approx(
+        answers, rel=1e-4
+    )
+    predicted = pytest.approx(answers, rel=1e-4) if numbers else model.predict(rows).tolist()
+    assert [each.prediction for each in explanations] == predicted
+    assert all(each.contributions.keys() <= {*X} - {"constant"} for each in explanations)
+
+
+@pytest.mark.parametrize("n_columns", [4, 9, 2100])
+def test_sums_steps_and_products_are_shared_out_exactly(n_columns):
+    (each,) = explain(Formula(n_columns, 1), np.array([[1, 1, 2, 3] + [1] * (n_columns - 4)]))
+    assert each.contributions == pytest.approx({"x0": 3, "x1": 1, "x2": 3, "x3": 3})
+    assert str(each) == "10\n  from a typical row's 0: x0 +3, x2 +3, x3 +3, x1 +1"
+
+
+def test_columns_that_act_together_alike_get_nearly_alike_and_each_row_its_own():
+    model, rows = Formula(6, 1), np.array([[1.0] * 6, [0, 1, 1, 1, 1, 1]])
+    model.forward = lambda x: x[:, :3].prod(1, keepdim=True) + x[:, 5:]
+    first, second = explain(model, rows)
+    assert first.contributions == pytest.approx({"x0": 1 / 3, "x1": 1 / 3, "x2": 1 / 3, "x5": 1}, abs=0.12)
+    assert second.contributions == {"x5": 1} and [first] == explain(model, rows[:1])
+
+
+def test_contributions_add_up_to_an_answer_that_is_held_at_the_floor():
+    model = Formula(4, 1)
+    model.schema = replace(schema_of(model), target=replace(schema_of(model).target, mean=2.0, floor=0.0))
+    (each,) = explain(model, [[-3, 1, 0, 0]])
+    assert (each.prediction, each.baseline) == (0, 2)
+    assert each.contributions == pytest.approx({"x0": -2.25, "x1": 0.25})
+
+
+def test_an_effect_says_in_which_direction_a_column_moves_the_answer():
+    rows = np.random.default_rng(0).uniform(-1, 1, (300, 4))
+    model = Formula(4, 1)
+    model.forward = lambda x: x[:, :1] - x[:, 1:2] + x[:, 2:3].abs()
+    effects = Overview(model, held_out=(rows, rows[:, 0])).effects
+    assert effects.keys() == {"x0", "x1", "x2"}
+    assert [str(effects[name]).split()[1] for name in sorted(effects)] == ["rises", "falls", "is"]
+    assert np.diff(effects["x0"].answers) == pytest.approx(np.diff(effects["x0"].values), abs=1e-5)
+
+
+def test_an_estimator_stands_for_its_module_and_brings_what_it_knows(capsys):
+    model = estimators.SoftTreeRegressor(max_epochs=3, random_state=0).fit(X[:150], TABLE.amount[:150])
+    assert rules(model) == rules(model.module_) == rules(model.to_hard_tree())
+    assert [*feature_importances(model).values()] == model.feature_importances_.tolist()
+    assert feature_importances(model, X) == feature_importances(model.module_, X)
+    overview = Overview(model, held_out=(X[150:], TABLE.amount[150:]))
+    assert overview.comparison["R²"][0] == pytest.approx(model.score(X[150:], TABLE.amount[150:]), abs=1e-4)
+    assert (overview.history, overview.notes) == (model.history_, [])
+    model.save("model.ckpt")
+    loaded = Overview.load("model.ckpt")
+    assert (loaded.importances, loaded.data_summary) == (overview.importances, overview.data_summary)
+
+
+def test_the_command_explains_a_network(capsys):
+    estimators.GALClassifier(max_epochs=1, random_state=0).fit(X, TABLE.status).save("model.ckpt")
+    X[:2].to_parquet("rows.parquet")
+    assert main(["explain", "model.ckpt", "--data.path", "rows.parquet"]) == 0
+    assert capsys.readouterr().out.count("from a typical row's") == 2
+
+
+def test_what_cannot_be_inspected_is_named():
+    with pytest.raises(NotFittedError):
+        explain(estimators.GALClassifier(), X)
+    with pytest.raises(TypeError, match="not a Pipeline"):
+        Overview(make_pipeline(estimators.GALClassifier()))
+    with pytest.raises(ValueError, match="Only a SoftDecisionTree has rules"):
+        rules(GALNetwork(2, 2))
+    with pytest.raises(TypeError, match="held_out"):
+        Overview(GALNetwork(2, 2), X)
+    with pytest.raises(ValueError, match="a label for each"):
+        Overview(GALNetwork(2, 2), held_out=(X, [0]))
