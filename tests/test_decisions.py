@@ -223,3 +223,14 @@ def test_more_training_drops_intervals_that_no_longer_hold():
     fit_quietly(model.train(), data, seed=0, max_epochs=1)
     with pytest.raises(ValueError, match="fit_intervals"):
         model.predict_interval(X)
+
+
+def test_intervals_of_whole_numbers_end_on_whole_numbers_and_hold_the_prediction():
+    X, y = skewed(3000)
+    y = y.round()
+    model, _ = fitted = fitted_module(X[:1500], y[:1500])
+    fit_intervals(*fitted)
+    ends, predicted = model.predict_interval(X[1500:]), model.predict(X[1500:])
+    assert ((ends == ends.round()) | (ends == predicted[:, None])).all()
+    assert covered(ends, predicted).all()
+    assert covered(ends, y[1500:]).mean() == pytest.approx(0.9, abs=0.05)

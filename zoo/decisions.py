@@ -170,6 +170,9 @@ def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
     some = _sample(len(train.y), min(_SHAPING_ROWS, 1 + _SHAPING_CELLS // model.n_features))
     x = train.x[some]
     shaped = Intervals.shaped(x, model.outputs_for(x), train.y[some])
+    labels = data.source.labels[data.indices["train"]].astype(np.float64)
+    if schema.target.scale and (labels == labels.round()).all():
+        shaped = replace(shaped, rounding=0.5 / schema.target.scale)
     some = _sample(len(held.y), _CALIBRATING_ROWS)
     weight = None if held.weight is None else held.weight[some.numpy()]
     model.schema = replace(

@@ -5,6 +5,7 @@
 
 The reaches are quantile regressions of the training rows' errors. The factor comes from held-out rows alone, so the
 coverage holds even where the reaches are poor, for new rows that are like the held-out ones.
+Where the target is whole numbers, the ends are rounded: one that stopped just short of a value would lose all its rows.
 """
 
 import math
@@ -15,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .target import Target
 
 Array = NDArray[Any]
 
@@ -37,11 +40,12 @@ class Intervals:
         weights: For the reach below and the reach above: the line's height at each knot, then a weight a feature.
         factors: Evenly spaced quantiles of the held-out rows' errors, each divided by its reach.
         n_rows: How many rows were held out.
+        rounding: For a target of whole numbers, half of one. An end that falls this short is rounded to cover.
 
     Example:
         >>> x, predicted, y = torch.zeros(400, 1), torch.zeros(400, 1), torch.linspace(-1, 1, 400)
         >>> intervals = Intervals.shaped(x, predicted, y).calibrated(x, predicted, y)
-        >>> intervals.ends(x[:1], predicted[:1], coverage=0.5).round(decimals=1).tolist()
+        >>> intervals.ends(Target("y"), x[:1], predicted[:1], coverage=0.5).round(decimals=1).tolist()
         [[-0.5, 0.5]]
     """
 
@@ -49,6 +53,7 @@ class Intervals:
     weights: list[list[float]]
     factors: list[float]
     n_rows: int
+    rounding: float = 0.0
 
     @classmethod
     def shaped(cls, x: Tensor, outputs: Tensor, y: Tensor) -> Self:
@@ -64,7 +69,9 @@ class Intervals:
 
     def calibrated(self, x: Tensor, outputs: Tensor, y: Tensor, weight: Array | None = None) -> Self:
         """With the factors that rows show which the model has not learnt."""
-        ratios = ((y[:, None] - outputs) / self._reaches(x, outputs)).amax(1).numpy()
+        errors = y[:, None] - outputs
+        errors = errors - errors.clamp(-self.rounding, self.rounding)
+        ratios = (errors / self._reaches(x, outputs)).amax(1).numpy()
         order, count = ratios.argsort(), min(len(y), _MOST_FACTORS)
         passed = np.cumsum(np.ones(len(y)) if weight is None else weight[order])
         at = np.searchsorted(passed, np.arange(1, count + 1) * passed[-1] / count * (1 - 1e-12))
@@ -82,9 +89,13 @@ class Intervals:
             )
         return self.factors[math.ceil(rank * len(self.factors) / self.n_rows) - 1]
 
-    def ends(self, x: Tensor, outputs: Tensor, coverage: float) -> Tensor:
-        """The lower and upper ends (rows, 2), for features (rows, features) and a model's outputs (rows, 1)."""
-        return outputs + self.factor(coverage) * self._reaches(x, outputs)
+    def ends(self, target: Target, x: Tensor, outputs: Tensor, coverage: float) -> Tensor:
+        """Lower and upper ends (rows, 2) in the target's units, for features and a model's outputs (rows, 1)."""
+        ends = torch.from_numpy(target.decode(outputs + self.factor(coverage) * self._reaches(x, outputs)))
+        if not self.rounding:
+            return ends
+        (low, high), predicted = ends.round().T, torch.from_numpy(target.predict(outputs))
+        return torch.stack([low.minimum(predicted), high.maximum(predicted)], 1)
 
     def _reaches(self, x: Tensor, outputs: Tensor) -> Tensor:
         """(rows, 2): the first is negative."""

@@ -34,7 +34,7 @@ TABLE = "fit --config gal --data.path"
         (f"{IRIS} --model.lr -1", "lr must be at least 0, not -1.0"),
         (f"{IRIS} --model.initial_hidden 1000000000", "at most 65,536"),
         (f"{IRIS} --model.lr 1e30", "No checkpoint was written"),
-        (f"{IRIS} --model SoftDecisionTree", "a tree grows with TreeDeepening"),
+        (f"{IRIS} --model SoftDecisionTree", "A tree grows with TreeDeepening"),
         ("fit --config soft_tree --model GALNetwork --data IrisDataModule", "grows with UnitInsertion"),
         ("fit --config soft_tree --model.depth 40 --data IrisDataModule", "limit of 65,536 leaves"),
         (f"{IRIS} --max_epochs 3", "Did you mean trainer.max_epochs?"),

@@ -238,7 +238,7 @@ def test_predicting_in_threads_leaves_the_warning_filters_alone(monkeypatch):
     assert warnings.filters == before
 
 
-@pytest.mark.parametrize("name", [name for name in e.__all__ if name != "TableEncoder"])
+@pytest.mark.parametrize("name", [name for name in e.__all__ if name not in ("TableEncoder", "load")])
 def test_an_estimator_fits_where_float64_is_the_default(name):
     model = quick(getattr(e, name), **{"n_trees": 2} if "Forest" in name else {"max_epochs": 3})
     torch.set_default_dtype(torch.float64)

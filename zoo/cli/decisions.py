@@ -86,8 +86,8 @@ def decision_lines(model: LightningModule, data: Any, split: str) -> list[str]:
     if not (intervals and enough and split == "test" and isinstance(data, TabularDataModule)):
         return []
     rows: Rows = data.test_rows
-    ends = intervals.ends(rows.x, model.outputs_for(rows.x), _REPORTED_COVERAGE)
-    (low, high), truth = target.decode(ends).T, data.source.labels[data.indices["test"]].astype(float)
+    ends = intervals.ends(target, rows.x, model.outputs_for(rows.x), _REPORTED_COVERAGE)
+    (low, high), truth = ends.numpy().T, data.source.labels[data.indices["test"]].astype(float)
     covered = ((low <= truth) & (truth <= high)).mean()
     return [
         f"{_REPORTED_COVERAGE:.0%} intervals cover {covered:.1%} of these rows, "

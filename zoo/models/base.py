@@ -146,8 +146,9 @@ class TabularModule(LightningModule, ABC):
         """Lower and upper ends (rows, 2), between which the share `coverage` of true values is expected."""
         schema = self._fitted_schema()
         intervals = schema.require_intervals("Call zoo.decisions.fit_intervals(model, data) after training.")
-        ends = over_raw_rows(lambda x: intervals.ends(x, self.outputs_for(x), coverage), rows, schema.encoder)
-        return schema.target.decode(ends)
+        return over_raw_rows(
+            lambda x: intervals.ends(schema.target, x, self.outputs_for(x), coverage), rows, schema.encoder
+        ).numpy()
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
         """The outputs for `data.train_rows`, each from a part that has not learnt it. See `has_folds`."""

@@ -147,7 +147,9 @@ class PredictionWriter:
         else:
             columns = [self._model.decode(outputs)]
         if self._intervals and self._coverage:
-            columns += [*self._target.decode(self._intervals.ends(x, outputs, self._coverage)).T.copy()]
+            columns += [
+                *self._intervals.ends(self._target, x, outputs, self._coverage).T.contiguous().numpy()
+            ]
         columns += [self._text(pa.array(kept[name].to_numpy(), pa.string())) for name in self._keep]
         if not self.n_rows:
             line = io.StringIO()
