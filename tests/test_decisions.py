@@ -227,7 +227,7 @@ def test_more_training_drops_intervals_that_no_longer_hold():
 
 def test_intervals_of_whole_numbers_end_on_whole_numbers_and_hold_the_prediction():
     X, y = skewed(3000)
-    y = y.round()
+    y = (3 * y).round()
     model, _ = fitted = fitted_module(X[:1500], y[:1500])
     fit_intervals(*fitted)
     ends, predicted = model.predict_interval(X[1500:]), model.predict(X[1500:])
