@@ -20,8 +20,10 @@ def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[
     x = sample[torch.arange(count) % len(sample)]  # few rows are repeated, so that each meets several others
     shuffled = x[torch.from_numpy(np.random.default_rng(1).permutation(count))]
 
+    varies = schema_of(model).target.scale > 0  # a constant target is predicted whatever the outputs are
+
     def answers(features: Tensor) -> Tensor:
-        return model.task.mean(model.outputs_for(features))
+        return model.task.mean(model.outputs_for(features)) * varies
 
     usual, changes = answers(x), dict.fromkeys(encoder.input_names, 0.0)
     for at, column in enumerate(encoder.columns):

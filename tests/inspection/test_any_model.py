@@ -73,7 +73,7 @@ def test_an_effect_says_in_which_direction_a_column_moves_the_answer():
     assert np.diff(effects["x0"].answers) == pytest.approx(np.diff(effects["x0"].values), abs=1e-5)
 
 
-def test_an_estimator_stands_for_its_module_and_brings_what_it_knows(capsys):
+def test_an_estimator_stands_for_its_module_and_brings_what_it_knows():
     model = estimators.SoftTreeRegressor(max_epochs=3, random_state=0).fit(X[:150], TABLE.amount[:150])
     assert rules(model) == rules(model.module_) == rules(model.to_hard_tree())
     assert [*feature_importances(model).values()] == model.feature_importances_.tolist()
@@ -84,6 +84,13 @@ def test_an_estimator_stands_for_its_module_and_brings_what_it_knows(capsys):
     model.save("model.ckpt")
     loaded = Overview.load("model.ckpt")
     assert (loaded.importances, loaded.data_summary) == (overview.importances, overview.data_summary)
+
+
+def test_nothing_matters_to_a_constant_target():
+    model = estimators.GALRegressor(max_epochs=1).fit(X, [3.0] * len(X))
+    overview = Overview(model, held_out=(X, [3.0] * len(X)))
+    assert overview.importances == {}
+    assert overview.comparison == {"RMSE": (0, 0), "mean absolute error": (0, 0)}
 
 
 def test_the_command_explains_a_network(capsys):

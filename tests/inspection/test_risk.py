@@ -4,11 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import metrics
 
+from tests.helpers import quiet_trainer
 from zoo import SoftDecisionTree
-from zoo.datamodules import ArrayDataModule
+from zoo.datamodules import ArrayDataModule, TableDataModule
 from zoo.fitting import fit_quietly
 from zoo.inspection import Overview, explain, rules
 
@@ -80,3 +82,13 @@ def test_the_report_leads_with_the_scores_and_folds_long_rules(rare):
         "Calibration",
     ]
     assert re.search(r"<h2>Rules</h2>\s*<section><details>", page)
+
+
+def test_a_checkpoint_without_class_shares_takes_them_from_its_data(rare):
+    rows, labels = rare[1].raw("test")
+    pd.DataFrame(rows, columns=[*"abc"]).assign(y=labels).to_csv("rows.csv", index=False)
+    model, trainer = SoftDecisionTree(depth=1), quiet_trainer(max_epochs=1)
+    trainer.fit(model, TableDataModule("rows.csv", "y"))
+    model.schema = replace(model.schema, target=replace(model.schema.target, shares=None))
+    trainer.save_checkpoint("model.ckpt")
+    assert "risk of fraud" in Overview.load("model.ckpt").description()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -105,7 +106,13 @@ class Overview:
                 f"{data_path} is not the file that {path} was trained on. `zoo test` scores others."
             )
         try:
-            overview = cls(model, training_data(checkpoint, data_path), history)
+            data = training_data(checkpoint, data_path)
+            if (schema := model.schema) and schema.target.classes and not schema.target.shares:
+                # An older checkpoint does not say which class is rare.
+                model.schema = replace(
+                    schema, target=schema.target.with_shares(data.source.labels[data.indices["train"]])
+                )
+            overview = cls(model, data, history)
         except (ValueError, OSError) as error:
             overview = cls(model, None, history)
             overview._why_no_data = f"{error}"

@@ -15,7 +15,6 @@ from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 
 _BINS = 10
-_OF_NUMBERS = {"r2": "R²", "rmse": "RMSE"}
 _OF_RANKS = {"average_precision": "average precision", "auroc": "AUC"}
 _OF_PROBABILITIES = {"loss": "log loss", "calibration_error": "calibration error"}
 _OF_FLAGS = {"precision": "precision", "recall": "recall"}
@@ -40,10 +39,12 @@ def measured(target: Target, expected: Tensor, y: Tensor) -> dict[str, float]:
     board = Scoreboard(task, target, y.device, full=True)
     board.update(task.from_mean(expected.float()), y, None)
     if not target.classes:
-        scores = board.compute() if len(y) > 1 else {}  # R² needs two rows
-        errors = target.predict(expected) - target.decode(y)
-        named = {name: float(scores[key]) for key, name in _OF_NUMBERS.items() if key in scores}
-        return named | {"mean absolute error": float(np.abs(errors).mean())}
+        errors = np.abs(target.predict(expected) - target.decode(y))
+        explained = {"R²": float(board.compute()["r2"])} if (y != y[0]).any() else {}
+        return explained | {
+            "RMSE": float(np.sqrt(np.mean(errors**2))),
+            "mean absolute error": float(errors.mean()),
+        }
     with ignoring(UserWarning, module="torchmetrics"):  # of a class that these rows lack
         scores = board.compute()
     names = (_OF_RANKS if len(torch.unique(y)) > 1 else {}) | _OF_PROBABILITIES
