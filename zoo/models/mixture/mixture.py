@@ -288,7 +288,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         self._aim(named(tensors)[0], self.inputs[batches[0][0]])
         minimise(tensors, objective, steps, _LEARNING_RATE)
         by_row = [changes((each[one] for each in tensors), one[None], held_out[None]) for one in every]
-        gains = torch.cat(by_row) * self.weight[held_out] / -_HELD_OUT_SHARE
+        gains: Tensor = torch.cat(by_row) * self.weight[held_out] / -_HELD_OUT_SHARE
         return gains.sum(1) - gains.square().sum(1).sqrt()
 
     def _aim(self, gates: Weights, x: Tensor) -> None:
