@@ -84,7 +84,9 @@ class RestartSchedule(RoundSchedule):
 
     def __init__(self, optimizer: Optimizer, trainer: Trainer, rounds: Rounds) -> None:
         self._rounds = rounds
-        self._limit = epochs_left(trainer)
+        # A Trainer that fits again makes a new schedule, but counts its epochs on.
+        self.first_epoch = trainer.current_epoch
+        self._limit = trainer.current_epoch + epochs_left(trainer)
         super().__init__(optimizer, trainer)
 
     @property
@@ -92,7 +94,7 @@ class RestartSchedule(RoundSchedule):
         return self.last_epoch > self.finish_step
 
     def get_lr(self) -> list[Any]:
-        epoch = self.last_epoch / self.epoch_steps
+        epoch = self.first_epoch + self.last_epoch / self.epoch_steps
         epochs = self._rounds.at(math.floor(epoch))[1]
         length = min(epochs.stop, self._limit) - epochs.start
         share = (epoch - epochs.start) / length if length > 0 and not self.done else 1.0
