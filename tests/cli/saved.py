@@ -15,7 +15,7 @@ from zoo.checkpoints import load_model
 from zoo.cli import main, presets
 
 FOLDER = Path(__file__).parent / "checkpoints"
-SMALL = {"soft_forest": ["--model.n_trees", "3"]}
+SMALL = {"soft_forest": ["--model.n_trees", "3"], "gal_ensemble": ["--model.n_members", "2"]}
 
 
 def training_rows(n_rows=150):
