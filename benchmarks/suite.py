@@ -40,7 +40,7 @@ MODELS = {
     "gal": "GAL",
     "hme": "MixtureOfExperts",
 }
-LABELS = {"catboost": "CatBoost", "lightgbm": "LightGBM", "realmlp": "RealMLP", **MODELS}
+LABELS = {"catboost": "CatBoost", "lightgbm": "LightGBM", "realmlp": "RealMLP", **MODELS, "hme": "Mixture"}
 LARGE_TABLES = ("flights",)
 TEST_SHARE = 0.3
 RATIO_LIMITS = 2 / 3, 3 / 2
@@ -238,12 +238,13 @@ def plot(summary: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     axes.axhline(1, color="0.85", linewidth=1, zorder=0)
     axes.axvline(1, color="0.85", linewidth=1, zorder=0)
-    for model, row in summary.iterrows():
+    for at, (model, row) in enumerate(summary.iterrows()):
         colour = "tab:blue" if str(model).partition(":")[0] in MODELS else "0.4"
         point = row["time"], row["score"]
         axes.scatter(*point, color=colour, s=45)
         label = LABELS.get(str(model), str(model))
-        axes.annotate(label, point, xytext=(0, 7), textcoords="offset points", ha="center", color=colour)
+        offset = 0, -15 if at % 2 else 7  # above and below in turn, so that neighbours do not collide
+        axes.annotate(label, point, xytext=offset, textcoords="offset points", ha="center", color=colour)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="CPU time to fit (CatBoost = 1)", ylabel="Error (CatBoost = 1)")

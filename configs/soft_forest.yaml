@@ -1,5 +1,5 @@
 # zoo fit --config soft_forest --data SatimageDataModule
-# Soft trees grown side by side, with their predictions averaged: the most accurate model.
+# Soft trees grown side by side, with their predictions averaged.
 model:
   class_path: zoo.SoftForest
 trainer:
