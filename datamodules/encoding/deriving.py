@@ -26,6 +26,7 @@ _SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 _MOST_CLASSES = 16
 _ROWS_FOR_A_FLAG = 200
 _MOST_BASE_FEATURES = 256
+_MOST_PARTNERS, _BINS = 32, 16
 _YEAR = 365.25
 _RECENT_DAYS = 28
 
@@ -126,9 +127,13 @@ def derive_features(
             x[:, at] = feature[sampled]
         ys = np.array([labels.column(output)[sampled] for output in labels.outputs])
         unexplained = _residuals(x, ys, [values[name][sampled] for name in dates])
+        plain = [
+            at for at, each in enumerate(encoder.features) if each.role == "value" and each.name not in dates
+        ]
+        numbers = x[:, plain[:_MOST_PARTNERS]].T
         for name in dates:
             columns[name], unexplained = _with_date_parts(
-                columns[name], values[name], labels, sampled, unexplained
+                columns[name], values[name], labels, sampled, unexplained, numbers
             )
     return replace(encoder, columns=tuple(columns.values()))
 
@@ -196,12 +201,18 @@ def _statistics(
 
 
 def _with_date_parts(
-    column: Column, values: Floats, labels: TrainingLabels, sampled: Indices, unexplained: Floats
+    column: Column,
+    values: Floats,
+    labels: TrainingLabels,
+    sampled: Indices,
+    unexplained: Floats,
+    numbers: NDArray[Any],
 ) -> tuple[Column, Floats]:
     """Tries each part in turn on what the other columns, the trend and the earlier parts leave unexplained.
 
     A weekday or an hour must hold for other weeks, and a season for other years: one that was seen once cannot be
     told from a trend. The date itself is held at the ends of its range, since a model's slope out there is chance.
+    ``numbers`` (columns, rows) are other columns, whose shape may differ on weekends.
     """
     assert column.scaling
     first, last = _usual_range(values)
@@ -216,6 +227,7 @@ def _with_date_parts(
         "calendar day": (yearly, calendar_day, years),
         "day": (last - first < 100 * _YEAR, days, labels.folds[sampled]),
     }
+    same_day = np.unique(days, return_inverse=True)[1]
     parts: list[DatePart] = []
     statistics: list[Statistic] = []
     for name, (possible, slots, folds) in trials.items():
@@ -224,8 +236,16 @@ def _with_date_parts(
         slots = np.where(own.isnan().numpy(), 0, slots + 1)
         means = _HeldOutMeans(slots, folds, labels.weights[sampled], 0)
         # The rows of one day share its luck.
-        smoothing, evidence = means.best_smoothing([*unexplained], np.unique(days, return_inverse=True)[1])
+        smoothing, evidence = means.best_smoothing([*unexplained], same_day)
         if evidence <= 2:
+            if name == "weekday":
+                partners = [*numbers, np.nan_to_num(values[sampled] % 1)]
+                weekend, weights = slots > 5, labels.weights[sampled]
+                if any(
+                    _shift_evidence(each, weekend, unexplained, folds, weights, same_day) > 3
+                    for each in partners
+                ):
+                    parts.append(name)
             continue
         effects = np.array([np.bincount(slots, each) for each in unexplained]) / (
             np.bincount(slots) + smoothing
@@ -241,6 +261,18 @@ def _with_date_parts(
     return replace(
         column, scaling=scaling, held=True, parts=tuple(parts), statistics=tuple(statistics)
     ), unexplained
+
+
+def _shift_evidence(
+    number: Floats, flag: NDArray[np.bool_], ys: Floats, folds: Indices, weights: Floats, clusters: Indices
+) -> float:
+    """In standard errors, what a flag adds to a number's own shape, as when a weekend has no rush hour."""
+    bins = np.unique(np.quantile(number, np.linspace(0, 1, _BINS, endpoint=False))).searchsorted(
+        number, "right"
+    )
+    means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
+    held_out = _HeldOutMeans(2 * bins + flag, folds, weights, 0)
+    return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
 
 
 def _usual_range(days: Floats) -> tuple[int, int]:

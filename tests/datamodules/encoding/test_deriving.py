@@ -107,6 +107,16 @@ def test_a_date_gives_the_parts_that_help(signal, derived):
     assert [*column.parts, *(each.key for each in column.statistics)] == derived
 
 
+def test_a_weekday_that_only_reshapes_another_column_is_kept():
+    at, hour = moments(400).dt.floor("D"), RNG.integers(0, 24, 4000)
+    y = np.sin(hour * np.pi / 6) * np.where(at.dt.weekday > 4, -1, 1) + RNG.normal(size=4000)
+    frame = pd.DataFrame({"at": at, "hour": hour})
+    assert [ready(frame, each).schema.encoder.columns[0].parts for each in (y, np.sin(hour))] == [
+        ("weekday",),
+        (),
+    ]
+
+
 def test_a_season_that_was_seen_once_is_not_trusted():
     at = moments(420)
     (column,) = ready(pd.DataFrame({"at": at}), np.sin(at.dt.dayofyear / 58)).schema.encoder.columns
