@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test coverage lint
 
 demo: .venv/.installed
 	$(BIN)/zoo fit --config soft_tree --data DigitsDataModule
 	$(BIN)/zoo fit --config gal --data VehicleDataModule
 
 test: .venv/.dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --disable-warnings
+
+coverage: .venv/.dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --cov --disable-warnings
 
 lint: .venv/.dev-installed

@@ -77,7 +77,8 @@ class DataReport:
     def warn(self) -> None:
         """Raises one ``DataWarning`` with all the lines, if there are any."""
         if (self.cells or self.left_out or self.dropped or self.notes) and (lines := self.lines()):
-            warnings.warn("\n".join(map(_printable, lines)), DataWarning, stacklevel=1)
+            message = "\n".join(map(_printable, lines))
+            warnings.warn(message, DataWarning, stacklevel=1)
 
 
 @contextmanager

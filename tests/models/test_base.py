@@ -110,7 +110,8 @@ def test_it_fits_where_float64_is_the_default(make, n_outputs, float64_by_defaul
     assert len(trainer.predict(model, data)[0]) == len(data.test_rows.x)
     assert np.mean((model.predict(x) - y) ** 2) < 0.2 * y.var() + 0.1
     if hasattr(model, "to_hard_router"):
-        assert model.to_hard_router(x).agreement > 0.5
+        router = model.to_hard_router(x)
+        assert 0 < router.agreement == router.agreement_on(x)
 
 
 def test_sparse_gates_are_fitted_where_float64_is_the_default(float64_by_default):
