@@ -274,7 +274,8 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         def objective(step: int) -> Tensor:
             rows, weight = batches[step]
             penalty = torch.cat(model.penalties(*named(tensors))).sum()
-            return (changes(tensors, every, rows) * weight).sum() + model.regularization * penalty
+            change: Tensor = (changes(tensors, every, rows) * weight).sum()
+            return change + model.regularization * penalty
 
         steps = max(_LEAST_STEPS, round(_SHARE_OF_A_ROUND * model.plan(self.probe.n_rows).min_steps))
         held_out = torch.randperm(len(self.y), device=leaves.device)[: int(_HELD_OUT_SHARE * len(self.y))]
