@@ -52,8 +52,12 @@ class RowIdentity:
         """Of these columns and the label."""
         if (key := tuple(names)) not in self._hashes:
             cells = np.concatenate([cell_hashes(chunk, names) for chunk in self._table.stored_chunks()])
-            self._hashes[key] = cells + _label_bits(self._labels)
+            self._hashes[key] = cells + self._label_hashes
         return self._hashes[key]
+
+    @cached_property
+    def _label_hashes(self) -> Hashes:
+        return _label_bits(self._labels)
 
     @cached_property
     def copy_groups(self) -> Indices | None:
@@ -70,13 +74,13 @@ class RowIdentity:
             if (ordered[1:] != ordered[:-1]).all():
                 return None
         _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
-        bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
-        equal, nearly_equal = _pairs(hashes[chosen]), 0
         # Equal cells that often have another label are separate observations.
-        of_cells = hashes - _label_bits(self._labels)
+        of_cells = hashes - self._label_hashes
         repeated, relabelled = (_repeats(each) for each in (of_cells, of_cells[firsts]))
         if relabelled > _RELABELLED * repeated:
             return None
+        bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
+        equal, nearly_equal = _pairs(hashes[chosen]), 0
         # With its only column gone, any row would be nearly equal to any other.
         for cells in bits if len(names) > 1 else ():
             if (nearly_equal := nearly_equal + _pairs(hashes[chosen] - cells) - equal) >= equal:

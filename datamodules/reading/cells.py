@@ -5,7 +5,7 @@ import numbers
 import unicodedata
 from collections.abc import Collection
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -123,6 +123,25 @@ def text_part(cells: pa.Array) -> pa.Array:
             pc.or_(cells.field("number").is_valid(), cells.field("moment").is_valid()), None, text
         )
     return pc.if_else(pc.match_substring_regex(text, NO_VALUE), None, text)
+
+
+def fill_cells(
+    cells: pa.Array, text: pa.DictionaryArray, read: NDArray[Any], field: Literal["number", "moment"]
+) -> tuple[NDArray[Any], list[str]]:
+    """Each cell's number or moment, and the cells that hold something else.
+
+    Args:
+        text: The ``text_part`` of the cells, by its different texts.
+        read: What each of those was read as, and last what stands for no value.
+        field: Which of a mixed column's typed values are wanted.
+    """
+    values = read[text.indices.fill_null(-1).to_numpy()]
+    unreadable = text.filter(np.isnan(values)).drop_null().to_pylist()
+    if cells.type == MIXED:
+        values = np.where(np.isnan(values), cells.field(field).to_numpy(zero_copy_only=False), values)
+        other = np.array(cells.field("moment" if field == "number" else "number").is_valid())
+        unreadable += cells.field("written").filter(np.isnan(values) & other).to_pylist()
+    return values, unreadable
 
 
 def factorize(cells: pa.Array, words: Collection[str] = ()) -> tuple[list[str], NDArray[np.intp]]:

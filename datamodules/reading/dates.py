@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from .cells import MIXED, MOMENT, count, is_text, text_part
+from .cells import MOMENT, count, fill_cells, is_text, text_part
 from .spelling import Spelling
 
 Moments = NDArray[np.datetime64]
@@ -48,16 +48,7 @@ def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments,
     encoded = text_part(cells).dictionary_encode()
     day_first = find_day_first(name, encoded.dictionary, spelling.day_first)
     moments = np.append(parse(encoded.dictionary, bool(day_first), spelling.first_year), np.datetime64("NaT"))
-    moments = moments[encoded.indices.fill_null(-1).to_numpy()]
-    unreadable = encoded.filter(np.isnat(moments)).drop_null().to_pylist()
-    if cells.type == MIXED:
-        moments = np.where(np.isnat(moments), _moments(cells.field("moment")), moments)
-        unreadable += (
-            cells.field("written")
-            .filter(np.isnat(moments) & np.array(cells.field("number").is_valid()))
-            .to_pylist()
-        )
-    return moments, unreadable
+    return fill_cells(cells, encoded, moments, "moment")
 
 
 def parse(text: pa.Array, day_first: bool, first_year: int) -> Moments:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..names import quote
-from .cells import MIXED, as_text, count, is_number, is_text, text_part
+from .cells import as_text, count, fill_cells, is_number, is_text, text_part
 from .spelling import DAYS, Spelling
 
 Floats = NDArray[np.float64]
@@ -82,16 +82,7 @@ def read_numbers(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Floats
             return _floats(as_text(cells)), []
     encoded = text_part(cells).dictionary_encode()
     values = np.append(_read_text(name, encoded.dictionary, spelling), np.nan)
-    values = values[encoded.indices.fill_null(-1).to_numpy()]
-    unreadable = encoded.filter(np.isnan(values)).drop_null().to_pylist()
-    if cells.type == MIXED:
-        values = np.where(np.isnan(values), _floats(cells.field("number")), values)
-        unreadable += (
-            cells.field("written")
-            .filter(np.isnan(values) & np.array(cells.field("moment").is_valid()))
-            .to_pylist()
-        )
-    return values, unreadable
+    return fill_cells(cells, encoded, values, "number")
 
 
 def _read_text(name: str, text: pa.Array, spelling: Spelling) -> Floats:

@@ -33,7 +33,7 @@ def test_each_epoch_settles_and_the_last_ones_fall_to_zero(limits):
 
 def test_the_run_ends_when_growth_does_whatever_the_limit():
     short, long = (rates(UnitInsertion(LAYERS, price=1e9), max_epochs=limit) for limit in (20, 40))
-    assert len(short) < 10
+    assert len(short) == 4  # a round of progress, a stalled one, and two to finish
     assert short.equal(long)
 
 
