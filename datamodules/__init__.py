@@ -14,7 +14,6 @@ from .builtin import (
     VehicleDataModule,
     WineDataModule,
 )
-from .copies import copy_groups
 from .encoding.columns import UNSEEN, Column
 from .encoding.derived import WEEKDAYS
 from .encoding.encoder import Encoder, Feature
@@ -26,6 +25,7 @@ from .names import match_columns, plain, quote
 from .reading.spelling import MISSING, NO_VALUE, category_key, positions
 from .report import DataReport, DataWarning
 from .source import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
+from .splitting.copies import copy_groups
 from .table import TableDataModule
 from .weights import ClassWeight, checked_weights
 

@@ -9,7 +9,7 @@ from .base import TabularDataModule
 from .encoding.target import as_labels, declares_classes
 from .names import match_columns
 from .source import MemoryTable, Raw, Source, as_raw, column_names
-from .splitter import group_numbers
+from .splitting.splitter import group_numbers
 from .weights import checked_weights
 
 

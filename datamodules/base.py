@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .batches import Batches, Rows
-from .copies import RowIdentity
 from .encoding.schema import ROW_RULES, Schema
 from .encoding.target import Target, Task, distinct, has_label, infer_task
-from .held_out import HeldOutGuard
 from .names import plain
 from .report import DataReport
 from .source import Indices, Raw, Source, allocate
-from .splitter import Splitter
+from .splitting.copies import RowIdentity
+from .splitting.held_out import HeldOutGuard
+from .splitting.splitter import Splitter
 from .summary import summarise
 from .training_rows import TrainingRows
 from .weights import ClassWeight, row_weights

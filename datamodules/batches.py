@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .splits import draw
+from .splitting.splits import draw
 
 Batch = tuple[Tensor, ...]
 

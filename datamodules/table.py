@@ -127,9 +127,9 @@ class TableDataModule(TabularDataModule):
 
     def has_trained_rows(self, trained: dict[str, Any]) -> bool:
         """Whether the file has the cells that this ``state_dict`` records, in order, however it was saved again."""
-        from .copies import cell_hashes
         from .loading import fingerprint
         from .new_rows import read_rows
+        from .splitting.copies import cell_hashes
 
         if not isinstance(self.path, Path) or not self.path.is_file():
             return False

@@ -14,8 +14,8 @@ from .encoding.scaling import Floats
 from .encoding.target import Target
 from .report import DataReport
 from .source import Indices, Source, column_names, columns_of, take
-from .splits import with_rare_groups
-from .splitter import Splitter
+from .splitting.splits import with_rare_groups
+from .splitting.splitter import Splitter
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,7 +18,7 @@ from zoo.cli.decisions import THRESHOLD_OPTIONS
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
 from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
-from zoo.datamodules.splits import latest_folds
+from zoo.datamodules.splitting.splits import latest_folds
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .encoding.target import as_labels, distinct
-from .reading.spelling import category_key
-from .source import (
+from ..encoding.target import as_labels, distinct
+from ..reading.spelling import category_key
+from ..source import (
     Indices,
     MemoryTable,
     Raw,
@@ -106,7 +106,7 @@ def _telling_columns(sample: Raw, ignore: set[str]) -> list[str]:
     names = [name for name in column_names(sample) if name not in ignore]
     if is_numeric_array(sample):
         return names
-    from .reading.column_types import identifies_rows
+    from ..reading.column_types import identifies_rows
 
     def names_rows(name: str, cells: Any) -> bool:
         if cells.dtype.kind in "biufmM":
@@ -155,7 +155,7 @@ def _bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
 
 
 def _cell_bits(cells: Any) -> Hashes:
-    from .reading.cells import factorize, is_number, to_arrow
+    from ..reading.cells import factorize, is_number, to_arrow
 
     if is_number(cells := to_arrow(cells)):
         return _number_bits(np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)))

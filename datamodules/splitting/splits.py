@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from .source import Indices
+from ..source import Indices
 
 
 def draw(groups: Indices, size: int, rng: np.random.Generator, *, spare: bool) -> Indices:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..encoding.target import has_label
+from ..source import Indices, Source
 from .copies import Hashes, RowIdentity, cell_hashes
-from .encoding.target import has_label
-from .source import Indices, Source
 
 State = Mapping[str, Any]
 

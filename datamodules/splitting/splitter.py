@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..encoding.target import as_labels, distinct, has_label
+from ..names import match_columns
+from ..report import DataReport
+from ..source import Indices, Source, column_names, columns_of, is_numeric_array
 from .copies import RowIdentity
-from .encoding.target import as_labels, distinct, has_label
-from .names import match_columns
-from .report import DataReport
-from .source import Indices, Source, column_names, columns_of, is_numeric_array
 from .splits import hold_out, hold_out_fold, hold_out_latest, latest_folds
 
 _SAMPLE_ROWS = 200
@@ -132,8 +132,8 @@ class Splitter:
                 return
 
     def _moments(self, name: str, cells: Any, *, numbers: bool = False) -> NDArray[np.float64] | None:
-        from .reading.cells import to_arrow
-        from .reading.column_types import Origin, decide_types, read_values
+        from ..reading.cells import to_arrow
+        from ..reading.column_types import Origin, decide_types, read_values
 
         array = to_arrow(cells)
         column = decide_types(
