@@ -29,6 +29,7 @@ from zoo.estimators.encoding import accepting_any_table, prediction_rows, traini
 from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.losses import LossName
 from zoo.models.training import GradientModule
 from zoo.options import at_least
 
@@ -315,6 +316,9 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
         "Prepare `predict_interval`, on `val_fraction` of the rows, or out of fold where the model has folds. "
         "Giving `fit` a validation set does so too.",
     )
+    loss: LossName = default_of(GradientModule, "loss")
+    quantile: float | None = default_of(GradientModule, "quantile")
+    tweedie_power: float | None = default_of(GradientModule, "tweedie_power")
 
     _task = "regression"
 

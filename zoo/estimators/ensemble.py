@@ -1,6 +1,6 @@
 """The growing ensemble as estimators."""
 
-from typing import cast
+from typing import Literal, cast
 
 from lightning.pytorch import Callback
 from sklearn.utils.validation import check_is_fitted
@@ -26,6 +26,7 @@ class _GALEnsemble(ZooEstimator):
     price: float = default_of(
         UnitInsertion, "price", "The nats of out-of-fold loss that a round must remove. Higher gives smaller."
     )
+    plan_for: Literal["cpu", "gpu"] | None = default_of(GALEnsemble, "plan_for")
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
 
     _model = GALEnsemble

@@ -36,6 +36,7 @@ class GrowingEstimator(ZooEstimator):
     lr: float | None = default_of(GradientModule, "lr")
     schedule: Literal["rounds", "constant"] = default_of(GradientModule, "schedule")
     regularization: float = default_of(GradientModule, "regularization")
+    plan_for: Literal["cpu", "gpu"] | None = default_of(GradientModule, "plan_for")
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
 
     _growth: ClassVar[type[Callback]]

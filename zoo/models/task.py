@@ -6,7 +6,8 @@ A model's *outputs* are (rows, n_outputs): log-probabilities of the classes, or 
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from zoo.models.precision import at_least_float32, exact_product
 
 _PSEUDO_ROWS = 0.2
 _LEAST_PROBABILITY = 1e-8
-_LEAST_SD = 1e-6
+_LEAST_NOISE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Task(ABC):
 
     n_outputs: int
     noise: float = 1.0
+
+    #: Whether the best constant for some rows is the average of their `targets`.
+    predicts_mean: ClassVar[bool] = True
 
     @staticmethod
     def of(n_outputs: int) -> "Task":
@@ -60,7 +64,7 @@ class Task(ABC):
 
     @abstractmethod
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """Each row's error, (rows,): 1 for a wrong class, or the squared error as a share of the variance."""
+        """Each row's error, (rows,): 1 for a wrong class, or for a number twice its loss."""
 
     def dispersion(self, loss: Tensor) -> Tensor | float:
         """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
@@ -111,6 +115,14 @@ class Task(ABC):
     def targets(self, y: Tensor) -> Tensor:
         """Vectors (..., rows, n_outputs) whose average is the best mean."""
 
+    def working_targets(self, means: Tensor, targets: Tensor) -> Tensor:
+        """What `average` and `misfit` should take as the `targets` of rows that now get these `means`."""
+        return targets
+
+    def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
+        """The means of a lone leaf, from the weighted sum of all rows' `targets` and their weight."""
+        return self.average(sums, mass)
+
     @abstractmethod
     def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor: ...
 
@@ -120,7 +132,7 @@ class Task(ABC):
 
     @abstractmethod
     def curvature(self, predicted: Tensor) -> Tensor | float:
-        """Minus the second derivative of `log_likelihood`."""
+        """Minus the second derivative of `log_likelihood`. For a number, its mean over the possible targets."""
 
     @abstractmethod
     def average(self, sums: Tensor, mass: Tensor) -> Tensor:
@@ -209,10 +221,14 @@ class Classification(Task):
 
 
 class Regression(Task):
-    """The Gaussian likelihood, of variance `noise`."""
+    """Half the squared error: the Gaussian likelihood, of variance `noise`. `losses` has others that build on it."""
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         return at_least_float32(raw)
+
+    def link_slope(self, outputs: Tensor) -> Tensor:
+        """The derivative of `link`, where it gives `outputs`."""
+        return torch.ones_like(outputs)
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -221,19 +237,20 @@ class Regression(Task):
         return mean
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return self.errors(outputs, y) / 2
+        return self.true_class_losses(outputs.squeeze(-1), y)
 
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return (outputs.squeeze(-1) - y).square()
+        return 2 * self.losses(outputs, y)
 
     def dispersion(self, loss: Tensor) -> Tensor:
         return 2 * loss.detach()
 
     def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return torch.randn_like(outputs).sign() / self.errors(outputs, y).mean().sqrt().clamp_min(_LEAST_SD)
+        noise = max(float(self.dispersion(self.losses(outputs, y).mean())), _LEAST_NOISE)
+        return torch.randn_like(outputs).sign() * replace(self, noise=noise).curvature(outputs) ** 0.5
 
     def leaf_means(self, leaf_values: Tensor) -> Tensor:
-        return at_least_float32(leaf_values)
+        return self.link(leaf_values)
 
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
         return (log_shares.exp() * outputs).sum(0)
@@ -245,32 +262,35 @@ class Regression(Task):
         return (outputs - y).square() / 2
 
     def leaf_losses(self, leaf_values: Tensor, y: Tensor) -> Tensor:
-        return self.true_class_losses(leaf_values, y)
+        return self.true_class_losses(self.link(leaf_values), y)
 
     def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        return outputs - y, torch.ones_like(outputs)
+        rate = self.link_slope(outputs)
+        return self.slope(outputs, y) * rate * -self.noise, rate.square() * self.curvature(
+            outputs
+        ) * self.noise
 
     def targets(self, y: Tensor) -> Tensor:
         return y[..., None]
 
     def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return (predicted - y).square() / (-2 * self.noise)
+        return self.true_class_losses(predicted, y) / -self.noise
 
     def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return (y - predicted) / self.noise
+        return (y - predicted) * self.curvature(predicted)
 
-    def curvature(self, predicted: Tensor) -> float:
+    def curvature(self, predicted: Tensor) -> Tensor | float:
         return 1 / self.noise
 
     def average(self, sums: Tensor, mass: Tensor) -> Tensor:
         return sums / mass.clamp_min(_PSEUDO_ROWS)
 
     def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
-        return means + self.average(gradient * self.noise, mass)
+        return means + gradient / self.curvature(means) / mass.clamp_min(_PSEUDO_ROWS)
 
     def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
-        excess = observed - expected
-        return (excess * self.average(excess, mass)).sum(-1) / (2 * self.noise)
+        curvature = self.curvature(self.average(observed + expected, 2 * mass))
+        return ((observed - expected).square() * curvature / (2 * mass.clamp_min(_PSEUDO_ROWS))).sum(-1)
 
     def leaf_values(self, means: Tensor) -> Tensor:
         return means

@@ -3,15 +3,17 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from zoo.callbacks import RoundSchedule
-from zoo.models.base import Batch, TabularModule, weighted_mean
+from zoo.models.base import CHECKPOINT_KEY, Batch, TabularModule, schema_of, weighted_mean
 from zoo.models.blocks import mean_over_blocks
+from zoo.models.losses import Loss, LossName
+from zoo.models.task import Task
 from zoo.options import at_least, one_of
 
 _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
@@ -37,6 +39,14 @@ class GradientModule(TabularModule):
         schedule: "rounds" runs a `RoundSchedule`, which stops the run once the size is settled. "constant" keeps
             the rate, with the optimizer's usual settings, until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
+        loss: For a number: "squared" predicts its mean, "absolute" its median, and "quantile" any quantile.
+            "poisson" and "tweedie" predict the mean of counts, or of amounts that are often 0.
+        quantile: With that loss, the share of targets to lie below the prediction. By default a half.
+        tweedie_power: With that loss, the power of the mean that the variance follows, from 1 to 2. By default 1.5.
+        plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
+
+    Attributes:
+        plans_for_gpu: Whether `plan` should suit a device on which a large step takes no longer than a small one.
     """
 
     def __init__(
@@ -45,12 +55,19 @@ class GradientModule(TabularModule):
         lr: float | None = None,
         schedule: Literal["rounds", "constant"] = "rounds",
         regularization: float = 1.0,
+        loss: LossName = "squared",
+        quantile: float | None = None,
+        tweedie_power: float | None = None,
+        plan_for: Literal["cpu", "gpu"] | None = None,
     ) -> None:
         super().__init__()
         self.optimizer_name = one_of("optimizer", optimizer, ("adam", "sgd"))
         self.lr = lr if lr is None else at_least("lr", lr, 0)
         self.schedule = one_of("schedule", schedule, ("rounds", "constant"))
         self.regularization = at_least("regularization", regularization, 0)
+        self.loss = Loss.named(loss, quantile, tweedie_power)
+        self.plan_for = one_of("plan_for", plan_for, ("cpu", "gpu", None))
+        self.plans_for_gpu = plan_for == "gpu"
         self.n_rows = 0
         self._loss_sum: Tensor | None = None
         self._n_steps = 0
@@ -63,6 +80,10 @@ class GradientModule(TabularModule):
         """Minus the log prior of the weights, in nats."""
 
     @property
+    def task(self) -> Task:
+        return super().task if self.loss is None else self.loss.task
+
+    @property
     def trains_in_blocks(self) -> bool:
         """Whether `batch_loss` may be taken a block at a time: it is a mean over rows that do not interact."""
         return True
@@ -73,6 +94,8 @@ class GradientModule(TabularModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         rows = self.rows_of(batch)
         n_rows = self.n_rows or self._count_rows()  # a host module calls this step, and none of the hooks
+        if self.schema is None and self.loss is not None:  # no DataModule has shown all the targets
+            self.loss.check(schema_of(self).target, rows.y)
         if self._outgrows_cache(rows.x) and self.trains_in_blocks:
             loss = mean_over_blocks(self.batch_loss, rows, self.block_rows, [*self.parameters()])
         else:
@@ -86,10 +109,13 @@ class GradientModule(TabularModule):
         return loss
 
     def setup(self, stage: str) -> None:
+        if stage == "fit" and self.plan_for is None:
+            self.plans_for_gpu = self.trainer.strategy.root_device.type != "cpu"
         super().setup(stage)
         if stage == "fit" and (data := self._datamodule()):
-            plan = self.plan(len(data.train_rows.x))
-            data.plan_batches(plan.batch_size, plan.min_steps)
+            if self.loss is not None:
+                self.loss.fit(data.schema.target, data.train_rows.y, data.train_rows.weight)
+            self._plan_batches()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
@@ -132,6 +158,21 @@ class GradientModule(TabularModule):
             if not self.trainer.barebones:
                 self.log("train_loss", loss, sync_dist=self.trainer.world_size > 1)
         super().on_train_epoch_end()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[CHECKPOINT_KEY]["plans_for_gpu"] = self.plans_for_gpu
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        # A resumed run keeps its plan on any device, since its schedule counts in that plan's steps.
+        self.plans_for_gpu = bool(checkpoint[CHECKPOINT_KEY].get("plans_for_gpu"))
+        self._plan_batches()
+
+    def _plan_batches(self) -> None:
+        if (data := self._datamodule()) and self.trainer.state.fn == "fit":
+            plan = self.plan(len(data.train_rows.x))
+            data.plan_batches(plan.batch_size, plan.min_steps, numbered=self.has_folds)
 
     def _count_rows(self) -> int:
         """The rows of the Trainer's loader, whether one of ours or a DataLoader."""

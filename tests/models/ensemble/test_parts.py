@@ -9,6 +9,7 @@ from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.muon import orthogonalised
 from zoo.models.ensemble.networks import Networks
 from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.task import Task
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +58,7 @@ def test_folds_share_out_each_class_and_keep_groups_whole():
 def test_the_blend_finds_each_parts_factor_and_gives_none_below_zero():
     parts = torch.randn(3, 500, 1)
     y = (0.3 * parts[0] + 0.6 * parts[1] - 0.2 * parts[2])[:, 0]
-    blend = OutOfFold([], y, None, torch.zeros(1), 500).best_blend(parts)
+    blend = OutOfFold([], y, None, Task.of(1), torch.zeros(1), 500).best_blend(parts)
     assert blend.tolist() == pytest.approx([0.3, 0.6, 0], abs=0.03)
 
 
@@ -80,7 +81,9 @@ def test_a_derived_feature_that_does_harm_out_of_fold_is_the_first_to_go():
     inputs = Inputs.fit(x, x[:, 0], features("value", "weekday"))
     summing = Networks(*map(torch.ones_like, networks(1, layers=2, n_inputs=2, n_outputs=1)))
     summing = summing._replace(bias=summing.bias * 2, offset=summing.offset * -4)
-    rows = OutOfFold.draw(Rows(x, inputs(x)[0]), Folds(torch.arange(400) % 4, 4, 400), 400, torch.zeros(1))
+    rows = OutOfFold.draw(
+        Rows(x, inputs(x)[0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1)
+    )
     first, *_, last = thinned_versions(summing, inputs, rows)
     assert first.stays.tolist() == [True, False]
     assert first.cost < 0 < last.cost

@@ -1,7 +1,7 @@
 """Networks that are trained side by side, each without one fold of the rows, by which it is then judged."""
 
 import math
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -28,6 +28,7 @@ from zoo.models.ensemble.rounds import (
     Rounds,
 )
 from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.losses import LossName
 from zoo.models.metrics import Scoreboard
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
@@ -60,6 +61,9 @@ class GALEnsemble(GradientModule):
         initial_hidden: The units that each hidden layer starts with.
         lr: The peak learning rate of the biases, from which those of the weights follow.
         regularization: Scales the penalty, the dropout and the weight decay of all rounds.
+        loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
+            the quantile or the power that goes with it.
+        plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
 
     Attributes:
         cv_scores: The scores of the training rows, each predicted by the one member that left it out.
@@ -86,8 +90,12 @@ class GALEnsemble(GradientModule):
         initial_hidden: int = 16,
         lr: float | None = None,
         regularization: float = 1.0,
+        loss: LossName = "squared",
+        quantile: float | None = None,
+        tweedie_power: float | None = None,
+        plan_for: Literal["cpu", "gpu"] | None = None,
     ) -> None:
-        super().__init__(lr=lr, regularization=regularization)
+        super().__init__("adam", lr, "rounds", regularization, loss, quantile, tweedie_power, plan_for)
         self.save_hyperparameters()
         self.n_members = at_least("n_members", n_members, 2)
         self.n_layers = at_least("n_layers", n_layers, 2)
@@ -210,12 +218,14 @@ class GALEnsemble(GradientModule):
             self.cv_scores = {name: float(value) for name, value in board.compute().items()}
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:
-        return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.prior)
+        return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.task, self.prior)
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
         x = data.train_rows.x
         # Each row's position stands in for its target, to put the rows back in their order.
-        rows = OutOfFold.draw(Rows(x, torch.arange(len(x)), None), self._folds_of(data), len(x), self.prior)
+        rows = OutOfFold.draw(
+            Rows(x, torch.arange(len(x)), None), self._folds_of(data), len(x), self.task, self.prior
+        )
         return rows.outputs(rows.scores(self.inputs, self._blended())[0])[rows.y.argsort()].cpu()
 
     def _folds_of(self, data: TabularDataModule) -> Folds:
@@ -237,8 +247,6 @@ class GALEnsemble(GradientModule):
         super().setup(stage)
         if stage == "fit":
             rows = self._data.train_rows
-            plan = self.plan(len(rows.x))
-            self._data.plan_batches(plan.batch_size, plan.min_steps, numbered=True)
             # Members that had trained on other folds would know the rows that they are judged by.
             if self.trainer.global_step == 0:
                 self._start(
@@ -354,6 +362,7 @@ class GALEnsemble(GradientModule):
     def _base_rate(self, rows: Rows) -> Tensor:
         weight = torch.ones(len(rows.y)) if rows.weight is None else rows.weight
         if self.n_outputs == 1:
-            return (rows.y * weight).mean()[None].to(torch.get_default_dtype())
+            best = self.task.best_constant((rows.y * weight).sum()[None], weight.sum())
+            return self.task.leaf_values(best).to(torch.get_default_dtype())
         totals = rows.y.bincount(weight, self.n_outputs).clamp_min(1e-3)
         return (totals / totals.sum()).log().to(torch.get_default_dtype())

@@ -66,22 +66,19 @@ class OutOfFold(NamedTuple):
     x: Sequence[Tensor]
     y: Tensor
     weight: Tensor | None
+    task: Task
     prior: Tensor
     n_rows: float
 
     @classmethod
-    def draw(cls, rows: Rows, folds: Folds, most_rows: int, prior: Tensor) -> Self:
+    def draw(cls, rows: Rows, folds: Folds, most_rows: int, task: Task, prior: Tensor) -> Self:
         shuffled = torch.randperm(len(rows.y), generator=torch.Generator().manual_seed(0))
         chosen = shuffled[:most_rows].sort().values
         fold, order = folds.of_rows[chosen].sort(stable=True)
         chosen = chosen[order]
         x = rows.x[chosen].split(fold.bincount(minlength=folds.n_folds).tolist())
         weight = None if rows.weight is None else rows.weight[chosen].to(prior.device)
-        return cls(x, rows.y[chosen].to(prior.device), weight, prior.float(), folds.independent_rows)
-
-    @property
-    def task(self) -> Task:
-        return Task.of(len(self.prior))
+        return cls(x, rows.y[chosen].to(prior.device), weight, task, prior.float(), folds.independent_rows)
 
     @torch.no_grad()
     def scores(self, inputs: Inputs, *parts: Networks) -> Tensor:

@@ -64,6 +64,9 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
+        loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
+            the quantile or the power that goes with it.
+        plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
 
     Example:
         >>> mixture = HierarchicalMixtureOfExperts(n_features=4, n_outputs=3)

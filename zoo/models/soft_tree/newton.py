@@ -72,7 +72,7 @@ class Sample:
     def unexplained_share(self, log_likelihood: Tensor) -> float:
         """From 0 for a tree that explains these rows, to 1 for one that does no better than a single leaf."""
         sums = self.weight @ self.targets
-        single = self.predict(self.task.average(sums, self.weight.sum(1, keepdim=True)))
+        single = self.predict(self.task.best_constant(sums, self.weight.sum(1, keepdim=True)))
         return min(1.0, float(log_likelihood / self.log_likelihood(single)) ** 2)
 
     def precision(self, gates: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple
         Gates (leaves, starts, dimensions + 1), and the means (2, leaves, starts, n_outputs) on their two sides.
     """
     task = sample.task
-    targets, sizes = sample.targets, [means.shape[-1]] * 2 + [1]
+    targets, sizes = task.working_targets(predictions, sample.targets), [means.shape[-1]] * 2 + [1]
     # Side by side, so that one product sums what is observed, what is expected, and the weight.
     terms = pad(torch.cat([targets, predictions], -1), (0, 1), value=1) * sample.weight.mT
     total = terms.sum(1, keepdim=True)

@@ -128,7 +128,7 @@ def _thinning(tree: GatedTree, probe: Probe, most: int, at_last: int) -> Edit:
             # One column can seldom stand in for an oblique cut, and two leaves can follow any other.
             stump = _purest_stump(gates[at], x, targets, mass[twins].sum(0), owners)
         if stump and most == 1:
-            gates[at], leaves[twins] = stump.gate, tree.task.from_mean(stump.means)
+            gates[at], leaves[twins] = stump.gate, tree.task.leaf_values(stump.means)
         else:
             affected = stakes[at].abs() > _LEAST_STAKE * stakes[at].abs().max()
             rows = _Rows(x[affected], stakes[at, affected])

@@ -50,6 +50,9 @@ class SoftDecisionTree(GatedTree):
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
+        loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
+            the quantile or the power that goes with it.
+        plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
 
     Attributes:
         gate_weight, gate_bias, leaf_values: (gates, n_features), (gates, 1) and (leaves, n_outputs).
@@ -235,7 +238,7 @@ class SoftDecisionTree(GatedTree):
         leaves = torch.where(mass > 0, sums(predictions) / mass, own)
         if self.n_outputs == 1:
             leaves = leaves.clamp(predictions.min(), predictions.max())
-        if self.sparse:
+        if self.sparse and self.task.predicts_mean:
             leaves = (sums(self.task.targets(y)) + leaves) / (mass + 1)
         self._hard_leaves = self._checksum(), leaves
 

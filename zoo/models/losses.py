@@ -1,0 +1,229 @@
+"""The losses for a number besides the squared error, and the `Loss` that a model keeps.
+
+Under each, outputs are still standardised numbers that mix linearly, and a score of zero gives the best constant.
+
+    quantile    τ (y − o)₊ + (1 − τ) (o − y)₊          o = start + score
+    absolute    |y − o|                                 twice that, at τ = ½
+    Tweedie     ∫ from o to y of (y − u) / V(u) du      o = zero + (start − zero) exp(score)
+
+V(u) = ((u − zero) / (start − zero))^p is the variance at u, and `zero` is where the user's 0 lies. So the Tweedie loss
+is half the deviance, scaled to equal half the squared error near the mean. Poisson is p = 1.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Literal, Self, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from zoo.datamodules import Target
+from zoo.models.precision import at_least_float32
+from zoo.models.task import Regression
+from zoo.options import one_of
+
+LossName = Literal["squared", "absolute", "quantile", "poisson", "tweedie"]
+
+_MEDIAN, _USUAL_POWER = 0.5, 1.5
+_LEAST_SHARE = 1e-6  # of the mean: float32 cannot tell less from zero
+_LEAST_LEAF_SHARE = 1e-3
+_LONGEST_LEAF_STEP = 4.0  # as a factor
+_MEASURED_ROWS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Pinball(Regression):
+    """`height` times the loss that is least at the `quantile`.
+
+    It bends only where a miss changes sign. The searches take the mean curvature, as it is for normal misses.
+    """
+
+    quantile: float = _MEDIAN
+    height: float = 1.0
+    start: float = 0.0
+
+    predicts_mean = False
+
+    def fitted(self, y: Tensor, weight: Tensor, zero: float) -> Self:
+        start = np.quantile(y.numpy(), self.quantile, weights=weight.numpy(), method="inverted_cdf")
+        return replace(self, start=float(start))
+
+    def link(self, raw: Tensor, dim: int = -1) -> Tensor:
+        return at_least_float32(raw) + self.start
+
+    def leaf_values(self, means: Tensor) -> Tensor:
+        return means - self.start
+
+    def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        miss = y - outputs
+        return miss * self._pull(miss)
+
+    def dispersion(self, loss: Tensor) -> Tensor:
+        density = NormalDist().pdf(NormalDist().inv_cdf(self.quantile))
+        return loss.detach() * (self.quantile * (1 - self.quantile) / density**2)
+
+    def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
+        return self._pull(y - predicted) / self.noise
+
+    def curvature(self, predicted: Tensor) -> float:
+        return self.quantile * (1 - self.quantile) * (self.height / self.noise) ** 2
+
+    def working_targets(self, means: Tensor, targets: Tensor) -> Tensor:
+        return means + self.slope(means, targets) / self.curvature(means)
+
+    def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
+        return torch.full_like(sums, self.start)
+
+    def _pull(self, miss: Tensor) -> Tensor:
+        # Halfway at a tie, where a target of few values would otherwise be pushed off its own value.
+        return (miss.detach().sign() / 2 + (self.quantile - _MEDIAN)) * self.height
+
+
+@dataclass(frozen=True)
+class Tweedie(Regression):
+    """The loss for a target that is never negative, and whose variance follows its mean to the `power`.
+
+    Attributes:
+        zero, start, top: The user's 0, the mean and the largest target. Past that the exponential goes on straight.
+        spread: The base rate's Pearson dispersion over its loss. The deviance understates it for rare counts.
+    """
+
+    power: float = 1.0
+    zero: float = 0.0
+    start: float = 1.0
+    top: float = 1e6
+    spread: float = 2.0
+
+    def fitted(self, y: Tensor, weight: Tensor, zero: float) -> Self:
+        mean = float(y @ weight / weight.sum())
+        if y.min() == y.max() or mean <= zero:
+            return replace(self, zero=mean - 1, start=mean)
+        task = replace(self, zero=zero, start=mean, top=float(y.max()))
+        losses = task.true_class_losses(torch.full_like(y, mean), y)
+        return replace(task, spread=float((y - mean).square() @ weight / (losses @ weight).clamp_min(1e-30)))
+
+    def link(self, raw: Tensor, dim: int = -1) -> Tensor:
+        logs = at_least_float32(raw) / self._unit
+        curved = logs.clamp_max(math.log(self._top_share))
+        return self.start + (curved.expm1() + (logs - curved) * self._top_share) * self._level
+
+    def leaf_values(self, means: Tensor) -> Tensor:
+        share = self._share(means).clamp_min(_LEAST_LEAF_SHARE)
+        curved = share.clamp_max(self._top_share)
+        return (curved.log() + (share - curved) / self._top_share) * self._unit
+
+    def link_slope(self, outputs: Tensor) -> Tensor:
+        return self._share(outputs).clamp_max(self._top_share) * (self._level / self._unit)
+
+    def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        # In differences of logarithms, which stay exact where the target varies little beside its mean.
+        seen, expected = (
+            ((each - self.start) / self._level).clamp_min(_LEAST_SHARE - 1) for each in (y, outputs)
+        )
+        logs = seen.log1p(), expected.log1p()
+        linear, square = (_power_difference(*logs, degree - self.power) for degree in (1, 2))
+        return ((1 + seen) * linear - square) * self._level**2
+
+    def dispersion(self, loss: Tensor) -> Tensor:
+        return loss.detach() * self.spread
+
+    def curvature(self, predicted: Tensor) -> Tensor:
+        return self._share(predicted).pow(-self.power) / self.noise
+
+    def average(self, sums: Tensor, mass: Tensor) -> Tensor:
+        return super().average(sums, mass).clamp_min(self.zero + _LEAST_LEAF_SHARE * self._level)
+
+    def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
+        factor = (super().em_step(means, gradient, mass) - self.zero) / (means - self.zero)
+        return self.zero + (means - self.zero) * factor.clamp(1 / _LONGEST_LEAF_STEP, _LONGEST_LEAF_STEP)
+
+    @property
+    def _level(self) -> float:
+        return self.start - self.zero
+
+    @property
+    def _unit(self) -> float:
+        """Scores span about 1, also where the target's logarithm spans far less."""
+        return max(self._level, 1.0)
+
+    @property
+    def _top_share(self) -> float:
+        return (self.top - self.zero) / self._level
+
+    def _share(self, means: Tensor) -> Tensor:
+        return ((means - self.zero) / self._level).clamp_min(_LEAST_SHARE)
+
+
+def _power_difference(log_a: Tensor, log_b: Tensor, degree: float) -> Tensor:
+    """(a^degree − b^degree) / degree, and its limit at 0."""
+    return ((degree * log_a).expm1() - (degree * log_b).expm1()) / degree if degree else log_a - log_b
+
+
+class Loss(nn.Module):
+    """Holds a model's loss, and what that has measured of the training targets, as part of the state dict."""
+
+    def __init__(self, name: LossName, task: Pinball | Tweedie) -> None:
+        super().__init__()
+        self.name, self.task, self.is_fitted = name, task, False
+
+    @classmethod
+    def named(cls, name: LossName, quantile: float | None, tweedie_power: float | None) -> Self | None:
+        """None for the squared error, which needs no state."""
+        one_of("loss", name, get_args(LossName))
+        for option, value, owner, low, high in (
+            ("quantile", quantile, "quantile", 0, 1),
+            ("tweedie_power", tweedie_power, "tweedie", 1, 2),
+        ):
+            if value is not None and name != owner:
+                raise ValueError(f"{option} goes with loss={owner!r}, and the loss is {name!r}.")
+            if value is not None and not low < value < high:
+                raise ValueError(f"{option} must lie between {low} and {high}, not {value!r}.")
+        tasks: dict[str, Pinball | Tweedie] = {
+            "absolute": Pinball(1, height=2.0),
+            "quantile": Pinball(1, quantile=quantile or _MEDIAN),
+            "poisson": Tweedie(1),
+            "tweedie": Tweedie(1, power=tweedie_power or _USUAL_POWER),
+        }
+        return cls(name, tasks[name]) if name in tasks else None
+
+    def check(self, target: Target, y: Tensor) -> None:
+        """Raises ValueError for targets that this loss does not suit."""
+        if target.classes:
+            raise ValueError(
+                f"loss={self.name!r} is for numbers, and {target.name!r} was taken as classes. "
+                "If it holds numbers, set task=regression."
+            )
+        if not isinstance(self.task, Tweedie):
+            return
+        least = float(y.min()) * target.scale + target.mean
+        if least < -_LEAST_SHARE * abs(target.mean):  # a standardised 0 is not exact
+            raise ValueError(
+                f"loss={self.name!r} needs a target that is never negative, and {target.name!r} holds {least:.4g}."
+            )
+
+    def fit(self, target: Target, y: Tensor, weight: Tensor | None) -> None:
+        """Measures once: the weights that are then learnt rest on it."""
+        self.check(target, y)
+        if not self.is_fitted:
+            some = slice(None, None, math.ceil(len(y) / _MEASURED_ROWS))
+            y = y[some].double()
+            weight = torch.ones_like(y) if weight is None else weight[some].double()
+            self.task, self.is_fitted = (
+                self.task.fitted(y, weight, -target.mean / (target.scale or 1.0)),
+                True,
+            )
+
+    def get_extra_state(self) -> Tensor:
+        values = (getattr(self.task, name) for name in self._measured)
+        return torch.tensor([self.is_fitted, *values], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        is_fitted, *values = state.tolist()
+        self.task = replace(self.task, **dict(zip(self._measured, values, strict=True)))
+        self.is_fitted = bool(is_fitted)
+
+    @property
+    def _measured(self) -> tuple[str, ...]:
+        return ("zero", "start", "top", "spread") if isinstance(self.task, Tweedie) else ("start",)
