@@ -6,9 +6,9 @@ from tests.helpers import apply
 from zoo.datamodules import Feature, Rows
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
-from zoo.models.ensemble.muon import orthogonalised
 from zoo.models.ensemble.networks import Networks
 from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.muon import orthogonalised
 from zoo.models.task import Task
 
 

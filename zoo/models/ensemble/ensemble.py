@@ -17,7 +17,6 @@ from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import CHECKPOINT_KEY, Batch
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
-from zoo.models.ensemble.muon import StackedMuon
 from zoo.models.ensemble.networks import Holder, Networks
 from zoo.models.ensemble.rounds import (
     LEAST_ROUNDS,
@@ -30,6 +29,7 @@ from zoo.models.ensemble.rounds import (
 from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.losses import LossName
 from zoo.models.metrics import Scoreboard
+from zoo.models.muon import StackedMuon
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
 
