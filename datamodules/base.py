@@ -222,17 +222,22 @@ class TabularDataModule(LightningDataModule):
         task = task or ("classification" if source.categorical_labels else infer_task(labels))
         groups = np.zeros(len(labelled), np.intp)
         if task == "classification":
-            target = given.target if given else Target.of_classes(source.target_name, labels)
-            groups[labelled] = distinct(labels)[1]
+            groups[labelled], classes = _number_labels(labels)
+            target = given.target if given else Target.of_classes(source.target_name, classes)
             self.report.notes += target.doubts()
         self.indices = self._split(groups if task == "classification" else None, identity)
         self.report.dropped["with no label"] += int((~labelled).sum())
         trained_on = source.labels[self.indices["train"]]
         if task == "regression":
             target = given.target if given else Target.of_numbers(source.target_name, trained_on)
-        elif not given:
-            target = target.with_shares(trained_on)
-        training = TrainingRows(source, self.indices["train"], target, self.splitter, self.seed)
+            ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
+        else:
+            target, codes = (
+                target if given else target.with_shares(trained_on),
+                target.encode(classes).numpy(),
+            )
+            ys = [torch.from_numpy(codes[groups[rows]]) for rows in self.indices.values()]
+        training = TrainingRows(source, self.indices["train"], target, ys[0], self.splitter, self.seed)
         if given:
             self.schema = given
         else:
@@ -241,7 +246,7 @@ class TabularDataModule(LightningDataModule):
                 groups, self.report, derive=self.derive_features and self._row_rules > 1
             )
             self.schema = Schema(encoder, target, source.layout, self._row_rules)
-        self._encode(training)
+        self._encode(training, ys)
         self._guard = HeldOutGuard(source, self.indices, identity, [*self.schema.encoder.types])
         if source.given and not given:
             self.report.notes += self._guard.check_given(self._guard.state(), source.given)
@@ -281,20 +286,19 @@ class TabularDataModule(LightningDataModule):
             raise ValueError("No training row has both a label and a weight above zero.")
         return indices
 
-    def _encode(self, training: TrainingRows) -> None:
+    def _encode(self, training: TrainingRows, ys: list[Tensor]) -> None:
         """Fills one tensor, split after split, in a single pass over the source."""
         source, encoder = self.source, self.schema.encoder
         sizes = [len(rows) for rows in self.indices.values()]
-        ys = [self.schema.target.encode(source.labels[rows]) for rows in self.indices.values()]
         # Rows that are in no split all land on one spare row at the end.
         place = np.full(len(source.labels), sum(sizes))
         place[np.concatenate([*self.indices.values()])] = np.arange(sum(sizes))
         x = allocate((sum(sizes) + 1, encoder.n_features), self.memory_cap_mb)
         found, start = DataReport(), 0
-        for chunk in source.table.stored_chunks():
-            for values in encoder.value_blocks(chunk, found):
-                x[place[start : start + len(values)]] = encoder.expand(values).numpy()
-                start += len(values)
+        for chunk in source.table.chunks():
+            for block in encoder.feature_blocks(chunk, found):
+                x[place[start : start + len(block)]] = block.numpy()
+                start += len(block)
         if not self._given_schema:  # how a table's own rows differ from its training rows is no news
             found.cells = defaultdict(Counter, {"unreadable": found.cells["unreadable"]})
         self.report.add(found)
@@ -314,3 +318,11 @@ class TabularDataModule(LightningDataModule):
                 rank=trainer.global_rank, world_size=trainer.world_size, device=trainer.strategy.root_device
             )
         return Batches(rows, batch_size, seed=self.seed, **options)
+
+
+def _number_labels(labels: NDArray[Any]) -> tuple[Indices, NDArray[Any]]:
+    """Each row's position among the different labels, and those labels, of the type that they came in."""
+    found, numbers = distinct(labels)
+    a_row_of_each = np.empty(len(found), np.intp)
+    a_row_of_each[numbers] = np.arange(len(labels))
+    return numbers, labels[a_row_of_each]

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal, SupportsInt
 
+from zoo.output import printable
+
 Problem = Literal["unreadable", "unseen", "beyond"]
 
 _TITLES: dict[Problem, str] = {
@@ -77,7 +79,7 @@ class DataReport:
     def warn(self) -> None:
         """Raises one ``DataWarning`` with all the lines, if there are any."""
         if (self.cells or self.left_out or self.dropped or self.notes) and (lines := self.lines()):
-            message = "\n".join(map(_printable, lines))
+            message = "\n".join(map(printable, lines))
             warnings.warn(message, DataWarning, stacklevel=1)
 
 
@@ -99,7 +101,3 @@ def listed(title: str, names: Iterable[str], width: int = 300) -> str:
         shown += 1
     rest = f" and {len(names) - shown:,} more" if shown < len(names) else ""
     return f"{title}: {', '.join(names[:shown])}{rest}"
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -64,7 +64,24 @@ def columns_of(rows: Any) -> list[Any]:
 
 
 def take(rows: Raw, which: Indices | slice) -> Raw:
+    if is_arrow(rows) and not isinstance(which, slice):
+        return rows.take(which)
     return rows[which] if isinstance(rows, np.ndarray) or is_arrow(rows) else rows.iloc[which]
+
+
+def whole_columns(table: "RowStore", names: list[str]) -> "pd.DataFrame":
+    """Some columns of all of a table's rows."""
+    import pandas as pd
+
+    pieces = []
+    for chunk in table.chunks():
+        where = [*map(column_names(chunk).index, names)]
+        if is_arrow(chunk):
+            piece = chunk.select(where).to_pandas(use_threads=False)
+        else:
+            piece = pd.DataFrame(chunk[:, where]) if isinstance(chunk, np.ndarray) else chunk.iloc[:, where]
+        pieces.append(piece.set_axis(names, axis=1))
+    return pd.DataFrame(pd.concat(pieces))
 
 
 def allocate(shape: tuple[int, int], memory_cap_mb: float) -> NDArray[np.float32]:
@@ -84,10 +101,8 @@ def allocate(shape: tuple[int, int], memory_cap_mb: float) -> NDArray[np.float32
 class RowStore(Protocol):
     """Rows that can be gone through any number of times."""
 
-    def chunks(self) -> Iterator[Raw]: ...
-
-    def stored_chunks(self) -> Iterator[Any]:
-        """The same in the form that they are kept in, which may be Arrow's."""
+    def chunks(self) -> Iterator[Any]:
+        """Frames, arrays or Arrow tables."""
 
     def take(self, indices: Indices) -> Raw:
         """The rows at these ascending positions."""
@@ -109,8 +124,6 @@ class MemoryTable:
 
     def chunks(self) -> Iterator[Raw]:
         yield self.rows
-
-    stored_chunks = chunks
 
     def take(self, indices: Indices) -> Raw:
         return take(self.rows, indices)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from .encoding.columns import Column
 from .encoding.deriving import TrainingLabels, derive_features, is_derived_from, out_of_fold_features
@@ -13,7 +14,7 @@ from .encoding.encoder import Encoder
 from .encoding.scaling import Floats
 from .encoding.target import Target
 from .report import DataReport
-from .source import Indices, Source, column_names, columns_of, take
+from .source import Indices, Source, whole_columns
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
 
@@ -25,11 +26,16 @@ FIT_ROWS = 100_000
 
 
 class TrainingRows:
-    """The rows of ``source`` at the positions ``rows``. Only columns with derived features are ever held whole."""
+    """The rows of ``source`` at the positions ``rows``, whose encoded labels are ``y``.
 
-    def __init__(self, source: Source, rows: Indices, target: Target, splitter: Splitter, seed: int) -> None:
+    Only columns with derived features are ever held whole.
+    """
+
+    def __init__(
+        self, source: Source, rows: Indices, target: Target, y: Tensor, splitter: Splitter, seed: int
+    ) -> None:
         self._source, self._rows, self._target = source, rows, target
-        self._splitter, self._seed = splitter, seed
+        self._y, self._splitter, self._seed = y, splitter, seed
         self._weights = None if source.weights is None else source.weights[rows]
         self._values: dict[str, Floats] = {}
 
@@ -69,19 +75,11 @@ class TrainingRows:
 
     @cached_property
     def _labels(self) -> TrainingLabels:
-        y = self._target.encode(self._source.labels[self._rows]).numpy()
-        return TrainingLabels(
-            self._target, y, self._weights, self._splitter.inner_groups(self._rows), self._seed
-        )
+        together = self._splitter.inner_groups(self._rows)
+        return TrainingLabels(self._target, self._y.numpy(), self._weights, together, self._seed)
 
     def _cells(self, columns: list[Column]) -> "pd.DataFrame":
-        import pandas as pd
-
-        pieces = []
-        for chunk in self._source.table.chunks():
-            cells = dict(zip(column_names(chunk), columns_of(chunk), strict=True))
-            pieces.append(pd.DataFrame({each.name: cells[each.name] for each in columns}))
-        return pd.DataFrame(take(pd.concat(pieces), self._rows))
+        return whole_columns(self._source.table, [each.name for each in columns]).iloc[self._rows]
 
     def _read(self, cells: "pd.DataFrame", columns: list[Column]) -> None:
         names = [each.name for each in columns]

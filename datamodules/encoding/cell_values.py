@@ -50,23 +50,24 @@ def column_values(columns: tuple[Column, ...], cells: list[Any], report: DataRep
     """The values (columns, rows) of each column's cells."""
     values, arrays = np.empty((len(columns), len(cells[0]))), {}
     for at, (column, each) in enumerate(zip(columns, cells, strict=True)):
-        if (
-            column.kind == "number"
-            and isinstance(getattr(each, "dtype", None), np.dtype)
-            and each.dtype.kind in "biuf"
-        ):
+        if column.kind == "category":
+            found, codes = factorize(to_arrow(each), column.type.words)
+            known = column.codes(found)
+            values[at] = np.array([*known, np.nan]).take(codes)
+            if UNSEEN in known:
+                report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
+        elif column.kind == "number" and _holds_numbers(each):
             values[at] = getattr(each, "values", each)
         else:
             arrays[column.name] = to_arrow(each)
-    types = decide_types(arrays, Origin(), {}, {each.name: each.type for each in columns})
-    for at, column in enumerate(columns):
-        if (array := arrays.get(column.name)) is None:
-            continue
-        if column.kind == "category":
-            found, codes = factorize(array, column.type.words)
-            values[at] = np.array([*column.codes(found), np.nan])[codes]
-            report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
-        else:
-            values[at] = read_values(column.name, array, types[column.name], report)
-    refuse_unreadable(types, report)
+    if arrays:
+        types = decide_types(arrays, Origin(), {}, {each.name: each.type for each in columns})
+        for at, column in enumerate(columns):
+            if column.name in arrays:
+                values[at] = read_values(column.name, arrays[column.name], types[column.name], report)
+        refuse_unreadable(types, report)
     return values
+
+
+def _holds_numbers(cells: Any) -> bool:
+    return isinstance(dtype := getattr(cells, "dtype", None), np.dtype) and dtype.kind in "biuf"

@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..reading.spelling import MISSING, PLAIN, ColumnType, Kind, Spelling, category_key, category_keys
-from .derived import PART_SCALES, DatePart, Statistic, date_part, weekday
+from .derived import PART_SCALES, DatePart, Statistic, date_part, read_statistics, weekday
 from .scaling import LARGEST, Floats, Scaling
 
 UNSEEN = -1.0
@@ -18,6 +19,7 @@ MAX_CATEGORIES = 200  # features for one column; its rarer categories get none
 #: The reasons to leave a column out that lose nothing.
 UNINFORMATIVE = ("ignored", "constant", "empty")
 _NUMBERS = ColumnType("number")
+_WEEKDAY_CODES = torch.arange(7, device="cpu")[:, None]
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,13 @@ class Column:
     def flagged(self) -> tuple[str, ...]:
         return self.categories[: self.n_flags]
 
-    def derive(self, role: str, code: int, values: Tensor) -> Tensor:
-        """The number behind a derived feature, in its own units, for each of the column's values."""
+    def derive(self, role: str, code: int | slice, values: Tensor) -> Tensor:
+        """The number behind a derived feature, in its own units, (rows,). For a slice of codes, (codes, rows)."""
         if role in PART_SCALES:
-            return date_part(role, values)
-        return (weekday(values) == code).double() if role == "weekday" else self.statistics[code].read(values)
+            return date_part(role, values)[None][code]
+        if role == "weekday":
+            return (weekday(values) == _WEEKDAY_CODES[code]).double()
+        return read_statistics(self.statistics, values)[code]
 
     def derived_scale(self, role: str, code: int) -> tuple[float, float]:
         """The ``origin`` and the ``unit`` in: feature = (number - origin) / unit."""
@@ -99,13 +103,20 @@ def fit_numbers(
     name: str, values: NDArray[Any], weights: Floats | None, column: ColumnType = _NUMBERS
 ) -> Column | str:
     """The column that these values make, or the reason to leave it out."""
-    values = values.astype(np.float64)
-    missing = bool(np.isnan(values).any())
-    finite = np.isfinite(values)
-    ordered = np.sort(values[finite]).clip(-LARGEST, LARGEST)
-    weights = np.ones(len(ordered)) if weights is None else weights[finite][values[finite].argsort()]
-    if not len(ordered):
+    values = values.astype(np.float64, copy=False)
+    missing = False
+    if not (finite := np.isfinite(values)).all():
+        missing = bool(np.isnan(values).any())
+        values, weights = values[finite], None if weights is None else weights[finite]
+    if not len(values):
         return "empty"
+    ordered = np.sort(values)
+    # Most columns repeat their values, so each is kept once, with the weight of all its rows.
+    ends = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1, [len(ordered)]])
+    weights = (
+        ends[1:] - ends[:-1] if weights is None else np.add.reduceat(weights[values.argsort()], ends[:-1])
+    )
+    ordered = ordered[ends[:-1]].clip(-LARGEST, LARGEST)
     low, high = float(ordered[0]), float(ordered[-1])
     # A spread of a few roundings is noise, and standardising would blow it up.
     constant = high - low <= max(4 * np.spacing(abs(high)), 1 / LARGEST)

@@ -3,6 +3,7 @@
 All are in operations that export to ONNX. A cell comes as its *value*: see ``Column``.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
@@ -57,15 +58,18 @@ class Statistic:
     def slots(self, values: Tensor) -> Tensor:
         return table_slots(values, self.key, len(self.effects), self.first_day)
 
-    def read(self, values: Tensor) -> Tensor:
-        return self.effects[self.slots(values)]
-
     def names(self, categories: tuple[str, ...]) -> list[str]:
         """What each slot but the last stands for."""
         if self.key == "category":
             return [*categories]
         first = np.datetime64(self.first_day, "D") if self.key == "day" else np.datetime64("2000-01-01")
         return [str(day)[0 if self.key == "day" else 5 :] for day in first + np.arange(len(self.effects) - 1)]
+
+
+def read_statistics(statistics: Sequence[Statistic], values: Tensor) -> Tensor:
+    """Each cell's effects, (statistics, rows). Those of one key have their slots in common."""
+    slots = {key: each.slots(values) for key, each in {each.key: each for each in statistics}.items()}
+    return torch.stack([each.effects.index_select(0, slots[each.key]) for each in statistics])
 
 
 def table_slots(values: Tensor, key: Key, size: int, first_day: int) -> Tensor:
@@ -85,7 +89,7 @@ def weekday(values: Tensor) -> Tensor:
 
 def day_of_year(values: Tensor) -> Tensor:
     """From 1 to 366, counted as in a leap year, so that a holiday always has the same."""
-    return _days_of_year()[_days(values) % _CALENDAR_CYCLE].long()
+    return _days_of_year().index_select(0, _days(values) % _CALENDAR_CYCLE).long()
 
 
 def date_part(part: str, values: Tensor) -> Tensor:

@@ -82,11 +82,11 @@ class _HeldOutMeans:
         own, sums = map(np.array, zip(*map(self.deviations, ys), strict=True))
         # A row's squared error falls by 2 * own * effect - effect**2, for effect = sums / (weight + smoothing).
         agreement, size = 2 * (own * sums).sum(0), np.square(sums).sum(0)
+        agreement, size = self._weights * agreement, self._weights * size
 
         def gains(smoothing: float) -> Floats:
-            return np.asarray(
-                self._weights * (agreement - size / (self.weight + smoothing)) / (self.weight + smoothing)
-            )
+            share = 1 / (self.weight + smoothing)
+            return np.asarray((agreement - size * share) * share)
 
         best = max(_SMOOTHINGS, key=lambda each: gains(each).sum())
         apart = gains(best) if clusters is None else np.bincount(clusters, gains(best))
@@ -130,7 +130,7 @@ def derive_features(
         plain = [
             at for at, each in enumerate(encoder.features) if each.role == "value" and each.name not in dates
         ]
-        numbers = x[:, plain[:_MOST_PARTNERS]].T
+        numbers = x.T[plain[:_MOST_PARTNERS]]
         for name in dates:
             columns[name], unexplained = _with_date_parts(
                 columns[name], values[name], labels, sampled, unexplained, numbers
@@ -267,9 +267,8 @@ def _shift_evidence(
     number: Floats, flag: NDArray[np.bool_], ys: Floats, folds: Indices, weights: Floats, clusters: Indices
 ) -> float:
     """In standard errors, what a flag adds to a number's own shape, as when a weekend has no rush hour."""
-    bins = np.unique(np.quantile(number, np.linspace(0, 1, _BINS, endpoint=False))).searchsorted(
-        number, "right"
-    )
+    edges = np.quantile(np.sort(number), np.linspace(0, 1, _BINS, endpoint=False))  # quicker once sorted
+    bins = (number >= np.unique(edges)[:, None]).sum(0, dtype=np.uint8).astype(np.intp)
     means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
     held_out = _HeldOutMeans(2 * bins + flag, folds, weights, 0)
     return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
@@ -285,12 +284,13 @@ def _usual_range(days: Floats) -> tuple[int, int]:
 def _residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
     """What a ridge regression on ``x``, and on a trend that bends each year, leaves of ``ys`` (outputs, rows)."""
     ys = ys - ys.mean(1, keepdims=True)
-    x = x - x.mean(0)
-    x = x[:, np.argsort(-np.abs(ys @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_BASE_FEATURES]]
+    x, rounded = x - x.mean(0), ys.astype(np.float32)  # a product with float64 would copy all of x
+    if x.shape[1] > _MOST_BASE_FEATURES:
+        x = x[:, np.argsort(-np.abs(rounded @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_BASE_FEATURES]]
     for days in dates:
         first, last = _usual_range(days) if not np.isnan(days).all() else (0, 0)
         knots = np.linspace(first, last + 1, min(max(2, round((last - first) / _YEAR) + 1), 30))
-        ramps = np.nan_to_num((days[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
-        x = np.hstack([x, ramps - ramps.mean(0)], dtype=np.float32)
+        ramps = np.nan_to_num((days - knots[:-1, None]) / np.diff(knots)[:, None]).clip(0, 1)
+        x = np.hstack([x, (ramps - ramps.mean(1, keepdims=True)).T], dtype=np.float32)
     gram = (x.T @ x).astype(np.float64) + np.eye(x.shape[1]) * max(1.0, 10 * x.shape[1] ** 2 / len(x))
-    return np.asarray(ys - (x @ np.linalg.solve(gram, x.T @ ys.T)).T)
+    return np.asarray(ys - np.linalg.solve(gram, (rounded @ x).T).T.astype(np.float32) @ x.T)

@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 MAX_FEATURES = 50_000
 # A value counts as beyond the training range from this share of its width on: new rows often pass its very ends.
 _RANGE_MARGIN = 0.25
-BLOCK_CELLS = 1 << 18  # rows are encoded in blocks whose float64 temporaries stay in the cache
+BLOCK_CELLS = 1 << 18
 
 
 Role = Literal["value", "missing", "category", "weekday", "season", "hour", "statistic"]
+_PLAIN = ("value", "missing", "category")
 
 
 class Feature(NamedTuple):
@@ -171,22 +172,28 @@ class Encoder:
                 unreadable cells. With neither, anything amiss is a ``DataWarning``.
         """
         rows = as_raw(rows)
-        if len(rows) * self.n_features <= BLOCK_CELLS:
+        if len(rows) <= self.block_rows:
             return self.expand(self.values(rows, unseen))
         features, start = torch.empty(len(rows), self.n_features, dtype=torch.float32), 0
         with reporting(unseen) as report:
-            for values in self.value_blocks(rows, report):
-                features[start : start + len(values)] = self.expand(values)
-                start += len(values)
+            for block in self.feature_blocks(rows, report):
+                features[start : start + len(block)] = block
+                start += len(block)
         return features
 
-    def value_blocks(self, rows: Raw, report: DataReport) -> Iterator[Tensor]:
-        """``values`` in consecutive pieces, whose features are of bounded size."""
-        step = max(1, BLOCK_CELLS // self.n_features)
+    @cached_property
+    def block_rows(self) -> int:
+        """How many rows to expand at once, so that their float64 values stay in the cache."""
+        return max(1, BLOCK_CELLS // max(len(self.columns), self.n_features // 4))
+
+    def feature_blocks(self, rows: Raw, report: DataReport, step: int | None = None) -> Iterator[Tensor]:
+        """``transform`` in consecutive pieces of ``step`` rows, or ``block_rows``. There is at least one."""
+        step = step or self.block_rows
         # Reading a frame's column has a fixed cost, so cells are read in longer runs than they are expanded.
-        run = max(step, 8 * BLOCK_CELLS // len(self.columns)) if not is_numeric_array(rows) else step
-        for start in range(0, len(rows), run):
-            yield from self.values(take(rows, slice(start, start + run)), report).split(step)
+        run = step if is_numeric_array(rows) else step * max(1, 8 * BLOCK_CELLS // len(self.columns) // step)
+        for start in range(0, max(1, len(rows)), run):
+            values = self.values(take(rows, slice(start, start + run)) if len(rows) > run else rows, report)
+            yield from map(self.expand, values.split(step) if len(values) > step else [values])
 
     def values(self, rows: Any, unseen: DataReport | Counter[str] | None = None) -> Tensor:
         """Raw rows to float64 (rows, columns), as ``Column`` defines a value. ``unseen`` is as in ``transform``."""
@@ -259,23 +266,28 @@ class Encoder:
     def expand(self, values: Tensor) -> Tensor:
         """Float64 values (rows, columns) to float32 features (rows, n_features), in ops that export to ONNX."""
         table = self._table
-        numbers = values if len(table["scaled"]) == len(self.columns) else values[:, table["scaled"]]
-        centred = numbers.clamp(table["lower"], table["upper"]).sub_(table["center"])
-        features = centred.div_(table["spread"]).float().nan_to_num_(0.0)
+        numbers = values if len(table["scaled"]) == len(self.columns) else _columns(values, table["scaled"])
+        centred = numbers.clamp_min(table["lower"]).clamp_max_(table["upper"]).sub_(table["center"])
+        scaled = centred.div_(table["spread"]).float().nan_to_num_(0.0)
         if self._squashes:
-            squashed = (features.sign() * features.abs().log1p() - table["shift"]) / table["scale"]
-            features = torch.where(table["squash"], squashed, features)
-        if len(table["flagged"]):
-            cells = values.T.index_select(0, table["flagged"]).float().T
-            flags = (cells == table["code"]) | (cells.isnan() & table["code"].isnan())
-            features = torch.cat([features, flags.float()], dim=1)
+            squashed = scaled.abs().log1p_().mul_(scaled.sign()).sub_(table["shift"]).div_(table["scale"])
+            scaled = torch.where(table["squash"], squashed, scaled)
+        if scaled.shape[1] == self.n_features:
+            return scaled.contiguous()
+        features = scaled.new_zeros(values.shape[0], self.n_features)
+        features[:, : scaled.shape[1]] = scaled
         if self._derived:
-            derived = []
-            for _, at, role, code in self._derived:
-                origin, unit = self.columns[at].derived_scale(role, code)
-                derived.append(((self.columns[at].derive(role, code, values[:, at]) - origin) / unit).float())
-            features = torch.cat([features, torch.stack(derived, 1)], dim=1)
-        return features.contiguous()
+            parts = [self.columns[at].derive(role, slice(None), values[:, at]) for at, role in self._derived]
+            derived = torch.cat(parts).T.sub(table["origin"]).div_(table["unit"])
+            features[:, -derived.shape[1] :] = derived
+        if len(table["flagged"]):
+            # A cell sets at most one of its column's flags: its category's, or the last if it is missing.
+            codes = _columns(values, table["flagged"]).float()
+            missing = codes.isnan()
+            own = torch.where(missing, table["last"], codes).clamp_min_(0).clamp_max_(table["last"])
+            is_set = (own == codes) & (own < table["categories"]) | missing & table["flag_missing"]
+            features.scatter_(1, own.add_(table["first"]).long(), is_set.float())
+        return features
 
     def to_dict(self) -> dict[str, Any]:
         # Not `asdict`, which would copy each of a million categories.
@@ -301,14 +313,14 @@ class Encoder:
             self.expand(torch.zeros(1, len(self.columns), dtype=torch.float64))
 
     @cached_property
-    def _derived(self) -> list[Feature]:
-        return [each for each in self.features if each.role not in ("value", "missing", "category")]
+    def _derived(self) -> list[tuple[int, Role]]:
+        """The column and the role of each run of derived features."""
+        return [*dict.fromkeys((each.column, each.role) for each in self.features if each.role not in _PLAIN)]
 
     @cached_property
     def _table(self) -> dict[str, Tensor]:
         """Every feature's parameters, side by side."""
         scalings = [column.scaling for column in self.columns if column.scaling]
-        flags = [each for each in self.features if each.role in ("missing", "category")]
         dtypes = {"squash": np.bool_, "shift": np.float32, "scale": np.float32}
         arrays: dict[str, NDArray[Any]] = {
             field.name: np.array(
@@ -317,10 +329,18 @@ class Encoder:
             for field in fields(Scaling)
         }
         arrays["scaled"] = np.array([each.column for each in self.features[: len(scalings)]], np.int64)
-        arrays["flagged"] = np.array([each.column for each in flags], np.int64)
-        arrays["code"] = np.array(
-            [np.nan if each.role == "missing" else each.code for each in flags], np.float32
-        )
+        flagged = {at: each for at, each in enumerate(self.columns) if each.flagged or each.flag_missing}
+        arrays["flagged"] = np.array([*flagged], np.int64)
+        arrays["categories"] = np.array([len(each.flagged) for each in flagged.values()], np.float32)
+        arrays["flag_missing"] = np.array([each.flag_missing for each in flagged.values()], np.bool_)
+        counts = arrays["categories"] + arrays["flag_missing"]
+        arrays["first"], arrays["last"] = len(scalings) + counts.cumsum() - counts, counts - 1
+        scales = [
+            self.columns[at].derived_scale(role, code)
+            for _, at, role, code in self.features
+            if role not in _PLAIN
+        ]
+        arrays["origin"], arrays["unit"] = np.array(scales, float).reshape(-1, 2).T.copy()
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     @cached_property
@@ -359,6 +379,11 @@ class Encoder:
                     f"{column.name!r} held percentages up to {column.maximum:.0%}, so {given[0]:g} would mean "
                     f"{given[0]:.0%}. Write {given[0]:g}% or {given[0] / 100:g}."
                 )
+
+
+def _columns(values: Tensor, which: Tensor) -> Tensor:
+    """A frame's values lie column by column in memory, and are quickest picked that way."""
+    return values.T.index_select(0, which).T
 
 
 def _column(state: dict[str, Any]) -> Column:

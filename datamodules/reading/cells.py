@@ -5,6 +5,7 @@ import numbers
 import unicodedata
 from collections.abc import Collection
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +21,8 @@ MOMENT = pa.timestamp("us")
 MIXED = pa.struct({"number": pa.float64(), "moment": MOMENT, "written": pa.string()})
 CATEGORIES = pa.dictionary(pa.int32(), pa.string())
 _EPOCH = dt.datetime(1970, 1, 1)
-_MISSING = pa.array(MISSING)
+_MISSING, _GAPS = pa.array(MISSING), frozenset(MISSING)
+_TEXT = pa.string(), pa.large_string()
 
 
 def to_arrow(cells: Any) -> pa.Array:
@@ -32,14 +34,17 @@ def to_arrow(cells: Any) -> pa.Array:
         if isinstance(array.type, pa.BaseExtensionType):
             return to_arrow(array.to_pandas().astype(object))
         return array.cast(pa.string()) if array.type == pa.string_view() else array
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        codes = np.asarray(cells.cat.codes)
-        return pa.DictionaryArray.from_arrays(codes, to_arrow(cells.cat.categories), mask=codes < 0)
-    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "Oc":
+    dtype = cells.dtype
+    if isinstance(dtype, pd.StringDtype):  # Arrow is slow to unwrap a Series
+        return to_arrow(pa.array(cells.array))
+    if isinstance(dtype, pd.CategoricalDtype):
+        codes = cells.array.codes
+        return pa.DictionaryArray.from_arrays(codes, to_arrow(dtype.categories), mask=codes < 0)
+    if isinstance(dtype, np.dtype) and dtype.kind in "Oc":
         return _from_objects(np.asarray(cells, object))
-    if isinstance(cells.dtype, pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype):
+    if isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype):
         return _from_objects(np.asarray(cells, object))
-    return to_arrow(pa.array(cells, from_pandas=True))
+    return to_arrow(pa.array(np.asarray(cells) if isinstance(dtype, np.dtype) else cells, from_pandas=True))
 
 
 def _from_objects(cells: NDArray[Any]) -> pa.Array:
@@ -90,7 +95,7 @@ def _moment(cell: Any) -> dt.datetime | None:
 
 
 def is_text(cells: pa.Array) -> bool:
-    return cells.type in (pa.string(), pa.large_string())
+    return cells.type in _TEXT
 
 
 def is_number(cells: pa.Array) -> bool:
@@ -108,11 +113,10 @@ def as_written(cells: pa.Array) -> pa.Array:
         return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
 
 
-def as_text(cells: pa.Array, words: Collection[str] = ()) -> pa.Array:
-    """Cells as trimmed text, null where missing. ``words`` never mean missing."""
+def as_text(cells: pa.Array) -> pa.Array:
+    """Cells as trimmed text, null where missing."""
     text = pc.utf8_trim_whitespace(as_written(cells))
-    missing = pa.array([each for each in MISSING if each not in words]) if words else _MISSING
-    return pc.if_else(pc.is_in(text, missing), None, text)
+    return pc.if_else(pc.is_in(text, _MISSING), pa.NA, text)
 
 
 def text_part(cells: pa.Array) -> pa.Array:
@@ -122,7 +126,7 @@ def text_part(cells: pa.Array) -> pa.Array:
         text = pc.if_else(
             pc.or_(cells.field("number").is_valid(), cells.field("moment").is_valid()), None, text
         )
-    return pc.if_else(pc.match_substring_regex(text, NO_VALUE), None, text)
+    return pc.if_else(pc.match_substring_regex(text, NO_VALUE), pa.NA, text)
 
 
 def fill_cells(
@@ -136,7 +140,7 @@ def fill_cells(
         field: Which of a mixed column's typed values are wanted.
     """
     values = read[text.indices.fill_null(-1).to_numpy()]
-    unreadable = text.filter(np.isnan(values)).drop_null().to_pylist()
+    unreadable = text.filter(np.isnan(values)).dictionary_decode().drop_null().to_pylist()
     if cells.type == MIXED:
         values = np.where(np.isnan(values), cells.field(field).to_numpy(zero_copy_only=False), values)
         other = np.array(cells.field("moment" if field == "number" else "number").is_valid())
@@ -145,14 +149,18 @@ def fill_cells(
 
 
 def factorize(cells: pa.Array, words: Collection[str] = ()) -> tuple[list[str], NDArray[np.intp]]:
-    """The different texts, and each cell's position among them, or -1 if it is missing."""
-    encoded = cells if pa.types.is_dictionary(cells.type) else as_written(cells).dictionary_encode()
+    """The different texts, and each cell's position among them, or -1 if it is missing, as ``words`` never are."""
+    if not pa.types.is_dictionary(cells.type):
+        cells = (cells if is_text(cells) else as_written(cells)).dictionary_encode("encode")
+    levels = cells.dictionary if is_text(cells.dictionary) else as_written(to_arrow(cells.dictionary))
+    missing = _GAPS.difference(words) if words else _GAPS
     found: dict[str, int] = {}
     codes = [
-        -1 if text is None else found.setdefault(unicodedata.normalize("NFC", text), len(found))
-        for text in as_text(to_arrow(encoded.dictionary), words).to_pylist()
+        -1 if text in missing else found.setdefault(unicodedata.normalize("NFC", text), len(found))
+        for text in [(each or "").strip() for each in levels.to_pylist()]
     ]
-    return list(found), np.array([*codes, -1])[encoded.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    indices = cells.indices.cast(pa.int64()).fill_null(-1) if cells.null_count else cells.indices
+    return list(found), np.array([*codes, -1]).take(indices.to_numpy())
 
 
 def as_categories(cells: pa.Array, words: Collection[str]) -> pa.Array:
@@ -168,9 +176,8 @@ def merge_respellings(found: list[str], codes: NDArray[np.intp]) -> tuple[list[s
     merged: dict[str, int] = {}
     texts: list[str] = []
     places = np.full(len(found) + 1, -1)
-    for at in sorted(range(len(found)), key=lambda at: (len(found[at]), found[at])):
-        text = found[at]
-        key = text.lower() if text.lower() in ("true", "false") else text
+    for _, text, at in sorted(zip(map(len, found), found, range(len(found)), strict=True)):
+        key = lower if (lower := text.lower()) in ("true", "false") else text
         if text.endswith("0") and (bare := category_key(text)).removeprefix("-").isdecimal():
             key = bare
         places[at] = merged.setdefault(key, len(merged))
@@ -180,12 +187,17 @@ def merge_respellings(found: list[str], codes: NDArray[np.intp]) -> tuple[list[s
 
 
 def count(text: pa.Array, pattern: str) -> int:
-    return int(pc.sum(pc.match_substring_regex(text, pattern), min_count=0).as_py())
+    return int(pc.match_substring_regex(text, pattern).true_count)
 
 
 def spread_sample(cells: pa.Array, size: int = 1000) -> pa.Array:
     """Cells from all along a column. The stride is uneven, since tables often repeat a pattern."""
-    cells = cells.drop_null()
+    cells = cells.drop_null() if cells.null_count else cells
     if len(cells) <= size:
         return cells
-    return cells.take(np.sort(np.random.default_rng(0).choice(len(cells), size, replace=False)))
+    return cells.take(_spread_positions(len(cells), size))
+
+
+@lru_cache(maxsize=8)
+def _spread_positions(n_cells: int, size: int) -> pa.Array:
+    return pa.array(np.sort(np.random.default_rng(0).choice(n_cells, size, replace=False)))

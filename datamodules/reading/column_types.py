@@ -16,8 +16,17 @@ from numpy.typing import NDArray
 
 from ..report import DataReport
 from .cells import MIXED, as_categories, as_written, count, is_number, is_text, spread_sample, text_part
-from .dates import find_day_first, find_first_year, is_date, parse, read_dates, refuse_year_first, to_days
-from .numbers import decimal_mark, guess_spelling, read_numbers, refuse_mixed_units
+from .dates import (
+    MAY_BE_DATE,
+    find_day_first,
+    find_first_year,
+    is_date,
+    parse,
+    read_dates,
+    refuse_year_first,
+    to_days,
+)
+from .numbers import MAY_BE_NUMBER, decimal_mark, guess_spelling, read_numbers, refuse_mixed_units
 from .spelling import DAYS, MISSING, PLAIN, ColumnType, Kind, Spelling
 
 _KEY_NAME = re.compile(
@@ -139,7 +148,7 @@ def real_words(cells: pa.Array, *, declared: bool) -> tuple[str, ...]:
     Declared levels all are. A word such as NA, which is also North America and Namibia, is one where it was
     declared as text, where gaps are written another way, or among other upper-case codes.
     """
-    found = set(pc.utf8_trim_whitespace(as_written(cells).unique()).to_pylist())
+    found = {each and each.strip() for each in as_written(cells).unique().to_pylist()}
     if pa.types.is_dictionary(cells.type):
         return tuple(each for each in MISSING if each and each in found)
     others = found - {*MISSING, None}
@@ -184,19 +193,17 @@ def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, da
 def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     sample = spread_sample(cells, 300)
     text = text_part(sample).drop_null()
-    if cells.type != MIXED and 2 * count(
-        text, r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d.*\pL|\pL.*\d"
-    ) <= len(text):
+    if cells.type != MIXED and 2 * count(text, MAY_BE_DATE) <= len(text):
         return None
-    moments, either_way = (parse(text, order, PLAIN.first_year) for order in (True, False))
-    moments = np.where(np.isnat(moments), either_way, moments)
+    if np.isnat(moments := parse(text, True, PLAIN.first_year)).any():
+        moments = np.where(np.isnat(moments), parse(text, False, PLAIN.first_year), moments)
     unreadable = text.filter(np.isnat(moments)).to_pylist()
     if cells.type == MIXED:
         moments = np.append(moments, np.array(sample.field("moment").drop_null()))
         unreadable += sample.field("number").drop_null().to_pylist()
     if not _mostly_read(to_days(moments), unreadable):
         return None
-    text = text_part(cells).unique().drop_null()
+    text = text_part(cells.unique() if is_text(cells) else cells).unique().drop_null()
     if count(text, r"^\d{2,}:\d\d") > count(text, r"^([01]\d|2[0-3]):\d\d"):  # hours past 23: lengths of time
         return None
     day_first = find_day_first(name, text, origin.day_first)
@@ -212,7 +219,11 @@ def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
 def _as_numbers(name: str, cells: pa.Array, origin: Origin, *, forced: bool) -> ColumnType | None:
     sample = spread_sample(cells)
     text = text_part(sample).drop_null()
-    if not forced and cells.type != MIXED and (not count(text, r"\d") or _are_codes(sample, text, origin)):
+    if (
+        not forced
+        and cells.type != MIXED
+        and (not count(text, MAY_BE_NUMBER) or _are_codes(sample, text, origin))
+    ):
         return None
     spelling = guess_spelling(text)
     trial = replace(spelling, decimal=decimal_mark(text, spelling.unit) or ".", percent=None)

@@ -25,6 +25,12 @@ _YEAR_LAST = r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)\b"
 _YEAR_FIRST = r"([1-9]\d{3}|0001)(?:[-/.](\d\d?)[-/.](\d\d?)|[-/](\d\d))"
 _DAY_LEADS = r"^(1[3-9]|2\d|3[01])[-/.] ?(0?\d|1[0-2])[-/.]"
 _MONTH_LEADS = r"^(0?\d|1[0-2])[-/.] ?(1[3-9]|2\d|3[01])[-/.]"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+#: Every date that can be read has this in it, and few other texts do.
+MAY_BE_DATE = (
+    r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d{4}[- ]?[WQ]\d"
+    rf"|{_MONTH}.*\d|\d.*{_MONTH}"
+)
 _ZONES = {"": 0, "Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
 _ZONES |= {"EDT": -4, "EST": -5, "CDT": -5, "CST": -6, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
 

@@ -1,5 +1,6 @@
 """Numbers as people write them: 1,234.5 and 1.234,5, $12, (12), 12%, 12 kg and 2.1K."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 
@@ -21,12 +22,16 @@ _NUMBER = {
     rf"({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?$|^[-+]?(?i:inf|infinity)$"
     for decimal, mark, other in ((".", r"\.", ","), (",", ",", r"\."))
 }
-_UNIT = r"^[-+−]?\p{Sc}?[\d.,' ]*\d ?(?P<unit>[\pL°][\pL°/]{0,11}[23]?)$"
+_SUFFIXED = r"^[-+−]?\p{Sc}?[\d.,' ]*\d ?(?P<suffix>[^\d ]+[23]?)$"
+# For Python's own engine: Arrow's takes a millisecond at each call to compile a class of all letters.
+_UNIT = re.compile(r"([^\W\d_]|°)([^\W\d_]|[°/]){0,11}[23]?")
 _DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d\d(:\d\d(\.\d+)?)?$|^\d+ days?$"
 _FACTORS = {"%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
 _FACTORS |= {"thousand": 1e3, "million": 1e6, "mn": 1e6, "Mio": 1e6, "billion": 1e9}
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD"
 _SUFFIX = rf"^(?P<digits>.*\d) ?(?P<suffix>{'|'.join(_FACTORS)})$"
+#: A digit before any letter, or after a currency. Codes such as B2 have none.
+MAY_BE_NUMBER = rf"^[^A-Za-z]*\d|({_CURRENCY}).*\d"
 
 
 def guess_spelling(text: pa.Array) -> Spelling:
@@ -37,8 +42,8 @@ def guess_spelling(text: pa.Array) -> Spelling:
         return Spelling(unit=DAYS)
     if 2 * count(text, "%$") > len(text):
         return Spelling(percent=True)
-    units = Counter(pc.extract_regex(text, _UNIT).drop_null().field("unit").to_pylist())
-    unit, cells = units.most_common(1)[0] if units else ("", 0)
+    suffixes = Counter(pc.extract_regex(text, _SUFFIXED).drop_null().field("suffix").to_pylist())
+    unit, cells = next((each for each in suffixes.most_common() if _UNIT.fullmatch(each[0])), ("", 0))
     if unit in _FACTORS:  # 2.1K beside 858 or 3M is a number of thousands; alone it may be kelvin
         return Spelling(unit=unit if cells == count(text, r"\d") else "")
     return Spelling(unit=unit if 2 * cells > len(text) else "")

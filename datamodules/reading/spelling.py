@@ -49,7 +49,7 @@ class ColumnType(NamedTuple):
 
 def category_key(cell: object) -> str:
     """A cell without what saving it again may change: letter case, spacing, 7 to 7.0, true to 1."""
-    import unicodedata
+    import unicodedata  # here, since the Python export copies this function
 
     text = " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
     whole, _, fraction = text.partition(".")
@@ -71,10 +71,9 @@ def category_keys(known: Sequence[Any]) -> dict[str, int]:
 
 def positions(values: Iterable[Any], known: Sequence[Any]) -> list[int]:
     """Where each value stands in ``known``, or -1. The same spelling wins, and failing that the same key."""
-    spelled, keys = {str(value): at for at, value in enumerate(known)}, category_keys(known)
-    return [
-        spelled[text] if text in spelled else keys.get(category_key(text), -1) for text in map(str, values)
-    ]
+    spelled, texts = {str(value): at for at, value in enumerate(known)}, [*map(str, values)]
+    keys = {} if spelled.keys() >= set(texts) else category_keys(known)
+    return [spelled[text] if text in spelled else keys.get(category_key(text), -1) for text in texts]
 
 
 def _without_padding(text: str) -> str:

@@ -39,11 +39,8 @@ class Spool:
         kept = self._starts.index(n_rows) + 1
         del self._starts[kept:], self._offsets[kept:]
 
-    def stored_chunks(self) -> Iterator[pa.Table]:
+    def chunks(self) -> Iterator[pa.Table]:
         return map(self._table, range(len(self._starts) - 1))
-
-    def chunks(self) -> Iterator[pd.DataFrame]:
-        return (each.to_pandas(split_blocks=True, use_threads=False) for each in self.stored_chunks())
 
     def take(self, indices: Indices) -> pd.DataFrame:
         pieces = np.split(indices, np.searchsorted(indices, self._starts[1:-1]))

@@ -51,7 +51,7 @@ class RowIdentity:
     def hashes(self, names: Sequence[str]) -> Hashes:
         """Of these columns and the label."""
         if (key := tuple(names)) not in self._hashes:
-            cells = np.concatenate([cell_hashes(chunk, names) for chunk in self._table.stored_chunks()])
+            cells = np.concatenate([cell_hashes(chunk, names) for chunk in self._table.chunks()])
             self._hashes[key] = cells + self._label_hashes
         return self._hashes[key]
 
@@ -106,12 +106,14 @@ def _telling_columns(sample: Raw, ignore: set[str]) -> list[str]:
     names = [name for name in column_names(sample) if name not in ignore]
     if is_numeric_array(sample):
         return names
+    from ..reading.cells import as_written, to_arrow
     from ..reading.column_types import identifies_rows
 
     def names_rows(name: str, cells: Any) -> bool:
         if cells.dtype.kind in "biufmM":
             return cells.dtype.kind in "iuf" and identifies_rows(name, np.asarray(cells, np.float64))
-        return len(set(map(str, np.asarray(cells[:2000])))) > 0.9 * min(len(cells), 2000)
+        first = as_written(to_arrow(cells.iloc[:2000] if hasattr(cells, "iloc") else cells[:2000]))
+        return len(first.unique()) > 0.9 * len(first)
 
     cells = dict(zip(column_names(sample), columns_of(sample), strict=True))
     return [name for name in names if not names_rows(name, cells[name])]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..encoding.target import as_labels, distinct, has_label
 from ..names import match_columns
 from ..report import DataReport
-from ..source import Indices, Source, column_names, columns_of, is_numeric_array
+from ..source import Indices, Source, column_names, columns_of, is_numeric_array, whole_columns
 from .copies import RowIdentity
 from .splits import hold_out, hold_out_fold, hold_out_latest, latest_folds
 
@@ -147,10 +147,7 @@ class Splitter:
         return names[match_columns([name], names)[0]]
 
     def _cells(self, name: str) -> Any:
-        import pandas as pd
-
-        chunks = self._source.table.chunks()
-        return pd.concat([pd.Series(columns_of(each)[column_names(each).index(name)]) for each in chunks])
+        return whole_columns(self._source.table, [name])[name]
 
 
 def group_numbers(groups: Any) -> Indices:
