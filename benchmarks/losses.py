@@ -47,14 +47,18 @@ def row(table: str, loss: str, args: argparse.Namespace) -> list[str]:
     lightgbm = rival("lightgbm", numbers.iloc[split.train], True, args.seed)
     lightgbm[-1].set_params(**theirs)
     their_loss, their_seconds = loss_and_seconds(lightgbm, numbers, split, loss)
-    estimators = (estimator_for(model, True, args.seed).set_params(loss=loss, **ours) for model in args.models)
+    estimators = (
+        estimator_for(model, True, args.seed).set_params(loss=loss, **ours) for model in args.models
+    )
     found = (loss_and_seconds(each, split.X, split, loss) for each in estimators)
     cells = (f"{value / their_loss:.3f} ({seconds / their_seconds:.0f})" for value, seconds in found)
     return [table, loss, f"{their_loss:.5g}", *cells]
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--data-dir", type=Path, required=True, help="holds NAME.csv.gz for each table")
     parser.add_argument("--models", nargs="+", default=["gal"], help="presets")
     parser.add_argument("--tables", nargs="+", default=["wages", "diamonds", "births"])

@@ -23,6 +23,7 @@ from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
 from zoo.evaluation.cross_validation import SEEDS, Fold, Table, repeated_folds
+from zoo.models.losses import Loss
 
 # Those that shape a model. The others say where a run's output goes, or how many processes share it.
 _TRAINER_OPTIONS = (
@@ -68,6 +69,15 @@ def prepare(names: list[str], options: list[str]) -> Comparison:
         device_line(cli.make_trainer(logger=False, devices=1, strategy="auto")) for cli in configs.values()
     }
     return Comparison(models, data, table, inputs, sorted(device))
+
+
+def metric_of_loss(models: dict[str, BaseEstimator]) -> str | None:
+    """The metric of the one loss that all presets and configs train under, unless that is the usual one."""
+    losses = [
+        getattr(each.module, "loss", None) for each in models.values() if isinstance(each, ModuleRegressor)
+    ]
+    metrics = {each.metric if isinstance(each, Loss) else None for each in losses}
+    return metrics.pop() if len(metrics) == 1 else None
 
 
 def folds_of(data: TabularDataModule, table: Table, seeds: list[int] | None, n_folds: int) -> list[Fold]:

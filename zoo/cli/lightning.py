@@ -23,7 +23,9 @@ from zoo.cli import VERBS, presets
 from zoo.cli.checkpoint_config import FILE_OPTIONS, Config, recorded_config, require_agreement
 from zoo.cli.decisions import THRESHOLD_OPTIONS, add_threshold_options
 from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
+from zoo.datamodules import TabularDataModule
 from zoo.fitting import MAX_EPOCHS
+from zoo.models.losses import Loss
 
 TABLE = "zoo.datamodules.TableDataModule"
 SPLIT_OPTIONS = tuple(
@@ -163,6 +165,10 @@ class ZooCLI(LightningCLI):
             self.model = self.checkpoint.model.train()
             if self.model.schema is not None and hasattr(self.datamodule, "use_schema"):
                 self.datamodule.use_schema(self.model.schema)
+        if isinstance(getattr(self.model, "loss", None), Loss) and isinstance(
+            self.datamodule, TabularDataModule
+        ):
+            self.datamodule.task = self.datamodule.task or "regression"  # a few counts would pass for classes
         for callback in self.callbacks:
             if isinstance(callback, ArchitectureCallback):
                 callback.find_target(self.model)

@@ -22,10 +22,15 @@ _SCORE_NAMES = {
     "balanced_accuracy": "balanced accuracy",
     "auroc": "AUROC",
     "f1": "macro F1",
+    "mae": "MAE",
+    "pinball": "pinball loss",
+    "deviance": "deviance",
+    "share_below": "share below",
     "r2": "R²",
     "rmse": "RMSE",
     "loss": "log loss",
 }
+_IN_UNITS = ("mae", "pinball", "deviance", "rmse")
 _RARE_SCORE_NAMES = {
     "base_rate": "base rate",
     "average_precision": "average precision",
@@ -81,13 +86,15 @@ def cross_validated_lines(model: LightningModule) -> list[str]:
     """For a model that judges itself on its training rows, out of fold."""
     if not (scores := getattr(model, "cv_scores", None)):
         return []
-    names = ("r2", "rmse") if "r2" in scores else ("accuracy", "auroc", "loss")
+    names = (
+        [name for name in _SCORE_NAMES if name != "loss"] if "r2" in scores else ["accuracy", "auroc", "loss"]
+    )
     headline, *others = (_score_text(name, scores[name]) for name in names if name in scores)
     return [f"Cross-validated {headline} on the training rows ({', '.join(others)})"]
 
 
 def _score_text(name: str, value: float) -> str:
-    return f"{_SCORE_NAMES[name]} {value:{'.4g' if name == 'rmse' else '.3f'}}"
+    return f"{_SCORE_NAMES[name]} {value:{'.4g' if name in _IN_UNITS else '.3f'}}"
 
 
 def score_lines(split: Split, scores: Mapping[str, float], data: Any, model: LightningModule) -> list[str]:

@@ -192,13 +192,13 @@ class Overview:
         if self.answers is None:
             return {}
         (expected, y), target = self.answers, self.schema.target
-        usual = torch.zeros(1)
+        task, usual = self.model.task, self.model.task.link(torch.zeros(1))
         if target.classes:
             known = y if self.data is None else self.data.train_rows.y
             usual = torch.tensor(
                 target.shares or known.bincount(minlength=target.n_outputs).div(len(known)).tolist()
             )
-        ours, base = measured(target, expected, y), measured(target, usual.expand_as(expected), y)
+        ours, base = measured(task, target, expected, y), measured(task, target, usual.expand_as(expected), y)
         return {name: (value, base[name]) for name, value in ours.items()}
 
     @property
@@ -206,7 +206,9 @@ class Overview:
         """What the model is compared with, and how it decides."""
         target = self.schema.target
         if not target.classes:
-            return f"The baseline predicts the training mean, {wording.rounded(target.mean)}, for every row."
+            task = self.model.task
+            usual = wording.rounded(target.decode(task.link(torch.zeros(1)))[0])
+            return f"The baseline predicts the training {task.statistic}, {usual}, for every row."
         text = "The baseline gives every row each class's usual share."
         if (at := risk_class(target)) is None or self.answers is None:
             return text

@@ -20,7 +20,8 @@ _OF_PROBABILITIES = {"loss": "log loss", "calibration_error": "calibration error
 _OF_FLAGS = {"precision": "precision", "recall": "recall"}
 _OF_LABELS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
 
-_IN_UNITS = ("RMSE", "mean absolute error")
+_OF_LOSSES = {"mae": "mean absolute error", "pinball": "pinball loss", "deviance": "deviance"}
+_IN_UNITS = ("RMSE", *_OF_LOSSES.values())
 
 LOWER_IS_BETTER = (*_IN_UNITS, *_OF_PROBABILITIES.values())
 
@@ -33,15 +34,14 @@ class Calibration(NamedTuple):
     counts: NDArray[np.intp]
 
 
-def measured(target: Target, expected: Tensor, y: Tensor) -> dict[str, float]:
+def measured(task: Task, target: Target, expected: Tensor, y: Tensor) -> dict[str, float]:
     """The scores of `zoo test`, the most telling first, for probabilities or standardised numbers (rows, outputs)."""
-    task = Task.of(target.n_outputs)
     board = Scoreboard(task, target, y.device, full=True)
     board.update(task.from_mean(expected.float()), y, None)
     if not target.classes:
         errors = np.abs(target.predict(expected) - target.decode(y))
-        explained = {"R²": float(board.compute()["r2"])} if (y != y[0]).any() else {}
-        return explained | {
+        scores, names = board.compute(), _OF_LOSSES | ({"r2": "R²"} if (y != y[0]).any() else {})
+        return {name: float(scores[key]) for key, name in names.items() if key in scores} | {
             "RMSE": float(np.sqrt(np.mean(errors**2))),
             "mean absolute error": float(errors.mean()),
         }

@@ -44,7 +44,9 @@ class Pinball(Regression):
     height: float = 1.0
     start: float = 0.0
 
-    predicts_mean = False
+    @property
+    def statistic(self) -> str:
+        return "median" if self.quantile == _MEDIAN else f"{self.quantile:g} quantile"
 
     def fitted(self, y: Tensor, weight: Tensor, zero: float) -> Self:
         start = np.quantile(y.numpy(), self.quantile, weights=weight.numpy(), method="inverted_cdf")
@@ -59,6 +61,14 @@ class Pinball(Regression):
     def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         miss = y - outputs
         return miss * self._pull(miss)
+
+    def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
+        losses = self.true_class_losses(predicted, y) * scale
+        return (
+            {"pinball": losses, "share_below": (y <= predicted).to(losses)}
+            if self.height == 1
+            else {"mae": losses}
+        )
 
     def dispersion(self, loss: Tensor) -> Tensor:
         density = NormalDist().pdf(NormalDist().inv_cdf(self.quantile))
@@ -126,6 +136,10 @@ class Tweedie(Regression):
         linear, square = (_power_difference(*logs, degree - self.power) for degree in (1, 2))
         return ((1 + seen) * linear - square) * self._level**2
 
+    def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
+        unit = 2 * (self._level * scale) ** (2 - self.power) / self._level**2
+        return {"deviance": self.true_class_losses(predicted, y) * unit}
+
     def dispersion(self, loss: Tensor) -> Tensor:
         return loss.detach() * self.spread
 
@@ -187,6 +201,13 @@ class Loss(nn.Module):
             "tweedie": Tweedie(1, power=tweedie_power or _USUAL_POWER),
         }
         return cls(name, tasks[name]) if name in tasks else None
+
+    @property
+    def metric(self) -> str:
+        """What `zoo compare --metric` calls it."""
+        if isinstance(self.task, Tweedie):
+            return f"deviance={self.task.power:g}"
+        return "mae" if self.name == "absolute" else f"pinball={self.task.quantile:g}"
 
     def check(self, target: Target, y: Tensor) -> None:
         """Raises ValueError for targets that this loss does not suit."""

@@ -21,7 +21,8 @@ from zoo.models.task import Task
 class Scoreboard:
     """Accumulates scores over the batches of one run, on all ranks. Row weights count in the loss alone.
 
-    Regression: loss, and the rmse and r2 of the predictions, in the target's units.
+    Regression: loss, and the rmse and r2 of the predictions, in the target's units. The r2 of one row is NaN.
+    Other losses than the squared add mae, or pinball and share_below, or deviance.
     Classification: loss (log loss), and the accuracy and macro f1 of the predictions. With `full`, also
     balanced_accuracy, auroc, average_precision and calibration_error. Of two classes, average_precision, precision,
     recall and base_rate are those of the positive class, or else of the rarer. Of more, each class counts alike.
@@ -32,7 +33,11 @@ class Scoreboard:
         self._loss = MeanMetric(nan_strategy="disable").to(device)
         self._of_predictions = _of_predictions(task.n_outputs, full)
         self._of_probabilities = _of_probabilities(task.n_outputs) if full and target.classes else {}
-        for metric in (self._of_predictions | self._of_probabilities).values():
+        none = torch.zeros(0, device=device)
+        self._of_the_loss = {
+            name: MeanMetric(nan_strategy="disable") for name in task.own_scores(none, none, 1.0)
+        }
+        for metric in (self._of_the_loss | self._of_predictions | self._of_probabilities).values():
             metric.to(device)
 
     def update(self, outputs: Tensor, y: Tensor, weight: Tensor | None) -> None:
@@ -41,11 +46,13 @@ class Scoreboard:
         predicted = self._target.choose(expected)
         for metric in self._of_predictions.values():
             metric.update(predicted, y)
+        for name, values in self._task.own_scores(predicted, y, self._target.scale).items():
+            self._of_the_loss[name].update(values)
         for metric in self._of_probabilities.values():
             metric.update(expected[:, 1] if isinstance(metric, BinaryCalibrationError) else expected, y)
 
     def compute(self) -> dict[str, Tensor]:
-        metrics = self._of_predictions | self._of_probabilities
+        metrics = self._of_the_loss | self._of_predictions | self._of_probabilities
         scores = {name: metric.compute() for name, metric in metrics.items()}
         if "rmse" in scores:
             scores["rmse"] = scores["rmse"] * self._target.scale
@@ -66,9 +73,14 @@ class Scoreboard:
         }
 
 
+class _R2(R2Score):
+    def compute(self) -> Tensor:
+        return super().compute() if self.total > 1 else torch.full((), torch.nan, device=self.device)
+
+
 def _of_predictions(n_outputs: int, full: bool) -> dict[str, Metric]:
     if n_outputs == 1:
-        return {"rmse": MeanSquaredError(squared=False), "r2": R2Score()}
+        return {"rmse": MeanSquaredError(squared=False), "r2": _R2()}
     metrics: dict[str, Metric] = {
         "accuracy": MulticlassAccuracy(n_outputs, average="micro", validate_args=False),
         "f1": MulticlassF1Score(n_outputs, average="macro", validate_args=False),

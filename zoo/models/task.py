@@ -7,7 +7,6 @@ A model's *outputs* are (rows, n_outputs): log-probabilities of the classes, or 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -36,13 +35,15 @@ class Task(ABC):
     n_outputs: int
     noise: float = 1.0
 
-    #: Whether the best constant for some rows is the average of their `targets`.
-    predicts_mean: ClassVar[bool] = True
-
     @staticmethod
     def of(n_outputs: int) -> "Task":
         """One output means regression, since a classifier has one for each of at least two classes."""
         return Regression(1) if n_outputs == 1 else Classification(n_outputs)
+
+    @property
+    def statistic(self) -> str:
+        """What the best constant for some rows is, in words. If the mean, it is the average of their `targets`."""
+        return "mean"
 
     # Outputs and their loss
 
@@ -65,6 +66,10 @@ class Task(ABC):
     @abstractmethod
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's error, (rows,): 1 for a wrong class, or for a number twice its loss."""
+
+    def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
+        """Each row's part of the scores that only this loss has, for a target standardised by `scale`."""
+        return {}
 
     def dispersion(self, loss: Tensor) -> Tensor | float:
         """How much of `losses` is one nat, for a model whose mean loss is `loss`."""

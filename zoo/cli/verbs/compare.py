@@ -26,7 +26,8 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--folds", type=int, help="Folds in each round. Default: 5.")
     parser.add_argument(
         "--metric",
-        help="What to rank by: accuracy, balanced_accuracy, auroc, average_precision or log_loss; r2, rmse or mae.",
+        help="What to rank by: accuracy, balanced_accuracy, auroc, average_precision or log_loss; r2, rmse, mae, "
+        "pinball=QUANTILE or deviance=POWER. By default the models' own loss, if they share one.",
     )
     parser.add_cross_validation_options()
     options, fit_options = parser.parse_known_args(argv)
@@ -39,10 +40,10 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     from joblib import parallel_config
     from sklearn.dummy import DummyClassifier, DummyRegressor
 
-    from zoo.cli.comparison import folds_of, prepare
+    from zoo.cli.comparison import folds_of, metric_of_loss, prepare
     from zoo.datamodules import DataWarning
     from zoo.evaluation.cross_validation import N_FOLDS, cross_validate, last_step
-    from zoo.evaluation.measures import METRICS, metrics_for
+    from zoo.evaluation.measures import metrics_for
     from zoo.evaluation.ranking import rank
 
     models, data, table, inputs, device = prepare(options.models, fit_options)
@@ -50,8 +51,10 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     n_folds, has_classes = N_FOLDS if options.folds is None else options.folds, data.classes is not None
     folds = folds_of(data, table, options.seeds, n_folds)
     target = data.schema.target
-    metrics = metrics_for(target, table, options.metric)
-    asked = METRICS.get(options.metric)
+    wanted = options.metric or metric_of_loss(models)
+    metrics = metrics_for(target, table, wanted)
+    asked = metrics[wanted] if wanted else None
+    quantile = asked.quantile if asked else None
     if options.metric == "log_loss" and (
         bare := [n for n, m in models.items() if not hasattr(m, "predict_proba")]
     ):
@@ -63,7 +66,7 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     def measure(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
         record = {} if hasattr(last, "size_") else {"size": len(pickle.dumps(last)) / 1000}
-        for each in metrics:
+        for each in metrics.values():
             record |= each.measure(model, test) if each.measure else {}
         return record
 
@@ -79,13 +82,14 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
             "sample_weight": table.weights,
             "measure": measure,
         }
-        dummy = DummyClassifier() if has_classes else DummyRegressor()
+        constant = DummyRegressor(strategy="quantile" if quantile else "mean", quantile=quantile)
+        dummy = DummyClassifier() if has_classes else constant
         base_rate = cross_validate({"": dummy}, table.targets[:, None], **shared)[""]
         if asked and asked.key not in base_rate:
             raise ValueError(f"A fold has only one class, so it has no {asked.label}. Try fewer --folds.")
         scores = cross_validate(models, table.rows, **shared, n_jobs=options.jobs, on_progress=show)
 
-    measured = [each for each in metrics if each.key in base_rate]
+    measured = [each for each in metrics.values() if each.key in base_rate]
     ranking = asked or measured[-1 if has_classes else 0]
     columns, by = {each.key: each.label for each in measured}, ranking.key
     rows, details = [["model", *columns.values(), "size", "fit (s)", "p"]], []
@@ -98,7 +102,8 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
         details.append(summary | {"folds": own.records})
     caption = _CAPTION.format(columns[by], len(models))
     of_base_rate = ", ".join(f"{label} {_cell(base_rate, key, '')}" for key, label in columns.items())
-    baseline = f"{'The base rate' if has_classes else 'The mean'} alone scores: {of_base_rate}."
+    alone = "base rate" if has_classes else f"{quantile:g} quantile" if quantile else "mean"
+    baseline = f"The {alone} alone scores: {of_base_rate}."
     print_table(*rows)
     say(baseline, caption)
     if options.output:
@@ -121,5 +126,5 @@ def _cell(scores: "Scores", key: str, ranked_by: str) -> str:
     return (
         scores.format(key)
         if key == ranked_by
-        else format(scores.mean(key), ",.5g" if key in ("rmse", "mae") else ".3f")
+        else format(scores.mean(key), ",.5g" if key in ("rmse", "mae", "pinball", "deviance") else ".3f")
     )

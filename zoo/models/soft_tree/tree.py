@@ -238,7 +238,7 @@ class SoftDecisionTree(GatedTree):
         leaves = torch.where(mass > 0, sums(predictions) / mass, own)
         if self.n_outputs == 1:
             leaves = leaves.clamp(predictions.min(), predictions.max())
-        if self.sparse and self.task.predicts_mean:
+        if self.sparse and self.task.statistic == "mean":
             leaves = (sums(self.task.targets(y)) + leaves) / (mass + 1)
         self._hard_leaves = self._checksum(), leaves
 
