@@ -23,14 +23,19 @@ Indices: TypeAlias = NDArray[np.intp]
 
 def as_raw(rows: Any) -> Raw:
     """A pandas frame as it is, and anything else as a matrix."""
-    if hasattr(rows, "to_pandas"):
-        rows = rows.to_pandas()
-    if np.ma.isMaskedArray(rows):
-        rows = np.where(rows.mask, np.nan, rows.data)
-    if isinstance(rows, list | tuple) and np.asarray(rows).dtype.kind == "U":
-        rows = np.array(rows, dtype=object)  # keeps the numbers and NaNs that stand beside text
-    if not hasattr(rows, "iloc"):
-        rows = np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows)
+    if not isinstance(rows, np.ndarray) and not hasattr(rows, "iloc"):
+        if hasattr(rows, "to_pandas"):
+            rows = rows.to_pandas()
+        elif (array := np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows)).dtype.kind == "U":
+            rows = np.array(rows, dtype=object)  # keeps the numbers and NaNs that stand beside text
+        else:
+            rows = array
+    if isinstance(rows, np.ndarray):
+        rows = (
+            np.where(rows.mask, np.nan, rows.data)
+            if isinstance(rows, np.ma.MaskedArray)
+            else np.asarray(rows)
+        )
     if rows.ndim != 2:
         raise ValueError(f"The rows have shape {rows.shape}; a table of shape (rows, columns) is needed.")
     raw: Raw = rows
@@ -43,7 +48,7 @@ def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
 
 def is_arrow(rows: Any) -> bool:
     """The encoder reads an Arrow table as it is, since a frame made of it would only be taken apart again."""
-    return hasattr(rows, "itercolumns")
+    return hasattr(type(rows), "itercolumns")
 
 
 def column_names(rows: Any) -> list[str]:

@@ -289,6 +289,25 @@ def test_digits_declared_as_text_stay_categories():
     assert quick(e.GALRegressor, max_epochs=4).fit(frame, effect).score(frame, effect) > 0.9
 
 
+@pytest.mark.parametrize(
+    "cls",
+    [
+        e.GALRegressor,
+        e.SoftTreeClassifier,
+        e.MixtureOfExpertsClassifier,
+        e.SoftForestClassifier,
+        e.GALEnsembleRegressor,
+    ],
+)
+def test_a_rows_answer_does_not_depend_on_the_rows_beside_it(cls):
+    model = quick(cls, max_epochs=1).fit(pd.DataFrame(X), Y)
+    answer = getattr(model, "predict_proba", model.predict)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(X.mean(0), X.std(0) / 2, (5000, X.shape[1])))
+    together = answer(frame)
+    for rows in (slice(0, 1), slice(3, 10), slice(50, 151), slice(4999, None)):
+        np.testing.assert_allclose(answer(frame[rows]), together[rows], rtol=1e-12)
+
+
 def test_float32_rows_get_float32_probabilities():
     model = quick().fit(X, Y)
     single, double = model.predict_proba(X.astype(np.float32)), model.predict_proba(X)

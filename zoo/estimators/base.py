@@ -2,7 +2,6 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from inspect import cleandoc, signature
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_random_state
-from torch import Tensor, nn
+from torch import Tensor
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
@@ -35,7 +34,6 @@ from zoo.options import at_least
 
 T = TypeVar("T")
 
-_HOLDERS = {dict, OrderedDict, torch.dtype}
 _ATTRIBUTES = """Attributes:
     module_: The fitted LightningModule, which makes every prediction.
     history_: Each change of its architecture, in order.
@@ -236,12 +234,11 @@ class ZooEstimator(Readable, ABC):
         if not hasattr(self, "module_"):
             check_is_fitted(self)
         rows = prediction_rows(self, X)
-        module, single = self.module_, isinstance(rows, np.ndarray) and rows.dtype == np.float32
         with torch.inference_mode():
-            if isinstance(module, GradientModule) and not single:
-                # In float32, a row's outputs depend in their last digits on the rows that share its batch.
-                module = _in_float64(module)
-            return module.outputs_for_raw(rows, schema_of(module).encoder)
+            outputs = self.module_.outputs_for_raw(rows, schema_of(self.module_).encoder)
+            if self._task == "regression" or (isinstance(rows, np.ndarray) and rows.dtype == np.float32):
+                return outputs
+            return outputs.double().log_softmax(1)  # so that they add up to 1 in float64 too
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")
@@ -342,22 +339,6 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
     def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
         if self.intervals or "val" in data.source.given:
             fit_intervals(module, data)
-
-
-def _in_float64(part: Any) -> Any:
-    """A module as it is now, with its tensors cast. It shares all else, so it is cheap enough to make for each call."""
-    if not isinstance(part, nn.Module):
-        return part.double() if isinstance(part, Tensor) and part.is_floating_point() else part
-    view = object.__new__(type(part))
-    state = vars(view)
-    state.update(vars(part))
-    for key, value in [each for each in state.items() if type(each[1]) in _HOLDERS and each[1]]:
-        if type(value) is torch.dtype:
-            state[key] = torch.float64
-        # torch keeps parameters, buffers and submodules in dicts by name. Hooks and caches have other keys.
-        elif type(next(iter(value))) is str:
-            state[key] = {name: _in_float64(each) for name, each in value.items()}
-    return view
 
 
 def _seed_from(random_state: Any) -> int:

@@ -79,7 +79,7 @@ def accepting_any_table(tags: Tags) -> Tags:
 
 def training_rows(estimator: BaseEstimator, X: Any) -> Raw:
     """Also records the number of columns on `estimator`, and their names if all are text."""
-    rows = _as_rows(X)
+    rows = _checked_rows(X)
     estimator.n_features_in_ = rows.shape[1]
     vars(estimator).pop("feature_names_in_", None)
     if not isinstance(rows, np.ndarray) and all(isinstance(name, str) for name in rows.columns):
@@ -89,7 +89,7 @@ def training_rows(estimator: BaseEstimator, X: Any) -> Raw:
 
 def prediction_rows(estimator: BaseEstimator, X: Any) -> Raw:
     """A frame passes unchecked: the encoder finds its columns, in any order, and names those that are missing."""
-    rows = _as_rows(X)
+    rows = _checked_rows(X)
     if isinstance(rows, np.ndarray) and (
         rows.shape[1] != estimator.n_features_in_ or hasattr(estimator, "feature_names_in_")
     ):
@@ -115,12 +115,13 @@ def training_targets(y: Any, *, classes: bool) -> NDArray[Any]:
     return targets
 
 
-def _as_rows(X: Any) -> Raw:
-    if hasattr(X, "columns") or hasattr(X, "to_pandas"):
-        return as_raw(X)
-    array = X.toarray() if hasattr(X, "toarray") else np.asanyarray(X)
-    if array.dtype.kind == "U" and isinstance(X, list | tuple):
-        array = np.array(X, dtype=object)  # keeps the numbers and NaNs that stand beside text
-    if array.ndim != 2 or not array.size or array.dtype.kind == "c":
-        check_array(array, dtype=None, ensure_all_finite=False)
-    return as_raw(array)
+def _checked_rows(X: Any) -> Raw:
+    """`as_raw`, with scikit-learn's own errors."""
+    try:
+        rows = as_raw(X)
+    except ValueError:
+        check_array(X, dtype=None, ensure_all_finite=False)
+        raise
+    if isinstance(rows, np.ndarray) and (not rows.size or rows.dtype.kind == "c"):
+        check_array(rows, dtype=None, ensure_all_finite=False)
+    return rows

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from zoo.callbacks import ArchitectureCallback, ExactResume, Probe, Score
 from zoo.callbacks.thread_limit import ThreadLimit
@@ -25,9 +26,8 @@ from zoo.datamodules import (
     TabularDataModule,
     Target,
     as_raw,
-    take,
 )
-from zoo.models.blocks import CACHE, block_size, block_slices
+from zoo.models.blocks import CACHE, block_size
 from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 
@@ -53,6 +53,9 @@ class TabularModule(LightningModule, ABC):
     size_unit: ClassVar[str]
     #: Whether `out_of_fold_outputs` can stand in for held-out rows.
     has_folds: ClassVar[bool] = False
+    #: `outputs_for` pads a batch to the rows that a CPU kernel takes at once. Leftover rows would go through other
+    #: instructions, and a row's last digits would then depend on the batch that it is in.
+    row_multiple: ClassVar[int] = 32
 
     def __init__(self) -> None:
         super().__init__()
@@ -156,7 +159,9 @@ class TabularModule(LightningModule, ABC):
 
     def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
         """`outputs_for` raw rows. Cells that are amiss go to `report`, or without one raise one `DataWarning`."""
-        return over_raw_rows(self.outputs_for, rows, encoder, report)
+        size = self._predicted_rows
+        step = min(size * max(1, encoder.block_rows // size), block_size(encoder.n_features))
+        return over_raw_rows(self.outputs_for, rows, encoder, report, step)
 
     @torch.no_grad()
     def outputs_for(self, x: Tensor) -> Tensor:
@@ -165,13 +170,18 @@ class TabularModule(LightningModule, ABC):
         if was_training:
             self.eval()
         try:
-            size, dtype = self.block_rows, next(self.parameters()).dtype
-            blocks = x.split(size) if len(x) > size else [x]
+            size, dtype = self._predicted_rows, next(self.parameters()).dtype
+            *blocks, last = x.split(size) if len(x) > size else [x]
+            blocks.append(pad(last, (0, 0, 0, spare)) if (spare := -len(last) % self.row_multiple) else last)
             outputs = [self(block.to(self.device, dtype)).cpu() for block in blocks]
         finally:
             if was_training:
                 self.train()
-        return _cat(outputs)
+        return _cat(outputs)[: len(x)]
+
+    @property
+    def _predicted_rows(self) -> int:
+        return self.row_multiple * max(1, self.block_rows // self.row_multiple)
 
     def configure_callbacks(self) -> Sequence[Callback]:
         present = callbacks_of(self.trainer)
@@ -298,13 +308,15 @@ class TabularModule(LightningModule, ABC):
 
 
 def over_raw_rows(
-    function: Callable[[Tensor], Tensor], rows: Any, encoder: Encoder, report: DataReport | None = None
+    function: Callable[[Tensor], Tensor],
+    rows: Any,
+    encoder: Encoder,
+    report: DataReport | None = None,
+    step: int | None = None,
 ) -> Tensor:
-    """`function` of the encoded `rows`. They are encoded a run at a time, so a large table is never copied whole."""
-    rows, found = as_raw(rows), DataReport() if report is None else report
-    runs = block_slices(len(rows), 2 * encoder.n_features)  # as read, and as encoded
-    pieces = (take(rows, run) for run in runs) if len(runs) > 1 else [rows]
-    result = _cat([function(encoder.transform(each, found)) for each in pieces])
+    """`function` of the encoded `rows`. They are encoded `step` at a time, so a large table is never copied whole."""
+    found = DataReport() if report is None else report
+    result = _cat([*map(function, encoder.feature_blocks(as_raw(rows), found, step))])
     if report is None:
         found.warn()
     return result

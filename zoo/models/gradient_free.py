@@ -30,6 +30,7 @@ class GradientFreeModule(TabularModule):
     """
 
     learns_between_checks = False
+    row_multiple = 1
 
     def __init__(self) -> None:
         super().__init__()
