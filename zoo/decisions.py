@@ -167,13 +167,20 @@ def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
     if schema.target.classes:
         schema.require_intervals("")
     held, train = HeldOut.of(model, data), data.train_rows
-    some = _sample(len(train.y), min(_SHAPING_ROWS, 1 + _SHAPING_CELLS // model.n_features))
-    x = train.x[some]
-    shaped = Intervals.shaped(x, model.outputs_for(x), train.y[some])
+    most = min(_SHAPING_ROWS, 1 + _SHAPING_CELLS // model.n_features)
+    calibrating = _shuffled(len(held.y))
+    if held.x is train.x:
+        # Errors out of fold show, as those on learnt rows cannot, where the model has fitted noise.
+        some, calibrating = calibrating.tensor_split([min(most, len(held.y) // 2)])
+        outputs = held.outputs[some]
+    else:
+        some = _shuffled(len(train.y))[:most]
+        outputs = model.outputs_for(train.x[some])
+    shaped = Intervals.shaped(train.x[some], outputs, train.y[some])
     labels = data.source.labels[data.indices["train"]].astype(np.float64)
     if schema.target.scale and (labels == labels.round()).all():
         shaped = replace(shaped, rounding=0.5 / schema.target.scale)
-    some = _sample(len(held.y), _CALIBRATING_ROWS)
+    some = calibrating[:_CALIBRATING_ROWS]
     weight = None if held.weight is None else held.weight[some.numpy()]
     model.schema = replace(
         schema, intervals=shaped.calibrated(held.x[some], held.outputs[some], held.y[some], weight)
@@ -198,8 +205,8 @@ def _shared_schema(model: TabularModule, data: TabularDataModule) -> Schema:
     return schema
 
 
-def _sample(n_rows: int, most: int) -> Tensor:
-    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))[:most]
+def _shuffled(n_rows: int) -> Tensor:
+    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))
 
 
 def _sweep(risk: Counts, is_positive: NDArray[np.bool_], weight: Counts | None) -> tuple[Counts, Outcomes]:
