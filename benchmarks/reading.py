@@ -19,7 +19,8 @@ import pyarrow.csv
 import pyarrow.parquet
 import torch
 
-import zoo.datamodules.loading  # noqa: F401 - otherwise imported on first use, and counted
+import zoo.datamodules.loading
+import zoo.datamodules.reading.delimited  # noqa: F401 - both are otherwise imported on first use, and counted
 from zoo.datamodules import ArrayDataModule, TableDataModule
 
 

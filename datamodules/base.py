@@ -4,6 +4,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
@@ -227,16 +228,16 @@ class TabularDataModule(LightningDataModule):
             self.report.notes += target.doubts()
         self.indices = self._split(groups if task == "classification" else None, identity)
         self.report.dropped["with no label"] += int((~labelled).sum())
-        trained_on = source.labels[self.indices["train"]]
         if task == "regression":
+            trained_on = source.labels[self.indices["train"]]
             target = given.target if given else Target.of_numbers(source.target_name, trained_on)
             ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
         else:
-            target, codes = (
-                target if given else target.with_shares(trained_on),
-                target.encode(classes).numpy(),
-            )
-            ys = [torch.from_numpy(codes[groups[rows]]) for rows in self.indices.values()]
+            codes = target.encode(classes).numpy()[groups]
+            ys = [torch.from_numpy(codes[rows]) for rows in self.indices.values()]
+            if not given:
+                counts = ys[0].bincount(minlength=target.n_outputs).double()
+                target = replace(target, shares=(counts / counts.sum()).tolist())
         training = TrainingRows(source, self.indices["train"], target, ys[0], self.splitter, self.seed)
         if given:
             self.schema = given

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -151,9 +152,9 @@ class _TextFile:
                 for batch in reader:
                     batches.append(batch)
                     if sum(map(len, batches)) * len(names) >= CHUNK_CELLS:
-                        yield pa.Table.from_batches(batches)
+                        yield pa.Table.from_batches(batches).combine_chunks()
                         batches = []
-                yield pa.Table.from_batches(batches, reader.schema)
+                yield pa.Table.from_batches(batches, reader.schema).combine_chunks()
         except pa.ArrowInvalid:
             if uneven:
                 self._refuse_uneven(*uneven[0])
@@ -195,8 +196,7 @@ class _TextFile:
         """A quote that was never meant to open a cell takes all the rows up to the next one into it."""
         separators = len(self.names) - 1
         for piece in (piece for column in chunk.columns for piece in column.chunks):
-            text = bytes(piece.buffers()[2] or b"")
-            if b"\n" not in text and b"\r" not in text:
+            if np.frombuffer(piece.buffers()[2] or b"", np.uint8).min(initial=255) > ord("\r"):
                 continue
             for cell in piece.filter(pc.match_substring_regex(piece, "[\r\n]")).to_pylist():
                 if cell.count(self.separator) >= separators:

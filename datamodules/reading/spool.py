@@ -1,7 +1,9 @@
 """Rows kept for a second look without being held in memory."""
 
+import mmap
 import tempfile
 from collections.abc import Iterator
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -17,27 +19,28 @@ class Spool:
     """A ``RowStore`` of Arrow chunks in a nameless temporary file, which only a large table ever creates."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115 - lives as long as the table
-        self._offsets = [0]
-        self._starts = [0]
+        self._file: IO[bytes] | None = None
+        self._mapped: mmap.mmap | None = None
+        # Each chunk itself while they are few, and after that its place in the file.
+        self._chunks: list[pa.Table | slice] = []
+        self._starts, self._n_bytes = [0], 0
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __del__(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def append(self, chunk: pa.Table) -> None:
-        self._file.seek(self._offsets[-1])
-        with pa.ipc.new_stream(self._file, chunk.schema) as writer:
-            writer.write_table(chunk)
-        self._offsets.append(self._file.tell())
+        self._n_bytes += chunk.get_total_buffer_size()
+        self._chunks.append(chunk if self._n_bytes <= IN_MEMORY_BYTES else self._write(chunk))
         self._starts.append(len(self) + len(chunk))
 
     def truncate(self, n_rows: int) -> None:
         """Forgets the chunks after these rows."""
         kept = self._starts.index(n_rows) + 1
-        del self._starts[kept:], self._offsets[kept:]
+        del self._starts[kept:], self._chunks[kept - 1 :]
 
     def chunks(self) -> Iterator[pa.Table]:
         return map(self._table, range(len(self._starts) - 1))
@@ -54,6 +57,22 @@ class Spool:
         frame: pd.DataFrame = pa.table(plain, table.column_names).to_pandas(use_threads=False)
         return frame.set_axis(indices)
 
+    def _write(self, chunk: pa.Table) -> slice:
+        self._file = file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the table
+        start = file.tell()
+        with pa.ipc.new_stream(file, chunk.schema) as writer:
+            writer.write_table(chunk)
+        file.flush()
+        self._mapped = None
+        return slice(start, file.tell())
+
     def _table(self, index: int) -> pa.Table:
-        self._file.seek(self._offsets[index])
-        return pa.ipc.open_stream(self._file.read(self._offsets[index + 1] - self._offsets[index])).read_all()
+        """Mapped, so that a pass over a few columns or rows reads no others."""
+        if not isinstance(kept := self._chunks[index], slice):
+            return kept
+        assert self._file
+        if self._mapped is None:
+            self._mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        elif hasattr(mmap, "MADV_DONTNEED"):  # or the chunks read so far would count as memory in use
+            self._mapped.madvise(mmap.MADV_DONTNEED)
+        return pa.ipc.open_stream(pa.py_buffer(self._mapped)[kept]).read_all()

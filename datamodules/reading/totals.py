@@ -28,7 +28,7 @@ class Totals:
 
     def __init__(self, *, by_sums: bool) -> None:
         self.by_sums = by_sums
-        # The sum, the count and the count of non-zero values, for each column of numbers.
+        # A `_tally` of each column of numbers.
         self._all: NDArray[np.float64] | float = 0.0
         self._group: NDArray[np.float64] | float = 0.0
 
@@ -39,11 +39,16 @@ class Totals:
         first = next(iter(cells.values()))
         n_rows = len(first)
         texts = [
-            as_written(each)
+            # A word in a column of numbers has left a gap there.
+            as_written(each) if name not in numbers or _has_gaps(numbers[name]) else None
             for name, each in cells.items()
             if (is_text(each) or each.type == MIXED) and (name not in numbers or each is first)
         ][:3]
-        found = self._by_sums(first, texts, numbers, last) if self.by_sums and numbers else []
+        found = (
+            self._by_sums(first, [each for each in texts if each is not None], numbers, last)
+            if self.by_sums and numbers
+            else []
+        )
         if last and n_rows > 1 and len(cells) > 1 and n_rows - 1 not in found:
             label = next((as_written(each) for each in cells.values() if each[-1].is_valid), pa.array([""]))
             if np.flatnonzero(_matching(label, _TOTAL)).tolist() == [n_rows - 1]:
@@ -53,30 +58,38 @@ class Totals:
     def _by_sums(
         self, first: pa.Array, texts: list[pa.Array], numbers: Mapping[str, pa.Array], last: bool
     ) -> list[int]:
-        values = np.array([each.to_numpy(zero_copy_only=False) for each in numbers.values()], np.float64)
         worded = np.zeros(len(first), bool)
         for text in texts:
             encoded = text.dictionary_encode()
             worded |= np.append(_matching(encoded.dictionary, _SUMMARY), False)[encoded.indices.fill_null(-1)]
         suspect = worded | np.array(first.is_null())
         suspect[len(first) - _LAST_ROWS * last :] = True
-        found, start = [], 0
-        for row in np.flatnonzero(suspect)[-_MOST_SUSPECTS:].tolist():
-            self._add(values[:, start:row])
-            start = row
-            if any(_sums_up(values[:, row], each, worded[row]) for each in (self._group, self._all)):
-                found.append(row)
-                self._group, start = 0.0, row + 1
-        self._add(values[:, start:])
+        suspects = np.flatnonzero(suspect)[-_MOST_SUSPECTS:]
+        # Most chunks have no suspect, so columns are put side by side only from the first one on.
+        skipped = suspects.min(initial=len(first))
+        columns = [np.asarray(each.to_numpy(zero_copy_only=False), np.float64) for each in numbers.values()]
+        values, found, start = np.array([each[skipped:] for each in columns]), [], 0
+        with np.errstate(over="ignore", invalid="ignore"):
+            self._add(np.array([_tally(each[:skipped]) for each in columns]).T)
+            for row, at in zip(suspects.tolist(), (suspects - skipped).tolist(), strict=True):
+                self._add(_tally(values[:, start:at]))
+                start = at
+                if any(_sums_up(values[:, at], each, worded[row]) for each in (self._group, self._all)):
+                    found.append(row)
+                    self._group, start = 0.0, at + 1
+            self._add(_tally(values[:, start:]))
         return found
 
-    def _add(self, values: NDArray[np.float64]) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):
-            sums, counts = values.sum(1), np.full(len(values), values.shape[1])
-            for at in np.flatnonzero(np.isnan(sums)):
-                sums[at], counts[at] = np.nansum(values[at]), np.count_nonzero(~np.isnan(values[at]))
-            tally = np.array([sums, counts, np.count_nonzero(values[:, :100] > 0, axis=1)])
-            self._all, self._group = self._all + tally, self._group + tally
+    def _add(self, tally: NDArray[np.float64]) -> None:
+        self._all, self._group = self._all + tally, self._group + tally
+
+
+def _tally(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Along the last axis: the sum, the count, and the count of positive values among the first hundred."""
+    sums, counts = values.sum(-1), np.full(values.shape[:-1], values.shape[-1])
+    if np.isnan(sums).any():
+        sums, counts = np.nansum(values, -1), (~np.isnan(values)).sum(-1)
+    return np.array([sums, counts, (values[..., :100] > 0).sum(-1)])
 
 
 def _sums_up(row: NDArray[np.float64], above: NDArray[np.float64] | float, worded: bool) -> bool:
@@ -90,6 +103,10 @@ def _sums_up(row: NDArray[np.float64], above: NDArray[np.float64] | float, worde
     is_mean = worded & np.isclose(row * counts, sums, rtol=1e-3, atol=0) & (counts >= 10)
     matches, needed = np.count_nonzero((is_sum | is_mean) & filled), np.count_nonzero(filled) / 2
     return bool(matches > needed or (matches == needed > 0 and is_sum.any()))
+
+
+def _has_gaps(numbers: pa.Array) -> bool:
+    return bool(numbers.is_null(nan_is_null=True).true_count)
 
 
 def _matching(text: pa.Array, pattern: str) -> NDArray[np.bool_]:

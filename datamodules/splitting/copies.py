@@ -51,9 +51,11 @@ class RowIdentity:
     def hashes(self, names: Sequence[str]) -> Hashes:
         """Of these columns and the label."""
         if (key := tuple(names)) not in self._hashes:
-            cells = np.concatenate([cell_hashes(chunk, names) for chunk in self._table.chunks()])
-            self._hashes[key] = cells + self._label_hashes
+            self._hashes[key] = self._cell_hashes(names) + self._label_hashes
         return self._hashes[key]
+
+    def _cell_hashes(self, names: Sequence[str]) -> Hashes:
+        return np.concatenate([cell_hashes(chunk, names) for chunk in self._table.chunks()])
 
     @cached_property
     def _label_hashes(self) -> Hashes:
@@ -69,10 +71,10 @@ class RowIdentity:
         if not (names := _telling_columns(sample, self._ignore)):
             return None
         # Most tables' rows are all told apart by a few columns, which spares reading the others.
-        for telling in (names[:_FIRST_COLUMNS], names):
-            ordered = np.sort(hashes := self.hashes(telling))
-            if (ordered[1:] != ordered[:-1]).all():
-                return None
+        if len(names) > _FIRST_COLUMNS and _all_differ(self._cell_hashes(names[:_FIRST_COLUMNS])):
+            return None
+        if _all_differ(hashes := self.hashes(names)):
+            return None
         _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
         # Equal cells that often have another label are separate observations.
         of_cells = hashes - self._label_hashes
@@ -123,6 +125,11 @@ def _columns_with_fractions(rows: Raw) -> int:
     return sum(
         each.dtype.kind == "f" and bool((np.asarray(each, float) % 1 > 0).any()) for each in columns_of(rows)
     )
+
+
+def _all_differ(hashes: Hashes) -> bool:
+    ordered = np.sort(hashes)
+    return bool((ordered[1:] != ordered[:-1]).all())
 
 
 def _repeats(hashes: Hashes) -> int:

@@ -117,11 +117,17 @@ class Splitter:
     def _find_time(self) -> None:
         """A table in order of a date, either way round, is a history, and new rows will come after it."""
         source, rows = self._source, self._rows
-        if len(rows) < _FEWEST_MOMENTS or is_numeric_array(source.table.take(rows[:1])):
+        if len(rows) < _FEWEST_MOMENTS or is_numeric_array(first := source.table.take(rows[:1])):
+            return
+        types = source.encoder_options.get("types", {})
+        no_dates = {name for name, each in types.items() if each.kind != "date"}
+        if (no_dates := no_dates.union(source.encoder_options.get("ignore", ()))).issuperset(
+            column_names(first)
+        ):
             return
         sample = source.table.take(rows[:: max(1, len(rows) // _SAMPLE_ROWS)])
         for name, cells in zip(column_names(sample), columns_of(sample), strict=True):
-            if name in source.encoder_options.get("ignore", ()) or cells.dtype.kind in "biufm":
+            if name in no_dates or cells.dtype.kind in "biufm":
                 continue
             with suppress(ValueError):  # a sample may leave the order of day and month open
                 if not _is_history(self._moments(name, cells)):
