@@ -12,6 +12,7 @@ from ..names import check_limit, fold, plain, quote
 from ..reading.spelling import positions
 
 MAX_CLASSES = 2_000
+_FAR = 100  # times the usual distance from the median
 
 Task = Literal["classification", "regression"]
 
@@ -25,6 +26,7 @@ class Target:
         classes: The user's labels in output order, or None for regression.
         mean, scale: What standardises a number. A constant target has the scale 0, and always comes back as it is.
         floor: The least number that is predicted: 0 where no training row was negative, and else None.
+        center: Subtracted in place of a mean that wild values have dragged so far that float32 would blur the rest.
         shares: Each class's share of the training rows, where it is known.
         positive, threshold: Of two classes, the one at this position is predicted from this probability up.
             Without a threshold, the likeliest class is.
@@ -40,6 +42,7 @@ class Target:
     mean: float = 0.0
     scale: float = 1.0
     floor: float | None = None
+    center: float | None = None
     # These change no encoding, so rows need not be encoded again for them.
     shares: list[float] | None = field(default=None, compare=False)
     positive: int | None = field(default=None, compare=False)
@@ -63,7 +66,17 @@ class Target:
         size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
         floor = 0.0 if values.min() >= 0 else None
         values = values / size
-        return cls(name, None, float(values.mean()) * size, float(values.std()) * size, floor)
+        mean, median = float(values.mean()), float(np.median(values))
+        distances = np.abs(values[values != median] - median)
+        center = (
+            median * size if len(distances) and abs(mean - median) > _FAR * np.median(distances) else None
+        )
+        return cls(name, None, mean * size, float(values.std()) * size, floor, center)
+
+    @property
+    def origin(self) -> float:
+        """The number that is standardised to 0."""
+        return self.mean if self.center is None else self.center
 
     @property
     def task(self) -> Task:
@@ -103,7 +116,7 @@ class Target:
         """Labels (rows,) to int64 class indices, or to float32 standardised numbers."""
         labels = as_labels(labels)
         if self.classes is None:
-            return torch.from_numpy((_numbers(self.name, labels) - self.mean) / (self.scale or 1.0)).float()
+            return torch.from_numpy((_numbers(self.name, labels) - self.origin) / (self.scale or 1.0)).float()
         found, codes = distinct(labels)
         indices = positions(found, self.classes)
         if unknown := [label for label, index in zip(found, indices, strict=True) if index < 0]:
@@ -117,7 +130,7 @@ class Target:
         if self.classes is None:
             if self.floor is None or not self.scale:
                 return expected[:, 0]
-            return expected[:, 0].clamp_min((self.floor - self.mean) / self.scale)
+            return expected[:, 0].clamp_min((self.floor - self.origin) / self.scale)
         if self.positive is None or self.threshold is None:
             return expected.argmax(1)
         return torch.where(expected[:, self.positive] >= self.threshold, self.positive, 1 - self.positive)
@@ -130,7 +143,7 @@ class Target:
         """Class indices (rows,) to the user's labels, or standardised numbers to the target's units."""
         encoded = encoded.detach().cpu()
         if self.classes is None:
-            numbers = encoded.double() * self.scale + self.mean
+            numbers = encoded.double() * self.scale + self.origin
             return (numbers if self.floor is None else numbers.clamp_min(self.floor)).numpy()
         return np.asarray(as_labels(self.classes)[encoded.numpy()])
 

@@ -109,6 +109,17 @@ def test_rare_counts_of_pure_noise_grow_nothing(kind):
     assert model.size_ <= 2
 
 
+@pytest.mark.parametrize("kind", [GALRegressor, SoftTreeRegressor])
+def test_wild_targets_leave_the_median_alone(kind):
+    X, y, mean = waits()
+    y[::100] = 999_999_999
+    model = kind(loss="absolute", random_state=0).fit(X, y)
+    assert np.median(np.abs(model.predict(X) / (mean * np.log(2)) - 1)) < 0.25
+    if kind is SoftTreeRegressor:
+        hard = model.to_hard_tree().predict(X)
+        assert hard.mean() == pytest.approx(model.predict(X).mean(), rel=0.03)
+
+
 @pytest.mark.filterwarnings("ignore:Values beyond")
 def test_a_wild_row_does_not_blow_up_the_exponential():
     X, y, _ = waits()

@@ -192,12 +192,14 @@ class Overview:
         if self.answers is None:
             return {}
         (expected, y), target = self.answers, self.schema.target
-        task, usual = self.model.task, self.model.task.link(torch.zeros(1))
+        task = self.model.task
         if target.classes:
             known = y if self.data is None else self.data.train_rows.y
             usual = torch.tensor(
                 target.shares or known.bincount(minlength=target.n_outputs).div(len(known)).tolist()
             )
+        else:
+            usual = self._best_number
         ours, base = measured(task, target, expected, y), measured(task, target, usual.expand_as(expected), y)
         return {name: (value, base[name]) for name, value in ours.items()}
 
@@ -206,8 +208,7 @@ class Overview:
         """What the model is compared with, and how it decides."""
         target = self.schema.target
         if not target.classes:
-            task = self.model.task
-            usual = wording.rounded(target.decode(task.link(torch.zeros(1)))[0])
+            task, usual = self.model.task, wording.rounded(target.decode(self._best_number)[0])
             return f"The baseline predicts the training {task.statistic}, {usual}, for every row."
         text = "The baseline gives every row each class's usual share."
         if (at := risk_class(target)) is None or self.answers is None:
@@ -333,6 +334,12 @@ class Overview:
             content = (self._html(columns) if suffix == ".html" else f"{self}\n").encode()
         with whole_file(path) as partial:
             partial.write_bytes(content)
+
+    @property
+    def _best_number(self) -> Tensor:
+        """The standardised constant (1,) with the least loss on the training rows."""
+        target = self.schema.target
+        return self.model.task.best_constant(target.encode([target.mean]), torch.ones(1))
 
     def _score_lines(self) -> list[str]:
         lines = [self._headline, f"{'model':>32}{'baseline':>10}"]

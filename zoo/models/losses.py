@@ -2,9 +2,12 @@
 
 Under each, outputs are still standardised numbers that mix linearly, and a score of zero gives the best constant.
 
-    quantile    τ (y − o)₊ + (1 − τ) (o − y)₊          o = start + score
-    absolute    |y − o|                                 twice that, at τ = ½
-    Tweedie     ∫ from o to y of (y − u) / V(u) du      o = zero + (start − zero) exp(score)
+    quantile    τ d₊ + (1 − τ) (−d)₊,  d = g(y) − g(o)     o = g⁻¹(score)
+    absolute    |d|                                        twice that, at τ = ½
+    Tweedie     ∫ from o to y of (y − u) / V(u) du         o = zero + (start − zero) exp(score)
+
+g is straight where ordinary targets lie, and a logarithm beyond. Any rising g leaves the best prediction at the same
+quantile (Gneiting 2011), and this one keeps a few wild values from setting the scale of every step and price.
 
 V(u) = ((u − zero) / (start − zero))^p is the variance at u, and `zero` is where the user's 0 lies. So the Tweedie loss
 is half the deviance, scaled to equal half the squared error near the mean. Poisson is p = 1.
@@ -27,6 +30,8 @@ from zoo.options import one_of
 LossName = Literal["squared", "absolute", "quantile", "poisson", "tweedie"]
 
 _MEDIAN, _USUAL_POWER = 0.5, 1.5
+_STRAIGHT = 4.0  # units
+_TAME_SHARE = 0.9
 _LEAST_SHARE = 1e-6  # of the mean: float32 cannot tell less from zero
 _LEAST_LEAF_SHARE = 1e-3
 _LONGEST_LEAF_STEP = 4.0  # as a factor
@@ -38,47 +43,65 @@ class Pinball(Regression):
     """`height` times the loss that is least at the `quantile`.
 
     It bends only where a miss changes sign. The searches take the mean curvature, as it is for normal misses.
+
+    Attributes:
+        start, unit: The targets' quantile, and a spread of theirs that wild values do not move.
+        spread: The dispersion over the mean loss.
+        reach: The most units that a target lies from the start.
     """
 
     quantile: float = _MEDIAN
     height: float = 1.0
     start: float = 0.0
+    unit: float = 1.0
+    reach: float = 1e12
+    spread: float = math.pi / 2
+
+    measured = ("start", "unit", "reach")
 
     @property
     def statistic(self) -> str:
         return "median" if self.quantile == _MEDIAN else f"{self.quantile:g} quantile"
 
     def fitted(self, y: Tensor, weight: Tensor, zero: float) -> Self:
-        start = np.quantile(y.numpy(), self.quantile, weights=weight.numpy(), method="inverted_cdf")
-        return replace(self, start=float(start))
+        start, distances = _quantile(y, weight, self.quantile), (y - _quantile(y, weight, _MEDIAN)).abs()
+        if not (off := distances * weight > 0).any():
+            return replace(self, start=start)
+        tamed = distances.clamp_max(_quantile(distances[off], weight[off], _TAME_SHARE))
+        unit = float(tamed.square() @ weight / weight.sum()) ** 0.5
+        return replace(self, start=start, unit=unit, reach=float((y - start).abs().max()) / unit)
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
-        return at_least_float32(raw) + self.start
+        scores = at_least_float32(raw)
+        logs = (scores.abs() / _STRAIGHT - 1).clamp(0, math.log1p(self.reach))
+        return self.start + scores.clamp(-_STRAIGHT, _STRAIGHT) * logs.exp() * self.unit
 
     def leaf_values(self, means: Tensor) -> Tensor:
-        return means - self.start
+        units = (means - self.start) / self.unit
+        return units.clamp(-_STRAIGHT, _STRAIGHT) * (1 + (units.abs() / _STRAIGHT).clamp_min(1).log())
+
+    def link_slope(self, outputs: Tensor) -> Tensor:
+        return ((outputs - self.start).abs() / _STRAIGHT).clamp_min(self.unit)
 
     def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
-        miss = y - outputs
+        miss = self.leaf_values(y) - self.leaf_values(outputs)
         return miss * self._pull(miss)
 
     def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
-        losses = self.true_class_losses(predicted, y) * scale
-        return (
-            {"pinball": losses, "share_below": (y <= predicted).to(losses)}
-            if self.height == 1
-            else {"mae": losses}
-        )
+        losses = (y - predicted) * self._pull(y - predicted) * scale
+        if self.height != 1:
+            return {"mae": losses}
+        return {"pinball": losses, "share_below": (y <= predicted).to(losses)}
 
     def dispersion(self, loss: Tensor) -> Tensor:
-        density = NormalDist().pdf(NormalDist().inv_cdf(self.quantile))
-        return loss.detach() * (self.quantile * (1 - self.quantile) / density**2)
+        return loss.detach() * self.spread
 
     def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return self._pull(y - predicted) / self.noise
+        return self._pull(y - predicted) / (self.noise * self.link_slope(predicted))
 
-    def curvature(self, predicted: Tensor) -> float:
-        return self.quantile * (1 - self.quantile) * (self.height / self.noise) ** 2
+    def curvature(self, predicted: Tensor) -> Tensor:
+        rate = self.height / self.noise / self.link_slope(predicted)
+        return rate.square() * (self.quantile * (1 - self.quantile))
 
     def working_targets(self, means: Tensor, targets: Tensor) -> Tensor:
         return means + self.slope(means, targets) / self.curvature(means)
@@ -89,6 +112,10 @@ class Pinball(Regression):
     def _pull(self, miss: Tensor) -> Tensor:
         # Halfway at a tie, where a target of few values would otherwise be pushed off its own value.
         return (miss.detach().sign() / 2 + (self.quantile - _MEDIAN)) * self.height
+
+
+def _quantile(values: Tensor, weight: Tensor, share: float) -> float:
+    return float(np.quantile(values.numpy(), share, weights=weight.numpy(), method="inverted_cdf"))
 
 
 @dataclass(frozen=True)
@@ -105,6 +132,8 @@ class Tweedie(Regression):
     start: float = 1.0
     top: float = 1e6
     spread: float = 2.0
+
+    measured = ("zero", "start", "top", "spread")
 
     def fitted(self, y: Tensor, weight: Tensor, zero: float) -> Self:
         mean = float(y @ weight / weight.sum())
@@ -194,9 +223,11 @@ class Loss(nn.Module):
                 raise ValueError(f"{option} goes with loss={owner!r}, and the loss is {name!r}.")
             if value is not None and not low < value < high:
                 raise ValueError(f"{option} must lie between {low} and {high}, not {value!r}.")
+        share = quantile or _MEDIAN
+        spread = share * (1 - share) / NormalDist().pdf(NormalDist().inv_cdf(share)) ** 2
         tasks: dict[str, Pinball | Tweedie] = {
             "absolute": Pinball(1, height=2.0),
-            "quantile": Pinball(1, quantile=quantile or _MEDIAN),
+            "quantile": Pinball(1, quantile=share, spread=spread),
             "poisson": Tweedie(1),
             "tweedie": Tweedie(1, power=tweedie_power or _USUAL_POWER),
         }
@@ -218,8 +249,8 @@ class Loss(nn.Module):
             )
         if not isinstance(self.task, Tweedie):
             return
-        least = float(y.min()) * target.scale + target.mean
-        if least < -_LEAST_SHARE * abs(target.mean):  # a standardised 0 is not exact
+        least = float(y.min()) * target.scale + target.origin
+        if least < -_LEAST_SHARE * abs(target.origin):  # a standardised 0 is not exact
             raise ValueError(
                 f"loss={self.name!r} needs a target that is never negative, and {target.name!r} holds {least:.4g}."
             )
@@ -232,19 +263,15 @@ class Loss(nn.Module):
             y = y[some].double()
             weight = torch.ones_like(y) if weight is None else weight[some].double()
             self.task, self.is_fitted = (
-                self.task.fitted(y, weight, -target.mean / (target.scale or 1.0)),
+                self.task.fitted(y, weight, -target.origin / (target.scale or 1.0)),
                 True,
             )
 
     def get_extra_state(self) -> Tensor:
-        values = (getattr(self.task, name) for name in self._measured)
+        values = (getattr(self.task, name) for name in self.task.measured)
         return torch.tensor([self.is_fitted, *values], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
         is_fitted, *values = state.tolist()
-        self.task = replace(self.task, **dict(zip(self._measured, values, strict=True)))
+        self.task = replace(self.task, **dict(zip(self.task.measured, values, strict=True)))
         self.is_fitted = bool(is_fitted)
-
-    @property
-    def _measured(self) -> tuple[str, ...]:
-        return ("zero", "start", "top", "spread") if isinstance(self.task, Tweedie) else ("start",)

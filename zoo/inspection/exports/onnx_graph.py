@@ -34,7 +34,7 @@ class _FromValues(nn.Module):
         self.model = deepcopy(model).to("cpu", torch.float32)
         # As tensors, since the exporter would round plain numbers to float32.
         self.scale, self.mean = torch.tensor(
-            [self.schema.target.scale, self.schema.target.mean], dtype=torch.float64
+            [self.schema.target.scale, self.schema.target.origin], dtype=torch.float64
         )
 
     def forward(self, values: Tensor) -> Tensor:

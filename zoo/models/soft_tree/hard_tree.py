@@ -70,7 +70,9 @@ class HardTree:
         target, values = schema.target, leaves.detach().cpu().double().numpy()
         if target.classes is None:
             numbers = target.predict(torch.from_numpy(values))
-            values = np.array([[shortest(number, target.scale / 1000)] for number in numbers])
+            # Wild targets swell the scale far past the differences between leaves that hold medians.
+            slack = min(target.scale / 1000, (np.ptp(numbers) or abs(numbers[0])) / 100)
+            values = np.array([[shortest(number, slack)] for number in numbers])
         return cls(schema, below[ROOT], values)
 
     @property
