@@ -45,21 +45,34 @@ def new_rows():
 
 
 def predictions(model, rows):
-    classes = model.schema.target.classes
-    probabilities = (
-        dict(zip(classes, model.predict_proba(rows).astype(float).T, strict=True)) if classes else {}
-    )
-    return pd.DataFrame({"prediction": model.predict(rows).tolist(), **probabilities})
+    columns = {"prediction": model.predict(rows).tolist()}
+    if classes := model.schema.target.classes:
+        columns |= zip(classes, model.predict_proba(rows).astype(float).T, strict=True)
+    if model.schema.intervals:
+        columns |= zip(["lower", "upper"], model.predict_interval(rows, 0.8).T, strict=True)
+    return pd.DataFrame(columns)
+
+
+def runs():
+    """Each checkpoint's name, preset, target and further options."""
+    grade, amount = training_rows().grade, training_rows().amount
+    yield from ((name, name, grade, "") for name in presets.names() if name != "ddp")
+    yield "gal_regression", "gal", amount, ""
+    yield "gal_threshold", "gal", grade.replace("mid", "low"), "--threshold 0.02"
+    yield "tree_quantile", "soft_tree", amount, "--model.loss quantile --model.quantile 0.9"
+    yield "ensemble_tweedie", "gal_ensemble", amount.clip(0), "--model.loss tweedie"
 
 
 def write(folder):
-    runs = [(name, name, "grade", "amount") for name in presets.names() if name != "ddp"]
     folder.mkdir(parents=True, exist_ok=True)
-    for name, preset, target, other in [*runs, ("gal_regression", "gal", "amount", "grade")]:
+    for name, preset, target, options in runs():
         with TemporaryDirectory() as scratch:
-            training_rows().drop(columns=other).to_csv(f"{scratch}/rows.csv", index=False)
-            data = ["--data.path", f"{scratch}/rows.csv", "--data.target", target, *SMALL.get(preset, [])]
-            assert main(["fit", "--config", preset, *data, "--trainer.default_root_dir", scratch]) == 0
+            training_rows().drop(columns=["grade", "amount"]).join(target).to_csv(
+                f"{scratch}/rows.csv", index=False
+            )
+            data = ["--data.path", f"{scratch}/rows.csv", "--data.target", target.name]
+            options = [*SMALL.get(preset, []), *options.split(), "--trainer.default_root_dir", scratch]
+            assert main(["fit", "--config", preset, *data, *options]) == 0
             contents = without_folder(torch.load(f"{scratch}/version_0/best.ckpt"), scratch)
         torch.save(contents, path := folder / f"{name}.ckpt")
         predictions(load_model(path), new_rows()).to_csv(path.with_suffix(".csv"), index=False)
