@@ -332,20 +332,26 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             self._concluded = True
             self._ask(trainer, self.policy.conclude, last=True)
 
-    def _record_realised_gain(self, trainer: Trainer) -> None:
+    def _record_realised_gain(self, trainer: Trainer) -> GrowthStep | None:
+        """Gives the step that measured it, which holds for as long as the model stays as it is."""
         if self._loss_before_change is None:
-            return
+            return None
         with self._own_randomness(trainer):
             if step := self._new_step(trainer):
                 before, noise = self._loss_before_change
                 self.history[-1].realised_gain = (before - step.total_loss) / noise
         self._loss_before_change = None
+        return step
 
     def _ask(
-        self, trainer: Trainer, rule: Callable[[GrowthStep], Iterator[Decision]], last: bool = False
+        self,
+        trainer: Trainer,
+        rule: Callable[[GrowthStep], Iterator[Decision]],
+        last: bool = False,
+        step: GrowthStep | None = None,
     ) -> None:
         with self._own_randomness(trainer):
-            if step := self._new_step(trainer, last):
+            if step := step or self._new_step(trainer, last):
                 for decision in rule(step):
                     self._carry_out(trainer, step, decision)
                 self._has_looked |= step.has_measured
@@ -449,13 +455,15 @@ def _take_growth_steps(trainer: Trainer) -> None:
         return
     for callback in due:
         callback._concluded = False
-        callback._record_realised_gain(trainer)
+    steps = {each: each._record_realised_gain(trainer) for each in due}
+    standing = _standing(callbacks)
     due = [each for each in due if not each.waits(trainer)]
     growing = [each for each in due if each.grows and not each.finished]
     for callback in due:
         held = callback.grows and any(each.policy.holds_growth for each in callbacks)
         if not callback.finished and not held:
-            callback._ask(trainer, callback.policy.decide)
+            step = steps[callback] if _standing(callbacks) == standing else None
+            callback._ask(trainer, callback.policy.decide, step=step)
     if growing and all(each.finished for each in growing):
         # Pruning went first, and need not spend an epoch to learn that growth has ended.
         for callback in (each for each in due if not each.finished):
@@ -463,6 +471,11 @@ def _take_growth_steps(trainer: Trainer) -> None:
     if all(callback.finished for callback in callbacks):
         for schedule in round_schedules(trainer):
             schedule.finish()
+
+
+def _standing(callbacks: list[ArchitectureCallback[Any]]) -> list[tuple[int, bool]]:
+    """Differs after any of them has changed the model or finished."""
+    return [(len(each.history), each.finished) for each in callbacks]
 
 
 def _stop_if_done(trainer: Trainer) -> None:

@@ -195,7 +195,7 @@ class Probe:
                 gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
                 for (layer, *tensors), gradient in zip(calls, gradients, strict=True):
                     pieces[layer].append(tuple(map(_as_rows, (*tensors, gradient))))
-        return [Trace(*map(torch.cat, zip(*pieces[layer], strict=True))) for layer in layers]
+        return [Trace(*map(_joined, zip(*pieces[layer], strict=True))) for layer in layers]
 
     @cached_property
     def _recomputes(self) -> bool:
@@ -218,6 +218,10 @@ class _CheckpointWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen = self.seen or any(frame.f_globals is vars(checkpoint) for frame, _ in walk_stack(None))
         return function(*args, **kwargs or {})
+
+
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat([*pieces])
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class GrowingEstimator(ZooEstimator):
     prune: bool = option(True, "Whether `Pruning` removes the parts that are not worth their price.")
     growth_policy: GrowthPolicyName | Policy = default_of(TreeDeepening, "growth_policy")
     price: float = default_of(TreeDeepening, "price")
-    optimizer: Literal["adam", "sgd"] = default_of(GradientModule, "optimizer")
+    optimizer: Literal["adam", "sgd"] | None = default_of(GradientModule, "optimizer")
     lr: float | None = default_of(GradientModule, "lr")
     schedule: Literal["rounds", "constant"] = default_of(GradientModule, "schedule")
     regularization: float = default_of(GradientModule, "regularization")

@@ -34,7 +34,7 @@ class GradientModule(TabularModule):
     """Minimises the mean row loss plus a prior's penalty, which weighs less the more rows there are.
 
     Args:
-        optimizer: "adam", or "sgd" with momentum 0.9.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default the model chooses.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" runs a `RoundSchedule`, which stops the run once the size is settled. "constant" keeps
             the rate, with the optimizer's usual settings, until `max_epochs`.
@@ -51,7 +51,7 @@ class GradientModule(TabularModule):
 
     def __init__(
         self,
-        optimizer: Literal["adam", "sgd"] = "adam",
+        optimizer: Literal["adam", "sgd"] | None = None,
         lr: float | None = None,
         schedule: Literal["rounds", "constant"] = "rounds",
         regularization: float = 1.0,
@@ -61,7 +61,7 @@ class GradientModule(TabularModule):
         plan_for: Literal["cpu", "gpu"] | None = None,
     ) -> None:
         super().__init__()
-        self.optimizer_name = one_of("optimizer", optimizer, ("adam", "sgd"))
+        self.optimizer_name = one_of("optimizer", optimizer, ("adam", "sgd", None))
         self.lr = lr if lr is None else at_least("lr", lr, 0)
         self.schedule = one_of("schedule", schedule, ("rounds", "constant"))
         self.regularization = at_least("regularization", regularization, 0)
@@ -69,6 +69,7 @@ class GradientModule(TabularModule):
         self.plan_for = one_of("plan_for", plan_for, ("cpu", "gpu", None))
         self.plans_for_gpu = plan_for == "gpu"
         self.n_rows = 0
+        self._step_loss: Tensor | None = None
         self._loss_sum: Tensor | None = None
         self._n_steps = 0
 
@@ -100,13 +101,18 @@ class GradientModule(TabularModule):
             loss = mean_over_blocks(self.batch_loss, rows, self.block_rows, [*self.parameters()])
         else:
             loss = self.batch_loss(*rows)
-        # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
-        # A sum, since a list of small tensors would pin the holes that a step's large ones leave in the heap.
-        self._loss_sum = loss.detach() if self._loss_sum is None else self._loss_sum + loss.detach()
-        self._n_steps += 1
+        self._step_loss = loss.detach()
         if self.regularization:
             return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / n_rows)
         return loss
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
+        # A sum, since a list of small tensors would pin the holes that a step's large ones leave in the heap.
+        # Not in `training_step`, which a compiler would trace anew for each count.
+        if self._step_loss is not None:
+            self._loss_sum = self._step_loss + (0 if self._loss_sum is None else self._loss_sum)
+            self._n_steps += 1
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.plan_for is None:
@@ -120,22 +126,20 @@ class GradientModule(TabularModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
         self.n_rows = self._count_rows()
-        plan = self.plan(self.n_rows)
-        lr = plan.lr if self.lr is None else self.lr
-        optimizer: torch.optim.Optimizer
-        if self.optimizer_name == "sgd":
-            # Not fused: that kernel reads unset momentum if the first step overflows in half precision.
-            optimizer = torch.optim.SGD(self.parameters(), lr, momentum=0.9)
-        else:
-            betas = plan.betas if self.schedule == "rounds" else (0.9, 0.999)
-            # Lightning cannot clip for a fused optimizer under mixed precision.
-            optimizer = torch.optim.Adam(
-                self.parameters(), lr, betas, fused=not self.trainer.gradient_clip_val
-            )
+        optimizer = self.make_optimizer(self.plan(self.n_rows))
         if self.schedule == "constant":
             return optimizer
         scheduler = RoundSchedule(optimizer, self.trainer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
+        lr = plan.lr if self.lr is None else self.lr
+        if self.optimizer_name == "sgd":
+            # Not fused: that kernel reads unset momentum if the first step overflows in half precision.
+            return torch.optim.SGD(self.parameters(), lr, momentum=0.9)
+        betas = plan.betas if self.schedule == "rounds" else (0.9, 0.999)
+        # Lightning cannot clip for a fused optimizer under mixed precision.
+        return torch.optim.Adam(self.parameters(), lr, betas, fused=not self.trainer.gradient_clip_val)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         # Optimizer.zero_grad spends far longer in its profiler and compiler wrappers than on a few tensors.
