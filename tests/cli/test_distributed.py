@@ -13,15 +13,18 @@ from zoo.checkpoints import Checkpoint
 
 REPOSITORY = Path(__file__).parents[2]
 
-# One launch runs both commands, which spares the seconds that each start takes.
+# One launch runs all commands, which spares the seconds that each start takes.
 SCRIPT = """
-import sys
+import os
 from zoo.cli import main
 
-fit = "fit --config gal --config ddp --data VehicleDataModule --trainer.accelerator cpu --trainer.max_epochs 4"
-watch = "--trainer.callbacks+=tests.cli.plugins.Witness --data.batch_size 128"
-assert main(f"{fit} {watch}".split()) == 0
-sys.exit(main(f"{fit} {watch} --ckpt_path ../node0/early.ckpt".split()))
+for preset in ("gal", "gal_ensemble"):
+    fit = f"fit --config {preset} --config ddp --data VehicleDataModule --trainer.accelerator cpu"
+    options = "--trainer.max_epochs 4 --trainer.callbacks+=tests.cli.plugins.Witness"
+    options += " --data.batch_size 128" if preset == "gal" else " --model.n_members 3"
+    assert main(f"{fit} {options}".split()) == 0
+    assert main(f"{fit} {options} --ckpt_path ../node0/early.ckpt".split()) == 0
+    os.rename("witness.pt", f"{preset}.pt")
 """
 
 
@@ -52,12 +55,13 @@ def test_two_nodes_grow_one_model_in_one_folder_and_resume_it():
 
     assert [node.returncode for node in nodes] == [0, 0]
     assert second == "" and not Path("node1/runs").exists()
-    assert first.count("Test accuracy") == 2 and "on 169 rows" in first
-    whole, resumed = (Checkpoint(f"node0/runs/version_{number}/best.ckpt") for number in (0, 1))
-    assert any(change.action == "grow" and change.epoch > 1 for change in whole.history)
-    assert whole.history == resumed.history
-    assert_same_weights(whole.model, resumed.model)
-    for rank in (0, 1):
-        seen = torch.load(f"node{rank}/witness.pt")
-        assert (seen["folder"], seen["world_size"]) == ("runs/version_1", 2)
-        torch.testing.assert_close(seen["weights"], whole.model.state_dict(), rtol=0, atol=0)
+    assert first.count("Test accuracy") == 4 and "on 169 rows" in first
+    for preset, run in (("gal", 0), ("gal_ensemble", 2)):
+        whole, resumed = (Checkpoint(f"node0/runs/version_{number}/best.ckpt") for number in (run, run + 1))
+        assert any(change.action == "grow" and change.epoch > 1 for change in whole.history)
+        assert whole.history == resumed.history
+        assert_same_weights(whole.model, resumed.model)
+        for rank in (0, 1):
+            seen = torch.load(f"node{rank}/{preset}.pt")
+            assert (seen["folder"], seen["world_size"]) == (f"runs/version_{run + 1}", 2)
+            torch.testing.assert_close(seen["weights"], whole.model.state_dict(), rtol=0, atol=0)

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 from tests.helpers import quiet_trainer
 from tests.scale.simulated import simulated_device, trainer_options
 from zoo import (
+    GALEnsemble,
     GALNetwork,
     HierarchicalMixtureOfExperts,
     OmnivariateDecisionTree,
@@ -26,6 +27,7 @@ MODELS = {
     "gal": (GALNetwork, 65),
     "mixture": (HierarchicalMixtureOfExperts, 80),
     "forest": (SoftForest, 120),
+    "ensemble": (GALEnsemble, 150),
 }
 
 
@@ -58,7 +60,7 @@ def count(model, task, *callbacks, max_epochs):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_takes_few_operations_and_never_waits_for_the_host(name, task):
     make, most = MODELS[name]
-    grower = UnitInsertion() if name == "gal" else TreeDeepening()
+    grower = UnitInsertion() if name in ("gal", "ensemble") else TreeDeepening()
     operations, waits = count(make(), task, grower, Pruning(), max_epochs=1)[0]
     assert not waits
     assert 0 < len(operations) <= most

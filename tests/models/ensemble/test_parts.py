@@ -3,12 +3,12 @@ import pytest
 import torch
 
 from tests.helpers import apply
+from zoo.callbacks import load_resized
 from zoo.datamodules import Feature, Rows
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
-from zoo.models.ensemble.networks import Networks
+from zoo.models.ensemble.networks import Kept, Networks
 from zoo.models.ensemble.thinning import thinned_versions
-from zoo.models.muon import orthogonalised
 from zoo.models.task import Task
 
 
@@ -25,26 +25,30 @@ def features(*roles):
     return [Feature(f"x{at}", at, role) for at, role in enumerate(roles)]
 
 
-def test_joining_widening_and_reordering_keep_the_scores():
+def test_widening_and_reordering_keep_the_scores():
     first, second, x = networks(3), networks(6), torch.randn(5, 20)
-    torch.testing.assert_close(first.plus(second.times(0.5))(x), first(x) + 0.5 * second(x))
-    torch.testing.assert_close(first.emptied().plus(second)(x), second(x))
     torch.testing.assert_close(first.widened(8, torch.ones(5))(x), first(x))
     torch.testing.assert_close(second.of_units(torch.rand(3, 4, 6).argsort())(x), second(x))
+
+
+def test_kept_parts_of_any_widths_come_back_from_a_state_dict():
+    parts, kept = [networks(3), networks(6), networks(1)], Kept()
+    apply(kept.replaced_by(parts))
+    torch.testing.assert_close(load_resized(Kept(), kept.state_dict()).unpacked(like=networks(2)), parts)
+
+
+def test_each_row_is_scored_by_the_member_of_its_fold_however_uneven_the_folds():
+    x, fold = torch.randn(50, 5), torch.tensor([0, 0, 0, 1, 3]).repeat(10)
+    part, inputs = networks(3), Inputs(5)
+    rows = OutOfFold.draw(Rows(x, torch.arange(50)), Folds(fold, 4, 50), 30, Task.of(2), torch.zeros(2))
+    assert len(rows.y.unique()) == 30
+    torch.testing.assert_close(rows.scores(inputs, part)[0], part(inputs(x))[fold[rows.y], :, rows.y])
 
 
 def test_units_that_nothing_reads_have_no_strength():
     _, of_units = networks(3).widened(5, torch.ones(5)).strengths(torch.ones(5))
     assert (of_units[..., :3] > 0).all()
     assert (of_units[..., 3:] == 0).all()
-
-
-@pytest.mark.parametrize("shape", [(3, 8, 30), (3, 30, 8)])
-def test_orthogonalising_evens_out_the_singular_values_at_any_scale(shape):
-    matrices = torch.randn(shape) * torch.tensor([1e-7, 1, 1e4])[:, None, None]
-    values = torch.linalg.svdvals(orthogonalised(matrices))
-    assert 0.6 < values.min() < values.max() < 1.3
-    assert not orthogonalised(torch.zeros(shape)).any()
 
 
 def test_folds_share_out_each_class_and_keep_groups_whole():
@@ -55,11 +59,25 @@ def test_folds_share_out_each_class_and_keep_groups_whole():
     assert folds.independent_rows == 100
 
 
-def test_the_blend_finds_each_parts_factor_and_gives_none_below_zero():
-    parts = torch.randn(3, 500, 1)
-    y = (0.3 * parts[0] + 0.6 * parts[1] - 0.2 * parts[2])[:, 0]
-    blend = OutOfFold([], y, None, Task.of(1), torch.zeros(1), 500).best_blend(parts)
-    assert blend.tolist() == pytest.approx([0.3, 0.6, 0], abs=0.03)
+@pytest.mark.parametrize(
+    ("factors", "blend"), [([0.3, 0.6, -0.2], [0.3, 0.6, 0]), ([0.02, 0.8, 0.02], [0, 0.8, 0.02])]
+)
+def test_the_blend_finds_each_factor_but_none_below_zero_nor_a_slight_one_of_an_earlier_part(factors, blend):
+    parts = torch.randn(3, 5000, 1)
+    y = torch.tensor(factors) @ parts[..., 0]
+    rows = OutOfFold.draw(
+        Rows(y, y), Folds(torch.arange(5000) % 2, 2, 5000), 5000, Task.of(1), torch.zeros(1)
+    )
+    assert rows.best_blend(parts).tolist() == pytest.approx(blend, abs=0.01)
+
+
+@pytest.mark.parametrize("telling", [False, True])
+def test_a_small_difference_between_two_numbers_is_an_input_only_where_it_tells_of_the_target(telling):
+    size, shape = torch.randn(2, 500)
+    x = torch.stack([size + 0.05 * shape, size - 0.05 * shape], 1)
+    inputs = Inputs.fit(x, ((shape if telling else size) > 0).long(), features("value", "value"))
+    closest = torch.cat([shape[None], inputs(x)]).corrcoef()[0, 1:].abs().max()
+    assert closest > 0.95 if telling else closest < 0.3
 
 
 @pytest.mark.parametrize("rough", [False, True])
@@ -84,6 +102,6 @@ def test_a_derived_feature_that_does_harm_out_of_fold_is_the_first_to_go():
     rows = OutOfFold.draw(
         Rows(x, inputs(x)[0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1)
     )
-    first, *_, last = thinned_versions(summing, inputs, rows)
+    first, *_, last = thinned_versions([summing], inputs, rows)
     assert first.stays.tolist() == [True, False]
     assert first.cost < 0 < last.cost

@@ -1,6 +1,7 @@
 """Networks that are trained side by side, each without one fold of the rows, by which it is then judged."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, cast
 
 import torch
@@ -17,7 +18,7 @@ from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import CHECKPOINT_KEY, Batch
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
-from zoo.models.ensemble.networks import Holder, Networks
+from zoo.models.ensemble.networks import Kept, Live, Networks
 from zoo.models.ensemble.rounds import (
     LEAST_ROUNDS,
     OutOfFoldGrowth,
@@ -25,6 +26,7 @@ from zoo.models.ensemble.rounds import (
     Regularisation,
     RestartSchedule,
     Rounds,
+    epoch_plan,
 )
 from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.losses import LossName
@@ -33,30 +35,31 @@ from zoo.models.muon import StackedMuon
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
 
+_CPU_MEMBERS, _GPU_MEMBERS = 8, 16
 _JUDGING_ROWS = 100_000
 _PRUNING_ROWS = 8192
 # The live part doubles, up to this width, after a round that gained this much for each weight of a hidden layer.
 # The first gain, over the base rate, says nothing of the width that is needed.
-_WIDEST_ROUND, _NATS_A_WEIGHT = 64, 0.06
+_WIDEST_ROUND, _NATS_A_WEIGHT = 48, 0.5
 _MOST_EPOCHS_IN_FIRST_ROUND = 14
 # Of the biases' rate. Muon's steps are spread over a whole matrix, and Adam's are taken by each weight.
 _FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 4.0, 2.0, 0.6
 
 
 class GALEnsemble(GradientModule):
-    """outputs = link(prior + the mean over members of a · kept(x) + b · live(x))
+    """outputs = link(prior + the mean over members of Σ blend_p · part_p(x))
 
     Each member is a ReLU network that trains on all folds but its own. It trains in rounds, with ever less
-    regularisation. `live` is the part that is learning, and `kept` is what earlier rounds left. After a round, a and b
-    are fitted to the rows' out-of-fold scores. If that lowers their loss, `UnitInsertion` adds a copy of the live
-    units to the kept ones, and widens the live part for another round. `Pruning` thins the result.
+    regularisation. Its last part is `live` and learning, and the others are what earlier rounds left and were `kept`.
+    After a round, the blend is fitted to the rows' out-of-fold scores. If that lowers their loss, `UnitInsertion` keeps
+    a copy of the live part, and widens it for another round. `Pruning` thins the result.
 
     Each fit starts from fresh weights, unless it resumes a checkpoint, and needs one of `zoo.datamodules`.
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
-        n_members: The number of networks, and so of folds.
+        n_members: The number of networks, and so of folds. By default, more on a GPU than on a CPU.
         n_layers: The hidden layers of each, at least two.
         initial_hidden: The units that each hidden layer starts with.
         lr: The peak learning rate of the biases, from which those of the weights follow.
@@ -66,7 +69,8 @@ class GALEnsemble(GradientModule):
         plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
 
     Attributes:
-        cv_scores: The scores of the training rows, each predicted by the one member that left it out.
+        cv_scores: The scores of the training rows, each predicted by the one member that left it out. They are
+            taken when a fit ends or saves a checkpoint.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -85,9 +89,9 @@ class GALEnsemble(GradientModule):
         self,
         n_features: int = 0,
         n_outputs: int = 0,
-        n_members: int = 8,
+        n_members: int | None = None,
         n_layers: int = 2,
-        initial_hidden: int = 16,
+        initial_hidden: int = 24,
         lr: float | None = None,
         regularization: float = 1.0,
         loss: LossName = "squared",
@@ -97,34 +101,33 @@ class GALEnsemble(GradientModule):
     ) -> None:
         super().__init__("adam", lr, "rounds", regularization, loss, quantile, tweedie_power, plan_for)
         self.save_hyperparameters()
-        self.n_members = at_least("n_members", n_members, 2)
+        self._members_wanted = n_members if n_members is None else at_least("n_members", n_members, 2)
         self.n_layers = at_least("n_layers", n_layers, 2)
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
         self.cv_scores: dict[str, float] = {}
         self._holding_back = Regularisation.of_round(0)
-        self._judged_step = -1
+        self._judged_step, self._cv_loss = -1, math.nan
+        self._unscored: tuple[Tensor, Tensor, Tensor | None] | None = None
         self.build(n_features, n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = self.inputs(x)
-        scores = self.live.networks(inputs).mean(0) * self.blend[1]
-        if self.kept.width:
-            scores = scores + self.kept.networks(inputs).mean(0) * self.blend[0]
-        return self.task.link(self.prior + scores.T)
+        scores = torch.stack([part(inputs) for part in self.parts]).mean(1)
+        return self.task.link(self.prior + (self.blend[:, None, None] * scores).sum(0).T)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
         dropout = min(0.5, self._holding_back.dropout * self.regularization) if self.training else 0.0
         inputs = self.inputs(x, dropout)
         if self._holding_back.smooth:
-            inputs[self.n_features :] = 0
+            inputs[len(self.inputs.group) :] = 0
         outputs = self.task.link(self.live.networks(inputs) + self.prior[:, None], 1)
         losses = self.task.true_class_losses(self.task.true_class(outputs, y), y)
         return (losses if weight is None else losses * weight).mean()
 
     def penalty(self) -> Tensor:
         """A group lasso: each member pays for each input that it reads."""
-        first = self.live.networks.first
+        first = self.live.first
         lengths = (first * first).sum(1).add(1e-8).sqrt()
         return lengths.sum() * (self._holding_back.lasso * math.sqrt(self.n_rows) / self.n_members)
 
@@ -136,17 +139,27 @@ class GALEnsemble(GradientModule):
     def _start(self, inputs: Inputs, prior: Tensor) -> None:
         width = self.initial_hidden if len(inputs.source) else 0
         n_features, n_inputs = len(inputs.group), len(inputs.source)
-        networks = Networks.draw(self.n_members, self.n_layers, width, inputs.spread[:n_features], len(prior))
+        members = self._members_wanted or (_GPU_MEMBERS if self.plans_for_gpu else _CPU_MEMBERS)
+        networks = Networks.draw(members, self.n_layers, width, inputs.spread[:n_features], len(prior))
         # The first round does not train the weights of ramps and bumps, so they start at zero.
         networks = networks._replace(first=nn.functional.pad(networks.first, (0, n_inputs - n_features)))
         self.inputs = inputs
-        self.live, self.kept = Holder(networks, learns=True), Holder(networks.emptied(), learns=False)
-        self.prior, self.blend = nn.Buffer(prior), nn.Buffer(torch.ones(2))
-        self.gain = nn.Buffer(torch.zeros(()))
+        self.live, self.kept = Live(networks), Kept()
+        self.prior, self.blend = nn.Buffer(prior), nn.Buffer(torch.ones(1))
+        self.blend_to_beat, self.gain = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.zeros(()))
 
     @property
     def n_features(self) -> int:
-        return len(self.inputs.group)
+        return self.inputs.n_features
+
+    @property
+    def n_members(self) -> int:
+        return len(self.live.first)
+
+    @property
+    def parts(self) -> list[Networks]:
+        live = self.live.networks
+        return [*self.kept.unpacked(like=live), live]
 
     @property
     def n_outputs(self) -> int:
@@ -155,11 +168,11 @@ class GALEnsemble(GradientModule):
     @property
     def size(self) -> int:
         """The units in each hidden layer of each member."""
-        return self.kept.width + self.live.width
+        return sum(self.kept.widths) + self.live.networks.width
 
     @property
     def row_cells(self) -> int:
-        return max(self.n_members * self.size, len(self.inputs.source))
+        return max(self.n_members * self.live.networks.width, len(self.inputs.source))
 
     # Growing and pruning
 
@@ -175,58 +188,73 @@ class GALEnsemble(GradientModule):
         live = self.live.networks
         if limit < live.width:
             return Offer()
-        earned = self.kept.width and live.width < _WIDEST_ROUND and self.gain > _NATS_A_WEIGHT * live.width**2
+        earned = (
+            self.kept.widths and live.width < _WIDEST_ROUND and self.gain > _NATS_A_WEIGHT * live.width**2
+        )
         width = min(limit, 2 * live.width) if earned else live.width
         wider = live.widened(width, self.inputs.spread)
-        return Offer([float(self.gain)], lambda _: self._edit(self._blended(), wider, blend=(1, 0)))
+        return Offer(
+            [float(self.gain)], lambda _: self._edit([*self.parts, wider], [*self.blend.tolist(), 0])
+        )
 
     @torch.no_grad()
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
-        """Ever thinner versions of both parts together. The one that is taken becomes the live part."""
-        versions = [*thinned_versions(self._blended(), self.inputs, self._out_of_fold(_PRUNING_ROWS))]
+        """Ever thinner versions of the parts that have a share in the blend."""
+        shares = zip(self.parts, self.blend.tolist(), strict=True)
+        parts = [part.times(factor) for part, factor in shares if factor] or [self.live.networks.times(0.0)]
+        versions = [*thinned_versions(parts, self.inputs, self._out_of_fold(_PRUNING_ROWS))]
 
         def take(count: int) -> Edit:
-            networks, stays, _ = versions[count - 1]
-            networks = networks._replace(first=networks.first[..., stays])
-            return [*self._edit(networks.emptied(), networks, blend=(0, 1)), *self.inputs.keeping(stays)]
+            parts, stays, _ = versions[count - 1]
+            # The blend is fitted once more, and its factors should again add up to 1.
+            parts = [part._replace(first=part.first[..., stays]).times(len(parts)) for part in parts]
+            return [*self._edit(parts, [1 / len(parts)] * len(parts)), *self.inputs.keeping(stays)]
 
         return Offer([each.cost for each in versions], take)
 
-    @torch.no_grad()
-    def _blended(self) -> Networks:
-        return self.kept.networks.times(self.blend[0]).plus(self.live.networks.times(self.blend[1]))
+    def _edit(self, parts: Sequence[Networks], blend: Sequence[float]) -> Edit:
+        *kept, live = parts
+        blends = [TensorEdit(self, name, self.blend.new_tensor(blend)) for name in ("blend", "blend_to_beat")]
+        return [*self.kept.replaced_by(kept), *self.live.replaced_by(live), *blends]
 
-    def _edit(self, kept: Networks, live: Networks, blend: tuple[float, float]) -> Edit:
-        factors = TensorEdit(self, "blend", self.blend.new_tensor(blend))
-        return [*self.kept.replaced_by(kept), *self.live.replaced_by(live), factors]
+    # Judging out of fold
 
     def _judge(self) -> None:
-        """Fit the blend to the out-of-fold scores, and note what the live part gains and how the whole scores."""
+        """Fit the blend to the out-of-fold scores, and note what the live part gains."""
         if self._judged_step == self.global_step:
             return
         self._judged_step = self.global_step
-        with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
+        with torch.inference_mode(False):
             rows = self._out_of_fold(_JUDGING_ROWS)
-            parts = rows.scores(self.inputs, self.kept.networks, self.live.networks)
-            blend = self.trainer.strategy.broadcast(rows.best_blend(parts).tolist())
-            scores = blend[0] * parts[0] + blend[1] * parts[1]
-            self.blend.copy_(torch.tensor(blend))
-            self.gain.copy_((rows.loss(parts[0]) - rows.loss(scores)) * rows.nats_per_loss(parts[0]))
-            has_every_class = len(rows.y.unique()) == self.n_outputs  # else there is no AUROC
-            board = Scoreboard(self.task, self._fitted_schema().target, self.device, has_every_class)
-            board.update(rows.outputs(scores), rows.y, rows.weight)
+            parts = rows.scores(self.inputs, *self.parts)
+            blend = parts.new_tensor(self.trainer.strategy.broadcast(rows.best_blend(parts).tolist()))
+            scores, before = (torch.tensordot(each.float(), parts, 1) for each in (blend, self.blend_to_beat))
+            self._cv_loss = float(rows.loss(scores))
+            self.blend.copy_(blend)
+            self.gain.copy_((rows.loss(before) - self._cv_loss) * rows.nats_per_loss(before))
+            self._unscored = rows.outputs(scores), rows.y, rows.weight
+
+    def _update_cv_scores(self) -> None:
+        """Only when someone can read them, since on a small table they take as long as ten steps."""
+        if self._unscored is not None:
+            has_every_class = len(self._unscored[1].unique()) == self.n_outputs  # else there is no AUROC
+            board = Scoreboard(
+                self.task, self._fitted_schema().target, self._unscored[0].device, has_every_class
+            )
+            board.update(*self._unscored)
             self.cv_scores = {name: float(value) for name, value in board.compute().items()}
+            self._unscored = None
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:
         return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.task, self.prior)
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
-        x = data.train_rows.x
-        # Each row's position stands in for its target, to put the rows back in their order.
         rows = OutOfFold.draw(
-            Rows(x, torch.arange(len(x)), None), self._folds_of(data), len(x), self.task, self.prior
+            data.train_rows, self._folds_of(data), len(data.train_rows.x), self.task, self.prior
         )
-        return rows.outputs(rows.scores(self.inputs, self._blended())[0])[rows.y.argsort()].cpu()
+        return rows.outputs(
+            torch.tensordot(self.blend.float(), rows.scores(self.inputs, *self.parts), 1)
+        ).cpu()
 
     def _folds_of(self, data: TabularDataModule) -> Folds:
         copies = data.splitter.times is None and data.splitter.groups is None
@@ -235,9 +263,7 @@ class GALEnsemble(GradientModule):
     # Training
 
     def plan(self, n_rows: int) -> Plan:
-        batch_size = 2 ** round(math.log2(2 * math.sqrt(n_rows)))
-        steps = 84 * max(0.6, (n_rows / 3000) ** (1 / 3))
-        return Plan(lr=0.05, batch_size=min(max(batch_size, 128), 1024), min_steps=min(round(steps), 200))
+        return epoch_plan(n_rows, self.plans_for_gpu)
 
     @property
     def trains_in_blocks(self) -> bool:
@@ -322,22 +348,26 @@ class GALEnsemble(GradientModule):
     def on_train_epoch_end(self) -> None:
         self._require_finite()
         ended = self._rounds.just_ended(self.current_epoch + 1)
-        if ended or not self.cv_scores or self.trainer.should_stop or epochs_left(self.trainer) <= 1:
+        if ended or self._judged_step < 0 or self.trainer.should_stop or epochs_left(self.trainer) <= 1:
             self._judge()
-            self._epoch_record["cv_loss"] = self.cv_scores["loss"]
+            self._epoch_record["cv_loss"] = self._cv_loss
         super().on_train_epoch_end()
         if not self.trainer.barebones:
-            self.log("cv_loss", self.cv_scores["loss"], prog_bar=True, sync_dist=self.trainer.world_size > 1)
+            self.log("cv_loss", self._cv_loss, prog_bar=True, sync_dist=self.trainer.world_size > 1)
         if ended >= LEAST_ROUNDS and not architecture_callbacks(self.trainer):
             self.trainer.should_stop = True
 
+    def on_train_end(self) -> None:
+        self._update_cv_scores()
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._update_cv_scores()
         super().on_save_checkpoint(checkpoint)
         checkpoint[CHECKPOINT_KEY]["cv_scores"] = dict(self.cv_scores)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.cv_scores = dict(checkpoint[CHECKPOINT_KEY]["cv_scores"])
+        self.cv_scores, self._unscored = dict(checkpoint[CHECKPOINT_KEY]["cv_scores"]), None
 
     @property
     def _data(self) -> TabularDataModule:

@@ -1,6 +1,5 @@
 """Each row's fold, and what the rows show when only the member that left them out predicts them."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,12 +10,14 @@ from torch import Tensor
 
 from zoo.datamodules import Rows
 from zoo.models.base import weighted_mean
-from zoo.models.blocks import CACHE, blocks
+from zoo.models.blocks import CACHE, MEMORY, block_size
 from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Networks
 from zoo.models.task import Task
 
 _OVERSHOOT_NATS = 4.0
+_PRECISION_NATS = 0.01
+_LEAST_SHARE = 0.1
 
 
 class Folds(NamedTuple):
@@ -41,29 +42,37 @@ class Folds(NamedTuple):
         The rows of a group share a fold: a member that had learnt one copy of a row would only seem to predict another.
         If the groups are `copies`, each counts as one row.
         """
-        groups = np.arange(len(rows.y)) if groups is None else groups
-        _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
-        shuffled = torch.randperm(len(firsts), generator=torch.Generator().manual_seed(seed))
-        by_target = shuffled[rows.y[firsts][shuffled].argsort(stable=True)]
+        y = rows.y.numpy()
+        firsts = group = np.arange(len(y))
+        if groups is not None:
+            _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
+        shuffled = np.random.default_rng(seed).permutation(len(firsts))
+        by_target = shuffled[y[firsts[shuffled]].argsort(kind="stable")]
+        of_groups = np.empty_like(by_target)
+        of_groups[by_target] = np.arange(len(firsts)) % n_folds
         weights = np.bincount(
-            group if copies else np.arange(len(group)), None if rows.weight is None else rows.weight.numpy()
+            group if copies else np.arange(len(y)), None if rows.weight is None else rows.weight.numpy()
         )
         return cls(
-            by_target.argsort()[group] % n_folds, n_folds, float(weights.sum() ** 2 / (weights @ weights))
+            torch.from_numpy(of_groups[group]), n_folds, float(weights.sum() ** 2 / (weights @ weights))
         )
 
 
 class OutOfFold(NamedTuple):
-    """Training rows in the order of their folds, to judge the members by.
+    """Training rows to judge the members by.
 
     Attributes:
-        x: Each fold's features.
-        y, weight: Of all these rows.
+        x: The features of all training rows.
+        by_fold: (folds, most rows in one) The positions in `x` of each fold's rows, padded with any others.
+        places: (rows,) Where each row lies in `by_fold`, counted along it.
+        y, weight: Of these rows.
         prior: The scores of the base rate, to which the networks' scores are added.
         n_rows: How many independent training rows these stand for.
     """
 
-    x: Sequence[Tensor]
+    x: Tensor
+    by_fold: Tensor
+    places: Tensor
     y: Tensor
     weight: Tensor | None
     task: Task
@@ -72,24 +81,29 @@ class OutOfFold(NamedTuple):
 
     @classmethod
     def draw(cls, rows: Rows, folds: Folds, most_rows: int, task: Task, prior: Tensor) -> Self:
-        shuffled = torch.randperm(len(rows.y), generator=torch.Generator().manual_seed(0))
-        chosen = shuffled[:most_rows].sort().values
+        """The same sample at every call, in the order of the table."""
+        count, device = len(rows.y), prior.device
+        drawn = np.random.default_rng(0).choice(count, min(count, most_rows), replace=False, shuffle=False)
+        chosen = torch.from_numpy(np.sort(drawn))
         fold, order = folds.of_rows[chosen].sort(stable=True)
-        chosen = chosen[order]
-        x = rows.x[chosen].split(fold.bincount(minlength=folds.n_folds).tolist())
-        weight = None if rows.weight is None else rows.weight[chosen].to(prior.device)
-        return cls(x, rows.y[chosen].to(prior.device), weight, task, prior.float(), folds.independent_rows)
+        turn = torch.arange(len(fold)) - torch.searchsorted(fold, fold)
+        by_fold = chosen.new_zeros(folds.n_folds, int(turn.max()) + 1).index_put_((fold, turn), chosen[order])
+        places = torch.empty_like(order).index_put_((order,), fold * by_fold.shape[1] + turn).to(device)
+        y, weight = rows.y[chosen].to(device), None if rows.weight is None else rows.weight[chosen].to(device)
+        return cls(rows.x, by_fold, places, y, weight, task, prior.float(), folds.independent_rows)
 
     @torch.no_grad()
     def scores(self, inputs: Inputs, *parts: Networks) -> Tensor:
         """What each part's members say of the rows that they left out, (parts, rows, outputs)."""
+        budget = 2 * CACHE if self.y.is_cpu else 16 * MEMORY
+        turns = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
         pieces = []
-        for fold, x in enumerate(self.x):
-            members = [each.member(fold) for each in parts]
-            for block in blocks(x, len(inputs.source), 4 * CACHE):
-                read = inputs(block.to(self.y.device))
-                pieces.append(torch.cat([each(read) for each in members]))
-        return torch.cat(pieces, 2).mT.float()
+        for block in self.by_fold.split(turns, 1):
+            read = inputs(self.x.index_select(0, block.flatten()).to(self.y.device))
+            pieces.append(
+                torch.stack([each(read.unflatten(1, block.shape).transpose(0, 1)) for each in parts])
+            )
+        return torch.cat(pieces, 3).mT.flatten(1, 2).index_select(1, self.places).float()
 
     def outputs(self, scores: Tensor) -> Tensor:
         return self.task.link(self.prior + scores)
@@ -108,17 +122,33 @@ class OutOfFold(NamedTuple):
         return float(rises.mean() + rises.std(correction=0) / len(rises) ** 0.5) * self.nats_per_loss(before)
 
     def best_blend(self, parts: Tensor) -> Tensor:
-        """The factors, none negative, that give the sum of `parts` (parts, rows, outputs) the least loss."""
+        """The factors, none negative, that give the sum of `parts` (parts, rows, outputs) the least loss.
+
+        An earlier part gets none if its share would be so small that it is not worth its time in each prediction.
+        """
         nats = self.nats_per_loss(parts.mean(0))
+        # The solver's first step takes the curvature to be 1. In nats it is about the number of rows.
+        scale = 1 / self.n_rows
+        parts = parts.mT.contiguous()  # with the rows last, a softmax is several times as fast
 
         def objective(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            factors = torch.tensor(values, device=parts.device, requires_grad=True)
+            factors = torch.tensor(values, dtype=parts.dtype, device=parts.device, requires_grad=True)
+            outputs = self.task.link(torch.tensordot(factors, parts, 1) + self.prior[:, None], 0)
+            losses = self.task.true_class_losses(self.task.true_class(outputs[None], self.y), self.y)
+            loss = weighted_mean(losses.double(), self.weight)
+            slopes = torch.autograd.grad(loss, factors)[0].cpu().double().numpy()
             # Without a price on a sum over 1, classes that never overlap would drive it to infinity.
-            overshoot = (factors.sum() - 1).relu().square() * _OVERSHOOT_NATS
-            total = self.loss((factors.float()[:, None, None] * parts).sum(0)) * nats + overshoot
-            return total.item(), torch.autograd.grad(total, factors)[0].cpu().numpy()
+            over = max(0.0, values.sum() - 1)
+            total = loss.item() * nats + _OVERSHOOT_NATS * over**2
+            return total * scale, (slopes * nats + 2 * _OVERSHOOT_NATS * over) * scale
 
+        factors, unwanted = np.full(len(parts), 1 / len(parts)), np.zeros(len(parts), bool)
         with torch.enable_grad():
-            start = np.full(len(parts), 1 / len(parts))
-            best = minimize(objective, start, jac=True, bounds=[(0, None)] * len(parts), tol=1e-7)
-        return torch.from_numpy(best.x).to(parts)
+            while True:
+                bounds = [(0, 0 if each else None) for each in unwanted]
+                options = {"ftol": _PRECISION_NATS * scale, "gtol": 0}
+                factors = minimize(objective, factors, jac=True, bounds=bounds, options=options).x
+                slight = (factors[:-1] > 0) & (factors[:-1] < _LEAST_SHARE * factors.sum())
+                if not slight.any():
+                    return torch.from_numpy(factors).to(parts)
+                unwanted[:-1] |= factors[:-1] < _LEAST_SHARE * factors.sum()

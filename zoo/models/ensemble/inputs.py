@@ -1,16 +1,21 @@
 """What the networks read: the encoded features, and ramps and bumps that let them bend along each number."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
 import torch
+from scipy.special import chdtri
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from zoo.callbacks.edits import Edit, reslice
 from zoo.datamodules import Feature
 from zoo.models.bins import FullPrecision, bin_edges
 from zoo.models.blocks import blocks
+from zoo.models.precision import exact_product
 
+_SAMPLE_ROWS = 32_768
 _ROWS_A_BIN = 30
 _FEWEST_RAMPS, _MOST_RAMPS = 12, 48
 _MOST_RAMPS_IN_ALL = 800
@@ -19,6 +24,11 @@ _LEAST_ROUGHNESS = 3.0
 # A larger input needs a smaller weight, so it pays less penalty. These favour steps over straight lines.
 _NUMBER_SCALE, _FLAG_SCALE, _BUMP_SCALE = 0.5, 1.4, 3.0
 _UNBOUNDED = 1e4
+# A contrast's variance, as a share of one number's. Under the least, it would magnify rounding errors.
+_LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
+_MOST_CONTRASTED, _ROWS_A_CONTRASTED = 256, 5
+_CONTRAST_CHANCE, _CONTRAST_SDS = 1e-3, 4.0
+_CONTRAST_SCALE = 0.5
 _PLAIN_ROLES = ("value", "missing", "category")
 _PER_INPUT = ("source", "low", "high", "scale", "shift", "spread")
 
@@ -26,15 +36,18 @@ _PER_INPUT = ("source", "low", "high", "scale", "shift", "spread")
 class Inputs(FullPrecision):
     """input = scale * clamp(feature, low, high) + shift, with mean zero.
 
-    A ramp rises from `low` to `high`. The last inputs are bumps, which read the feature's distance from a `center`.
+    The first inputs are the features as they are, and their contrasts, which count as further features. A ramp rises
+    from `low` to `high`. The last inputs are bumps, which read the feature's distance from a `center`.
 
     Attributes:
+        contrasts: (contrasts, features) The weights of each.
         source: The feature that each input reads.
         spread: Each input's standard deviation.
         group: Each feature's group: a column's own features, or those that one rule derived from it.
         derived: Whether each group is of the second kind.
     """
 
+    contrasts: Tensor
     source: Tensor
     center: Tensor
     low: Tensor
@@ -47,6 +60,7 @@ class Inputs(FullPrecision):
 
     def __init__(self, n_features: int) -> None:
         super().__init__()
+        self.contrasts = nn.Buffer(torch.zeros(0, n_features))
         self.source, self.center = nn.Buffer(torch.arange(n_features)), nn.Buffer(torch.zeros(0, 1))
         starts = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "scale": 1.0, "shift": 0.0, "spread": 1.0}
         for name, value in starts.items():
@@ -54,9 +68,16 @@ class Inputs(FullPrecision):
         self.group = nn.Buffer(torch.arange(n_features))
         self.derived = nn.Buffer(torch.zeros(n_features, dtype=torch.bool))
 
+    @property
+    def n_features(self) -> int:
+        return self.contrasts.shape[1]
+
     def forward(self, x: Tensor, dropout: float = 0.0) -> Tensor:
         """(rows, features) to (inputs, rows). With `dropout`, that share of each row's groups read as their mean."""
-        cells = x.T.contiguous().index_select(0, self.source).to(self.scale.dtype)
+        features = x.T.to(self.scale.dtype)
+        if len(self.contrasts):
+            features = torch.cat([features, exact_product(self.contrasts, features)])
+        cells = features.contiguous().index_select(0, self.source)
         if n_bumps := len(self.center):
             cells[-n_bumps:].sub_(self.center).abs_()
         inputs = cells.clamp_min_(self.low).clamp_max_(self.high).mul_(self.scale).add_(self.shift)
@@ -78,6 +99,7 @@ class Inputs(FullPrecision):
         inputs.scale = torch.where(is_flag, _FLAG_SCALE, _NUMBER_SCALE)[:, None]
         # A statistic is made of other rows' labels, whose noise would pass for detail.
         numbers = [at for at, each in enumerate(features) if each.role != "statistic" and not is_flag[at]]
+        inputs._add_contrasts(*_contrasts(x, y, numbers))
         n_numbers = max(1, len(numbers))
         by_rows = max(_FEWEST_RAMPS, len(x) // (_ROWS_A_BIN * n_numbers))
         edges = bin_edges(sample, min(by_rows, _MOST_RAMPS, _MOST_RAMPS_IN_ALL // n_numbers), 0)[1]
@@ -102,11 +124,44 @@ class Inputs(FullPrecision):
         edit = [reslice(self, name, keep=stays.nonzero()[:, 0]) for name in _PER_INPUT]
         return [*edit, reslice(self, "center", keep=bumps.nonzero()[:, 0])]
 
+    def _add_contrasts(self, contrasts: Tensor, means: Tensor) -> None:
+        self.contrasts = contrasts
+        for mean in means[:, None]:
+            self._append(
+                len(self.group), mean - _CONTRAST_SDS, mean + _CONTRAST_SDS, torch.tensor([_CONTRAST_SCALE])
+            )
+            self.group = nn.functional.pad(self.group, (0, 1), value=len(self.derived))
+            self.derived = nn.functional.pad(self.derived, (0, 1))
+
     def _append(self, feature: int, low: Tensor, high: Tensor, scale: Tensor) -> None:
         if len(low):
             self.source = torch.cat([self.source, torch.full((len(low),), feature)])
             for name, values in (("low", low), ("high", high), ("scale", scale)):
                 setattr(self, name, torch.cat([getattr(self, name), values[:, None]]))
+
+
+def _contrasts(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The small differences between correlated numbers that tell of the target: their weights, and their means.
+
+    A network would need large weights of opposite signs to see one, which the penalty and the dropout forbid.
+    Each is a principal component of little variance, scaled to a variance of 1.
+    """
+    every = math.ceil(len(x) / _SAMPLE_ROWS)
+    x, y = x[::every], y[::every]
+    if not 1 < len(numbers) <= min(_MOST_CONTRASTED, len(x) / _ROWS_A_CONTRASTED):
+        return torch.zeros(0, x.shape[1]), torch.zeros(0)
+    values = x[:, numbers].double()
+    variances, axes = torch.linalg.eigh(values.T.cov())
+    small = (variances > _LEAST_VARIANCE) & (variances < _MOST_VARIANCE)
+    axes = axes[:, small] / variances[small].sqrt()
+    means, parts = values.mean(0) @ axes, (values - values.mean(0)) @ axes
+    # The rows times the share of a component that the target explains is chi-squared, if they are unrelated.
+    targets = (y - y.mean())[:, None] if y.is_floating_point() else nn.functional.one_hot(y)
+    explained = (normalize(targets.double(), dim=0).T @ parts).square().sum(0)
+    telling = explained > chdtri(max(1, targets.shape[1] - 1), _CONTRAST_CHANCE)
+    weights = torch.zeros(int(telling.sum()), x.shape[1])
+    weights[:, numbers] = axes.T[telling].to(weights)
+    return weights, means[telling].to(weights)
 
 
 def _roughest(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[int, Tensor] | None:

@@ -1,11 +1,14 @@
-"""Networks of one shape, computed side by side, and the ways to join, widen and thin them."""
+"""Networks of one shape, computed side by side, and the ways to widen and thin them."""
 
+import math
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks.edits import Edit, TensorEdit
+from zoo.callbacks.edits import EXTRA_STATE, Edit, TensorEdit
 
 _FIRST_SUM_SD = 0.5
 _BIAS_SD = 0.3
@@ -29,13 +32,15 @@ class Networks(NamedTuple):
     offset: Tensor
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """(inputs, rows) to scores (M, outputs, rows)."""
-        first_bias, *biases = self.bias
+        """Scores (M, outputs, rows). All members read `inputs` (inputs, rows), or each its own (M, inputs, rows)."""
+        first_bias, *biases = self.bias.unbind()
         inputs = inputs.to(self.first.dtype)
-        # All members read the same rows, so their first layers are one product.
-        sums = first_bias.flatten(0, 1).addmm(self.first.flatten(0, 1), inputs)
-        units = sums.relu_().unflatten(0, self.first.shape[:2])
-        for weight, bias in zip(self.hidden, biases, strict=True):
+        if inputs.ndim == 2:  # the first layers are then one product
+            sums = first_bias.flatten(0, 1).addmm(self.first.flatten(0, 1), inputs)
+            units = sums.relu_().unflatten(0, self.first.shape[:2])
+        else:
+            units = first_bias.baddbmm(self.first, inputs).relu_()
+        for weight, bias in zip(self.hidden.unbind(), biases, strict=True):
             units = bias.baddbmm(weight, units).relu_()
         return self.offset.baddbmm(self.output, units)
 
@@ -54,26 +59,19 @@ class Networks(NamedTuple):
     def width(self) -> int:
         return self.first.shape[1]
 
-    def member(self, index: int) -> "Networks":
-        at = slice(index, index + 1)
-        return Networks(
-            self.first[at], self.hidden[:, at], self.bias[:, at], self.output[at], self.offset[at]
-        )
+    def shapes_at(self, width: int) -> list[tuple[int, ...]]:
+        """The shapes that the weights would have at another width."""
+        (layers, members), inputs, outputs = self.bias.shape[:2], self.first.shape[2], self.offset.shape[1]
+        return [
+            (members, width, inputs),
+            (layers - 1, members, width, width),
+            (layers, members, width, 1),
+            (members, outputs, width),
+            (members, outputs, 1),
+        ]
 
     def times(self, factor: Tensor | float) -> "Networks":
         return self._replace(output=self.output * factor, offset=self.offset * factor)
-
-    def plus(self, other: "Networks") -> "Networks":
-        """Networks whose scores are the sum of both. Their units stand side by side, and do not read each other."""
-        hidden = nn.functional.pad(self.hidden, (0, other.width, 0, other.width))
-        hidden[..., self.width :, self.width :] = other.hidden
-        return Networks(
-            torch.cat([self.first, other.first], 1),
-            hidden,
-            torch.cat([self.bias, other.bias], 2),
-            torch.cat([self.output, other.output], 2),
-            self.offset + other.offset,
-        )
 
     def widened(self, width: int, spread: Tensor) -> "Networks":
         """The same scores from wider layers. The new units read all of the layer below, and nothing reads them."""
@@ -84,11 +82,6 @@ class Networks(NamedTuple):
             rows, columns = old.shape[-2:]
             new[..., :rows, :] = nn.functional.pad(old, (0, new.shape[-1] - columns))
         return wider
-
-    def emptied(self) -> "Networks":
-        """No units, and scores of zero."""
-        no_units = self.bias.new_zeros(*self.bias.shape[:2], 0, dtype=torch.long)
-        return self.of_units(no_units)._replace(offset=torch.zeros_like(self.offset))
 
     def of_units(self, units: Tensor) -> "Networks":
         """Only the units at `units`, (L, M, fewer)."""
@@ -116,23 +109,46 @@ class Networks(NamedTuple):
         return of_inputs.sum(0), torch.stack(of_units)
 
 
-class Holder(nn.Module):
-    """Keeps `Networks` in a module: as parameters if they learn, else as buffers."""
+class Live(nn.Module):
+    """The `Networks` that are learning."""
 
     first: Tensor
 
-    def __init__(self, networks: Networks, learns: bool) -> None:
+    def __init__(self, networks: Networks) -> None:
         super().__init__()
         for name, tensor in networks._asdict().items():
-            setattr(self, name, nn.Parameter(tensor) if learns else nn.Buffer(tensor))
+            setattr(self, name, nn.Parameter(tensor))
 
     @property
     def networks(self) -> Networks:
-        return Networks(*(getattr(self, name) for name in Networks._fields))
-
-    @property
-    def width(self) -> int:
-        return self.first.shape[1]
+        return Networks(*[getattr(self, name) for name in Networks._fields])
 
     def replaced_by(self, networks: Networks) -> Edit:
         return [TensorEdit(self, name, tensor.detach()) for name, tensor in networks._asdict().items()]
+
+
+class Kept(nn.Module):
+    """The `Networks` that earlier rounds left, of any widths, packed into one frozen tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.zeros(0), requires_grad=False)
+        self.widths: list[int] = []
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.widths, dtype=torch.long)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.widths = state.tolist()
+
+    def unpacked(self, like: Networks) -> list[Networks]:
+        """Views of the weights. All their sizes but the width are those of `like`."""
+        shapes = [shape for width in self.widths for shape in like.shapes_at(width)]
+        pieces = self.weights.split_with_sizes([*map(math.prod, shapes)]) if shapes else ()
+        tensors = map(Tensor.view, pieces, shapes)
+        return [Networks(*islice(tensors, len(Networks._fields))) for _ in self.widths]
+
+    def replaced_by(self, parts: Sequence[Networks]) -> Edit:
+        weights = torch.cat([self.weights[:0], *(each.detach().flatten() for part in parts for each in part)])
+        widths = torch.tensor([part.width for part in parts], dtype=torch.long)
+        return [TensorEdit(self, "weights", weights), TensorEdit(self, EXTRA_STATE, widths)]

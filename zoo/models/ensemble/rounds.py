@@ -1,4 +1,4 @@
-"""The course of a fit: how long each round is, how hard it is regularised, and when the rounds end."""
+"""The course of a fit: how long each step and round is, how hard it is regularised, and when the rounds end."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,13 @@ from zoo.callbacks import RoundSchedule
 from zoo.callbacks.policies import Decision, Evidence, Policy
 from zoo.callbacks.policies.base import PRUNING_MARGIN
 from zoo.callbacks.round_schedule import epochs_left
+from zoo.models.training import Plan
+
+_LR = 0.08
+# Both an epoch's steps and a batch's rows go by the root of the table's rows.
+_STEPS_A_ROOT, _FEWEST_STEPS, _MOST_STEPS = 0.55, 22, 120
+_ROWS_A_ROOT, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 2048
+_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS = 16, 32_768
 
 LEAST_ROUNDS = 3
 # A pattern in several columns at once may only show under the weaker regularisation of a later round.
@@ -24,7 +31,18 @@ _MOST_PASSES_A_STEP = 1 / 6
 _CHANCE_NATS = 4
 # The summed loss has a standard error of about the root of the rows. To earn another round, a round must gain this
 # share of it, and this many times more for each later one, which costs more and gains less.
-_LEAST_PROGRESS, _RISE = 0.25, 3
+_LEAST_PROGRESS, _RISE = 0.4, 3
+
+
+def epoch_plan(n_rows: int, for_gpu: bool) -> Plan:
+    """Few and large steps, which Muon makes good use of, in a whole number of passes over the rows."""
+    root = math.sqrt(n_rows)
+    rows_a_root, most_rows = (_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS) if for_gpu else (_ROWS_A_ROOT, _MOST_ROWS)
+    steps = min(max(_STEPS_A_ROOT * root, _FEWEST_STEPS), _MOST_STEPS)
+    batches = max(1, n_rows / max(rows_a_root * root, _FEWEST_ROWS))
+    passes = max(1, round(steps / batches))
+    steps_a_pass = round(steps / passes)
+    return Plan(_LR, min(math.ceil(n_rows / steps_a_pass), most_rows), min_steps=passes * steps_a_pass)
 
 
 class Regularisation(NamedTuple):
@@ -48,7 +66,7 @@ class Regularisation(NamedTuple):
         if index == 0:
             return cls(lasso=0.025, dropout=0.0, decay=1.5, smooth=True)
         eased = index - 1
-        return cls(lasso=0.2 / 3**eased, dropout=0.3 / 2.5**eased, decay=6 / 2**eased)
+        return cls(lasso=0.12 / 3.5**eased, dropout=0.2 / 2.8**eased, decay=4.2 / 2.2**eased)
 
     def step_decay(self, passes_a_step: float) -> float:
         """The weight decay of a step. On a table of only a few batches, it would otherwise wipe the weights out."""
