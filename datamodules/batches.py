@@ -44,7 +44,8 @@ class Batches:
         numbered: End each batch with one more tensor: its rows' positions in the split.
         rank, world_size: This process takes its share of every batch, so all ranks take equally many steps.
             Unshuffled rows are never repeated to fill a share, which may therefore be empty.
-        device: Where the model is. The rows move there if they fit, and else stream through pinned memory.
+        device: Where the model is. The rows move there and are shuffled there if they fit, and else stream through
+            pinned memory.
 
     Example:
         >>> [len(y) for x, y in Batches(Rows(torch.zeros(10, 2), torch.zeros(10)), batch_size=4)]
@@ -136,7 +137,7 @@ class Batches:
             return
         rng = np.random.default_rng([self.seed, epoch])
         for _ in range(self.passes):
-            order = torch.from_numpy(rng.permutation(self.n_rows)).to(self._tensors[0].device)
+            order = _permutation(self.n_rows, rng, self._tensors[0].device)
             for start, stop in self._bounds:
                 # A rank with no row left repeats one: it must still take part in the gradient's reduction.
                 yield order[min(start + rank, stop - 1) : stop : world_size]
@@ -147,6 +148,17 @@ class Batches:
         else:
             batch = tuple([tensor.index_select(0, rows) for tensor in self._tensors])
         return tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch
+
+
+def _permutation(count: int, rng: np.random.Generator, device: torch.device) -> Tensor:
+    """A random order, made on `device`. It is the same on every kind of GPU, which torch's own need not be."""
+    if device.type == "cpu":
+        return torch.from_numpy(rng.permutation(count))
+    keys = torch.arange(count, device=device)
+    for factor in rng.integers(2**63, size=3).tolist():  # a hash of each position; the products wrap round
+        keys = (keys + 1) * (factor | 1)
+        keys ^= keys >> 32
+    return keys.argsort(stable=True)
 
 
 def _cut(n_rows: int, size: int, world_size: int, *, even: bool) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ from tests.callbacks.support import LAYERS, Foreign, loader, mlp
 from tests.helpers import quiet_trainer
 from tests.scale import simulated
 from zoo import (
+    GALEnsemble,
     GALNetwork,
     HierarchicalMixtureOfExperts,
     OmnivariateDecisionTree,
@@ -31,6 +32,7 @@ from zoo.estimators import SoftTreeClassifier
 from zoo.fitting import fit_quietly
 from zoo.inspection import Overview, explain, export, feature_importances
 from zoo.inspection.exports import onnx_graph
+from zoo.models.training import Plan
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -45,6 +47,7 @@ GRADIENT = {
         HierarchicalMixtureOfExperts(expert_hidden=0, dropout=0.1),
         [TreeDeepening(), Pruning()],
     ),
+    "ensemble": lambda: (GALEnsemble(n_members=2, initial_hidden=4), [UnitInsertion(), Pruning()]),
     "forest": lambda: (small_forest(), [TreeDeepening(), Pruning()]),
 }
 OTHERS = {
@@ -101,7 +104,8 @@ def test_the_simulated_device_refuses_what_a_gpu_would():
     ("name", "task"),
     [*((name, "classification") for name in GRADIENT | OTHERS), *((name, "regression") for name in GRADIENT)],
 )
-def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(device, name, task):
+def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(device, name, task, monkeypatch):
+    monkeypatch.setattr(GALEnsemble, "plan", lambda *_: Plan(0.1, 150, min_steps=4))  # so that its rounds end
     model, callbacks = (GRADIENT | OTHERS)[name]()
     X, y, weight = table(task)
     data, trainer = ArrayDataModule(X, y, weight), device.trainer(*callbacks)
@@ -199,9 +203,24 @@ def test_a_large_tree_on_the_device_is_traced_for_onnx_and_pickles_without_it(de
     OnlyForTheCpu(io.BytesIO()).dump(model.cpu())
 
 
+def test_rows_on_the_device_are_shuffled_there_anew_in_each_pass(device):
+    rows = Rows(torch.zeros(1000, 1), torch.arange(1000))
+    with device.active() as ledger:
+        batches = Batches(rows, 1000 // 2, shuffle=True, min_steps=4, device=device.device)
+        waits = ledger and len(ledger.waits)
+        drawn = [y for _, y in batches]
+        assert waits == (ledger and len(ledger.waits))
+        passes, again = (torch.cat(each).cpu().view(2, -1) for each in (drawn, [y for _, y in batches]))
+    assert torch.equal(passes, again) and (passes.sort().values == rows.y).all()
+    neighbours = passes[0].roll(1)
+    assert torch.stack([*passes, rows.y, neighbours]).corrcoef().triu(1).abs().max() < 0.12
+
+
 @needs_gpu
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("preset", ["soft_tree", "gal", "hme", "omnivariate", "knn", "soft_forest"])
+@pytest.mark.parametrize(
+    "preset", ["soft_tree", "gal", "hme", "omnivariate", "knn", "soft_forest", "gal_ensemble"]
+)
 def test_a_preset_runs_on_a_gpu(preset, precision):
     options = ["--trainer.accelerator", "gpu", "--trainer.devices", "1", "--trainer.precision", precision]
     assert main(["fit", "--config", preset, "--data", "IrisDataModule", *options]) == 0

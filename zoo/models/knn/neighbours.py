@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.blocks import blocks
+from zoo.models.blocks import MEMORY, blocks
 from zoo.models.gradient_free import sum_by
 from zoo.models.precision import at_least_float32
 
@@ -20,6 +20,7 @@ Metric = Literal["euclidean", "manhattan"]
 NORMS = {"euclidean": 2, "manhattan": 1}
 
 _GROUPS = 500
+_GPU_CELLS = 16 * MEMORY  # so that a block's arithmetic outlasts the host's calls
 _FEW_CELLS = 2**15  # a search this small costs less than checking its rounding
 
 
@@ -124,8 +125,9 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
         # With one more column, a single product gives the scores.
         x, points = pad(-2 * x, (0, 1), value=1.0), torch.cat([points, (lengths + offsets)[:, None]], 1)
     lowest, places, spent = [], [], None
-    # A small store counts as a larger one, so that a block's scores stay in the cache.
-    for block in blocks(x, max(len(points), 2**16)):
+    # On a CPU a small store counts as a larger one, so that a block's scores stay in the cache.
+    cells, budget = (max(len(points), 2**16), MEMORY) if x.is_cpu else (len(points), _GPU_CELLS)
+    for block in blocks(x, cells, budget):
         if norm == 2:
             # Fresh memory for each block would cost about as much as the product.
             scores = spent = torch.mm(block, points.T, out=None if spent is None else spent[: len(block)])
