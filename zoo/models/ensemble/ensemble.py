@@ -105,7 +105,7 @@ class GALEnsemble(GradientModule):
         self.n_layers = at_least("n_layers", n_layers, 2)
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
         self.cv_scores: dict[str, float] = {}
-        self._holding_back = Regularisation.of_round(0)
+        self._holding_back = Regularisation.of_round(0, 0)
         self._judged_step, self._cv_loss = -1, math.nan
         self._unscored: tuple[Tensor, Tensor, Tensor | None] | None = None
         self.build(n_features, n_outputs)
@@ -317,7 +317,7 @@ class GALEnsemble(GradientModule):
         # Not at the epoch's start, a hook that Lightning skips after some resumes.
         if self._planned_epoch != self.current_epoch:
             self._planned_epoch = self.current_epoch
-            self._holding_back = Regularisation.of_round(self._rounds.at(self.current_epoch)[0])
+            self._holding_back = Regularisation.of_round(self._rounds.at(self.current_epoch)[0], self.n_rows)
             passes_a_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
             decay = self._holding_back.step_decay(passes_a_step) * self.regularization
             for group in self.trainer.optimizers[0].param_groups:

@@ -17,7 +17,7 @@ from zoo.models.precision import exact_product
 
 _SAMPLE_ROWS = 32_768
 _ROWS_A_BIN = 30
-_FEWEST_RAMPS, _MOST_RAMPS = 12, 48
+_FEWEST_RAMPS, _MOST_RAMPS = 20, 48
 _MOST_RAMPS_IN_ALL = 800
 _MOST_BUMPS = 400
 _LEAST_ROUGHNESS = 3.0

@@ -26,6 +26,8 @@ LEAST_ROUNDS = 3
 _ROUNDS_OF_PATIENCE = 4
 _LENGTHS = 1, 1, 1, 2, 2, 3
 _WARM_UP_SHARE = 0.05
+# Beyond a small table, each time that the rows grow by this factor spares one round's regularisation.
+_SMALL_TABLE, _ROWS_AN_EASING = 3000, 5
 _MOST_PASSES_A_STEP = 1 / 6
 # On random labels, a round's gain is zero or about chi-squared with one degree. The first growth must clear that too.
 _CHANCE_NATS = 4
@@ -61,11 +63,11 @@ class Regularisation(NamedTuple):
     smooth: bool = False
 
     @classmethod
-    def of_round(cls, index: int) -> "Regularisation":
-        """A smooth function first. Then from what suits a small and noisy table, down to almost none."""
+    def of_round(cls, index: int, n_rows: int) -> "Regularisation":
+        """A smooth function first. Then from what suits a noisy table of this size, down to almost none."""
         if index == 0:
             return cls(lasso=0.025, dropout=0.0, decay=1.5, smooth=True)
-        eased = index - 1
+        eased = index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_AN_EASING)
         return cls(lasso=0.12 / 3.5**eased, dropout=0.2 / 2.8**eased, decay=4.2 / 2.2**eased)
 
     def step_decay(self, passes_a_step: float) -> float:
