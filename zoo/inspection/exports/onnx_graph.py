@@ -146,8 +146,9 @@ def _input_names(encoder: Encoder) -> dict[str, str]:
 
 
 def _constant(graph: onnx.GraphProto, name: str, value: Any) -> str:
-    graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"{_PREFIX}{name}"))
-    return f"{_PREFIX}{name}"
+    name = f"{_PREFIX}constant {name}"  # torch names a value after its operation, such as floor
+    graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return name
 
 
 def _read_cells(graph: onnx.GraphProto, encoder: Encoder) -> list[onnx.NodeProto]:
