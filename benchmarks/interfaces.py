@@ -106,7 +106,7 @@ def through_trainer(preset: str, table: pd.DataFrame) -> Steps:
     plain: dict[str, Any] = {}
 
     def prepared(target: str = "sold", loss: str = "", then: Any = None, **split: str) -> Callable[[], Any]:
-        arguments = f"--config {preset} --data IrisDataModule {loss and '--model.loss'} {loss}"
+        arguments = f"--config {preset} --data IrisDataModule --seed_everything false {loss and '--model.loss'} {loss}"
         model, _, callbacks = build(arguments.split())
 
         def fit() -> dict[str, Any]:

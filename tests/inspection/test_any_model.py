@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -55,6 +56,24 @@ def test_columns_that_act_together_alike_get_nearly_alike_and_each_row_its_own()
     assert second.contributions == {"x5": 1} and [first] == explain(model, rows[:1])
 
 
+@pytest.mark.parametrize("name", ["GAL", "MixtureOfExperts", "SoftForest", "GALEnsemble"])
+def test_a_gradient_models_contributions_are_near_its_shapley_values(name):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(600, 4))
+    rows[:, 1] = rows[:, 0] + rows[:, 1] / 3  # only the small difference tells
+    odds = 5 * (rows[:, 1] - rows[:, 0]) + 2 * np.abs(rows[:, 2]) - 1.5
+    model = getattr(estimators, f"{name}Classifier")(max_epochs=2, random_state=0)
+    module = model.fit(rows, odds + rng.logistic(size=600) > 0).module_
+    by_gradients = explain(module, rows[:50])
+    own = module.forward
+    module.forward = lambda x: own(x)  # someone else's forward gets Shapley values
+    got, expected = (
+        pd.DataFrame(each.contributions for each in found).fillna(0)
+        for found in (by_gradients, explain(module, rows[:50]))
+    )
+    assert 0 < (got - expected).abs().sum().sum() < 0.25 * expected.abs().sum().sum()
+
+
 def test_contributions_add_up_to_an_answer_that_is_held_at_the_floor():
     model = Formula(4, 1)
     model.schema = replace(schema_of(model), target=replace(schema_of(model).target, mean=2.0, floor=0.0))
@@ -84,6 +103,12 @@ def test_an_estimator_stands_for_its_module_and_brings_what_it_knows():
     model.save("model.ckpt")
     loaded = Overview.load("model.ckpt")
     assert (loaded.importances, loaded.data_summary) == (overview.importances, overview.data_summary)
+
+
+def test_a_tree_is_explained_alike_without_the_search_for_a_change(classifier):
+    (searched,), (quick,) = (explain(classifier[0], X[:1], counterfactuals=each) for each in (True, False))
+    assert quick == replace(searched, counterfactual=None, searched=False)
+    assert str(quick) == str(searched).rpartition("\n")[0]
 
 
 def test_nothing_matters_to_a_constant_target():

@@ -21,9 +21,8 @@ from zoo.inspection import explain, export, rules
 from zoo.inspection.exports import tree_json, writing
 
 MODELS = [
-    ("GALNetwork", "amount", {}),
     ("HierarchicalMixtureOfExperts", "status", {"depth": 2, "gate_hidden": 4}),
-    ("SoftForest", "status", {"n_trees": 2, "depth": 2, "bins": 3}),
+    ("SoftForest", "amount", {"n_trees": 2, "depth": 2, "bins": 3}),
     ("GALEnsemble", "status", {"n_members": 2}),
     ("OmnivariateDecisionTree", "status", {"kinds": ["nonlinear"]}),
     ("WeightedKNN", "status", {"metric": "manhattan"}),

@@ -3,16 +3,17 @@
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import DataReport, Encoder, Schema, Target, match_columns, plain, positions, quote
+from zoo.datamodules import DataReport, Encoder, Schema, Target, match_columns, positions, quote
 from zoo.importances import typical_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
+from zoo.inspection.explanations.gradients import input_layer, integrated_gradients, quadrature
 from zoo.inspection.explanations.shapley import shapley_values
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.inspection.risk import risk_class
@@ -21,6 +22,7 @@ from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.questions import question_of
 
 _LISTED = 5
+_ROWS_AT_ONCE = 8192
 
 
 @dataclass
@@ -117,6 +119,7 @@ class Explanation:
         leaf_disagrees: Whether that is another label than the mixture of all leaves gives.
         counterfactual: A change that flips the answer, or None if none was found.
         risk: The same contributions towards a rare class, where there is one.
+        searched: Whether a counterfactual was looked for.
 
     Example:
         >>> from zoo.estimators import SoftTreeClassifier
@@ -137,6 +140,7 @@ class Explanation:
     leaf_disagrees: bool = False
     counterfactual: Counterfactual | None = None
     risk: Risk | None = None
+    searched: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -160,7 +164,7 @@ class Explanation:
         if self.leaf_disagrees:
             lines.append("  the main leaf and the mixture disagree: the other leaves outweigh it")
         if not (flip := self.counterfactual):
-            return "\n".join([*lines, "  no change was found that flips the answer"])
+            return "\n".join(lines + ["  no change was found that flips the answer"] * self.searched)
         changes = ", ".join(
             f"{wording.name(name)} from {_cell(change['from'])} to {_cell(change['to'])}"
             for name, change in flip.changes.items()
@@ -175,6 +179,7 @@ def explain(
     *,
     freeze: Collection[str] = (),
     toward: Any = None,
+    counterfactuals: bool = True,
     report: DataReport | None = None,
 ) -> list[Explanation]:
     """Explains a model's answer for each raw row.
@@ -185,6 +190,7 @@ def explain(
         freeze: The columns that a soft tree's counterfactual must leave alone.
         toward: The label that a counterfactual must reach; by default, and for rows that have it, any other.
             For regression, the number that it must cross; by default the training mean.
+        counterfactuals: Whether to search for a soft tree's counterfactuals, which is most of the time it takes.
         report: Counts the cells that are amiss. Without it, they raise one `DataWarning`.
     """
     model, freeze = module_of(model), [freeze] if isinstance(freeze, str) else [*freeze]
@@ -193,21 +199,36 @@ def explain(
             "freeze and toward steer the search for a change, "
             f"which needs a SoftDecisionTree, not a {type(model).__name__}."
         )
+    encoder = schema_of(model).encoder
+    frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
+    pieces = encoder.values(rows, report).split(_ROWS_AT_ONCE)
+    return [
+        each
+        for values in pieces
+        if len(values)
+        for each in _explain(model, values, frozen, toward, counterfactuals)
+    ]
+
+
+def _explain(
+    model: TabularModule, values: Tensor, frozen: set[str], toward: Any, counterfactuals: bool
+) -> list[Explanation]:
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
-    frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
-    values = encoder.values(rows, report)
-    if not len(values):
-        return []
     x, typical = encoder.expand(values), encoder.expand(typical_values(encoder))
     outputs = model.outputs_for(x)
     if not isinstance(model, SoftDecisionTree):
-        parts = shapley_values(model, x, typical, _asked(target, outputs))
+        share_out = integrated_gradients if input_layer(model) else shapley_values
+        parts = share_out(model, x, typical, _asked(target, outputs))
         return _explanations(schema, outputs, model.outputs_for(typical), parts)
 
     tree = deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
     margin = _margin(schema, outputs, toward)
-    flips = _verified(model, values, CounterfactualSearch(tree, encoder, frozen, margin).run(values), margin)
+    flips: list[Counterfactual | None] = [None] * len(values)
+    if counterfactuals:
+        flips = _verified(
+            model, values, CounterfactualSearch(tree, encoder, frozen, margin).run(values), margin
+        )
 
     tree, x, typical = tree.double(), x.double(), typical.double()
     logits = tree.gate_logits(x)
@@ -220,7 +241,7 @@ def explain(
     found = zip(explanations, _paths(tree, x, typical, leaves), leaves, arrival, flips, strict=True)
     for each, path, leaf, chance, flip in found:
         each.path, each.leaf, each.leaf_probability, each.counterfactual = path, leaf, chance, flip
-        each.leaf_prediction = leaf_labels[leaf]
+        each.leaf_prediction, each.searched = leaf_labels[leaf], counterfactuals
         each.leaf_disagrees = bool(target.classes) and leaf_labels[leaf] != each.prediction
     return explanations
 
@@ -284,7 +305,7 @@ def _by_column(encoder: Encoder, parts: Tensor) -> Tensor:
 
 def _named(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
     names = [column.name for column in encoder.columns]
-    return [{name: part for name, part in zip(names, row, strict=True) if part} for row in parts.tolist()]
+    return [dict(compress(zip(names, row, strict=True), row)) for row in parts.tolist()]
 
 
 @torch.enable_grad()
@@ -295,12 +316,11 @@ def _secant_slopes(tree: SoftDecisionTree, start: Tensor, end: Tensor, asked: Te
     tree's depth, which Gauss-Legendre quadrature integrates exactly.
     """
     first, last = start.sigmoid(), end.sigmoid()
-    nodes, weights = np.polynomial.legendre.leggauss(tree.topology.depth // 2 + 1)
     slopes = torch.zeros_like(end)
-    for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True):
-        chances = first.lerp(last, (node + 1) / 2).clamp(1e-9, 1 - 1e-9).requires_grad_()
+    for share, weight in quadrature(tree.topology.depth // 2 + 1):
+        chances = first.lerp(last, share).clamp(1e-9, 1 - 1e-9).requires_grad_()
         answers = tree.task.mean(tree.task.mix(tree.router(chances.logit()), tree.leaf_values))
-        slopes += weight / 2 * torch.autograd.grad(answers.gather(1, asked[:, None]).sum(), chances)[0]
+        slopes += weight * torch.autograd.grad(answers.gather(1, asked[:, None]).sum(), chances)[0]
     return slopes * torch.where(
         (end - start).abs() > 1e-6, (last - first) / (end - start), first * (1 - first)
     )
@@ -312,7 +332,9 @@ def _answers(schema: Schema, outputs: Tensor) -> tuple[list[Any], list[float | N
     if not target.classes:
         return target.predict(outputs).tolist(), [None] * len(outputs)
     classes = _asked(target, outputs)
-    return [*map(plain, target.decode(classes))], outputs.gather(1, classes[:, None])[:, 0].exp().tolist()
+    return [target.classes[at] for at in classes.tolist()], outputs.gather(1, classes[:, None])[
+        :, 0
+    ].exp().tolist()
 
 
 def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:

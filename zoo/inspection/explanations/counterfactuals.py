@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from zoo.datamodules import Column, Encoder
 from zoo.models.soft_tree import SoftDecisionTree
@@ -75,19 +76,20 @@ class CounterfactualSearch:
         active, found = torch.arange(len(rows)), torch.zeros(len(rows), dtype=torch.bool)
         columns = self.options.column[self.tries]
         for step in range(len(self.free)):
-            log_arrival = self._log_arrival(active, self.tries.expand(len(active), -1))
+            logits = self._logits_with(active, self.tries.expand(len(active), -1))
             taken = chosen[active][:, columns] >= 0
-            margins = self._margins(active, log_arrival).masked_fill(taken, -torch.inf)
+            margins = self._margins(active, logits).masked_fill(taken, -torch.inf)
             flips = (margins > _CLEAR_MARGIN).any(1)
             if flips.any():
                 self._take(chosen, active[flips], self._cheapest_flip(active[flips], margins[flips]))
                 found[active[flips]] = True
+                active, logits, taken, margins = (each[~flips] for each in (active, logits, taken, margins))
+            if not len(active):
+                break
             # Sharp gates leave the margin flat, but the odds of reaching a wanted leaf still show the way.
-            progress = (
-                (log_arrival + wanted[active].T[:, :, None]).logsumexp(0).masked_fill(taken, -torch.inf)
-            )
-            progress = torch.where(progress.isfinite().any(1, keepdim=True), progress, margins)[~flips]
-            active = active[~flips]
+            log_paths = self.model.router(logits.flatten(0, 1).T, log=True).unflatten(1, taken.shape)
+            progress = (log_paths + wanted[active].T[:, :, None]).logsumexp(0).masked_fill(taken, -torch.inf)
+            progress = torch.where(progress.isfinite().any(1, keepdim=True), progress, margins)
             # A long search takes ever more columns at a step.
             for _ in range(min(2 ** max(0, step - 5), len(self.free))):
                 best, at = progress.max(1)
@@ -106,7 +108,7 @@ class CounterfactualSearch:
         leaves = task.link(self.model.leaf_values).expand(len(everyone), -1, -1)
         highest, lowest = self._logits.clone(), self._logits.clone()
         for column in self.free:
-            parts = self._option_parts(self.tries[self.options.column[self.tries] == column])
+            parts = self.options.parts[self.tries[self.options.column[self.tries] == column]]
             highest += (parts.amax(0) - self._parts[:, column]).relu()
             lowest -= (self._parts[:, column] - parts.amin(0)).relu()
         closed = torch.stack([lowest > 0, highest < 0], 2).flatten(1).to(highest.dtype)
@@ -155,7 +157,7 @@ class CounterfactualSearch:
         near = torch.where(self.options.ordered[far], nearest - (far - nearest).sign(), far)
         while ((far - near).abs() > 1).any():
             middle = far + (near - far).div(2, rounding_mode="trunc")
-            flips = self._margins(rows, self._log_arrival(rows, middle)) > _CLEAR_MARGIN
+            flips = self._margins(rows, self._logits_with(rows, middle)) > _CLEAR_MARGIN
             far, near = torch.where(flips, middle, far), torch.where(flips, near, middle)
         return far
 
@@ -163,24 +165,21 @@ class CounterfactualSearch:
         self._logits[rows] += self._shift(rows, options[:, None])[:, 0]
         chosen[rows, self.options.column[options]] = options
 
-    def _option_parts(self, options: Tensor) -> Tensor:
-        return self.options.parts[options]
-
     def _shift(self, rows: Tensor, options: Tensor) -> Tensor:
         """What each option (rows, tries) adds to each logit, (rows, tries, gates)."""
-        return self._option_parts(options) - self._parts[rows[:, None], self.options.column[options]]
+        cells = rows[:, None] * self._parts.shape[1] + self.options.column[options]
+        return embedding(options, self.options.parts).sub_(embedding(cells, self._parts.flatten(0, 1)))
 
-    def _log_arrival(self, rows: Tensor, options: Tensor) -> Tensor:
-        """(leaves, rows, tries)"""
-        logits = self._shift(rows, options).add_(self._logits[rows, None])
-        return torch.unflatten(self.model.router.forward(logits.flatten(0, 1).T, log=True), 1, options.shape)
+    def _logits_with(self, rows: Tensor, options: Tensor) -> Tensor:
+        """(rows, tries, gates)"""
+        return self._shift(rows, options).add_(self._logits[rows, None])
 
-    def _margins(self, rows: Tensor, log_arrival: Tensor) -> Tensor:
-        outputs = self.model.task.mix(log_arrival.exp().flatten(1), self.model.leaf_values)
-        return self.margin(self._rows[rows], outputs.unflatten(0, log_arrival.shape[1:]))
+    def _margins(self, rows: Tensor, logits: Tensor) -> Tensor:
+        outputs = self.model.task.mix(self.model.router(logits.flatten(0, 1).T), self.model.leaf_values)
+        return self.margin(self._rows[rows], outputs.unflatten(0, logits.shape[:2]))
 
     def _present_margins(self, rows: Tensor) -> Tensor:
-        return self._margins(rows, self.model.router(self._logits[rows].T, log=True)[:, :, None])
+        return self._margins(rows, self._logits[rows, None])
 
     def _distance(self, rows: Tensor, options: Tensor) -> Tensor:
         """A new category counts as one standard deviation, and so does filling a cell."""

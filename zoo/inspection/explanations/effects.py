@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from zoo.datamodules import Column
 from zoo.inspection import wording
 from zoo.inspection.risk import watched_class
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.blocks import blocks
 
 _ROWS = 256
 _QUANTILES = np.linspace(0.02, 0.98, 15)
@@ -73,18 +75,24 @@ def effect(model: TabularModule, values: Tensor, name: str) -> Effect:
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     at, column = next(each for each in enumerate(encoder.columns) if each[1].name == name)
-    tried, rows, answers = _values_to_try(column, values[:, at].numpy()), values[:_ROWS].clone(), []
-    for value in tried.tolist():
-        rows[:, at] = value
-        outputs = model.outputs_for(encoder.expand(rows))
-        means = model.task.mean(outputs).numpy() if target.classes else target.decode(outputs)
-        answers.append(means.mean(0, dtype=np.float64))
-    curves = np.array(answers)
+    tried = _values_to_try(column, values[:, at].numpy())
+    means = means_with(model, values[:_ROWS], [at], torch.from_numpy(tried)[:, None])
+    curves = (means.numpy() if target.classes else target.decode(means)).mean(1, dtype=np.float64)
     if not target.classes:
         return Effect(column, tried, curves[:, 0], wording.name(target.name), False)
     if (shown := watched_class(target)) is None:
         shown = int(np.ptp(curves, axis=0).argmax())
     return Effect(column, tried, curves[:, shown], f"P({wording.name(target.classes[shown])})", True)
+
+
+def means_with(model: TabularModule, values: Tensor, columns: list[int], settings: Tensor) -> Tensor:
+    """The model's means (settings, rows, outputs) for `values`, with `columns` set to each of `settings` in turn."""
+    encoder, pieces = schema_of(model).encoder, []
+    for some in blocks(settings, len(values) * encoder.n_features):
+        rows = values.repeat(len(some), 1, 1)
+        rows[:, :, columns] = some[:, None].to(rows)
+        pieces.append(model.task.mean(model.outputs_for(encoder.expand(rows.flatten(0, 1)))))
+    return torch.cat(pieces).reshape(len(settings), len(values), -1)
 
 
 def _values_to_try(column: Column, seen: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -8,6 +8,7 @@ import torch
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from zoo.callbacks import Change
 from zoo.datamodules import Column, DataReport, Raw, match_columns
 from zoo.importances import typical_values
 from zoo.inspection import wording
+from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.models.base import TabularModule, schema_of
 
@@ -36,7 +38,7 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
     """Losses and size by epoch. An epoch's losses stand at its end, and a change at its start."""
     if not model.curve:
         raise ValueError(f"This {type(model).__name__} has no history: it has not finished an epoch.")
-    figure = Figure((7, 4.2), layout="constrained")
+    figure = Figure((7, 4.2), layout=TightLayoutEngine(pad=0.4))
     losses, sizes = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     for at, (key, name) in enumerate(_LOSSES.items()):
         if points := [(record["epoch"] + 1, record[key]) for record in model.curve if key in record]:
@@ -79,14 +81,12 @@ def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArr
     centers = torch.meshgrid(
         [torch.from_numpy(each[:-1] / 2 + each[1:] / 2) for each in edges], indexing="xy"
     )
-    values = typical_values(encoder).repeat(centers[0].shape[1], 1)
-    lines = []
-    for line in torch.stack(centers, 2):  # a line at a time, since rows may be wide
-        values[:, pair] = line
-        lines.append(encoder.expand(values))
-    expected = torch.stack([model.task.mean(model.outputs_for(line)) for line in lines]).float()
+    grid = torch.stack(centers, 2).flatten(0, 1)
+    expected = (
+        means_with(model, typical_values(encoder), pair, grid).float().unflatten(0, centers[0].shape)[:, :, 0]
+    )
 
-    figure = Figure((7, 4.8), layout="constrained")
+    figure = Figure((7, 4.8), layout=TightLayoutEngine(pad=0.4))
     axes = figure.subplots()
     if target.classes:
         palette = np.array([to_rgb(class_colour(at)) for at in range(target.n_outputs)])

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from torch import Tensor
@@ -116,7 +117,7 @@ def _residuals(y: NDArray[Any], predicted: NDArray[Any], name: str) -> Figure:
 
 
 def _panel(height: float = 3.0) -> tuple[Figure, Axes]:
-    figure = Figure((3.5, height), layout="constrained")
+    figure = Figure((3.5, height), layout=TightLayoutEngine(pad=0.4))
     axes = figure.subplots()
     axes.grid(axis="y", color=LINE, linewidth=0.4)
     axes.set_axisbelow(True)

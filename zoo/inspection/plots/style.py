@@ -66,13 +66,16 @@ def fonts_for(text: str) -> list[str]:
 
 def render(figure: Figure, kind: str) -> bytes:
     """The figure as "png" or "svg"."""
-    texts = "".join(text.get_text() for text in figure.findobj(Text))
-    if kind == "png" and (lacking := [each for each in texts if not each.isascii() and not _font_with(each)]):
+    texts = "".join(text.get_text() for text in figure.findobj(Text)) if kind == "png" else ""
+    if lacking := [each for each in texts if not each.isascii() and not _font_with(each)]:
         warnings.warn(
             f"No installed font has {lacking[0]!r}. Install one, or write .svg or .html.", stacklevel=2
         )
     file, dpi = io.BytesIO(), min(150, _MOST_PIXELS / max(figure.get_size_inches()))
     with mpl.rc_context(_STYLE), ignoring(UserWarning, message=MISSING_GLYPH):
+        if engine := figure.get_layout_engine():  # left to itself, savefig would draw everything twice
+            engine.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(file, format=kind, dpi=dpi, metadata={"Date": None} if kind == "svg" else None)
     return file.getvalue()
 
