@@ -84,6 +84,7 @@ def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("zoo.")
 
 
+@cache
 def _defaults(cls: type) -> dict[str, Any]:
     """A constructor's arguments, those that it passes on to its base included."""
     found = signature(cls.__init__).parameters.values()  # type: ignore[misc]
@@ -345,5 +346,6 @@ def _seed_from(random_state: Any) -> int:
     """None draws a fresh seed without touching numpy's global generator."""
     if random_state is None or isinstance(random_state, np.random.Generator):
         return int(np.random.default_rng(random_state).integers(2**32))
-    generator = check_random_state(random_state)
-    return int(random_state if isinstance(random_state, int | np.integer) else generator.randint(2**31))
+    if isinstance(random_state, int | np.integer) and 0 <= random_state < 2**32:
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31))
