@@ -46,6 +46,11 @@ def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
     return isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
 
 
+def is_plain_number(dtype: Any) -> bool:
+    """As opposed to pandas' own types, which may hold NA."""
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
 def is_arrow(rows: Any) -> bool:
     """The encoder reads an Arrow table as it is, since a frame made of it would only be taken apart again."""
     return hasattr(type(rows), "itercolumns")

@@ -10,8 +10,11 @@ from ..reading.cells import factorize, merge_respellings, to_arrow
 from ..reading.column_types import Origin, decide_types, identifies_rows, read_values, refuse_unreadable
 from ..reading.spelling import ColumnType, Kind
 from ..report import DataReport
+from ..source import columns_of, is_plain_number
 from .columns import UNSEEN, Column, fit_categories, fit_numbers
 from .scaling import Floats
+
+_MANY_NUMBERS = 20
 
 
 def fit_columns(
@@ -46,17 +49,25 @@ def fit_columns(
     return fitted
 
 
-def column_values(columns: tuple[Column, ...], cells: list[Any], report: DataReport) -> NDArray[np.float64]:
-    """The values (columns, rows) of each column's cells."""
-    values, arrays = np.empty((len(columns), len(cells[0]))), {}
-    for at, (column, each) in enumerate(zip(columns, cells, strict=True)):
-        if column.kind == "category":
+def column_values(
+    columns: tuple[Column, ...], rows: Any, where: list[int], report: DataReport
+) -> NDArray[np.float64]:
+    """The values (columns, rows) of the columns that stand ``where`` in ``rows``."""
+    values, arrays = np.empty((len(columns), len(rows))), {}
+    if together := _many_numbers(columns, rows, where):
+        values[together] = rows.take([where[at] for at in together], axis=1).to_numpy(np.float64).T
+        others = sorted({*range(len(columns))}.difference(together))
+        cells = dict(zip(others, columns_of(rows.take([where[at] for at in others], axis=1)), strict=True))
+    else:
+        cells = dict(enumerate(map(columns_of(rows).__getitem__, where)))
+    for at, each in cells.items():
+        if (column := columns[at]).kind == "category":
             found, codes = factorize(to_arrow(each), column.type.words)
             known = column.codes(found)
             values[at] = np.array([*known, np.nan]).take(codes)
             if UNSEEN in known:
                 report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
-        elif column.kind == "number" and _holds_numbers(each):
+        elif column.kind == "number" and is_plain_number(getattr(each, "dtype", None)):
             values[at] = getattr(each, "values", each)
         else:
             arrays[column.name] = to_arrow(each)
@@ -69,5 +80,10 @@ def column_values(columns: tuple[Column, ...], cells: list[Any], report: DataRep
     return values
 
 
-def _holds_numbers(cells: Any) -> bool:
-    return isinstance(dtype := getattr(cells, "dtype", None), np.dtype) and dtype.kind in "biuf"
+def _many_numbers(columns: tuple[Column, ...], rows: Any, where: list[int]) -> list[int]:
+    """Those that a frame holds as plain numbers, if they are enough to be quicker taken out as one matrix."""
+    numbers = [at for at, each in enumerate(columns) if each.kind == "number"]
+    if len(numbers) < _MANY_NUMBERS or not hasattr(rows, "iloc"):
+        return []
+    dtypes = rows.dtypes.tolist()
+    return [at for at in numbers if is_plain_number(dtypes[where[at]])]

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..names import MAX_COLUMNS, check_limit, find_columns, match_columns, quote
 from ..reading.spelling import ColumnType, Kind, Spelling
 from ..report import DataReport, reporting
-from ..source import Raw, as_raw, column_names, columns_of, is_arrow, is_numeric_array, take
+from ..source import Raw, as_raw, column_names, columns_of, is_arrow, is_numeric_array, is_plain_number, take
 from .columns import UNINFORMATIVE, Column, fit_numbers
 from .derived import WEEKDAYS, Statistic
 from .scaling import Floats, Scaling
@@ -199,7 +199,7 @@ class Encoder:
         """Raw rows to float64 (rows, columns), as ``Column`` defines a value. ``unseen`` is as in ``transform``."""
         rows = rows if is_arrow(rows) else as_raw(rows)
         where = self.locate(rows.shape[1] if isinstance(rows, np.ndarray) else column_names(rows))
-        if self._all_numbers and hasattr(rows, "iloc") and _holds_only_numbers(rows):
+        if self._all_numbers and hasattr(rows, "iloc") and all(map(is_plain_number, set(rows.dtypes))):
             rows = rows.to_numpy(np.float64)  # taking a frame apart by columns costs far more
         if self._all_numbers and is_numeric_array(rows):
             in_order = where is self._training_positions and len(where) == rows.shape[1]
@@ -211,8 +211,7 @@ class Encoder:
             from .cell_values import column_values
 
             with reporting(unseen) as report:
-                cells = columns_of(rows)
-                values = column_values(self.columns, [cells[at] for at in where], report).T
+                values = column_values(self.columns, rows, where, report).T
                 self._count_strays(values, self._strays(values), report)
         return torch.from_numpy(values)
 
@@ -414,7 +413,3 @@ def _derived(column: Column, at: int) -> Iterator[Feature]:
 def _has_own_names(names: Sequence[str]) -> bool:
     """As opposed to those that pandas gives to an array's columns."""
     return [*names] != [*map(str, range(len(names)))]
-
-
-def _holds_only_numbers(frame: "pd.DataFrame") -> bool:
-    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in set(frame.dtypes))

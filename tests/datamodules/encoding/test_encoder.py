@@ -247,6 +247,14 @@ def test_the_two_values_of_a_flag_are_one_apart_however_rare_one_is(low, high):
     assert features[-2:].tolist() == pytest.approx([-0.01, 0.99])
 
 
+def test_many_numbers_beside_text_are_each_read_from_their_own_column():
+    numbers = pd.DataFrame(np.random.default_rng(0).integers(0, 99, (40, 20))).add_prefix("n")
+    frame = numbers.assign(city=["Oslo", "Rome"] * 20)
+    encoder = Encoder.fit(frame)
+    later = frame.astype({"n3": "Int64", "n7": str, "n9": "float32"}).assign(extra=1).iloc[:, ::-1]
+    assert encoder.values(later).tolist() == numbers.assign(city=[0, 1] * 20).to_numpy().tolist()
+
+
 def test_the_columns_of_an_all_numeric_frame_match_by_name():
     frame = pd.DataFrame({"width": NORMAL, "noise": NORMAL[::-1] * 9})
     encoder = Encoder.fit(frame)
