@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 
 from .base import ArchitectureCallback
 from .edits import Offer
@@ -57,10 +57,12 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         self.max_depth = at_least("max_depth", max_depth, 1)
         self.max_leaves = max_leaves if max_leaves is None else at_least("max_leaves", max_leaves, 2)
         self.jitter = at_least("jitter", jitter, 0)
+        self.price = at_least("price", price, 0)
         self.tree = tree
+        self._by_gain = growth_policy == "gain"
         by_level = one_of("mode", mode, ("level", "leaf")) == "level"
         policies = {
-            "gain": GainPolicy(at_least("price", price, 0)),
+            "gain": GainPolicy(price),
             "threshold": ThresholdPolicy(all_at_once=by_level),
             "validation": TrialPolicy(max_depth if by_level else min(2**max_depth - 1, 15), by_level),
         }
@@ -73,6 +75,11 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
             f"TreeDeepening finds no tree {f'named {self.tree!r} ' if self.tree else ''}in {type(module).__name__}. "
             "It needs a module that implements Deepenable; a hidden layer grows with UnitInsertion."
         )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        if self._by_gain and hasattr(self.target, "growth_policy"):
+            self._use_policy(self.target.growth_policy(self.price))
 
     def propose_growth(self, probe: Probe) -> Offer:
         room = None if self.max_leaves is None else self.max_leaves - self.target.size

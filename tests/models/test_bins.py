@@ -10,7 +10,7 @@ def test_bins_cover_the_rare_values_of_a_mostly_zero_column_and_skip_a_flag():
     ramps = bins(x)[:, 2:]
 
     assert 5 <= ramps.shape[1] <= 8
-    assert not bins.slope[1].any()
+    assert not bins.source.any()
     assert bins.coarse.tolist() == [0] + [1] * (1 + ramps.shape[1])
     torch.testing.assert_close(ramps.mean(0), torch.zeros(ramps.shape[1]))
     torch.testing.assert_close(ramps[-1] - ramps[0], torch.ones(ramps.shape[1]))
@@ -23,3 +23,12 @@ def test_half_precision_leaves_the_ramps_where_they_are():
     expected = bins(x.float())
     torch.testing.assert_close(bins.bfloat16()(x), expected.bfloat16())
     assert bins.double()(x.double()).dtype == bins.slope.dtype == torch.float64
+
+
+def test_slopes_that_were_stored_as_a_matrix_give_the_same_ramps():
+    x, stored = torch.randn(50, 3), Bins(3, 2).state_dict()
+    del stored["source"]
+    stored["slope"], bins = torch.tensor([[0, 2.0], [0, 0], [0.5, 0]]), Bins(3, 2)
+    expected = (x @ stored["slope"]).clamp(0, 1)
+    bins.load_state_dict(stored)
+    torch.testing.assert_close(bins.ramps(x), expected)

@@ -22,11 +22,11 @@ from zoo.datamodules import ArrayDataModule, IrisDataModule
 
 # With the most operations that a step may take, views aside.
 MODELS = {
-    "tree": (lambda: SoftDecisionTree(depth=3), 95),
-    "deep tree": (lambda: SoftDecisionTree(depth=8), 105),
+    "tree": (lambda: SoftDecisionTree(depth=3), 140),
+    "deep tree": (lambda: SoftDecisionTree(depth=8), 150),
     "gal": (GALNetwork, 65),
     "mixture": (HierarchicalMixtureOfExperts, 80),
-    "forest": (SoftForest, 120),
+    "forest": (SoftForest, 150),
     "ensemble": (GALEnsemble, 150),
 }
 

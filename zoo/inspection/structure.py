@@ -91,7 +91,7 @@ def _forest(model: SoftForest) -> Iterator[str]:
         [gate for gate, path in enumerate(model.topology.gate_paths) if not path],
     )
     yield _sizes(model)
-    yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.bins.slope.shape[1]} bins"
+    yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.bins.n_bins} bins"
     for at, root in enumerate(roots):
         depths = [len(path) for path in topology.leaf_paths if path and path[0] // 2 == root]
         yield f"tree {at}: {len(depths)} leaves, depth {max(depths)}"

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from zoo.models.blocks import blocks
-from zoo.models.precision import exact_product
+from zoo.callbacks.edits import assign
+from zoo.models.blocks import CACHE, blocks
 
 _SAMPLE_ROWS = 32_768
 ROWS_A_BIN = 30
@@ -38,6 +38,8 @@ class Bins(FullPrecision):
         n_bins: The ramps of all features together. They are blank until loaded; `fit` makes real ones.
 
     Attributes:
+        source, slope, offset, mean: A ramp is x[source] times slope plus offset, held within 0 and 1, less mean.
+            All are floats, (bins,), since weight averaging would truncate integers.
         coarse: For each feature and then each ramp, 1 if it is a ramp or takes only two values, else 0.
 
     Example:
@@ -46,6 +48,9 @@ class Bins(FullPrecision):
         torch.Size([100, 5])
     """
 
+    optional_state = True  # 0.1.0 stored no `source`
+
+    source: Tensor
     slope: Tensor
     offset: Tensor
     mean: Tensor
@@ -53,42 +58,62 @@ class Bins(FullPrecision):
 
     def __init__(self, n_features: int, n_bins: int = 0) -> None:
         super().__init__()
-        self.register_buffer("slope", torch.zeros(n_features, n_bins))
-        self.register_buffer("offset", torch.zeros(n_bins))
-        self.register_buffer("mean", torch.zeros(n_bins))
+        for name in ("source", "slope", "offset", "mean"):
+            self.register_buffer(name, torch.zeros(n_bins))
         self.register_buffer("coarse", (torch.arange(n_features + n_bins) >= n_features).float())
+        self.register_load_state_dict_pre_hook(_gather_slopes)  # type: ignore[no-untyped-call]
 
     @classmethod
     def fit(cls, x: Tensor, most_bins: int | None) -> Self:
         """At most `most_bins` for each feature of `x` (rows, features) that has more than two values."""
         sample, edges, two_valued = bin_edges(x, most_bins, _MOST_BINS_IN_ALL)
         low, high = torch.cat([each[:-1] for each in edges]), torch.cat([each[1:] for each in edges])
-        features = torch.repeat_interleave(torch.tensor([len(each[1:]) for each in edges]))
         bins = cls(len(edges), len(low))
-        bins.slope[features, torch.arange(len(low))] = 1 / (high - low)
-        bins.offset = -low / (high - low)
-        bins.mean = torch.stack([bins.ramps(block).sum(0) for block in blocks(sample, len(low))]).sum(0)
-        bins.mean /= len(sample)
+        bins.source = torch.repeat_interleave(torch.tensor([len(each[1:]) for each in edges])).to(low)
+        bins.slope, bins.offset = 1 / (high - low), -low / (high - low)
+        sums = [bins.ramps(block).sum(0) for block in blocks(sample, len(low), CACHE)]
+        bins.mean = torch.stack(sums).sum(0) / len(sample)
         bins.coarse[: len(edges)] = two_valued
         return bins
 
     @property
+    def n_features(self) -> int:
+        return len(self.coarse) - self.n_bins
+
+    @property
+    def n_bins(self) -> int:
+        return len(self.slope)
+
+    @property
     def most_for_a_feature(self) -> int:
-        return max(self.slope.count_nonzero(1).tolist(), default=0)
+        return int(self._features.cpu().bincount(minlength=1).max())
 
     def ramps(self, x: Tensor) -> Tensor:
-        return (
-            exact_product(x.to(self.slope), self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean).to(x)
-        )
+        picked = x.index_select(1, self._features).to(self.slope)
+        return picked.mul_(self.slope).add_(self.offset).clamp_(0, 1).sub_(self.mean).to(x)
 
     def by_feature(self, per_input: Tensor) -> Tensor:
         """Adds to each feature's value those of its bins: (features + bins,) to (features,)."""
-        own, of_bins = per_input.split_with_sizes(self.slope.shape)
-        return own + exact_product(self.slope.sign().to(of_bins), of_bins)
+        own, of_bins = per_input.split_with_sizes([self.n_features, self.n_bins])
+        return own.index_add(0, self._features, of_bins)
 
     def forward(self, x: Tensor) -> Tensor:
         """(rows, features) to (rows, features + bins)"""
-        return torch.cat([x, self.ramps(x)], 1) if self.slope.shape[1] else x
+        return torch.cat([x, self.ramps(x)], 1) if self.n_bins else x
+
+    @property
+    def _features(self) -> Tensor:
+        return self.source.round().long()
+
+
+def _gather_slopes(bins: Bins, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """0.1.0 stored a matrix (features, bins), with each slope in the line of its feature."""
+    matrix = state_dict.get(f"{prefix}slope")
+    if matrix is not None and matrix.ndim == 2:
+        slope, source = matrix.max(0)
+        for name, value in (("slope", slope), ("source", source.to(slope))):
+            state_dict[prefix + name] = value
+            assign(bins, name, value)
 
 
 def bin_edges(x: Tensor, most_bins: int | None, most_in_all: int) -> tuple[Tensor, list[Tensor], Tensor]:

@@ -148,3 +148,18 @@ def test_the_weights_stay_in_proportion_to_the_table():
         for n_rows in (20, 10**6)
     )
     assert (small, large) == (0, forest.n_leaves)
+
+
+def test_dropout_follows_the_noise_in_the_labels_and_survives_a_resume():
+    X, rates = np.random.default_rng(0).normal(size=(2, 300, 6)), []
+
+    for labels in (X[0, :, 0] > 0, X[1, :, 0] > 0):
+        forest, trainer = SoftForest(n_trees=2, depth=2), quiet_trainer(max_epochs=2)
+        trainer.fit(forest, ArrayDataModule(X[0], labels))
+        trainer.save_checkpoint("forest.ckpt")
+        rates.append(forest.dropout_rate)
+        reloaded = SoftForest.load_from_checkpoint("forest.ckpt", weights_only=True)
+        reloaded.n_rows = forest.n_rows
+        assert reloaded.dropout_rate == forest.dropout_rate
+    clean, noisy = rates
+    assert clean < noisy / 3

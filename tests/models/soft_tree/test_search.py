@@ -65,7 +65,7 @@ def test_no_split_of_noise_pays(n_features, n_classes):
     assert max(splits(SoftDecisionTree(n_features, n_classes, depth=0), *rows).values) < 0
 
 
-def test_very_wide_rows_are_split_in_their_principal_components():
+def test_very_wide_rows_of_few_factors_are_split_along_those():
     mixing = torch.randn(4, 600) / 2
     (x, y), (fresh_x, fresh_y) = logistic_rows(400), logistic_rows(2000)
     tree = SoftDecisionTree(600, 2, depth=0)
@@ -115,7 +115,7 @@ def test_the_optimism_is_that_of_refitting_without_each_row():
 def test_the_search_and_the_training_feel_the_same_prior(weight):
     weight = torch.tensor([weight], requires_grad=True)
     (pull,) = torch.autograd.grad(gate_penalty(weight), weight)
-    torch.testing.assert_close(gate_precision(weight, 16) * weight, pull)
+    torch.testing.assert_close(gate_precision(weight) * weight, pull)
 
 
 def test_a_sharp_cut_of_one_column_is_cheap_however_wide_the_table():

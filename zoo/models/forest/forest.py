@@ -14,45 +14,39 @@ to nothing on noise, and its predicted gains fall short of the realised ones, wh
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks import Offer, Probe
+from zoo.callbacks import Offer, Policy, Probe
 from zoo.callbacks.protocols import Ranking
-from zoo.models.base import weighted_mean
+from zoo.datamodules import Rows
+from zoo.models.base import CHECKPOINT_KEY, Batch, weighted_mean
 from zoo.models.bins import Bins
-from zoo.models.blocks import blocks
+from zoo.models.forest.search import ForestPolicy, ForestSearch
 from zoo.models.precision import at_least_float32, exact_product
 from zoo.models.training import Plan
-from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
-from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 from zoo.options import at_least
 
 MAX_LEAVES = 2**16
 
-_LR, _BINS_AT_FULL_RATE = 0.04, 12
+_LR, _WHITENING = 0.04, Whitening(8.0, 7.0, prior_rows=200)
+_LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 256, 2048, 32_768
+_BATCHES, _GPU_BATCHES = 32, 24  # in a pass over a large table
+_STEPS, _ADAM_STEPS = 40, 200
+_BINS_AT_FULL_RATE = 12
 _LEAF_PRECISION = 0.005
 _GATE_PRECISION, _SPREAD_OVER_TREES, _MOST_TIGHTENING = 2.0, 6.0, 30.0
+_MEASURED_ROWS = 2048
 _LOGITS_A_VALUE = 3.0
 _DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
 
-_ALTERNATIONS = 3
-# Of what noise alone would gain. The prior and the averaging of trees take care of the rest.
-_OPTIMISM_SHARE = 0.25
-# Neighbouring leaves share rows, so their Newton steps would overshoot together.
-_DAMPING = 0.5
-_MOST_LEAVES_A_TREE = 512
-# Training holds about a dozen copies of the weights. Beyond a floor, they must stay small beside the table.
-_WEIGHTS_A_TREE, _CELLS_A_WEIGHT = 2**16, 64
-_TINY = 1e-8
 
-
-class SoftForest(GatedTree):
+class SoftForest(LinearTrees):
     """Soft trees of any shapes, routed at once. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
@@ -63,8 +57,8 @@ class SoftForest(GatedTree):
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
         dropout: The chance that training leaves a bin or a two-valued feature out of a row. By default, higher
-            the fewer rows there are for each of a gate's inputs.
-        optimizer: "adam", or "sgd" with momentum 0.9.
+            the fewer rows there are for each of a gate's inputs, and the less the first epoch explains.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -94,6 +88,7 @@ class SoftForest(GatedTree):
         self.initial_depth = at_least("depth", depth, 0)
         self.most_bins = bins if bins is None else at_least("bins", bins, 0)
         self.dropout = dropout
+        self._unexplained: float | None = None
         if dropout is not None and not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and under 1, not {dropout!r}.")
         if math.log2(n_trees) + depth > math.log2(MAX_LEAVES):
@@ -115,9 +110,8 @@ class SoftForest(GatedTree):
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        path_prob = self.router.by_tree(self.router.forward(self.gate_bias.addmm(self.gate_weight, inputs.T)))
-        values = self.router.by_tree(at_least_float32(self.leaf_values) * self.leaf_scale, zero_padded=True)
-        return self.task.link(exact_product(values.mT, path_prob), 1)
+        logits, values = self.gate_bias.addmm(self.gate_weight, inputs.T), at_least_float32(self.leaf_values)
+        return self.task.link(self.router.blend_by_tree(logits, values * self.leaf_scale), 1)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.tree_outputs(self.bins(x))
@@ -125,7 +119,7 @@ class SoftForest(GatedTree):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         inputs = self.bins(x)
-        if self.training and (rate := self._dropout_rate()):
+        if self.training and (rate := self.dropout_rate):
             # Other numbers are spared: small differences between them may be all that parts two classes.
             kept = 1 - rate * self.bins.coarse
             inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
@@ -141,13 +135,28 @@ class SoftForest(GatedTree):
         return (gates + leaves) / self.n_trees
 
     def plan(self, n_rows: int) -> Plan:
-        # A feature's bins move together, so many of them would add up to too long a step.
+        batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
+        batch_size = min(most, max(_LEAST_BATCH, n_rows // batches))
+        if self.whitens:
+            return Plan(_LR, batch_size, _STEPS)
+        # Under Adam a feature's bins move together, so many of them would add up to too long a step.
         lr = _LR * min(1, math.sqrt(_BINS_AT_FULL_RATE / max(1, self.bins.most_for_a_feature)))
-        return Plan(lr, batch_size=min(2048, max(256, n_rows // 128)), min_steps=200)
+        return Plan(lr, batch_size, _ADAM_STEPS)
+
+    def gate_inputs(self, x: Tensor) -> Tensor:
+        return self.bins.forward(x)
+
+    def build_tables(self, like: Tensor) -> None:
+        self.router.prepare(like, by_tree=True)
+        self.router.table(_gate_precisions, like)
+
+    @property
+    def whitening(self) -> Whitening:
+        return _WHITENING
 
     @property
     def n_features(self) -> int:
-        return len(self.bins.slope)
+        return self.bins.n_features
 
     @property
     def row_cells(self) -> int:
@@ -156,10 +165,6 @@ class SoftForest(GatedTree):
     @property
     def n_trees(self) -> int:
         return self.n_leaves - len(self.gate_weight)
-
-    @property
-    def n_outputs(self) -> int:
-        return self.leaf_values.shape[1]
 
     @property
     def leaf_scale(self) -> float:
@@ -174,10 +179,46 @@ class SoftForest(GatedTree):
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         return ForestSearch(self, probe).offer_cuts()
 
-    def _dropout_rate(self) -> float:
+    def growth_policy(self, price: float) -> Policy:
+        """What `TreeDeepening` goes by under its default rule."""
+        return ForestPolicy(price)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        # Once, after the first epoch: later, what the forest has memorised would pass for explained.
+        if self._unexplained is None:
+            if not (self.whitens and (data := self._datamodule())):
+                self._unexplained = 1.0
+            elif self.current_epoch:
+                self._unexplained = self._unexplained_share(data.train_rows)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[CHECKPOINT_KEY]["unexplained"] = self._unexplained
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._unexplained = checkpoint[CHECKPOINT_KEY].get("unexplained")
+
+    def _unexplained_share(self, rows: Rows) -> float:
+        """The forest's loss as a share of the best constant's."""
+        some, task = slice(None, None, math.ceil(len(rows.y) / _MEASURED_ROWS)), self.task
+        y, outputs = rows.y[some], self.outputs_for(rows.x[some])
+        weight = outputs.new_ones(len(y)) if rows.weight is None else rows.weight[some].to(outputs)
+        constant = task.best_constant(weight[None] @ task.targets(y).to(weight), weight.sum())
+        own, base = (
+            float(weighted_mean(task.losses(each, y), weight))
+            for each in (outputs, task.from_mean(constant).expand_as(outputs))
+        )
+        return own / base if own < base else 1.0
+
+    @property
+    def dropout_rate(self) -> float:
+        """`dropout`, or its default at this point of the run."""
         if self.dropout is not None:
             return self.dropout
-        return min(_MOST_DROPOUT, _DROPOUT_AT_AN_INPUT_A_ROW * len(self.bins.coarse) / max(1, self.n_rows))
+        by_rows = _DROPOUT_AT_AN_INPUT_A_ROW * len(self.bins.coarse) / max(1, self.n_rows)
+        return min(_MOST_DROPOUT, by_rows * (self._unexplained or 0.0))
 
 
 def _uniform_like(matrix: Tensor) -> Tensor:
@@ -198,99 +239,3 @@ def _tightening(use: Tensor) -> Tensor:
     use = use + 1e-8
     carrying = use.square().sum() / use.sum()
     return (carrying / use).clamp(1.0, _MOST_TIGHTENING)
-
-
-class ForestSearch(LeafSearch[SoftForest]):
-    """What splitting a leaf or merging twins would do to its tree's loss, to second order, in that tree's nats.
-
-    Both change the tree's scores by `u * step`, for some `u` over the rows and `step` over the outputs, and so its
-    loss by `step · (u g) + step² · (u² h) / 2`, with g and h the loss's slope and curvature.
-    """
-
-    def __init__(self, forest: SoftForest, probe: Probe) -> None:
-        super().__init__(forest, probe)
-        self.inputs = forest.bins(self.x)
-        outputs = torch.cat([*map(forest.tree_outputs, self.inputs.split(forest.block_rows))], -1)
-        self.measure_noise(self.task.true_class_losses(self.task.true_class(outputs, self.y), self.y).mean(0))
-        self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'
-        self.rows_a_sample = probe.n_rows / len(self.y)
-        scale = self.weight / self.rows_a_sample / self.task.noise
-        derivatives = self.task.score_derivatives(outputs, self.y)
-        self.slope, self.curvature = ((each * scale).to(outputs) for each in derivatives)
-
-    def room(self, priced: bool) -> int:
-        forest = self.model
-        cells = self.probe.n_rows * forest.n_features
-        most_weights = max(_WEIGHTS_A_TREE * forest.n_trees, cells // _CELLS_A_WEIGHT)
-        return (
-            min(_MOST_LEAVES_A_TREE * forest.n_trees, most_weights // self.inputs.shape[1]) - forest.n_leaves
-        )
-
-    def fit_splits(self, leaves: Tensor) -> Splits:
-        wanted, found = set(leaves.tolist()), []
-        for tree, own, _, _, path_prob in self._trees():
-            if lines := [line for line, leaf in enumerate(own) if leaf in wanted]:
-                numbers = leaves.new_tensor(own)
-                for some in blocks(leaves.new_tensor(lines), 8 * len(self.y)):
-                    found.append((numbers[some], *self._fit_gates(tree, path_prob[some])))
-        leaves, gains, weight, bias, step = map(torch.cat, zip(*found, strict=True))
-        children = (
-            self.model.leaf_values[leaves, None] + torch.stack([-step, step], 1) / self.model.leaf_scale
-        )
-        return Splits(leaves, gains, (weight, bias, children))
-
-    def price_cuts(
-        self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Only twins are cut, and all are priced at once, so `topology` is always the whole forest's."""
-        costs, merged = self.slope.new_full((len(gates), 2), torch.inf), dict[int, Tensor]()
-        for tree, own, own_gates, shape, path_prob in self._trees():
-            values = leaf_values[own]
-            twins = Twins.of(shape, path_prob @ self.weight, values)
-            left, right = twins.leaves.unbind(1)
-            u = twins.right_share * path_prob[left] - (1 - twins.right_share) * path_prob[right]
-            slope, curvature = self._sums(tree, u)
-            step = (values[right] - values[left]) * self.model.leaf_scale
-            above = [own_gates[gate] for gate in twins.gates]
-            costs[above, 1] = (step * slope + step.square() * curvature / 2).sum(1) * self.rows_a_sample
-            merged.update(zip(above, twins.merged, strict=True))
-        return costs, merged
-
-    def _trees(self) -> Iterator[tuple[int, list[int], list[int], Topology, Tensor]]:
-        """Each tree's number, leaves, gates, shape and path probabilities. One at a time bounds the memory."""
-        forest = self.model
-        for tree, leaves in enumerate(forest.topology.trees):
-            shape, gates = forest.topology.part(leaves)
-            logits = forest.gate_bias[gates].addmm(forest.gate_weight[gates], self.inputs.T)
-            yield tree, leaves, gates, shape, Router(shape)(logits)
-
-    def _sums(self, tree: int, u: Tensor) -> tuple[Tensor, Tensor]:
-        return u @ self.slope[tree].T, u.square() @ self.curvature[tree].T
-
-    def _fit_gates(self, tree: int, path_prob: Tensor) -> tuple[Tensor, ...]:
-        """For each leaf: the gain, the gate's weight and bias, and the step from the leaf to its right child.
-
-        Alternates between the direction along which the slope varies most, and the Newton step for that direction.
-        """
-        inputs = self.inputs.to(path_prob)
-        mass = path_prob.sum(-1, keepdim=True) + _TINY
-        centre = path_prob @ inputs / mass
-        step = torch.randn(len(path_prob), self.model.n_outputs).to(inputs)
-        for _ in range(_ALTERNATIONS):
-            pull = -path_prob * (step @ self.slope[tree])
-            weight = pull @ inputs - pull.sum(-1, keepdim=True) * centre
-            weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
-            bias = -(weight * centre).sum(-1, keepdim=True)
-            logits = bias.addmm(weight, inputs.T)
-            sharpen = ((path_prob * logits.square()).sum(-1, keepdim=True) / mass + 0.01).rsqrt()
-            u = path_prob * torch.tanh(logits * sharpen)
-            slope, curvature = self._sums(tree, u)
-            # A prior of sd 2 on the step keeps it where the second-order picture holds.
-            curvature = curvature + 0.25
-            step = -slope / curvature
-        weight, bias = 2 * sharpen * weight, 2 * sharpen * bias
-        # What one free weight would gain from noise alone; the gate has as many as it has inputs, or rows.
-        by_chance = (u.square() @ self.slope[tree].square().T / curvature).mean(-1) / 2
-        free = 1 / (1 / (inputs.shape[1] + step.shape[-1]) + 1 / mass.squeeze(-1))
-        gains = (slope.square() / curvature).sum(-1) / 2 - _OPTIMISM_SHARE * by_chance * free
-        return gains * self.rows_a_sample, weight, bias, step * _DAMPING

@@ -9,6 +9,9 @@ leaf's mean for the row's true class. A gate p_i = sigmoid(w · x_i) over childr
     h_i  = −ℓ''(u'_i) J_i² + max(0, g_i (2 p_i − 1))    the curvature, kept positive
     H    = Σ_i h_i x_i x_iᵀ + the prior's precision
 
+H⁻¹ is approximated (`curvature`), so it only gives a heading. A step is Newton's within the space of that heading, the
+gate itself, along which it sharpens, and the last step.
+
 One Newton step takes row i back out of the fit: with q_i = x_iᵀ H⁻¹ x_i, its logit falls by g_i q_i / (1 − h_i q_i).
 The log-likelihood that all rows lose in this way is the gate's optimism.
 """
@@ -20,14 +23,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from zoo.models.soft_tree.curvature import Coordinates, InverseHessians
 from zoo.models.soft_tree.prior import gate_precision
 from zoo.models.task import Task
 
 _BIAS_PRECISION = 1e-3
-_MOST_LEVERAGE = 0.999
+_MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well before that
 _DIRECTIONS = 12  # of each kind
-CUTS = 512  # for each leaf, shared between its directions
+CUTS = 256  # for each leaf, shared between its directions
 _RIDGE_PER_FEATURE = 0.25
+_LEAST_SPREAD = 1e-6
 _DISCRIMINANT_STARTS = 2
 # The sd of a start's logit. A discriminant starts soft enough to turn; a blind cut was chosen for where it is.
 _SOFT, _SHARP = 4.0, 16.0
@@ -38,25 +43,31 @@ class Sample:
     """Weighted rows. Leading dimensions, where there are any, give each leaf rows of its own.
 
     Attributes:
-        x: (..., rows, dimensions + 1), ending in a 1 for the bias.
+        x: (..., rows, features + 1), ending in a 1 for the bias.
+        squares: The squares of the rows' `coordinates`, (..., rows, coordinates).
         y, weight: (..., 1, rows). `weight` says how many training rows each stands for.
         columns: (..., rows, n_outputs), 1 at the row's true class.
-        n_features: The width of the tree's input, on which the prior depends.
         regularization: Scales the prior.
     """
 
     task: Task
+    coordinates: Coordinates
     x: Tensor
+    squares: Tensor
     y: Tensor
     weight: Tensor
     columns: Tensor
-    n_features: int
     regularization: float
 
     def pick(self, rows: Tensor, boost: Tensor) -> Self:
         """`rows` (leaves, n) for each leaf, their weights multiplied by `boost`."""
-        y, weight = self.y[0, rows], self.weight[0, rows] * boost
-        return replace(self, x=self.x[rows], y=y[:, None], weight=weight[:, None], columns=self.columns[rows])
+        x, squares, y, weight, columns = (
+            each.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            for each in (self.x, self.squares, self.y[0], self.weight[0], self.columns)
+        )
+        return replace(
+            self, x=x, squares=squares, y=y[:, None], weight=(weight * boost)[:, None], columns=columns
+        )
 
     @property
     def targets(self) -> Tensor:
@@ -76,8 +87,8 @@ class Sample:
         return min(1.0, float(log_likelihood / self.log_likelihood(single)) ** 2)
 
     def precision(self, gates: Tensor) -> Tensor:
-        """The prior's, for `gates` (..., n, dimensions + 1)."""
-        precision = self.regularization * gate_precision(gates[..., :-1], self.n_features)
+        """The prior's, for `gates` (..., n, features + 1)."""
+        precision = self.regularization * gate_precision(gates[..., :-1])
         return pad(precision, (0, 1), value=_BIAS_PRECISION)
 
     def gate_derivatives(self, predicted: Tensor, right: Tensor, contrast: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,15 +101,8 @@ class Sample:
         gauss_newton = self.weight * self.task.curvature(predicted) * change.square()
         return gradient, gauss_newton + (gradient * (2 * right - 1)).clamp_min(0)
 
-    def hessian_root(self, curvature: Tensor, precision: Tensor) -> Tensor:
-        """The Cholesky factor of each gate's penalised Hessian."""
-        x = self.x.unsqueeze(-3)
-        hessian = (x * curvature[..., None]).mT @ x
-        diagonal = hessian.diagonal(dim1=-2, dim2=-1)
-        # The relative term keeps rounding from making the matrix indefinite.
-        diagonal.mul_(1 + 1e-5).add_(precision)
-        root: Tensor = torch.linalg.cholesky_ex(hessian).L
-        return root
+    def inverse_hessians(self, curvature: Tensor, precision: Tensor) -> InverseHessians:
+        return InverseHessians(self.coordinates, self.x, self.squares, curvature, precision)
 
     def gate_optimism(
         self, predicted: Tensor, logits: Tensor, contrast: Tensor, precision: Tensor, left_out: float = 1.0
@@ -109,9 +113,7 @@ class Sample:
         """
         right = logits.sigmoid()
         gradient, curvature = self.gate_derivatives(predicted, right, contrast)
-        x = self.x.unsqueeze(-3)
-        inverse = torch.cholesky_inverse(self.hessian_root(curvature, precision))
-        variance = (x @ inverse).mul_(x).sum(-1) * left_out
+        variance = self.inverse_hessians(curvature, precision).variances() * left_out
         unseen = logits - gradient * variance / (1 - (curvature * variance).clamp_max(_MOST_LEVERAGE))
         held_out = predicted + contrast * (unseen.sigmoid() - right)
         return self.log_likelihood(predicted) - self.log_likelihood(held_out)
@@ -129,7 +131,7 @@ class Stumps:
 
     Attributes:
         rest, path_prob: (leaves, 1, rows)
-        gates: (leaves, tries, dimensions + 1)
+        gates, last_step: (leaves, tries, features + 1)
         children: The left and the right means, (2, leaves, tries, n_outputs).
     """
 
@@ -138,6 +140,7 @@ class Stumps:
     path_prob: Tensor
     gates: Tensor
     children: Tensor
+    last_step: Tensor
 
     def improved(self) -> "Stumps":
         """After a Newton step for the gates and an EM step for the children."""
@@ -146,11 +149,13 @@ class Stumps:
         gradient, curvature = sample.gate_derivatives(predicted, right, contrast)
         precision = sample.precision(self.gates)
         pull = gradient @ sample.x - precision * self.gates
-        step = torch.cholesky_solve(pull[..., None], sample.hessian_root(curvature, precision))[..., 0]
+        heading = sample.inverse_hessians(curvature, precision).times(pull)
+        space = torch.stack([heading, self.gates, self.last_step], -2)
+        step = _newton_step(space, sample.x, pull, curvature, precision)
         sides = torch.stack([1 - right, right]) * (sample.weight * self.path_prob)
         pull = (sides * sample.task.slope(predicted, sample.y)) @ sample.columns
         children = sample.task.em_step(self.children, pull, sides.sum(-1, keepdim=True))
-        return replace(self, gates=self.gates + step, children=children)
+        return replace(self, gates=self.gates + step, children=children, last_step=step)
 
     def fit_and_optimism(self) -> tuple[Tensor, Tensor, Tensor]:
         """The log-likelihood, the gate's optimism and the children's, each (leaves, tries)."""
@@ -169,31 +174,42 @@ class Stumps:
         return logits, right, if_right - if_left, self.rest + if_left.lerp(if_right, right)
 
 
+def _newton_step(space: Tensor, x: Tensor, pull: Tensor, curvature: Tensor, precision: Tensor) -> Tensor:
+    """For each gate, within its few directions `space` (leaves, tries, directions, features + 1)."""
+    along = (space.flatten(1, 2) @ x.mT).unflatten(1, space.shape[1:3])
+    hessian = (along * curvature[:, :, None]) @ along.mT + (space * precision[:, :, None]) @ space.mT
+    # The directions may coincide, or be zero.
+    hessian.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-4).add_(1e-12)
+    lengths: Tensor = torch.linalg.solve_ex(hessian, space @ pull[..., None]).result
+    return (lengths * space).sum(-2)
+
+
 def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
     """The best cuts along discriminants, and the best along an axis or a random direction.
 
     Args:
-        sample: Each leaf's centred rows, weighted by path probability, in random order. Cuts pass through the first.
+        sample: Each leaf's rows, weighted by path probability, in random order. Cuts pass through the first.
         predictions: The whole tree's means on those rows, (leaves, rows, n_outputs).
         means: The leaves' own, (leaves, 1, n_outputs).
 
     Returns:
-        Gates (leaves, starts, dimensions + 1), and the means (2, leaves, starts, n_outputs) on their two sides.
+        Gates (leaves, starts, features + 1), and the means (2, leaves, starts, n_outputs) on their two sides.
     """
     task = sample.task
     targets, sizes = task.working_targets(predictions, sample.targets), [means.shape[-1]] * 2 + [1]
     # Side by side, so that one product sums what is observed, what is expected, and the weight.
     terms = pad(torch.cat([targets, predictions], -1), (0, 1), value=1) * sample.weight.mT
     total = terms.sum(1, keepdim=True)
-    covariance = sample.x.mT @ ((targets - predictions) * sample.weight.mT)
+    shares, misses = sample.weight / total[..., -1:], (targets - predictions).mT
+    covariance = ((misses - misses @ shares.mT) * sample.weight) @ sample.x
     fitted = _discriminants(sample, covariance, total[:, 0].split(sizes, -1)[0])
     directions = pad(torch.cat([fitted, _blind_directions(covariance)], 1)[..., :-1], (0, 1))
     positions = directions @ sample.x.mT
-    spread = (positions.square() @ sample.weight.mT / total[..., -1:]).sqrt().clamp_min(1e-6)
-    positions /= spread
+    spread = ((positions - positions @ shares.mT).square_() @ shares.mT).sqrt().clamp_min(_LEAST_SPREAD)
 
     thresholds = positions[..., : CUTS // directions.shape[1]]
-    right = (positions[:, :, None] >= thresholds[..., None]).to(terms).flatten(1, 2) @ terms
+    beyond = positions.new_empty(*thresholds.shape, positions.shape[-1])
+    right = torch.ge(positions[:, :, None], thresholds[..., None], out=beyond).flatten(1, 2) @ terms
     sides = torch.stack([total - right, right]).unflatten(2, thresholds.shape[1:])
     misfit, threshold = task.misfit(*sides.split(sizes, -1)).sum(0).max(-1)
 
@@ -202,8 +218,9 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple
     best = torch.cat([best_fitted, n_fitted + misfit[:, n_fitted:].argmax(1, keepdim=True)], 1)
     leaf = torch.arange(len(best))[:, None]
     threshold = threshold[leaf, best]
-    gates = (directions / spread)[leaf, best]
+    gates = directions[leaf, best]
     gates[..., -1] = -thresholds[leaf, best, threshold]
+    gates /= spread[leaf, best]
     gates[:, :-1] *= _SOFT
     gates[:, -1] *= _SHARP
     observed, expected, mass = sides[:, leaf, best, threshold].split(sizes, -1)
@@ -212,8 +229,9 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple
 
 def _discriminants(sample: Sample, covariance: Tensor, class_mass: Tensor) -> Tensor:
     """Ridge regressions on the target: on each large class against the rest, and on random halves of the classes."""
-    ridge = torch.full_like(sample.x[:, :1], _RIDGE_PER_FEATURE * (1 + sample.n_features))
-    by_class = torch.cholesky_solve(covariance, sample.hessian_root(sample.weight, ridge)[:, 0]).mT
+    ridge = torch.full_like(sample.x[:, :1], _RIDGE_PER_FEATURE * sample.x.shape[-1])
+    ridge[..., -1] = _BIAS_PRECISION
+    by_class = sample.inverse_hessians(sample.weight, ridge).times(covariance)
     n_leaves, n_outputs = class_mass.shape
     if n_outputs <= 2:
         return by_class[:, :1]
@@ -224,7 +242,7 @@ def _discriminants(sample: Sample, covariance: Tensor, class_mass: Tensor) -> Te
 
 def _blind_directions(covariance: Tensor) -> Tensor:
     """Axes and random directions, which find what no discriminant sees: a corner of a checkerboard."""
-    n_leaves, width, _ = covariance.shape
-    axes = covariance[:, :-1].square().sum(-1).topk(min(width - 1, _DIRECTIONS)).indices
-    random = torch.randn_like(covariance[:, :, 0].expand(_DIRECTIONS, n_leaves, width)).transpose(0, 1)
+    n_leaves, _, width = covariance.shape
+    axes = covariance[..., :-1].square().sum(1).topk(min(width - 1, _DIRECTIONS)).indices
+    random = covariance.new_empty(n_leaves, _DIRECTIONS, width).normal_()
     return torch.cat([one_hot(axes, width).to(covariance), random], 1)

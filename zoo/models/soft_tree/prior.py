@@ -19,9 +19,9 @@ def gate_penalty(weight: Tensor) -> Tensor:
     return -torch.logaddexp(*_log_priors(weight.square(), weight.shape[-1])).sum()
 
 
-def gate_precision(weight: Tensor, n_features: int) -> Tensor:
+def gate_precision(weight: Tensor) -> Tensor:
     """For each weight, the precision of the Gaussian prior that would pull on it as `gate_penalty` does."""
-    squares = weight.square()
+    squares, n_features = weight.square(), weight.shape[-1]
     dense, sparse = _log_priors(squares, n_features)
     if_dense = (1 + n_features) / (_DENSE_SCALE + squares.sum(-1, keepdim=True))
     return if_dense.lerp(2 * _SPARSE_TAIL / (_SPARSE_SCALE + squares), (sparse - dense).sigmoid()[..., None])

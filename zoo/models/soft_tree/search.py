@@ -5,6 +5,7 @@ are screened, and the best few are refined by Newton steps for the gate and EM s
 
     gain = rise in log-likelihood − s O − C − D (O + a) − b D⁴ C − overlap
 
+The rise is that of the drawn rows or of all, whichever is less.
 O is the gate's optimism, and C that of the children less the parent's. The share s is under 1, since a frozen tree
 hides what a split gains once the gates above it adapt. O and C miss the optimism of having picked the best of many
 cuts and groupings of the classes, which a and b stand for. They count by the unexplained share D = (the tree's loss /
@@ -24,6 +25,7 @@ from torch.nn.functional import pad
 from zoo.callbacks import Probe
 from zoo.models.blocks import block_slices, blocks
 from zoo.models.precision import at_least_float32
+from zoo.models.soft_tree.curvature import Coordinates
 from zoo.models.soft_tree.newton import CUTS, Sample, Stumps, starting_stumps
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
@@ -32,8 +34,6 @@ from zoo.models.trees.topology import ROOT, Topology
 
 _OPTIMISM_SHARE, _CUT_OPTIMISM, _GROUPING_OPTIMISM = 0.7, 4.0, 2.5  # s, a and b
 _NEWTON_STEPS = 5
-# Newton steps cost the cube of the width, so wider rows are searched in their principal components.
-_MOST_DIMENSIONS = 256
 _LEAST_REGULARIZATION = 0.01  # with none, a gate that parts its rows has no optimum
 _LEAST_LOSS = 3.0  # nats, under which a leaf is not searched
 _LEAST_ROWS = 400
@@ -49,7 +49,6 @@ class TreeSearch(LeafSearch[GatedTree]):
     Attributes:
         logits, path_prob, means: (gates, rows), (leaves, rows) and (leaves, n_outputs).
         predictions, predicted: The whole tree's means (rows, n_outputs), and those of the true class (1, rows).
-        basis: (features, dimensions), the directions of `sample.x` where they are not the features themselves.
     """
 
     def __init__(self, tree: GatedTree, probe: Probe, prior_weight: float) -> None:
@@ -61,14 +60,13 @@ class TreeSearch(LeafSearch[GatedTree]):
         x, regression = self.x.to(self.logits), tree.n_outputs == 1
         self.y = self.y.to(x) if regression else self.y
         self.measure_noise(self.task.losses(self.task.from_mean(self.predictions), self.y))
-        self.basis = None
-        if tree.n_features > _MOST_DIMENSIONS:
-            self.basis = torch.pca_lowrank(x, min(_MOST_DIMENSIONS, len(x)), niter=1)[2]
-            x = x @ self.basis
         columns = x.new_ones(len(x), 1) if regression else self.task.targets(self.y).to(x)
         prior = max(tree.regularization, _LEAST_REGULARIZATION) * prior_weight
-        x = pad(x, (0, 1), value=1)
-        self.sample = Sample(self.task, x, self.y[None], self.weight[None], columns, tree.n_features, prior)
+        coordinates = Coordinates(x)
+        x, squares = pad(x, (0, 1), value=1), coordinates.turn(x).square_()
+        self.sample = Sample(
+            self.task, coordinates, x, squares, self.y[None], self.weight[None], columns, prior
+        )
         self.predicted = (self.predictions * columns).sum(1)[None]
 
     def room(self, priced: bool) -> int:
@@ -91,28 +89,27 @@ class TreeSearch(LeafSearch[GatedTree]):
         unexplained = sample.unexplained_share(sample.log_likelihood(self.predicted))
         found = [
             self._best_stumps(some, *draw_rows(path_prob[some] * importance, n_rows), unexplained)
-            for some in blocks(leaves, max(n_rows * CUTS, len(self.y)))
+            for some in blocks(leaves, max(n_rows * CUTS, n_rows * sample.squares.shape[1], len(self.y)))
         ]
         gains, *stumps = map(torch.cat, zip(*found, strict=True))
-        leaves, gains, (gates, children) = Splits(leaves, gains, tuple(stumps)).ranked()
+        leaves, gains, (rises, gates, children) = Splits(leaves, gains, tuple(stumps)).ranked()
         if not len(leaves):
             return None
-        gains = gains - self._overlap(leaves, gates, children)
-        weight = gates[:, :-1] if self.basis is None else gates[:, :-1] @ self.basis.T
-        return Splits(leaves, gains, (weight, gates[:, -1:], self.task.leaf_values(children)))
+        alone, in_turn = self._rises(leaves, gates, children)
+        gains = gains - (rises - alone).clamp_min(0) - (alone - in_turn).clamp_min(0)
+        return Splits(leaves, gains, (gates[:, :-1], gates[:, -1:], self.task.leaf_values(children)))
 
     def _best_stumps(
         self, leaves: Tensor, rows: Tensor, boost: Tensor, unexplained: float
     ) -> tuple[Tensor, ...]:
-        """The gain, the gate and the children's means of each leaf's best stump."""
+        """The gain, the rise in log-likelihood, the gate and the children's means of each leaf's best stump."""
         path_prob, before = self.path_prob[leaves[:, None], rows][:, None], self.predicted[0, rows][:, None]
         sample, means = self.sample.pick(rows, boost), self.means[leaves, None]
         mass, own = sample.weight * path_prob, sample.predict(means)
-        centre = pad((mass @ sample.x / mass.sum(-1, keepdim=True))[..., :-1], (0, 1))
-        sample = replace(sample, x=sample.x - centre)
 
-        starts = starting_stumps(replace(sample, weight=mass), self.predictions[rows], means)
-        stumps = Stumps(sample, before - path_prob * own, path_prob, *starts)
+        gates, children = starting_stumps(replace(sample, weight=mass), self.predictions[rows], means)
+        shift = pad(torch.ones_like(gates[..., :1]), (gates.shape[-1] - 1, 0))
+        stumps = Stumps(sample, before - path_prob * own, path_prob, gates, children, last_step=shift)
         for _ in range(_NEWTON_STEPS):
             stumps = stumps.improved()
 
@@ -120,16 +117,20 @@ class TreeSearch(LeafSearch[GatedTree]):
         of_leaves = of_children - sample.leaf_optimism(before, path_prob, means)
         of_search = unexplained * (of_gate + _CUT_OPTIMISM)
         of_search = of_search + unexplained**4 * _GROUPING_OPTIMISM * of_leaves.clamp_min(0)
-        gains = fit - sample.log_likelihood(before) - _OPTIMISM_SHARE * of_gate - of_leaves - of_search
+        rises = fit - sample.log_likelihood(before)
+        gains = rises - _OPTIMISM_SHARE * of_gate - of_leaves - of_search
         gains, best = gains.where(gains.isfinite(), -torch.inf).max(1)
         leaf = torch.arange(len(best))
-        gates = stumps.gates[leaf, best]
-        gates[:, -1] -= (gates * centre[:, 0]).sum(1)
-        return gains, gates, stumps.children[:, leaf, best].transpose(0, 1)
+        return (
+            gains,
+            rises[leaf, best],
+            stumps.gates[leaf, best],
+            stumps.children[:, leaf, best].transpose(0, 1),
+        )
 
-    def _overlap(self, leaves: Tensor, gates: Tensor, children: Tensor) -> Tensor:
-        """How much of each split's gain the splits before it have already taken: soft leaves share their rows."""
-        sample, so_far, overlaps = self.sample, self.predicted, []
+    def _rises(self, leaves: Tensor, gates: Tensor, children: Tensor) -> Tensor:
+        """What each split adds to the log-likelihood of all rows: alone, and after those before it, (2, splits)."""
+        sample, so_far, rises = self.sample, self.predicted, []
         before = sample.log_likelihood(self.predicted)
         for some in block_slices(len(leaves), 8 * len(self.y)):
             if_left, if_right = sample.predict(children[some].transpose(0, 1) - self.means[leaves[some]])
@@ -138,9 +139,9 @@ class TreeSearch(LeafSearch[GatedTree]):
             )
             alone = sample.log_likelihood(self.predicted + change) - before
             in_turn = torch.cat([so_far, change]).cumsum(0)
-            overlaps.append(alone - sample.log_likelihood(in_turn).diff())
+            rises.append(torch.stack([alone, sample.log_likelihood(in_turn).diff()]))
             so_far = in_turn[-1:]
-        return torch.cat(overlaps).clamp_min(0)
+        return torch.cat(rises, 1)
 
     def cuts_before_pricing_again(self, found: list[Cut], n_taken: int) -> list[Cut]:
         return [cut for cut in found if cut.cost <= 0]
@@ -167,10 +168,10 @@ class TreeSearch(LeafSearch[GatedTree]):
             self.probe.n_sampled / self.probe.n_rows,
             self.model.gate_tensors[0][gates].to(logits),
         )
-        precision = sample.precision(pad(weight if self.basis is None else weight @ self.basis, (0, 1)))
+        precision = sample.precision(pad(weight, (0, 1)))
         # Filled in place: small results that stayed alive would pin the holes that each block leaves in the heap.
         of_gates, of_leaves = logits.new_empty(len(gates)), logits.new_empty(len(leaves))
-        for some in block_slices(len(gates), 4 * sample.x.numel()):
+        for some in block_slices(len(gates), 8 * len(self.y)):
             of_gates[some] = sample.gate_optimism(
                 predicted, logits[some], contrast[some], precision[some], left_out
             )

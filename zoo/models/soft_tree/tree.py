@@ -15,30 +15,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks import Offer, Policy, Probe
+from zoo.callbacks import Offer, Policy, Probe, Pruning
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.protocols import Ranking
+from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.models.base import CHECKPOINT_KEY, schema_of, weighted_mean
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
 from zoo.models.soft_tree.search import TreeSearch
 from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, offer_thinning
 from zoo.models.training import Plan
-from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 from zoo.options import at_least
 
 _LEAF_RIDGE = 0.05
-_LEAST_BATCH = 512
-_FEWEST_STEPS, _STEPS = 12, 20
-_LR = 1.27
+_LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 1024, 4096, 32_768
+_BATCHES, _GPU_BATCHES = 64, 32  # in a pass over a large table
 # A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
-_REGRESSION_PRIOR, _REGRESSION_LR, _REGRESSION_STEPS = 2.0, 0.35, 40
+_REGRESSION_PRIOR = 2.0
+# Each is for classes, and then for a number. A pace is the rate and the fewest steps in an epoch.
+_WHITENED_PACE = (0.2, 12), (0.1, 20)
+_ADAM_PACE = (1.27, 20), (0.35, 40)
+_WHITENING = Whitening(4.0, 1.0, prior_rows=1000), Whitening(4.0, 1.5, prior_rows=200)
 _ROWS_FOR_HARD_LEAVES = 16_384
 
 
-class SoftDecisionTree(GatedTree):
+class SoftDecisionTree(LinearTrees):
     """Linear gates over constant leaves. `forward` maps (rows, n_features) to (rows, n_outputs).
 
     Args:
@@ -46,7 +50,7 @@ class SoftDecisionTree(GatedTree):
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
         depth: The depth of the complete tree to start with.
         balance: The weight of the penalty on gates that send most of their rows one way.
-        optimizer: "adam", or "sgd" with momentum 0.9.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -112,21 +116,28 @@ class SoftDecisionTree(GatedTree):
         return leaves.add(gate_penalty(self.gate_weight), alpha=self.gate_prior_weight)
 
     def plan(self, n_rows: int) -> Plan:
-        lr, steps = _LR, min(_STEPS, max(_FEWEST_STEPS, math.isqrt(n_rows)))
-        if self.n_outputs == 1:
-            lr, steps = _REGRESSION_LR, _REGRESSION_STEPS
-        # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
-        lr /= math.sqrt(self.n_features + 1)
-        batch_size = n_rows if n_rows < 2 * _LEAST_BATCH else min(4096, max(_LEAST_BATCH, n_rows // 32))
+        lr, steps = (_WHITENED_PACE if self.whitens else _ADAM_PACE)[self.n_outputs == 1]
+        if not self.whitens:
+            # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
+            lr /= math.sqrt(self.n_features + 1)
+        batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
+        batch_size = n_rows if n_rows < 2 * _LEAST_BATCH else min(most, max(_LEAST_BATCH, n_rows // batches))
         return Plan(lr, batch_size, steps)
+
+    @property
+    def whitens(self) -> bool:
+        """Sparse gates do not: a whitened step would move their zeros."""
+        if self.sparse or not super().whitens:
+            return False
+        return not any(isinstance(each, Pruning) and each.max_features for each in callbacks_of(self.trainer))
+
+    @property
+    def whitening(self) -> Whitening:
+        return _WHITENING[self.n_outputs == 1]
 
     @property
     def n_features(self) -> int:
         return self.gate_weight.shape[1]
-
-    @property
-    def n_outputs(self) -> int:
-        return self.leaf_values.shape[1]
 
     @property
     def gate_prior_weight(self) -> float:

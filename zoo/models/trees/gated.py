@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from zoo.callbacks import Edit, reslice
+from zoo.models.precision import at_least_float32
 from zoo.models.training import GradientModule
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
@@ -20,6 +22,7 @@ class GatedTree(GradientModule):
 
     size_unit = "leaves"
     router: Router
+    _prepared: Topology | None = None
 
     @abstractmethod
     def gate_logits(self, x: Tensor) -> Tensor:
@@ -58,6 +61,21 @@ class GatedTree(GradientModule):
     def path_probabilities(self, x: Tensor) -> Tensor:
         """The probability that each row reaches each leaf, (leaves, rows)."""
         return self.router.forward(self.gate_logits(x))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        # After any growth, and outside the step, whose compiled graph a missing table would break.
+        if self._prepared is not self.topology:
+            self._prepared = self.topology
+            self.build_tables(at_least_float32(self.gate_tensors[0]))
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._prepared = None  # the device may be another
+
+    def build_tables(self, like: Tensor) -> None:
+        """Those of the router's tables that a training step reads."""
+        self.router.prepare(like)
 
     def hard_leaf_of(self, x: Tensor) -> Tensor:
         """The leaf of a single tree that each row reaches by taking each gate's likelier side, (rows,)."""

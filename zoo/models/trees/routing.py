@@ -3,6 +3,7 @@
 Nodes come first and rows last in every tensor, so that picking nodes copies whole lines of memory.
 """
 
+import math
 from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate, chain, groupby, zip_longest
@@ -14,9 +15,11 @@ from torch.nn.functional import embedding_bag, logsigmoid, pad
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
 from zoo.models.precision import at_least_float32, exact_product
-from zoo.models.trees.topology import ROOT, Topology
+from zoo.models.trees.topology import Topology
 
 T = TypeVar("T")
+
+_MOST_HALVINGS = 120  # of a probability, within what float32 can hold
 
 
 class Router(nn.Module):
@@ -71,11 +74,17 @@ class Router(nn.Module):
         mass = exact_product(sides, path_prob.sum(-1)) + 1e-12
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
-    def by_tree(self, per_leaf: Tensor, zero_padded: bool = False) -> Tensor:
-        """Regroup (leaves, n) as (trees, slots, n). A smaller tree's spare slots repeat a leaf, or are zero."""
-        leaves, used = self.table(_slots, per_leaf)
-        grouped: Tensor = per_leaf.index_select(0, leaves).unflatten(0, used.shape[:2])
-        return grouped * used if zero_padded else grouped
+    def blend_by_tree(self, logits: Tensor, values: Tensor) -> Tensor:
+        """Each tree's leaf `values` (leaves, k), weighted by their path probabilities, (trees, k, rows)."""
+        logits = at_least_float32(logits)
+        paths, (leaves, used) = self.table(_PathsByTree, logits), self.table(_slots, logits)
+        values = values.index_select(0, leaves).unflatten(0, used.shape[:2]) * used
+        return exact_product(values.mT, paths(logits, False).unflatten(0, used.shape[:2]))
+
+    def prepare(self, like: Tensor, by_tree: bool = False) -> None:
+        """Builds the tables of `forward`, or those of `blend_by_tree`, for logits `like` these."""
+        for make in (_PathsByTree, _slots) if by_tree else (_PathProduct,):
+            self.table(make, like)
 
     def table(self, make: Callable[[Topology, Tensor], T], like: Tensor) -> T:
         """`make(topology, like)`, kept until the shape changes."""
@@ -87,8 +96,19 @@ class Router(nn.Module):
 
 
 def both_sides(logits: Tensor) -> Tensor:
-    """The probabilities of going left and right, (2, ...). 1 - sigmoid would round a small one to zero."""
-    return torch.stack([-logits, logits]).sigmoid()
+    """The probabilities of going left and right, (2, ...), without gradients.
+
+    1 - sigmoid would round a small one to zero. Both come from the odds, in less time than two sigmoids take.
+    """
+    odds = (logits.detach() * -math.log2(math.e)).clamp_max_(_MOST_HALVINGS).exp2_()
+    right = (odds + 1).reciprocal_()
+    return torch.stack([odds.mul_(right), right])
+
+
+def _smooth_sides(logits: Tensor, log: bool) -> Tensor:
+    """`both_sides` or their logarithms, in operations that can be differentiated and exported."""
+    signed = torch.stack([-logits, logits])
+    return logsigmoid(signed) if log else signed.sigmoid()
 
 
 class _PathProduct:
@@ -103,15 +123,16 @@ class _PathProduct:
         # A table has a line for each edge: all left ones with the gates in this order, then all right ones.
         line = {2 * gate + side: side * n_gates + at for at, gate in enumerate(order) for side in (0, 1)}
         levels = [[*gates] for _, gates in groupby(order, depths.__getitem__)]
-        self._order, self._signs = indices(order), like.new_tensor([-1, 1])[:, None, None]
+        self._order = indices(order)
         self._level_sizes = [*map(len, levels)]
         self._parents = [indices([line[topology.gate_edges[gate]] for gate in gates]) for gates in levels[1:]]
-        self._leaves = indices([line.get(edge, 0) for edge in topology.leaf_edges])
-        self._lone = indices([leaf for leaf, edge in enumerate(topology.leaf_edges) if edge == ROOT])
-        self._paths = [[line[edge] for edge in path] for path in topology.leaf_paths]
+        paths = self._wanted(topology)
+        self._paths = [[line[edge] for edge in path] for path in paths]
+        self._leaves = indices([path[-1] if path else 0 for path in self._paths])
+        self._lone = indices([leaf for leaf, path in enumerate(paths) if not path])
 
         under: list[list[int]] = [[] for _ in range(2 * n_gates)]
-        for leaf, path in enumerate(topology.leaf_paths):
+        for leaf, path in enumerate(paths):
             for edge in path:
                 under[edge % 2 * n_gates + edge // 2].append(leaf)
         self._under, self._starts = indices([*chain(*under)]), indices([0, *accumulate(map(len, under))][:-1])
@@ -125,16 +146,17 @@ class _PathProduct:
             return lone if torch.compiler.is_exporting() else lone + logits.sum()
         if torch.compiler.is_exporting():
             # ONNX cannot write in place. This takes each path's first edge, then its second, and so on.
-            edges = pad(self._sides(logits, log).flatten(0, 1), (0, 0, 0, 1), value=certain)
+            sides = _smooth_sides(logits, log).index_select(1, self._order)
+            edges = pad(sides.flatten(0, 1), (0, 0, 0, 1), value=certain)
             turns = zip_longest(*self._paths, fillvalue=edges.shape[0] - 1)
             factors = (edges.index_select(0, torch.tensor(turn)) for turn in turns)
             return reduce(torch.add if log else torch.mul, factors)
         path_prob: Tensor = _Differentiable.apply(logits, self, log)  # type: ignore[no-untyped-call]
         return path_prob
 
-    def multiply_down(self, logits: Tensor, log: bool) -> Tensor:
-        """A level at a time, each edge's probability is multiplied by that of reaching its gate."""
-        sides, multiply = self._sides(logits, log), Tensor.add_ if log else Tensor.mul_
+    def multiply_down(self, sides: Tensor, log: bool) -> Tensor:
+        """A level at a time, each edge's probability (2, gates, rows) is multiplied by that of reaching its gate."""
+        sides, multiply = sides.index_select(1, self._order), Tensor.add_ if log else Tensor.mul_
         edges, levels = sides.flatten(0, 1), sides.split_with_sizes(self._level_sizes, 1)
         for level, parents in zip(levels[1:], self._parents, strict=True):
             multiply(level, edges.index_select(0, parents))
@@ -145,10 +167,15 @@ class _PathProduct:
         sums = embedding_bag(self._under, per_leaf.contiguous(), self._starts, mode="sum")
         return torch.unflatten(sums, 0, (2, -1))
 
-    def _sides(self, logits: Tensor, log: bool) -> Tensor:
-        # Both signs, since 1 - sigmoid would round a small probability to zero.
-        signed = logits.index_select(0, self._order) * self._signs
-        return logsigmoid(signed) if log else signed.sigmoid_()
+    def _wanted(self, topology: Topology) -> list[tuple[int, ...]]:
+        return topology.leaf_paths
+
+
+class _PathsByTree(_PathProduct):
+    """The same, with a line for each of `_slots`."""
+
+    def _wanted(self, topology: Topology) -> list[tuple[int, ...]]:
+        return [topology.leaf_paths[leaf] for leaves in _padded_trees(topology) for leaf in leaves]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -156,16 +183,19 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, paths: _PathProduct, log: bool) -> Tensor:
-        path_prob = paths.multiply_down(logits, log)
-        context.save_for_backward(logits, path_prob)
+        sides = _smooth_sides(logits, log) if log else both_sides(logits)
+        path_prob = paths.multiply_down(sides, log)
+        context.save_for_backward(logits, sides, path_prob)
         context.paths, context.log = paths, log
         return path_prob
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logits, path_prob = context.saved_tensors
+        logits, sides, path_prob = context.saved_tensors
         left, right = context.paths.sum_up(gradient if context.log else path_prob * gradient)
-        return right.lerp(-left, logits.sigmoid()), None, None
+        if context.log or torch.is_grad_enabled():  # a second derivative needs a function of the logits
+            return right.lerp(-left, logits.sigmoid()), None, None
+        return (right * sides[0]).addcmul_(left, sides[1], value=-1), None, None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -199,8 +229,13 @@ def _sides(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _slots(topology: Topology, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Each slot's leaf, and which slots are in use."""
-    leaves = nn.utils.rnn.pad_sequence(
-        [*map(torch.tensor, topology.trees)], batch_first=True, padding_value=-1
-    )
-    return leaves.flatten().clamp_min(0).to(like.device), (leaves >= 0)[..., None].to(like)
+    """The leaf in each slot (trees * slots,), and which slots are in use (trees, slots, 1)."""
+    leaves = torch.tensor(_padded_trees(topology))
+    used = torch.arange(leaves.shape[1]) < torch.tensor([*map(len, topology.trees)])[:, None]
+    return leaves.flatten().to(like.device), used[..., None].to(like)
+
+
+def _padded_trees(topology: Topology) -> list[list[int]]:
+    """Each tree's leaves, in equally many slots. A smaller tree repeats its first."""
+    slots = max(map(len, topology.trees))
+    return [leaves + leaves[:1] * (slots - len(leaves)) for leaves in topology.trees]
