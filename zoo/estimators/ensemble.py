@@ -13,7 +13,7 @@ from zoo.models.ensemble import GALEnsemble
 
 @parameters
 class _GALEnsemble(ZooEstimator):
-    n_members: int = default_of(GALEnsemble, "n_members")
+    n_members: int | None = default_of(GALEnsemble, "n_members")
     n_layers: int = default_of(GALEnsemble, "n_layers")
     initial_hidden: int = default_of(GALEnsemble, "initial_hidden")
     lr: float | None = default_of(GALEnsemble, "lr")

@@ -73,7 +73,7 @@ class Pinball(Regression):
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         scores = at_least_float32(raw)
-        logs = (scores.abs() / _STRAIGHT - 1).clamp(0, math.log1p(self.reach))
+        logs = (scores.abs() / _STRAIGHT - 1).clamp(0.0, math.log1p(self.reach))
         return self.start + scores.clamp(-_STRAIGHT, _STRAIGHT) * logs.exp() * self.unit
 
     def leaf_values(self, means: Tensor) -> Tensor:
