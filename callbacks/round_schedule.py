@@ -69,6 +69,12 @@ class RoundSchedule(LRScheduler):
     def done(self) -> bool:
         return self.last_epoch >= self.finish_step + self.finishing_steps
 
+    @property
+    def in_last_epoch(self) -> bool:
+        """Whether the last fall has begun, and at most an epoch of it is left."""
+        into_finish = self.last_epoch - min(self.finish_step, self.latest_finish)
+        return into_finish >= max(0.0, self.finishing_steps - self.epoch_steps)
+
     def get_lr(self) -> list[Any]:
         step = self.last_epoch
         into_finish = step - min(self.finish_step, self.latest_finish)

@@ -16,13 +16,15 @@ from torch import Tensor, nn
 
 from .layout import Activation
 from .quadratic import Quadratic
+from .spectrum import times_blocks
 
 _LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
-_DRAWS_PER_CANDIDATE = 8
-_SHARPNESS = 0.5, 8.0
+_DRAWS_PER_CANDIDATE = 2
+_INPUT_DAMPING = 1.0
+_SHARPNESS = 0.3, 3.0
 _FILLER_SHARPNESS = 2.0, 2.0
-_STEPS = 15
-_STEP_LENGTH = 0.4
+_STEPS = 5
+_STEP_LENGTH = 0.5
 _DAMPING = 0.003
 _TINY = 1e-12
 _UNPRICED_CANDIDATES = 4
@@ -36,6 +38,10 @@ class Units(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+
+    def sums(self, inputs: Tensor) -> Tensor:
+        """(rows, in) to (rows, units). With the rows last, the product is quick however the inputs lie in memory."""
+        return torch.addmm(self.bias[:, None], self.weight, inputs.T).T
 
 
 def best_units(loss: Quadratic, limit: int, least: int, biased: bool) -> tuple[list[float], Units]:
@@ -59,42 +65,44 @@ def best_units(loss: Quadratic, limit: int, least: int, biased: bool) -> tuple[l
 
 def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
     """Screen many random units, then take the best uphill side by side."""
-    # The search runs on inputs of unit spread, so that its steps suit any model.
-    centre = loss.sample.inputs.mean(0) * biased
-    inputs = loss.sample.inputs - centre
-    spread = inputs.square().mean().sqrt().clamp_min(_TINY)
-    inputs = inputs / spread
+    spectrum = loss.input_spectrum
+    whitening = spectrum.inverse(_INPUT_DAMPING * spectrum.variances.mean() + _TINY, centred=biased)
+    inputs = loss.sample.inputs
+    centre = spectrum.mean.flatten()[: inputs.shape[1]] * biased
 
     def gains(weight: Tensor, bias: Tensor) -> Tensor:
-        values = loss.activation(torch.addmm(bias, inputs, weight.T))
+        """A bias here is a unit's sum at the centre, which a change of its weights then leaves alone."""
+        values = loss.activation(Units(weight, bias - weight @ centre).sums(inputs))
         novel = loss.novel_part(values)
         stiffness = novel.square().T @ loss.curvature + (loss.decay + _TINY)
-        return _gains(loss, novel.T @ loss.gradient, stiffness, weight / spread)
+        return _gains(loss, novel.T @ loss.gradient, stiffness, weight)
 
     weight, bias = _draw_candidates(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, _SHARPNESS)
-    bias = bias * biased
-    best = torch.cat([*map(gains, weight.split(count), bias.split(count))]).topk(count).indices
-    weight, bias = weight[best].requires_grad_(), bias[best].requires_grad_(biased)
-    optimizer = torch.optim.Adam([weight, bias], betas=(0.7, 0.95), maximize=True, fused=True)
-    with torch.enable_grad():
-        for step in range(_STEPS):
-            rate = _STEP_LENGTH / inputs.shape[1] ** 0.5 * min(1, 2 * (1 - step / _STEPS))
-            optimizer.param_groups[0]["lr"] = rate
-            weight.grad = bias.grad = None
-            gains(weight, bias).sum().backward()
-            optimizer.step()
-    weight = weight.detach() / spread
-    return Units(weight, bias.detach() - weight @ centre)
+    bias = (bias + weight @ centre) * biased
+    best = gains(weight, bias).topk(count).indices
+    weight, bias = weight[best], bias[best]
+    for step in range(_STEPS):
+        with torch.enable_grad():
+            tensors = weight.detach().requires_grad_(), bias.detach().requires_grad_()
+            of_weight, of_bias = torch.autograd.grad(gains(*tensors).sum(), tensors)
+        # Whitened, a step moves a unit's sum by about its length, however the inputs are scaled or correlated.
+        uphill, of_bias = times_blocks(of_weight, whitening), of_bias * biased
+        steepness = ((uphill * of_weight).sum(1) + of_bias.square()).clamp_min(_TINY**2).sqrt()
+        length = _STEP_LENGTH * (1 - step / _STEPS) / steepness
+        weight, bias = weight.addcmul(length[:, None], uphill), bias.addcmul(length, of_bias)
+    return Units(weight, bias - weight @ centre)
 
 
 def _draw_candidates(inputs: Tensor, gradient: Tensor, count: int, sharpness: tuple[float, float]) -> Units:
     """Units that bend at one badly fitted row and face another. `sharpness` bounds the sd of a unit's sum."""
     rows = torch.multinomial(gradient.square().sum(1) + _TINY, 2 * count, replacement=True)
     anchors, others = inputs[rows].chunk(2)
-    weight = anchors - others + 0.1 * torch.randn_like(anchors)
+    weight = anchors - others
+    spread = weight.square().mean().sqrt().clamp_min(_TINY)
+    weight = weight + 0.07 * spread * torch.randn_like(weight)
     bluntest, sharpest = sharpness
     wanted = bluntest * (sharpest / bluntest) ** torch.rand_like(weight[:, 0])
-    weight *= (wanted / (others @ weight.T).std(0).clamp_min(0.1)).unsqueeze(1)
+    weight *= (wanted / (others @ weight.T).std(0).clamp_min(0.05 * spread**2)).unsqueeze(1)
     return Units(weight, -(weight * anchors).sum(1))
 
 
@@ -106,7 +114,7 @@ def _gains(loss: Quadratic, slope: Tensor, stiffness: Tensor, weight: Tensor) ->
 def _choose(loss: Quadratic, candidates: Units, limit: int, least: int) -> tuple[list[float], list[int]]:
     """Take the best candidate, remove what it can imitate from the others, and repeat while any pays."""
     count = len(candidates.bias)
-    sums = nn.functional.linear(loss.sample.inputs, *candidates)
+    sums = candidates.sums(loss.sample.inputs)
     values, sensitivity = loss.activation(sums), loss.sensitivity(sums)
     novel = torch.cat([loss.novel_part(values), torch.eye(count).to(values) * loss.decay**0.5])
     gradient = nn.functional.pad(loss.gradient, (0, 0, 0, count))

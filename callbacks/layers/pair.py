@@ -14,7 +14,7 @@ from ..probing.probe import Probe
 from ..protocols import GrowthInit, Ranking
 from .layout import Layout, keep_channels
 from .new_units import best_units, random_units, residual_unit
-from .quadratic import Quadratic, differentiate
+from .quadratic import LossOfOutputs, Quadratic, differentiate
 from .removal import cheapest_units
 
 
@@ -26,6 +26,7 @@ class LinearPair:
         decay: Tells of a penalty of decay * w² / 2 on both layers' weights, in the loss summed over the rows.
         full_rank: The units that it takes to move each output on its own. Up to so many are priced together,
             since a narrower layer can fit the training rows and still lose what tells new ones apart.
+        loss_of: Where the reader is the last layer, this spares running the whole module for each nudge.
     """
 
     size_unit = "units"
@@ -37,12 +38,14 @@ class LinearPair:
         layout: Layout,
         decay: float = 0.0,
         full_rank: int = 1,
+        loss_of: LossOfOutputs | None = None,
     ) -> None:
         self.writer = writer
         self.reader = reader
         self.layout = layout
         self.decay = decay
         self.full_rank = full_rank
+        self.loss_of = loss_of
 
     @property
     def size(self) -> int:
@@ -113,7 +116,7 @@ class LinearPair:
         return keep_units(self.writer, self.reader, self.layout, kept, outgoing, offset)
 
     def _quadratic(self, probe: Probe) -> Quadratic | None:
-        sample = differentiate(probe, self.writer, self.reader)
+        sample = differentiate(probe, self.writer, self.reader, self.loss_of)
         if sample is None:
             return None
         return Quadratic(sample, self.reader, self.layout.activation, self.decay)

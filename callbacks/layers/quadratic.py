@@ -18,8 +18,13 @@ from torch import Tensor, nn
 
 from ..probing.probe import Probe
 from .layout import Activation
+from .spectrum import Spectrum
+
+LossOfOutputs = Callable[[Tensor], Tensor]
+"""The loss, summed over a probe's rows, if the reader's outputs were these (rows, out)."""
 
 _MAX_ROWS = 16384
+_SPECTRUM_ROWS, _DIMENSION_ROWS = 1024, 256
 _OUTLIER_CURVATURE = 0.25
 _LEAST_CURVATURE = 0.3
 _RIDGE = 1e-7
@@ -59,16 +64,26 @@ class Derivatives:
     coverage: float
 
 
-def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivatives | None:
+def differentiate(
+    probe: Probe, writer: nn.Linear, reader: nn.Linear, loss_of: LossOfOutputs | None = None
+) -> Derivatives | None:
     """Curvature is the change of the gradient under a nudge. None where the loss has no slope or no bend."""
     written, read = probe.trace(writer, reader)
-    gradient = read.gradient
+
+    @torch.enable_grad()
+    def gradient_after(nudge: Tensor) -> Tensor:
+        if loss_of:
+            outputs = (read.outputs + nudge).requires_grad_()
+            return torch.autograd.grad(loss_of(outputs), outputs)[0]
+        with reader.register_forward_hook(_adding(nudge)):
+            return probe.trace(reader)[0].gradient
+
+    gradient = gradient_after(torch.zeros_like(read.outputs)) if loss_of else read.gradient
     if not gradient.abs().sum() > 0:
         return None
 
     def change(nudge: Tensor) -> Tensor:
-        with reader.register_forward_hook(_adding(nudge)):
-            return (probe.trace(reader)[0].gradient - gradient).abs()
+        return (gradient_after(nudge) - gradient).abs()
 
     # Random signs give the Hessian's diagonal on average; the gradient's own signs catch outputs that compete.
     signs = torch.randn_like(gradient).sign()
@@ -88,11 +103,10 @@ def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivat
     curvature = torch.maximum(curvature, gradient.square() * (_OUTLIER_CURVATURE / noise))
     curvature = curvature.clamp_min(_LEAST_CURVATURE * curvature.mean())
 
-    mean_output = read.outputs.mean(0)
-    with reader.register_forward_hook(lambda _, __, output: output * 0 + mean_output.to(output)):
-        (idle,) = probe.trace(reader)
+    to_mean = read.outputs.mean(0) - read.outputs
+    idle = gradient_after(to_mean)
     # By the trapezoid rule. The loss itself is never read, since a constant in it must change nothing.
-    explained = float(((gradient + idle.gradient) * (mean_output - read.outputs)).sum()) / 2
+    explained = float(((gradient + idle) * to_mean).sum()) / 2
 
     # A sequence model gives a row for each token.
     most = max(_MAX_ROWS, probe.n_sampled)
@@ -105,7 +119,7 @@ def differentiate(probe: Probe, writer: nn.Linear, reader: nn.Linear) -> Derivat
         gradient=gradient[rows] * (coverage / noise),
         curvature=curvature[rows] * (coverage / noise),
         explained=explained * probe.n_rows / probe.n_sampled / noise,
-        residual_share=float(gradient.square().sum() / idle.gradient.square().sum()),
+        residual_share=float(gradient.square().sum() / idle.square().sum()),
         noise=noise,
         coverage=coverage,
     )
@@ -150,6 +164,12 @@ class Quadratic:
         self._shares = (sample.curvature.sum(1) / sample.curvature.sum()).unsqueeze(0)
 
     @cached_property
+    def input_spectrum(self) -> Spectrum:
+        """That of the writer's inputs, in which rows count by their curvature."""
+        rows = slice(None, None, math.ceil(len(self.sample.inputs) / _SPECTRUM_ROWS))
+        return Spectrum.of(self.sample.inputs[rows], self._shares[0, rows])
+
+    @cached_property
     def inverse_gram(self) -> Tensor:
         """The inverse of the basis's weighted inner products, in float64 on the CPU."""
         scaled = (self.basis * self.row_weights.sqrt()).cpu().double()
@@ -178,7 +198,8 @@ class Quadratic:
 
         All are (units, out). `stiffness` is the curvature along each of the `outgoing` weights.
         """
-        incoming = (sensitivity * outgoing.square()).sum(1, keepdim=True) * self._input_spectrum
+        variances = self.input_spectrum.variances.flatten()
+        incoming = (sensitivity * outgoing.square()).sum(1, keepdim=True) * variances
         curvatures = torch.cat([incoming, stiffness], 1)
         return (curvatures / (curvatures + max(self.decay, _LEAST_DECAY))).sum(1)
 
@@ -209,9 +230,9 @@ class Quadratic:
         It shows a signal that a narrow layer has hardly begun to explain, as with many classes of few rows.
         """
         inputs, gradient = (each - each.mean(0) for each in (self.sample.inputs, self.sample.gradient))
-        found = (inputs.T @ gradient).square().sum()
-        expected = inputs.square().sum(1) @ gradient.square().sum(1)
-        dimensions = _dimensions(self._input_spectrum) * _dimensions(_spectrum(gradient))
+        dimensions = _dimensions(inputs) * _dimensions(gradient)
+        found = (gradient.T @ inputs).square().sum()
+        expected = inputs.square_().sum(1) @ gradient.square().sum(1)
         return float((expected * (1 + _SIGMAS * (2 / dimensions).sqrt()) / found).nan_to_num(1.0))
 
     @cached_property
@@ -219,18 +240,9 @@ class Quadratic:
         weighted = (self.basis * self.row_weights)[: len(self.sample.hidden)]
         return (self.inverse_gram @ weighted.T.cpu().double()).to(self.basis)
 
-    @cached_property
-    def _input_spectrum(self) -> Tensor:
-        return _spectrum(self.centred(self.sample.inputs) * self._shares.T.sqrt())
 
-
-def _spectrum(rows: Tensor) -> Tensor:
-    """The squared singular values."""
-    gram = rows.T @ rows if len(rows) > rows.shape[1] else rows @ rows.T
-    spectrum: Tensor = torch.linalg.eigvalsh(gram.cpu().double()).clamp_min(0).to(rows)
-    return spectrum
-
-
-def _dimensions(spectrum: Tensor) -> Tensor:
-    """How many equal variances would be as spread out as these."""
-    return 1 / (spectrum / spectrum.sum()).square().sum()
+def _dimensions(rows: Tensor) -> Tensor:
+    """How many uncorrelated columns of equal variance would be as spread out as these. Many are understated."""
+    some = rows[:: math.ceil(len(rows) / _DIMENSION_ROWS)].contiguous()
+    gram = some @ some.T
+    return 1 / (gram / gram.trace()).square().sum()

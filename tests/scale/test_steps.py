@@ -24,8 +24,8 @@ from zoo.datamodules import ArrayDataModule, IrisDataModule
 MODELS = {
     "tree": (lambda: SoftDecisionTree(depth=3), 140),
     "deep tree": (lambda: SoftDecisionTree(depth=8), 150),
-    "gal": (GALNetwork, 65),
-    "mixture": (HierarchicalMixtureOfExperts, 80),
+    "gal": (GALNetwork, 110),
+    "mixture": (HierarchicalMixtureOfExperts, 160),
     "forest": (SoftForest, 150),
     "ensemble": (GALEnsemble, 150),
 }

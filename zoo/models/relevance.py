@@ -10,26 +10,35 @@ set by MacKay's (1992) rule for the prior under which the rows are likeliest,
 
 where W are the weights on the group, and k counts those of them that the rows decide rather than the prior. k takes the
 loss's curvature as the Kronecker product of the inputs' and the units'. Columns of noise fade, and so do the ramps of
-a feature that acts linearly. Where a scale rises, W is lowered to match. Where one falls, W stays, and training wins
-back only what the rows support.
+a feature that acts linearly. Where a scale rises, W is lowered to match. Where one falls, W rises to match only as
+far as the model explains the rows, and training wins back what else they support. A model that has explained no more
+than chance would has all its scales lowered.
+
+The same measurement gives the optimizer, `zoo.models.shampoo`, the inputs' second moments.
 """
 
 import math
 from abc import abstractmethod
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
+from torch.nn.functional import pad
 
+from zoo.callbacks.layers.spectrum import Spectrum
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.probing.sandbox import own_randomness
+from zoo.callbacks.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
-from zoo.models.base import Batch
+from zoo.models.base import Batch, weighted_mean
 from zoo.models.bins import ROWS_A_BIN, FullPrecision, bin_edges
 from zoo.models.blocks import blocks
 from zoo.models.precision import at_least_float32
-from zoo.models.training import GradientModule
+from zoo.models.shampoo import Shampoo
+from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
 
 _MOST_BINS_IN_ALL = 256
@@ -37,16 +46,23 @@ _RAMP_SPAN = 0.5  # beside a standardised feature's 1, so that a bend starts out
 _ROWS_A_RAMP = 10  # with fewer, the ramps start at a lower scale
 _UNBOUNDED = 1e30  # finite, since weight averaging may blend it
 _NUMBER, _FLAG, _RAMP = range(3)
-_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS = 2048
 _ROWS_A_SAMPLED_ROW, _MOST_SEARCHED_ROWS = 6, 65_536
-# Inputs further apart than this count as uncorrelated, so that the cost follows the width and not its cube.
-_INPUTS_AT_ONCE = 384
 # A group of few weights leans on the others of its kind, and a kind on the scale 1, as if by so many weights.
 _PSEUDO_WEIGHTS = 2.0
 _LONGEST_MOVE = 2.0
 # With many classes the rule holds a network too tight. This was set by trial.
 _MANY_CLASS_SLACK = 1.5
 _LEAST_SCALE, _MOST_SCALE = 0.05, 4.0
+# Chance explains up to a nat for each decided weight, give or take.
+_CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
+# An axis of the inputs is whitened in full where its variance passes this, plus so many times the prior's for a row.
+_LEAST_DAMPING, _PRIOR_DAMPING = 0.001, 20.0
+_STEP_IN_NOISE_SD = 1.5
+_LEAST_NOISE = 1e-12
+_GPU_BATCH = 16_384
+_STEPS_A_PASS, _MOST_BATCH_GROWTH = 64, 4
+_ROWS_A_STEP, _LONG_ROUND = 1000, 30
 
 
 class ScaledInputs(FullPrecision):
@@ -87,15 +103,23 @@ class ScaledInputs(FullPrecision):
         self.register_buffer("features", torch.zeros(n_features, 0))  # only its shape is read
 
     @classmethod
-    def fit(cls, x: Tensor, most_bins: int | None, owners: Tensor) -> Self:
-        """With ramps for the training rows `x`. `owners` (features,) gives the column that each feature is from."""
+    def fit(cls, x: Tensor, most_bins: int | None, owners: Tensor, rows_a_ramp: int = 0) -> Self:
+        """With ramps for the training rows `x`, unless those are fewer than `rows_a_ramp` for each.
+
+        `owners` (features,) gives the column that each feature is from.
+        """
         sample, edges, two_valued = bin_edges(x, most_bins, _MOST_BINS_IN_ALL)
+        if len(x) < rows_a_ramp * sum(len(each[1:]) for each in edges):
+            edges = [each[:0] for each in edges]
         n_features, counts = len(edges), torch.tensor([len(each[1:]) for each in edges])
         low, high = torch.cat([each[:-1] for each in edges]), torch.cat([each[1:] for each in edges])
         source, self = torch.repeat_interleave(counts), cls(n_features)
         self.kind[two_valued] = _FLAG
         self.group[two_valued] = (n_features + owners[two_valued]).to(self.group)
-        sums = [block[:, source].clamp_(low, high).sum(0) for block in blocks(sample, len(low))]
+        sums = [
+            block.index_select(1, source).clamp_min_(low).clamp_max_(high).sum(0)
+            for block in blocks(sample, len(low))
+        ]
         ramps = {
             "source": source,
             "low": low,
@@ -124,7 +148,8 @@ class ScaledInputs(FullPrecision):
             return x * self.scale.to(x)
         # With the rows last, picking features copies whole lines of memory.
         picked = x.T.to(self.scale).contiguous().index_select(0, self.source.round().long())
-        picked.clamp_(self.low[:, None], self.high[:, None]).sub_(self.centre[:, None])
+        # One clamp between two tensors takes four times as long as these two.
+        picked.clamp_min_(self.low[:, None]).clamp_max_(self.high[:, None]).sub_(self.centre[:, None])
         return picked.mul_((self.slope * self.scale)[:, None]).T.to(x)
 
     def by_feature(self, weights: Tensor) -> Tensor:
@@ -133,20 +158,34 @@ class ScaledInputs(FullPrecision):
         sums = squares.new_zeros(*squares.shape[:-1], self.n_features)
         return sums.index_add_(-1, self.source.round().long(), squares).sqrt()
 
-    def likeliest_scale(self, spent: Tensor, decided: Tensor) -> Tensor:
-        """From each input's λ ‖W‖² and its k, (inputs,)."""
+    def likeliest_scale(self, spent: Tensor, decided: Tensor, by_chance: bool) -> Tensor:
+        """From each input's λ ‖W‖² and its k, (inputs,). All fall further if the model fits only `by_chance`."""
 
-        def pooled(by: Tensor, otherwise: Tensor | float) -> Tensor:
+        def pooled(by: Tensor) -> Sequence[Tensor]:
             index = by.round().long()
             sums = spent.new_zeros(int(index.max()) + 1, 2)
             sums.index_add_(0, index, torch.stack([spent * self.scale.square(), decided], 1))
-            return (sums[index, 0] + _PSEUDO_WEIGHTS * otherwise) / (sums[index, 1] + _PSEUDO_WEIGHTS)
+            return sums[index].unbind(1)
 
-        scale = pooled(self.group, pooled(self.kind, 1.0)).sqrt()
+        squares, count = pooled(self.kind)
+        # A geometric mean with 1, since an arithmetic one would keep a kind that is all noise from fading.
+        of_kind = (squares / count).nan_to_num(1.0) ** (count / (count + _PSEUDO_WEIGHTS))
+        squares, count = pooled(self.group)
+        scale = ((squares + _PSEUDO_WEIGHTS * of_kind) / (count + _PSEUDO_WEIGHTS)).sqrt()
         # The next layer makes up for half of any shrinking, so that goes twice as far.
         change = scale / self.scale
-        scale = self.scale * change.minimum(change.square()).clamp(1 / _LONGEST_MOVE, _LONGEST_MOVE)
-        return scale.clamp(_LEAST_SCALE, _MOST_SCALE).where(scale.isfinite(), self.scale)
+        change = change.minimum(change.square()).clamp(1 / _LONGEST_MOVE, _LONGEST_MOVE)
+        scale = (self.scale * change).clamp(_LEAST_SCALE, _MOST_SCALE) / (_FALL_BY_CHANCE if by_chance else 1)
+        return scale.where(scale.isfinite(), self.scale)
+
+
+class Measured(NamedTuple):
+    """The scales to go on with, the share of a constant's loss that is gone, and the arguments of `Shampoo.adapt`."""
+
+    scale: Tensor
+    explained_share: float
+    whitening: Tensor
+    pace: float
 
 
 class RelevanceModule(GradientModule):
@@ -169,6 +208,11 @@ class RelevanceModule(GradientModule):
 
     @property
     @abstractmethod
+    def output_weights(self) -> list[Tensor]:
+        """The parameters (..., outputs, units) that read hidden units."""
+
+    @property
+    @abstractmethod
     def precision(self) -> float:
         """Of the Gaussian prior on the first of `input_weights`."""
 
@@ -184,75 +228,135 @@ class RelevanceModule(GradientModule):
         """Makes `inputs`, and gives their number."""
         self.inputs = ScaledInputs(n_features)
         if data := self._datamodule():
-            x, owners = data.train_rows.x, data.schema.encoder.owners
-            self.inputs = ScaledInputs.fit(x, self.most_bins, owners)
             # Many classes take many units, each of which reads every ramp. Few rows then fit them to noise.
-            crowded = n_outputs > 2 and len(x) < ROWS_A_BIN * (self.inputs.width - n_features)
-            if crowded and self.most_bins is None:
-                self.inputs = ScaledInputs.fit(x, 0, owners)
+            rows_a_ramp = ROWS_A_BIN if n_outputs > 2 and self.most_bins is None else 0
+            owners = data.schema.encoder.owners
+            self.inputs = ScaledInputs.fit(data.train_rows.x, self.most_bins, owners, rows_a_ramp)
         return self.inputs.width
 
     def sample_rows_for(self, n_rows: int) -> int:
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
         return min(n_rows // _ROWS_A_SAMPLED_ROW, _MOST_SEARCHED_ROWS)
 
+    @property
+    def uses_shampoo(self) -> bool:
+        return self.optimizer_name is None and self.schedule == "rounds"
+
+    def shampoo_plan(self, n_rows: int, lr: float, batch_size: int, min_steps: int) -> Plan:
+        """From the batch size and the steps of a round that suit a small table on a CPU."""
+        if self.plans_for_gpu:
+            batch_size = _GPU_BATCH
+        batch_size = min(max(batch_size, n_rows // _STEPS_A_PASS), _MOST_BATCH_GROWTH * batch_size)
+        return Plan(lr, batch_size, max(min_steps, min(n_rows // _ROWS_A_STEP, _LONG_ROUND)))
+
+    def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
+        if not self.uses_shampoo:
+            return super().make_optimizer(plan)
+        matrices = {"inputs": self.input_weights, "outputs": self.output_weights}
+        taken = {*self.input_weights, *self.output_weights}
+        sides = matrices | {"other": [each for each in self.parameters() if each not in taken]}
+        # Its steps are as long for a noisy gradient as for a sure one, so smaller batches need a lower rate.
+        rows = getattr(self.trainer.train_dataloader, "batch_size", None) or plan.batch_size
+        lr = plan.lr * min(1.0, rows / min(plan.batch_size, self.n_rows)) ** 0.5
+        groups = [{"params": weights, "side": side} for side, weights in sides.items()]
+        return Shampoo(groups, lr if self.lr is None else self.lr)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # A run goes on with the optimizer that it began with, which in 0.1.0 was Adam.
+        states = checkpoint.get("optimizer_states")
+        if self.uses_shampoo and states and "side" not in states[0]["param_groups"][0]:
+            self.optimizer_name = "adam"
+        super().on_load_checkpoint(checkpoint)
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         # After the callbacks' growth step, which must see the model at rest. A resume may skip the epoch's own hook.
-        if batch_idx == 0 and self.current_epoch and self._sets_scales:
-            with own_randomness(f"scales {self.current_epoch}", self.device), torch.no_grad():
-                if probe := RowSample(self.trainer, self.trainer.train_dataloader, _SAMPLE_ROWS, 0).probe():
-                    with probe.trial():
-                        scale = self._measure_scale(self.sampled_rows(probe))
-                    scale = self.trainer.strategy.broadcast(scale.cpu())
-                    for model in (self, *averaged_copies(self.trainer)):
-                        _rescale(model, scale)
+        if batch_idx == 0:
+            self._start_round()
+
+    def _start_round(self) -> None:
+        trainer, later = self.trainer, self.current_epoch > 0
+        rescales = later and self._sets_scales
+        adapting = [each for each in trainer.optimizers if isinstance(each, Shampoo)]
+        # In the last epoch the rate is too low to win back what a falling scale takes.
+        settling = later and any(each.in_last_epoch for each in round_schedules(trainer))
+        if settling or not (rescales or adapting):
+            return
+        with own_randomness(f"scales {self.current_epoch}", self.device), torch.no_grad():
+            if not (probe := RowSample(trainer, trainer.train_dataloader, _SAMPLE_ROWS, 0).probe()):
+                return
+            with probe.trial():
+                measured = self._measure(self.sampled_rows(probe), rescales)
+            measured = trainer.strategy.broadcast(move_data_to_device(measured, "cpu"))
+            for optimizer in adapting:
+                optimizer.adapt(measured.whitening.to(self.device), measured.pace)
+            for model in (self, *averaged_copies(trainer)) if rescales else ():
+                _rescale(model, measured.scale, measured.explained_share)
 
     @property
     def _sets_scales(self) -> bool:
         learning = all(each.requires_grad for each in self.input_weights)
         return bool(self.schedule == "rounds" and self.regularization and learning and len(self.inputs.group))
 
-    def _measure_scale(self, rows: Rows) -> Tensor:
-        inputs, weight = self.inputs(rows.x), self.input_weights[0]
-        shift = inputs.new_zeros(*weight.shape[:-1], len(inputs)).requires_grad_()
+    def _measure(self, rows: Rows, rescales: bool) -> Measured:
+        task, inputs = self.task, self.inputs(rows.x)
+        outputs, slopes = self._outputs_and_slopes(inputs, rows)
+        constant = task.from_mean(task.mean(outputs).mean(0)).expand_as(outputs)
+        loss, base_loss = (
+            weighted_mean(task.losses(each, rows.y), rows.weight) for each in (outputs, constant)
+        )
+        noise = max(float(task.dispersion(loss)), _LEAST_NOISE)
+        spectrum = Spectrum.of(at_least_float32(inputs), slopes.square().sum(0))
+        # Along an axis that the prior decides rather than the rows, longer steps would only fit noise sooner.
+        damping = _LEAST_DAMPING + _PRIOR_DAMPING * self.regularization * self.precision * noise / self.n_rows
+        whitening, scale = spectrum.inverse(damping, centred=False), self.inputs.scale
+        if rescales:
+            scale = self._likeliest_scale(spectrum, slopes, float(base_loss - loss) * self.n_rows / noise)
+            shrunk = pad(self.inputs.scale / scale, (0, spectrum.mean.numel() - len(scale)))
+            shrunk = shrunk.view_as(spectrum.mean).to(whitening)
+            whitening = whitening * shrunk * shrunk.mT
+        share = float((1 - loss / base_loss).nan_to_num().clamp(0, 1))
+        # A number that is fitted closely needs steps as fine as its residuals.
+        return Measured(scale, share, whitening, min(1.0, _STEP_IN_NOISE_SD * noise**0.5))
+
+    def _outputs_and_slopes(self, inputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The squares of the slopes (units, rows) sum to the curvature along each unit's sum, over all rows."""
+        shift = inputs.new_zeros(*self.input_weights[0].shape[:-1], len(inputs)).requires_grad_()
         with torch.enable_grad():
             outputs = self.shifted_outputs(inputs, shift)
         draw = self.task.curvature_draw(outputs.detach(), rows.y)
         draw = draw if rows.weight is None else draw * rows.weight.sqrt()[:, None]
         slopes = at_least_float32(torch.autograd.grad(outputs, shift, draw.to(outputs))[0]).flatten(0, -2)
-        precision = self.regularization * self.precision
-        slopes *= math.sqrt(self.n_rows / len(inputs) / precision)
-        decided = _decided_weights(at_least_float32(inputs), slopes)
+        return outputs.detach(), slopes * math.sqrt(self.n_rows / len(inputs))
+
+    def _likeliest_scale(self, spectrum: Spectrum, slopes: Tensor, explained: float) -> Tensor:
+        """For a model that has taken `explained` nats off the training loss of a constant."""
+        precision, weight = self.regularization * self.precision, self.input_weights[0]
+        decided = _decided_weights(spectrum, slopes / math.sqrt(precision))[: self.inputs.width]
         # A unit that has just been added has no effect yet, and its weights have not met the prior.
         spent = precision * at_least_float32(weight).flatten(0, -2)[slopes.any(1)].square().sum(0)
         # The fit has used up a share of the rows, so the residuals understate the noise.
         spent *= max(0.0, 1 - float(decided.sum()) / self.n_rows)
         if self.n_outputs > 2:
             spent *= _MANY_CLASS_SLACK
-        return self.inputs.likeliest_scale(spent.to(self.inputs.scale), decided.to(self.inputs.scale))
+        by_chance = explained < _CHANCE_NATS * float(decided.sum())
+        return self.inputs.likeliest_scale(
+            spent.to(self.inputs.scale), decided.to(self.inputs.scale), by_chance
+        )
 
 
-def _decided_weights(inputs: Tensor, slopes: Tensor) -> Tensor:
-    """For each of `inputs` (rows, inputs), how many weights on it the rows decide: Σ c / (c + 1) over curvatures c.
-
-    The squares of `slopes` (units, rows) are the loss's curvature along each unit's sum, in units of the prior's.
-    """
-    shares = slopes.square().sum(0)
-    shares = shares / shares.sum().clamp_min(torch.finfo(shares.dtype).tiny)
-    inputs = (inputs - shares @ inputs).mul_(shares.sqrt()[:, None])
+def _decided_weights(inputs: Spectrum, slopes: Tensor) -> Tensor:
+    """For each input, how many weights on it the rows decide: Σ c / (c + 1) over curvatures c, in the prior's."""
     of_units = torch.linalg.eigvalsh((slopes @ slopes.T).cpu().double().nan_to_num()).clamp_min(0)
-    counts = []
-    for some in inputs.tensor_split(math.ceil(inputs.shape[1] / _INPUTS_AT_ONCE), 1):
-        of_inputs, directions = torch.linalg.eigh((some.T @ some).cpu().double().nan_to_num())
-        curvatures = of_inputs.clamp_min(0)[:, None] * of_units
-        counts.append(directions.square() @ (curvatures / (curvatures + 1)).sum(1))
-    return torch.cat(counts)
+    curvatures = inputs.variances[..., None] * of_units.to(slopes)
+    return (inputs.axes.square() @ (curvatures / (curvatures + 1)).sum(2, keepdim=True)).flatten()
 
 
-def _rescale(model: Any, scale: Tensor) -> None:
+def _rescale(model: Any, scale: Tensor, kept: float) -> None:
     scale = scale.to(model.inputs.scale)
+    fall = model.inputs.scale / scale
     for weight in model.input_weights:
-        weight.mul_((model.inputs.scale / scale).clamp_max(1))
+        weight.mul_(fall.minimum(fall**kept))
     model.inputs.scale.copy_(scale)
 
 

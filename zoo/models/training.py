@@ -82,7 +82,8 @@ class GradientModule(TabularModule):
 
     @property
     def task(self) -> Task:
-        return super().task if self.loss is None else self.loss.task
+        # Not through super(), which a compiler cannot trace in a property.
+        return Task.of(self.n_outputs) if self.loss is None else self.loss.task
 
     @property
     def trains_in_blocks(self) -> bool:
@@ -112,7 +113,7 @@ class GradientModule(TabularModule):
         # Not in `training_step`, which a compiler would trace anew for each count.
         if self._step_loss is not None:
             self._loss_sum = self._step_loss + (0 if self._loss_sum is None else self._loss_sum)
-            self._n_steps += 1
+            self._step_loss, self._n_steps = None, self._n_steps + 1
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.plan_for is None:

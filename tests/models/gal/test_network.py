@@ -5,6 +5,7 @@ import pytest
 import torch
 from sklearn.datasets import make_blobs, make_friedman1
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 from benchmarks import patterns
 from tests.helpers import assert_same_weights
@@ -65,6 +66,12 @@ def test_growth_gets_past_a_first_step_that_buys_nothing(make, least):
 def test_random_labels_get_no_third_unit(n_rows, n_features, n_classes):
     for seed in range(2):
         assert gal(*patterns.random_labels(seed, n_rows, n_features, n_classes), seed).size_ <= 2
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_random_labels_on_few_rows_of_many_columns_get_about_the_base_rate(n_classes):
+    X, y = patterns.random_labels(0, 2300, 40, n_classes)
+    assert log_loss(y[300:], gal(X[:300], y[:300]).predict_proba(X[300:])) < np.log(n_classes) + 0.03
 
 
 def test_a_rare_random_label_gets_no_third_unit():

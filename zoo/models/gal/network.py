@@ -10,16 +10,18 @@ serves any network, in `zoo.callbacks.layers`. With fewer units than classes a n
 and still lose what tells new rows apart, so the units up to one a class pool their gains, and come and go together.
 """
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks import Offer, Probe
+from zoo.callbacks import GainPolicy, Offer, Probe
 from zoo.callbacks.edits import assign
 from zoo.callbacks.layers import LinearPair
 from zoo.callbacks.layers.layout import Activation, Layout
 from zoo.callbacks.protocols import GrowthInit, Ranking
+from zoo.models.base import weighted_mean
 from zoo.models.relevance import RelevanceModule
 from zoo.models.training import Plan
 from zoo.options import at_least, one_of
@@ -38,6 +40,8 @@ _FEW_ROWS, _FEW_ROWS_FOR_TWO_CLASSES = 300, 1200
 _MAX_PRECISION = 5.0
 # A standardised number spans less than logits do.
 _REGRESSION_PRECISION = 4.0
+_FIRST_WEIGHTS = 0.3  # small, since a round has few steps in which to unlearn them
+_ROWS_TO_TRUST_A_STALL = 2000
 
 
 class GALNetwork(RelevanceModule):
@@ -50,7 +54,7 @@ class GALNetwork(RelevanceModule):
         activation: The hidden units' function.
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
-        optimizer: "adam", or "sgd" with momentum 0.9.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default `zoo.models.shampoo` in rounds, and else Adam.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -86,9 +90,8 @@ class GALNetwork(RelevanceModule):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        self.hidden = uniform_linear(
-            self.build_inputs(n_features, n_outputs), self.initial_hidden, max(n_features, 1) ** -0.5
-        )
+        bound = _FIRST_WEIGHTS * max(n_features, 1) ** -0.5
+        self.hidden = uniform_linear(self.build_inputs(n_features, n_outputs), self.initial_hidden, bound)
         self.output = uniform_linear(self.initial_hidden, n_outputs, self.initial_hidden**-0.5)
 
     @property
@@ -112,6 +115,10 @@ class GALNetwork(RelevanceModule):
         return [self.hidden.weight]
 
     @property
+    def output_weights(self) -> list[Tensor]:
+        return [self.output.weight]
+
+    @property
     def trains_in_blocks(self) -> bool:
         # The search for units takes gradients at the layers' outputs.
         return False
@@ -129,6 +136,8 @@ class GALNetwork(RelevanceModule):
         return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self.precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
+        if self.uses_shampoo:
+            return self.shampoo_plan(n_rows, lr=0.06, batch_size=2048, min_steps=12)
         return Plan(
             # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.
             lr=min(0.06, 0.5 / max(self.n_features, 1) ** 0.5),
@@ -150,19 +159,35 @@ class GALNetwork(RelevanceModule):
         precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * (1 + few_rows / max(self.n_rows, 1))
         return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MAX_PRECISION)
 
+    def growth_policy(self, price: float) -> GainPolicy:
+        """On few rows the standard error hides real progress, so one stalled round says little."""
+        return GainPolicy(price, patience=1 if self.n_rows > _ROWS_TO_TRUST_A_STALL else 2)
+
     def _pair(self, probe: Probe) -> LinearPair:
-        decay = 0.0
-        # As the head of someone else's module, this one's penalty is not in the loss.
-        if probe.module is self and self.regularization:
-            dispersion = self.task.dispersion(torch.tensor(probe.score().loss))
-            decay = self.regularization * self.precision * float(dispersion)
         full_rank = self.n_outputs if self.n_outputs > 2 else 1
-        return LinearPair(self.hidden, self.output, Layout(self.activation), decay, full_rank)
+        pair = partial(LinearPair, self.hidden, self.output, Layout(self.activation), full_rank=full_rank)
+        # As the head of someone else's module, this one has neither the loss nor its penalty.
+        if probe.module is not self:
+            return pair()
+        _, y, weight = self.sampled_rows(probe)
+
+        def loss_of(scores: Tensor) -> Tensor:
+            return weighted_mean(self.task.losses(self.task.link(scores), y), weight) * len(y)
+
+        dispersion = float(self.task.dispersion(torch.tensor(probe.score().loss)))
+        return pair(self.regularization * self.precision * dispersion, loss_of=loss_of)
+
+
+class RowsLastLinear(nn.Linear):
+    """A Linear whose product has the rows last, as the ramps lie in memory. For a few units it is far faster."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias[:, None], self.weight, x.T).T if x.ndim == 2 else super().forward(x)
 
 
 def uniform_linear(n_inputs: int, n_outputs: int, bound: float) -> nn.Linear:
     """A Linear with weights uniform in ±`bound` and zero biases. It may have no inputs or outputs yet."""
-    layer = nn.Linear(1, 1, device="meta").to_empty(device=torch.get_default_device())
+    layer = RowsLastLinear(1, 1, device="meta").to_empty(device=torch.get_default_device())
     assign(layer, "weight", torch.empty(n_outputs, n_inputs).uniform_(-bound, bound))
     assign(layer, "bias", torch.zeros(n_outputs))
     return layer

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from zoo.callbacks import Offer, Probe
+from zoo.callbacks import GainPolicy, Offer, Probe
 from zoo.callbacks.protocols import Ranking
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
@@ -36,12 +36,11 @@ _EXPERT_PRECISION = 0.5
 _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 2.0, 12.0
 _CERTAIN = 30.0  # a gate with this logit sends a row one way
 
-_LEAST_STEPS = 25
-_SHARE_OF_A_ROUND = 0.4
+_LEAST_STEPS, _MOST_STEPS, _ROWS_A_STEP = 10, 150, 1000
 _BATCH = 256
-_LEARNING_RATE = 0.02
+_LEARNING_RATE = 0.03
 _SHARPNESS = 5.0
-_LINEAR_TRIES = 4
+_LINEAR_TRIES, _LEAST_LINEAR_STEPS = 4, 25
 _HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64
 _TINY = 1e-20
@@ -60,7 +59,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
             Alpaydın 2021).
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
-        optimizer: "adam", or "sgd" with momentum 0.9.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default `zoo.models.shampoo` in rounds, and else Adam.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -126,6 +125,10 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return [part.weights[f"{part.first}weight"] for part in (self.experts, self.gates)]
 
     @property
+    def output_weights(self) -> list[Tensor]:
+        return [part.weight for part in (self.experts, self.gates) if part.n_hidden]
+
+    @property
     def precision(self) -> float:
         return {1: _REGRESSION_PRECISION, 2: _TWO_CLASS_PRECISION}.get(self.n_outputs, _EXPERT_PRECISION)
 
@@ -178,8 +181,14 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
 
     def plan(self, n_rows: int) -> Plan:
+        if self.uses_shampoo:
+            return self.shampoo_plan(n_rows, lr=0.1, batch_size=1024, min_steps=10)
         steps = max(20, round(1.2 * min(n_rows, 10**5) ** 0.5))
         return Plan(lr=0.03, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)
+
+    def growth_policy(self, price: float) -> GainPolicy:
+        """Linear experts may need a second split before the first one pays."""
+        return GainPolicy(price, patience=1 if self.experts.n_hidden else 2)
 
     def to_hard_router(self, rows: Any = None) -> HardRouter:
         """A frozen copy that asks one expert a row, with its agreement with this model on the raw `rows`."""
@@ -280,7 +289,8 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
             change: Tensor = (changes(tensors, every, rows) * weight).sum()
             return change + model.regularization * penalty
 
-        steps = max(_LEAST_STEPS, round(_SHARE_OF_A_ROUND * model.plan(self.probe.n_rows).min_steps))
+        least = _LEAST_STEPS if model.experts.n_hidden else _LEAST_LINEAR_STEPS
+        steps = min(max(least, self.probe.n_rows // _ROWS_A_STEP), _MOST_STEPS)
         held_out = torch.randperm(len(self.y), device=leaves.device)[: int(_HELD_OUT_SHARE * len(self.y))]
         fitting = self.weight.index_fill(0, held_out, 0) / (1 - _HELD_OUT_SHARE)
         # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
