@@ -64,7 +64,8 @@ def generate(rows: int) -> pd.DataFrame:
 def inspecting(model: Callable[[], Any], X: pd.DataFrame, preset: str, **seen: Any) -> Steps:
     steps: Steps = {
         "importances": lambda: feature_importances(model(), X),
-        "explain every row": lambda: explain(model(), X),
+        "explain every row": lambda: explain(model(), X, counterfactuals=False),
+        **({"explain, with counterfactuals": lambda: explain(model(), X)} if preset == "soft_tree" else {}),
         "report": lambda: Overview(model(), **{name: get() for name, get in seen.items()}).save(
             "report.html"
         ),
@@ -131,7 +132,7 @@ def through_trainer(preset: str, table: pd.DataFrame) -> Steps:
         "predict every row": lambda: plain["model"].predict(X),
         ONE_ROW: lambda: plain["model"].predict(one),
         "predict intervals": lambda: with_intervals["model"].predict_interval(X),
-        "save": lambda: plain["trainer"].save_checkpoint("trainer.ckpt"),
+        "save": lambda: plain["trainer"].save_checkpoint("trainer.ckpt", weights_only=False),
         "load": lambda: load_model("trainer.ckpt"),
         **inspecting(lambda: plain["model"], X, preset, data=lambda: plain["data"]),
     }
@@ -155,7 +156,9 @@ def through_command(preset: str, table: pd.DataFrame) -> Steps:
         ONE_ROW: f"{predict} one.csv",
         "predict intervals": f"{predict} sold.csv --interval 0.8",
         "importances": f"show {checkpoint}",
-        "explain every row": f"explain {checkpoint} --data.path sold.csv",
+        "explain, with counterfactuals"
+        if preset == "soft_tree"
+        else "explain every row": f"explain {checkpoint} --data.path sold.csv",
         "report": f"show {checkpoint} --output report.html",
         **{f"export {kind}": f"export {checkpoint} --output model{kind}" for kind in exports(preset)},
     }
@@ -203,13 +206,14 @@ def measure(
 ) -> dict[str, dict[str, float]]:
     """Seconds by interface and feature, for the plain fit and the features that start with one of `only`."""
     table, seconds = generate(rows), {}
+    needed = ["fit", "fit, with intervals"] if "predict intervals".startswith(only) else ["fit"]
     with tempfile.TemporaryDirectory() as folder, chdir(folder), quiet():
         for interface in interfaces:
             steps = INTERFACES[interface](preset, table)
             seconds[interface] = {
                 name: cpu_seconds(step, 20 if name == ONE_ROW and interface != "command" else 1)
                 for name, step in steps.items()
-                if name == "fit" or name.startswith(only)
+                if name in needed or name.startswith(only)
             }
     return seconds
 

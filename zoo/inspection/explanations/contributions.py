@@ -218,8 +218,11 @@ def _explain(
     x, typical = encoder.expand(values), encoder.expand(typical_values(encoder))
     outputs = model.outputs_for(x)
     if not isinstance(model, SoftDecisionTree):
-        share_out = integrated_gradients if input_layer(model) else shapley_values
-        parts = share_out(model, x, typical, _asked(target, outputs))
+        asked = _asked(target, outputs)
+        if input_layer(model):
+            parts = integrated_gradients(model, x, typical, outputs, asked)
+        else:
+            parts = shapley_values(model, x, typical, asked)
         return _explanations(schema, outputs, model.outputs_for(typical), parts)
 
     tree = deepcopy(model).to("cpu", torch.float32).requires_grad_(False)

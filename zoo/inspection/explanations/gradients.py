@@ -34,10 +34,14 @@ def input_layer(model: TabularModule) -> str | None:
     return next(layers, None)
 
 
-def integrated_gradients(model: TabularModule, x: Tensor, typical: Tensor, asked: Tensor) -> Tensor:
-    """(rows, columns), for the mean of each encoded row's `asked` output. The model must have an `input_layer`."""
+def integrated_gradients(
+    model: TabularModule, x: Tensor, typical: Tensor, outputs: Tensor, asked: Tensor
+) -> Tensor:
+    """(rows, columns), for the mean of the `asked` one of each row's `outputs`. The model needs an `input_layer`."""
     line, size = _Line(model, typical), model.block_rows
-    return torch.cat([*map(line.contributions, x.split(size), asked.split(size))])
+    return torch.cat(
+        [*map(line.contributions, x.split(size), outputs.float().split(size), asked.split(size))]
+    )
 
 
 class _Line:
@@ -54,10 +58,9 @@ class _Line:
         self.encoder = schema_of(model).encoder
         self.owners = self.encoder.owners
 
-    def contributions(self, x: Tensor, asked: Tensor) -> Tensor:
-        end = self.inputs_of(x)
-        first, last = _score(self.usual.expand(len(x), -1), asked), _score(self.model(end), asked)
-        change, moved = end - self.start, (x - self.typical).T
+    def contributions(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Tensor:
+        first, last = _score(self.usual.expand(len(x), -1), asked), _score(outputs, asked)
+        change, moved = self.inputs_of(x) - self.start, (x - self.typical).T
         parts = self._integrate(change, moved, asked, _FEW_POINTS)
         rough = (last - first - parts.sum(0)).abs() > _TOLERANCE * parts.abs().sum(0)
         if rough.any():
