@@ -23,6 +23,7 @@ Margin = Callable[[Tensor, Tensor], Tensor]
 _OPTIONS_A_NUMBER = 512
 _FIRST_TRIES = 128  # for numbers, over all columns; each column gets at least its two ends
 _REFINED = 6
+_SWEEPS = 2
 _CLEAR_MARGIN = 1e-4  # outweighs rounding, so that predicting again gives the same answer
 _BLOCK_CELLS = 1 << 20
 
@@ -71,7 +72,7 @@ class CounterfactualSearch:
         for column in self.free:
             self._parts[:, column] = x[:, self.owners == column] @ weight[:, self.owners == column].T
         self._nearest, self._missing = self._nearest_options(values), values.isnan()
-        chosen = torch.full(values.shape, -1)
+        chosen, unchanged = torch.full(values.shape, -1), self._logits.clone()
         wanted = self._wanted_leaves()
         active, found = torch.arange(len(rows)), torch.zeros(len(rows), dtype=torch.bool)
         columns = self.options.column[self.tries]
@@ -98,9 +99,21 @@ class CounterfactualSearch:
                 progress.masked_fill_(columns == columns[at, None], -torch.inf)
             if not len(active):
                 break
-        chosen[~found] = -1
+        for _ in range(2):  # from where those steps ended, and failing that from the row itself
+            if len(stuck := (~found).nonzero()[:, 0]):
+                found[stuck] = self._climb(chosen, stuck)
+                chosen[~found], self._logits[~found] = -1, unchanged[~found]
         self._take_back(chosen)
         return chosen
+
+    def _climb(self, chosen: Tensor, rows: Tensor) -> Tensor:
+        """Sets each column in turn to what brings the flip nearest. Says which rows then flip."""
+        for column in self.free * _SWEEPS:
+            self._undo(chosen, rows[chosen[rows, column] >= 0], column)
+            tries = self.tries[self.options.column[self.tries] == column]
+            margins = self._margins(rows, self._logits_with(rows, tries.expand(len(rows), -1)))
+            self._take(chosen, rows, tries[margins.argmax(1)])
+        return self._present_margins(rows)[:, 0] > _CLEAR_MARGIN
 
     def _wanted_leaves(self) -> Tensor:
         """(rows, leaves): 0 for leaves that answer otherwise and that the free columns can lead to, else -inf."""
@@ -141,9 +154,7 @@ class CounterfactualSearch:
         for undoing in (True, False):
             for column in (chosen[several] >= 0).any(0).nonzero()[:, 0].tolist():
                 rows = (several & (chosen[:, column] >= 0)).nonzero()[:, 0]
-                options = chosen[rows, column]
-                self._logits[rows] -= self._shift(rows, options[:, None])[:, 0]
-                chosen[rows, column] = -1
+                options = self._undo(chosen, rows, column)
                 if undoing:
                     margins = self._present_margins(rows)[:, 0]
                     rows, options = rows[margins <= _CLEAR_MARGIN], options[margins <= _CLEAR_MARGIN]
@@ -164,6 +175,13 @@ class CounterfactualSearch:
     def _take(self, chosen: Tensor, rows: Tensor, options: Tensor) -> None:
         self._logits[rows] += self._shift(rows, options[:, None])[:, 0]
         chosen[rows, self.options.column[options]] = options
+
+    def _undo(self, chosen: Tensor, rows: Tensor, column: int) -> Tensor:
+        """Gives the options that were taken."""
+        options = chosen[rows, column]
+        self._logits[rows] -= self._shift(rows, options[:, None])[:, 0]
+        chosen[rows, column] = -1
+        return options
 
     def _shift(self, rows: Tensor, options: Tensor) -> Tensor:
         """What each option (rows, tries) adds to each logit, (rows, tries, gates)."""
