@@ -79,6 +79,25 @@ def test_a_pattern_that_no_single_column_shows_is_found():
     assert model.score(new, new[:, :3].prod(1) > 0) > 0.85
 
 
+def test_a_small_difference_between_correlated_columns_is_found():
+    size, *shapes = table(900, 5).T
+    X, y = size[:, None] + 0.03 * np.stack(shapes, 1), shapes[0] - shapes[1] > 0
+    assert GALEnsembleClassifier(**SMALL).fit(X[:400], y[:400]).score(X[400:], y[400:]) > 0.9
+
+
+def test_the_plan_for_a_gpu_has_larger_batches_and_more_members_and_is_as_accurate():
+    X, noise = table(6000, 3), table(6000, 1, seed=1)[:, 0]
+    y = np.abs(X[:, 0]) + X[:, 1] * X[:, 2] + noise
+    cpu, gpu = (
+        GALEnsembleRegressor(plan_for=each, max_epochs=2, random_state=0).fit(X[:2000], y[:2000])
+        for each in ("cpu", "gpu")
+    )
+    assert gpu.module_.n_members > cpu.module_.n_members
+    assert gpu.module_.plan(2000).batch_size > 2 * cpu.module_.plan(2000).batch_size
+    cpu_error, gpu_error = (np.std(each.predict(X[2000:]) - y[2000:]) for each in (cpu, gpu))
+    assert gpu_error < 1.01 * cpu_error < 1.1
+
+
 def test_a_table_of_few_distinct_rows_is_learnt():
     X = pd.DataFrame({"colour": [*"abcde"] * 40})
     y = X["colour"].isin(["b", "d"])
@@ -107,6 +126,11 @@ def test_pruning_drops_the_inputs_of_columns_that_tell_nothing():
     weights = [sum(each.numel() for each in model.module_.parameters()) for model in (whole, pruned)]
     assert weights[1] < weights[0] / 2
     assert (pruned.predict(X) == whole.predict(X)).mean() > 0.98
+
+
+def test_pruning_drops_the_parts_that_have_no_share_in_the_blend(regressor):
+    grown = [change.size_after for change in regressor.history_ if change.action == "grow"]
+    assert regressor.size_ < grown[-1] and regressor.module_.blend.all()
 
 
 def test_a_batch_size_of_the_users_makes_rounds_of_several_epochs():

@@ -102,6 +102,6 @@ def test_a_derived_feature_that_does_harm_out_of_fold_is_the_first_to_go():
     rows = OutOfFold.draw(
         Rows(x, inputs(x)[0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1)
     )
-    first, *_, last = thinned_versions([summing], inputs, rows)
+    _, first, *_, last = thinned_versions([summing], inputs, rows)
     assert first.stays.tolist() == [True, False]
     assert first.cost < 0 < last.cost

@@ -172,7 +172,7 @@ class GALEnsemble(GradientModule):
 
     @property
     def row_cells(self) -> int:
-        return max(self.n_members * self.live.networks.width, len(self.inputs.source))
+        return max(math.prod(self.live.first.shape[:2]), len(self.inputs.source))
 
     # Growing and pruning
 
@@ -203,6 +203,8 @@ class GALEnsemble(GradientModule):
         shares = zip(self.parts, self.blend.tolist(), strict=True)
         parts = [part.times(factor) for part, factor in shares if factor] or [self.live.networks.times(0.0)]
         versions = [*thinned_versions(parts, self.inputs, self._out_of_fold(_PRUNING_ROWS))]
+        if len(parts) == len(self.blend):  # the first version is then the model as it is
+            del versions[0]
 
         def take(count: int) -> Edit:
             parts, stays, _ = versions[count - 1]
@@ -326,7 +328,7 @@ class GALEnsemble(GradientModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         x, y, weight = self.rows_of(batch)
-        weights = self._weights_by_fold.index_select(1, self._fold_of_row[batch[-1]])
+        weights = self._weights_by_fold.index_select(1, self._fold_of_row.index_select(0, batch[-1]))
         rows = Rows(x, y, weights if weight is None else weights * weight)
         return super().training_step(cast(Batch, rows), batch_idx)
 

@@ -83,7 +83,7 @@ class Inputs(FullPrecision):
         inputs = cells.clamp_min_(self.low).clamp_max_(self.high).mul_(self.scale).add_(self.shift)
         if dropout:
             present = nn.functional.dropout(inputs.new_ones(len(self.derived), len(x)), dropout)
-            inputs *= present.index_select(0, self.group[self.source])
+            inputs *= present.index_select(0, self.group.index_select(0, self.source))
         return inputs
 
     @classmethod

@@ -17,9 +17,9 @@ from zoo.models.training import Plan
 
 _LR = 0.08
 # Both an epoch's steps and a batch's rows go by the root of the table's rows.
-_STEPS_A_ROOT, _FEWEST_STEPS, _MOST_STEPS = 0.55, 22, 120
-_ROWS_A_ROOT, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 2048
-_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS = 16, 32_768
+_STEPS_A_ROOT, _FEWEST_STEPS, _MOST_STEPS = 0.75, 22, 80
+_ROWS_A_ROOT, _FEWEST_ROWS, _MOST_ROWS = 4.5, 256, 2048
+_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS = 24, 32_768
 
 LEAST_ROUNDS = 3
 # A pattern in several columns at once may only show under the weaker regularisation of a later round.
@@ -33,7 +33,7 @@ _MOST_PASSES_A_STEP = 1 / 6
 _CHANCE_NATS = 4
 # The summed loss has a standard error of about the root of the rows. To earn another round, a round must gain this
 # share of it, and this many times more for each later one, which costs more and gains less.
-_LEAST_PROGRESS, _RISE = 0.4, 3
+_LEAST_PROGRESS, _RISE = 0.3, 3
 
 
 def epoch_plan(n_rows: int, for_gpu: bool) -> Plan:

@@ -25,9 +25,9 @@ class Thinned(NamedTuple):
 
 
 def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold) -> Iterator[Thinned]:
-    """The sum of `parts` without the derived features that do harm, then without ever more weak units and inputs.
+    """The sum of `parts`, then without the derived features that do harm, then without ever more weak units and inputs.
 
-    The last version is the base rate.
+    The first version costs nothing, and the last is the base rate.
     """
 
     def scores_of(*versions: Sequence[Networks]) -> list[Tensor]:
@@ -35,6 +35,7 @@ def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold)
         return [each.sum(0) for each in scores.split([*map(len, versions)])]
 
     stays, groups = torch.ones_like(inputs.source, dtype=torch.bool), inputs.group[inputs.source]
+    yield Thinned(parts, stays, 0.0)
     of_inputs, _ = _strengths(parts, inputs)
     strongest_first = _order(of_inputs.new_zeros(len(inputs.derived)).index_add_(0, groups, of_inputs))
     tried = strongest_first[inputs.derived[strongest_first]][:_MOST_GROUPS_TRIED]
