@@ -1,3 +1,5 @@
+from multiprocessing import Process
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
@@ -24,6 +26,19 @@ def test_only_a_large_step_is_shared_between_threads(setting, monkeypatch, hidde
     watch = LambdaCallback(on_train_batch_end=lambda *_: seen.add(setting[-1]))
     quiet_trainer(watch, max_epochs=2).fit(GALNetwork(initial_hidden=hidden), IrisDataModule(batch_size=100))
     assert seen == {expected} and setting[-1] == 8
+
+
+@pytest.mark.parametrize(("variable", "expected"), [(None, 1), ("8", 8)])
+def test_a_worker_of_a_pool_takes_one_thread_unless_it_is_given_more(
+    setting, monkeypatch, variable, expected
+):
+    monkeypatch.setattr(thread_limit, "_WORK_WORTH_SHARING", 0)
+    monkeypatch.setattr(thread_limit, "current_process", lambda: Process(daemon=True))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if variable:
+        monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    quiet_trainer(max_steps=1).fit(GALNetwork(), IrisDataModule())
+    assert setting[1] == expected
 
 
 def test_a_failed_run_gives_the_threads_back(setting):
