@@ -51,9 +51,10 @@ def fit(
 ) -> Any:
     kind, grower = MODELS[name]
     model: Any = kind(plan_for=plan_for)
-    torch.compiler.reset()
-    trained: Any = torch.compile(model, mode=compile_mode) if compile_mode else model
-    fit_quietly(trained, data, [grower(), Pruning(), *more], seed=0, **options)
+    if compile_mode:
+        torch.compiler.reset()
+        model.training_step = torch.compile(model.training_step, mode=compile_mode)
+    fit_quietly(model, data, [grower(), Pruning(), *more], seed=0, **options)
     return model
 
 
