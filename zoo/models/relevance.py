@@ -57,12 +57,14 @@ _LEAST_SCALE, _MOST_SCALE = 0.05, 4.0
 # Chance explains up to a nat for each decided weight, give or take.
 _CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
 # An axis of the inputs is whitened in full where its variance passes this, plus so many times the prior's for a row.
-_LEAST_DAMPING, _PRIOR_DAMPING = 0.001, 20.0
+_LEAST_DAMPING, _PRIOR_DAMPING = 0.001, 60.0
 _STEP_IN_NOISE_SD = 1.5
+_LEAST_PACE = 0.04  # else a target with no noise is crept up on for ever
 _LEAST_NOISE = 1e-12
-_GPU_BATCH = 16_384
+_GPU_BATCH, _GPU_STEPS = 16_384, 40
+_MANY_ROWS, _LEAST_RATE = 20_000, 0.5
 _STEPS_A_PASS, _MOST_BATCH_GROWTH = 64, 4
-_ROWS_A_STEP, _LONG_ROUND = 1000, 30
+_ROWS_A_STEP = 1000
 
 
 class ScaledInputs(FullPrecision):
@@ -242,12 +244,15 @@ class RelevanceModule(GradientModule):
     def uses_shampoo(self) -> bool:
         return self.optimizer_name is None and self.schedule == "rounds"
 
-    def shampoo_plan(self, n_rows: int, lr: float, batch_size: int, min_steps: int) -> Plan:
-        """From the batch size and the steps of a round that suit a small table on a CPU."""
+    def shampoo_plan(self, n_rows: int, lr: float, batch_size: int, steps: tuple[int, int]) -> Plan:
+        """From the rate and the batch size for a small table on a CPU, and the range of a round's `steps`."""
+        fewest, most = steps
         if self.plans_for_gpu:
-            batch_size = _GPU_BATCH
+            batch_size, most = _GPU_BATCH, _GPU_STEPS
+        # A large table is fitted more finely, and has the steps for it.
+        lr *= min(1.0, max(_LEAST_RATE, (_MANY_ROWS / max(n_rows, 1)) ** 0.25))
         batch_size = min(max(batch_size, n_rows // _STEPS_A_PASS), _MOST_BATCH_GROWTH * batch_size)
-        return Plan(lr, batch_size, max(min_steps, min(n_rows // _ROWS_A_STEP, _LONG_ROUND)))
+        return Plan(lr, batch_size, max(fewest, min(n_rows // _ROWS_A_STEP, most)))
 
     def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
         if not self.uses_shampoo:
@@ -317,7 +322,7 @@ class RelevanceModule(GradientModule):
             whitening = whitening * shrunk * shrunk.mT
         share = float((1 - loss / base_loss).nan_to_num().clamp(0, 1))
         # A number that is fitted closely needs steps as fine as its residuals.
-        return Measured(scale, share, whitening, min(1.0, _STEP_IN_NOISE_SD * noise**0.5))
+        return Measured(scale, share, whitening, min(1.0, max(_LEAST_PACE, _STEP_IN_NOISE_SD * noise**0.5)))
 
     def _outputs_and_slopes(self, inputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         """The squares of the slopes (units, rows) sum to the curvature along each unit's sum, over all rows."""

@@ -137,7 +137,7 @@ class GALNetwork(RelevanceModule):
 
     def plan(self, n_rows: int) -> Plan:
         if self.uses_shampoo:
-            return self.shampoo_plan(n_rows, lr=0.06, batch_size=2048, min_steps=12)
+            return self.shampoo_plan(n_rows, lr=0.06, batch_size=2048, steps=(12, 30))
         return Plan(
             # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.
             lr=min(0.06, 0.5 / max(self.n_features, 1) ** 0.5),

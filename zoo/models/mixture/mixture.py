@@ -182,7 +182,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
 
     def plan(self, n_rows: int) -> Plan:
         if self.uses_shampoo:
-            return self.shampoo_plan(n_rows, lr=0.1, batch_size=1024, min_steps=10)
+            return self.shampoo_plan(n_rows, lr=0.1, batch_size=1024, steps=(10, 150))
         steps = max(20, round(1.2 * min(n_rows, 10**5) ** 0.5))
         return Plan(lr=0.03, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)
 
