@@ -1,6 +1,7 @@
-"""Speed and memory on a generated table of covertype's shape, on one thread, beside the peer.
+"""Speed and memory on generated tables, most of covertype's shape, beside the peer and LightGBM.
 
-Times are CPU seconds. Memory is the peak of a fresh process beyond its imports (Linux).
+Times are CPU seconds on one thread, but for `threads`.
+Memory is the peak of a fresh process beyond its imports (Linux).
 """
 
 import argparse
@@ -16,18 +17,30 @@ from typing import Any
 import neural_trees
 import numpy as np
 import pandas as pd
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from sklearn.datasets import make_classification
 from sklearn.preprocessing import scale
 
 from benchmarks.common import cpu_seconds, lightgbm, load, print_table
 from benchmarks.generated import LIKE_THE_PEER, ROWS, SILENT, covertype_like
 from benchmarks.reading import memory_mb
-from zoo import SoftDecisionTree, estimators
+from zoo import GALNetwork, HierarchicalMixtureOfExperts, SoftDecisionTree, SoftForest, estimators
+from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion, architecture_callbacks
+from zoo.callbacks.probing.sampling import RowSample
 from zoo.datamodules import ArrayDataModule, TableDataModule
 from zoo.fitting import fit_quietly, quiet
 
 BATCH, EPOCHS = 4096, 5
 DEFAULT_FITS = "GAL", "SoftTree", "MixtureOfExperts", "SoftForest", "LightGBM"
+
+_WIDE_ROWS = 2000
+_FIXED_SIZES: dict[str, tuple[Callable[[], Any], Callable[[], Callback]]] = {
+    "GAL": (partial(GALNetwork, initial_hidden=16), UnitInsertion),
+    "SoftTree": (partial(SoftDecisionTree, depth=4), TreeDeepening),
+    "MixtureOfExperts": (partial(HierarchicalMixtureOfExperts, depth=1), TreeDeepening),
+    "SoftForest": (partial(SoftForest, depth=3), TreeDeepening),
+}
 
 
 def fixed_tree(depth: int, epochs: int, **options: Any) -> estimators.SoftTreeClassifier:
@@ -93,9 +106,59 @@ def defaults(options: Any) -> Iterator[list[str]]:
     """Each model with no option set, scored on 20,000 other rows."""
     yield ["model", "accuracy", "size", "fit seconds", *_MEMORY]
     for name in options.models:
-        model = lightgbm() if name == "LightGBM" else getattr(estimators, f"{name}Classifier")(random_state=0)
-        fit, _, memory, accuracy, size = _in_fresh_process(_measure, model, options.rows, 20_000)
+        fit, _, memory, accuracy, size = _in_fresh_process(_measure, _default(name), options.rows, 20_000)
         yield [name, f"{accuracy:.3f}", size, f"{fit:.0f}", *memory]
+
+
+def default_tree(options: Any) -> Iterator[list[str]]:
+    """100,000 rows of 40 numbers and 5 classes, beside ten epochs of the peer at depth 6 (ten times one)."""
+    X, y = make_classification(120_000, 40, n_informative=20, n_classes=5, random_state=0)
+    ours, peer = _default("SoftTree"), neural_trees.SoftDecisionTree(depth=6, max_epochs=1)
+    fits = (partial(each.fit, X[:100_000], y[:100_000]) for each in (ours, peer))
+    own, theirs = in_turn(*fits, repeats=options.repeats)
+    yield ["accuracy", "leaves", "seconds", "peer seconds", "times as fast"]
+    accuracy = ours.score(X[100_000:], y[100_000:])
+    yield [f"{accuracy:.4f}", str(ours.size_), f"{own:.1f}", f"{10 * theirs:.0f}", f"{10 * theirs / own:.1f}"]
+
+
+class SearchClock(Callback):
+    """Times one search for growth and one for removals, on the model as training leaves it."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        probe = RowSample(trainer, trainer.train_dataloader, _WIDE_ROWS, 0).probe()
+        assert probe
+        pruning, growth = architecture_callbacks(trainer)
+        calls = partial(growth.propose_growth, probe), partial(pruning.propose_removals, probe, "loss")
+        self.seconds = [cpu_seconds(call, repeats=2) for call in calls]
+
+
+def features(options: Any) -> Iterator[list[str]]:
+    """One search and one pricing of removals on 2,000 rows of three classes, at a fixed size, after one epoch."""
+    yield ["model", "features", "size", "search, ms", "pruning, ms", "both, ms for 50 features"]
+    for name in (name for name in options.models if name in _FIXED_SIZES):
+        for width in options.widths:
+            X, y = make_classification(_WIDE_ROWS, width, n_informative=10, n_classes=3, random_state=0)
+            make, grower = _FIXED_SIZES[name]
+            model, clock = make(), SearchClock()
+            data = ArrayDataModule(X, y, val_fraction=0, test_fraction=0)
+            fit_quietly(model, data, [grower(), Pruning(), clock], seed=0, max_epochs=1, max_steps=20)
+            times = (1000 * each for each in (*clock.seconds, sum(clock.seconds) * 50 / width))
+            yield [name, f"{width:,}", f"{model.size} {model.size_unit}", *(f"{each:.1f}" for each in times)]
+
+
+def threads(options: Any) -> Iterator[list[str]]:
+    """Wall time of a default fit on one thread and on two. It needs two idle cores."""
+    X, y = covertype_like(options.rows)
+    yield ["model", "one thread", "two threads", "times as fast"]
+    for name in (name for name in options.models if name != "LightGBM"):
+        _default(name).set_params(max_epochs=2).fit(X[:500], y[:500])
+        seconds = []
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            start = time.perf_counter()
+            _default(name).fit(X, y)
+            seconds.append(time.perf_counter() - start)
+        yield [name, *(f"{each:.1f}" for each in seconds), f"{seconds[0] / seconds[1]:.2f}"]
 
 
 def parquet(options: Any) -> Iterator[list[str]]:
@@ -107,6 +170,10 @@ def parquet(options: Any) -> Iterator[list[str]]:
         for cap in (1024, 16):
             seconds, peak = _in_fresh_process(_measure_file, path, cap)
             yield [f"{len(X):,}", f"{X.nbytes / 2**20:.0f}", str(cap), f"{seconds:.1f}", f"{peak:.0f}"]
+
+
+def _default(name: str) -> Any:
+    return lightgbm() if name == "LightGBM" else getattr(estimators, f"{name}Classifier")(random_state=0)
 
 
 _MEMORY = "fit's peak MB", "times the table"
@@ -145,16 +212,27 @@ def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (small, speed, sizes, defaults, parquet)}
+    parts = {
+        part.__name__: part
+        for part in (small, speed, sizes, defaults, default_tree, features, threads, parquet)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
     parser.add_argument(
-        "--repeats", type=int, default=1, help="for `small` and `speed`; the least time counts"
+        "--repeats",
+        type=int,
+        default=1,
+        help="for `small`, `speed` and `default_tree`; the least time counts",
     )
     parser.add_argument("--rows", type=int, default=ROWS)
     parser.add_argument(
-        "--models", nargs="+", choices=DEFAULT_FITS, default=DEFAULT_FITS, help="for `defaults`"
+        "--models",
+        nargs="+",
+        choices=DEFAULT_FITS,
+        default=DEFAULT_FITS,
+        help="for `defaults`, `features`, `threads`",
     )
+    parser.add_argument("--widths", nargs="+", type=int, default=[50, 500, 5000], help="for `features`")
     options = parser.parse_args()
     for name in options.parts:
         print(f"\n{parts[name].__doc__}\n")

@@ -22,11 +22,11 @@ from zoo.datamodules import ArrayDataModule, IrisDataModule
 
 # With the most operations that a step may take, views aside.
 MODELS = {
-    "tree": (lambda: SoftDecisionTree(depth=3), 140),
-    "deep tree": (lambda: SoftDecisionTree(depth=8), 150),
+    "tree": (lambda: SoftDecisionTree(depth=3), 125),
+    "deep tree": (lambda: SoftDecisionTree(depth=8), 135),
     "gal": (GALNetwork, 110),
     "mixture": (HierarchicalMixtureOfExperts, 160),
-    "forest": (SoftForest, 150),
+    "forest": (SoftForest, 135),
     "ensemble": (GALEnsemble, 150),
 }
 

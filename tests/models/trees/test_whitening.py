@@ -42,6 +42,11 @@ def test_a_faint_difference_between_two_inputs_is_learnt_sooner_than_by_adam(wid
     assert whitened < min(loss_after(torch.optim.Adam, lr) for lr in (0.003, 0.01, 0.03, 0.1)) / 2
 
 
+def numbers():
+    X = np.random.default_rng(0).normal(size=(50, 4))
+    return ArrayDataModule(X, X.sum(1))
+
+
 def optimizer_of(model, data, *callbacks, **fitting):
     trainer = quiet_trainer(*callbacks, max_steps=2 if fitting else 1)
     trainer.fit(model, data, **fitting)
@@ -53,13 +58,13 @@ def test_it_is_the_default_only_where_it_can_see_the_table_and_every_parameter(k
     loader = DataLoader(TensorDataset(torch.randn(8, 4), torch.arange(8) % 3), 4)
     extended = kind()
     extended.temperature = torch.nn.Parameter(torch.ones(()))
-    assert optimizer_of(kind(), IrisDataModule())[1] is WhitenedAdam
+    assert optimizer_of(kind(), numbers())[1] is WhitenedAdam
     assert optimizer_of(kind(4, 3), loader)[1] is torch.optim.Adam
-    assert optimizer_of(extended, IrisDataModule())[1] is torch.optim.Adam
+    assert optimizer_of(extended, numbers())[1] is torch.optim.Adam
 
 
 def test_gates_that_are_to_be_sparse_train_with_adam():
-    assert optimizer_of(SoftDecisionTree(), IrisDataModule(), Pruning(max_features=2))[1] is torch.optim.Adam
+    assert optimizer_of(SoftDecisionTree(), numbers(), Pruning(max_features=2))[1] is torch.optim.Adam
 
 
 def test_a_run_that_began_with_adam_resumes_with_it():

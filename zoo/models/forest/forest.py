@@ -14,6 +14,7 @@ to nothing on noise, and its predicted gains fall short of the realised ones, wh
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,11 +25,13 @@ from zoo.callbacks.protocols import Ranking
 from zoo.datamodules import Rows
 from zoo.models.base import CHECKPOINT_KEY, Batch, weighted_mean
 from zoo.models.bins import Bins
-from zoo.models.forest.search import ForestPolicy, ForestSearch
+from zoo.models.blocks import blocks
+from zoo.models.forest.policy import ForestPolicy
 from zoo.models.precision import at_least_float32, exact_product
 from zoo.models.training import Plan
 from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
+from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 from zoo.options import at_least
 
@@ -36,7 +39,7 @@ MAX_LEAVES = 2**16
 
 _LR, _WHITENING = 0.04, Whitening(8.0, 7.0, prior_rows=200)
 _LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 256, 2048, 32_768
-_BATCHES, _GPU_BATCHES = 32, 24  # in a pass over a large table
+_BATCHES, _GPU_BATCHES = 32, 12  # in a pass over a large table
 _STEPS, _ADAM_STEPS = 40, 200
 _BINS_AT_FULL_RATE = 12
 _LEAF_PRECISION = 0.005
@@ -44,6 +47,16 @@ _GATE_PRECISION, _SPREAD_OVER_TREES, _MOST_TIGHTENING = 2.0, 6.0, 30.0
 _MEASURED_ROWS = 2048
 _LOGITS_A_VALUE = 3.0
 _DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
+
+# Of what noise would gain on a small sample of the table. Training on all the rows makes good the rest.
+_LEAST_OPTIMISM_SHARE = 0.25
+_ALTERNATIONS = 2
+# Neighbouring leaves share rows, so their Newton steps would overshoot together.
+_DAMPING = 0.5
+_MOST_LEAVES_A_TREE = 512
+# Training holds about a dozen copies of the weights. Beyond a floor, they must stay small beside the table.
+_WEIGHTS_A_TREE, _CELLS_A_WEIGHT = 2**16, 64
+_TINY = 1e-8
 
 
 class SoftForest(LinearTrees):
@@ -163,6 +176,12 @@ class SoftForest(LinearTrees):
         return max(self.n_leaves, len(self.bins.coarse))
 
     @property
+    def block_rows(self) -> int:
+        """Each thread takes a part of every operation, into a cache of its own."""
+        shared = self.training and self.device.type == "cpu" and not torch.compiler.is_compiling()
+        return super().block_rows * (torch.get_num_threads() if shared else 1)
+
+    @property
     def n_trees(self) -> int:
         return self.n_leaves - len(self.gate_weight)
 
@@ -217,8 +236,9 @@ class SoftForest(LinearTrees):
         """`dropout`, or its default at this point of the run."""
         if self.dropout is not None:
             return self.dropout
+        share = self._unexplained or 0.0  # a log loss falls far faster than the errors do, hence its root
         by_rows = _DROPOUT_AT_AN_INPUT_A_ROW * len(self.bins.coarse) / max(1, self.n_rows)
-        return min(_MOST_DROPOUT, by_rows * (self._unexplained or 0.0))
+        return min(_MOST_DROPOUT, by_rows * (math.sqrt(share) if self.n_outputs > 1 else share))
 
 
 def _uniform_like(matrix: Tensor) -> Tensor:
@@ -239,3 +259,104 @@ def _tightening(use: Tensor) -> Tensor:
     use = use + 1e-8
     carrying = use.square().sum() / use.sum()
     return (carrying / use).clamp(1.0, _MOST_TIGHTENING)
+
+
+class ForestSearch(LeafSearch[SoftForest]):
+    """What splitting a leaf or merging twins would do to its tree's loss, to second order, in that tree's nats.
+
+    Both change the tree's scores by `u * step`, for some `u` over the rows and `step` over the outputs, and so its
+    loss by `step · (u g) + step² · (u² h) / 2`, with g and h the loss's slope and curvature.
+    """
+
+    def __init__(self, forest: SoftForest, probe: Probe) -> None:
+        super().__init__(forest, probe)
+        self.inputs = forest.bins(self.x)
+        outputs = torch.cat([*map(forest.tree_outputs, self.inputs.split(forest.block_rows))], -1)
+        self.measure_noise(self.task.true_class_losses(self.task.true_class(outputs, self.y), self.y).mean(0))
+        self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'
+        self.rows_a_sample = probe.n_rows / len(self.y)
+        scale = self.weight / self.rows_a_sample / self.task.noise
+        derivatives = self.task.score_derivatives(outputs, self.y)
+        self.slope, self.curvature = ((each * scale).to(outputs) for each in derivatives)
+
+    def room(self, priced: bool) -> int:
+        forest = self.model
+        cells = self.probe.n_rows * forest.n_features
+        most_weights = max(_WEIGHTS_A_TREE * forest.n_trees, cells // _CELLS_A_WEIGHT)
+        return (
+            min(_MOST_LEAVES_A_TREE * forest.n_trees, most_weights // self.inputs.shape[1]) - forest.n_leaves
+        )
+
+    def fit_splits(self, leaves: Tensor) -> Splits:
+        wanted, found = set(leaves.tolist()), []
+        for tree, own, _, _, path_prob in self._trees():
+            if lines := [line for line, leaf in enumerate(own) if leaf in wanted]:
+                numbers = leaves.new_tensor(own)
+                for some in blocks(leaves.new_tensor(lines), 8 * len(self.y)):
+                    found.append((numbers[some], *self._fit_gates(tree, path_prob[some])))
+        leaves, gains, weight, bias, step = map(torch.cat, zip(*found, strict=True))
+        children = (
+            self.model.leaf_values[leaves, None] + torch.stack([-step, step], 1) / self.model.leaf_scale
+        )
+        return Splits(leaves, gains, (weight, bias, children))
+
+    def price_cuts(
+        self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Only twins are cut, and all are priced at once, so `topology` is always the whole forest's."""
+        costs, merged = self.slope.new_full((len(gates), 2), torch.inf), dict[int, Tensor]()
+        for tree, own, own_gates, shape, path_prob in self._trees():
+            values = leaf_values[own]
+            twins = Twins.of(shape, path_prob @ self.weight, values)
+            left, right = twins.leaves.unbind(1)
+            u = twins.right_share * path_prob[left] - (1 - twins.right_share) * path_prob[right]
+            slope, curvature = self._sums(tree, u)
+            step = (values[right] - values[left]) * self.model.leaf_scale
+            above = [own_gates[gate] for gate in twins.gates]
+            costs[above, 1] = (step * slope + step.square() * curvature / 2).sum(1) * self.rows_a_sample
+            merged.update(zip(above, twins.merged, strict=True))
+        return costs, merged
+
+    def _trees(self) -> Iterator[tuple[int, list[int], list[int], Topology, Tensor]]:
+        """Each tree's number, leaves, gates, shape and path probabilities. One at a time bounds the memory."""
+        forest = self.model
+        for tree, leaves in enumerate(forest.topology.trees):
+            shape, gates = forest.topology.part(leaves)
+            logits = forest.gate_bias[gates].addmm(forest.gate_weight[gates], self.inputs.T)
+            yield tree, leaves, gates, shape, Router(shape)(logits)
+
+    def _sums(self, tree: int, u: Tensor) -> tuple[Tensor, Tensor]:
+        return u @ self.slope[tree].T, u.square() @ self.curvature[tree].T
+
+    def _fit_gates(self, tree: int, path_prob: Tensor) -> tuple[Tensor, ...]:
+        """For each leaf: the gain, the gate's weight and bias, and the step from the leaf to its right child.
+
+        Alternates between the direction along which the slope varies most, and the Newton step for that direction.
+        """
+        inputs, mass = self.inputs.to(path_prob), path_prob.sum(-1, keepdim=True) + _TINY
+        shares = path_prob / mass
+        step = torch.randn(len(path_prob), self.model.n_outputs).to(inputs)
+        # With one number or two classes, a step has only one direction to take.
+        for _ in range(_ALTERNATIONS if self.model.n_outputs > 2 else 1):
+            pull = -step @ self.slope[tree]
+            weight = pull.sub_(_row_sums(shares, pull)).mul_(shares) @ inputs
+            weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
+            logits = weight @ inputs.T
+            bias = -_row_sums(shares, logits)
+            sharpen = 2 * (_row_sums(shares, logits.add_(bias).square()) + 0.01).rsqrt()
+            u = logits.mul_(sharpen).sigmoid_().mul_(2).sub_(1).mul_(path_prob)
+            slope, curvature = self._sums(tree, u)
+            # A prior of sd 2 on the step keeps it where the second-order picture holds.
+            curvature = curvature + 0.25
+            step = -slope / curvature
+        weight, bias = sharpen * weight, sharpen * bias
+        # What one free weight would gain from noise alone; the gate has as many as it has inputs, or rows.
+        by_chance = (u.square() @ self.slope[tree].square().T / curvature).mean(-1) / 2
+        free = 1 / (1 / (inputs.shape[1] + step.shape[-1]) + 1 / mass.squeeze(-1))
+        share = max(_LEAST_OPTIMISM_SHARE, min(1.0, 2 / self.rows_a_sample))
+        gains = (slope.square() / curvature).sum(-1) / 2 - share * by_chance * free
+        return gains * self.rows_a_sample, weight, bias, step * _DAMPING
+
+
+def _row_sums(shares: Tensor, values: Tensor) -> Tensor:
+    return (shares * values).sum(-1, keepdim=True)

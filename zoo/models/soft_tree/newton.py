@@ -48,6 +48,7 @@ class Sample:
         y, weight: (..., 1, rows). `weight` says how many training rows each stands for.
         columns: (..., rows, n_outputs), 1 at the row's true class.
         regularization: Scales the prior.
+        coverage: The share of the training rows that the search has.
     """
 
     task: Task
@@ -58,6 +59,7 @@ class Sample:
     weight: Tensor
     columns: Tensor
     regularization: float
+    coverage: float
 
     def pick(self, rows: Tensor, boost: Tensor) -> Self:
         """`rows` (leaves, n) for each leaf, their weights multiplied by `boost`."""
@@ -113,8 +115,9 @@ class Sample:
         """
         right = logits.sigmoid()
         gradient, curvature = self.gate_derivatives(predicted, right, contrast)
-        variance = self.inverse_hessians(curvature, precision).variances() * left_out
-        unseen = logits - gradient * variance / (1 - (curvature * variance).clamp_max(_MOST_LEVERAGE))
+        variance = self.inverse_hessians(curvature, precision).variances()
+        leverage = (curvature * variance * self.coverage).clamp_max_(_MOST_LEVERAGE)
+        unseen = logits - gradient * variance * left_out / (1 - leverage)
         held_out = predicted + contrast * (unseen.sigmoid() - right)
         return self.log_likelihood(predicted) - self.log_likelihood(held_out)
 

@@ -3,14 +3,14 @@
 Each leaf with loss left to explain draws rows, favouring those that the tree gets wrong. Many hard cuts through them
 are screened, and the best few are refined by Newton steps for the gate and EM steps for the children (`newton`). Then
 
-    gain = rise in log-likelihood − s O − C − D (O + a) − b D⁴ C − overlap
+    gain = rise in log-likelihood − s O − C − D (O + a) − b D⁴ C − overlap − flattery
 
-The rise is that of the drawn rows or of all, whichever is less.
 O is the gate's optimism, and C that of the children less the parent's. The share s is under 1, since a frozen tree
 hides what a split gains once the gates above it adapt. O and C miss the optimism of having picked the best of many
 cuts and groupings of the classes, which a and b stand for. They count by the unexplained share D = (the tree's loss /
 one leaf's loss)², which stays near 1 on random labels and fades on a table that the tree explains. s, a and b were set
-by trial. The overlap is what better splits have already taken from the rows that they share.
+by trial. The overlap is what better splits have already taken from the rows that they share, and the flattery
+is how much more the drawn rows rise than all the rows do.
 
 A cut costs the log-likelihood that it loses, less the optimism of the gates and leaves that go. Cuts are priced again
 after each set of free ones, so two parts that do the same job are not both dropped.
@@ -64,9 +64,8 @@ class TreeSearch(LeafSearch[GatedTree]):
         prior = max(tree.regularization, _LEAST_REGULARIZATION) * prior_weight
         coordinates = Coordinates(x)
         x, squares = pad(x, (0, 1), value=1), coordinates.turn(x).square_()
-        self.sample = Sample(
-            self.task, coordinates, x, squares, self.y[None], self.weight[None], columns, prior
-        )
+        rows = x, squares, self.y[None], self.weight[None], columns
+        self.sample = Sample(self.task, coordinates, *rows, prior, probe.n_sampled / probe.n_rows)
         self.predicted = (self.predictions * columns).sum(1)[None]
 
     def room(self, priced: bool) -> int:
@@ -96,7 +95,9 @@ class TreeSearch(LeafSearch[GatedTree]):
         if not len(leaves):
             return None
         alone, in_turn = self._rises(leaves, gates, children)
-        gains = gains - (rises - alone).clamp_min(0) - (alone - in_turn).clamp_min(0)
+        # Where training sees more rows than the search, it mends a split that suits only the drawn ones.
+        flattery = (rises - alone).clamp_min(0) * sample.coverage
+        gains = gains - flattery - (alone - in_turn).clamp_min(0)
         return Splits(leaves, gains, (gates[:, :-1], gates[:, -1:], self.task.leaf_values(children)))
 
     def _best_stumps(
@@ -164,10 +165,7 @@ class TreeSearch(LeafSearch[GatedTree]):
             change = path_prob[pairs] * sample.predict(twins.merged[some, None] - means[pairs])
             costs[twins.gates[some]] = (fit - sample.log_likelihood(predicted + change.sum(1)))[:, None]
 
-        left_out, weight = (
-            self.probe.n_sampled / self.probe.n_rows,
-            self.model.gate_tensors[0][gates].to(logits),
-        )
+        left_out, weight = sample.coverage, self.model.gate_tensors[0][gates].to(logits)
         precision = sample.precision(pad(weight, (0, 1)))
         # Filled in place: small results that stayed alive would pin the holes that each block leaves in the heap.
         of_gates, of_leaves = logits.new_empty(len(gates)), logits.new_empty(len(leaves))

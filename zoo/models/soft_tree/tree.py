@@ -36,9 +36,11 @@ _BATCHES, _GPU_BATCHES = 64, 32  # in a pass over a large table
 # A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
 _REGRESSION_PRIOR = 2.0
 # Each is for classes, and then for a number. A pace is the rate and the fewest steps in an epoch.
-_WHITENED_PACE = (0.2, 12), (0.1, 20)
+_WHITENED_PACE = (0.2, 20), (0.1, 20)
 _ADAM_PACE = (1.27, 20), (0.35, 40)
-_WHITENING = Whitening(4.0, 1.0, prior_rows=1000), Whitening(4.0, 1.5, prior_rows=200)
+_WHITENING = Whitening(4.0, 1.0, prior_rows=8000), Whitening(2.0, 1.0, prior_rows=200)
+_FEWEST_STEPS = 12
+_FEW_CLASSES = 12  # mixing them all is quicker than picking out each row's own
 _ROWS_FOR_HARD_LEAVES = 16_384
 
 
@@ -102,7 +104,10 @@ class SoftDecisionTree(LinearTrees):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         task, path_prob = self.task, self.path_probabilities(x)
-        losses = task.mixture_losses(path_prob, self.leaf_values, y)
+        if self.n_outputs <= _FEW_CLASSES:
+            losses = task.losses(task.mix(path_prob, self.leaf_values), y)
+        else:
+            losses = task.mixture_losses(path_prob, self.leaf_values, y)
         if self.sparse:
             # Half is the loss of following one path at random, under which blending leaves earns nothing.
             losses = (losses + (path_prob * task.leaf_losses(self.leaf_values, y)).sum(0)) / 2
@@ -120,14 +125,18 @@ class SoftDecisionTree(LinearTrees):
         if not self.whitens:
             # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
             lr /= math.sqrt(self.n_features + 1)
+        if n_rows < 2 * _LEAST_BATCH:
+            for_classes = min(steps, max(_FEWEST_STEPS, math.isqrt(n_rows)))
+            return Plan(lr, n_rows, for_classes if self.n_outputs > 1 else steps)
         batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
-        batch_size = n_rows if n_rows < 2 * _LEAST_BATCH else min(most, max(_LEAST_BATCH, n_rows // batches))
-        return Plan(lr, batch_size, steps)
+        return Plan(lr, min(most, max(_LEAST_BATCH, n_rows // batches)), steps)
 
     @property
     def whitens(self) -> bool:
-        """Sparse gates do not: a whitened step would move their zeros."""
-        if self.sparse or not super().whitens:
+        """Not for sparse gates, whose zeros it would move, nor for classes on few rows, where Adam errs less."""
+        if self.sparse or not super().whitens or not (data := self._datamodule()):
+            return False
+        if self.n_outputs > 1 and len(data.train_rows.x) < 2 * _LEAST_BATCH:
             return False
         return not any(isinstance(each, Pruning) and each.max_features for each in callbacks_of(self.trainer))
 

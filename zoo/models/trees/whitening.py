@@ -45,8 +45,7 @@ class WhitenedAdam(torch.optim.Optimizer):
     """Adam with one step size for each gate and each leaf, in which the gates see whitened inputs.
 
     A step moves a gate's logits by about its rate however many inputs it has, and as readily along a faint direction
-    of the rows as along a strong one. Nodes that bear more of the loss than most, such as a root, move less, or their
-    jitter would drown what the deep ones learn. The moments start afresh when the tree changes shape.
+    of the rows as along a strong one. The moments start afresh when the tree changes shape.
 
     Args:
         groups: Each tensor has a line for a node. Those of the group marked "whitened" are (gates, inputs).
@@ -89,7 +88,4 @@ def _move(weight: Tensor, gradient: Tensor, heading: Tensor, state: dict[str, An
     share = max(1 - _SQUARE_MOMENTUM, 1 / state["steps"])
     square, heading = state["square"].lerp_((heading * gradient).sum(1).to(weight), share), heading.to(weight)
     ahead = heading.lerp(state["momentum"].lerp_(heading, 1 - _MOMENTUM), _MOMENTUM)
-    scale = square.clamp_min(_TINY).rsqrt_()
-    # Past the median node, halfway from Adam's scale to Newton's.
-    scale *= (scale / scale.median()).clamp_max_(1).sqrt_()
-    weight.addcmul_(ahead, scale[:, None], value=-lr)
+    weight.addcmul_(ahead, square.clamp_min(_TINY).rsqrt_()[:, None], value=-lr)

@@ -1,0 +1,25 @@
+"""When a forest stops growing."""
+
+import math
+from dataclasses import dataclass
+
+from zoo.callbacks import Evidence, GainPolicy
+
+_STANDARD_ERRORS = 3.5
+_MOST_ROWS_OF_EVIDENCE = 65_536
+
+
+@dataclass
+class ForestPolicy(GainPolicy):
+    """The gain rule, under which a round must lower the loss by several standard errors.
+
+    A forest has the weights to go on lowering it by one a round long after it has stopped learning anything new.
+    On a very large table the bar keeps pace with the rows, so that the number of rounds does not grow with them.
+    """
+
+    state_keys = GainPolicy.state_keys
+
+    def _made_progress(self, evidence: Evidence) -> bool:
+        errors = _STANDARD_ERRORS * math.sqrt(max(1.0, evidence.n_rows / _MOST_ROWS_OF_EVIDENCE))
+        bar = self.best_loss - (errors * evidence.standard_error if evidence.in_rounds else 0.0)
+        return super()._made_progress(evidence) and evidence.total_loss <= bar
