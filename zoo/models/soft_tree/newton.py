@@ -30,7 +30,6 @@ from zoo.models.task import Task
 _BIAS_PRECISION = 1e-3
 _MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well before that
 _DIRECTIONS = 12  # of each kind
-CUTS = 256  # for each leaf, shared between its directions
 _RIDGE_PER_FEATURE = 0.25
 _LEAST_SPREAD = 1e-6
 _DISCRIMINANT_STARTS = 2
@@ -187,13 +186,14 @@ def _newton_step(space: Tensor, x: Tensor, pull: Tensor, curvature: Tensor, prec
     return (lengths * space).sum(-2)
 
 
-def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: int) -> tuple[Tensor, Tensor]:
     """The best cuts along discriminants, and the best along an axis or a random direction.
 
     Args:
         sample: Each leaf's rows, weighted by path probability, in random order. Cuts pass through the first.
         predictions: The whole tree's means on those rows, (leaves, rows, n_outputs).
         means: The leaves' own, (leaves, 1, n_outputs).
+        cuts: How many to screen for each leaf, shared between its directions.
 
     Returns:
         Gates (leaves, starts, features + 1), and the means (2, leaves, starts, n_outputs) on their two sides.
@@ -210,7 +210,7 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor) -> tuple
     positions = directions @ sample.x.mT
     spread = ((positions - positions @ shares.mT).square_() @ shares.mT).sqrt().clamp_min(_LEAST_SPREAD)
 
-    thresholds = positions[..., : CUTS // directions.shape[1]]
+    thresholds = positions[..., : cuts // directions.shape[1]]
     beyond = positions.new_empty(*thresholds.shape, positions.shape[-1])
     right = torch.ge(positions[:, :, None], thresholds[..., None], out=beyond).flatten(1, 2) @ terms
     sides = torch.stack([total - right, right]).unflatten(2, thresholds.shape[1:])

@@ -26,7 +26,7 @@ from zoo.callbacks import Probe
 from zoo.models.blocks import block_slices, blocks
 from zoo.models.precision import at_least_float32
 from zoo.models.soft_tree.curvature import Coordinates
-from zoo.models.soft_tree.newton import CUTS, Sample, Stumps, starting_stumps
+from zoo.models.soft_tree.newton import Sample, Stumps, starting_stumps
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import Cut, LeafSearch, Splits, Twins
@@ -34,6 +34,8 @@ from zoo.models.trees.topology import ROOT, Topology
 
 _OPTIMISM_SHARE, _CUT_OPTIMISM, _GROUPING_OPTIMISM = 0.7, 4.0, 2.5  # s, a and b
 _NEWTON_STEPS = 5
+# For each leaf. A small tree screens twice as many, since one miss may end its growth.
+_CUTS, _SMALL_TREE = 256, 16
 _LEAST_REGULARIZATION = 0.01  # with none, a gate that parts its rows has no optimum
 _LEAST_LOSS = 3.0  # nats, under which a leaf is not searched
 _LEAST_ROWS = 400
@@ -62,6 +64,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         self.measure_noise(self.task.losses(self.task.from_mean(self.predictions), self.y))
         columns = x.new_ones(len(x), 1) if regression else self.task.targets(self.y).to(x)
         prior = max(tree.regularization, _LEAST_REGULARIZATION) * prior_weight
+        self.cuts = _CUTS * (2 if tree.n_leaves <= _SMALL_TREE else 1)
         coordinates = Coordinates(x)
         x, squares = pad(x, (0, 1), value=1), coordinates.turn(x).square_()
         rows = x, squares, self.y[None], self.weight[None], columns
@@ -88,7 +91,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         unexplained = sample.unexplained_share(sample.log_likelihood(self.predicted))
         found = [
             self._best_stumps(some, *draw_rows(path_prob[some] * importance, n_rows), unexplained)
-            for some in blocks(leaves, max(n_rows * CUTS, n_rows * sample.squares.shape[1], len(self.y)))
+            for some in blocks(leaves, max(n_rows * self.cuts, n_rows * sample.squares.shape[1], len(self.y)))
         ]
         gains, *stumps = map(torch.cat, zip(*found, strict=True))
         leaves, gains, (rises, gates, children) = Splits(leaves, gains, tuple(stumps)).ranked()
@@ -108,7 +111,9 @@ class TreeSearch(LeafSearch[GatedTree]):
         sample, means = self.sample.pick(rows, boost), self.means[leaves, None]
         mass, own = sample.weight * path_prob, sample.predict(means)
 
-        gates, children = starting_stumps(replace(sample, weight=mass), self.predictions[rows], means)
+        gates, children = starting_stumps(
+            replace(sample, weight=mass), self.predictions[rows], means, self.cuts
+        )
         shift = pad(torch.ones_like(gates[..., :1]), (gates.shape[-1] - 1, 0))
         stumps = Stumps(sample, before - path_prob * own, path_prob, gates, children, last_step=shift)
         for _ in range(_NEWTON_STEPS):
