@@ -160,8 +160,9 @@ class GALNetwork(RelevanceModule):
         return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MAX_PRECISION)
 
     def growth_policy(self, price: float) -> GainPolicy:
-        """On few rows the standard error hides real progress, so one stalled round says little."""
-        return GainPolicy(price, patience=1 if self.n_rows > _ROWS_TO_TRUST_A_STALL else 2)
+        # On few rows the standard error hides real progress, and a GPU's first round leaves the next little to show.
+        doubtful = self.n_rows <= _ROWS_TO_TRUST_A_STALL or self.plans_for_gpu
+        return GainPolicy(price, patience=2 if doubtful else 1)
 
     def _pair(self, probe: Probe) -> LinearPair:
         full_rank = self.n_outputs if self.n_outputs > 2 else 1
