@@ -354,7 +354,8 @@ def _decided_weights(inputs: Spectrum, slopes: Tensor) -> Tensor:
     """For each input, how many weights on it the rows decide: Σ c / (c + 1) over curvatures c, in the prior's."""
     of_units = torch.linalg.eigvalsh((slopes @ slopes.T).cpu().double().nan_to_num()).clamp_min(0)
     curvatures = inputs.variances[..., None] * of_units.to(slopes)
-    return (inputs.axes.square() @ (curvatures / (curvatures + 1)).sum(2, keepdim=True)).flatten()
+    counts: Tensor = inputs.axes.square() @ (curvatures / (curvatures + 1)).sum(2, keepdim=True)
+    return counts.flatten()
 
 
 def _rescale(model: Any, scale: Tensor, kept: float) -> None:
