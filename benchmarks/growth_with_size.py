@@ -72,17 +72,22 @@ def fits(options: Any) -> Iterator[list[str]]:
             yield [model, name, f"{rows:,}", f"{seconds:.1f}", f"{memory:.0f}", *ratios]
 
 
-def main() -> None:
+def table_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
         "--data-dir", type=Path, required=True, help="holds TABLE.csv.gz, with the target last"
     )
     parser.add_argument("--table", default="flights")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["gal_ensemble", "soft_forest"])
+    return parser
+
+
+def main() -> None:
+    parser = table_parser(__doc__)
     parser.add_argument("--factor", type=int, default=10)
     parser.add_argument("--share", type=float, default=1.0, help="of the table's rows, to start from")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["gal_ensemble", "soft_forest"])
     header = ["model", "table", "rows", "seconds", "MB", "times the seconds", "times the MB"]
     print_table(header, fits(parser.parse_args()))
 

@@ -9,7 +9,6 @@ import argparse
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -17,7 +16,8 @@ import torch
 from joblib import Parallel, delayed
 
 from benchmarks.common import print_table
-from benchmarks.suite import MODELS, estimator_for, warm_up
+from benchmarks.growth_with_size import table_parser
+from benchmarks.suite import estimator_for, warm_up
 
 
 def fit_seconds(model: str, table: pd.DataFrame, threads: int | None) -> float:
@@ -48,15 +48,8 @@ def timings(options: Any) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--data-dir", type=Path, required=True, help="holds TABLE.csv.gz, with the target last"
-    )
-    parser.add_argument("--table", default="flights")
+    parser = table_parser(__doc__)
     parser.add_argument("--rows", nargs="+", type=int, default=[20_000, 100_000])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["gal_ensemble", "soft_forest"])
     parser.add_argument("--joblib", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     os.environ.pop("OMP_NUM_THREADS", None)  # joblib's workers would obey it

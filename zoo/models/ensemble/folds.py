@@ -1,6 +1,6 @@
 """Each row's fold, and what the rows show when only the member that left them out predicts them."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -146,7 +146,7 @@ class OutOfFold(NamedTuple):
         with torch.enable_grad():
             while True:
                 bounds = [(0, 0 if each else None) for each in unwanted]
-                options = {"ftol": _PRECISION_NATS * scale, "gtol": 0}
+                options: Any = {"ftol": _PRECISION_NATS * scale, "gtol": 0}
                 factors = minimize(objective, factors, jac=True, bounds=bounds, options=options).x
                 slight = (factors[:-1] > 0) & (factors[:-1] < _LEAST_SHARE * factors.sum())
                 if not slight.any():
