@@ -1,11 +1,13 @@
 """Each row's fold, and what the rows show when only the member that left them out predicts them."""
 
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from zoo.datamodules import Rows
@@ -18,6 +20,8 @@ from zoo.models.task import Task
 _OVERSHOOT_NATS = 4.0
 _PRECISION_NATS = 0.01
 _LEAST_SHARE = 0.1
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class Folds(NamedTuple):
@@ -54,7 +58,7 @@ class Folds(NamedTuple):
             group if copies else np.arange(len(y)), None if rows.weight is None else rows.weight.numpy()
         )
         return cls(
-            torch.from_numpy(of_groups[group]), n_folds, float(weights.sum() ** 2 / (weights @ weights))
+            torch.from_numpy(of_groups[group]), n_folds, float(weights.sum() ** 2 / np.square(weights).sum())
         )
 
 
@@ -143,7 +147,8 @@ class OutOfFold(NamedTuple):
             return total * scale, (slopes * nats + 2 * _OVERSHOOT_NATS * over) * scale
 
         factors, unwanted = np.full(len(parts), 1 / len(parts)), np.zeros(len(parts), bool)
-        with torch.enable_grad():
+        # scipy's solver would wake threads of its own, which then spin on the cores that torch needs.
+        with torch.enable_grad(), _thread_pools().limit(limits=1, user_api="blas"):
             while True:
                 bounds = [(0, 0 if each else None) for each in unwanted]
                 options: Any = {"ftol": _PRECISION_NATS * scale, "gtol": 0}
