@@ -22,6 +22,7 @@ _LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
 _DRAWS_PER_CANDIDATE = 2
 _INPUT_DAMPING = 1.0
 _SHARPNESS = 0.3, 3.0
+_SHARPEST_ON_A_LINE = 8.0
 _FILLER_SHARPNESS = 2.0, 2.0
 _STEPS = 5
 _STEP_LENGTH = 0.5
@@ -77,7 +78,9 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
         stiffness = novel.square().T @ loss.curvature + (loss.decay + _TINY)
         return _gains(loss, novel.T @ loss.gradient, stiffness, weight)
 
-    weight, bias = _draw_candidates(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, _SHARPNESS)
+    # Among very few inputs a sharp unit may face the right way by luck. Among many it is only hard to turn.
+    sharpness = _SHARPNESS[0], max(_SHARPNESS[1], _SHARPEST_ON_A_LINE / inputs.shape[1])
+    weight, bias = _draw_candidates(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE, sharpness)
     bias = (bias + weight @ centre) * biased
     best = gains(weight, bias).topk(count).indices
     weight, bias = weight[best], bias[best]

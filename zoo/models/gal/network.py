@@ -161,7 +161,9 @@ class GALNetwork(RelevanceModule):
 
     def growth_policy(self, price: float) -> GainPolicy:
         # On few rows the standard error hides real progress, and a GPU's first round leaves the next little to show.
-        doubtful = self.n_rows <= _ROWS_TO_TRUST_A_STALL or self.plans_for_gpu
+        # Without ramps, a bend may take several units before any of them pays.
+        straight = self.inputs.width == self.n_features
+        doubtful = self.n_rows <= _ROWS_TO_TRUST_A_STALL or self.plans_for_gpu or straight
         return GainPolicy(price, patience=2 if doubtful else 1)
 
     def _pair(self, probe: Probe) -> LinearPair:
