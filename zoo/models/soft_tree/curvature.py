@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from zoo.models.trees.whitening import principal_axes
 
-_AXES = 32
+_AXES = 64
 _ROUNDING = 1e-5  # of a sum of squares: what the centring may leave of it by mistake
 
 
