@@ -3,8 +3,6 @@
 One run grows with the defaults. Once its size has settled, it goes on with the callbacks in every other epoch, so
 that a machine's drifting speed hits both kinds alike. A growth step here is the time that they take before an
 epoch, while the size is still open, to decide on no change.
-
-With `--features`, it instead times each part of a round of GAL and the mixture on generated tables of those widths.
 """
 
 import argparse
@@ -15,19 +13,18 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger, Logger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.common import cpu_seconds, print_table
-from zoo import GALNetwork, HierarchicalMixtureOfExperts, SoftDecisionTree
-from zoo.callbacks import ArchitectureCallback, Probe, Pruning, TreeDeepening, UnitInsertion
+from benchmarks.common import print_table
+from zoo import GALNetwork, SoftDecisionTree
+from zoo.callbacks import ArchitectureCallback, Pruning, TreeDeepening, UnitInsertion
 from zoo.callbacks.trainer.internals import callbacks_of
-from zoo.datamodules import ArrayDataModule, DigitsDataModule
-from zoo.fitting import fit_quietly, quiet
+from zoo.datamodules import DigitsDataModule
+from zoo.fitting import quiet
 
 LAYERS = ("net.0", "net.2")
 
@@ -117,54 +114,13 @@ def rows(pairs: int) -> Iterator[list[str]]:
         yield [name, *measure(model(schedule="constant"), [grower(), Pruning()], DigitsDataModule(), pairs)]
 
 
-class PartsOfARound(Callback):
-    """Times, once the model has had a round, the search for growth, that for removals, and the setting of scales."""
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.current_epoch == 1:
-            loader: Any = trainer.train_dataloader
-            batch = loader.sample(loader.n_rows)
-            probe = Probe(pl_module, [batch], loader.n_rows)
-
-            def search() -> None:
-                if isinstance(pl_module, GALNetwork):
-                    pl_module.propose_units(probe, limit=16, init="residual", priced=True)
-                else:
-                    pl_module.propose_splits(probe, max_depth=8, jitter=0.2, priced=True)
-
-            parts = (
-                search,
-                lambda: pl_module.propose_removals(probe),
-                lambda: pl_module.on_train_batch_start(batch, 0),
-            )
-            self.seconds = [cpu_seconds(part, repeats=3) for part in parts]
-            trainer.should_stop = True
-
-
-def by_features(widths: Sequence[int], n_rows: int = 3000) -> Iterator[list[Any]]:
-    for width in widths:
-        X = np.random.default_rng(0).normal(size=(n_rows, width))
-        y = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + 3 * X[:, 3]
-        data = ArrayDataModule(X, y, val_fraction=0, test_fraction=0)
-        # Without bins, so that the inputs are the features at every width.
-        for model in GALNetwork(initial_hidden=8, bins=0), HierarchicalMixtureOfExperts(bins=0):
-            fit_quietly(model, data, [clock := PartsOfARound()], seed=0)
-            yield [type(model).__name__, width, *(f"{1000 * each:.0f}" for each in clock.seconds)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--pairs", type=int, default=150, help="epochs with, and as many without, the callbacks"
     )
-    parser.add_argument("--features", nargs="+", type=int, help="such as 50 500 5000")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    if arguments.features:
-        print_table(
-            ["model", "features", "search, ms", "pruning, ms", "scales, ms"], by_features(arguments.features)
-        )
-        return
     seed_everything(0, verbose=False)
     header = ["run", "plain epoch, ms", "settled", "median growth step", "dearest", "all, in epochs"]
     print_table(header, rows(arguments.pairs))

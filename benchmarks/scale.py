@@ -1,6 +1,6 @@
 """Speed and memory on generated tables, most of covertype's shape, beside the peer and LightGBM.
 
-Times are CPU seconds on one thread, but for `threads`.
+Times are CPU seconds on one thread.
 Memory is the peak of a fresh process beyond its imports (Linux).
 """
 
@@ -17,7 +17,6 @@ from typing import Any
 import neural_trees
 import numpy as np
 import pandas as pd
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from sklearn.datasets import make_classification
 from sklearn.preprocessing import scale
@@ -146,21 +145,6 @@ def features(options: Any) -> Iterator[list[str]]:
             yield [name, f"{width:,}", f"{model.size} {model.size_unit}", *(f"{each:.1f}" for each in times)]
 
 
-def threads(options: Any) -> Iterator[list[str]]:
-    """Wall time of a default fit on one thread and on two. It needs two idle cores."""
-    X, y = covertype_like(options.rows)
-    yield ["model", "one thread", "two threads", "times as fast"]
-    for name in (name for name in options.models if name != "LightGBM"):
-        _default(name).set_params(max_epochs=2).fit(X[:500], y[:500])
-        seconds = []
-        for count in (1, 2):
-            torch.set_num_threads(count)
-            start = time.perf_counter()
-            _default(name).fit(X, y)
-            seconds.append(time.perf_counter() - start)
-        yield [name, *(f"{each:.1f}" for each in seconds), f"{seconds[0] / seconds[1]:.2f}"]
-
-
 def parquet(options: Any) -> Iterator[list[str]]:
     """One epoch at depth 6 from a Parquet file. Mapped pages, which the system may drop, are not counted."""
     yield ["rows", "table MB", "memory_cap_mb", "seconds", "peak MB"]
@@ -212,10 +196,7 @@ def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main() -> None:
-    parts = {
-        part.__name__: part
-        for part in (small, speed, sizes, defaults, default_tree, features, threads, parquet)
-    }
+    parts = {part.__name__: part for part in (small, speed, sizes, defaults, default_tree, features, parquet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
     parser.add_argument(
@@ -230,7 +211,7 @@ def main() -> None:
         nargs="+",
         choices=DEFAULT_FITS,
         default=DEFAULT_FITS,
-        help="for `defaults`, `features`, `threads`",
+        help="for `defaults` and `features`",
     )
     parser.add_argument("--widths", nargs="+", type=int, default=[50, 500, 5000], help="for `features`")
     options = parser.parse_args()

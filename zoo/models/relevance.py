@@ -14,7 +14,7 @@ a feature that acts linearly. Where a scale rises, W is lowered to match. Where 
 far as the model explains the rows, and training wins back what else they support. A model that has explained no more
 than chance would has all its scales lowered.
 
-The same measurement gives the optimizer, `zoo.models.shampoo`, the inputs' second moments.
+The same measurement gives the optimizer, `optimizers.shampoo`, the inputs' second moments.
 """
 
 import math
@@ -36,8 +36,8 @@ from zoo.datamodules import Rows
 from zoo.models.base import Batch, weighted_mean
 from zoo.models.bins import ROWS_A_BIN, FullPrecision, bin_edges
 from zoo.models.blocks import blocks
+from zoo.models.optimizers.shampoo import Shampoo
 from zoo.models.precision import at_least_float32
-from zoo.models.shampoo import Shampoo
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
 

@@ -31,7 +31,7 @@ from zoo.models.ensemble.rounds import (
 from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.losses import LossName
 from zoo.models.metrics import Scoreboard
-from zoo.models.muon import StackedMuon
+from zoo.models.optimizers.muon import StackedMuon
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
 

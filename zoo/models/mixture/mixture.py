@@ -59,7 +59,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
             Alpaydın 2021).
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
-        optimizer: "adam", or "sgd" with momentum 0.9. By default `zoo.models.shampoo` in rounds, and else Adam.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default `optimizers.shampoo` in rounds, and else Adam.
         lr: The peak learning rate. By default the model derives it from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.

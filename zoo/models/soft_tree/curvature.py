@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.trees.whitening import principal_axes
+from zoo.models.optimizers.whitening import principal_axes
 
 _AXES = 64
 _ROUNDING = 1e-5  # of a sum of squares: what the centring may leave of it by mistake

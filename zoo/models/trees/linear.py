@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zoo.models.optimizers.whitening import WhitenedAdam, spread_rows
 from zoo.models.training import Plan
 from zoo.models.trees.gated import GatedTree
-from zoo.models.trees.whitening import WhitenedAdam, spread_rows
 
 
 class Whitening(NamedTuple):

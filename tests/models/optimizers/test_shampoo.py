@@ -10,7 +10,7 @@ from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.callbacks.layers.spectrum import Spectrum
 from zoo.datamodules import ArrayDataModule
-from zoo.models.shampoo import Shampoo
+from zoo.models.optimizers.shampoo import Shampoo
 
 
 def left_after(make_optimizer, x, y, units):

@@ -9,7 +9,7 @@ from tests.helpers import quiet_trainer
 from zoo import SoftDecisionTree, SoftForest
 from zoo.callbacks import Pruning
 from zoo.datamodules import ArrayDataModule, IrisDataModule
-from zoo.models.trees.whitening import WhitenedAdam, principal_axes
+from zoo.models.optimizers.whitening import WhitenedAdam, principal_axes
 
 
 @pytest.mark.parametrize("width", [3, 200])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from zoo.models.muon import orthogonalised
+from zoo.models.optimizers.muon import orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(3, 8, 30), (3, 30, 8)])

@@ -1,0 +1,1 @@
+"""The optimizers that see through correlated inputs: one each for GAL and the mixture, the trees, and the ensemble."""
