@@ -175,3 +175,12 @@ def test_a_constant_target_is_predicted_as_it_is(name):
     X = np.random.default_rng(0).normal(size=(60, 3))
     model = getattr(estimators, name)(max_epochs=2, random_state=0).fit(X, np.full(60, 0.0001))
     np.testing.assert_allclose(model.predict(3 * X), 0.0001, rtol=1e-12)
+
+
+@pytest.mark.parametrize("kind", [GALNetwork, HierarchicalMixtureOfExperts, SoftDecisionTree, SoftForest])
+def test_a_rate_that_is_given_is_adams(kind):
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    trainer = quiet_trainer(max_epochs=1, max_steps=1)
+    trainer.fit(kind(lr=0.01), ArrayDataModule(X, X[:, 0]))
+    assert type(trainer.optimizers[0]) is torch.optim.Adam
+    assert trainer.optimizers[0].defaults["lr"] == 0.01

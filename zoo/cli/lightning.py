@@ -26,6 +26,7 @@ from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
 from zoo.datamodules import TabularDataModule
 from zoo.fitting import MAX_EPOCHS
 from zoo.models.losses import Loss
+from zoo.models.training import GradientModule
 
 TABLE = "zoo.datamodules.TableDataModule"
 SPLIT_OPTIONS = tuple(
@@ -176,6 +177,10 @@ class ZooCLI(LightningCLI):
         if scheduler and not optimizer:
             raise ValueError("--lr_scheduler needs an optimizer to drive, as in --optimizer Adam.")
         if optimizer:
+            if isinstance(self.model, GradientModule):
+                self.model.optimizer_name = (
+                    "adam"  # for its plan: the model's own optimizer needs fewer steps
+                )
             # Lightning's own CLI would make it now, before the data has given the model its parameters.
             self.model.configure_optimizers = partial(_configure_optimizers, self.model, optimizer, scheduler)
 

@@ -240,10 +240,6 @@ class RelevanceModule(GradientModule):
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
         return min(n_rows // _ROWS_A_SAMPLED_ROW, _MOST_SEARCHED_ROWS)
 
-    @property
-    def uses_shampoo(self) -> bool:
-        return self.optimizer_name is None and self.schedule == "rounds"
-
     def shampoo_plan(self, n_rows: int, lr: float, batch_size: int, steps: tuple[int, int]) -> Plan:
         """From the rate and the batch size for a small table on a CPU, and the range of a round's `steps`."""
         fewest, most = steps
@@ -255,7 +251,7 @@ class RelevanceModule(GradientModule):
         return Plan(lr, batch_size, max(fewest, min(n_rows // _ROWS_A_STEP, most)))
 
     def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
-        if not self.uses_shampoo:
+        if not self.chooses_optimizer:
             return super().make_optimizer(plan)
         matrices = {"inputs": self.input_weights, "outputs": self.output_weights}
         taken = {*self.input_weights, *self.output_weights}
@@ -264,12 +260,12 @@ class RelevanceModule(GradientModule):
         rows = getattr(self.trainer.train_dataloader, "batch_size", None) or plan.batch_size
         lr = plan.lr * min(1.0, rows / min(plan.batch_size, self.n_rows)) ** 0.5
         groups = [{"params": weights, "side": side} for side, weights in sides.items()]
-        return Shampoo(groups, lr if self.lr is None else self.lr)
+        return Shampoo(groups, lr)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # A run goes on with the optimizer that it began with, which in 0.1.0 was Adam.
         states = checkpoint.get("optimizer_states")
-        if self.uses_shampoo and states and "side" not in states[0]["param_groups"][0]:
+        if self.chooses_optimizer and states and "side" not in states[0]["param_groups"][0]:
             self.optimizer_name = "adam"
         super().on_load_checkpoint(checkpoint)
 

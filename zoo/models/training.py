@@ -35,7 +35,7 @@ class GradientModule(TabularModule):
 
     Args:
         optimizer: "adam", or "sgd" with momentum 0.9. By default the model chooses.
-        lr: The peak learning rate. By default the model derives it from the data.
+        lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" runs a `RoundSchedule`, which stops the run once the size is settled. "constant" keeps
             the rate, with the optimizer's usual settings, until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -84,6 +84,11 @@ class GradientModule(TabularModule):
     def task(self) -> Task:
         # Not through super(), which a compiler cannot trace in a property.
         return Task.of(self.n_outputs) if self.loss is None else self.loss.task
+
+    @property
+    def chooses_optimizer(self) -> bool:
+        """A rate that the user gives is Adam's: under the models' own optimizers it would mean something else."""
+        return self.optimizer_name is None and self.lr is None and self.schedule == "rounds"
 
     @property
     def trains_in_blocks(self) -> bool:

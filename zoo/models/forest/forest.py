@@ -72,7 +72,7 @@ class SoftForest(LinearTrees):
         dropout: The chance that training leaves a bin or a two-valued feature out of a row. By default, higher
             the fewer rows there are for each of a gate's inputs, and the less the first epoch explains.
         optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
-        lr: The peak learning rate. By default the model derives it from the data.
+        lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
         loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and

@@ -55,7 +55,7 @@ class GALNetwork(RelevanceModule):
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
         optimizer: "adam", or "sgd" with momentum 0.9. By default `optimizers.shampoo` in rounds, and else Adam.
-        lr: The peak learning rate. By default the model derives it from the data.
+        lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
         loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
@@ -136,7 +136,7 @@ class GALNetwork(RelevanceModule):
         return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self.precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
-        if self.uses_shampoo:
+        if self.chooses_optimizer:
             return self.shampoo_plan(n_rows, lr=0.06, batch_size=2048, steps=(12, 30))
         return Plan(
             # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.

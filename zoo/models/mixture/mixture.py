@@ -60,7 +60,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
         optimizer: "adam", or "sgd" with momentum 0.9. By default `optimizers.shampoo` in rounds, and else Adam.
-        lr: The peak learning rate. By default the model derives it from the data.
+        lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
         loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
@@ -181,7 +181,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
 
     def plan(self, n_rows: int) -> Plan:
-        if self.uses_shampoo:
+        if self.chooses_optimizer:
             return self.shampoo_plan(n_rows, lr=0.1, batch_size=1024, steps=(10, 150))
         steps = max(20, round(1.2 * min(n_rows, 10**5) ** 0.5))
         return Plan(lr=0.03, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)

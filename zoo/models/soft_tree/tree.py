@@ -53,7 +53,7 @@ class SoftDecisionTree(LinearTrees):
         depth: The depth of the complete tree to start with.
         balance: The weight of the penalty on gates that send most of their rows one way.
         optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
-        lr: The peak learning rate. By default the model derives it from the data.
+        lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
         loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and

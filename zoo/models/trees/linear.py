@@ -46,9 +46,8 @@ class LinearTrees(GatedTree):
     @property
     def whitens(self) -> bool:
         """Whether it trains with `WhitenedAdam`, which needs far fewer steps than Adam."""
-        chooses = self.optimizer_name is None and self.schedule == "rounds"
         # A subclass may have parameters that belong to no node.
-        return chooses and self._datamodule() is not None and len([*self.parameters()]) == 3
+        return self.chooses_optimizer and self._datamodule() is not None and len([*self.parameters()]) == 3
 
     def gate_inputs(self, x: Tensor) -> Tensor:
         """(rows, features) to what the gates read, (rows, inputs)."""
@@ -57,7 +56,7 @@ class LinearTrees(GatedTree):
     def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
         if not (self.whitens and (data := self._datamodule())):
             return super().make_optimizer(plan)
-        lr, whitening = plan.lr if self.lr is None else self.lr, self.whitening
+        lr, whitening = plan.lr, self.whitening
         groups: list[dict[str, Any]] = [
             {"params": [self.gate_weight], "lr": lr * whitening.weight_rate, "whitened": True},
             {"params": [self.gate_bias], "lr": lr},
