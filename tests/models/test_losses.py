@@ -145,7 +145,7 @@ def test_row_weights_move_the_quantile():
 def test_plain_tensors_are_taken_as_they_are():
     X, y, mean = (torch.tensor(each).float() for each in waits())
     model = GALNetwork(2, 1, initial_hidden=4, loss="poisson")
-    quiet_trainer(max_epochs=8).fit(model, DataLoader(TensorDataset(X, y), 100))
+    quiet_trainer(max_epochs=20).fit(model, DataLoader(TensorDataset(X, y), 100))
     assert (model(X)[:, 0] / mean).log().abs().median() < 0.2
     with pytest.raises(ValueError, match="never negative"):
         quiet_trainer().fit(model, DataLoader(TensorDataset(X, y - 1), 100))

@@ -58,6 +58,7 @@ _LEAST_SCALE, _MOST_SCALE = 0.05, 4.0
 _CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
 # An axis of the inputs is whitened in full where its variance passes this, plus so many times the prior's for a row.
 _LEAST_DAMPING, _PRIOR_DAMPING = 0.001, 60.0
+_MOST_DAMPING = 1.0  # a feature's own variance: more would only shorten every step, on a table of a few rows
 _STEP_IN_NOISE_SD = 1.5
 _LEAST_PACE = 0.04  # else a target with no noise is crept up on for ever
 _LEAST_NOISE = 1e-12
@@ -310,6 +311,7 @@ class RelevanceModule(GradientModule):
         spectrum = Spectrum.of(at_least_float32(inputs), slopes.square().sum(0))
         # Along an axis that the prior decides rather than the rows, longer steps would only fit noise sooner.
         damping = _LEAST_DAMPING + _PRIOR_DAMPING * self.regularization * self.precision * noise / self.n_rows
+        damping = min(damping, _MOST_DAMPING)
         whitening, scale = spectrum.inverse(damping, centred=False), self.inputs.scale
         if rescales:
             scale = self._likeliest_scale(spectrum, slopes, float(base_loss - loss) * self.n_rows / noise)
