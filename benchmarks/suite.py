@@ -238,18 +238,20 @@ def plot(summary: pd.DataFrame) -> Figure:
     axes = figure.subplots()
     axes.axhline(1, color="0.85", linewidth=1, zorder=0)
     axes.axvline(1, color="0.85", linewidth=1, zorder=0)
-    for at, (model, row) in enumerate(summary.iterrows()):
+    for model, row in summary.iterrows():
         colour = "tab:blue" if str(model).partition(":")[0] in MODELS else "0.4"
         point = row["time"], row["score"]
         axes.scatter(*point, color=colour, s=45)
         label = LABELS.get(str(model), str(model))
-        offset = 0, -15 if at % 2 else 7  # above and below in turn, so that neighbours do not collide
-        axes.annotate(label, point, xytext=offset, textcoords="offset points", ha="center", color=colour)
+        beside = (summary["time"] / row["time"]).between(1, 3, "right")
+        crowded = (beside & ((summary["score"] - row["score"]).abs() < 0.01)).any()
+        side = {"xytext": (-7, 0), "ha": "right"} if crowded else {"xytext": (7, 0), "ha": "left"}
+        axes.annotate(label, point, textcoords="offset points", va="center", color=colour, **side)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="CPU time to fit (CatBoost = 1)", ylabel="Error (CatBoost = 1)")
     axes.set_title("Default settings on real tables: lower and further left is better", fontsize="medium")
-    axes.margins(0.12)
+    axes.margins(0.18, 0.12)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
