@@ -42,6 +42,7 @@ CONTESTS = {
 def contest(name: str, sets: list[str] | None, **protocol: Any) -> Iterator[list[str]]:
     ours, theirs, usual_sets = CONTESTS[name]()
     speedups = []
+    run({"ours": ours, "theirs": theirs}, "iris", seeds=[0])  # a process's first fits pay for imports
     for each in sets or usual_sets:
         our, their = run({"ours": ours, "theirs": theirs}, each, **protocol).values()
         speedups.append([speedup(our, their, what) for what in ("fit_seconds", "predict_seconds")])

@@ -204,6 +204,16 @@ def test_an_interval_takes_the_conformal_rank_and_refuses_more_than_its_rows_can
         intervals.factor(90)
 
 
+def test_each_band_of_predictions_is_covered_even_where_the_reaches_are_poor():
+    x, outputs = torch.zeros(4000, 1), torch.arange(4000.0)[:, None] % 2
+    y = outputs[:, 0] + torch.randn(4000) * (0.1 + outputs[:, 0])
+    intervals = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0).calibrated(x[:2000], outputs[:2000], y[:2000])
+    hit = covered(intervals.ends(Target("y"), x, outputs, 0.8).numpy(), y.numpy())[2000:]
+    assert [hit[::2].mean(), hit[1::2].mean()] == pytest.approx([0.8, 0.8], abs=0.05)
+    # More than a band's rows can show, but not more than all can.
+    assert intervals.ends(Target("y"), x, outputs, 0.9994).isfinite().all()
+
+
 def test_an_estimator_holds_out_no_row_unless_asked_and_says_how_to_get_intervals():
     X, y = skewed(100)
     model = GALRegressor(max_epochs=1).fit(X, y)

@@ -4,12 +4,13 @@
     log(reach) = a broken line in the prediction + weights · features
 
 The reaches are quantile regressions of the training rows' errors. The factor comes from held-out rows alone, so the
-coverage holds even where the reaches are poor, for new rows that are like the held-out ones.
+coverage holds even where the reaches are poor, for new rows that are like the held-out ones. Given enough of
+them, each band of predictions gets its own factor, and the coverage holds in each.
 Where the target is whole numbers, the ends are rounded: one that stopped just short of a value would lose all its rows.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ _KNOT_PRECISION = 4.0
 _FEATURE_PRECISIONS = 1e4, 1e3, 1e2, 1e1
 _FEATURE_LIMIT = 3.0  # features are standardised, and a wild one must not blow up an exponent
 _MOST_FACTORS = 1000
+_ROWS_A_BAND, _MOST_BANDS = 500, 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Intervals:
         factors: Evenly spaced quantiles of the held-out rows' errors, each divided by its reach.
         n_rows: How many rows were held out.
         rounding: For a target of whole numbers, half of one. An end that falls this short is rounded to cover.
+        edges, bands: The predictions that part the bands, and each band's own `factors` and `n_rows`.
 
     Example:
         >>> x, predicted, y = torch.zeros(400, 1), torch.zeros(400, 1), torch.linspace(-1, 1, 400)
@@ -54,6 +57,8 @@ class Intervals:
     factors: list[float]
     n_rows: int
     rounding: float = 0.0
+    edges: list[float] = field(default_factory=list)
+    bands: list[tuple[list[float], int]] = field(default_factory=list)
 
     @classmethod
     def shaped(cls, x: Tensor, outputs: Tensor, y: Tensor) -> Self:
@@ -72,26 +77,33 @@ class Intervals:
         errors = y[:, None] - outputs
         errors = errors - errors.clamp(-self.rounding, self.rounding)
         ratios = (errors / self._reaches(x, outputs)).amax(1).numpy()
-        order, count = ratios.argsort(), min(len(y), _MOST_FACTORS)
-        passed = np.cumsum(np.ones(len(y)) if weight is None else weight[order])
-        at = np.searchsorted(passed, np.arange(1, count + 1) * passed[-1] / count * (1 - 1e-12))
-        return replace(self, factors=ratios[order[at]].tolist(), n_rows=len(y))
+        weight, predicted = np.ones(len(y)) if weight is None else weight, outputs[:, 0].double().numpy()
+        edges = _band_edges(predicted)
+        band = np.searchsorted(edges, predicted)
+        bands = [_factors(ratios[band == at], weight[band == at]) for at in range(len(edges) + 1) if edges]
+        factors, n_rows = _factors(ratios, weight)
+        return replace(self, factors=factors, n_rows=n_rows, edges=edges, bands=bands)
 
     def factor(self, coverage: float) -> float:
+        """That of all held-out rows together."""
         if not 0 < coverage < 1:
             raise ValueError(f"The coverage must lie between 0 and 1, as in 0.9, not {coverage!r}.")
-        # A new row is as likely to take any of n + 1 places among the held-out ones.
-        rank = math.ceil((self.n_rows + 1) * coverage * (1 - 1e-12))
-        if rank > self.n_rows:
+        if (factor := _conformal(self.factors, self.n_rows, coverage)) is None:
             raise ValueError(
                 f"A coverage of {coverage} needs {math.ceil(coverage / (1 - coverage) - 1e-6):,} held-out rows, and "
                 f"this model had {self.n_rows:,}. Ask for less, or fit again with a larger val_fraction."
             )
-        return self.factors[math.ceil(rank * len(self.factors) / self.n_rows) - 1]
+        return factor
 
     def ends(self, target: Target, x: Tensor, outputs: Tensor, coverage: float) -> Tensor:
         """Lower and upper ends (rows, 2) in the target's units, for features and a model's outputs (rows, 1)."""
-        ends = torch.from_numpy(target.decode(outputs + self.factor(coverage) * self._reaches(x, outputs)))
+        factors: float | Tensor = self.factor(coverage)
+        by_band = [_conformal(*each, coverage) for each in self.bands]
+        if by_band and None not in by_band:
+            factors = torch.from_numpy(
+                np.array(by_band)[np.searchsorted(self.edges, outputs.double().numpy())]
+            )
+        ends = torch.from_numpy(target.decode(outputs + factors * self._reaches(x, outputs)))
         if not self.rounding:
             return ends
         (low, high), predicted = ends.round().T, torch.from_numpy(target.predict(outputs))
@@ -101,6 +113,30 @@ class Intervals:
         """(rows, 2): the first is negative."""
         design = _design(x, outputs[:, 0].double().numpy(), np.array(self.knots))
         return torch.from_numpy(np.exp(design @ np.array(self.weights).T) * [-1, 1])
+
+
+def _band_edges(predicted: Array) -> list[float]:
+    """Halfway between neighbours, so that equal predictions stay in one band however they are rounded."""
+    values, counts = np.unique(predicted, return_counts=True)
+    wanted, edges, start = max(_ROWS_A_BAND, len(predicted) // _MOST_BANDS), [], 0
+    passed = counts.cumsum()
+    while (at := np.searchsorted(passed, start + wanted)) < len(values) and passed[-1] - passed[at] >= wanted:
+        edges.append(float(values[at : at + 2].mean()))
+        start = passed[at]
+    return edges
+
+
+def _factors(ratios: Array, weight: Array) -> tuple[list[float], int]:
+    order, count = ratios.argsort(), min(len(ratios), _MOST_FACTORS)
+    passed = np.cumsum(weight[order])
+    at = np.searchsorted(passed, np.arange(1, count + 1) * passed[-1] / count * (1 - 1e-12))
+    return ratios[order[at]].tolist(), len(ratios)
+
+
+def _conformal(factors: list[float], n_rows: int, coverage: float) -> float | None:
+    """None if the rows are too few. A new row is as likely to take any of n + 1 places among them."""
+    rank = math.ceil((n_rows + 1) * coverage * (1 - 1e-12))
+    return factors[math.ceil(rank * len(factors) / n_rows) - 1] if rank <= n_rows else None
 
 
 def _design(x: Tensor, predicted: Array, knots: Array) -> Array:
