@@ -19,7 +19,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import zoo.datamodules
 from zoo.evaluation import Scores, cross_validate, repeated_folds
-from zoo.evaluation.cross_validation import SEEDS, are_regressors, one_thread
+from zoo.evaluation.cross_validation import are_regressors, one_thread
+from zoo.evaluation.folds import SEEDS
 
 SIX_SETS = ("iris", "wine", "digits", "vehicle", "segment", "satimage")
 LARGER_SETS = ("letter", "pendigits", "spambase", "magic", "adult", "credit_g")

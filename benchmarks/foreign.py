@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import print_table
 from zoo.callbacks import Pruning, UnitInsertion
-from zoo.evaluation.cross_validation import SEEDS
+from zoo.evaluation.folds import SEEDS
 from zoo.fitting import quiet
 
 LAYERS = "net.0", "net.2"

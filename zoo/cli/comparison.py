@@ -22,7 +22,8 @@ from zoo.datamodules.splitting.splits import latest_folds
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
-from zoo.evaluation.cross_validation import SEEDS, Fold, Table, repeated_folds
+from zoo.evaluation.cross_validation import Table
+from zoo.evaluation.folds import SEEDS, Fold, repeated_folds
 from zoo.models.losses import Loss
 
 # Those that shape a model. The others say where a run's output goes, or how many processes share it.

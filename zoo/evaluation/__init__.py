@@ -1,6 +1,7 @@
 """Comparing models on shared folds."""
 
-from zoo.evaluation.cross_validation import Fold, Scores, cross_validate, halvings, repeated_folds
+from zoo.evaluation.cross_validation import Scores, cross_validate
+from zoo.evaluation.folds import Fold, halvings, repeated_folds
 from zoo.evaluation.significance import (
     Verdict,
     combined_5x2cv_f_test,

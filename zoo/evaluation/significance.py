@@ -12,7 +12,8 @@ from scipy.special import bdtr, chdtrc, fdtrc, stdtr
 from sklearn.base import BaseEstimator
 
 from zoo.datamodules import distinct, quote
-from zoo.evaluation.cross_validation import Scores, Table, are_regressors, cross_validate, label_vector
+from zoo.evaluation.cross_validation import Scores, Table, are_regressors, cross_validate
+from zoo.evaluation.folds import label_vector
 from zoo.f_test import combined_f
 
 ALPHA = 0.05

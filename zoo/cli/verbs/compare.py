@@ -42,7 +42,8 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
 
     from zoo.cli.comparison import folds_of, metric_of_loss, prepare
     from zoo.datamodules import DataWarning
-    from zoo.evaluation.cross_validation import N_FOLDS, cross_validate, last_step
+    from zoo.evaluation.cross_validation import cross_validate, last_step
+    from zoo.evaluation.folds import N_FOLDS
     from zoo.evaluation.measures import metrics_for
     from zoo.evaluation.ranking import rank
 

@@ -49,7 +49,7 @@ def run(argv: list[str]) -> None:
     if options.output and options.output.expanduser().resolve() == journal_path.resolve():
         raise ValueError(f"--output and --journal both name {options.output}. Choose another name.")
 
-    from zoo.evaluation.cross_validation import N_FOLDS, SEEDS
+    from zoo.evaluation.folds import N_FOLDS, SEEDS
     from zoo.evaluation.studies import Journal, Study, run_study
 
     study, seeds = Study.load(path), options.seeds or SEEDS
