@@ -7,7 +7,7 @@ from .encoder import Encoder
 from .intervals import Intervals
 from .target import Target
 
-ROW_RULES = 2
+ROW_RULES = 3
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from zoo.models.metrics import Scoreboard
 from zoo.models.task import Task
 
 CHECKPOINT_KEY = "growzoo"
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 _LEAST_BLOCK_ROWS = 256  # in smaller blocks, reading the weights would cost more than the rows do
 
 Batch = Sequence[Tensor]
