@@ -119,7 +119,7 @@ class Records:
     def has(self, *fit: Any) -> bool:
         return any(fit == tuple(row[key] for key in FIT) for row in self.rows)
 
-    def add(self, *fit: Any, **measured: float) -> None:
+    def add(self, *fit: Any, **measured: Any) -> None:
         self.rows.append(dict(zip(FIT, fit, strict=True)) | measured)
         if self.path:
             row = pd.DataFrame(self.rows[-1:], columns=self.columns)
