@@ -246,7 +246,9 @@ class TabularDataModule(LightningDataModule):
             encoder = training.fit_encoder(
                 groups, self.report, derive=self.derive_features and self._row_rules > 1
             )
-            self.schema = Schema(encoder, target, source.layout, self._row_rules)
+            self.schema = Schema(
+                encoder.with_variants(source.table.chunks()), target, source.layout, self._row_rules
+            )
         self._encode(training, ys)
         self._guard = HeldOutGuard(source, self.indices, identity, [*self.schema.encoder.types])
         if source.given and not given:

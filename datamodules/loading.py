@@ -17,12 +17,12 @@ from .encoding.columns import UNINFORMATIVE
 from .encoding.schema import Schema
 from .encoding.target import Task, distinct, has_label, infer_task
 from .names import match_columns, quote
-from .reading.cells import factorize, merge_respellings, to_arrow
+from .reading.cells import factorize, merge_spellings, to_arrow
 from .reading.column_types import Origin, decide_types, read_columns, refuse_unreadable
 from .reading.files import arrays_of, data_chunks, open_like, open_table, origin_of
 from .reading.numbers import read_numbers
 from .reading.opened import ROW_WEIGHT, FileOptions, Opened
-from .reading.spelling import MISSING, ColumnType, Kind, positions
+from .reading.spelling import MISSING, ColumnType, Kind, label_key, positions
 from .reading.spool import Spool
 from .reading.totals import Totals
 from .report import DataReport
@@ -228,9 +228,9 @@ class Loader:
                     )
                 return values
             if not self._first_rules:
-                found, codes = _merge_equal_numbers(found, codes, values)
+                found, codes = merge_spellings(found, codes, _number_keys(found, codes, values))
         elif not self._first_rules:
-            found, codes = merge_respellings(found, codes)
+            found, codes = merge_spellings(found, codes, [*map(label_key, found)])
         whole = opened.hand_made and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", label) for label in found)
         labels: list[Any] = [*map(int if whole else str, found)]
         if self.labels:  # another file may spell the same classes another way
@@ -263,18 +263,11 @@ def _read_alike(
     return bool(one.equals(other))
 
 
-def _merge_equal_numbers(
-    found: list[str], codes: Indices, values: NDArray[np.float64]
-) -> tuple[list[str], Indices]:
-    """Classes that are numbers are told apart by value, and each keeps its shortest spelling."""
+def _number_keys(found: list[str], codes: Indices, values: NDArray[np.float64]) -> list[float | str]:
+    """Classes that are numbers are told apart by their value."""
     value_of = np.full(len(found) + 1, np.nan)
     value_of[codes] = values
-    first: dict[float | str, int] = {}
-    places = np.full(len(found) + 1, -1)
-    for at in sorted(range(len(found)), key=lambda at: len(found[at])):
-        places[at] = first.setdefault(found[at] if np.isnan(value_of[at]) else value_of[at], at)
-    kept, places[:-1] = np.unique(places[:-1], return_inverse=True)
-    return [found[at] for at in kept], places[codes]
+    return [text if np.isnan(value) else value for text, value in zip(found, value_of[:-1], strict=True)]
 
 
 def _resolve(wanted: Sequence[str], opened: Opened) -> list[str]:

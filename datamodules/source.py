@@ -80,14 +80,19 @@ def take(rows: Raw, which: Indices | slice) -> Raw:
 
 
 def whole_columns(table: "RowStore", names: list[str]) -> "pd.DataFrame":
-    """Some columns of all of a table's rows."""
+    """Some columns of all of a table's rows. A file's categories come trimmed."""
     import pandas as pd
+    import pyarrow as pa
+
+    from .reading.cells import CATEGORIES, to_arrow, trimmed_categories
 
     pieces = []
     for chunk in table.chunks():
         where = [*map(column_names(chunk).index, names)]
         if is_arrow(chunk):
-            piece = chunk.select(where).to_pandas(use_threads=False)
+            cells = [to_arrow(chunk[at]) for at in where]
+            cells = [trimmed_categories(each) if each.type == CATEGORIES else each for each in cells]
+            piece = pa.table(cells, names).to_pandas(use_threads=False)
         else:
             piece = pd.DataFrame(chunk[:, where]) if isinstance(chunk, np.ndarray) else chunk.iloc[:, where]
         pieces.append(piece.set_axis(names, axis=1))

@@ -1,16 +1,19 @@
 """The encoder's way to the cells of a frame. Plain arrays do without it, and so without pandas and Arrow."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..reading.cells import factorize, merge_respellings, to_arrow
+from ..reading.cells import dictionary_encoded, factorize, merge_spellings, to_arrow
 from ..reading.column_types import Origin, decide_types, identifies_rows, read_values, refuse_unreadable
-from ..reading.spelling import ColumnType, Kind
+from ..reading.spelling import MISSING, ColumnType, Kind, category_key, is_short_code, label_key
 from ..report import DataReport
-from ..source import columns_of, is_plain_number
+from ..source import column_names, columns_of, is_plain_number
 from .columns import UNSEEN, Column, fit_categories, fit_numbers
 from .scaling import Floats
 
@@ -37,7 +40,7 @@ def fit_columns(
     fitted: dict[str, Column | str] = {}
     for name, array in arrays.items():
         if (column := types[name]).kind == "category":
-            found, codes = merge_respellings(*factorize(array, column.words))
+            found, codes = _find_categories(array, column)
             fitted[name] = fit_categories(name, found, codes, forced=name in kinds, sampled=sampled)
             continue
         values = read_values(name, array, column, report)
@@ -47,6 +50,37 @@ def fit_columns(
             fitted[name] = fit_numbers(name, values, weights, column)
     refuse_unreadable(types, report)
     return fitted
+
+
+def _find_categories(cells: pa.Array, column: ColumnType) -> tuple[list[str], NDArray[np.intp]]:
+    """Letter case and spacing are ignored, unless nothing else tells the cells apart, as in AA, Aa and aa."""
+    found, codes = factorize(cells, column.words)
+    keys = [each if column.cased_codes and is_short_code(each) else category_key(each) for each in found]
+    if len({keys[at] for at in np.flatnonzero(np.bincount(codes + 1)[1:])}) == 1:
+        keys = [*map(label_key, found)]
+    return merge_spellings(found, codes, keys)
+
+
+def with_variants(columns: tuple[Column, ...], chunks: Iterable[Any]) -> tuple[Column, ...]:
+    """The columns, each with the other ways in which these rows write its categories or a missing cell."""
+    texts: dict[str, list[pa.Array]] = {each.name: [] for each in columns if each.kind == "category"}
+    for chunk in chunks:
+        for name, cells in zip(column_names(chunk), columns_of(chunk), strict=True):
+            if name in texts:
+                texts[name].append(dictionary_encoded(to_arrow(cells)).dictionary.cast(pa.string()))
+
+    def variants(column: Column) -> tuple[str, ...]:
+        written = pa.chunked_array(texts[column.name]).unique().drop_null()
+        written = written.filter(pc.invert(pc.is_in(written, pa.array([*column.categories, *MISSING]))))
+        known = _category_values(column, written) != UNSEEN
+        return tuple(sorted(written.filter(known).to_pylist()))
+
+    return tuple(replace(each, variants=variants(each)) if each.name in texts else each for each in columns)
+
+
+def _category_values(column: Column, cells: pa.Array) -> NDArray[np.float64]:
+    found, codes = factorize(cells, column.type.words)
+    return np.array([*column.codes(found), np.nan]).take(codes)
 
 
 def column_values(
@@ -62,11 +96,8 @@ def column_values(
         cells = dict(enumerate(map(columns_of(rows).__getitem__, where)))
     for at, each in cells.items():
         if (column := columns[at]).kind == "category":
-            found, codes = factorize(to_arrow(each), column.type.words)
-            known = column.codes(found)
-            values[at] = np.array([*known, np.nan]).take(codes)
-            if UNSEEN in known:
-                report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
+            values[at] = _category_values(column, to_arrow(each))
+            report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
         elif column.kind == "number" and is_plain_number(getattr(each, "dtype", None)):
             values[at] = getattr(each, "values", each)
         else:

@@ -1,6 +1,7 @@
 """What the training rows show of one column: the range and scale of its numbers, or its categories."""
 
-from dataclasses import dataclass, replace
+import unicodedata
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..reading.spelling import MISSING, PLAIN, ColumnType, Kind, Spelling, category_key, category_keys
+from ..reading.spelling import (
+    MISSING,
+    PLAIN,
+    ColumnType,
+    Kind,
+    Spelling,
+    category_key,
+    category_keys,
+    is_short_code,
+)
 from .derived import PART_SCALES, DatePart, Statistic, date_part, read_statistics, weekday
 from .scaling import LARGEST, Floats, Scaling
 
@@ -41,6 +51,7 @@ class Column:
         held: A date beyond the training range counts as that range's end, ``scaling.lower`` or ``scaling.upper``.
         parts: Those of a date that have features: "weekday", "season" and "hour".
         statistics: Its target statistics.
+        variants: The other ways in which the table wrote these categories or a missing cell, such as "RED " or " ?".
 
     Example:
         >>> Column("city", "category", categories=("Oslo", "Rome")).codes(["ROME", "Bonn"])
@@ -60,6 +71,7 @@ class Column:
     held: bool = False
     parts: tuple[DatePart, ...] = ()
     statistics: tuple[Statistic, ...] = ()
+    variants: tuple[str, ...] = field(default=(), compare=False)  # changes no encoding
 
     @property
     def flagged(self) -> tuple[str, ...]:
@@ -81,7 +93,9 @@ class Column:
 
     @cached_property
     def type(self) -> ColumnType:
-        return ColumnType(self.kind, self.spelling, tuple(each for each in MISSING if each in self._spelled))
+        words = tuple(each for each in MISSING if each in self._spelled)
+        short = [category_key(each) for each in self.categories if is_short_code(each)]
+        return ColumnType(self.kind, self.spelling, words, len(set(short)) < len(short))
 
     def codes(self, texts: list[str]) -> list[float]:
         """The values of trimmed cells that are not missing. The same spelling wins, and failing that the same key."""
@@ -89,6 +103,16 @@ class Column:
         return [
             spelled[text] if text in spelled else self.keys.get(category_key(text), UNSEEN) for text in texts
         ]
+
+    def written_values(self) -> dict[str, float]:
+        """The value of each category's name, variant and spelling of "missing", for an exact lookup of a cell."""
+        written = [*self.categories, *self.variants, *MISSING]
+        texts = [unicodedata.normalize("NFC", each.strip()) for each in written]
+        gaps = set(MISSING).difference(self.type.words)
+        return {
+            each: np.nan if text in gaps else float(code)
+            for each, text, code in zip(written, texts, self.codes(texts), strict=True)
+        }
 
     @cached_property
     def keys(self) -> dict[str, int]:

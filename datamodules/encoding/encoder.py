@@ -1,7 +1,7 @@
 """Raw rows to float32 features: the one preprocessing of every DataModule, estimator and export."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
@@ -127,7 +127,15 @@ class Encoder:
             report.left_out |= {
                 name: reason for name, reason in left_out.items() if reason not in UNINFORMATIVE
             }
-        return encoder
+        return encoder.with_variants([rows])
+
+    def with_variants(self, chunks: Iterable[Any]) -> Self:
+        """Records ``Column.variants`` from these pieces of the training table."""
+        if all(column.kind != "category" for column in self.columns):
+            return self
+        from .cell_values import with_variants
+
+        return replace(self, columns=with_variants(self.columns, chunks))
 
     @property
     def types(self) -> dict[str, ColumnType]:
@@ -291,7 +299,9 @@ class Encoder:
     def to_dict(self) -> dict[str, Any]:
         # Not `asdict`, which would copy each of a million categories.
         columns = tuple(
-            asdict(replace(each, categories=())) | {"categories": each.categories} for each in self.columns
+            asdict(replace(each, categories=(), variants=()))
+            | {"categories": each.categories, "variants": each.variants}
+            for each in self.columns
         )
         return {
             "input_names": self.input_names,
@@ -393,6 +403,7 @@ def _column(state: dict[str, Any]) -> Column:
         categories=tuple(saved.categories),
         spelling=replace(Spelling(**state["spelling"]), gaps=tuple(state["spelling"].get("gaps", ()))),
         parts=tuple(saved.parts),
+        variants=tuple(saved.variants),
         statistics=tuple(Statistic(**each) for each in state.get("statistics", ())),
     )
 

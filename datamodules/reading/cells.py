@@ -3,7 +3,7 @@
 import datetime as dt
 import numbers
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Literal
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .spelling import MISSING, NO_VALUE, category_key
+from .spelling import MISSING, NO_VALUE
 
 MOMENT = pa.timestamp("us")
 #: Cells of several types, as in a spreadsheet: the value of those that have a type, and all as they were written.
@@ -148,42 +148,71 @@ def fill_cells(
     return values, unreadable
 
 
-def factorize(cells: pa.Array, words: Collection[str] = ()) -> tuple[list[str], NDArray[np.intp]]:
-    """The different texts, and each cell's position among them, or -1 if it is missing, as ``words`` never are."""
+def dictionary_encoded(cells: pa.Array) -> pa.DictionaryArray:
+    """Cells as positions among their different texts, exactly as written."""
     if not pa.types.is_dictionary(cells.type):
-        cells = (cells if is_text(cells) else as_written(cells)).dictionary_encode("encode")
-    levels = cells.dictionary if is_text(cells.dictionary) else as_written(to_arrow(cells.dictionary))
+        return (cells if is_text(cells) else as_written(cells)).dictionary_encode()
+    if is_text(cells.dictionary):
+        return cells
+    return pa.DictionaryArray.from_arrays(cells.indices, as_written(to_arrow(cells.dictionary)), safe=False)
+
+
+def factorize(cells: pa.Array, words: Collection[str] = ()) -> tuple[list[str], NDArray[np.intp]]:
+    """The different trimmed texts, and each cell's position among them, or -1 if it is missing.
+
+    Args:
+        words: Spellings of "missing" that are real categories here.
+    """
+    cells = dictionary_encoded(cells)
     missing = _GAPS.difference(words) if words else _GAPS
     found: dict[str, int] = {}
     codes = [
         -1 if text in missing else found.setdefault(unicodedata.normalize("NFC", text), len(found))
-        for text in [(each or "").strip() for each in levels.to_pylist()]
+        for text in [(each or "").strip() for each in cells.dictionary.to_pylist()]
     ]
     indices = cells.indices.cast(pa.int64()).fill_null(-1) if cells.null_count else cells.indices
     return list(found), np.array([*codes, -1]).take(indices.to_numpy())
 
 
 def as_categories(cells: pa.Array, words: Collection[str]) -> pa.Array:
-    """``factorize`` as an array, which is far quicker to store and to read again than its text."""
-    found, codes = factorize(cells, words)
+    """Dictionary-encoded cells, which are far quicker to store and to read again than their text.
+
+    A missing cell is null, and its spelling stays in the dictionary.
+    """
+    cells = dictionary_encoded(cells)
+    levels = cells.dictionary.cast(pa.string()).fill_null("")
+    gaps = pc.is_in(pc.utf8_trim_whitespace(levels), pa.array(_GAPS.difference(words), pa.string()))
+    indices = cells.indices.cast(pa.int32())
+    if gaps.true_count:
+        indices = pc.if_else(gaps.take(indices), None, indices)
+    return pa.DictionaryArray.from_arrays(indices, levels, safe=False)
+
+
+def trimmed_categories(cells: pa.Array) -> pa.Array:
+    """Cells from ``as_categories``, with one level for texts that differ only in their surrounding spaces."""
+    found, codes = factorize(cells, MISSING)
     return pa.DictionaryArray.from_arrays(
         codes.astype(np.int32), pa.array(found, pa.string()), mask=codes < 0, safe=False
     )
 
 
-def merge_respellings(found: list[str], codes: NDArray[np.intp]) -> tuple[list[str], NDArray[np.intp]]:
-    """Makes one value of 7 and 7.0, and of true and TRUE, as when two exports were joined. The shortest stands."""
-    merged: dict[str, int] = {}
-    texts: list[str] = []
-    places = np.full(len(found) + 1, -1)
-    for _, text, at in sorted(zip(map(len, found), found, range(len(found)), strict=True)):
-        key = lower if (lower := text.lower()) in ("true", "false") else text
-        if text.endswith("0") and (bare := category_key(text)).removeprefix("-").isdecimal():
-            key = bare
-        places[at] = merged.setdefault(key, len(merged))
-        if len(texts) < len(merged):
-            texts.append(text)
-    return texts, places[codes]
+def merge_spellings(
+    found: list[str], codes: NDArray[np.intp], keys: Sequence[Hashable]
+) -> tuple[list[str], NDArray[np.intp]]:
+    """Makes one value of the texts from ``factorize`` that share a key. The shortest, most frequent one names it."""
+    if len(set(keys)) == len(found):
+        return found, codes
+    counts = np.bincount(codes[codes >= 0], minlength=len(found)).tolist()
+
+    def rank(at: int) -> tuple[bool, bool, int, int, str]:
+        # A category named NA must keep that name, or its cells would later be read as missing.
+        return not counts[at], found[at] not in _GAPS, len(found[at]), -counts[at], found[at]
+
+    named_by: dict[Hashable, int] = {}
+    for at in sorted(range(len(found)), key=rank):
+        named_by.setdefault(keys[at], at)
+    kept, places = np.unique([named_by[key] for key in keys], return_inverse=True)
+    return [found[at] for at in kept], np.append(places, -1)[codes]
 
 
 def count(text: pa.Array, pattern: str) -> int:

@@ -187,7 +187,8 @@ def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, da
             found = _as_dates(name, cells, origin) if dates else None
             if found := found or _as_numbers(name, cells, origin, forced=bool(kind)):
                 return found
-    return ColumnType("category", words=real_words(cells, declared=origin.declared))
+    words = real_words(cells, declared=origin.declared)
+    return ColumnType("category", words=words, cased_codes=pa.types.is_dictionary(cells.type))
 
 
 def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:

@@ -40,11 +40,17 @@ PLAIN = Spelling()
 
 
 class ColumnType(NamedTuple):
-    """What a column holds. ``words`` are spellings of "missing", such as NA, that are real categories in it."""
+    """What a column holds.
+
+    Attributes:
+        words: Spellings of "missing", such as NA, that are real categories in it.
+        cased_codes: Its declared levels of one or two letters, such as Ab and AB, are told apart by letter case.
+    """
 
     kind: Kind
     spelling: Spelling = PLAIN
     words: tuple[str, ...] = ()
+    cased_codes: bool = False
 
 
 def category_key(cell: object) -> str:
@@ -56,6 +62,18 @@ def category_key(cell: object) -> str:
     if whole.removeprefix("-").isdecimal() and not fraction.strip("0"):
         return whole
     return {"true": "1", "false": "0"}.get(text, text)
+
+
+def label_key(text: str) -> str:
+    """Classes are one where two exports may have written 7 and 7.0, or true and TRUE. Other letter case counts."""
+    key = category_key(text)
+    if text.endswith("0") and key.removeprefix("-").isdecimal():
+        return key
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def is_short_code(text: str) -> bool:
+    return len(text) <= 2 and text.isalpha()
 
 
 def category_keys(known: Sequence[Any]) -> dict[str, int]:
