@@ -25,7 +25,7 @@ from zoo.estimators import (
 )
 from zoo.fitting import fit_quietly
 from zoo.inspection import export
-from zoo.models.metrics import Scoreboard
+from zoo.models.scoreboard import Scoreboard
 from zoo.models.task import Task
 
 QUICK = {"max_epochs": 3, "random_state": 0}
@@ -89,7 +89,7 @@ def test_one_negative_row_lifts_the_floor_and_scores_are_of_what_is_predicted():
     assert Target.of_numbers("y", np.array([-1, 5])).decode(torch.tensor([-9.0])) == pytest.approx(-25)
     y, outputs = np.array([0.0, 1, 2, 9]), torch.tensor([[-3.0], [-0.5], [0], [1]])
     target = Target.of_numbers("y", y)
-    board = Scoreboard(Task.of(1), target, torch.device("cpu"), full=True)
+    board = Scoreboard(Task.of(1), target)
     board.update(outputs, target.encode(y), None)
     assert float(board.compute()["r2"]) == pytest.approx(r2_score(y, target.predict(outputs)), abs=1e-5)
 

@@ -4,7 +4,7 @@ Both go into the model's schema, and so into its checkpoints. Test rows play no 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,32 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import Intervals, Schema, TabularDataModule, Target, positions, quote
+from zoo.datamodules.encoding.target import are_uneven
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.metrics import Outcomes, Predictions
+from zoo.models.scoreboard import own_weights
 
 _SHAPING_ROWS, _SHAPING_CELLS = 16_384, 2_000_000
 _CALIBRATING_ROWS = 50_000
-_IMBALANCE = 1.5  # the largest class over the smallest
 
 Counts = NDArray[np.float64]
-
-
-class Outcomes(NamedTuple):
-    """The weight of the rows of each kind, for each threshold that is tried."""
-
-    found: Counts
-    missed: Counts
-    false_alarms: Counts
-    passed: Counts
-
-    @property
-    def recall(self) -> Counts:
-        return self.found / (self.found + self.missed)
-
-    @property
-    def precision(self) -> Counts:
-        return self.found / np.maximum(self.found + self.false_alarms, 1e-300)
-
-
 Merit = Callable[[Outcomes], Counts]
 
 MEASURES: dict[str, Merit] = {
@@ -67,8 +50,7 @@ class HeldOut(NamedTuple):
             split, rows, outputs = "val", data.val_rows, model.outputs_for(data.val_rows.x)
         else:
             raise ValueError("No rows were held out for validation. Fit again with a val_fraction above 0.")
-        weights = data.source.weights
-        return cls(rows.x, outputs, rows.y, None if weights is None else weights[data.indices[split]])
+        return cls(rows.x, outputs, rows.y, own_weights(data, split))
 
 
 class ThresholdRule:
@@ -120,16 +102,22 @@ class ThresholdRule:
         schema = _shared_schema(model, data)
         self.check(data, model.has_folds)
         if self.positive is None:
-            y = data.train_rows.y.numpy()
-            positive = int(np.bincount(y).argmin()) if is_imbalanced(y) else 1
+            # An earlier threshold's class is not kept, so that the same options always give the same class.
+            target = replace(schema.target, positive=None)
+            positive = (
+                target.with_base_rate(data.train_rows.y, own_weights(data, "train")).positive_class or 0
+            )
         else:
             (positive,) = _places([self.positive], schema.target)
         if self.needs_rows:
             rows = HeldOut.of(model, data)
             _require_both_classes(rows.y)
             risk = rows.outputs[:, positive].double().exp().numpy()
-            thresholds, outcomes = _sweep(risk, (rows.y == positive).numpy(), rows.weight)
-            threshold = float(thresholds[self._merits(outcomes, schema.target, positive).argmax()])
+            # Rounded, so that rows which differ only by rounding stay on one side in any precision.
+            outcomes = Outcomes.sweep(risk.round(6), (rows.y == positive).numpy(), rows.weight)
+            best = self._merits(outcomes, schema.target, positive).argmax()
+            edges = [1 + 1e-6, *outcomes.thresholds[1:], -1e-6]
+            threshold = float(edges[best] + edges[best + 1]) / 2  # halfway between two rows
         else:
             threshold = float(self.threshold or 0)
         model.schema = replace(schema, target=replace(schema.target, positive=positive, threshold=threshold))
@@ -187,6 +175,18 @@ def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
     )
 
 
+def interval_scores(
+    schema: Schema, x: Tensor, outputs: Tensor, rows: Predictions, coverages: Iterable[float]
+) -> dict[float, tuple[float, float]]:
+    """For each coverage that the intervals can promise, the share of `rows` that they cover, and their mean width."""
+    found = {}
+    for coverage in coverages:
+        if schema.intervals and schema.intervals.can_cover(coverage):
+            low, high = schema.intervals.ends(schema.target, x, outputs, coverage).numpy().T
+            found[coverage] = rows.mean((low <= rows.truth) & (rows.truth <= high)), rows.mean(high - low)
+    return found
+
+
 def can_have_intervals(model: TabularModule, data: TabularDataModule) -> bool:
     data.setup()
     return data.classes is None and (model.has_folds or len(data.val_rows.y) > 0)
@@ -194,8 +194,7 @@ def can_have_intervals(model: TabularModule, data: TabularDataModule) -> bool:
 
 def is_imbalanced(classes: Any, weights: Any = None) -> bool:
     """Whether naming the largest class for every row would get a flattering accuracy. Classes are numbers."""
-    totals = np.bincount(np.asarray(classes), None if weights is None else np.asarray(weights))
-    return bool(totals.max() > _IMBALANCE * totals[totals > 0].min())
+    return are_uneven(np.bincount(np.asarray(classes), None if weights is None else np.asarray(weights)))
 
 
 def _shared_schema(model: TabularModule, data: TabularDataModule) -> Schema:
@@ -207,20 +206,6 @@ def _shared_schema(model: TabularModule, data: TabularDataModule) -> Schema:
 
 def _shuffled(n_rows: int) -> Tensor:
     return torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))
-
-
-def _sweep(risk: Counts, is_positive: NDArray[np.bool_], weight: Counts | None) -> tuple[Counts, Outcomes]:
-    """Falling thresholds, from one that flags no row to one that flags all, each halfway between two rows."""
-    weight = np.ones(len(risk)) if weight is None else weight
-    # Rounded, so that rows which differ only by rounding stay on one side in any precision.
-    levels, level_of_row = np.unique(-risk.round(6), return_inverse=True)
-    found, false_alarms = (
-        np.append(0, np.bincount(level_of_row, weight * kind).cumsum())
-        for kind in (is_positive, ~is_positive)
-    )
-    edges = np.concatenate([[1 + 1e-6], -levels, [-1e-6]])
-    outcomes = Outcomes(found, found[-1] - found, false_alarms, false_alarms[-1] - false_alarms)
-    return (edges[:-1] + edges[1:]) / 2, outcomes
 
 
 def _merit_of(measure: str) -> Merit:

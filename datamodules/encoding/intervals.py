@@ -42,8 +42,9 @@ class Intervals:
         weights: For the reach below and the reach above: the line's height at each knot, then a weight a feature.
         factors: Evenly spaced quantiles of the held-out rows' errors, each divided by its reach.
         n_rows: How many rows were held out.
+        n_effective: How many rows of equal weight would tell as much as those do.
         rounding: For a target of whole numbers, half of one. An end that falls this short is rounded to cover.
-        edges, bands: The predictions that part the bands, and each band's own `factors` and `n_rows`.
+        edges, bands: The predictions that part the bands, and each band's own `factors` and effective number of rows.
 
     Example:
         >>> x, predicted, y = torch.zeros(400, 1), torch.zeros(400, 1), torch.linspace(-1, 1, 400)
@@ -59,6 +60,7 @@ class Intervals:
     rounding: float = 0.0
     edges: list[float] = field(default_factory=list)
     bands: list[tuple[list[float], int]] = field(default_factory=list)
+    n_effective: int | None = None
 
     @classmethod
     def shaped(cls, x: Tensor, outputs: Tensor, y: Tensor) -> Self:
@@ -78,22 +80,31 @@ class Intervals:
         errors = errors - errors.clamp(-self.rounding, self.rounding)
         ratios = (errors / self._reaches(x, outputs)).amax(1).numpy()
         weight, predicted = np.ones(len(y)) if weight is None else weight, outputs[:, 0].double().numpy()
-        edges = _band_edges(predicted)
+        ratios, weight, predicted = (each[weight > 0] for each in (ratios, weight, predicted))
+        edges = _band_edges(predicted, round(_ROWS_A_BAND * len(weight) / effective_rows(weight)))
         band = np.searchsorted(edges, predicted)
         bands = [_factors(ratios[band == at], weight[band == at]) for at in range(len(edges) + 1) if edges]
-        factors, n_rows = _factors(ratios, weight)
-        return replace(self, factors=factors, n_rows=n_rows, edges=edges, bands=bands)
+        factors, n_effective = _factors(ratios, weight)
+        return replace(
+            self, factors=factors, n_rows=len(ratios), n_effective=n_effective, edges=edges, bands=bands
+        )
+
+    def can_cover(self, coverage: float) -> bool:
+        """Whether enough rows were held out to show this coverage."""
+        return _conformal(self.factors, self.n_rows, coverage) is not None
 
     def factor(self, coverage: float) -> float:
         """That of all held-out rows together."""
         if not 0 < coverage < 1:
             raise ValueError(f"The coverage must lie between 0 and 1, as in 0.9, not {coverage!r}.")
-        if (factor := _conformal(self.factors, self.n_rows, coverage)) is None:
+        if not self.can_cover(coverage):
             raise ValueError(
                 f"A coverage of {coverage} needs {math.ceil(coverage / (1 - coverage) - 1e-6):,} held-out rows, and "
                 f"this model had {self.n_rows:,}. Ask for less, or fit again with a larger val_fraction."
             )
-        return factor
+        factor = _conformal(self.factors, self.n_effective or self.n_rows, coverage)
+        # A few rows hold so much of the weight that no quantile can be trusted: the largest error is the safest.
+        return self.factors[-1] if factor is None else factor
 
     def ends(self, target: Target, x: Tensor, outputs: Tensor, coverage: float) -> Tensor:
         """Lower and upper ends (rows, 2) in the target's units, for features and a model's outputs (rows, 1)."""
@@ -115,10 +126,16 @@ class Intervals:
         return torch.from_numpy(np.exp(design @ np.array(self.weights).T) * [-1, 1])
 
 
-def _band_edges(predicted: Array) -> list[float]:
+def effective_rows(weight: Array) -> float:
+    """Kish's effective sample size, (Σw)² / Σw²."""
+    scaled = weight / weight.max()
+    return float(scaled.sum() ** 2 / np.square(scaled).sum())
+
+
+def _band_edges(predicted: Array, least_rows: int) -> list[float]:
     """Halfway between neighbours, so that equal predictions stay in one band however they are rounded."""
     values, counts = np.unique(predicted, return_counts=True)
-    wanted, edges, start = max(_ROWS_A_BAND, len(predicted) // _MOST_BANDS), [], 0
+    wanted, edges, start = max(least_rows, len(predicted) // _MOST_BANDS), [], 0
     passed = counts.cumsum()
     while (at := np.searchsorted(passed, start + wanted)) < len(values) and passed[-1] - passed[at] >= wanted:
         edges.append(float(values[at : at + 2].mean()))
@@ -130,7 +147,7 @@ def _factors(ratios: Array, weight: Array) -> tuple[list[float], int]:
     order, count = ratios.argsort(), min(len(ratios), _MOST_FACTORS)
     passed = np.cumsum(weight[order])
     at = np.searchsorted(passed, np.arange(1, count + 1) * passed[-1] / count * (1 - 1e-12))
-    return ratios[order[at]].tolist(), len(ratios)
+    return ratios[order[at]].tolist(), round(effective_rows(weight))
 
 
 def _conformal(factors: list[float], n_rows: int, coverage: float) -> float | None:

@@ -13,6 +13,7 @@ from ..reading.spelling import positions
 
 MAX_CLASSES = 2_000
 _FAR = 100  # times the usual distance from the median
+_IMBALANCE = 1.5  # the largest class over the smallest
 
 Task = Literal["classification", "regression"]
 
@@ -28,6 +29,7 @@ class Target:
         floor: The least number that is predicted: 0 where no training row was negative, and else None.
         center: Subtracted in place of a mean that wild values have dragged so far that float32 would blur the rest.
         shares: Each class's share of the training rows, where it is known.
+        weighted: Where the training rows had weights, each class's share of those, or else the weighted mean.
         positive, threshold: Of two classes, the one at this position is predicted from this probability up.
             Without a threshold, the likeliest class is.
 
@@ -47,6 +49,7 @@ class Target:
     shares: list[float] | None = field(default=None, compare=False)
     positive: int | None = field(default=None, compare=False)
     threshold: float | None = field(default=None, compare=False)
+    weighted: list[float] | None = field(default=None, compare=False)
 
     @classmethod
     def of_classes(cls, name: str, labels: NDArray[Any]) -> Self:
@@ -97,14 +100,35 @@ class Target:
             if len(labels) > 1
         ]
 
-    def with_shares(self, labels: ArrayLike) -> Self:
-        """With each class's share of these labels."""
-        counts = self.encode(labels).bincount(minlength=self.n_outputs).double()
-        return replace(self, shares=(counts / counts.sum()).tolist())
+    def with_base_rate(self, y: Tensor, weights: NDArray[np.float64] | None = None) -> Self:
+        """With the `shares` and `weighted` of these encoded labels, unless training has already given them."""
+        if self.shares or self.weighted or not len(y):
+            return self
+        weights = weights / weights.sum() if weights is not None and weights.any() else None
+        if self.classes is None:
+            return (
+                self if weights is None else replace(self, weighted=[float(self.true_numbers(y) @ weights)])
+            )
+        shares = np.bincount(y.numpy(), minlength=self.n_outputs) / len(y)
+        weighted = None if weights is None else np.bincount(y.numpy(), weights, self.n_outputs).tolist()
+        return replace(self, shares=shares.tolist(), weighted=weighted)
 
-    def positive_of(self, counts: Tensor) -> int:
-        """Of two classes with these numbers of rows, the one to report on: the threshold's, or else the rarer."""
-        return int(counts[1] <= counts[0]) if self.positive is None else self.positive
+    @property
+    def base_rate(self) -> list[float] | None:
+        """What to expect of a row of which nothing is known: each class's share, or the mean."""
+        return self.weighted or (self.shares if self.classes else [self.mean])
+
+    @property
+    def positive_class(self) -> int | None:
+        """Of two classes, the one that scores, plots and a threshold are about. None for any other target.
+
+        Unless `positive` names it, it is the rare one, or the second where neither is rare. Rarity goes by weight,
+        and by rows where the weights even the classes out.
+        """
+        if self.n_outputs != 2 or self.positive is not None:
+            return self.positive
+        uneven = (each for each in (self.weighted, self.shares) if each and are_uneven(each))
+        return next((int(np.argmin(each)) for each in uneven), 1)
 
     def threshold_record(self) -> dict[str, Any]:
         """The "positive" label and its "threshold", or nothing."""
@@ -139,6 +163,11 @@ class Target:
         """As `choose`, but the user's labels, or numbers in the target's units."""
         return self.decode(expected[:, 0] if self.classes is None else self.choose(expected))
 
+    def true_numbers(self, y: Tensor) -> NDArray[np.float64]:
+        """The inverse of `encode`, with no floor. A 0 comes back exactly, since a deviance is steep there."""
+        numbers = y.double().numpy() * (self.scale or 1.0) + self.origin
+        return np.where((y == self.encode([0.0]).to(y.dtype)).numpy(), 0.0, numbers)
+
     def decode(self, encoded: Tensor) -> NDArray[Any]:
         """Class indices (rows,) to the user's labels, or standardised numbers to the target's units."""
         encoded = encoded.detach().cpu()
@@ -146,6 +175,12 @@ class Target:
             numbers = encoded.double() * self.scale + self.origin
             return (numbers if self.floor is None else numbers.clamp_min(self.floor)).numpy()
         return np.asarray(as_labels(self.classes)[encoded.numpy()])
+
+
+def are_uneven(totals: ArrayLike) -> bool:
+    """Whether, of classes of these sizes, naming the largest for every row would get a flattering accuracy."""
+    sizes = np.asarray(totals)
+    return bool(sizes.max() > _IMBALANCE * sizes[sizes > 0].min())
 
 
 def as_labels(labels: Any) -> NDArray[Any]:

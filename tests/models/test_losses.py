@@ -17,6 +17,7 @@ from zoo.datamodules import ArrayDataModule, Target
 from zoo.estimators import GALRegressor, SoftTreeRegressor, load
 from zoo.inspection import Overview
 from zoo.models.losses import Loss
+from zoo.models.scoreboard import scores_of
 
 LOSSES = {
     "absolute": ({}, "mae", mean_absolute_error),
@@ -54,7 +55,7 @@ def test_its_score_is_scikit_learns_at_any_scale(name, scale, offset, seed):
     task, target = fitted_task(name, labels)
     outputs = task.link(torch.linspace(-1, 1, 200)[:, None])
     outputs = target.choose(outputs)
-    found = task.own_scores(outputs, target.encode(labels), target.scale)[LOSSES[name][1]].mean()
+    found = scores_of(task, target, outputs[:, None], target.encode(labels), None)[LOSSES[name][1]]
     assert float(found) == pytest.approx(LOSSES[name][2](labels, target.decode(outputs)), rel=2e-3)
 
 

@@ -8,9 +8,11 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from zoo.checkpoints import Checkpoint, replace_schema
-from zoo.datamodules import Rows, TabularDataModule
-from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals
+from zoo.datamodules import TabularDataModule
+from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals, interval_scores
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.metrics import Predictions
+from zoo.models.scoreboard import own_weights
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "threshold": (
@@ -79,17 +81,17 @@ def decision_lines(model: LightningModule, data: Any, split: str) -> list[str]:
     """The threshold, or how the intervals fare on the test rows."""
     if not isinstance(model, TabularModule) or model.schema is None:
         return []
-    target, intervals = model.schema.target, model.schema.intervals
+    target = model.schema.target
     if record := target.threshold_record():
         return ["Threshold: {positive!r} is predicted from a probability of {threshold:.4g}".format(**record)]
-    enough = intervals and intervals.n_rows / (intervals.n_rows + 1) >= _REPORTED_COVERAGE
-    if not (intervals and enough and split == "test" and isinstance(data, TabularDataModule)):
+    if not (model.schema.intervals and split == "test" and isinstance(data, TabularDataModule)):
         return []
-    rows: Rows = data.test_rows
-    ends = intervals.ends(target, rows.x, model.outputs_for(rows.x), _REPORTED_COVERAGE)
-    (low, high), truth = ends.numpy().T, data.source.labels[data.indices["test"]].astype(float)
-    covered = ((low <= truth) & (truth <= high)).mean()
+    x, truth = data.test_rows.x, data.source.labels[data.indices["test"]]
+    outputs = model.outputs_for(x)
+    rows = Predictions.of_labels(target, truth, target.predict(outputs), own_weights(data, "test"))
     return [
-        f"{_REPORTED_COVERAGE:.0%} intervals cover {covered:.1%} of these rows, "
-        f"and are {(high - low).mean():.4g} wide on average"
+        f"{coverage:.0%} intervals cover {covered:.1%} of these rows, and are {width:.4g} wide on average"
+        for coverage, (covered, width) in interval_scores(
+            model.schema, x, outputs, rows, [_REPORTED_COVERAGE]
+        ).items()
     ]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -13,31 +13,13 @@ from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
 from zoo.decisions import is_imbalanced
 from zoo.fitting import EpochLog, model_size
+from zoo.models.metrics import METRICS
+from zoo.models.scoreboard import own_weights
 
 Split = Literal["val", "test"]
 
 _SPLIT_NAMES = {"val": "Validation", "test": "Test"}
-_SCORE_NAMES = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "auroc": "AUROC",
-    "f1": "macro F1",
-    "mae": "MAE",
-    "pinball": "pinball loss",
-    "deviance": "deviance",
-    "share_below": "share below",
-    "r2": "R²",
-    "rmse": "RMSE",
-    "loss": "log loss",
-}
-_IN_UNITS = ("mae", "pinball", "deviance", "rmse")
-_RARE_SCORE_NAMES = {
-    "base_rate": "base rate",
-    "average_precision": "average precision",
-    "precision": "precision",
-    "recall": "recall",
-    "calibration_error": "calibration error",
-}
+_OF_POSITIVE_CLASS = ("base_rate", "average_precision", "precision", "recall", "calibration_error")
 
 
 class TrainingLog(EpochLog):
@@ -86,15 +68,14 @@ def cross_validated_lines(model: LightningModule) -> list[str]:
     """For a model that judges itself on its training rows, out of fold."""
     if not (scores := getattr(model, "cv_scores", None)):
         return []
-    names = (
-        [name for name in _SCORE_NAMES if name != "loss"] if "r2" in scores else ["accuracy", "auroc", "loss"]
-    )
-    headline, *others = (_score_text(name, scores[name]) for name in names if name in scores)
+    headline, *others = _texts(scores, METRICS if "r2" in scores else ["accuracy", "auroc", "log_loss"])
     return [f"Cross-validated {headline} on the training rows ({', '.join(others)})"]
 
 
-def _score_text(name: str, value: float) -> str:
-    return f"{_SCORE_NAMES[name]} {value:{'.4g' if name in _IN_UNITS else '.3f'}}"
+def _texts(scores: Mapping[str, float], names: Iterable[str]) -> list[str]:
+    """Those of the named scores that the rows define. A classifier's loss is its log loss."""
+    known = {**scores, "log_loss": scores.get("loss", math.nan)} if "accuracy" in scores else scores
+    return [METRICS[name].format(known[name]) for name in names if not math.isnan(known.get(name, math.nan))]
 
 
 def score_lines(split: Split, scores: Mapping[str, float], data: Any, model: LightningModule) -> list[str]:
@@ -102,17 +83,17 @@ def score_lines(split: Split, scores: Mapping[str, float], data: Any, model: Lig
     scores = {name.removeprefix(f"{split}_"): value for name, value in scores.items()}
     if not isinstance(data, TabularDataModule) or not scores.keys() & {"accuracy", "r2"}:
         return [f"{_SPLIT_NAMES[split]} {name} {value:.4g}" for name, value in scores.items()]
-    y = (data.test_rows if split == "test" else data.val_rows).y
-    target = (getattr(model, "schema", None) or data.schema).target
-    in_depth = target.classes is not None and (target.threshold is not None or is_imbalanced(y.cpu()))
-    hidden = {"loss"} if data.classes is None else set() if in_depth else {"balanced_accuracy", "auroc"}
-    headline, *others = (
-        _score_text(name, scores[name]) for name in _SCORE_NAMES if name in scores.keys() - hidden
-    )
-    lines = [f"{_SPLIT_NAMES[split]} {headline} on {len(y):,} rows ({', '.join(others)})"]
+    y, weights = (data.test_rows if split == "test" else data.val_rows).y, own_weights(data, split)
+    target = (getattr(model, "schema", None) or data.schema).target.with_base_rate(y, weights)
+    in_depth = target.classes is not None and (target.threshold is not None or is_imbalanced(y, weights))
+    hidden = {*_OF_POSITIVE_CLASS, *(() if in_depth else ("balanced_accuracy", "auroc"))}
+    headline, *others = _texts(scores, (name for name in METRICS if name not in hidden)) or ["undefined"]
+    if split == "val" and data.class_weight is not None and "loss" in scores:
+        others[-1] += " with class weights"
+    rows = f"{len(y):,} {'rows' if weights is None else 'weighted rows'}"
+    lines = [f"{_SPLIT_NAMES[split]} {headline} on {rows}" + f" ({', '.join(others)})" * bool(others)]
     if target.classes and in_depth and "average_precision" in scores:
-        rare = target.positive_of(y.bincount(minlength=2))
-        whose = f"For {target.classes[rare]!r}" if target.n_outputs == 2 else "Over the classes"
-        found = (f"{label} {scores[name]:.3f}" for name, label in _RARE_SCORE_NAMES.items() if name in scores)
-        lines.append(f"{whose}: {', '.join(found)}")
+        at = target.positive_class
+        whose = "Over the classes" if at is None else f"For {target.classes[at]!r}"
+        lines.append(f"{whose}: {', '.join(_texts(scores, _OF_POSITIVE_CLASS))}")
     return lines

@@ -13,18 +13,20 @@ import torch
 from joblib import Parallel, delayed
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, clone, is_regressor
-from sklearn.metrics import r2_score, root_mean_squared_error
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 from threadpoolctl import ThreadpoolController
 
 from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, copy_groups, distinct, take
 from zoo.evaluation.folds import N_FOLDS, SEEDS, Fold, label_vector, repeated_folds
+from zoo.models.metrics import METRICS, Predictions
 
 Record: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Any, "Table"], Record]
 """Further numbers about a fitted model, given its test rows."""
 
+#: The scores that every fold records, and their keys in its record.
+RECORDED = {"accuracy": "score", "balanced_accuracy": "balanced_accuracy", "r2": "score", "rmse": "rmse"}
 _THREAD_OPTIONS = ("n_jobs", "nthread", "num_threads", "thread_count")
 
 
@@ -186,8 +188,9 @@ def _score_fold(model: BaseEstimator, table: Table, fold: Fold, measure: Measure
         record = {"fit_seconds": fitted - start, "predict_seconds": time.process_time() - fitted}
         if measure:
             record |= measure(model, test)
-    metrics = _regression_metrics if is_regressor(model) else _classification_metrics
-    record |= metrics(test.targets, as_labels(predicted), test.weights)
+    rows = predictions_of(model, test, predicted)
+    for name in ("r2", "rmse") if is_regressor(model) else ("accuracy", "balanced_accuracy"):
+        record[RECORDED[name]] = METRICS[name](rows)
     record["test_rows"] = len(fold.test)
     if (size := getattr(last_step(model), "size_", None)) is not None:
         record["size"] = size
@@ -222,16 +225,29 @@ def _weight_argument(model: BaseEstimator) -> str:
     return "sample_weight"
 
 
-def _classification_metrics(y: NDArray[Any], predicted: NDArray[Any], weights: Any) -> Record:
-    weights = np.ones(len(y)) if weights is None else weights
-    classes = distinct(y)[1]
-    right, total = np.bincount(classes, weights * (y == predicted)), np.bincount(classes, weights)
-    recall = right[total > 0] / total[total > 0]
-    return {"score": right.sum() / total.sum(), "balanced_accuracy": recall.mean()}
+def predictions_of(
+    model: Any, test: Table, predicted: Any, *, ranked: bool = False, positive: Any = None
+) -> Predictions:
+    """If `ranked`, with a classifier's probabilities. A class that it was not trained on gets 0."""
+    predicted = as_labels(predicted)
+    if is_regressor(model):
+        return Predictions(test.targets.astype(np.float64), predicted.astype(np.float64), test.weights)
+    known = model.classes_ if ranked else []
+    labels, numbers = distinct(np.concatenate([known, test.targets, predicted], dtype=object))
+    columns, truth, predicted = np.split(numbers, [len(known), len(known) + len(predicted)])
+    if not ranked:
+        return Predictions(truth, predicted, test.weights)
+    probabilities = np.zeros((len(truth), len(labels)))
+    probabilities[:, columns] = _confidence(model, test.rows)
+    at = labels.index(positive) if positive in labels else None
+    return Predictions(truth, predicted, test.weights, probabilities, at)
 
 
-def _regression_metrics(y: NDArray[Any], predicted: NDArray[Any], weights: Any) -> Record:
-    return {
-        "score": r2_score(y, predicted, sample_weight=weights),
-        "rmse": root_mean_squared_error(y, predicted, sample_weight=weights),
-    }
+def _confidence(model: Any, rows: Raw) -> NDArray[Any]:
+    """(rows, classes), from the finest answer that the classifier gives."""
+    if hasattr(model, "predict_proba"):
+        return np.asarray(model.predict_proba(rows))
+    if hasattr(model, "decision_function"):
+        margins = np.asarray(model.decision_function(rows))
+        return margins if margins.ndim == 2 else np.column_stack([-margins, margins])
+    return np.asarray(model.predict(rows)[:, None] == model.classes_)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,18 +15,22 @@ from torch import Tensor
 from zoo.callbacks import Change
 from zoo.checkpoints import Checkpoint
 from zoo.datamodules import DataReport, Raw, TableDataModule, TabularDataModule, as_labels, as_raw, take
+from zoo.datamodules.weights import checked_weights
+from zoo.decisions import interval_scores
 from zoo.importances import made_up_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.fitted import Fitted, module_of
-from zoo.inspection.risk import risk_class, watched_class
+from zoo.inspection.risk import risk_class
 from zoo.inspection.rules import WIDTH, rules
-from zoo.inspection.scores import Calibration, calibration, measured, written
+from zoo.inspection.scores import Bins, binned, sampled, shown_metrics, written
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.metrics import Array, Metric, Predictions, main_metric, score
+from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.hard_tree import HardTree, score
+from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.options import one_of
 from zoo.output import spare_inputs, whole_file
 
@@ -38,6 +42,13 @@ Picture = Literal["tree", "history", "regions"]
 _SAMPLE_ROWS = 2048
 _LISTED_COLUMNS = 20
 _EFFECTS = 6
+_COVERAGES = 0.5, 0.8, 0.9, 0.95
+
+
+class Labelled(NamedTuple):
+    rows: Raw
+    labels: Array
+    weights: Array | None
 
 
 class Overview:
@@ -49,7 +60,7 @@ class Overview:
         model: Any of the zoo's models or estimators, trained.
         data: The DataModule of the fit. Without it there are no row counts.
         history: The callbacks' changes, to list, and to mark in the picture of the growth. An estimator has its own.
-        held_out: `(X, y)` to score on, in place of the DataModule's test rows.
+        held_out: `(X, y)` or `(X, y, sample_weight)` to score on, in place of the DataModule's test rows.
 
     Attributes:
         tree: A soft tree's hard form, or None for another model.
@@ -73,7 +84,7 @@ class Overview:
         data: TabularDataModule | None = None,
         history: Sequence[Change] = (),
         *,
-        held_out: tuple[Any, Any] | None = None,
+        held_out: tuple[Any, ...] | None = None,
     ) -> None:
         if not isinstance(data, TabularDataModule | None):
             raise TypeError(
@@ -107,11 +118,9 @@ class Overview:
             )
         try:
             data = training_data(checkpoint, data_path)
-            if (schema := model.schema) and schema.target.classes and not schema.target.shares:
-                # An older checkpoint does not say which class is rare.
-                model.schema = replace(
-                    schema, target=schema.target.with_shares(data.source.labels[data.indices["train"]])
-                )
+            if schema := model.schema:  # an older checkpoint does not say which class is rare
+                y = schema.target.encode(data.source.labels[data.indices["train"]])
+                model.schema = replace(schema, target=schema.target.with_base_rate(y))
             overview = cls(model, data, history)
         except (ValueError, OSError) as error:
             overview = cls(model, None, history)
@@ -145,20 +154,28 @@ class Overview:
         weight = None if self.data is None else self.data.train_rows.weight
         return None if weight is None else self._tally(weight.numpy())
 
-    def sample(self, split: Literal["train", "held out"]) -> tuple[Raw, NDArray[Any]] | None:
+    def sample(self, split: Literal["train", "held out"]) -> tuple[Raw, Array] | None:
         """Some raw rows and their labels, if there are any."""
-        rng, name = np.random.default_rng(0), "train" if split == "train" else self._held_out_split
+        found = self.weighted_sample(split)
+        return None if found is None else (found.rows, found.labels)
+
+    def weighted_sample(self, split: Literal["train", "held out"]) -> Labelled | None:
+        """The same rows, and the user's weights of them."""
+        name = "train" if split == "train" else self._held_out_split
         if split == "held out" and self._given:
-            rows = rng.permutation(len(self._given[1]))[:_SAMPLE_ROWS]
-            return take(self._given[0], rows), self._given[1][rows]
-        if self.data is None or name is None:
+            at = sampled(len(self._given.labels), _SAMPLE_ROWS)
+            rows, (_, labels, weights) = take(self._given.rows, at), self._given
+        elif self.data is not None and name is not None:
+            source, positions = self.data.source, self.data.indices[name]
+            at = np.sort(positions[sampled(len(positions), _SAMPLE_ROWS)])
+            rows, labels, weights = source.table.take(at), source.labels, source.weights
+        else:
             return None
-        rows = np.sort(rng.permutation(self.data.indices[name])[:_SAMPLE_ROWS])
-        return self.data.source.table.take(rows), self.data.source.labels[rows]
+        return Labelled(rows, labels[at], None if weights is None else weights[at])
 
     @cached_property
-    def _some_rows(self) -> tuple[Raw, NDArray[Any]] | None:
-        return self.sample("train") or self.sample("held out")
+    def _some_rows(self) -> Labelled | None:
+        return self.weighted_sample("train") or self.weighted_sample("held out")
 
     @cached_property
     def importances(self) -> dict[str, float]:
@@ -167,66 +184,64 @@ class Overview:
             shares = dict(zip(self.schema.encoder.input_names, self._noted_shares, strict=True))
         else:
             sample = self._some_rows
-            shares = feature_importances(self.model, sample and sample[0], DataReport())
+            shares = feature_importances(self.model, sample and sample.rows, DataReport())
         return {name: shares[name] for name in sorted(shares, key=lambda name: -shares[name]) if shares[name]}
 
     @cached_property
     def effects(self) -> dict[str, Effect]:
         """In which direction each of the most important columns moves the answer."""
         encoder, sample = self.schema.encoder, self._some_rows
-        values = encoder.values(sample[0], DataReport()) if sample else made_up_values(encoder, _SAMPLE_ROWS)
-        values = values[np.random.default_rng(0).permutation(len(values))]
-        return {name: effect(self.model, values, name) for name in [*self.importances][:_EFFECTS]}
+        values = (
+            encoder.values(sample.rows, DataReport()) if sample else made_up_values(encoder, _SAMPLE_ROWS)
+        )
+        weights = sample.weights if sample else None
+        return {name: effect(self.model, values, name, weights) for name in [*self.importances][:_EFFECTS]}
 
     @cached_property
-    def answers(self) -> tuple[Tensor, Tensor] | None:
-        """For the held-out rows, the probabilities or standardised numbers (rows, outputs), and the encoded truth."""
-        if self._held_out is None:
-            return None
-        outputs = self.model.outputs_for_raw(self._held_out[0], self.schema.encoder, DataReport())
-        return self.model.task.mean(outputs), self.schema.target.encode(self._held_out[1])
+    def answers(self) -> Predictions | None:
+        """What the model says of the held-out rows, beside the truth."""
+        return self._beside_truth(self.model.task.mean(self._outputs)) if self._held_out else None
 
     @cached_property
     def comparison(self) -> dict[str, tuple[float, float]]:
         """Each measure on the held-out rows: for the model, and for the `baseline`."""
         if self.answers is None:
             return {}
-        (expected, y), target = self.answers, self.schema.target
-        task = self.model.task
-        if target.classes:
-            known = y if self.data is None else self.data.train_rows.y
-            usual = torch.tensor(
-                target.shares or known.bincount(minlength=target.n_outputs).div(len(known)).tolist()
-            )
-        else:
-            usual = self._best_number
-        ours, base = measured(task, target, expected, y), measured(task, target, usual.expand_as(expected), y)
-        return {name: (value, base[name]) for name, value in ours.items()}
+        base = self._beside_truth(self._best_constant.expand_as(self._outputs))
+        return {name: (metric(self.answers), metric(base)) for name, metric in self._metrics.items()}
+
+    @cached_property
+    def coverage(self) -> dict[float, tuple[float, float]]:
+        """For some coverages, the share of the held-out rows that the intervals cover, and their mean width."""
+        if self._held_out is None or self.answers is None or self.schema.intervals is None:
+            return {}
+        x = self.schema.encoder.transform(self._held_out.rows, DataReport())
+        return interval_scores(self.schema, x, self._outputs, self.answers, _COVERAGES)
 
     @property
     def baseline(self) -> str:
         """What the model is compared with, and how it decides."""
         target = self.schema.target
         if not target.classes:
-            task, usual = self.model.task, wording.rounded(target.decode(self._best_number)[0])
+            task, usual = self.model.task, wording.rounded(target.decode(self._best_constant)[0])
             return f"The baseline predicts the training {task.statistic}, {usual}, for every row."
         text = "The baseline gives every row each class's usual share."
         if (at := risk_class(target)) is None or self.answers is None:
             return text
         name, share = (
             wording.name(target.classes[at]),
-            wording.percent(float((self.answers[1] == at).float().mean())),
+            wording.percent(self.answers.mean(self.answers.truth == at)),
         )
+        by_weight = "" if self.answers.weight is None else ", by weight,"
         threshold = wording.percent(0.5 if target.threshold is None else target.threshold)
-        return f"{text} {share} of these rows are {name}, which is predicted from a risk of {threshold} up."
+        return f"{text} {share} of these rows{by_weight} are {name}, which is predicted from a risk of {threshold} up."
 
     @cached_property
-    def calibration(self) -> Calibration | None:
+    def calibration(self) -> Bins | None:
         """How often the held-out rows bore out a probability: of one of two classes, or of the likeliest of more."""
         if self.answers is None or not self.schema.target.classes:
             return None
-        expected, y = self.answers
-        return calibration(y.numpy(), expected.double().numpy(), watched_class(self.schema.target))
+        return binned(*self.answers.confidence, self.answers.weight)
 
     @property
     def data_summary(self) -> list[str]:
@@ -237,35 +252,35 @@ class Overview:
     @cached_property
     def scores(self) -> dict[str, float]:
         """On the held-out rows: accuracy or R², and for a soft tree its hard form's, and their agreement."""
-        if self._held_out is None:
+        if self._held_out is None or self.answers is None:
             return {}
-        (rows, labels), target = self._held_out, self.schema.target
-        name = "accuracy" if target.classes else "R²"
+        (rows, labels, weights), target = self._held_out, self.schema.target
+        metric = main_metric(target)
         if self.tree is None:
-            return {name: score(target, labels, self._predictions)}
-        followed = self.tree.answers[self.tree.apply(rows, DataReport())]
+            return {metric.label: metric(self.answers)}
+        soft = target.predict(self.model.task.mean(self._outputs))
+        hard = self.tree.answers[self.tree.apply(rows, DataReport())]
         return {
-            f"soft tree {name}": score(target, labels, self._predictions),
-            f"hard tree {name}": score(target, labels, followed),
-            "agreement" if target.classes else "agreement (R²)": score(target, self._predictions, followed),
+            f"soft tree {metric.label}": metric(self.answers),
+            f"hard tree {metric.label}": score(target, labels, hard, weights),
+            "agreement" if target.classes else "agreement (R²)": score(target, soft, hard, weights),
         }
 
     @property
     def scored_on(self) -> str:
+        assert self._held_out
         kind = "held-out" if self._given else "test" if self._held_out_split == "test" else "validation"
-        return wording.counted(len(self._predictions), f"{kind} rows")
+        weighted = "" if self._held_out.weights is None else "weighted "
+        return wording.counted(len(self._held_out.labels), f"{weighted}{kind} rows")
 
     @cached_property
-    def confusion(self) -> NDArray[np.intp] | None:
-        """The held-out rows by true class and by the model's prediction."""
-        target = self.schema.target
-        if self._held_out is None or not target.classes:
+    def confusion(self) -> Array | None:
+        """The held-out rows, or their summed weights, by true class and by the model's prediction."""
+        rows, n_classes = self.answers, self.schema.target.n_outputs
+        if rows is None or n_classes == 1:
             return None
-        counts = np.zeros((target.n_outputs, target.n_outputs), np.intp)
-        np.add.at(
-            counts, (target.encode(self._held_out[1]).numpy(), target.encode(self._predictions).numpy()), 1
-        )
-        return counts
+        cells = rows.truth * n_classes + rows.predicted
+        return np.bincount(cells, rows.weight, n_classes**2).reshape(n_classes, n_classes)
 
     def description(self) -> str:
         """A soft tree's rules, or another model's structure."""
@@ -335,17 +350,47 @@ class Overview:
         with whole_file(path) as partial:
             partial.write_bytes(content)
 
-    @property
-    def _best_number(self) -> Tensor:
-        """The standardised constant (1,) with the least loss on the training rows."""
+    @cached_property
+    def _best_constant(self) -> Tensor:
+        """The class shares, or the standardised number, (outputs,), with the least loss on the training rows."""
         target = self.schema.target
-        return self.model.task.best_constant(target.encode([target.mean]), torch.ones(1))
+        if self.data is not None and len(y := self.data.train_rows.y):
+            # Measured again, since an older checkpoint's base rate took no account of weights.
+            target = replace(target, shares=None).with_base_rate(y, own_weights(self.data, "train"))
+        elif target.classes and self._held_out:
+            target = target.with_base_rate(target.encode(self._held_out.labels), self._held_out.weights)
+        if target.classes:
+            return torch.tensor(target.base_rate, dtype=torch.float64)
+        return self.model.task.best_constant(target.encode(target.base_rate or []), torch.ones(1))
+
+    @cached_property
+    def _outputs(self) -> Tensor:
+        assert self._held_out
+        return self.model.outputs_for_raw(self._held_out.rows, self.schema.encoder, DataReport())
+
+    def _beside_truth(self, expected: Tensor) -> Predictions:
+        assert self._held_out
+        (_, labels, weights), target = self._held_out, self.schema.target
+        if target.classes:
+            return Predictions.of(target, expected, target.encode(labels), weights)
+        return Predictions.of_labels(target, labels, target.predict(expected), weights)
+
+    @cached_property
+    def _metrics(self) -> dict[str, Metric]:
+        assert self.answers
+        return shown_metrics(self.model.task, self.schema.target, self.answers)
 
     def _score_lines(self) -> list[str]:
         lines = [self._headline, f"{'model':>32}{'baseline':>10}"]
         for name, pair in self.comparison.items():
-            lines.append(f"  {name:<20}" + "".join(f"{written(name, value):>10}" for value in pair))
-        return [*lines, *wording.wrap(self.baseline.split(" "), WIDTH, "  ")]
+            lines.append(
+                f"  {name:<20}" + "".join(f"{written(self._metrics[name], value):>10}" for value in pair)
+            )
+        lines += wording.wrap(self.baseline.split(" "), WIDTH, "  ")
+        return lines + [
+            f"  {asked:.0%} intervals cover {covered:.1%}, and are {wording.rounded(width)} wide on average"
+            for asked, (covered, width) in self.coverage.items()
+        ]
 
     @property
     def _headline(self) -> str:
@@ -359,20 +404,27 @@ class Overview:
 
         sections, target = {}, self.schema.target
         if self.answers:
-            sections[f"Scores on {self.scored_on}"] = html.scores(self.comparison) + html.note(self.baseline)
+            scores = html.scores(self.comparison, self._metrics)
+            sections[f"Scores on {self.scored_on}"] = scores + html.note(self.baseline)
+        if self.coverage:
+            sections["Intervals"] = html.intervals(self.coverage) + html.note(
+                "Of the same rows, the share whose true value lies in its interval."
+            )
         sections["What matters"] = html.bars(self.importances, self.effects) + html.panels(
             fit_charts.effects([*self.effects.values()]),
             "The mean answer with one column set to each value in turn. It shows what the model does, not a cause.",
         )
         if self.calibration and self.answers and self.confusion is not None:
             sections["Calibration"] = html.panels(
-                fit_charts.of_classes(target, self.calibration, *self.answers),
+                fit_charts.of_classes(target, self.calibration, self.answers),
                 "Rows in tenths by probability, with 95% intervals. On the diagonal, a probability means what it says.",
             )
             sections["Confusion matrix"] = html.confusion(self.confusion, target.classes or [])
+            if self.answers.weight is not None:
+                sections["Confusion matrix"] += html.note("Each cell sums its rows' weights.")
         elif self.answers:
             sections["Residuals"] = html.panels(
-                fit_charts.of_numbers(target, *self.answers),
+                fit_charts.of_numbers(target.name, self.answers),
                 "A row above the dashed line was predicted too low.",
             )
         if self.model.curve:
@@ -413,24 +465,23 @@ class Overview:
         return next((each for each in splits if self.data is not None and len(self.data.indices[each])), None)
 
     @cached_property
-    def _held_out(self) -> tuple[Raw, NDArray[Any]] | None:
-        if self._given or self.data is None or not self._held_out_split:
+    def _held_out(self) -> Labelled | None:
+        if self._given or self.data is None or not (split := self._held_out_split):
             return self._given
-        return self.data.raw(self._held_out_split)
-
-    @cached_property
-    def _predictions(self) -> NDArray[Any]:
-        assert self.answers
-        return self.schema.target.predict(self.answers[0])
+        return Labelled(*self.data.raw(split), own_weights(self.data, split))
 
 
-def _labelled_rows(X: Any, y: Any) -> tuple[Raw, NDArray[Any]]:
+def _labelled_rows(X: Any, y: Any, sample_weight: Any = None) -> Labelled:
     rows, labels = as_raw(X), as_labels(y)
     if len(rows) != len(labels) or len(rows) < 2:
         raise ValueError(
             f"held_out needs 2 rows or more, and a label for each, not {len(rows)} and {len(labels)}."
         )
-    return rows, labels
+    if sample_weight is None:
+        return Labelled(rows, labels, None)
+    if not (weights := checked_weights(sample_weight, len(rows), "held_out's sample_weight")).any():
+        raise ValueError("held_out's weights are all zero; some rows must count.")
+    return Labelled(rows, labels, weights)
 
 
 def training_data(

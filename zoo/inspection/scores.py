@@ -1,75 +1,72 @@
-"""How good some answers are on labelled rows."""
+"""Which scores a reader is shown, and the bins and samples that stand for the rows in a picture."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from zoo.datamodules import Target
-from zoo.fitting import ignoring
+from zoo.datamodules.encoding.intervals import effective_rows
 from zoo.inspection import wording
 from zoo.inspection.risk import risk_class
-from zoo.models.metrics import Scoreboard
+from zoo.models.metrics import METRICS, Array, Metric, Predictions, metrics_of
 from zoo.models.task import Task
 
 _BINS = 10
-_OF_RANKS = {"average_precision": "average precision", "auroc": "AUC"}
-_OF_PROBABILITIES = {"loss": "log loss", "calibration_error": "calibration error"}
-_OF_FLAGS = {"precision": "precision", "recall": "recall"}
-_OF_LABELS = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy"}
-
-_OF_LOSSES = {"mae": "mean absolute error", "pinball": "pinball loss", "deviance": "deviance"}
-_IN_UNITS = ("RMSE", *_OF_LOSSES.values())
-
-LOWER_IS_BETTER = (*_IN_UNITS, *_OF_PROBABILITIES.values())
+_HEADINGS = {"auroc": "AUC", "mae": "mean absolute error"}
 
 
-class Calibration(NamedTuple):
-    """Rows in up to ten groups of like size, by a probability: its mean, the share that came true, and the count."""
+class Bins(NamedTuple):
+    """Rows in up to ten groups of like weight, by what was predicted.
 
-    predicted: NDArray[np.float64]
-    observed: NDArray[np.float64]
-    counts: NDArray[np.intp]
+    Attributes:
+        predicted, observed: Each group's weighted means.
+        counts: Its effective number of rows: without weights, the number itself.
+    """
 
-
-def measured(task: Task, target: Target, expected: Tensor, y: Tensor) -> dict[str, float]:
-    """The scores of `zoo test`, the most telling first, for probabilities or standardised numbers (rows, outputs)."""
-    board = Scoreboard(task, target, y.device, full=True)
-    board.update(task.from_mean(expected.float()), y, None)
-    if not target.classes:
-        errors = np.abs(target.predict(expected) - target.decode(y))
-        scores, names = board.compute(), _OF_LOSSES | ({"r2": "R²"} if (y != y[0]).any() else {})
-        return {name: float(scores[key]) for key, name in names.items() if key in scores} | {
-            "RMSE": float(np.sqrt(np.mean(errors**2))),
-            "mean absolute error": float(errors.mean()),
-        }
-    with ignoring(UserWarning, module="torchmetrics"):  # of a class that these rows lack
-        scores = board.compute()
-    names = (_OF_RANKS if len(torch.unique(y)) > 1 else {}) | _OF_PROBABILITIES
-    names |= {} if target.threshold is None else _OF_FLAGS
-    names = _OF_LABELS | names if risk_class(target) is None else names | _OF_LABELS
-    return {name: float(scores[key]) for key, name in names.items()}
+    predicted: Array
+    observed: Array
+    counts: Array
 
 
-def written(measure: str, value: float) -> str:
-    """A score as text. Those in the target's units may be of any size."""
-    return wording.rounded(value) if measure in _IN_UNITS else f"{round(value, 3) + 0.0:.3f}"
+def shown_metrics(task: Task, target: Target, rows: Predictions) -> dict[str, Metric]:
+    """By their headings, the scores that say something of these rows, the most telling first."""
+    if target.classes:
+        of_labels = ["accuracy", "balanced_accuracy"]
+        names = ["average_precision", "auroc", "log_loss", "calibration_error"]
+        names += [] if target.threshold is None else ["precision", "recall"]
+        names = of_labels + names if risk_class(target) is None else names + of_labels
+        metrics = [METRICS[name] for name in names]
+    else:
+        hidden = {"share_below"} if np.ptp(rows.truth) else {"share_below", "r2"}
+        metrics = [each for each in (*metrics_of(task), METRICS["mae"]) if each.name not in hidden]
+    return {_HEADINGS.get(each.name, each.label): each for each in metrics if not math.isnan(each(rows))}
 
 
-def calibration(y: NDArray[Any], chances: NDArray[Any], watched: int | None) -> Calibration:
-    """Of the `watched` class's probability, or with None of the likeliest class's."""
-    asked = chances.argmax(1) if watched is None else np.full(len(y), watched)
-    stated = chances[np.arange(len(y)), asked]
-    return Calibration(*binned_means(stated, y == asked))
+def written(metric: Metric, value: float) -> str:
+    return wording.rounded(value) if metric.in_units else f"{round(value, 3) + 0.0:.3f}"
 
 
-def binned_means(
-    x: NDArray[Any], y: NDArray[Any]
-) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.intp]]:
-    """The means of both in each tenth of `x`, and the counts. Equal values of `x` stay together."""
-    edges = np.quantile(x, np.linspace(0, 1, _BINS + 1)[1:-1])
-    bins = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
-    counts = np.bincount(bins)
-    return np.bincount(bins, x) / counts, np.bincount(bins, y) / counts, counts
+def sampled(n_rows: int, count: int, weight: Array | None = None) -> Array:
+    """The positions of `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
+    rng = np.random.default_rng(0)
+    order = rng.permutation(n_rows)
+    if weight is None:
+        return order[:count]
+    # Systematic sampling, which follows the weights far more closely than independent draws do.
+    passed = weight[order].cumsum()
+    return rng.permutation(order[passed.searchsorted((np.arange(count) + 0.5) / count * passed[-1])])
+
+
+def binned(predicted: Array, observed: Array, weight: Array | None) -> Bins:
+    """In each tenth of `predicted`. Equal values stay together."""
+    weight = np.ones(len(predicted)) if weight is None else weight
+    predicted, observed, weight = (each[weight > 0] for each in (predicted, observed, weight))
+    edges = np.quantile(predicted, np.arange(1, _BINS) / _BINS, weights=weight, method="inverted_cdf")
+    bins = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]
+    totals = np.bincount(bins, weight)
+    return Bins(
+        np.bincount(bins, weight * predicted) / totals,
+        np.bincount(bins, weight * observed) / totals,
+        np.array([effective_rows(weight[bins == at]) for at in range(len(totals))]),
+    )

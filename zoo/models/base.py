@@ -17,6 +17,7 @@ from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.loading import resize_on_load
 from zoo.datamodules import (
+    Batches,
     Column,
     DataReport,
     Encoder,
@@ -28,7 +29,7 @@ from zoo.datamodules import (
     as_raw,
 )
 from zoo.models.blocks import CACHE, block_size
-from zoo.models.metrics import Scoreboard
+from zoo.models.scoreboard import Scoreboard, own_weights
 from zoo.models.task import Task
 
 CHECKPOINT_KEY = "growzoo"
@@ -230,7 +231,7 @@ class TabularModule(LightningModule, ABC):
     def on_validation_epoch_end(self) -> None:
         scores = self._log_scores("val")
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._epoch_record["val_loss"] = float(scores["loss"])
+            self._epoch_record["val_loss"] = scores["loss"]
 
     def on_test_epoch_end(self) -> None:
         self._log_scores("test")
@@ -279,12 +280,19 @@ class TabularModule(LightningModule, ABC):
         x, y, weight = self.rows_of(batch)
         if self._scoreboard is None:
             full = self.trainer.state.fn != "fit"
-            self._scoreboard = Scoreboard(self.task, schema_of(self).target, self.device, full)
+            self._scoreboard = Scoreboard(self.task, schema_of(self).target, full)
         self._scoreboard.update(self(x), y, weight)
 
-    def _log_scores(self, split: str) -> dict[str, Tensor]:
-        assert self._scoreboard is not None
-        scores, self._scoreboard = self._scoreboard.compute(), None
+    def _log_scores(self, split: str) -> dict[str, float]:
+        board, self._scoreboard = self._scoreboard, None
+        assert board is not None
+        loader, data = getattr(self.trainer, f"{split}_dataloaders"), self._datamodule()
+        loader = loader[0] if isinstance(loader, list | tuple) else loader
+        if split == "val" and data and data.class_weight is not None and isinstance(loader, Batches):
+            board.drop_class_weights(loader, own_weights(data, split))
+        if self.trainer.world_size > 1:
+            board.gather(loader)
+        scores = board.compute()
         if not self.trainer.barebones:
             for name, value in scores.items():
                 # The scores are already those of all ranks; syncing equal values only spares a warning.

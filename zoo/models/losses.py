@@ -87,12 +87,6 @@ class Pinball(Regression):
         miss = self.leaf_values(y) - self.leaf_values(outputs)
         return miss * self._pull(miss)
 
-    def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
-        losses = (y - predicted) * self._pull(y - predicted) * scale
-        if self.height != 1:
-            return {"mae": losses}
-        return {"pinball": losses, "share_below": (y <= predicted).to(losses)}
-
     def dispersion(self, loss: Tensor) -> Tensor:
         return loss.detach() * self.spread
 
@@ -164,10 +158,6 @@ class Tweedie(Regression):
         logs = seen.log1p(), expected.log1p()
         linear, square = (_power_difference(*logs, degree - self.power) for degree in (1, 2))
         return ((1 + seen) * linear - square) * self._level**2
-
-    def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
-        unit = 2 * (self._level * scale) ** (2 - self.power) / self._level**2
-        return {"deviance": self.true_class_losses(predicted, y) * unit}
 
     def dispersion(self, loss: Tensor) -> Tensor:
         return loss.detach() * self.spread

@@ -5,14 +5,11 @@ import sys
 import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from zoo.cli.arguments import VerbParser
 from zoo.cli.terminal import counting_fits, format_p, print_table, say
 from zoo.output import markdown_table, spare_inputs, write_results
-
-if TYPE_CHECKING:
-    from zoo.evaluation import Scores
 
 _EPILOG = """Name the models first. Other options are those of `zoo fit`: --data CLASS, or --data.path FILE with
 --data.target COLUMN, choose the data, and one such as --trainer.max_epochs 20 applies to every preset and config."""
@@ -42,9 +39,9 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
 
     from zoo.cli.comparison import folds_of, metric_of_loss, prepare
     from zoo.datamodules import DataWarning
-    from zoo.evaluation.cross_validation import cross_validate, last_step
+    from zoo.evaluation.cross_validation import RECORDED, cross_validate, last_step
     from zoo.evaluation.folds import N_FOLDS
-    from zoo.evaluation.measures import metrics_for
+    from zoo.evaluation.measures import measure, named_metric, usual_metrics
     from zoo.evaluation.ranking import rank
 
     models, data, table, inputs, device = prepare(options.models, fit_options)
@@ -53,9 +50,11 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     folds = folds_of(data, table, options.seeds, n_folds)
     target = data.schema.target
     wanted = options.metric or metric_of_loss(models)
-    metrics = metrics_for(target, table, wanted)
-    asked = metrics[wanted] if wanted else None
-    quantile = asked.quantile if asked else None
+    asked = named_metric(wanted, target, table) if wanted else None
+    listed = [*usual_metrics(target, table), *filter(None, [asked])]
+    metrics = {RECORDED.get(each.name, each.name): each for each in listed}
+    # The constant with the least loss: a quantile, or with None the mean.
+    quantile = {"mae": 0.5, "pinball": asked.level}.get(asked.name) if asked else None
     if options.metric == "log_loss" and (
         bare := [n for n, m in models.items() if not hasattr(m, "predict_proba")]
     ):
@@ -64,12 +63,10 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
     say(title, *data.splitter.describe(), *data.report.lines(), *device)
 
-    def measure(model: Any, test: Any) -> dict[str, float]:
+    def size_and_scores(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
         record = {} if hasattr(last, "size_") else {"size": len(pickle.dumps(last)) / 1000}
-        for each in metrics.values():
-            record |= each.measure(model, test) if each.measure else {}
-        return record
+        return record | measure(listed, model, test, target.positive_class)
 
     # Some libraries print as they fit, and every fold has test cells that its training rows lack.
     with (
@@ -81,28 +78,32 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
             "y": table.targets,
             "folds": folds,
             "sample_weight": table.weights,
-            "measure": measure,
+            "measure": size_and_scores,
         }
         constant = DummyRegressor(strategy="quantile" if quantile else "mean", quantile=quantile)
         dummy = DummyClassifier() if has_classes else constant
         base_rate = cross_validate({"": dummy}, table.targets[:, None], **shared)[""]
-        if asked and asked.key not in base_rate:
+        if asked and RECORDED.get(asked.name, asked.name) not in base_rate:
             raise ValueError(f"A fold has only one class, so it has no {asked.label}. Try fewer --folds.")
         scores = cross_validate(models, table.rows, **shared, n_jobs=options.jobs, on_progress=show)
 
-    measured = [each for each in metrics.values() if each.key in base_rate]
-    ranking = asked or measured[-1 if has_classes else 0]
-    columns, by = {each.key: each.label for each in measured}, ranking.key
+    columns = {key: each.label for key, each in metrics.items() if key in base_rate}
+    by = RECORDED.get(asked.name, asked.name) if asked else [*columns][-1 if has_classes else 0]
+
+    def mean_text(own: Any, key: str) -> str:
+        return format(own.mean(key), ",.5g" if metrics[key].in_units else ".3f")
+
     rows, details = [["model", *columns.values(), "size", "fit (s)", "p"]], []
-    for name, p_value in rank(scores, n_folds, by, ranking.is_loss).items():
+    for name, p_value in rank(scores, n_folds, by, metrics[by].is_loss).items():
         own, unit = scores[name], getattr(models[name], "size_unit", "kB")
         costs = [f"{own.mean('size'):,.1f} {unit}", f"{own.mean('fit_seconds'):.3f}"]
         verdict = "best" if p_value is None else format_p(p_value)
-        rows.append([name, *(_cell(own, key, by) for key in columns), *costs, verdict])
+        cells = [own.format(key) if key == by else mean_text(own, key) for key in columns]
+        rows.append([name, *cells, *costs, verdict])
         summary = {"name": name, "mean": own.mean(), "sd": own.sd(), "size_unit": unit, "p_value": p_value}
         details.append(summary | {"folds": own.records})
     caption = _CAPTION.format(columns[by], len(models))
-    of_base_rate = ", ".join(f"{label} {_cell(base_rate, key, '')}" for key, label in columns.items())
+    of_base_rate = ", ".join(f"{label} {mean_text(base_rate, key)}" for key, label in columns.items())
     alone = "base rate" if has_classes else f"{quantile:g} quantile" if quantile else "mean"
     baseline = f"The {alone} alone scores: {of_base_rate}."
     print_table(*rows)
@@ -121,11 +122,3 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
 def _quiet_worker(ignored: type[Warning]) -> None:
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore", ignored)
-
-
-def _cell(scores: "Scores", key: str, ranked_by: str) -> str:
-    return (
-        scores.format(key)
-        if key == ranked_by
-        else format(scores.mean(key), ",.5g" if key in ("rmse", "mae", "pinball", "deviance") else ".3f")
-    )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zoo.datamodules import Column
 from zoo.inspection import wording
-from zoo.inspection.risk import watched_class
+from zoo.inspection.scores import sampled
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.blocks import blocks
 
@@ -17,6 +17,8 @@ _ROWS = 256
 _QUANTILES = np.linspace(0.02, 0.98, 15)
 _CATEGORIES = 10
 _STEADY = 0.8  # the least share of a curve's ups and downs that goes one way, for it to have a direction
+_NO_EFFECT = "no effect on average over its usual values"
+_SLIGHT = 0.1  # of what a missing cell does: a curve that spans less gets no description
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Effect:
     Attributes:
         column: The column that is set.
         values: Those tried, as `Column` defines them: quantiles in order, or the most frequent categories.
+            If training saw missing cells, the last is NaN.
         answers: For each, the mean of what `subject` names.
         subject: The target, or the class whose probability it is: of several, the one that moves most.
         is_probability: Whether the answers are those of a class.
@@ -41,14 +44,36 @@ class Effect:
     def is_curve(self) -> bool:
         return self.column.scaling is not None
 
+    @property
+    def n_present(self) -> int:
+        """How many of the values are not the missing cell."""
+        return len(self.values) - self.column.flag_missing
+
     def __str__(self) -> str:
-        low, high, travel = self.answers.argmin(), self.answers.argmax(), np.abs(np.diff(self.answers)).sum()
+        if not self.column.flag_missing or self.column.categories:
+            return self._of_values(len(self.values))
+        present = self.answers[: self.n_present]
+        span, gap = np.ptp(present), abs(self.answers[-1] - present.mean())
+        if gap <= span:
+            return (
+                f"{self._of_values(self.n_present)}; it is {self._answer(-1)} where the cell is missing"
+                if span
+                else _NO_EFFECT
+            )
+        missing = f"{self.subject} is {self._answer(-1)} where the cell is missing"
+        if span > _SLIGHT * gap:
+            return f"{missing}; elsewhere {self._of_values(self.n_present)}"
+        return f"{missing}, and about {self._written(present.mean())} whatever its value"
+
+    def _of_values(self, count: int) -> str:
+        answers, last = self.answers[:count], count - 1
+        low, high, travel = answers.argmin(), answers.argmax(), np.abs(np.diff(answers)).sum()
         if not travel:
-            return "no effect on average over its usual values"
-        if self.is_curve and abs(net := self.answers[-1] - self.answers[0]) >= _STEADY * travel:
+            return _NO_EFFECT
+        if self.is_curve and abs(net := answers[-1] - answers[0]) >= _STEADY * travel:
             way = "rises" if net > 0 else "falls"
-            ends = f"from {self._answer(0)} to {self._answer(-1)}"
-            return f"{self.subject} {way} {ends} as it goes from {self.label(0)} to {self.label(-1)}"
+            ends = f"from {self._answer(0)} to {self._answer(last)}"
+            return f"{self.subject} {way} {ends} as it goes from {self.label(0)} to {self.label(last)}"
         lowest, highest = (f"{self._place(int(at))} ({self._answer(int(at))})" for at in (low, high))
         among = f", of its {_CATEGORIES} most frequent values" * (len(self.column.categories) > _CATEGORIES)
         return f"{self.subject} is lowest {lowest} and highest {highest}{among}"
@@ -57,12 +82,17 @@ class Effect:
         cell = wording.cell(self.column, float(self.values[at]))
         if isinstance(cell, int | float):
             # Years, or latitudes, differ only in their later digits.
-            digits = 2 - int(np.floor(np.log10(np.ptp(self.values)))) if self.is_curve else 3
+            digits = (
+                2 - int(np.floor(np.log10(np.ptp(self.values[: self.n_present])))) if self.is_curve else 3
+            )
             return wording.number(round(cell, max(0, digits)))
         return "missing" if cell is None else cell
 
     def _answer(self, at: int) -> str:
-        return (wording.percent if self.is_probability else wording.rounded)(self.answers[at])
+        return self._written(self.answers[at])
+
+    def _written(self, answer: float) -> str:
+        return (wording.percent if self.is_probability else wording.rounded)(answer)
 
     def _place(self, at: int) -> str:
         if np.isnan(self.values[at]):
@@ -70,17 +100,21 @@ class Effect:
         return f"for {wording.name(self.label(at))}" if self.column.categories else f"at {self.label(at)}"
 
 
-def effect(model: TabularModule, values: Tensor, name: str) -> Effect:
-    """That of the column `name`, over rows of `values` (rows, columns) that are in no order."""
+def effect(
+    model: TabularModule, values: Tensor, name: str, weight: NDArray[np.float64] | None = None
+) -> Effect:
+    """That of the column `name`, over rows of `values` (rows, columns) that count by their `weight`."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     at, column = next(each for each in enumerate(encoder.columns) if each[1].name == name)
-    tried = _values_to_try(column, values[:, at].numpy())
-    means = means_with(model, values[:_ROWS], [at], torch.from_numpy(tried)[:, None])
+    tried = np.append(_values_to_try(column, values[:, at].numpy()), [np.nan] * column.flag_missing)
+    means = means_with(
+        model, values[sampled(len(values), _ROWS, weight)], [at], torch.from_numpy(tried)[:, None]
+    )
     curves = (means.numpy() if target.classes else target.decode(means)).mean(1, dtype=np.float64)
     if not target.classes:
         return Effect(column, tried, curves[:, 0], wording.name(target.name), False)
-    if (shown := watched_class(target)) is None:
+    if (shown := target.positive_class) is None:
         shown = int(np.ptp(curves, axis=0).argmax())
     return Effect(column, tried, curves[:, shown], f"P({wording.name(target.classes[shown])})", True)
 
@@ -97,8 +131,7 @@ def means_with(model: TabularModule, values: Tensor, columns: list[int], setting
 
 def _values_to_try(column: Column, seen: NDArray[np.float64]) -> NDArray[np.float64]:
     if not column.scaling:
-        codes = [*range(min(len(column.categories), _CATEGORIES))] or [column.minimum]
-        return np.array(codes + [np.nan] * column.flag_missing, float)
+        return np.array([*range(min(len(column.categories), _CATEGORIES))] or [column.minimum], float)
     seen = seen[np.isfinite(seen)]
     usual = np.unique(np.quantile(seen, _QUANTILES, method="nearest")) if len(seen) else seen
     return usual if len(usual) > 1 else np.array([column.minimum, column.maximum])

@@ -19,6 +19,7 @@ from zoo.importances import typical_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
+from zoo.inspection.scores import sampled
 from zoo.models.base import TabularModule, schema_of
 
 _MARKS = {
@@ -27,7 +28,7 @@ _MARKS = {
     "undo": ("X", class_colour(4)),
     "narrow gates": ("o", FAINT),
 }
-_LOSSES = {"train_loss": "training", "val_loss": "validation"}
+_LOSSES = {"train_loss": "training", "val_loss": "validation", "cv_loss": "out of fold"}
 _GRID = 160
 _MOST_POINTS = 600
 _MOST_NAMES = 20
@@ -69,8 +70,10 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
 
 
 @styled
-def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArray[Any]] | None) -> Figure:
-    """The model's answer over two columns, the others held at typical values, under a sample of labelled rows."""
+def regions(
+    model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArray[Any], Any] | None
+) -> Figure:
+    """The model's answer over two columns, the others held at typical values, under some rows, labels and weights."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     pair = match_columns(names, [column.name for column in encoder.columns], "The model")
@@ -103,7 +106,7 @@ def regions(model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArr
         figure.colorbar(mesh, label=label(target.name), extend="both")
     if sample is not None:
         rng = np.random.default_rng(0)
-        shown = rng.permutation(len(sample[1]))[:_MOST_POINTS]
+        shown = sampled(len(sample[1]), _MOST_POINTS, sample[2])
         points, y = (
             encoder.values(sample[0], DataReport())[:, pair].numpy()[shown],
             target.encode(sample[1][shown]),

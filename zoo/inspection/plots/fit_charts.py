@@ -8,16 +8,15 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
-from torch import Tensor
 
 from zoo.datamodules import Target
 from zoo.inspection.explanations.effects import Effect
 from zoo.inspection.plots.charts import name_axis
 from zoo.inspection.plots.style import FAINT, LINE, class_colour, label, styled
-from zoo.inspection.risk import watched_class
-from zoo.inspection.scores import Calibration, binned_means
+from zoo.inspection.scores import Bins, binned, sampled
+from zoo.models.metrics import Outcomes, Predictions
 
-_MOST_POINTS = 1500
+_MOST_POINTS, _LARGEST_POINT = 1500, 400
 _STEPS = [1, 2, 5, 10]
 _BLUE, _ORANGE = class_colour(0), class_colour(1)
 
@@ -32,19 +31,21 @@ def effects(shown: list[Effect]) -> dict[str, Figure]:
     return {f"{each.column.name}: {each}": _effect(each, limits) for each in shown}
 
 
-def of_classes(target: Target, groups: Calibration, chances: Tensor, y: Tensor) -> dict[str, Figure]:
+def of_classes(target: Target, groups: Bins, rows: Predictions) -> dict[str, Figure]:
     assert target.classes
-    at = watched_class(target)
+    at = rows.positive
     subject = "the likeliest class" if at is None else str(target.classes[at])
     figures = {"Observed against predicted probability": _calibration(groups, subject)}
-    if at is not None and (is_class := (y == at).numpy()).any():
-        figures["Precision against recall"] = _precision_and_recall(is_class, chances[:, at].numpy(), subject)
+    if at is not None and (curve := rows.outcomes(at)).found[-1]:
+        figures["Precision against recall"] = _precision_and_recall(curve, subject)
     return figures
 
 
-def of_numbers(target: Target, expected: Tensor, y: Tensor) -> dict[str, Figure]:
-    shown = target.decode(y), target.predict(expected), target.name
-    return {"Actual against predicted": _actual(*shown), "Residuals against predicted": _residuals(*shown)}
+def of_numbers(name: str, rows: Predictions) -> dict[str, Figure]:
+    return {
+        "Actual against predicted": _actual(rows, name),
+        "Residuals against predicted": _residuals(rows, name),
+    }
 
 
 @styled
@@ -52,6 +53,9 @@ def _effect(shown: Effect, limits: tuple[float, float]) -> Figure:
     figure, axes = _panel(2.5)
     if shown.is_curve:
         axes.plot(shown.values, shown.answers, ".-", color=_BLUE, clip_on=False)
+        if shown.column.flag_missing:
+            axes.axhline(shown.answers[-1], color=_ORANGE, linestyle="--", label="missing")
+            axes.legend()
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=shown.column.whole, steps=_STEPS))
         name_axis(axes.xaxis, shown.column)
         axes.set(xlabel="", ylabel=label(shown.subject, 22), ylim=limits)
@@ -69,7 +73,7 @@ def _effect(shown: Effect, limits: tuple[float, float]) -> Figure:
 
 
 @styled
-def _calibration(groups: Calibration, subject: str) -> Figure:
+def _calibration(groups: Bins, subject: str) -> Figure:
     """The bars are Wilson's 95% intervals."""
     figure, axes = _panel()
     share, extra = groups.observed, 1.96**2 / groups.counts
@@ -83,33 +87,30 @@ def _calibration(groups: Calibration, subject: str) -> Figure:
 
 
 @styled
-def _precision_and_recall(is_class: NDArray[np.bool_], chances: NDArray[Any], subject: str) -> Figure:
+def _precision_and_recall(curve: Outcomes, subject: str) -> Figure:
     figure, axes = _panel()
-    order = np.argsort(-chances, kind="stable")
-    cuts = np.flatnonzero(np.diff(chances[order], append=-1))  # rows of one probability are flagged together
-    cuts = cuts[np.unique(np.linspace(0, len(cuts) - 1, _MOST_POINTS).astype(int))]
-    found = is_class[order].cumsum()[cuts]
-    precision = found / (cuts + 1)
-    axes.step([0, *found / found[-1]], [precision[0], *precision], color=_BLUE, label="model", clip_on=False)
-    axes.axhline(is_class.mean(), color=FAINT, linestyle="--", linewidth=0.8, label="baseline")
+    cuts = np.unique(np.linspace(1, len(curve.found) - 1, _MOST_POINTS).astype(int))
+    recall, precision = curve.recall[cuts], curve.precision[cuts]
+    axes.step([0, *recall], [precision[0], *precision], color=_BLUE, label="model", clip_on=False)
+    axes.axhline(precision[-1], color=FAINT, linestyle="--", linewidth=0.8, label="baseline")
     axes.set(xlabel=f"recall of {label(subject, 20)}", ylabel="precision", xlim=(0, 1), ylim=(0, 1))
     axes.legend()
     return _in_percent(figure, axes)
 
 
 @styled
-def _actual(y: NDArray[Any], predicted: NDArray[Any], name: str) -> Figure:
-    figure, axes = _cloud(predicted, y, name)
-    _diagonal(axes, predicted)
+def _actual(rows: Predictions, name: str) -> Figure:
+    figure, axes = _cloud(rows, rows.truth, name)
+    _diagonal(axes, rows.predicted)
     axes.set(ylabel="actual")
     return figure
 
 
 @styled
-def _residuals(y: NDArray[Any], predicted: NDArray[Any], name: str) -> Figure:
-    figure, axes = _cloud(predicted, y - predicted, name)
+def _residuals(rows: Predictions, name: str) -> Figure:
+    figure, axes = _cloud(rows, rows.errors, name)
     axes.axhline(0, color=FAINT, linestyle="--", linewidth=0.8)
-    centers, means, _ = binned_means(predicted, y - predicted)
+    centers, means, _ = binned(rows.predicted, rows.errors, rows.weight)
     axes.plot(centers, means, ".-", color=_ORANGE, label="mean in each tenth")
     axes.set(ylabel="actual less predicted")
     axes.legend()
@@ -124,10 +125,11 @@ def _panel(height: float = 3.0) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _cloud(predicted: NDArray[Any], y: NDArray[Any], name: str) -> tuple[Figure, Axes]:
+def _cloud(rows: Predictions, y: NDArray[Any], name: str) -> tuple[Figure, Axes]:
     figure, axes = _panel()
-    shown = np.random.default_rng(0).permutation(len(y))[:_MOST_POINTS]
-    axes.scatter(predicted[shown], y[shown], s=8, color=_BLUE, alpha=0.4, linewidths=0)
+    shown, draws = np.unique(sampled(len(y), _MOST_POINTS, rows.weight), return_counts=True)
+    areas = np.minimum(8 * draws / draws.mean(), _LARGEST_POINT)
+    axes.scatter(rows.predicted[shown], y[shown], s=areas, color=_BLUE, alpha=0.4, linewidths=0)
     axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.set(xlabel=f"predicted {label(name, 28)}")
     return figure, axes

@@ -9,8 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from zoo.inspection import wording
 from zoo.inspection.plots.style import render
-from zoo.inspection.scores import LOWER_IS_BETTER, written
+from zoo.inspection.scores import written
+from zoo.models.metrics import Metric
 
 _MOST_CLASSES = 40
 _OPEN_COLUMNS = 10
@@ -78,16 +80,25 @@ def folded(summary: str, lines: Sequence[str], always: bool = False) -> str:
     return _details(summary, text) if always or len(lines) > _OPEN_LINES else text
 
 
-def scores(comparison: Mapping[str, tuple[float, float]]) -> str:
+def scores(comparison: Mapping[str, tuple[float, float]], metrics: Mapping[str, Metric]) -> str:
     rows = ["<thead><tr><td></td><th>model</th><th>baseline</th><td></td></tr></thead>"]
     for name, (ours, base) in comparison.items():
-        better = "lower" if name in LOWER_IS_BETTER else "higher"
+        better = "lower" if metrics[name].is_loss else "higher"
         cells = (
-            f"<strong>{written(name, ours)}</strong>",
-            written(name, base),
+            f"<strong>{written(metrics[name], ours)}</strong>",
+            written(metrics[name], base),
             f"<small>{better} is better</small>",
         )
         rows.append(_row(name, "".join(f"<td>{cell}</td>" for cell in cells)))
+    return _table(rows)
+
+
+def intervals(found: Mapping[float, tuple[float, float]]) -> str:
+    """`found` has the share that was covered, and the mean width, for each coverage that was asked for."""
+    rows = ["<thead><tr><td></td><th>covers</th><th>mean width</th></tr></thead>"]
+    for asked, (covered, width) in found.items():
+        cells = f"<td><strong>{covered:.1%}</strong></td><td>{wording.rounded(width)}</td>"
+        rows.append(_row(f"{asked:.0%} interval", cells))
     return _table(rows)
 
 
@@ -116,15 +127,16 @@ def panels(figures: Mapping[str, Figure], caption: str) -> str:
     return images and f'<div class="panels">{images}</div>{note(caption)}'
 
 
-def confusion(counts: NDArray[np.intp], classes: list[Any]) -> str:
+def confusion(counts: NDArray[Any], classes: list[Any]) -> str:
+    """Of numbers of rows, or of summed weights."""
     shown = np.sort(np.argsort(-counts.sum(1), kind="stable")[:_MOST_CLASSES])
     rows = [_row("true ↓ predicted →", "".join(f"<th>{escape(str(classes[at]))}</th>" for at in shown))]
     for true in shown:
         cells = []
         for predicted in shown:
             count, colour = counts[true, predicted], "59,125,216" if true == predicted else "214,69,79"
-            depth = 0.6 * (count / max(1, counts[true].sum())) ** 0.5
-            cells.append(f'<td style="background: rgba({colour},{depth:.2f})">{count:,}</td>')
+            depth = 0.6 * (count / (counts[true].sum() or 1)) ** 0.5
+            cells.append(f'<td style="background: rgba({colour},{depth:.2f})">{wording.rounded(count)}</td>')
         rows.append(_row(classes[true], "".join(cells)))
     left_out = f"<p>The {len(shown)} largest of {len(classes)} classes.</p>" * (len(shown) < len(classes))
     return _table(rows) + left_out

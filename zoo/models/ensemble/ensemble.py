@@ -30,8 +30,8 @@ from zoo.models.ensemble.rounds import (
 )
 from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.losses import LossName
-from zoo.models.metrics import Scoreboard
 from zoo.models.optimizers.muon import StackedMuon
+from zoo.models.scoreboard import own_weights, scores_of
 from zoo.models.training import GradientModule, Plan
 from zoo.options import at_least
 
@@ -107,7 +107,7 @@ class GALEnsemble(GradientModule):
         self.cv_scores: dict[str, float] = {}
         self._holding_back = Regularisation.of_round(0, 0)
         self._judged_step, self._cv_loss = -1, math.nan
-        self._unscored: tuple[Tensor, Tensor, Tensor | None] | None = None
+        self._unscored: tuple[Tensor, Tensor, Any] | None = None
         self.build(n_features, n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -234,17 +234,13 @@ class GALEnsemble(GradientModule):
             self._cv_loss = float(rows.loss(scores))
             self.blend.copy_(blend)
             self.gain.copy_((rows.loss(before) - self._cv_loss) * rows.nats_per_loss(before))
-            self._unscored = rows.outputs(scores), rows.y, rows.weight
+            own, positions = own_weights(self._data, "train"), rows.by_fold.flatten()[rows.places.cpu()]
+            self._unscored = rows.outputs(scores), rows.y, None if own is None else own[positions.numpy()]
 
     def _update_cv_scores(self) -> None:
         """Only when someone can read them, since on a small table they take as long as ten steps."""
         if self._unscored is not None:
-            has_every_class = len(self._unscored[1].unique()) == self.n_outputs  # else there is no AUROC
-            board = Scoreboard(
-                self.task, self._fitted_schema().target, self._unscored[0].device, has_every_class
-            )
-            board.update(*self._unscored)
-            self.cv_scores = {name: float(value) for name, value in board.compute().items()}
+            self.cv_scores = scores_of(self.task, self._fitted_schema().target, *self._unscored)
             self._unscored = None
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from zoo.datamodules import DataReport, Schema, Target, as_raw, take
+from zoo.datamodules import DataReport, Schema, as_raw, take
 from zoo.models.base import TabularModule
 from zoo.models.blocks import CACHE, block_size, block_slices
+from zoo.models.metrics import score
 from zoo.models.soft_tree.questions import DERIVED, Question, held_range, question_of, shortest
 from zoo.models.trees.topology import ROOT, Topology
 
@@ -183,14 +184,3 @@ class HardTree:
         u = (cells[:, self._logs] - self._centers[self._logs]) / self._spreads[self._logs]
         cells[:, self._logs] = np.copysign(np.log1p(np.abs(u)), u)
         return cells
-
-
-def score(target: Target, truth: NDArray[Any], predicted: NDArray[Any]) -> float:
-    """Accuracy, or R²."""
-    if not len(truth):
-        raise ValueError("There are no rows to measure on.")
-    if target.classes:
-        return float((target.encode(truth) == target.encode(predicted)).double().mean())
-    from sklearn.metrics import r2_score
-
-    return float(r2_score(truth, predicted))
