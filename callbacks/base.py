@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -50,8 +50,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     Args:
         policy: When to change the model. Each run works on a copy.
         part: The name of what is resized, which tells several callbacks of one class apart.
-        sample_rows: The most rows on which the model is measured. By default `SAMPLE_ROWS`, or more if the
-            module's `sample_rows_for(n_rows)` asks for them.
+        sample_rows: The rows on which the model is measured. By default at most `SAMPLE_ROWS`: fewer if they are
+            long, and more if the module's `sample_rows_for(n_rows)` asks for them.
         timing: When the policy is asked, if not before each epoch.
 
     Attributes:
@@ -143,7 +143,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resuming.on_train_start(trainer, pl_module)
-        self._verified = False
+        self._verified = self._has_told_sample = False
         self._logged_size: int | None = None
         self._timing.plan(trainer)
         self._samples = {}
@@ -289,12 +289,15 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         for split, loader in loaders.items():
             known = self._samples.get(split)
             if known is None or (known.loader is not loader and not known.is_stream):
-                self._samples[split] = RowSample(trainer, loader, self._rows_to_sample(trainer), self._seed)
+                rows = self._sample_rows or self._default_rows(trainer)
+                self._samples[split] = RowSample(
+                    trainer, loader, rows, self._seed, exact=bool(self._sample_rows)
+                )
 
-    def _rows_to_sample(self, trainer: Trainer) -> int:
+    def _default_rows(self, trainer: Trainer) -> int:
         batch_size = getattr(trainer.train_dataloader, "batch_size", None)
         wanted = getattr(trainer.lightning_module, "sample_rows_for", lambda n_rows: 0)
-        most = self._sample_rows or max(SAMPLE_ROWS, wanted(getattr(trainer.train_dataloader, "n_rows", 0)))
+        most = max(SAMPLE_ROWS, wanted(getattr(trainer.train_dataloader, "n_rows", 0)))
         if not (batch_size and isinstance(self.target, Network) and self.target.size_unit == "parameters"):
             return most
         trained = run_steps(trainer) * batch_size * trainer.accumulate_grad_batches
@@ -311,6 +314,13 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         probes = {split: probe for split, sample in self._samples.items() if (probe := sample.probe())}
         if len(probes) < len(self._samples):
             return None
+        if isinstance(self.target, Network) and not self._has_told_sample:
+            self._has_told_sample = True
+            rows, positions = probes["train"].n_sampled, self._samples["train"].positions
+            tokens = f" ({positions:,} tokens or positions)" * (positions > rows)
+            rank_zero_info(
+                f"Measuring on {rows:,} rows{tokens} for {self.state_key}; sample_rows sets how many."
+            )
         others = (
             each for each in architecture_callbacks(trainer) if each is not self and self._overlaps(each)
         )

@@ -44,15 +44,27 @@ class Dim:
         dim = self.resolved
         if not dim.parts:
             yield dim
-        for part in dim.parts:
+        for part in dim.flat_parts():
             yield from part.atoms()
+
+    def flat_parts(self) -> Iterator["Dim"]:
+        """The parts, with nested ones of the same kind spliced in.
+
+        A loop that slices or extends a sequence nests them once a step, which is too deep for recursion.
+        """
+        waiting = [*reversed(self.parts)]
+        while waiting:
+            if (part := waiting.pop().resolved).kind == self.kind:
+                waiting += reversed(part.parts)
+            else:
+                yield part
 
     def size_with(self, sizes: Sizes) -> int:
         """The size if some atoms had the given `sizes`."""
         dim = self.resolved
         if not dim.parts:
             return sizes.get(dim, dim.size)
-        parts = [part.size_with(sizes) for part in dim.parts]
+        parts = [part.size_with(sizes) for part in dim.flat_parts()]
         return math.prod(parts) if dim.kind == "product" else sum(parts)
 
     def positions(self, units: Mapping["Dim", Tensor], sizes: Sizes) -> Tensor:
@@ -61,7 +73,7 @@ class Dim:
         if not dim.parts:
             return units[dim] if dim in units else torch.arange(dim.size_with(sizes))
         found, offset = torch.zeros(int(dim.kind == "product"), dtype=torch.long), 0
-        for part in dim.parts:
+        for part in dim.flat_parts():
             inner, size = part.positions(units, sizes), part.size_with(sizes)
             if dim.kind == "product":
                 found = (found[:, None] * size + inner).flatten()
@@ -75,7 +87,7 @@ class Dim:
         if not dim.parts:
             size = dim.size_with(sizes)
             return torch.arange(size) if dim is atom else torch.full((size,), NO_UNIT)
-        parts = [part.owners(atom, sizes) for part in dim.parts]
+        parts = [part.owners(atom, sizes) for part in dim.flat_parts()]
         return torch.cartesian_prod(*parts).amax(1) if dim.kind == "product" else torch.cat(parts)
 
 
@@ -143,6 +155,10 @@ def _align(kind: Kind, left: list[Dim], right: list[Dim]) -> None:
             left += large.parts
         elif large.parts or (kind == "product" and large.size % small.size):
             fix([large, *left, *right], _REGROUPED)
+            return
+        elif any(large in part.atoms() for part in right):
+            # As in x[1:] - x[:-1]. Each cut would call for another, until every unit were a part of its own.
+            fix([large, *left, *right], "they are combined with a shifted copy of themselves")
             return
         else:
             rest = Dim(large.size // small.size if kind == "product" else large.size - small.size)

@@ -20,7 +20,7 @@ from ..edits import Edit
 from ..probing.probe import Probe
 from .dims import Sizes
 from .operations import PRODUCTS
-from .tracing import Place, WeightWatch
+from .tracing import Place, WeightWatch, tensors_within
 from .widths import Slot, Width
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
@@ -143,6 +143,15 @@ class _Product:
     edge: GradientEdge | None = None
 
 
+@dataclass
+class _Composite:
+    """One call of a reader whose product is hidden in a device's own kernel. `in_parts` repeats it in the open."""
+
+    in_parts: Callable[[], Tensor]
+    output: Tensor
+    edge: GradientEdge | None = None
+
+
 def measure(
     probe: Probe,
     widths: Sequence[Width],
@@ -206,7 +215,15 @@ class _Recorder(WeightWatch):
     def __init__(self, root: nn.Module, places: set[Place]) -> None:
         super().__init__(root)
         self._places = places
-        self._calls: list[_Product] = []
+        self._calls: list[_Product | _Composite] = []
+
+    def composite(self, whole: Callable[[], Any], in_parts: Callable[[], Any], inputs: Any) -> Any:
+        # Autograd knows only the whole, so the gradient at a product within has to be found afterwards.
+        self._hold_last_output()
+        result = whole()
+        if isinstance(result, Tensor) and self._places & {*map(self.place_of, tensors_within(inputs))}:
+            self._calls.append(_Composite(in_parts, result))
+        return result
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         super().after(name, arguments, result)
@@ -232,15 +249,25 @@ class _Recorder(WeightWatch):
                 call.edge = get_gradient_edge(call.output)
 
     def gradients(self, loss: Tensor) -> list[tuple[_Product, Tensor]]:
-        self._hold_last_output()
-        calls = [each for each in self._calls if each.edge and each.output.numel()]
-        edges: Any = [each.edge for each in calls]
-        gradients = torch.autograd.grad(loss, edges, allow_unused=True) if calls else ()
-        found = [(call, each) for call, each in zip(calls, gradients, strict=True) if each is not None]
+        found = [*self._backpropagate(loss, None)]
         if any(each.any() for _, each in found):
             return found
         # A student that still equals its teacher has no gradient. Then all outputs count alike.
         return [(call, torch.randn_like(each)) for call, each in found]
+
+    def _backpropagate(self, output: Tensor, gradient: Tensor | None) -> Iterator[tuple[_Product, Tensor]]:
+        """The products recorded since the last call, each with the gradient that reaches it from `output`."""
+        self._hold_last_output()
+        calls, self._calls = [each for each in self._calls if each.edge and each.output.numel()], []
+        edges: Any = [each.edge for each in calls]
+        gradients = torch.autograd.grad(output, edges, gradient, allow_unused=True) if calls else ()
+        for call, found in zip(calls, gradients, strict=True):
+            if found is not None and isinstance(call, _Product):
+                yield call, found
+            elif found is not None and isinstance(call, _Composite):
+                with self, torch.enable_grad():
+                    repeated = call.in_parts()
+                yield from self._backpropagate(repeated, found)
 
 
 def _some(count: int, most: int, device: torch.device) -> Tensor:

@@ -46,13 +46,23 @@ class RowSample:
     """The batches that a callback looks at. They stay the same through a run, so their losses compare.
 
     A stream cannot be read twice without moving it, so its sample is kept from batches as they go by.
+
+    Args:
+        exact: Whether to take `max_rows` rows however large they are. Otherwise the sample also ends at
+            `MOST_BYTES`, and at `POSITIONS_PER_ROW` tokens for each of `max_rows`.
+
+    Attributes:
+        positions: The most rows or tokens that any Linear layer of an unknown model sees in the sample.
     """
 
-    def __init__(self, trainer: Trainer, loader: Any, max_rows: int, seed: int) -> None:
+    def __init__(self, trainer: Trainer, loader: Any, max_rows: int, seed: int, exact: bool = False) -> None:
         self.loader = loader
         self.is_stream = not isinstance(loader, Sampleable) and not _is_indexed(loader)
         self._trainer = trainer
         self._max_rows = max_rows
+        self._most_bytes = math.inf if exact else MOST_BYTES
+        self._most_positions = math.inf if exact else POSITIONS_PER_ROW * max_rows
+        self.positions = 0
         self._own_rows = math.ceil(max_rows / trainer.world_size)
         self._seed = seed
         self._random = random.Random(seed)
@@ -69,7 +79,9 @@ class RowSample:
         self._passed_batches += 1
         self._passed_rows += count_rows(batch)
         self._passed_bytes += count_bytes(batch)
-        if not self._reservoir or (self._passed_rows <= self._own_rows and self._passed_bytes <= MOST_BYTES):
+        if not self._reservoir or (
+            self._passed_rows <= self._own_rows and self._passed_bytes <= self._most_bytes
+        ):
             self._reservoir.append(copied(batch))
         elif (place := self._random.randrange(self._passed_batches)) < len(self._reservoir):
             self._reservoir[place] = copied(batch)
@@ -82,7 +94,8 @@ class RowSample:
                 with sandbox(module):  # its transfer hooks run
                     self._batches, self._n_rows = self._take()
                 if self._batches and not isinstance(module, Scorable):
-                    self._batches, self._summed = _fit_to_step(module, self._batches, self._max_rows)
+                    usable, activations, self.positions = _usable(module, self._batches, self._most_positions)
+                    self._batches, self._summed = _fit_to_step(module, usable, activations)
         return Probe(module, self._batches, self._n_rows, self._summed) if self._batches else None
 
     def _take(self) -> tuple[list[Any], int]:
@@ -94,7 +107,7 @@ class RowSample:
         indices, n_rows = _draw_indices(self.loader, self._own_rows, self._random)
         drawn = DataLoader(self.loader.dataset, batch_sampler=indices, collate_fn=self.loader.collate_fn)
         return self._gathered(
-            [prepare_batch(self._trainer, batch) for batch in _within_memory(drawn)], n_rows
+            [prepare_batch(self._trainer, batch) for batch in _within_memory(drawn, self._most_bytes)], n_rows
         )
 
     def _gathered(self, batches: list[Any], n_rows: int) -> tuple[list[Any], int]:
@@ -142,18 +155,17 @@ def _run_copy(sampler: Any, loader: DataLoader[Any]) -> list[Any]:
     return list(islice(deepcopy(sampler, {id(loader.dataset): loader.dataset}), len(sampler)))
 
 
-def _within_memory(batches: Iterable[Any]) -> Iterable[Any]:
+def _within_memory(batches: Iterable[Any], most_bytes: float) -> Iterable[Any]:
     held = 0
     for batch in batches:
         yield batch
-        if (held := held + count_bytes(batch)) >= MOST_BYTES:
+        if (held := held + count_bytes(batch)) >= most_bytes:
             return
 
 
 @torch.no_grad()
-def _fit_to_step(module: LightningModule, batches: Sequence[Any], max_rows: int) -> tuple[list[Any], bool]:
+def _fit_to_step(module: LightningModule, batches: list[Any], activations: int) -> tuple[list[Any], bool]:
     """The batches to probe the module with, and whether its loss is a sum over their rows."""
-    batches, activations = _usable(module, batches, max_rows)
     summed = _sums_its_loss(module, batches[0])
     # A small model's pass costs the same for many rows as for few, so join batches if that changes nothing.
     count = _ACTIVATIONS_PER_PASS * len(batches) // max(activations, 1)
@@ -167,10 +179,13 @@ def _fit_to_step(module: LightningModule, batches: Sequence[Any], max_rows: int)
     return batches, summed
 
 
-def _usable(module: LightningModule, batches: Sequence[Any], max_rows: int) -> tuple[list[Any], int]:
-    """The batches that the step does not skip, and the numbers that the innermost modules put out for them.
+@torch.no_grad()
+def _usable(
+    module: LightningModule, batches: Sequence[Any], most_positions: float
+) -> tuple[list[Any], int, int]:
+    """The batches that the step does not skip, the numbers that the innermost modules put out, and the positions.
 
-    A layer that runs on every token of a sequence sees many positions for each row, so fewer batches are taken.
+    A layer that runs on every token of a sequence sees many positions for each row, so fewer batches may be taken.
     """
     probe = Probe(module, batches, 0)
     usable: list[Any] = []
@@ -190,11 +205,11 @@ def _usable(module: LightningModule, batches: Sequence[Any], max_rows: int) -> t
             with suppress(NoLossError):
                 probe.batch_loss(batch)
                 usable.append(batch)
-            if usable and max(positions.values(), default=0) >= POSITIONS_PER_ROW * max_rows:
+            if usable and max(positions.values(), default=0) >= most_positions:
                 break
     if not usable:
         raise NoLossError(module)
-    return usable, activations
+    return usable, activations, max(positions.values(), default=0)
 
 
 def _sums_its_loss(module: LightningModule, batch: Any) -> bool:

@@ -41,7 +41,7 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
             else:
-                vars(module)["training"] = keep_modes and module.training
+                _set_mode(module, keep_modes and module.training)
             if isinstance(module, LightningModule):
                 vars(module).update(dict.fromkeys(_SILENCED, _ignore), toggled_optimizer=_untoggled)
         for stepper in steppers:
@@ -50,6 +50,14 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
         stack.enter_context(_SWITCHES)
         stack.enter_context(_plain_execution())
         yield
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    # In training mode SyncBatchNorm exchanges statistics with the other processes, which a trace cannot follow.
+    vars(module)["training"] = training and not isinstance(module, nn.SyncBatchNorm)
+    if isinstance(module, nn.RNNBase) and not training:
+        # cuDNN backpropagates through a recurrent layer only in training mode. Without dropout the outputs are equal.
+        vars(module).update(training=True, dropout=0.0)
 
 
 def is_hookable_leaf(module: nn.Module) -> bool:
@@ -148,9 +156,11 @@ def own_randomness(key: object, device: torch.device) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's generators for the CPU and for `device`, and put them back afterwards."""
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
+    on_gpu = device.type in ("cuda", "mps")
+    with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type if on_gpu else "cuda"):
         torch.default_generator.manual_seed(seed)
-        if on_gpu:
+        if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif on_gpu:
+            torch.mps.manual_seed(seed)
         yield

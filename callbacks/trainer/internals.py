@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -147,10 +148,22 @@ class OperationWatch(TorchDispatchMode):
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         """`arguments` are named as in the operation's signature, with its defaults filled in."""
 
+    def composite(self, whole: Callable[[], Any], in_parts: Callable[[], Any], inputs: Any) -> Any:
+        """Run an operation that torch defines by basic ones, but for which this device has a kernel of its own.
+
+        MPS has one for `linear`. By default the definition is run, so that every device shows the same operations.
+        """
+        with self:
+            return in_parts()
+
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **kwargs or {})
+        whole = partial(operation, *args, **kwargs or {})
         if torch._C._current_graph_task_id() >= 0:  # a step that takes gradients of its own
-            return result
+            return whole()
+        definition = torch.DispatchKey.CompositeImplicitAutograd
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), definition):
+            return self.composite(whole, partial(operation._op_dk, definition, *args, **kwargs or {}), args)
+        result = whole()
         arguments = {each.name: each.default_value for each in operation._schema.arguments}
         arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
         if operation.is_view:

@@ -17,7 +17,7 @@ from torchmetrics import CatMetric, MeanMetric
 
 from tests.callbacks.support import LAYERS, SIZES, Foreign, Record, fit, loader, mlp, rows, scripted, sizes
 from tests.helpers import assert_same_weights, quiet_trainer
-from zoo.callbacks import Policy, UnitInsertion
+from zoo.callbacks import Policy, Pruning, UnitInsertion
 from zoo.callbacks.probing import sampling
 
 
@@ -112,7 +112,7 @@ def test_probing_leaves_no_trace(own_generator):
     assert traces == expected
 
 
-def look(module, train, sample_rows=8192, **options):
+def look(module, train, sample_rows=None, **options):
     """What a callback's probe sees after the second and the third epoch."""
     callback = scripted({}, sample_rows=sample_rows)
 
@@ -167,13 +167,29 @@ def test_large_rows_make_a_smaller_sample(kind, monkeypatch):
     assert look(Foreign(), LOADERS[kind]())[0][0].n_sampled == 30
 
 
-def test_long_sequences_make_a_smaller_sample():
-    class Long(Foreign):
-        def forward(self, x):
-            return self.net(x[:, None].expand(-1, 40, -1)).mean(1)
+class Long(Foreign):
+    def forward(self, x):
+        return self.net(x[:, None].expand(-1, 400, -1)).mean(1)
 
-    probe, _, trace = look(Long(), LOADERS["in order"](), sample_rows=100)[0]
-    assert (probe.n_rows, probe.n_sampled, len(trace.inputs)) == (400, 20, 800)
+
+def test_long_sequences_make_a_smaller_sample_by_default():
+    probe, _, trace = look(Long(), LOADERS["in order"]())[0]
+    assert len(trace.inputs) / 400 == probe.n_sampled < probe.n_rows == 400
+
+
+@pytest.mark.parametrize("kind", ["in order", "stream"])
+def test_sample_rows_holds_however_large_the_rows_are_and_is_printed(kind, monkeypatch, caplog):
+    monkeypatch.setattr(sampling, "MOST_BYTES", 1)
+    with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):
+        probe, _, trace = look(Long(), LOADERS[kind](), sample_rows=100)[0]
+    assert (probe.n_sampled, len(trace.inputs)) == (100, 40_000)
+    assert "on 100 rows (40,000 tokens" in caplog.text
+
+
+def test_a_whole_network_is_measured_on_sample_rows_however_short_the_run(caplog):
+    with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):
+        fit(Foreign(), Pruning(amount=0.2, sample_rows=2000), train=loader(3000, batch_size=100), max_steps=1)
+    assert "on 2,000 rows for Pruning" in caplog.text
 
 
 def test_rows_that_the_sampler_leaves_out_are_never_seen():
