@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter, defaultdict
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
@@ -235,9 +234,9 @@ class TabularDataModule(LightningDataModule):
         else:
             codes = target.encode(classes).numpy()[groups]
             ys = [torch.from_numpy(codes[rows]) for rows in self.indices.values()]
-            if not given:
-                counts = ys[0].bincount(minlength=target.n_outputs).double()
-                target = replace(target, shares=(counts / counts.sum()).tolist())
+        if not given:
+            weights = None if source.weights is None else source.weights[self.indices["train"]]
+            target = target.with_base_rate(ys[0], weights)
         training = TrainingRows(source, self.indices["train"], target, ys[0], self.splitter, self.seed)
         if given:
             self.schema = given

@@ -204,6 +204,18 @@ def test_an_interval_takes_the_conformal_rank_and_refuses_more_than_its_rows_can
         intervals.factor(90)
 
 
+@pytest.mark.parametrize(("n_rows", "sigma"), [(200, 1), (200, 2), (30, 3), (3000, 2)])
+def test_intervals_from_weighted_rows_cover_as_asked(n_rows, sigma):
+    """Errors are uniform from 0 to 1, so a factor is its own coverage."""
+    rng, zeros, factors = np.random.default_rng(0), torch.zeros(n_rows, 1), []
+    for _ in range(200):
+        errors, weight = torch.from_numpy(rng.random(n_rows)), rng.lognormal(0, sigma, n_rows)
+        intervals = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0).calibrated(zeros, zeros, errors, weight)
+        factors.append(intervals.factor(0.9))
+    assert 0.9 <= np.mean(factors) < 0.98
+    assert np.quantile(factors, 0.1) > 0.85
+
+
 def test_each_band_of_predictions_is_covered_even_where_the_reaches_are_poor():
     x, outputs = torch.zeros(4000, 1), torch.arange(4000.0)[:, None] % 2
     y = outputs[:, 0] + torch.randn(4000) * (0.1 + outputs[:, 0])

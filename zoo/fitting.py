@@ -121,7 +121,7 @@ def _summed(changes: Sequence[Change]) -> str:
     parts = []
     for action, verb in _ACTIONS.items():
         if steps := [abs(each.size_after - each.size_before) for each in changes if each.action == action]:
-            at_same_size = "went back" if action == "undo" else "thinned gates"
+            at_same_size = "went back" if action == "undo" else "pruned inputs"
             parts.append(f"{verb} {sum(steps):,}" if sum(steps) else at_same_size)
     return ", ".join(parts)
 

@@ -32,9 +32,27 @@ def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[
     return {name: change / total for name, change in changes.items()}
 
 
-def sampled_positions(encoder: Encoder, n_rows: int) -> NDArray[np.int64]:
+def sampled_positions(
+    encoder: Encoder, n_rows: int, weight: NDArray[np.float64] | None = None
+) -> NDArray[np.int64]:
     """As many of the rows as `shuffled_shares` uses."""
-    return np.random.default_rng(0).choice(n_rows, min(n_rows, _sample_size(encoder)), replace=False)
+    return sampled(n_rows, _sample_size(encoder), weight)
+
+
+def sampled(n_rows: int, count: int, weight: NDArray[np.float64] | None = None) -> NDArray[np.int64]:
+    """The positions of up to `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
+    rng = np.random.default_rng(0)
+    if weight is None or not weight.any():
+        return rng.choice(n_rows, min(n_rows, count), replace=False)
+    # Truncated at √n times their mean (Ionides 2008), or one huge weight would leave a sample of one row.
+    counted = weight[weight > 0]
+    cap = counted.max()
+    while (lower := np.minimum(counted, cap).mean() * len(counted) ** 0.5) < 0.99 * cap:
+        cap = lower
+    # Systematic sampling, which follows the weights far more closely than independent draws do.
+    order = rng.permutation(n_rows)
+    passed = np.minimum(weight[order], cap).cumsum()
+    return rng.permutation(order[passed.searchsorted((np.arange(count) + 0.5) / count * passed[-1])])
 
 
 def _sample_size(encoder: Encoder) -> int:

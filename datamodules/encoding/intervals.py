@@ -60,7 +60,7 @@ class Intervals:
     rounding: float = 0.0
     edges: list[float] = field(default_factory=list)
     bands: list[tuple[list[float], int]] = field(default_factory=list)
-    n_effective: int | None = None
+    n_effective: float | None = None
 
     @classmethod
     def shaped(cls, x: Tensor, outputs: Tensor, y: Tensor) -> Self:
@@ -79,15 +79,15 @@ class Intervals:
         errors = y[:, None] - outputs
         errors = errors - errors.clamp(-self.rounding, self.rounding)
         ratios = (errors / self._reaches(x, outputs)).amax(1).numpy()
-        weight, predicted = np.ones(len(y)) if weight is None else weight, outputs[:, 0].double().numpy()
+        weight = weight if weight is not None and weight.any() else np.ones(len(y))
+        predicted = outputs[:, 0].double().numpy()
         ratios, weight, predicted = (each[weight > 0] for each in (ratios, weight, predicted))
         edges = _band_edges(predicted, round(_ROWS_A_BAND * len(weight) / effective_rows(weight)))
         band = np.searchsorted(edges, predicted)
-        bands = [_factors(ratios[band == at], weight[band == at]) for at in range(len(edges) + 1) if edges]
-        factors, n_effective = _factors(ratios, weight)
-        return replace(
-            self, factors=factors, n_rows=len(ratios), n_effective=n_effective, edges=edges, bands=bands
-        )
+        rows_by_band = [band == at for at in range(len(edges) + 1) if edges]
+        bands = [(_factors(ratios[at], weight[at]), round(effective_rows(weight[at]))) for at in rows_by_band]
+        counts: dict[str, Any] = {"n_rows": len(weight), "n_effective": effective_rows(weight)}
+        return replace(self, factors=_factors(ratios, weight), edges=edges, bands=bands, **counts)
 
     def can_cover(self, coverage: float) -> bool:
         """Whether enough rows were held out to show this coverage."""
@@ -102,7 +102,7 @@ class Intervals:
                 f"A coverage of {coverage} needs {math.ceil(coverage / (1 - coverage) - 1e-6):,} held-out rows, and "
                 f"this model had {self.n_rows:,}. Ask for less, or fit again with a larger val_fraction."
             )
-        factor = _conformal(self.factors, self.n_effective or self.n_rows, coverage)
+        factor = _conformal(self.factors, self.n_rows, coverage, self.n_effective)
         # A few rows hold so much of the weight that no quantile can be trusted: the largest error is the safest.
         return self.factors[-1] if factor is None else factor
 
@@ -143,16 +143,21 @@ def _band_edges(predicted: Array, least_rows: int) -> list[float]:
     return edges
 
 
-def _factors(ratios: Array, weight: Array) -> tuple[list[float], int]:
+def _factors(ratios: Array, weight: Array) -> list[float]:
     order, count = ratios.argsort(), min(len(ratios), _MOST_FACTORS)
     passed = np.cumsum(weight[order])
     at = np.searchsorted(passed, np.arange(1, count + 1) * passed[-1] / count * (1 - 1e-12))
-    return ratios[order[at]].tolist(), round(effective_rows(weight))
+    return [*map(float, ratios[order[at]])]
 
 
-def _conformal(factors: list[float], n_rows: int, coverage: float) -> float | None:
-    """None if the rows are too few. A new row is as likely to take any of n + 1 places among them."""
-    rank = math.ceil((n_rows + 1) * coverage * (1 - 1e-12))
+def _conformal(
+    factors: list[float], n_rows: int, coverage: float, n_effective: float | None = None
+) -> float | None:
+    """None if the rows are too few. A new row is as likely to take any of n + 1 places among them.
+
+    Under weights, a new row is expected to weigh 1 / `n_effective` of them all (weighted conformal prediction).
+    """
+    rank = math.ceil((n_rows + n_rows / (n_effective or n_rows)) * coverage * (1 - 1e-12))
     return factors[math.ceil(rank * len(factors) / n_rows) - 1] if rank <= n_rows else None
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
 from zoo.checkpoints import save_model
-from zoo.datamodules import ArrayDataModule, ClassWeight, TabularDataModule, Task
+from zoo.datamodules import ArrayDataModule, ClassWeight, Source, TabularDataModule, Task, checked_weights
 from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.estimators.readable import Readable
@@ -140,6 +140,7 @@ class ZooEstimator(Readable, ABC):
         groups: Any = None,
         X_val: Any = None,
         y_val: Any = None,
+        sample_weight_val: Any = None,
     ) -> Self:
         """Fits on a frame or an array.
 
@@ -148,9 +149,12 @@ class ZooEstimator(Readable, ABC):
             groups: A value for each row. No fold or validation split inside the fit parts rows that share one.
             X_val, y_val: Validation rows, in place of `val_fraction`. Their loss is in `module_.curve`, and the
                 validation policy, `EarlyStopping`, a threshold and intervals go by them.
+            sample_weight_val: The weights of those rows. By default they count alike.
         """
         if (X_val is None) != (y_val is None):
             raise ValueError("Give both X_val and y_val, or neither.")
+        if X_val is None and sample_weight_val is not None:
+            raise ValueError("sample_weight_val needs the rows that it weighs: give X_val and y_val.")
         self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
@@ -163,6 +167,8 @@ class ZooEstimator(Readable, ABC):
         validation = None if X_val is None else (X_val, y_val)
         data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
+        if sample_weight_val is not None:
+            data.source = _with_validation_weights(data.source, sample_weight_val)
         self._check_data(module, data)
         fit_quietly(module, data, callbacks, seed=seed, verbose=self.verbose, **self._trainer_options())
         self._decide(module, data)
@@ -340,6 +346,13 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
     def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
         if self.intervals or "val" in data.source.given:
             fit_intervals(module, data)
+
+
+def _with_validation_weights(source: Source, given: Any) -> Source:
+    rows = source.given["val"]
+    weights = np.ones(len(source.labels)) if source.weights is None else source.weights.copy()
+    weights[rows] = checked_weights(given, len(rows), "sample_weight_val")
+    return replace(source, weights=weights)
 
 
 def _seed_from(random_state: Any) -> int:

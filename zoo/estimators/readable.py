@@ -14,6 +14,7 @@ from zoo.datamodules import TabularDataModule
 from zoo.fitting import model_size
 from zoo.importances import sampled_positions, shuffled_shares
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.scoreboard import own_weights
 from zoo.output import printable
 
 _SHOWN_COLUMNS = 10
@@ -38,7 +39,7 @@ class Readable(BaseEstimator):  # type: ignore[misc]
 
     def _remember(self, data: TabularDataModule) -> None:
         x = data.train_rows.x
-        self._importances = x[sampled_positions(data.schema.encoder, len(x))]
+        self._importances = x[sampled_positions(data.schema.encoder, len(x), own_weights(data, "train"))]
         self.data_summary_ = "\n".join(map(printable, data.summary()))
 
     def _findings(self) -> dict[str, Any]:

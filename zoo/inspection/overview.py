@@ -14,17 +14,25 @@ from torch import Tensor
 
 from zoo.callbacks import Change
 from zoo.checkpoints import Checkpoint
-from zoo.datamodules import DataReport, Raw, TableDataModule, TabularDataModule, as_labels, as_raw, take
-from zoo.datamodules.weights import checked_weights
+from zoo.datamodules import (
+    DataReport,
+    Raw,
+    TableDataModule,
+    TabularDataModule,
+    as_labels,
+    as_raw,
+    checked_weights,
+    take,
+)
 from zoo.decisions import interval_scores
-from zoo.importances import made_up_values
+from zoo.importances import made_up_values, sampled
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.inspection.risk import risk_class
 from zoo.inspection.rules import WIDTH, rules
-from zoo.inspection.scores import Bins, binned, sampled, shown_metrics, written
+from zoo.inspection.scores import Bins, binned, shown_metrics, written
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import Array, Metric, Predictions, main_metric, score
@@ -183,8 +191,8 @@ class Overview:
         if self.data is None and self._noted_shares:
             shares = dict(zip(self.schema.encoder.input_names, self._noted_shares, strict=True))
         else:
-            sample = self._some_rows
-            shares = feature_importances(self.model, sample and sample.rows, DataReport())
+            rows, _, weights = self._some_rows or (None, None, None)
+            shares = feature_importances(self.model, rows, DataReport(), weights)
         return {name: shares[name] for name in sorted(shares, key=lambda name: -shares[name]) if shares[name]}
 
     @cached_property

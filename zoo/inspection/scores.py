@@ -1,4 +1,4 @@
-"""Which scores a reader is shown, and the bins and samples that stand for the rows in a picture."""
+"""Which scores a reader is shown, and the bins in which predictions are set against the truth."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from zoo.datamodules import Target
-from zoo.datamodules.encoding.intervals import effective_rows
 from zoo.inspection import wording
 from zoo.inspection.risk import risk_class
 from zoo.models.metrics import METRICS, Array, Metric, Predictions, metrics_of
@@ -21,7 +20,7 @@ class Bins(NamedTuple):
 
     Attributes:
         predicted, observed: Each group's weighted means.
-        counts: Its effective number of rows: without weights, the number itself.
+        counts: How many rows of equal weight would give its observed mean as precisely. Without weights, its rows.
     """
 
     predicted: Array
@@ -47,26 +46,19 @@ def written(metric: Metric, value: float) -> str:
     return wording.rounded(value) if metric.in_units else f"{round(value, 3) + 0.0:.3f}"
 
 
-def sampled(n_rows: int, count: int, weight: Array | None = None) -> Array:
-    """The positions of `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
-    rng = np.random.default_rng(0)
-    order = rng.permutation(n_rows)
-    if weight is None:
-        return order[:count]
-    # Systematic sampling, which follows the weights far more closely than independent draws do.
-    passed = weight[order].cumsum()
-    return rng.permutation(order[passed.searchsorted((np.arange(count) + 0.5) / count * passed[-1])])
-
-
 def binned(predicted: Array, observed: Array, weight: Array | None) -> Bins:
     """In each tenth of `predicted`. Equal values stay together."""
     weight = np.ones(len(predicted)) if weight is None else weight
-    predicted, observed, weight = (each[weight > 0] for each in (predicted, observed, weight))
+    predicted, observed, weight = (each[weight > 0] for each in (predicted, observed, weight / weight.max()))
     edges = np.quantile(predicted, np.arange(1, _BINS) / _BINS, weights=weight, method="inverted_cdf")
     bins = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]
     totals = np.bincount(bins, weight)
-    return Bins(
-        np.bincount(bins, weight * predicted) / totals,
-        np.bincount(bins, weight * observed) / totals,
-        np.array([effective_rows(weight[bins == at]) for at in range(len(totals))]),
+    stated, seen = (np.bincount(bins, weight * each) / totals for each in (predicted, observed))
+    # The variance of one row over that of the weighted mean (Korn and Graubard), or Kish's count where both are 0.
+    squares = weight * np.square(observed - seen[bins])
+    spread, counts = (
+        np.bincount(bins, weight * squares),
+        np.square(totals) / np.bincount(bins, np.square(weight)),
     )
+    np.divide(np.bincount(bins, squares) * totals, spread, out=counts, where=spread > 0)
+    return Bins(stated, seen, counts)

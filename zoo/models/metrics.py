@@ -123,7 +123,7 @@ class Predictions:
         present, areas = np.flatnonzero(self.class_totals[1]), []
         if len(present) < 2:
             return math.nan, math.nan
-        for at in present if self.positive is None else [self.positive]:
+        for at in present.tolist() if self.positive is None else [self.positive]:
             curve = self.outcomes(at)
             under_roc = np.trapezoid(curve.recall, curve.false_alarms / curve.false_alarms[-1])
             areas.append((under_roc, np.diff(curve.recall) @ curve.precision[1:]))
@@ -199,7 +199,7 @@ def _deviance(rows: Predictions, power: float) -> float:
     y = rows.truth
     if y.min() < 0:
         return math.nan
-    mean = np.where(rows.predicted > 0, rows.predicted, _LEAST_PREDICTION * (y.mean() or 1.0))
+    mean = np.where(rows.predicted > 0, rows.predicted, _LEAST_PREDICTION * (rows.mean(y) or 1.0))
     # In the logarithm of the ratio, which stays exact where the target varies little beside its mean.
     ratio = y / mean
     logs = np.log(np.where(y > 0, ratio, 1.0))

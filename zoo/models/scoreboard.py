@@ -73,8 +73,9 @@ class Scoreboard:
 
 
 def own_weights(data: TabularDataModule, split: str) -> Array | None:
-    """The user's weights of a split's rows, without class weights."""
-    return None if data.source.weights is None else data.source.weights[data.indices[split]]
+    """The user's weights of a split's rows, without class weights. None if they are all equal."""
+    weights = None if data.source.weights is None else data.source.weights[data.indices[split]]
+    return weights if weights is not None and (weights != weights[:1]).any() else None
 
 
 def scores_of(

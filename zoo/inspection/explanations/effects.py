@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import Column
+from zoo.importances import sampled
 from zoo.inspection import wording
-from zoo.inspection.scores import sampled
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.blocks import blocks
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from zoo.datamodules import DataReport, as_raw, take
+from zoo.datamodules import DataReport, as_raw, checked_weights, take
 from zoo.importances import sampled_positions, shuffled_shares
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
 
 
 def feature_importances(
-    model: Fitted, rows: Any = None, report: DataReport | None = None
+    model: Fitted, rows: Any = None, report: DataReport | None = None, sample_weight: Any = None
 ) -> dict[str, float]:
     """Each input column's share of the change in the model's answers when one column at a time is shuffled.
 
@@ -20,6 +20,7 @@ def feature_importances(
         rows: Raw rows. Without them, an estimator gives its `feature_importances_`, and for a module rows are made
             up from each column's range and categories.
         report: Counts the sampled cells that are amiss. Without it, they raise one `DataWarning`.
+        sample_weight: How much each of `rows` counts.
 
     Example:
         >>> import numpy as np
@@ -36,6 +37,7 @@ def feature_importances(
         return dict(zip(encoder.input_names, model.feature_importances_.tolist(), strict=True))
     if len(rows := as_raw(rows)) < 2:
         raise ValueError(f"Shuffling a column takes at least 2 rows, not {len(rows)}.")
+    weight = None if sample_weight is None else checked_weights(sample_weight, len(rows), "sample_weight")
     return shuffled_shares(
-        module, encoder.transform(take(rows, sampled_positions(encoder, len(rows))), report)
+        module, encoder.transform(take(rows, sampled_positions(encoder, len(rows), weight)), report)
     )

@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from zoo.callbacks import Change
 from zoo.datamodules import Column, DataReport, Raw, match_columns
-from zoo.importances import typical_values
+from zoo.importances import sampled, typical_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
-from zoo.inspection.scores import sampled
 from zoo.models.base import TabularModule, schema_of
 
 _MARKS = {
@@ -27,9 +26,11 @@ _MARKS = {
     "prune": ("v", class_colour(3)),
     "undo": ("X", class_colour(4)),
     "narrow gates": ("o", FAINT),
+    "prune inputs": ("o", FAINT),
 }
 _LOSSES = {"train_loss": "training", "val_loss": "validation", "cv_loss": "out of fold"}
 _GRID = 160
+_MISSING_STRIP = 0.12  # of the rest of the axis
 _MOST_POINTS = 600
 _MOST_NAMES = 20
 
@@ -48,7 +49,9 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
     steps.append((steps[-1][0] + 1, steps[-1][1]))
     sizes.step(*zip(*steps, strict=True), where="post", color=INK, linewidth=1.2)
     for action, (marker, colour) in _MARKS.items():
-        if made := [(change.epoch, change.size_after) for change in changes if _kind(change) == action]:
+        if made := [
+            (change.epoch, change.size_after) for change in changes if _kind(change, model) == action
+        ]:
             sizes.plot(
                 *zip(*made, strict=True),
                 marker,
@@ -81,9 +84,15 @@ def regions(
         raise ValueError(f"The regions need two different columns, not {[*names]}.")
     columns = [encoder.columns[at] for at in pair]
     edges = [_edges(column) for column in columns]
-    centers = torch.meshgrid(
-        [torch.from_numpy(each[:-1] / 2 + each[1:] / 2) for each in edges], indexing="xy"
-    )
+    middles = [each[:-1] / 2 + each[1:] / 2 for each in edges]
+    for at, column in enumerate(columns):
+        if column.flag_missing:  # a strip of its own, at the end of the axis
+            width = 1 if column.categories else np.ptp(edges[at]) * _MISSING_STRIP
+            edges[at], middles[at] = (
+                np.append(edges[at], edges[at][-1] + width),
+                np.append(middles[at], np.nan),
+            )
+    centers = torch.meshgrid([*map(torch.from_numpy, middles)], indexing="xy")
     grid = torch.stack(centers, 2).flatten(0, 1)
     expected = (
         means_with(model, typical_values(encoder), pair, grid).float().unflatten(0, centers[0].shape)[:, :, 0]
@@ -112,22 +121,29 @@ def regions(
             target.encode(sample[1][shown]),
         )
         points += rng.uniform(-0.3, 0.3, points.shape) * [column.kind == "category" for column in columns]
+        for at, (start, end) in enumerate(each[-2:] for each in edges):
+            if columns[at].flag_missing:
+                cells = points[:, at]
+                in_strip = start + (end - start) * rng.uniform(0.2, 0.8, len(cells))
+                points[:, at] = np.where(np.isnan(cells), in_strip, np.where(cells < start, cells, np.nan))
         colours = palette[y.numpy()] if target.classes else mesh.to_rgba(target.decode(y))
         axes.scatter(points[:, 0], points[:, 1], s=16, c=colours, edgecolors="white", linewidths=0.5)
-    for axis, column in zip((axes.xaxis, axes.yaxis), columns, strict=True):
-        name_axis(axis, column)
     axes.set(xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
+    for axis, column, own in zip((axes.xaxis, axes.yaxis), columns, edges, strict=True):
+        name_axis(axis, column)
+        if column.flag_missing:
+            (axes.axvline if axis is axes.xaxis else axes.axhline)(own[-2], color="white", linewidth=3)
+            axis.set_ticks([tick for tick in axis.get_majorticklocs() if own[0] <= tick < own[-2]])
+            axis.set_ticks([own[-2:].mean()], ["missing"], minor=True, color=FAINT)
     if len(encoder.columns) > 2:
         axes.set_title("The other columns are held at typical values", loc="left", size=8, color=FAINT)
     return figure
 
 
-def _kind(change: Change) -> str:
-    return (
-        "narrow gates"
-        if change.action == "prune" and change.size_before == change.size_after
-        else change.action
-    )
+def _kind(change: Change, model: TabularModule) -> str:
+    if change.action != "prune" or change.size_before != change.size_after:
+        return change.action
+    return "narrow gates" if model.size_unit == "leaves" else "prune inputs"
 
 
 def _edges(column: Column) -> NDArray[Any]:
