@@ -18,8 +18,8 @@ from .encoding.target import Target, Task, distinct, has_label, infer_task
 from .names import plain
 from .report import DataReport
 from .source import Indices, Raw, Source, allocate
-from .splitting.copies import RowIdentity
 from .splitting.held_out import HeldOutGuard
+from .splitting.released import SPLITTERS
 from .splitting.splitter import Splitter
 from .summary import summarise
 from .training_rows import TrainingRows
@@ -39,7 +39,7 @@ class TabularDataModule(LightningDataModule):
         n_folds: How many folds there are.
         time: A column of dates or numbers. The latest rows are then held out, and each fold is tested after training
             on earlier rows. By default, a column of dates that the rows are in order of, if there is one and
-            ``test_fraction`` gives the test rows. False always draws the rows at random.
+            ``test_fraction`` or ``fold`` gives the test rows. False always draws the rows at random.
         group: A column, such as a patient's number, whose rows of one value are never parted. It is no feature.
         seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
         class_weight: "balanced", or a weight for each label.
@@ -106,6 +106,7 @@ class TabularDataModule(LightningDataModule):
         self._given_schema: Schema | None = None
         self._plan: tuple[int, int] | None = None
         self._numbered = False
+        self._quantile: float | None = None
         self._row_rules = ROW_RULES
         self._ready = False
 
@@ -132,10 +133,16 @@ class TabularDataModule(LightningDataModule):
         """
         self._plan, self._numbered = (batch_size, min_steps), numbered
 
-    def train_groups(self) -> Indices | None:
-        """A number for each training row. Folds inside a fit must keep the rows of one number together."""
+    def plan_statistics(self, quantile: float | None) -> None:
+        """The quantile that a model's loss predicts, or None for the mean. Derived features then follow it."""
+        changed, self._quantile = quantile != self._quantile, quantile
+        if changed and self._ready and self._given_schema is None:
+            self._prepare()
+
+    def train_folds(self, n_folds: int) -> Indices:
+        """A fold for each training row, stratified by the target. There are fewer if groups must stay whole."""
         self.setup()
-        return self.splitter.inner_groups(self.indices["train"])
+        return self.splitter.inner_folds(self.indices["train"], n_folds, self.seed, self.train_rows.y.numpy())
 
     def raw(self, split: Literal["train", "val", "test", "all"] = "all") -> tuple[Raw, NDArray[Any]]:
         """A split's rows before encoding and their labels, in the order of its encoded rows."""
@@ -213,7 +220,6 @@ class TabularDataModule(LightningDataModule):
         if not hasattr(self, "source"):
             self.source = self.load()
         source, given, self.report = self.source, self._given_schema, deepcopy(self.source.report)
-        identity = RowIdentity(source.table, source.labels, source.encoder_options.get("ignore", ()))
         labelled = has_label(source.labels)
         if not labelled.any():
             raise ValueError(f"No row has a value for the target {source.target_name!r}.")
@@ -225,7 +231,7 @@ class TabularDataModule(LightningDataModule):
             groups[labelled], classes = _number_labels(labels)
             target = given.target if given else Target.of_classes(source.target_name, classes)
             self.report.notes += target.doubts()
-        self.indices = self._split(groups if task == "classification" else None, identity)
+        self.indices = self._split(groups if task == "classification" else None)
         self.report.dropped["with no label"] += int((~labelled).sum())
         if task == "regression":
             trained_on = source.labels[self.indices["train"]]
@@ -243,13 +249,16 @@ class TabularDataModule(LightningDataModule):
         else:
             # The first rules derived nothing, and a module that was trained under them expects no more features.
             encoder = training.fit_encoder(
-                groups, self.report, derive=self.derive_features and self._row_rules > 1
+                groups,
+                self.report,
+                derive=self.derive_features and self._row_rules > 1,
+                quantile=self._quantile,
             )
             self.schema = Schema(
                 encoder.with_variants(source.table.chunks()), target, source.layout, self._row_rules
             )
         self._encode(training, ys)
-        self._guard = HeldOutGuard(source, self.indices, identity, [*self.schema.encoder.types])
+        self._guard = HeldOutGuard(source, self.indices, self.splitter, [*self.schema.encoder.types])
         if source.given and not given:
             self.report.notes += self._guard.check_given(self._guard.state(), source.given)
         self._ready = True
@@ -273,13 +282,11 @@ class TabularDataModule(LightningDataModule):
             if not valid:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
 
-    def _split(self, classes: Indices | None, identity: RowIdentity) -> dict[str, Indices]:
+    def _split(self, classes: Indices | None) -> dict[str, Indices]:
         source, fractions = self.source, {"test": self.test_fraction, "val": self.val_fraction}
-        # A run that was stored under the first rules knew neither copies nor time.
-        current = self._row_rules > 1
-        draws_test_rows = self.fold is None and self.test_fraction > 0 and "test" not in source.given
-        time = current and draws_test_rows if self.time is None else self.time
-        self.splitter = Splitter(source, identity if current else None, time, self.group)
+        draws_test_rows = (self.fold is not None or self.test_fraction > 0) and "test" not in source.given
+        time = draws_test_rows if self.time is None else self.time
+        self.splitter = SPLITTERS.get(self._row_rules, Splitter)(source, time, self.group)
         indices = self.splitter.split(classes, fractions, self.fold, self.n_folds, self.seed)
         if self.splitter.group:  # no held-out row is of a known group, and no new one will be
             ignore = dict.fromkeys([*source.encoder_options.get("ignore", ()), self.splitter.group])

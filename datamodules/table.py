@@ -129,7 +129,7 @@ class TableDataModule(TabularDataModule):
         """Whether the file has the cells that this ``state_dict`` records, in order, however it was saved again."""
         from .loading import fingerprint
         from .new_rows import read_rows
-        from .splitting.copies import cell_hashes
+        from .splitting.hashes import cell_hashes
 
         if not isinstance(self.path, Path) or not self.path.is_file():
             return False

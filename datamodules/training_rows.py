@@ -9,12 +9,15 @@ import numpy as np
 from torch import Tensor
 
 from .encoding.columns import Column
-from .encoding.deriving import TrainingLabels, derive_features, is_derived_from, out_of_fold_features
+from .encoding.deriving import derive_features, is_derived_from, out_of_fold_features
 from .encoding.encoder import Encoder
+from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.scaling import Floats
 from .encoding.target import Target
+from .names import find_columns
 from .report import DataReport
-from .source import Indices, Source, whole_columns
+from .source import Indices, Raw, Source, whole_columns
+from .splitting.counters import COUNTER, row_counters
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
 
@@ -39,8 +42,10 @@ class TrainingRows:
         self._weights = None if source.weights is None else source.weights[rows]
         self._values: dict[str, Floats] = {}
 
-    def fit_encoder(self, classes: Indices, report: DataReport, *, derive: bool) -> Encoder:
-        """``classes`` numbers each row of the source, so that a sample can keep the rare ones."""
+    def fit_encoder(
+        self, classes: Indices, report: DataReport, *, derive: bool, quantile: float | None
+    ) -> Encoder:
+        """``classes`` numbers each row of the source. ``quantile`` is as in ``TrainingLabels``."""
         table, sampled = self._source.table, np.arange(len(self._rows))
         if len(sampled) > 10_000:
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(self._rows[:1]).shape[1])))
@@ -53,6 +58,8 @@ class TrainingRows:
             sampled=len(sampled) / len(self._rows) if derive else None,
             **self._source.encoder_options,
         )
+        if self._target.classes:
+            encoder = self._without_counters(encoder, sample, classes[self._rows[sampled]], report)
         if not derive or not (keyed := [*filter(is_derived_from, encoder.columns)]):
             return encoder
         cells = self._cells(keyed)
@@ -64,7 +71,9 @@ class TrainingRows:
                 encoder, columns=tuple(refitted.get(each.name, each) for each in encoder.columns)
             )
         self._read(cells, [*filter(is_derived_from, encoder.columns)])
-        return derive_features(encoder, self._values, self._labels, sample, sampled)
+        return derive_features(
+            encoder, self._values, replace(self._labels, quantile=quantile), sample, sampled
+        )
 
     def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
         """Each statistic's position among the features, and what these rows get in its place."""
@@ -75,8 +84,23 @@ class TrainingRows:
 
     @cached_property
     def _labels(self) -> TrainingLabels:
-        together = self._splitter.inner_groups(self._rows)
-        return TrainingLabels(self._target, self._y.numpy(), self._weights, together, self._seed)
+        folds = self._splitter.inner_folds(self._rows, N_FOLDS, self._seed)
+        weights = np.ones(len(folds)) if self._weights is None else self._weights / self._weights.mean()
+        return TrainingLabels(self._target, self._y.numpy(), weights, folds)
+
+    def _without_counters(
+        self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport
+    ) -> Encoder:
+        """A column that the user calls `numeric` stays, as do an array's, which were picked in a program."""
+        numeric = find_columns(
+            [*map(str, self._source.encoder_options.get("numeric", ()))], encoder.input_names
+        )
+        found = row_counters(encoder, sample, classes, len(self._source.labels)) if encoder.named else []
+        counters = {name: COUNTER for name in found if encoder.input_names.index(name) not in numeric}
+        if not counters or not (kept := tuple(each for each in encoder.columns if each.name not in counters)):
+            return encoder
+        report.left_out |= counters
+        return replace(encoder, columns=kept, left_out=encoder.left_out | counters)
 
     def _cells(self, columns: list[Column]) -> "pd.DataFrame":
         return whole_columns(self._source.table, [each.name for each in columns]).iloc[self._rows]

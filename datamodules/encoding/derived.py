@@ -37,6 +37,7 @@ class Statistic:
         spread: The effects' sd. The feature is the effect over this.
         table: The effects as int16, in units of 10 to the power of ``exponent``. The last is for no key.
         first_day: The day that the table starts at. Its two ends stand for all earlier and all later days.
+        quantile: Where the model's loss predicts one, effects are those of that quantile and not of the mean.
     """
 
     key: Key
@@ -47,6 +48,7 @@ class Statistic:
     exponent: int
     table: bytes
     first_day: int = 0
+    quantile: float | None = None
 
     @cached_property
     def effects(self) -> Tensor:

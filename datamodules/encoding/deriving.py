@@ -18,85 +18,16 @@ from ..source import Indices, Raw
 from .columns import FEW_CATEGORIES, UNSEEN, Column
 from .derived import DatePart, Key, Statistic, day_of_year, table_slots, weekday
 from .encoder import Encoder
+from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
 from .scaling import CLIP, Floats
-from .target import Target
 
-N_FOLDS = 10
-_SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
-_MOST_CLASSES = 16
+# The out-of-fold gain, in standard errors, that the feature of a table's only such column must show.
+_CATEGORY_EVIDENCE, _DATE_EVIDENCE, _WEEKEND_EVIDENCE = 1.0, 2.0, 3.0
 _ROWS_FOR_A_FLAG = 200
 _MOST_BASE_FEATURES = 256
 _MOST_PARTNERS, _BINS = 32, 16
 _YEAR = 365.25
 _RECENT_DAYS = 28
-
-
-class TrainingLabels:
-    """The training rows' labels, with their weights and folds.
-
-    Args:
-        y: As ``target`` encodes them.
-        together: A number for each row. Those with the same, such as copies, share a fold.
-    """
-
-    def __init__(
-        self, target: Target, y: NDArray[Any], weights: Floats | None, together: Indices | None, seed: int
-    ) -> None:
-        self.target, self.y = target, y
-        self.weights = np.ones(len(y)) if weights is None else weights / weights.mean()
-        self.folds = np.random.default_rng(seed).permutation(len(y)) % N_FOLDS
-        if together is not None:
-            _, firsts, groups = np.unique(together, return_index=True, return_inverse=True)
-            self.folds = self.folds[firsts][groups]
-
-    @property
-    def outputs(self) -> list[int]:
-        """Those that get a statistic: the number, the second of two classes, or the most frequent of more."""
-        if self.target.n_outputs <= 2:
-            return [self.target.n_outputs - 1]
-        return sorted(np.argsort(-np.bincount(self.y), kind="stable")[:_MOST_CLASSES].tolist())
-
-    def column(self, output: int) -> Floats:
-        """In the units of an effect."""
-        return np.asarray(
-            self.y == output if self.target.classes else self.y * np.float64(self.target.scale), float
-        )
-
-
-class _HeldOutMeans:
-    """For each row, the other folds' weight and summed deviations in its slot. The slot ``empty`` gets none."""
-
-    def __init__(self, slots: Indices, folds: Indices, weights: Floats, empty: int) -> None:
-        self._slots, self._folds, self._pairs = slots, folds, slots * N_FOLDS + folds
-        self._weights, self._counted = weights, weights * (slots != empty)
-        self.weight = self._others(self._counted)
-
-    def deviations(self, y: Floats) -> tuple[Floats, Floats]:
-        """The row's own deviation from the other folds' mean, and the sum of those of their rows in its slot."""
-        sums, weights = (np.bincount(self._folds, each) for each in (self._weights * y, self._weights))
-        means = ((sums.sum() - sums) / (weights.sum() - weights).clip(1e-12))[self._folds]
-        return y - means, self._others(self._counted * y) - self.weight * means
-
-    def best_smoothing(self, ys: list[Floats], clusters: Indices | None = None) -> tuple[float, float]:
-        """The one with the least held-out error, and its gain in standard errors."""
-        own, sums = map(np.array, zip(*map(self.deviations, ys), strict=True))
-        # A row's squared error falls by 2 * own * effect - effect**2, for effect = sums / (weight + smoothing).
-        agreement, size = 2 * (own * sums).sum(0), np.square(sums).sum(0)
-        agreement, size = self._weights * agreement, self._weights * size
-
-        def gains(smoothing: float) -> Floats:
-            share = 1 / (self.weight + smoothing)
-            return np.asarray((agreement - size * share) * share)
-
-        best = max(_SMOOTHINGS, key=lambda each: gains(each).sum())
-        apart = gains(best) if clusters is None else np.bincount(clusters, gains(best))
-        evidence = apart.sum() / (apart.std() * math.sqrt(len(apart)) + 1e-300)
-        return best, float(evidence)
-
-    def _others(self, values: Floats) -> Floats:
-        return np.asarray(
-            np.bincount(self._slots, values)[self._slots] - np.bincount(self._pairs, values)[self._pairs]
-        )
 
 
 def is_derived_from(column: Column) -> bool:
@@ -117,9 +48,8 @@ def derive_features(
         sample, sampled: Some training rows, and their positions among all.
     """
     columns = {column.name: column for column in encoder.columns}
-    for name in values:
-        if columns[name].kind == "category":
-            columns[name] = _with_category_statistics(columns[name], values[name], labels)
+    categories = [columns[name] for name in values if columns[name].kind == "category"]
+    columns |= {each.name: each for each in _with_category_statistics(categories, values, labels)}
     if dates := [name for name in values if columns[name].kind == "date"]:
         encoder = replace(encoder, columns=tuple(columns.values()))
         x = encoder.transform(sample, DataReport()).numpy()
@@ -133,7 +63,7 @@ def derive_features(
         numbers = x.T[plain[:_MOST_PARTNERS]]
         for name in dates:
             columns[name], unexplained = _with_date_parts(
-                columns[name], values[name], labels, sampled, unexplained, numbers
+                columns[name], values[name], labels, sampled, unexplained, numbers, len(dates)
             )
     return replace(encoder, columns=tuple(columns.values()))
 
@@ -149,8 +79,9 @@ def out_of_fold_features(
             slots = statistic.slots(
                 torch.from_numpy(_unflagged(values[column.name], len(column.flagged)))
             ).numpy()
-            means = _HeldOutMeans(slots, labels.folds, labels.weights, len(statistic.effects) - 1)
-            effects = means.deviations(labels.column(statistic.output))[1] / (
+            alike = replace(labels, quantile=statistic.quantile)
+            means = alike.by_slot(slots, len(statistic.effects) - 1)
+            effects = means.deviations(alike.column(statistic.output))[1] / (
                 means.weight + statistic.smoothing
             )
             yield at, (effects / statistic.spread).clip(-CLIP, CLIP)
@@ -161,16 +92,34 @@ def _unflagged(values: Floats, n_flags: int) -> Floats:
     return np.where(values < n_flags, UNSEEN, values) if n_flags else values
 
 
-def _with_category_statistics(column: Column, values: Floats, labels: TrainingLabels) -> Column:
-    flags = min(len(column.flagged), FEW_CATEGORIES)
-    statistics, evidence = _statistics(
-        "category", _unflagged(values, flags), len(column.categories) + 1, 0, labels
-    )
-    if evidence > 1:
-        return replace(column, n_flags=flags, statistics=statistics)
-    # A category that shifts no mean may still matter together with another column, if it has rows enough to show it.
-    frequent = int((np.bincount(values[values >= 0].astype(int)) >= _ROWS_FOR_A_FLAG).sum())
-    return replace(column, categories=column.flagged[: max(flags, frequent)], n_flags=None)
+def _needed_evidence(alone: float, n_tried: int, n_kept: int = 1) -> float:
+    """The evidence that each of `n_kept` features must show, where it is the best of `n_tried`.
+
+    Some of many columns of noise pass any fixed bar, and then flatter every score that is taken on the same rows. By
+    chance the evidence is about normal with variance 2, so this bar divides its p-value by (n_tried / n_kept)². That is
+    Benjamini and Hochberg's (1995) rule, but stricter where few pass.
+    """
+    return math.sqrt(alone**2 + 8 * math.log(n_tried / n_kept))
+
+
+def _with_category_statistics(
+    columns: list[Column], values: dict[str, Floats], labels: TrainingLabels
+) -> Iterator[Column]:
+    n_flags = [min(len(each.flagged), FEW_CATEGORIES) for each in columns]
+    tried = [
+        _statistics("category", _unflagged(values[each.name], flags), len(each.categories) + 1, 0, labels)
+        for each, flags in zip(columns, n_flags, strict=True)
+    ]
+    ranked = enumerate(sorted((evidence for _, evidence in tried), reverse=True), start=1)
+    passing = [each for rank, each in ranked if each > _needed_evidence(_CATEGORY_EVIDENCE, len(tried), rank)]
+    for column, flags, (statistics, evidence) in zip(columns, n_flags, tried, strict=True):
+        if evidence >= min(passing, default=math.inf):
+            yield replace(column, n_flags=flags, statistics=statistics)
+        else:
+            # A category that shifts no mean may still matter with another column, if it has rows enough to show it.
+            counts = np.bincount(values[column.name][values[column.name] >= 0].astype(int))
+            frequent = int((counts >= _ROWS_FOR_A_FLAG).sum())
+            yield replace(column, categories=column.flagged[: max(flags, frequent)], n_flags=None)
 
 
 def _statistics(
@@ -178,13 +127,10 @@ def _statistics(
 ) -> tuple[tuple[Statistic, ...], float]:
     """One for each output, and their held-out gain in standard errors."""
     slots = table_slots(torch.from_numpy(values), key, size, first_day).numpy()
-    means = _HeldOutMeans(slots, labels.folds, labels.weights, size - 1)
+    means, statistics = labels.by_slot(slots, size - 1), []
     smoothing, evidence = means.best_smoothing([*map(labels.column, labels.outputs)])
-    counted, statistics = labels.weights * (slots != size - 1), []
-    weight = np.bincount(slots, counted, size)
     for output in labels.outputs:
-        y = labels.column(output)
-        sums = np.bincount(slots, counted * (y - np.average(y, weights=labels.weights)), size)
+        sums, weight = means.totals(labels.column(output), size)
         effects = sums / (weight + smoothing)
         if key == "day":
             for end, near in ((0, slice(0, _RECENT_DAYS)), (-2, slice(-2 - _RECENT_DAYS, -1))):
@@ -196,7 +142,9 @@ def _statistics(
         exponent = math.floor(math.log10(spread)) - 2
         table = (effects.clip(-CLIP * spread, CLIP * spread) / 10.0**exponent).round().astype("<i2").tobytes()
         label = str(labels.target.classes[output]) if labels.target.classes else ""
-        statistics.append(Statistic(key, output, label, smoothing, spread, exponent, table, first_day))
+        statistics.append(
+            Statistic(key, output, label, smoothing, spread, exponent, table, first_day, labels.quantile)
+        )
     return tuple(statistics), evidence
 
 
@@ -207,12 +155,14 @@ def _with_date_parts(
     sampled: Indices,
     unexplained: Floats,
     numbers: NDArray[Any],
+    n_dates: int,
 ) -> tuple[Column, Floats]:
     """Tries each part in turn on what the other columns, the trend and the earlier parts leave unexplained.
 
     A weekday or an hour must hold for other weeks, and a season for other years: one that was seen once cannot be
     told from a trend. The date itself is held at the ends of its range, since a model's slope out there is chance.
-    ``numbers`` (columns, rows) are other columns, whose shape may differ on weekends.
+    ``numbers`` (columns, rows) are other columns, whose shape may differ on weekends. The table has
+    ``n_dates`` columns of dates.
     """
     assert column.scaling
     first, last = _usual_range(values)
@@ -234,15 +184,16 @@ def _with_date_parts(
         if not possible:
             continue
         slots = np.where(own.isnan().numpy(), 0, slots + 1)
-        means = _HeldOutMeans(slots, folds, labels.weights[sampled], 0)
-        # The rows of one day share its luck.
+        means = SlotMeans(slots, folds, labels.weights[sampled], 0)
+        # Standard errors are clustered by day.
         smoothing, evidence = means.best_smoothing([*unexplained], same_day)
-        if evidence <= 2:
+        if evidence <= _needed_evidence(_DATE_EVIDENCE, n_dates):
             if name == "weekday":
                 partners = [*numbers, np.nan_to_num(values[sampled] % 1)]
                 weekend, weights = slots > 5, labels.weights[sampled]
                 if any(
-                    _shift_evidence(each, weekend, unexplained, folds, weights, same_day) > 3
+                    _shift_evidence(each, weekend, unexplained, folds, weights, same_day)
+                    > _needed_evidence(_WEEKEND_EVIDENCE, n_dates)
                     for each in partners
                 ):
                     parts.append(name)
@@ -270,7 +221,7 @@ def _shift_evidence(
     edges = np.quantile(np.sort(number), np.linspace(0, 1, _BINS, endpoint=False))  # quicker once sorted
     bins = (number >= np.unique(edges)[:, None]).sum(0, dtype=np.uint8).astype(np.intp)
     means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
-    held_out = _HeldOutMeans(2 * bins + flag, folds, weights, 0)
+    held_out = SlotMeans(2 * bins + flag, folds, weights, 0)
     return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
 
 

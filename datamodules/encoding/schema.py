@@ -20,6 +20,7 @@ class Schema:
         layout: How the training file was written, to settle what a short file to predict leaves open.
         row_rules: Which rules chose the rows and split them, so that a stored run finds its own again. Under 1,
             copies of a row were parted, most totals were kept, and a target that is no number lost its row.
+            `splitting.released` has how 1 and 2 split them.
         intervals: How far the truth may lie from a predicted number, once held-out rows have shown it.
 
     Example:

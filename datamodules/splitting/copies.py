@@ -1,189 +1,194 @@
-"""Recognising a row wherever it stands, so that none is both trained on and scored."""
+"""Finding the copies of a row, so that none is both trained on and scored. This is record linkage.
 
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+A copy need not be exact: an export may have added a column, and a cell or a label may have been corrected. Two rows
+are copies when all of this holds.
+
+1. They agree in more cells than chance allows (Fellegi and Sunter 1969). The frequencies of the values that they share
+   give the number of other rows that would agree as well, if the columns were independent. These *chance matches*
+   must be fewer than one, and few beside the matches that the table's rows do have.
+2. They agree in most of what a row holds. Rows that only share a shop's address are that shop's separate sales.
+3. Such pairs of rows mostly have equal labels. Otherwise they are repeated measurements.
+4. If they differ at all, few rows lie just a little further off. Columns are seldom independent, so a dense table has
+   rows that are nearly equal by nature, and then it also has many that are slightly less so.
+
+The last two are judged on all pairs that differ in the same number of cells. Copies of copies make one group.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..encoding.target import as_labels, distinct
-from ..reading.spelling import category_key
-from ..source import (
-    Indices,
-    MemoryTable,
-    Raw,
-    RowStore,
-    as_raw,
-    column_names,
-    columns_of,
-    is_numeric_array,
-    take,
-)
+from ..encoding.target import as_labels
+from ..source import Indices, MemoryTable, as_raw
+from .hashes import Hashes, RowIdentity, cell_bits, has_fractions, name_factors
 
-Hashes = NDArray[np.uint64]
+Codes = NDArray[np.uint16]
+Mask = NDArray[np.bool_]
 
-_SAMPLE_ROWS = 20_000
-_BLOCK_CELLS = 1 << 17
-_FIRST_COLUMNS = 6
-_RELABELLED = 0.1
-_ROWS_OF_A_LEVEL = 10
+_MOST_COLUMNS = 64  # a wider table's columns are merged into this many, to bound the time and the memory
+_MOST_KEYS = 8  # the sets of columns that rows are sorted by, to bring copies side by side
+_PAIRS_AT_ONCE = 1 << 15
+_FALSE_DISCOVERY_RATE = 0.25  # generous, since keeping two rare rows together by mistake costs little
+_LEAST_AGREEING_SHARE = 2 / 3
+_LEAST_KAPPA = 0.5  # the labels' agreement must be nearer to perfect than to chance
+_ROWS_OF_A_LEVEL = 10  # text that names each distinct row, and comes more often than this, is a category
+_PROBED_PAIRS = 9
 
 
 def copy_groups(rows: Any, labels: Any) -> Indices | None:
-    """A number for each row that its copies share, or None if chance explains all the equal rows.
+    """A number for each row that its copies share, or None if no row has a copy.
 
     Args:
         rows: A frame or an array. Columns that merely name the rows do not count.
-        labels: One for each row. A copy has the same.
+        labels: One for each row.
     """
-    return RowIdentity(MemoryTable(as_raw(rows)), as_labels(labels)).copy_groups
+    return find_copies(RowIdentity(MemoryTable(as_raw(rows)), as_labels(labels)))
 
 
-class RowIdentity:
-    """Hashes of a table's rows. They go by what the cells mean, so they survive a change of format."""
+def find_copies(identity: RowIdentity) -> Indices | None:
+    """`copy_groups` for a table of any size."""
+    if not identity.sample:
+        return None
+    table = _CodedTable(identity)
+    pairs = np.concatenate([*map(table.mostly_agreeing, table.candidate_pairs())], axis=1)
+    pairs = pairs[:, np.unique(pairs[0] * table.n_rows + pairs[1], return_index=True)[1]]
+    chance_matches = np.concatenate([*map(table.chance_matches, _in_blocks(pairs))])
+    n_matched = len(np.unique(pairs[1, chance_matches < 1]))
+    pairs = pairs[:, chance_matches < min(1, _FALSE_DISCOVERY_RATE * n_matched / (table.n_rows - n_matched))]
+    if not pairs.size:
+        return None
+    n_differing = (table.codes[:, pairs[0]] != table.codes[:, pairs[1]]).sum(0)
+    _, labels, counts = np.unique(identity.label_hashes, return_inverse=True, return_counts=True)
+    accepted, gap_found = [], False
+    for count in np.unique(n_differing)[::-1]:
+        alike = pairs[:, n_differing == count]
+        if _kappa(labels[alike], counts / len(labels)) > _LEAST_KAPPA:
+            # Pairs that are closer than a gap need none of their own.
+            gap_found = gap_found or not count or table.stand_apart(alike)
+            accepted += [alike] * gap_found
+    return linked_groups(np.concatenate(accepted, axis=1), table.n_rows) if accepted else None
 
-    def __init__(self, table: RowStore, labels: NDArray[Any], ignore: Iterable[str] = ()) -> None:
-        self._table, self._labels, self._ignore = table, labels, set(ignore)
-        self._hashes: dict[tuple[str, ...], Hashes] = {}
 
-    def hashes(self, names: Sequence[str]) -> Hashes:
-        """Of these columns and the label."""
-        if (key := tuple(names)) not in self._hashes:
-            self._hashes[key] = self._cell_hashes(names) + self._label_hashes
-        return self._hashes[key]
+def linked_groups(pairs: Indices, count: int) -> Indices:
+    """A number for each of `count` items, which those share that `pairs` (2, pairs) link directly or through others."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
 
-    def _cell_hashes(self, names: Sequence[str]) -> Hashes:
-        return np.concatenate([cell_hashes(chunk, names) for chunk in self._table.chunks()])
+    links = coo_array((np.ones(pairs.shape[1], bool), (pairs[0], pairs[1])), shape=(count, count))
+    return connected_components(links.tocsr(), directed=False)[1].astype(np.intp)
 
-    @cached_property
-    def _label_hashes(self) -> Hashes:
-        return _label_bits(self._labels)
 
-    @cached_property
-    def copy_groups(self) -> Indices | None:
-        """Rows that are equal by chance come with many more that differ in one cell only. Copies do not."""
-        n_rows = len(self._labels)
-        size = min(n_rows, _SAMPLE_ROWS, max(1000, 1_000_000 // self._table.take(np.arange(1)).shape[1]))
-        chosen = np.sort(np.random.default_rng(0).choice(n_rows, size, replace=False))
-        sample = self._table.take(chosen)
-        if not (names := _telling_columns(sample, self._ignore)):
-            return None
-        # Most tables' rows are all told apart by a few columns, which spares reading the others.
-        if len(names) > _FIRST_COLUMNS and _all_differ(self._cell_hashes(names[:_FIRST_COLUMNS])):
-            return None
-        if _all_differ(hashes := self.hashes(names)):
-            return None
-        _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
-        # Equal cells that often have another label are separate observations.
-        of_cells = hashes - self._label_hashes
-        repeated, relabelled = (_repeats(each) for each in (of_cells, of_cells[firsts]))
-        if relabelled > _RELABELLED * repeated:
-            return None
-        bits = np.concatenate([*_bits(sample, names)], axis=1) * _weights(names)[:, None]
-        equal, nearly_equal = _pairs(hashes[chosen]), 0
-        # With its only column gone, any row would be nearly equal to any other.
-        for cells in bits if len(names) > 1 else ():
-            if (nearly_equal := nearly_equal + _pairs(hashes[chosen] - cells) - equal) >= equal:
-                return None
-        # Rows that each come many times, or that are one cell, are the levels of a category and not measurements.
-        fractions = _columns_with_fractions(sample)
-        levels = (
-            fractions < 2
-            if n_rows > _ROWS_OF_A_LEVEL * (groups.max() + 1)
-            else len(names) == 1 and not fractions
+class _CodedTable:
+    """A table as a 16-bit hash of each cell. Hashes that collide count as one value, and so as chance.
+
+    Attributes:
+        codes: (columns, rows)
+        entropy: Each column's, in nats: what a cell of it tells on average.
+    """
+
+    def __init__(self, identity: RowIdentity) -> None:
+        names = [*identity.sample]
+        self.codes = np.concatenate(
+            [_codes(bits, names) for chunk in identity.table.chunks() for bits in cell_bits(chunk, names)],
+            axis=1,
         )
-        return None if levels else groups
+        n_columns, self.n_rows = self.codes.shape
+        self._counts = np.array([np.bincount(each, minlength=1 << 16) for each in self.codes], np.int32)
+        shares = (counts[counts > 0] / self.n_rows for counts in self._counts)
+        self.entropy = np.array([-each @ np.log(each) for each in shares], np.float32)
+        order, repeats = _sorted_by(self._hash(np.arange(n_columns), slice(None)))
+        self._exact_pairs = np.stack([order[:-1][repeats], order[1:][repeats]])
+        self._distinct = np.sort(order[np.append(True, ~repeats)])
+        self._powers = self._evidence_powers([*identity.sample.values()])
+
+    def candidate_pairs(self) -> Iterator[Indices]:
+        """Blocks of pairs (2, pairs), the earlier row first: rows that are equal, or equal in some key."""
+        for pairs in chain([self._exact_pairs], map(self._sharing, self._keys())):
+            yield from _in_blocks(pairs)
+
+    def mostly_agreeing(self, pairs: Indices) -> Indices:
+        return pairs[:, self.entropy @ self._agree(pairs) >= _LEAST_AGREEING_SHARE * self.entropy.sum()]
+
+    def chance_matches(self, pairs: Indices) -> NDArray[np.float64]:
+        """For each pair, how many rows would be expected to agree with its first as well as its second does."""
+        agree = self._agree(pairs)
+        log_shares = np.log(np.take_along_axis(self._counts, self.codes.take(pairs[0], 1), 1) / self.n_rows)
+        # A row could have agreed in any other set of as many cells.
+        sets = np.array([math.comb(len(agree), each) for each in range(len(agree) + 1)], float)
+        return np.asarray(self.n_rows * sets[agree.sum(0)] * np.exp(self._powers @ (log_shares * agree)))
+
+    def stand_apart(self, pairs: Indices) -> bool:
+        """Whether, for most of some `pairs`, the rows a little beyond the second are fewer than those up to it."""
+        apart = []
+        for first, second in pairs.T[:: math.ceil(pairs.shape[1] / _PROBED_PAIRS)]:
+            distances = np.zeros(self.n_rows, np.float32)
+            for entropy, codes in zip(self.entropy, self.codes, strict=True):
+                distances += (codes != codes[first]) * entropy
+            distance = distances[second]
+            beyond = distance + max(distance, self.entropy.max())  # twice as far, and at least one more cell
+            near, further = (np.count_nonzero(distances <= each) - 1 for each in (distance, beyond))
+            apart.append(further < 2 * near)
+        return bool(np.mean(apart) > 0.5)
+
+    def _agree(self, pairs: Indices) -> Mask:
+        return np.asarray(self.codes.take(pairs[0], 1) == self.codes.take(pairs[1], 1))
+
+    def _evidence_powers(self, columns: list[Any]) -> NDArray[np.float64]:
+        """How many times each column's frequency counts in the chance of a match. That is once, but for two cases."""
+        if len(columns) == 1 and has_fractions(columns[0]):
+            return np.full(
+                1, 2.0
+            )  # a lone column's frequencies expect all its ties, but measurements seldom tie
+        is_text = np.array([each.dtype.kind not in "biufmM" for each in columns[:_MOST_COLUMNS]])
+        names_each = np.count_nonzero(self._counts, axis=1) > 0.9 * len(self._distinct)
+        return 1.0 - (is_text & names_each & (self.n_rows > _ROWS_OF_A_LEVEL * len(self._distinct)))
+
+    def _keys(self) -> Iterator[Indices]:
+        """Runs of columns, each just long enough that few rows agree in it by chance. A copy matches in some run."""
+        count, enough = len(self.codes), math.log(self.n_rows / _FALSE_DISCOVERY_RATE)
+        for start in np.unique(np.arange(_MOST_KEYS) * count // _MOST_KEYS):
+            columns = np.roll(np.arange(count), -start)
+            if (length := 1 + self.entropy[columns].cumsum().searchsorted(enough)) < count:
+                yield columns[:length]
+
+    def _sharing(self, key: Indices) -> Indices:
+        order, repeats = _sorted_by(self._hash(key, self._distinct))
+        return self._distinct[np.stack([order[:-1][repeats], order[1:][repeats]])]
+
+    def _hash(self, columns: Indices, rows: Indices | slice) -> Hashes:
+        factors = name_factors(map(str, columns))
+        return np.asarray(
+            sum(self.codes[at, rows] * factor for at, factor in zip(columns, factors, strict=True))
+        )
 
 
-def cell_hashes(rows: Raw, names: Sequence[str]) -> Hashes:
-    """A hash of these columns for each row."""
-    weights = _weights(names)
-    return np.concatenate([np.einsum("c,cr->r", weights, bits) for bits in _bits(rows, names)])
+def _codes(bits: Hashes, names: list[str]) -> Codes:
+    """The top bits of a product depend on all bits of its factors."""
+    mixed = bits * name_factors(names)[:, None]
+    merged = mixed[:_MOST_COLUMNS]
+    for start in range(_MOST_COLUMNS, len(mixed), _MOST_COLUMNS):
+        merged[: len(mixed) - start] += mixed[start : start + _MOST_COLUMNS]
+    return (merged >> np.uint64(48)).astype(np.uint16)
 
 
-def _telling_columns(sample: Raw, ignore: set[str]) -> list[str]:
-    """A copy may have been given an identifier of its own."""
-    names = [name for name in column_names(sample) if name not in ignore]
-    if is_numeric_array(sample):
-        return names
-    from ..reading.cells import as_written, to_arrow
-    from ..reading.column_types import identifies_rows
-
-    def names_rows(name: str, cells: Any) -> bool:
-        if cells.dtype.kind in "biufmM":
-            return cells.dtype.kind in "iuf" and identifies_rows(name, np.asarray(cells, np.float64))
-        first = as_written(to_arrow(cells.iloc[:2000] if hasattr(cells, "iloc") else cells[:2000]))
-        return len(first.unique()) > 0.9 * len(first)
-
-    cells = dict(zip(column_names(sample), columns_of(sample), strict=True))
-    return [name for name in names if not names_rows(name, cells[name])]
+def _in_blocks(pairs: Indices) -> list[Indices]:
+    return np.array_split(pairs, 1 + pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
 
 
-def _columns_with_fractions(rows: Raw) -> int:
-    return sum(
-        each.dtype.kind == "f" and bool((np.asarray(each, float) % 1 > 0).any()) for each in columns_of(rows)
-    )
+def _sorted_by(hashes: Hashes) -> tuple[Indices, Mask]:
+    """An order that puts equal hashes side by side, and whether each equals the next in it."""
+    # Each position takes the place of its hash's last bits, since a sort is several times as fast as an argsort.
+    shift = np.uint64(len(hashes).bit_length())
+    packed = np.sort(hashes >> shift << shift | np.arange(len(hashes), dtype=np.uint64))
+    kept = packed >> shift
+    return (packed - (kept << shift)).astype(np.intp), kept[1:] == kept[:-1]
 
 
-def _all_differ(hashes: Hashes) -> bool:
-    ordered = np.sort(hashes)
-    return bool((ordered[1:] != ordered[:-1]).all())
-
-
-def _repeats(hashes: Hashes) -> int:
-    return int((np.unique(hashes, return_counts=True)[1] > 1).sum())
-
-
-def _pairs(hashes: Hashes) -> int:
-    counts = np.unique(hashes, return_counts=True)[1]
-    return int(counts @ (counts - 1)) // 2
-
-
-def _weights(names: Iterable[str]) -> Hashes:
-    return _text_hashes(names) | np.uint64(1)
-
-
-def _text_hashes(texts: Iterable[str]) -> Hashes:
-    digests = (hashlib.blake2b(each.encode(errors="replace"), digest_size=8).digest() for each in texts)
-    return np.frombuffer(b"".join(digests), "<u8")
-
-
-def _bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
-    """64 bits for each cell (columns, rows), a block of rows at a time."""
-    where = {name: at for at, name in enumerate(column_names(rows))}
-    used = [where[name] for name in names]
-    if is_numeric_array(rows):
-        step = max(1, _BLOCK_CELLS // len(used))
-        for start in range(0, len(rows), step):
-            yield _number_bits(np.asarray(take(rows, slice(start, start + step)))[:, used]).T
-    else:
-        cells = columns_of(rows)
-        yield np.array([_cell_bits(cells[at]) for at in used])
-
-
-def _cell_bits(cells: Any) -> Hashes:
-    from ..reading.cells import factorize, is_number, to_arrow
-
-    if is_number(cells := to_arrow(cells)):
-        return _number_bits(np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)))
-    found, codes = factorize(cells)
-    return _text_hashes([*map(category_key, found), ""])[codes]
-
-
-def _label_bits(labels: NDArray[Any]) -> Hashes:
-    if labels.dtype.kind == "f" and (labels % 1 > 0).any():
-        return _number_bits(labels) * _weights([""])
-    found, codes = distinct(labels)
-    return _text_hashes(map(category_key, found))[codes]
-
-
-def _number_bits(values: NDArray[Any]) -> Hashes:
-    """Rounded to about eleven digits, since a spreadsheet keeps fewer than a float has."""
-    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # also makes 0 of -0
-    bits += np.uint64(1 << 15)
-    bits >>= np.uint64(16)
-    bits &= np.uint64((1 << 48) - 1)
-    bits[np.isnan(values)] = 1
-    return np.asarray(bits ^ (bits >> np.uint64(24)))
+def _kappa(labels: Indices, shares: NDArray[np.float64]) -> float:
+    """Cohen's kappa of pairs of labels (2, pairs), with one more pair's worth of doubt: a lone pair shows nothing."""
+    by_chance = shares[labels].sum() / 2
+    return float(((labels[0] == labels[1]).sum() - by_chance) / (labels.shape[1] - by_chance + 1))

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..encoding.target import has_label
 from ..source import Indices, Source
-from .copies import Hashes, RowIdentity, cell_hashes
+from .hashes import Hashes, cell_hashes
+from .splitter import Splitter
 
 State = Mapping[str, Any]
 
@@ -28,9 +29,9 @@ class HeldOutGuard:
     """
 
     def __init__(
-        self, source: Source, indices: Mapping[str, Indices], identity: RowIdentity, columns: list[str]
+        self, source: Source, indices: Mapping[str, Indices], splitter: Splitter, columns: list[str]
     ) -> None:
-        self._source, self._indices, self._identity, self._columns = source, indices, identity, columns
+        self._source, self._indices, self._splitter, self._columns = source, indices, splitter, columns
 
     def state(self) -> dict[str, Any]:
         splits = {name: zlib.crc32(self._indices[name].astype("<i8").tobytes()) for name in ("val", "test")}
@@ -79,7 +80,7 @@ class HeldOutGuard:
 
     @property
     def _hashes(self) -> Hashes:
-        return self._identity.hashes(self._columns)
+        return self._splitter.identity.hashes(self._columns)
 
     @cached_property
     def _cells(self) -> dict[str, Any]:
@@ -91,7 +92,9 @@ class HeldOutGuard:
             own[rows] = False
         lowest = np.unique(self._hashes[train])
         # Where rows are often equal by chance, finding some again would show nothing.
-        telling = len(lowest) > 0.95 * len(train) or self._identity.copy_groups is not None
+        telling = len(lowest) > 0.95 * len(train) or len(lowest) > 0.95 * self._splitter.count_originals(
+            train
+        )
         return {
             "cells": _digest(self._hashes[own]),
             "first_row": f"{cell_hashes(source.table.take(np.arange(1)), self._columns)[0]:x}",

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,41 +43,60 @@ def with_rare_groups(groups: Indices, size: int, rng: np.random.Generator) -> In
 
 
 def hold_out(
-    rows: Indices, classes: Indices, copies: Indices | None, fractions: Mapping[str, float], seed: int
+    rows: Indices, classes: Indices, groups: Indices | None, fractions: Mapping[str, float], seed: int
 ) -> tuple[Indices, dict[str, Indices]]:
     """Parts ``rows`` into those kept and some held-out splits, each a fraction of the rows that are then left.
 
-    ``classes`` and ``copies`` cover the whole table. No kept row has its number in ``copies`` in common with one
+    ``classes`` and ``groups`` cover the whole table. No kept row has its number in ``groups`` in common with one
     that is held out.
     """
-    if copies is not None:
+    if groups is not None:
         kept, held = hold_out(rows, classes, None, fractions, seed)
-        if not np.isin(copies[np.concatenate([*held.values()])], copies[kept]).any():
+        if not np.isin(groups[np.concatenate([*held.values()])], groups[kept]).any():
             return kept, held
     rng, held = np.random.default_rng(seed), dict.fromkeys(fractions, rows[:0])
     for name in filter(fractions.get, fractions):
-        firsts = rows if copies is None else rows[np.sort(np.unique(copies[rows], return_index=True)[1])]
+        firsts = rows if groups is None else rows[np.sort(np.unique(groups[rows], return_index=True)[1])]
         drawn = draw(classes[firsts], max(1, round(fractions[name] * len(firsts))), rng, spare=True)
-        if copies is not None:
-            drawn = np.flatnonzero(np.isin(copies[rows], copies[firsts[drawn]]))
+        if groups is not None:
+            drawn = np.flatnonzero(np.isin(groups[rows], groups[firsts[drawn]]))
         rows, held[name] = np.delete(rows, drawn), rows[drawn]
     return rows, held
 
 
-def hold_out_fold(
-    rows: Indices, classes: Indices | None, groups: Indices | None, fold: int, n_folds: int, seed: int
-) -> tuple[Indices, Indices]:
-    """Parts ``rows`` exactly as scikit-learn's shuffled (Stratified)KFold does. A group counts as its first row."""
+def shuffled_folds(
+    rows: Indices, classes: Indices | None, groups: Indices | None, n_folds: int, seed: int
+) -> list[tuple[Indices, Indices]]:
+    """The training and test rows of scikit-learn's shuffled (Stratified)KFold. A group counts as its first row.
+
+    ``classes`` and ``groups`` cover the whole table. With fewer groups than folds, each group is a fold.
+    """
     from sklearn.model_selection import KFold, StratifiedKFold
 
     numbers = rows if groups is None else groups[rows]
     firsts = np.sort(np.unique(numbers, return_index=True)[1])
+    if groups is not None:
+        if (n_folds := min(n_folds, len(firsts))) < 2:
+            raise ValueError("All rows are of one group, so no fold can hold out a whole group.")
+        if classes is not None and np.bincount(classes[rows[firsts]]).max() < n_folds:
+            classes = None  # no class has a group for every fold
     folds = (KFold if classes is None else StratifiedKFold)(n_folds, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class")
-        _, held = list(folds.split(firsts, None if classes is None else classes[rows[firsts]]))[fold]
-    is_held = np.isin(numbers, numbers[firsts[held]])
-    return rows[~is_held], rows[is_held]
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        sides = folds.split(firsts, None if classes is None else classes[rows[firsts]])
+        is_held = [np.isin(numbers, numbers[firsts[held]]) for _, held in sides]
+    return [(rows[~each], rows[each]) for each in is_held]
+
+
+def deal(groups: Indices, n_folds: int, seed: int, by: NDArray[Any] | None) -> Indices:
+    """Each row's fold. The groups are shuffled, sorted ``by`` their first row's value, and dealt out in turn."""
+    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    order = np.random.default_rng(seed).permutation(len(firsts))
+    if by is not None:
+        order = order[by[firsts[order]].argsort(kind="stable")]
+    folds = np.empty_like(order)
+    folds[order] = np.arange(len(order)) % n_folds
+    return folds[numbers]
 
 
 def hold_out_latest(

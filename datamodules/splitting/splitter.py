@@ -1,60 +1,80 @@
-"""Which rows are held out: the latest, whole groups, or a stratified draw. A score is only as honest as this."""
+"""The one rule for which rows stay together, and every split and fold that follows from it.
+
+A score is honest only if the held-out rows differ from the training rows as new ones will. So stretches of time, groups
+and the copies of a row are never parted: not by the validation and test rows, not by the folds of `fold` and
+`zoo compare`, and not by the folds inside a fit, those of target statistics and of the ensemble's members.
+"""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..encoding.target import as_labels, distinct, has_label
 from ..names import match_columns
-from ..report import DataReport
-from ..source import Indices, Source, column_names, columns_of, is_numeric_array, whole_columns
-from .copies import RowIdentity
-from .splits import hold_out, hold_out_fold, hold_out_latest, latest_folds
+from ..reading.spelling import category_key
+from ..source import Indices, Source, column_names, whole_columns
+from .copies import find_copies, linked_groups
+from .hashes import RowIdentity
+from .history import Times, date_columns, is_history, read_times
+from .splits import deal, hold_out, hold_out_latest, latest_folds, shuffled_folds
 
-_SAMPLE_ROWS = 200
-_FEWEST_MOMENTS = 10
 _STRETCHES_OF_TIME = 40
+_LARGEST_MERGED_SHARE = 0.25  # copies may join groups, but not into one that leaves too little to split
 
 
 class Splitter:
     """Parts the rows of one source as new rows will differ from them.
 
     Args:
-        identity: Finds the copies of a row, which then stay together.
         time: A column of dates or numbers; True to look for a column of dates that the rows are in order of.
         group: A column whose rows of one value belong together.
 
     Attributes:
+        identity: Recognises the source's rows.
         time, group: The columns that part the rows, by their own names, or None.
         times: Each row's moment, or NaN.
-        groups: A number for each row that its group shares.
+        groups: A number for each row that the rows of the user's group share.
     """
 
-    def __init__(
-        self, source: Source, identity: RowIdentity | None, time: str | bool, group: str | None
-    ) -> None:
+    def __init__(self, source: Source, time: str | bool, group: str | None) -> None:
         free = has_label(source.labels)
         self._given = {name: rows[free[rows]] for name, rows in source.given.items()}
         for rows in source.given.values():
             free[rows] = False
-        self._source, self._identity, self._rows = source, identity, np.flatnonzero(free)
+        self._source, self._rows = source, np.flatnonzero(free)
         if not free.any():  # files that are only scored need neither column
             time, group = False, None
-        self._guesses_time, self._doubts = time is True, list[str]()
+        self._doubts = list[str]()
         self.time: str | None = None
-        self.times: NDArray[np.float64] | None = None
+        self.times: Times | None = None
         self.group = self._named(group) if group else None
-        self.groups = group_numbers(self._cells(self.group)) if self.group else source.groups
+        self.identity = RowIdentity(source.table, source.labels, source.encoder_options.get("ignore", ()))
+        self.groups = source.groups
+        if self.group:
+            self.groups = self._group_numbers(whole_columns(source.table, [self.group])[self.group])
+        self._guesses_time = time is True and self.groups is None
         if isinstance(time, str):
             self.time = self._named(time)
-            self.times = self._moments(self.time, self._cells(self.time), numbers=True)
+            self.times = read_times(source, self.time, numbers=True)
             if self.times is None or np.isnan(self.times[free]).all():
                 raise ValueError(f"time must name a column of dates or numbers, which {self.time!r} is not.")
-        elif time and self.groups is None:
-            self._find_time()
+
+    @cached_property
+    def copies(self) -> Indices | None:
+        """A number for each row that its copies share, or None if no row has a copy."""
+        return find_copies(self.identity)
+
+    @cached_property
+    def together(self) -> Indices | None:
+        """A number for each row that it shares with its group and its copies, or None if each row stands alone."""
+        if self.groups is None or self.copies is None:
+            return self.copies if self.groups is None else self.groups
+        links = [np.stack([np.arange(len(each)), _first_rows(each)]) for each in (self.groups, self.copies)]
+        merged = linked_groups(np.concatenate(links, axis=1), len(self.groups))
+        largest = max(_LARGEST_MERGED_SHARE * len(merged), np.bincount(_first_rows(self.groups)).max())
+        return merged if np.bincount(merged).max() <= largest else self.groups
 
     def split(
         self,
@@ -69,44 +89,44 @@ class Splitter:
         A split that the source gives stands. A ``fold`` gives the test rows, and ``fractions`` give the rest.
         """
         rows, held = self._rows, dict(self._given)
-        if fold is not None and "test" not in held:
-            rows, held["test"] = self._fold(classes, fold, n_folds, seed)
-        fractions = {name: share for name, share in fractions.items() if name not in held}
+        in_folds = fold is not None and "test" not in held
         strata = np.zeros(len(self._source.labels), np.intp) if classes is None else classes
+        if self._guesses_time:
+            self._find_time(strata, fractions, n_folds if in_folds else None)
+        if fold is not None and in_folds:
+            if fold >= len(folds := self.folds(rows, classes, n_folds, seed)):
+                raise ValueError(f"There is no fold {fold}: the rows make only {len(folds)} whole groups.")
+            rows, held["test"] = folds[fold]
+        fractions = {name: share for name, share in fractions.items() if name not in held}
         if self.times is not None:
             train, drawn = hold_out_latest(rows, self.times, fractions)
-            if self._guesses_time and not np.isin(strata[rows], strata[train]).all():
-                self._doubts = [
-                    f"Split: at random, which may flatter: some class comes only late in {self.time!r}"
-                ]
-                self.time = self.times = None
-        if self.times is None:
+        else:
             draws = len(rows) and any(fractions.values())
-            together = self._copies if draws and self.groups is None else self.groups
-            train, drawn = hold_out(rows, strata, together, fractions, seed)
+            train, drawn = hold_out(rows, strata, self.together if draws else None, fractions, seed)
         if self._source.weights is not None:
             train = train[self._source.weights[train] > 0]
         held |= drawn
         return {"train": train, "val": held["val"], "test": held["test"]}
 
-    @property
-    def _copies(self) -> Indices | None:
-        return self._identity.copy_groups if self._identity else None
-
-    def inner_groups(self, rows: Indices) -> Indices | None:
-        """What the folds inside a fit must keep whole among these rows: stretches of time, groups, or copies."""
-        groups = None if self.groups is None else self.groups[rows]
+    def folds(
+        self, rows: Indices, classes: Indices | None, n_folds: int, seed: int
+    ) -> list[tuple[Indices, Indices]]:
+        """For cross-validation, each fold's training and test rows among ``rows``. Few groups make fewer folds."""
         if self.times is not None:
-            times = np.nan_to_num(self.times[rows], nan=-np.inf)
-            groups = np.sort(times).searchsorted(times) * _STRETCHES_OF_TIME // len(rows)
-        if groups is not None and len(np.unique(groups)) >= _FEWEST_MOMENTS:  # or some folds would be empty
-            return groups
-        return None if (copies := self._copies) is None else copies[rows]
+            return latest_folds(rows, self.times, n_folds)
+        return shuffled_folds(rows, classes, self._together_in_folds, n_folds, seed)
 
-    def _fold(self, classes: Indices | None, fold: int, n_folds: int, seed: int) -> tuple[Indices, Indices]:
-        if self.times is not None:
-            return latest_folds(self._rows, self.times, n_folds)[fold]
-        return hold_out_fold(self._rows, classes, self.groups, fold, n_folds, seed)
+    def inner_folds(self, rows: Indices, n_folds: int, seed: int, by: Any = None) -> Indices:
+        """A fold inside a fit for each of ``rows``, counted from 0. Few groups make fewer folds.
+
+        Args:
+            by: A value for each of ``rows``, such as its label. Each fold gets its share of every range of them.
+        """
+        return deal(self._inner_groups(rows), n_folds, seed, by)
+
+    def count_originals(self, rows: Indices) -> int:
+        """How many of ``rows`` are left if each stands for its copies."""
+        return len(rows) if self.copies is None else len(np.unique(self.copies[rows]))
 
     def describe(self) -> list[str]:
         if self.time:
@@ -114,46 +134,53 @@ class Splitter:
         of_column = f" of {self.group!r}" if self.group else ""
         return self._doubts if self.groups is None else [f"Split: whole groups{of_column} are held out"]
 
-    def _find_time(self) -> None:
-        """A table in order of a date, either way round, is a history, and new rows will come after it."""
-        source, rows = self._source, self._rows
-        if len(rows) < _FEWEST_MOMENTS or is_numeric_array(first := source.table.take(rows[:1])):
-            return
-        types = source.encoder_options.get("types", {})
-        no_dates = {name for name, each in types.items() if each.kind != "date"}
-        if (no_dates := no_dates.union(source.encoder_options.get("ignore", ()))).issuperset(
-            column_names(first)
-        ):
-            return
-        sample = source.table.take(rows[:: max(1, len(rows) // _SAMPLE_ROWS)])
-        for name, cells in zip(column_names(sample), columns_of(sample), strict=True):
-            if name in no_dates or cells.dtype.kind in "biufm":
+    # What `released` changes for the stored runs of earlier releases
+
+    _fewest_inner_groups = 2
+
+    @property
+    def _together_in_folds(self) -> Indices | None:
+        return self.together
+
+    def _is_history(self, times: Times, in_folds: bool) -> bool:
+        return is_history(self._source, self._rows, times)
+
+    def _group_numbers(self, cells: Any) -> Indices:
+        """Names that differ only in case or spacing are one group, as they would be one category."""
+        return group_numbers(cells.map(lambda each: category_key(each) if isinstance(each, str) else each))
+
+    def _inner_groups(self, rows: Indices) -> Indices:
+        groups = None if self.groups is None or self.together is None else self.together[rows]
+        if self.times is not None:
+            times = np.nan_to_num(self.times[rows], nan=-np.inf)
+            groups = np.sort(times).searchsorted(times) * _STRETCHES_OF_TIME // len(rows)
+        if groups is not None and len(np.unique(groups)) >= self._fewest_inner_groups:
+            return groups
+        if self.copies is not None and np.ptp(self.copies[rows]):
+            return self.copies[rows]
+        return np.arange(len(rows))
+
+    def _find_time(self, classes: Indices, fractions: Mapping[str, float], n_folds: int | None) -> None:
+        """Takes the first column by which the table is a history, unless training would then miss a class."""
+        rows = self._rows
+        for name in date_columns(self._source, rows):
+            if (times := read_times(self._source, name)) is None or not self._is_history(
+                times, bool(n_folds)
+            ):
                 continue
-            with suppress(ValueError):  # a sample may leave the order of day and month open
-                if not _is_history(self._moments(name, cells)):
-                    continue
-            times = self._moments(name, self._cells(name))
-            if times is not None and _is_history(times[rows]):
+            drawn = {split: share for split, share in fractions.items() if split not in self._given}
+            first = {"test": n_folds / (n_folds + 1), "val": drawn.get("val", 0)} if n_folds else drawn
+            if np.isin(classes[rows], classes[hold_out_latest(rows, times, first)[0]]).all():
                 self.time, self.times = name, times
-                return
-
-    def _moments(self, name: str, cells: Any, *, numbers: bool = False) -> NDArray[np.float64] | None:
-        from ..reading.cells import to_arrow
-        from ..reading.column_types import Origin, decide_types, read_values
-
-        array = to_arrow(cells)
-        column = decide_types(
-            {name: array}, Origin(declared=False), {}, self._source.encoder_options.get("types", {})
-        )[name]
-        readable = column.kind == "date" or (numbers and column.kind == "number")
-        return read_values(name, array, column, DataReport()) if readable else None
+            else:
+                self._doubts = [
+                    f"Split: at random, which may flatter: some class comes only late in {name!r}"
+                ]
+            return
 
     def _named(self, name: str) -> str:
         names = column_names(self._source.table.take(np.arange(1)))
         return names[match_columns([name], names)[0]]
-
-    def _cells(self, name: str) -> Any:
-        return whole_columns(self._source.table, [name])[name]
 
 
 def group_numbers(groups: Any) -> Indices:
@@ -163,8 +190,7 @@ def group_numbers(groups: Any) -> Indices:
     return np.where(alone, len(groups) + np.arange(len(groups)), numbers)
 
 
-def _is_history(times: NDArray[np.float64] | None) -> bool:
-    if times is None or len(np.unique(np.floor(times := times[~np.isnan(times)]))) < _FEWEST_MOMENTS:
-        return False
-    steps = np.diff(np.floor(times))  # by days: within one, rows often stand in another order
-    return bool((steps >= 0).all() or (steps <= 0).all())
+def _first_rows(groups: Indices) -> Indices:
+    """For each row, the position of the first in its group."""
+    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    return firsts[numbers]

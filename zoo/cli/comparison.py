@@ -1,6 +1,5 @@
 """From the words of a `zoo compare` command line to estimators, and the table that they share."""
 
-from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -18,12 +17,12 @@ from zoo.cli.decisions import THRESHOLD_OPTIONS
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
 from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
-from zoo.datamodules.splitting.splits import latest_folds
+from zoo.datamodules.splitting.counters import COUNTER
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
 from zoo.evaluation.cross_validation import Table
-from zoo.evaluation.folds import SEEDS, Fold, repeated_folds
+from zoo.evaluation.folds import SEEDS, Fold, checked_seeds
 from zoo.models.losses import Loss
 
 # Those that shape a model. The others say where a run's output goes, or how many processes share it.
@@ -84,18 +83,15 @@ def metric_of_loss(models: dict[str, BaseEstimator]) -> str | None:
 def folds_of(data: TabularDataModule, table: Table, seeds: list[int] | None, n_folds: int) -> list[Fold]:
     """Folds that part the rows as the DataModule does. Those in time are the same for any seed, so one will do."""
     used, splitter = np.sort(np.concatenate([*data.indices.values()])), data.splitter
-    if splitter.times is not None:
-        sides = latest_folds(np.arange(len(used)), splitter.times[used], n_folds)
-        return [Fold(seed, *each) for seed in seeds or SEEDS[:1] for each in sides]
-    stratify = data.classes is not None
-    if splitter.groups is not None:
-        return repeated_folds(
-            table.targets, seeds or SEEDS, n_folds, stratify=stratify, groups=splitter.groups[used]
-        )
-    # Copies of a row may differ in a column that no model sees.
-    left_out = [*data.schema.encoder.left_out]
-    seen = table.rows.drop(columns=left_out, errors="ignore") if hasattr(table.rows, "drop") else table.rows
-    return replace(table, rows=seen).folds(seeds or SEEDS, n_folds, stratify=stratify)
+    classes = None
+    if data.classes is not None:
+        classes = np.zeros(len(data.source.labels), np.intp)
+        classes[used] = table.targets
+    return [
+        Fold(seed, *map(used.searchsorted, sides))
+        for seed in checked_seeds(seeds or (SEEDS if splitter.times is None else SEEDS[:1]))
+        for sides in splitter.folds(used, classes, n_folds, seed)
+    ]
 
 
 def _estimator(name: str) -> BaseEstimator | None:
@@ -165,7 +161,7 @@ def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
         trainer_options=trainer_options,
         batch_size=own.batch_size,
         val_fraction=own.val_fraction,
-        encoder_options=data.source.encoder_options,
+        encoder_options=_encoder_options(data),
         derive_features=own.derive_features,
         time=data.splitter.time,
         group=data.splitter.group,
@@ -178,9 +174,16 @@ def _adapted(name: str, model: BaseEstimator, data: TabularDataModule) -> BaseEs
         raise ValueError(f"The task is {data.schema.target.task}, which {name} does not do.")
     model = _class_weighted(model, data.class_weight or getattr(model, "class_weight", None), data)
     if isinstance(model, ZooEstimator):
-        options = data.source.encoder_options | (model.encoder_options or {})
+        options = _encoder_options(data) | (model.encoder_options or {})
         return model.set_params(encoder_options=options, time=data.splitter.time, group=data.splitter.group)
-    return make_pipeline(TableEncoder(data.source.encoder_options), model)
+    return make_pipeline(TableEncoder(_encoder_options(data)), model)
+
+
+def _encoder_options(data: TabularDataModule) -> dict[str, Any]:
+    """A row counter is known by the labels, which `TableEncoder` does not see."""
+    options = data.source.encoder_options
+    counters = [name for name, why in data.schema.encoder.left_out.items() if why == COUNTER]
+    return options | {"ignore": [*options.get("ignore", ()), *counters]}
 
 
 def _class_weighted(model: BaseEstimator, class_weight: Any, data: TabularDataModule) -> BaseEstimator:

@@ -1,14 +1,13 @@
 """The folds that models are compared on."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.model_selection import KFold, StratifiedKFold
 
 from zoo.datamodules import as_labels, distinct, has_label
+from zoo.datamodules.splitting.splits import shuffled_folds
 
 SEEDS = (0, 1, 2)
 N_FOLDS = 5
@@ -40,7 +39,7 @@ def repeated_folds(
     Args:
         y: One label or number for each row.
         seeds: One round of folds is made for each.
-        n_folds: The folds in a round.
+        n_folds: The folds in a round, or fewer if there are fewer groups.
         stratify: Whether each fold gets its share of each class. False for numbers.
         groups: One value for each row. Rows that share it stay in one fold, and count as their first row.
 
@@ -48,21 +47,16 @@ def repeated_folds(
         >>> [fold.test.tolist() for fold in repeated_folds([0] * 4, [0], 2, groups=["a", "b", "a", "b"])]
         [[1, 3], [0, 2]]
     """
-    y, seeds = as_labels(y), list(seeds)
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError(f"Give one or more seeds, each once, not {seeds}.")
-    numbers = np.arange(len(y)) if groups is None else distinct(label_vector(groups, "groups"))[1]
-    if len(numbers) != len(y):
+    y, seeds = as_labels(y), checked_seeds(seeds)
+    numbers = None if groups is None else distinct(label_vector(groups, "groups"))[1]
+    if numbers is not None and len(numbers) != len(y):
         raise ValueError(f"groups has {len(numbers)} values, but y has {len(y)} labels.")
-    firsts = np.sort(np.unique(numbers, return_index=True)[1])
-    splitter, classes = (StratifiedKFold, distinct(y)[1][firsts]) if stratify else (KFold, None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        return [
-            Fold(seed, *(np.flatnonzero(np.isin(numbers, numbers[firsts[side]])) for side in sides))
-            for seed in seeds
-            for sides in splitter(n_folds, shuffle=True, random_state=seed).split(firsts, classes)
-        ]
+    classes = distinct(y)[1] if stratify else None
+    return [
+        Fold(seed, *sides)
+        for seed in seeds
+        for sides in shuffled_folds(np.arange(len(y)), classes, numbers, n_folds, seed)
+    ]
 
 
 def halvings(y: Any, seed: int = 0, *, stratify: bool = True, groups: Any = None) -> list[Fold]:
@@ -79,6 +73,13 @@ def halvings(y: Any, seed: int = 0, *, stratify: bool = True, groups: Any = None
         10
     """
     return repeated_folds(y, range(seed, seed + 5), 2, stratify=stratify, groups=groups)
+
+
+def checked_seeds(seeds: Iterable[int]) -> list[int]:
+    seeds = list(seeds)
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"Give one or more seeds, each once, not {seeds}.")
+    return seeds
 
 
 def label_vector(labels: Any, name: str) -> NDArray[Any]:

@@ -60,6 +60,34 @@ def test_random_labels_cannot_be_read_from_a_statistic():
     assert sum(kept) <= 2
 
 
+def test_of_many_columns_only_those_that_tell_get_a_statistic():
+    codes = RNG.integers(0, 60, (1000, 80))
+    frame = pd.DataFrame(codes).astype("category")
+    assert not statistics(ready(frame, RNG.integers(0, 2, 1000))).shape[1]
+    columns = ready(frame, RNG.normal(size=60)[codes[:, :2]].sum(1)).schema.encoder.columns
+    assert [each.name for each in columns if each.statistics] == ["0", "1"]
+
+
+@pytest.mark.parametrize("n_wild", [3, 150])
+def test_under_the_absolute_loss_wild_targets_leave_a_statistic_whole(n_wild):
+    frame, effect = shops(n_shops=200)
+    y = effect + 0.1 * RNG.normal(size=3000)
+    y[:n_wild] = 999_999
+    data = ready(frame, y)
+    data.plan_statistics(0.5)
+    for split in ("train", "test"):
+        feature = statistics(data, split)[:, 0].numpy()
+        assert correlation(feature[feature != 0], effect[data.indices[split]][feature != 0]) > 0.97
+
+
+def test_a_quantile_gets_a_statistic_where_only_the_spread_differs():
+    frame, effect = shops(6000, 150)
+    data = ready(frame, np.exp(effect / 2) * RNG.normal(size=6000))
+    data.plan_statistics(0.9)
+    feature = statistics(data, "test")[:, 0].numpy()
+    assert correlation(feature[feature != 0], effect[data.indices["test"]][feature != 0]) > 0.8
+
+
 def test_flags_and_a_statistic_together_do_not_give_the_labels_away():
     frame, effect = shops(600, 60)
     data = ready(frame, effect + RNG.normal(size=600))

@@ -27,7 +27,16 @@ def days(data):
 
 @pytest.mark.parametrize(
     ("rows", "options"),
-    [(WALK, {}), (WALK[::-1], {}), (WALK.sample(frac=1, random_state=0), {"time": "DAY"})],
+    [
+        (WALK, {}),
+        (WALK[::-1], {}),
+        (WALK.sample(frac=1, random_state=0), {"time": "DAY"}),
+        (pd.concat([WALK.drop(index=100), WALK[100:101]]), {}),
+        (WALK.iloc[np.argsort(np.arange(600) + RNG.uniform(0, 20, 600))], {}),
+        (pd.concat([WALK[300:], WALK[:300]]), {}),
+        (WALK.assign(shop=np.arange(600) % 3).sort_values(["shop", "day"]), {}),
+        (WALK.assign(shop=np.arange(600) % 60).sort_values(["shop", "day"], ascending=False), {}),
+    ],
 )
 def test_a_history_is_tested_on_its_latest_rows(rows, options):
     data = loaded(write(rows.to_csv(index=False, date_format="%d/%m/%Y")), **options)
@@ -44,7 +53,7 @@ def test_dates_held_as_text_and_years_can_be_the_time():
 
 @pytest.mark.parametrize(
     ("rows", "options"),
-    [(WALK, {"time": False}), (WALK, {"fold": 0}), (WALK.sample(frac=1, random_state=0), {})],
+    [(WALK, {"time": False}), (WALK, {"time": False, "fold": 0}), (WALK.sample(frac=1, random_state=0), {})],
 )
 def test_otherwise_rows_are_drawn_at_random(rows, options):
     train, _, test = days(loaded(rows, **options))
@@ -56,10 +65,11 @@ def test_a_class_that_comes_only_late_keeps_the_random_split_and_says_so():
     assert "late" in data.raw("train")[1] and "at random, which may flatter" in data.summary()[2]
 
 
-def test_each_fold_in_time_is_tested_after_its_training_rows():
+@pytest.mark.parametrize("time", ["day", None])
+def test_each_fold_in_time_is_tested_after_its_training_rows(time):
     tested = []
     for fold in range(3):
-        train, _, test = days(loaded(WALK, time="day", fold=fold, n_folds=3, val_fraction=0))
+        train, _, test = days(loaded(WALK, time=time, fold=fold, n_folds=3, val_fraction=0))
         assert train.max() < test.min() and len(train) == 150 * (fold + 1)
         tested += [*test]
     assert tested == [*WALK.day[150:]]
@@ -71,6 +81,24 @@ def test_a_group_is_never_parted_and_is_no_feature(options):
     train, val, test = (set(PATIENT[rows]) for rows in data.indices.values())
     assert not train & (val | test) and len(test) == 20
     assert data.feature_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("n_groups", [2, 3, 9, 12])
+def test_few_groups_stay_whole_in_fewer_folds(n_groups):
+    group = np.arange(600) % n_groups
+    data = ArrayDataModule(VISITS[[*"abc"]], VISITS.a, groups=group, test_fraction=0, val_fraction=0)
+    folds = data.train_folds(8)
+    assert len({*zip(group, folds, strict=True)}) == n_groups and {*folds} == {*range(min(8, n_groups))}
+    outer = data.splitter.folds(np.arange(600), None, 5, seed=0)
+    assert len(outer) == min(5, n_groups) and not any(
+        {*group[train]} & {*group[test]} for train, test in outer
+    )
+
+
+def test_a_group_is_one_however_its_name_is_typed():
+    names = np.where(np.arange(600) % 2, VISITS.patient, VISITS.patient.str.upper() + " ")
+    data = loaded(VISITS.assign(patient=names), group="patient")
+    assert not {*PATIENT[data.indices["train"]]} & {*PATIENT[data.indices["test"]]}
 
 
 def test_the_folds_of_a_statistic_keep_groups_whole():

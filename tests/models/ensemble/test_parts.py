@@ -4,7 +4,7 @@ import torch
 
 from tests.helpers import apply
 from zoo.callbacks import load_resized
-from zoo.datamodules import Feature, Rows
+from zoo.datamodules import ArrayDataModule, Feature, Rows
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Kept, Networks
@@ -52,11 +52,12 @@ def test_units_that_nothing_reads_have_no_strength():
 
 
 def test_folds_share_out_each_class_and_keep_groups_whole():
-    rows = Rows(torch.zeros(400, 1), (torch.arange(400) < 40).long())
-    assert Folds.assign(rows, None, 8, seed=0, copies=True).of_rows[:40].bincount().tolist() == [5] * 8
-    folds = Folds.assign(rows, np.arange(400) // 4 * 7, 8, seed=0, copies=True)
+    X, y = torch.randn(400, 3).numpy(), np.arange(400) < 40
+    options = {"val_fraction": 0, "test_fraction": 0}
+    assert Folds.of(ArrayDataModule(X, y, **options), 8).of_rows[:40].bincount().tolist() == [5] * 8
+    folds = Folds.of(ArrayDataModule(X[::4].repeat(4, 0), y, **options), 8)
     assert (folds.of_rows.view(100, 4).diff() == 0).all()
-    assert folds.independent_rows == 100
+    assert folds.independent_rows == pytest.approx(100)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from zoo.callbacks import Offer, Probe
+from zoo.callbacks import Offer, Probe, UnitInsertion
 from zoo.callbacks.base import architecture_callbacks
 from zoo.callbacks.edits import Edit, TensorEdit
 from zoo.callbacks.policies import Policy
@@ -59,9 +59,10 @@ class GALEnsemble(GradientModule):
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
-        n_members: The number of networks, and so of folds. By default, more on a GPU than on a CPU.
+        n_members: The number of networks, and so of folds. By default, more on a GPU than on a CPU. A table
+            of fewer groups gets one for each.
         n_layers: The hidden layers of each, at least two.
-        initial_hidden: The units that each hidden layer starts with.
+        initial_hidden: The units that each hidden layer starts with, or the `max_hidden` of `UnitInsertion` if fewer.
         lr: The peak learning rate of the biases, from which those of the weights follow.
         regularization: Scales the penalty, the dropout and the weight decay of all rounds.
         loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
@@ -101,7 +102,7 @@ class GALEnsemble(GradientModule):
     ) -> None:
         super().__init__("adam", lr, "rounds", regularization, loss, quantile, tweedie_power, plan_for)
         self.save_hyperparameters()
-        self._members_wanted = n_members if n_members is None else at_least("n_members", n_members, 2)
+        self._given_members = n_members if n_members is None else at_least("n_members", n_members, 2)
         self.n_layers = at_least("n_layers", n_layers, 2)
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
         self.cv_scores: dict[str, float] = {}
@@ -134,12 +135,15 @@ class GALEnsemble(GradientModule):
     # Shapes
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        self._start(Inputs(n_features), torch.zeros(n_outputs))
+        width = self.initial_hidden if n_features else 0
+        self._start(Inputs(n_features), torch.zeros(n_outputs), self._members_wanted, width)
 
-    def _start(self, inputs: Inputs, prior: Tensor) -> None:
-        width = self.initial_hidden if len(inputs.source) else 0
+    @property
+    def _members_wanted(self) -> int:
+        return self._given_members or (_GPU_MEMBERS if self.plans_for_gpu else _CPU_MEMBERS)
+
+    def _start(self, inputs: Inputs, prior: Tensor, members: int, width: int) -> None:
         n_features, n_inputs = len(inputs.group), len(inputs.source)
-        members = self._members_wanted or (_GPU_MEMBERS if self.plans_for_gpu else _CPU_MEMBERS)
         networks = Networks.draw(members, self.n_layers, width, inputs.spread[:n_features], len(prior))
         # The first round does not train the weights of ramps and bumps, so they start at zero.
         networks = networks._replace(first=nn.functional.pad(networks.first, (0, n_inputs - n_features)))
@@ -248,15 +252,11 @@ class GALEnsemble(GradientModule):
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
         rows = OutOfFold.draw(
-            data.train_rows, self._folds_of(data), len(data.train_rows.x), self.task, self.prior
+            data.train_rows, Folds.of(data, self.n_members), len(data.train_rows.x), self.task, self.prior
         )
         return rows.outputs(
             torch.tensordot(self.blend.float(), rows.scores(self.inputs, *self.parts), 1)
         ).cpu()
-
-    def _folds_of(self, data: TabularDataModule) -> Folds:
-        copies = data.splitter.times is None and data.splitter.groups is None
-        return Folds.assign(data.train_rows, data.train_groups(), self.n_members, data.seed, copies=copies)
 
     # Training
 
@@ -269,13 +269,14 @@ class GALEnsemble(GradientModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit":
-            rows = self._data.train_rows
-            # Members that had trained on other folds would know the rows that they are judged by.
-            if self.trainer.global_step == 0:
-                self._start(
-                    Inputs.fit(rows.x, rows.y, self._data.schema.encoder.features), self._base_rate(rows)
-                )
+        # Members that had trained on other folds would know the rows that they are judged by.
+        if stage == "fit" and self.trainer.global_step == 0:
+            data, callbacks = self._data, architecture_callbacks(self.trainer)
+            rows, members = data.train_rows, int(data.train_folds(self._members_wanted).max()) + 1
+            limits = [each.max_hidden for each in callbacks if isinstance(each, UnitInsertion)]
+            width = min([self.initial_hidden, *filter(None, limits)])
+            inputs = Inputs.fit(rows.x, rows.y, data.schema.encoder.features)
+            self._start(inputs, self._base_rate(rows), max(2, members), width)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
@@ -304,7 +305,7 @@ class GALEnsemble(GradientModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self._folds = self._folds_of(self._data)
+        self._folds = Folds.of(self._data, self.n_members)
         self._fold_of_row = self._folds.of_rows.to(self.device)
         self._weights_by_fold = (1 - torch.eye(self.n_members, device=self.device)) / (1 - 1 / self.n_members)
         self._judged_step = self._planned_epoch = -1

@@ -10,7 +10,8 @@ from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from zoo.datamodules import Rows
+from zoo.datamodules import Rows, TabularDataModule
+from zoo.datamodules.encoding.intervals import effective_rows
 from zoo.models.base import weighted_mean
 from zoo.models.blocks import CACHE, MEMORY, block_size
 from zoo.models.ensemble.inputs import Inputs
@@ -38,28 +39,12 @@ class Folds(NamedTuple):
     independent_rows: float
 
     @classmethod
-    def assign(
-        cls, rows: Rows, groups: NDArray[np.intp] | None, n_folds: int, seed: int, *, copies: bool
-    ) -> Self:
-        """Each fold gets its share of every class, or of every range of the target.
-
-        The rows of a group share a fold: a member that had learnt one copy of a row would only seem to predict another.
-        If the groups are `copies`, each counts as one row.
-        """
-        y = rows.y.numpy()
-        firsts = group = np.arange(len(y))
-        if groups is not None:
-            _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
-        shuffled = np.random.default_rng(seed).permutation(len(firsts))
-        by_target = shuffled[y[firsts[shuffled]].argsort(kind="stable")]
-        of_groups = np.empty_like(by_target)
-        of_groups[by_target] = np.arange(len(firsts)) % n_folds
-        weights = np.bincount(
-            group if copies else np.arange(len(y)), None if rows.weight is None else rows.weight.numpy()
-        )
-        return cls(
-            torch.from_numpy(of_groups[group]), n_folds, float(weights.sum() ** 2 / np.square(weights).sum())
-        )
+    def of(cls, data: TabularDataModule, n_folds: int) -> Self:
+        """The DataModule's own, which keep groups and copies whole. The copies of a row count as one row."""
+        folds, copies, rows = data.train_folds(n_folds), data.splitter.copies, data.indices["train"]
+        weight = np.ones(len(rows)) if data.train_rows.weight is None else data.train_rows.weight.numpy()
+        of_originals = weight if copies is None else np.bincount(copies[rows], weight)
+        return cls(torch.from_numpy(folds), n_folds, effective_rows(of_originals))
 
 
 class OutOfFold(NamedTuple):

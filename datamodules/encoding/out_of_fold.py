@@ -1,0 +1,155 @@
+"""Target encoding out of fold: what the rows of the other folds say about a row's slot, such as its category."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..source import Indices
+from .scaling import Floats
+from .target import Target
+
+Gains = Callable[[Floats], Floats]
+"""How much each row's loss falls, given the factor that turns its weighted effect into its shrunk one."""
+
+N_FOLDS = 10
+_SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+_MOST_CLASSES = 16
+# Under a quantile loss, targets are clipped at so many times the distance from the median that this share is within.
+_WILD_DISTANCES, _TAME_SHARE = 10.0, 0.9
+
+
+@dataclass(frozen=True)
+class TrainingLabels:
+    """The training rows' labels.
+
+    Attributes:
+        y: As ``target`` encodes them.
+        weights: Of mean 1.
+        folds: Each row's, below `N_FOLDS`. They must not depend on the labels.
+        quantile: The one that the model's loss predicts, or None for the mean.
+    """
+
+    target: Target
+    y: NDArray[Any]
+    weights: Floats
+    folds: Indices
+    quantile: float | None = None
+
+    @property
+    def outputs(self) -> list[int]:
+        """Those that get a statistic: the number, the second of two classes, or the most frequent of more."""
+        if self.target.n_outputs <= 2:
+            return [self.target.n_outputs - 1]
+        return sorted(np.argsort(-np.bincount(self.y), kind="stable")[:_MOST_CLASSES].tolist())
+
+    def column(self, output: int) -> Floats:
+        """In the units of an effect. A quantile loss is chosen to ignore wild values, so these are then clipped."""
+        if self.target.classes:
+            return np.asarray(self.y == output, float)
+        numbers = self.y.astype(np.float64) * self.target.scale
+        if self.quantile is None or not np.ptp(numbers):
+            return numbers
+        median = np.median(numbers)
+        farthest = _WILD_DISTANCES * np.quantile(np.abs(numbers - median)[numbers != median], _TAME_SHARE)
+        return np.asarray(numbers.clip(median - farthest, median + farthest))
+
+    def by_slot(self, slots: Indices, empty: int) -> "SlotMeans":
+        if self.quantile is None:
+            return SlotMeans(slots, self.folds, self.weights, empty)
+        return SlotQuantiles(slots, self.folds, self.weights, empty, self.quantile)
+
+
+class SlotMeans:
+    """A slot's *effect* is its mean target less that of all rows, shrunk as if it had `smoothing` more rows at 0.
+
+    Args:
+        slots, folds, weights: Each row's.
+        empty: The slot of the rows that get no effect.
+
+    Attributes:
+        weight: For each row, that of the other folds' rows in its slot.
+    """
+
+    def __init__(self, slots: Indices, folds: Indices, weights: Floats, empty: int) -> None:
+        self._slots, self._folds, self._pairs = slots, folds, slots * N_FOLDS + folds
+        self._weights, self._counted = weights, weights * (slots != empty)
+        self.weight = self._others(self._counted)
+
+    def totals(self, y: Floats, size: int) -> tuple[Floats, Floats]:
+        """Over all folds, for each of `size` slots: its unshrunk effect times its weight, and that weight."""
+        deviations = self._counted * (y - np.average(y, weights=self._weights))
+        return np.bincount(self._slots, deviations, size), np.bincount(self._slots, self._counted, size)
+
+    def deviations(self, y: Floats) -> tuple[Floats, Floats]:
+        """By the other folds, for each row: its deviation from all rows, and its unshrunk effect times `weight`."""
+        sums, weights = (np.bincount(self._folds, each) for each in (self._weights * y, self._weights))
+        means = ((sums.sum() - sums) / (weights.sum() - weights).clip(1e-12))[self._folds]
+        return y - means, self._others(self._counted * y) - self.weight * means
+
+    def best_smoothing(self, ys: list[Floats], clusters: Indices | None = None) -> tuple[float, float]:
+        """The one with the least out-of-fold loss, and its gain in standard errors, which may be clustered."""
+        own, sums = map(np.array, zip(*map(self.deviations, ys), strict=True))
+        gain_at = self._gains(own, sums)
+        best = max(_SMOOTHINGS, key=lambda each: self._weights @ gain_at(1 / (self.weight + each)))
+        gains = self._weights * gain_at(1 / (self.weight + best))
+        gains = gains if clusters is None else np.bincount(clusters, gains)
+        return best, float(gains.sum() / (gains.std() * math.sqrt(len(gains)) + 1e-300))
+
+    def _gains(self, own: Floats, sums: Floats) -> Gains:
+        # A row's squared error falls by 2 * own * effect - effect**2.
+        agreement, size = 2 * (own * sums).sum(0), np.square(sums).sum(0)
+        return lambda share: np.asarray((agreement - size * share) * share)
+
+    def _others(self, values: Floats) -> Floats:
+        return np.asarray(
+            np.bincount(self._slots, values)[self._slots] - np.bincount(self._pairs, values)[self._pairs]
+        )
+
+
+class SlotQuantiles(SlotMeans):
+    """The same with a quantile in place of the mean, and the pinball loss in place of the squared error."""
+
+    def __init__(self, slots: Indices, folds: Indices, weights: Floats, empty: int, quantile: float) -> None:
+        super().__init__(slots, folds, weights, empty)
+        self._quantile = quantile
+
+    def totals(self, y: Floats, size: int) -> tuple[Floats, Floats]:
+        ((overall, by_slot),) = self._quantiles(y, size, [-1])
+        weight = np.bincount(self._slots, self._counted, size)
+        return (by_slot - overall) * weight, weight
+
+    def deviations(self, y: Floats) -> tuple[Floats, Floats]:
+        overall, by_slot = map(
+            np.array, zip(*self._quantiles(y, self._slots.max() + 1, range(N_FOLDS)), strict=True)
+        )
+        return y - overall[self._folds], (
+            by_slot[self._folds, self._slots] - overall[self._folds]
+        ) * self.weight
+
+    def _gains(self, own: Floats, sums: Floats) -> Gains:
+        def pinball(misses: Floats) -> Floats:
+            return np.asarray((misses * (self._quantile - (misses < 0))).sum(0))
+
+        return lambda share: pinball(own) - pinball(own - sums * share)
+
+    def _quantiles(self, y: Floats, size: int, left_out: Iterable[int]) -> Iterator[tuple[float, Floats]]:
+        """Without each fold in turn, the quantile of all rows and of each slot. One with no rows gets any value."""
+        by_value = y.argsort()
+        by_slot = by_value[self._slots[by_value].argsort(kind="stable")]
+        for fold in left_out:
+            weights = self._weights * (self._folds != fold)
+            of_slots = np.bincount(self._slots, weights, size)
+            overall = self._between(y[by_value], weights[by_value], of_slots.sum(keepdims=True))
+            yield float(overall[0]), self._between(y[by_slot], weights[by_slot], of_slots)
+
+    def _between(self, values: Floats, weights: Floats, totals: Floats) -> Floats:
+        """The quantile of each run of sorted `values`, whose `weights` add up to `totals`. Halfway at a tie."""
+        passed, wanted = weights.cumsum(), totals.cumsum() - (1 - self._quantile) * totals
+        lower, upper = (
+            passed.searchsorted(wanted + each * totals).clip(max=len(values) - 1) for each in (-1e-6, 1e-6)
+        )
+        return np.asarray((values[lower] + values[upper]) / 2)

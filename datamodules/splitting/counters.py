@@ -1,0 +1,43 @@
+"""Columns that count the rows. In a table that was sorted by class they give the class away, and new rows will not."""
+
+from typing import Any
+
+import numpy as np
+
+from ..encoding.encoder import Encoder
+from ..report import DataReport
+from ..source import Indices
+
+COUNTER = "counts the rows"
+
+_FEWEST_ROWS = 30
+_LEAST_DENSITY = 0.5  # of the whole numbers in its range: rows may have been deleted since they were counted
+_MOST_CHANGES = 0.1  # of the changes of class from one row to the next that a random order would have
+
+
+def row_counters(encoder: Encoder, sample: Any, classes: Indices, n_rows: int) -> list[str]:
+    """The columns that give each row its own whole number, with few gaps, and by which the classes are sorted.
+
+    Args:
+        sample, classes: Training rows and their classes, in any order.
+        n_rows: The rows of the whole table.
+    """
+    dense = tuple(
+        each
+        for each in encoder.columns
+        if each.kind == "number"
+        and each.whole
+        and not each.flag_missing
+        and max(_FEWEST_ROWS, len(classes)) <= each.maximum - each.minimum + 1 <= n_rows / _LEAST_DENSITY
+    )
+    if not dense:
+        return []
+    values = Encoder(encoder.input_names, dense, {}).values(sample, DataReport()).numpy()
+    counts = np.bincount(classes)
+    by_chance = len(classes) - counts @ counts / len(classes)
+    most = max(_MOST_CHANGES * by_chance, np.count_nonzero(counts) - 1)
+    return [
+        column.name
+        for column, own in zip(dense, values.T, strict=True)
+        if len(np.unique(own)) == len(own) and np.count_nonzero(np.diff(classes[own.argsort()])) <= most
+    ]

@@ -1,0 +1,74 @@
+"""Whether a table is a history: its rows were written down as time passed, so new rows will come after them."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..report import DataReport
+from ..source import Indices, Source, column_names, columns_of, is_numeric_array, whole_columns
+from .hashes import cell_bits
+
+Times = NDArray[np.float64]
+
+FEWEST_DAYS = 10
+_SAMPLE_ROWS = 200
+_HEAD_ROWS = 5000  # on which a column is tried as the one that the rows were first sorted by
+_MOST_STEPS_BACK = 0.02
+_LEAST_RANK_CORRELATION = 0.9
+
+
+def date_columns(source: Source, rows: Indices) -> list[str]:
+    """The names of those that a sample of `rows` shows to be dates."""
+    if len(rows) < FEWEST_DAYS or is_numeric_array(first := source.table.take(rows[:1])):
+        return []
+    types = source.encoder_options.get("types", {})
+    others = {name for name, each in types.items() if each.kind != "date"}
+    if (others := others.union(source.encoder_options.get("ignore", ()))).issuperset(column_names(first)):
+        return []
+    sample, names = source.table.take(rows[:: max(1, len(rows) // _SAMPLE_ROWS)]), []
+    for name, cells in zip(column_names(sample), columns_of(sample), strict=True):
+        if name not in others and cells.dtype.kind not in "biufm":
+            with suppress(ValueError):  # a sample may leave the order of day and month open
+                if _read(source, name, cells, numbers=False) is None:
+                    continue
+            names.append(name)
+    return names
+
+
+def read_times(source: Source, name: str, *, numbers: bool = False) -> Times | None:
+    """Each row's days since 1970, or NaN. None unless the column holds dates, or `numbers` are allowed and it has."""
+    return _read(source, name, whole_columns(source.table, [name])[name], numbers)
+
+
+def is_history(source: Source, rows: Indices, times: Times) -> bool:
+    """Whether `rows` are in order of `times`, either way round: roughly, in long runs, or for each entity in turn."""
+    from scipy.stats import spearmanr
+
+    rows = rows[~np.isnan(times[rows])]
+    days = np.floor(times[rows])  # within a day, rows often stand in another order
+    if len(np.unique(days)) < FEWEST_DAYS:
+        return False
+    steps, spaced = np.sign(np.diff(days)), days[:: 1 + len(days) // _HEAD_ROWS]
+    if _goes_one_way(steps) or abs(spearmanr(spaced, np.arange(len(spaced)))[0]) > _LEAST_RANK_CORRELATION:
+        return True
+    head, steps = source.table.take(rows[:_HEAD_ROWS]), steps[: _HEAD_ROWS - 1]
+    columns = np.concatenate([*cell_bits(head, column_names(head))], axis=1)
+    within_entities = (steps[cells[1:] == cells[:-1]] for cells in columns)
+    least = max(FEWEST_DAYS, np.count_nonzero(steps) / 2)
+    return any(np.count_nonzero(each) >= least and _goes_one_way(each) for each in within_entities)
+
+
+def _goes_one_way(steps: Times) -> bool:
+    return bool(min((steps > 0).sum(), (steps < 0).sum()) <= _MOST_STEPS_BACK * np.count_nonzero(steps))
+
+
+def _read(source: Source, name: str, cells: Any, numbers: bool) -> Times | None:
+    from ..reading.cells import to_arrow
+    from ..reading.column_types import Origin, decide_types, read_values
+
+    array, types = to_arrow(cells), source.encoder_options.get("types", {})
+    column = decide_types({name: array}, Origin(declared=False), {}, types)[name]
+    readable = column.kind == "date" or (numbers and column.kind == "number")
+    return read_values(name, array, column, DataReport()) if readable else None
