@@ -103,10 +103,8 @@ class ThresholdRule:
         self.check(data, model.has_folds)
         if self.positive is None:
             # An earlier threshold's class is not kept, so that the same options always give the same class.
-            target = replace(schema.target, positive=None)
-            positive = (
-                target.with_base_rate(data.train_rows.y, own_weights(data, "train")).positive_class or 0
-            )
+            target = replace(schema.target, positive=None).with_base_rate(data.train_rows.y)
+            positive = target.positive_class or 0
         else:
             (positive,) = _places([self.positive], schema.target)
         if self.needs_rows:

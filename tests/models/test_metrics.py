@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -18,7 +19,7 @@ from sklearn import metrics
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.datamodules import ArrayDataModule, Target
-from zoo.estimators import GALClassifier, GALEnsembleClassifier
+from zoo.estimators import GALClassifier, GALEnsembleClassifier, WeightedKNNClassifier
 from zoo.models.metrics import METRICS, Predictions
 
 DRAWS = {"seed": st.integers(0, 9999), "n_rows": st.integers(8, 60), "weighted": st.booleans()}
@@ -148,6 +149,23 @@ def test_cross_validated_scores_count_row_weights_and_no_class_weights():
     options = {"max_epochs": 1, "n_members": 2, "class_weight": {0: 5.0}, "random_state": 0}
     model = GALEnsembleClassifier(**options).fit(X, y, weight)
     assert model.cv_scores_["base_rate"] == pytest.approx(np.average(y == 0, weights=weight))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.Series(["a", "b", "c"]),
+        pd.Series([0.5, 1.5, 2.5], dtype="category"),
+        pd.Series([1, "a", 3]),
+        pd.Series([1, 2, 3], dtype=object),
+        pd.Series(pd.date_range("2020-01-01", periods=3)),
+    ],
+)
+def test_a_classifiers_score_takes_the_labels_that_its_fit_takes(labels):
+    X = np.array([0.0, 1] * 10)[:, None]
+    model = WeightedKNNClassifier().fit(X, labels[[0, 1] * 10])
+    assert model.score(X[:4], labels[[0, 1, 1, 2]]) == 0.5
+    assert model.score(X[:4], labels[[0, 1, 1, 2]], [1, 2, 3, 4]) == pytest.approx(0.3)
 
 
 def test_an_estimator_takes_the_weights_of_its_validation_rows():

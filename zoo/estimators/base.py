@@ -16,19 +16,29 @@ from lightning.pytorch.callbacks import EarlyStopping
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, check_random_state
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state
 from torch import Tensor
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
 from zoo.checkpoints import save_model
-from zoo.datamodules import ArrayDataModule, ClassWeight, Source, TabularDataModule, Task, checked_weights
+from zoo.datamodules import (
+    ArrayDataModule,
+    ClassWeight,
+    Source,
+    TabularDataModule,
+    Task,
+    checked_weights,
+    distinct,
+    positions,
+)
 from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.losses import LossName
+from zoo.models.metrics import METRICS, Predictions
 from zoo.models.training import GradientModule
 from zoo.options import at_least
 
@@ -288,6 +298,18 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         outputs = self._outputs(X)
         return outputs.masked_fill(outputs.exp() == 1, 0).numpy()  # as `predict_proba` rounds
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, for any labels that `fit` takes. A row of a class that it never saw counts as wrong."""
+        probabilities, target = self._outputs(X).exp(), schema_of(self.module_).target
+        predicted = target.choose(probabilities).numpy()
+        labels, numbers = distinct(training_targets(y, classes=True))
+        check_consistent_length(numbers, predicted)
+        weight = (
+            None if sample_weight is None else checked_weights(sample_weight, len(numbers), "sample_weight")
+        )
+        truth = np.array(positions(labels, target.classes or []))[numbers]
+        return METRICS["accuracy"](Predictions(truth, predicted, weight))
 
     def _rule(self) -> ThresholdRule | None:
         options = self.threshold, self.costs, self.positive

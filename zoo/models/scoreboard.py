@@ -36,11 +36,14 @@ class Scoreboard:
         if weight is not None:
             columns["weight"] = weight
         for name, values in columns.items():
-            self._columns[name].append(values.detach())
+            self._columns[name].append(
+                values.detach().clone()
+            )  # a loader or a CUDA graph may reuse its buffer
 
     def gather(self, loader: Any) -> None:
         """Takes in the rows of all processes, but not those that a `DistributedSampler` repeated to even them out."""
-        sampler, n_rows = getattr(loader, "sampler", None), None
+        batches = getattr(loader, "batch_sampler", None)
+        sampler, n_rows = getattr(loader if batches is None else batches, "sampler", None), None
         if isinstance(sampler, DistributedSampler):
             n_rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
         for name, pieces in self._columns.items():

@@ -54,13 +54,10 @@ class Effect:
             return self._of_values(len(self.values))
         present = self.answers[: self.n_present]
         span, gap = np.ptp(present), abs(self.answers[-1] - present.mean())
+        where = f"is {self._answer(-1)} where the cell is missing"
         if gap <= span:
-            return (
-                f"{self._of_values(self.n_present)}; it is {self._answer(-1)} where the cell is missing"
-                if span
-                else _NO_EFFECT
-            )
-        missing = f"{self.subject} is {self._answer(-1)} where the cell is missing"
+            return self._of_values(self.n_present) + f"; it {where}" * bool(span)
+        missing = f"{self.subject} {where}"
         if span > _SLIGHT * gap:
             return f"{missing}; elsewhere {self._of_values(self.n_present)}"
         return f"{missing}, and about {self._written(present.mean())} whatever its value"

@@ -133,7 +133,8 @@ def regions(
         name_axis(axis, column)
         if column.flag_missing:
             (axes.axvline if axis is axes.xaxis else axes.axhline)(own[-2], color="white", linewidth=3)
-            axis.set_ticks([tick for tick in axis.get_majorticklocs() if own[0] <= tick < own[-2]])
+            last = own[-2] - (own[-1] - own[-2]) / 2  # a later label would run into the strip's
+            axis.set_ticks([tick for tick in axis.get_majorticklocs() if own[0] <= tick <= last])
             axis.set_ticks([own[-2:].mean()], ["missing"], minor=True, color=FAINT)
     if len(encoder.columns) > 2:
         axes.set_title("The other columns are held at typical values", loc="left", size=8, color=FAINT)
