@@ -22,7 +22,7 @@ from .encoding.scaling import Scaling
 from .encoding.schema import Schema
 from .encoding.target import Target, Task, as_labels, distinct, has_label
 from .names import match_columns, plain, quote
-from .reading.spelling import MISSING, NO_VALUE, category_key, positions
+from .reading.spelling import MISSING, NO_VALUE, category_key, local_clock, positions
 from .report import DataReport, DataWarning
 from .source import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
 from .splitting.copies import copy_groups
@@ -71,6 +71,7 @@ __all__ = [
     "distinct",
     "has_label",
     "is_numeric_array",
+    "local_clock",
     "match_columns",
     "plain",
     "positions",

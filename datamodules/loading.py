@@ -113,8 +113,13 @@ class Loader:
     def _name_as_trained(self, opened: Opened) -> None:
         assert self.schema
         where = self.schema.encoder.locate(opened.names, opened.label, besides=self.target)
-        for at, column in zip(where, self.schema.encoder.columns, strict=True):
-            opened.names[at] = column.name
+        trained = dict(zip(where, self.schema.encoder.types, strict=True))
+        # Where columns match by position, an unused one may bear the name that a used one now gets.
+        taken = {*trained.values()}
+        opened.names = [
+            trained.get(at, f"{name} ({at + 1})" if name in taken else name)
+            for at, name in enumerate(opened.names)
+        ]
 
     def _read(self, opened: Opened, features: list[str]) -> None:
         """Reads by the types that the first rows show, and once more if a sample of the whole file shows others."""

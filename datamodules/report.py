@@ -1,4 +1,4 @@
-"""The one record of what was left out, unreadable, unseen or beyond the training range."""
+"""The one record of what was left out, unreadable, missing, unseen or beyond the training range."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -8,10 +8,11 @@ from typing import Literal, SupportsInt
 
 from zoo.output import printable
 
-Problem = Literal["unreadable", "unseen", "beyond"]
+Problem = Literal["unreadable", "missing", "unseen", "beyond"]
 
 _TITLES: dict[Problem, str] = {
     "unreadable": "Unreadable cells, taken as missing",
+    "missing": "Missing cells in columns that had none in training",
     "unseen": "Cells with an unseen or rare category",
     "beyond": "Values beyond the training range",
 }
@@ -31,7 +32,8 @@ class DataReport:
     """What was amiss in some rows. Pass one to ``Encoder.transform`` or ``read_rows`` to collect it, with no warning.
 
     Attributes:
-        cells: For "unreadable", "unseen" and "beyond", the number of such cells in each column.
+        cells: For "unreadable", "missing", "unseen" and "beyond", the number of such cells in each column.
+            Missing cells count only in a column that had none in training.
         examples: An unreadable cell of each column that has one.
         left_out: The columns that hold something but are not used, each with its reason.
         dropped: The number of rows or lines that were left out, for each reason.
@@ -72,6 +74,8 @@ class DataReport:
             groups[title] = [
                 f"{name} ({count:,}{f', such as {examples[name][:40]!r}' if name in examples else ''})"
                 for name, count in self.cells[problem].most_common()
+                # An unreadable cell becomes a missing one. Where most gaps are such, the column is named already.
+                if problem != "missing" or count > 2 * self.cells["unreadable"][name]
             ]
         groups["Rows left out"] = [f"{count:,} {reason}" for reason, count in self.dropped.items() if count]
         return [*(listed(title, names) for title, names in groups.items() if names), *self.notes]

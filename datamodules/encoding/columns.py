@@ -1,5 +1,6 @@
 """What the training rows show of one column: the range and scale of its numbers, or its categories."""
 
+import re
 import unicodedata
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..reading.spelling import (
+    LARGE_DIGITS,
     MISSING,
     PLAIN,
     ColumnType,
@@ -28,6 +30,10 @@ FEW_CATEGORIES = 32
 MAX_CATEGORIES = 200  # features for one column; its rarer categories get none
 #: The reasons to leave a column out that lose nothing.
 UNINFORMATIVE = ("ignored", "constant", "empty")
+_UNREAD_FORMS = {
+    "dates or times in an unknown format": r"(?<!:)\b\d\d?:\d\d\b(?!:\w+:)|^(\D+ )?\d\d?\W+[^\W\d]\D+(19|20)\d\d\b",
+    "numbers in an unknown format": r"^\D{0,6}\d+([ ',.]\d{3})*[.,]\d+\D{0,8}$",
+}
 _NUMBERS = ColumnType("number")
 _WEEKDAY_CODES = torch.arange(7, device="cpu")[:, None]
 
@@ -36,8 +42,8 @@ _WEEKDAY_CODES = torch.arange(7, device="cpu")[:, None]
 class Column:
     """A column that the model uses.
 
-    A cell's *value* is a float: the number itself, a date's days since 1970, or a category's position in
-    ``categories`` (-1 for any other). A missing cell's value is NaN.
+    A cell's *value* is a float: the number itself, a date's days since 1970 on its local clock, or a category's
+    position in ``categories`` (-1 for any other). A missing cell's value is NaN.
 
     Attributes:
         name: As in the training table.
@@ -149,6 +155,8 @@ def fit_numbers(
     spelling = column.spelling
     if column.kind == "number" and spelling.percent is None and max(-low, high) > 2:
         spelling = replace(spelling, percent=False)  # these are no shares, so a later 5% may not mean 0.05
+    if column.kind == "number" and max(-low, high) >= 10 ** (LARGE_DIGITS - 1):
+        spelling = replace(spelling, magnitudes=True)
     scaling = None if constant else Scaling.fit(ordered, weights)
     whole = bool((ordered == np.floor(ordered)).all())
     return Column(name, column.kind, missing, scaling, low, high, whole, (), spelling)
@@ -174,7 +182,7 @@ def fit_categories(
     most = present / 2 if sampled is None else present * (1 - 0.2 * sampled)
     mostly_unique = len(found) > max(FEW_CATEGORIES, most) or len(found) == present >= 5
     if mostly_unique and not forced:
-        return "free text" if np.mean([len(text.split()) for text in found[:200]]) > 3 else "identifier"
+        return _describe_unique(found[:200])
     # Among many categories, one that training barely saw could only be memorised.
     fewest = 1 if len(found) <= FEW_CATEGORIES else max(2, present // 2000)
     ranked = tuple(text for _, text in sorted(zip((-counts).tolist(), found, strict=True)))
@@ -184,3 +192,12 @@ def fit_categories(
     return (
         Column(name, "category", missing, categories=ranked[:n_flags]) if n_flags else "only rare categories"
     )
+
+
+def _describe_unique(texts: list[str]) -> str:
+    """What a column holds whose cells hardly repeat."""
+    short = [text for text in texts if len(text) < 60]
+    for description, pattern in _UNREAD_FORMS.items():
+        if 2 * sum(bool(re.search(pattern, text)) for text in short) > len(texts):
+            return description
+    return "free text" if np.mean([len(text.split()) for text in texts]) > 3 else "identifier"

@@ -95,7 +95,7 @@ def day_of_year(values: Tensor) -> Tensor:
 
 
 def date_part(part: str, values: Tensor) -> Tensor:
-    """The season, as the day of the year, or the hour in UTC. A missing date gets the mean."""
+    """The season, as the day of the year, or the hour. A missing date gets the mean."""
     number = day_of_year(values).double() if part == "season" else (values - values.floor()) * 24
     return torch.where(values.isnan(), PART_SCALES[part][0], number)
 

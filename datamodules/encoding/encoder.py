@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..names import MAX_COLUMNS, check_limit, find_columns, match_columns, quote
-from ..reading.spelling import ColumnType, Kind, Spelling
+from ..names import MAX_COLUMNS, check_limit, match_columns, quote
+from ..reading.spelling import EARLIER_READING, ColumnType, Kind, Spelling
 from ..report import DataReport, reporting
 from ..source import Raw, as_raw, column_names, columns_of, is_arrow, is_numeric_array, is_plain_number, take
 from .columns import UNINFORMATIVE, Column, fit_numbers
@@ -236,16 +236,15 @@ class Encoder:
                 return self._training_positions
             used = [column.name for column in self.columns]
             others = [at for at, name in enumerate(names) if name != besides]
-            has_names = (
-                _has_own_names([names[at] for at in others])
-                and self.named
-                and _has_own_names(self.input_names)
-            )
-            if has_names or None not in find_columns(used, names):
+            given, trained = [names[at] for at in others], {*self.input_names}
+            if self.named and (
+                trained == {*given} or (_has_own_names(given) and _has_own_names(self.input_names))
+            ):
                 return match_columns(used, names, label)
             if len(others) == len(self.input_names):
                 return [others[at] for at in self._training_positions]
-            if not self.named:
+            # A user's x1, x2 and x3 are not the names that we made up. Only all of ours, or ours alone, can be.
+            if not self.named and not (trained <= {*given} or {*used} <= {*given} <= trained):
                 raise ValueError(
                     f"{label} has {len(others)} columns{f' besides {besides!r}' if besides else ''}, but the model was "
                     f"trained on an array of {len(self.input_names)}; give just those, or name them x0, x1 and so on."
@@ -373,17 +372,29 @@ class Encoder:
         return low - margin, high + margin
 
     def _strays(self, values: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """The values beyond the training range, and the missing ones in columns that had none."""
         low, high = self._expected_range
-        return (values < low) | (values > high)
+        return (values < low) | (values > high) | (np.isnan(values) & self._never_missing)
+
+    @cached_property
+    def _never_missing(self) -> NDArray[np.bool_]:
+        return np.array([not each.flag_missing for each in self.columns])
 
     def _count_strays(
         self, values: NDArray[np.float64], strays: NDArray[np.bool_], report: DataReport
     ) -> None:
         for at in np.flatnonzero(strays.any(0)):
             column, own = self.columns[at], values[:, at]
-            report.count("beyond", column.name, strays[:, at].sum())
+            gaps = np.isnan(own)
+            report.count("missing", column.name, (strays[:, at] & gaps).sum())
+            report.count("beyond", column.name, beyond := (strays[:, at] & ~gaps).sum())
             given = np.abs(own[np.abs(own) > 0])
-            if column.spelling.percent and len(given) and given.min() >= max(1, 2 * column.maximum):
+            if (
+                beyond
+                and column.spelling.percent
+                and len(given)
+                and given.min() >= max(1, 2 * column.maximum)
+            ):
                 raise ValueError(
                     f"{column.name!r} held percentages up to {column.maximum:.0%}, so {given[0]:g} would mean "
                     f"{given[0]:.0%}. Write {given[0]:g}% or {given[0] / 100:g}."
@@ -401,7 +412,9 @@ def _column(state: dict[str, Any]) -> Column:
         saved,
         scaling=state["scaling"] and Scaling(**state["scaling"]),
         categories=tuple(saved.categories),
-        spelling=replace(Spelling(**state["spelling"]), gaps=tuple(state["spelling"].get("gaps", ()))),
+        spelling=replace(
+            Spelling(**EARLIER_READING | state["spelling"]), gaps=tuple(state["spelling"].get("gaps", ()))
+        ),
         parts=tuple(saved.parts),
         variants=tuple(saved.variants),
         statistics=tuple(Statistic(**each) for each in state.get("statistics", ())),

@@ -1,5 +1,6 @@
 """Weka's ARFF, dense or sparse, with its declared types, date formats and row weights."""
 
+import datetime as dt
 import io
 import re
 from pathlib import Path
@@ -93,7 +94,10 @@ def _column(name: str, kind: list[str], tokens: list[str]) -> pa.Array:
             moments = pd.to_datetime(text.to_pandas(), format=form, utc=True, errors="coerce")
             if len(bad := text.filter(moments.isna().to_numpy()).drop_null()):
                 raise ValueError(f"{name!r} holds {bad[0].as_py()!r}, which does not fit its date format")
-            return to_arrow(moments)
+            if "%z" in form:  # as ISO text, so that each cell keeps its offset
+                cells = [each and dt.datetime.strptime(each, form).isoformat() for each in text.to_pylist()]
+                return pa.array(cells, pa.string())
+            return to_arrow(moments.dt.tz_localize(None))
         case "string":
             return text
     raise ValueError(f"{name!r} has the type {kind[0]}, which is not one of a flat table")

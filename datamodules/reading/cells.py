@@ -84,13 +84,13 @@ def _number(cell: Any) -> float | None:
 
 
 def _moment(cell: Any) -> dt.datetime | None:
-    """In UTC. A time of day falls on the first day of 1970."""
+    """A time of day falls on the first day of 1970. A moment with a zone is left to be read from its text."""
     if isinstance(cell, pd.Period | np.datetime64):
         cell = cell.start_time if isinstance(cell, pd.Period) else pd.Timestamp(cell)
     if isinstance(cell, dt.time):
         cell = dt.datetime.combine(_EPOCH, cell)
     if isinstance(cell, dt.datetime):
-        return cell.astimezone(dt.UTC).replace(tzinfo=None) if cell.tzinfo else cell
+        return None if cell.tzinfo else cell
     return dt.datetime.combine(cell, dt.time()) if isinstance(cell, dt.date) else None
 
 

@@ -18,6 +18,8 @@ from ..report import DataReport
 from .cells import MIXED, as_categories, as_written, count, is_number, is_text, spread_sample, text_part
 from .dates import (
     MAY_BE_DATE,
+    are_versions,
+    declared_zone,
     find_day_first,
     find_first_year,
     is_date,
@@ -25,9 +27,20 @@ from .dates import (
     read_dates,
     refuse_year_first,
     to_days,
+    written_zone,
 )
-from .numbers import MAY_BE_NUMBER, decimal_mark, guess_spelling, read_numbers, refuse_mixed_units
-from .spelling import DAYS, MISSING, PLAIN, ColumnType, Kind, Spelling
+from .durations import are_lengths, find_short_times
+from .numbers import (
+    MAY_BE_NUMBER,
+    are_lettered_codes,
+    decimal_mark,
+    guess_spelling,
+    leading_currency,
+    read_numbers,
+    refuse_mixed_units,
+    shows_magnitudes,
+)
+from .spelling import DAYS, EARLIER_READING, MISSING, PLAIN, ColumnType, Kind, Spelling
 
 _KEY_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uid)\.?$|^id[\W_]|^(index|idx|row|serial|unnamed: 0)$|[\W_]key$"
@@ -44,6 +57,7 @@ class Origin:
         declared: It tells text from numbers, as a frame, a workbook and Parquet do, and a text file does not.
         separator: A text file's.
         decimal, day_first: What the user has said.
+        earlier: The cells are for a stored run of the first or second ``Schema.row_rules``.
     """
 
     label: str = "the table"
@@ -51,6 +65,7 @@ class Origin:
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
+    earlier: bool = False
 
 
 def decide_types(
@@ -80,6 +95,8 @@ def decide_types(
     adapted = {}
     for name, each in types.items():
         spelling = each.spelling
+        if origin.earlier and name not in known:  # a target or a weight, whose spelling is not stored
+            spelling = replace(spelling, **EARLIER_READING)
         if name in samples:
             decimal = origin.decimal or own[name] or (min(shown) if len(shown) == 1 else None)
             if not decimal and name in known and (origin.declared or spelling.separator == origin.separator):
@@ -178,7 +195,8 @@ def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, da
             return ColumnType("number", Spelling(unit=DAYS))
         if is_date(cells):
             moments = read_dates(name, spread_sample(cells), PLAIN)[0]
-            return ColumnType("date", Spelling(first_year=find_first_year(moments, two_digits=False)))
+            first_year = find_first_year(moments, two_digits=False)
+            return ColumnType("date", Spelling(first_year=first_year, zone=declared_zone(cells)))
         # Most columns of a text file are plain numbers or plain words, which need none of the long patterns.
         sample = spread_sample(cells) if is_text(cells) else None
         if sample is not None and not origin.declared and 0 < count(sample, _PLAIN_NUMBER) == len(sample):
@@ -196,8 +214,8 @@ def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     text = text_part(sample).drop_null()
     if cells.type != MIXED and 2 * count(text, MAY_BE_DATE) <= len(text):
         return None
-    if np.isnat(moments := parse(text, True, PLAIN.first_year)).any():
-        moments = np.where(np.isnat(moments), parse(text, False, PLAIN.first_year), moments)
+    if np.isnat(moments := parse(text, True, PLAIN.first_year)[0]).any():
+        moments = np.where(np.isnat(moments), parse(text, False, PLAIN.first_year)[0], moments)
     unreadable = text.filter(np.isnat(moments)).to_pylist()
     if cells.type == MIXED:
         moments = np.append(moments, np.array(sample.field("moment").drop_null()))
@@ -205,28 +223,32 @@ def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     if not _mostly_read(to_days(moments), unreadable):
         return None
     text = text_part(cells.unique() if is_text(cells) else cells).unique().drop_null()
-    if count(text, r"^\d{2,}:\d\d") > count(text, r"^([01]\d|2[0-3]):\d\d"):  # hours past 23: lengths of time
+    if are_lengths(text) or (origin.day_first is None and are_versions(text)):
         return None
     day_first = find_day_first(name, text, origin.day_first)
     if day_first and origin.day_first is None:
         refuse_year_first(name, text)
     if two_digits := 2 * count(text, r"\d{4}|^\d\d?:") < len(text):
-        moments = np.append(moments, parse(spread_sample(text, 20_000), bool(day_first), PLAIN.first_year))
-    return ColumnType(
-        "date", Spelling(day_first=day_first, first_year=find_first_year(moments, two_digits=two_digits))
-    )
+        moments = np.append(moments, parse(spread_sample(text, 20_000), bool(day_first), PLAIN.first_year)[0])
+    first_year = find_first_year(moments, two_digits=two_digits)
+    zone = written_zone(text, bool(day_first), first_year)
+    return ColumnType("date", Spelling(day_first=day_first, first_year=first_year, zone=zone))
 
 
 def _as_numbers(name: str, cells: pa.Array, origin: Origin, *, forced: bool) -> ColumnType | None:
     sample = spread_sample(cells)
     text = text_part(sample).drop_null()
-    if (
-        not forced
-        and cells.type != MIXED
-        and (not count(text, MAY_BE_NUMBER) or _are_codes(sample, text, origin))
-    ):
+    if not forced and cells.type != MIXED:
+        numbers = count(text, MAY_BE_NUMBER) or leading_currency(text)
+        if not numbers or _are_codes(sample, text, len(cells), origin):
+            return None
+    spelling = replace(guess_spelling(text), magnitudes=shows_magnitudes(text))
+    if forced and count(text, "[MB]$"):
+        spelling = replace(spelling, magnitudes=True)
+    if are_lettered_codes(text, spelling):
         return None
-    spelling = guess_spelling(text)
+    if spelling.unit == DAYS and not origin.earlier:
+        spelling = replace(spelling, short_times=find_short_times(name, text_part(cells).drop_null()))
     trial = replace(spelling, decimal=decimal_mark(text, spelling.unit) or ".", percent=None)
     values, unreadable = read_numbers(name, sample, trial)
     if not forced and not _mostly_read(values, unreadable):
@@ -251,7 +273,7 @@ def _mostly_read(values: NDArray[np.float64], unreadable: Collection[Any]) -> bo
     return varied and (len(values) >= 0.8 * cells or len(words) <= 5)
 
 
-def _are_codes(sample: pa.Array, text: pa.Array, origin: Origin) -> bool:
+def _are_codes(sample: pa.Array, text: pa.Array, n_cells: int, origin: Origin) -> bool:
     """Whether digits name things and do not measure them: they were declared as text, or are padded with zeros."""
     widths = pc.utf8_length(text).unique().to_pylist()
     padded = text.filter(pc.match_substring_regex(text, r"^0\d+$"))
@@ -264,13 +286,18 @@ def _are_codes(sample: pa.Array, text: pa.Array, origin: Origin) -> bool:
     plain = count(text, r"^-?\d+(\.\d+)?$") == len(text) == count(as_written(sample), r"\S")
     repeat = len(text.unique()) <= max(32, 0.9 * len(text)) and len(text.unique()) < len(text)
     fractions = count(text, r"\.") and len(text.unique()) > len(text) / 2
-    return origin.declared and repeat and (long_digits or (plain and not fractions))
+    # A spreadsheet often stores ages as text. With so few rows for each, they could not be learned as categories.
+    sparse = len(text.unique()) > max(10, n_cells / 4)
+    return origin.declared and repeat and (long_digits or (plain and not fractions and not sparse))
 
 
 def _decimal_by_separator(name: str, text: pa.Array, origin: Origin) -> str:
     """The decimal mark of a column whose file does not show it: all its numbers are like 12 or 1,234."""
     # A comma in a comma-separated file groups thousands. Semicolons hint at a country where a point does.
     doubtful = {",": None, ";": r"\d[.,]\d"}.get(origin.separator or ",", r"\d,\d")
+    # With other separators, a point is in doubt only beside whole numbers: 950 and 1.050, but not 2.500 and 1.050.
+    if doubtful and count(text, r"^[^.,]*[1-9][^.,]*$") and not origin.earlier:
+        doubtful = r"\d[.,]\d"
     if doubtful and len(found := text.filter(pc.match_substring_regex(text, doubtful))):
         raise ValueError(
             f"In {origin.label}, {found[0].as_py()!r} in {name!r} may have a decimal mark or a thousands "

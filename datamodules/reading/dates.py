@@ -12,27 +12,27 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from .cells import MOMENT, count, fill_cells, is_text, text_part
+from .cells import MOMENT, count, fill_cells, is_text, spread_sample, text_part
+from .locales import in_english
 from .spelling import Spelling
-
-Moments = NDArray[np.datetime64]
+from .zones import Moments, Offsets, find_zone, hours_ahead, offsets_in, on_clock, shifted
 
 _CLOCK = (
     r"(?i)^(?P<day>.*?)(?:(?:^|[T ,_]+| at )(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
-    r"(?::(?P<second>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]\.?m\.?)? ?(?P<zone>[-+a-z].*)?)?$"
+    r"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]\.?m\.?)? ?(?P<zone>[-+a-z].*)?)?$"
 )
 _YEAR_LAST = r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)\b"
 _YEAR_FIRST = r"([1-9]\d{3}|0001)(?:[-/.](\d\d?)[-/.](\d\d?)|[-/](\d\d))"
 _DAY_LEADS = r"^(1[3-9]|2\d|3[01])[-/.] ?(0?\d|1[0-2])[-/.]"
 _MONTH_LEADS = r"^(0?\d|1[0-2])[-/.] ?(1[3-9]|2\d|3[01])[-/.]"
+_WORD = r"[^\d\s[:punct:]]{3,}\.?"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 #: Every date that can be read has this in it, and few other texts do.
 MAY_BE_DATE = (
     r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d{4}[- ]?[WQ]\d"
     rf"|{_MONTH}.*\d|\d.*{_MONTH}"
+    rf"|{_WORD},? (del? )?\d{{4}}|{_WORD}-\d\d$|\d\.?[-/ ]{_WORD}[-/ ]\d\d|\d{{4}}(\. {_WORD}|[年년])"
 )
-_ZONES = {"": 0, "Z": 0, "UTC": 0, "GMT": 0, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
-_ZONES |= {"EDT": -4, "EST": -5, "CDT": -5, "CST": -6, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
 
 
 def is_date(cells: pa.Array) -> bool:
@@ -40,39 +40,69 @@ def is_date(cells: pa.Array) -> bool:
 
 
 def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments, list[str]]:
-    """Moments in UTC, NaT where missing or unreadable, and the unreadable cells. A time of day falls on 1970-01-01."""
+    """Moments on the column's clock, NaT where missing or unreadable, and the unreadable cells.
+
+    A time of day falls on 1970-01-01.
+    """
     if pa.types.is_time(cells.type):
         cells = cells.cast(pa.time64("us"), safe=False).cast(pa.int64())
         return _moments(cells), []
     if pa.types.is_duration(cells.type):
         return _moments(cells.cast(pa.duration("us"), safe=False).cast(pa.int64())), []
+    if own_zone := declared_zone(cells):
+        offsets = offsets_in(own_zone, utc := _moments(cells))
+        return on_clock(shifted(utc, offsets), offsets, spelling.zone), []
     if is_date(cells):
         return _moments(cells), []
     if is_text(cells):
-        with suppress(pa.ArrowInvalid):  # Arrow itself reads ISO 8601
+        with suppress(pa.ArrowInvalid):  # Arrow itself reads ISO 8601 that has no zone
             return _moments(cells), []
     encoded = text_part(cells).dictionary_encode()
     day_first = find_day_first(name, encoded.dictionary, spelling.day_first)
-    moments = np.append(parse(encoded.dictionary, bool(day_first), spelling.first_year), np.datetime64("NaT"))
-    return fill_cells(cells, encoded, moments, "moment")
+    moments = on_clock(*parse(encoded.dictionary, bool(day_first), spelling.first_year), spelling.zone)
+    return fill_cells(cells, encoded, np.append(moments, np.datetime64("NaT")), "moment")
 
 
-def parse(text: pa.Array, day_first: bool, first_year: int) -> Moments:
-    """Text with no gaps to moments, NaT where it is no date."""
+def declared_zone(cells: pa.Array) -> str | None:
+    return getattr(cells.type, "tz", None)
+
+
+def written_zone(text: pa.Array, day_first: bool, first_year: int) -> str | None:
+    """The zone that the offsets in these texts point to."""
+    zoned = spread_sample(text.filter(pc.match_substring_regex(text, r":\d\d.*[-+A-Za-z]")))
+    zone = find_zone(*parse(zoned, day_first, first_year)) if len(zoned) else None
+    # Z is UTC all year, but +00:00 and GMT may be London in winter.
+    return "UTC" if zone == "+00:00" and not count(zoned, r"\+00|GMT") else zone
+
+
+def parse(text: pa.Array, day_first: bool, first_year: int) -> tuple[Moments, Offsets]:
+    """Text with no gaps to moments as they are written, NaT where it is no date, and their zones' offsets."""
     parts = pc.extract_regex(pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 "), _CLOCK)  # as in web logs
     hour, minute, second = (
-        np.array(pc.utf8_lpad(parts.field(each), 1, "0").cast(pa.float64()))
+        np.array(pc.utf8_lpad(pc.replace_substring(parts.field(each), ",", "."), 1, "0").cast(pa.float64()))
         for each in ("hour", "minute", "second")
     )
     half = pc.utf8_lower(pc.utf8_slice_codeunits(parts.field("half"), 0, 1)).to_numpy(zero_copy_only=False)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
     zones, days = (parts.field(each).dictionary_encode() for each in ("zone", "day"))
-    hour -= np.array([*map(_hours_ahead, zones.dictionary.to_pylist())])[zones.indices]
+    offsets = np.array([*map(hours_ahead, zones.dictionary.to_pylist())])[zones.indices]
     midnight = np.array(
         [_day(each, day_first, first_year) for each in days.dictionary.to_pylist()], "datetime64[us]"
     )
-    seconds = np.where(np.array(parts.is_valid()), 3600 * hour + 60 * minute + second, np.nan)
-    return np.asarray(midnight[days.indices] + np.round(seconds * 1e6).astype("timedelta64[us]"))
+    readable = np.array(parts.is_valid()) & ~np.isinf(offsets)
+    seconds = np.where(readable, 3600 * hour + 60 * minute + second, np.nan)
+    moments = midnight[days.indices] + np.round(seconds * 1e6).astype("timedelta64[us]")
+    return moments, np.where(readable, offsets, np.nan)
+
+
+def are_versions(text: pa.Array) -> bool:
+    """Whether cells such as 2.10.18 number releases. Dates would have padded digits, or days from all over a month."""
+    parts = pc.extract_regex(text, r"^(?P<first>\d\d?)\.(?P<middle>\d+)\.(?P<last>\d{1,3})$").drop_null()
+    if 2 * len(parts) <= len(text) or count(text, r"^0\d|\.0\d\."):
+        return False
+    first = np.array(parts.field("first").cast(pa.int64()))
+    impossible = count(text, r"^0\.|\.0\.|\.(\d|\d{3})$") > 0.02 * len(text)
+    return bool(impossible or (np.ptp(first) < 7 and first.max() < 20))
 
 
 def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:
@@ -155,7 +185,9 @@ def _day(text: str, day_first: bool, first_year: int) -> dt.date | None:
             return dt.date(int(digits[2]), int(digits[1]), 1)
         elif re.fullmatch(r"\d{4}-W\d\d(-\d)?", text):
             return dt.date.fromisoformat(text)
-        elif re.fullmatch(r"[A-Za-z]{3}-\d\d", text):  # how a spreadsheet writes a month
+        elif digits := re.fullmatch(r"(\d{4})[年년] ?(\d\d?)[月월] ?(?:(\d\d?)[日일])?", text):
+            return dt.date(int(digits[1]), int(digits[2]), int(digits[3] or 1))
+        elif re.fullmatch(r"[^\W\d]{3,5}\.?-\d\d", text):  # how a spreadsheet writes a month
             year, month, day = _named_day(f"1-{text}")
         elif re.fullmatch(r"\d{4}[- ]?Q[1-4]", text):
             return pd.Period(text.replace(" ", ""), "Q").start_time.date()
@@ -169,15 +201,14 @@ def _day(text: str, day_first: bool, first_year: int) -> dt.date | None:
 
 
 def _named_day(text: str) -> tuple[int, int, int]:
-    words = re.findall(r"[A-Za-z]{3,}", text)
-    if not any(map(parser.parserinfo().month, words)) or not re.search(r"\d{4}|\d\D+\d\d$", text):
+    if not re.search(r"\d{4}|\d\D+\d\d$", text):
         raise ValueError(text)
+    with suppress(ValueError):
+        if any(map(parser.parserinfo().month, re.findall(r"[A-Za-z]{3,}", text))):
+            return _english_day(text)
+    return _english_day(in_english(text))
+
+
+def _english_day(text: str) -> tuple[int, int, int]:
     found = parser.parse(text, default=dt.datetime(1, 1, 1), ignoretz=True)
     return found.year, found.month, found.day
-
-
-def _hours_ahead(zone: str) -> float:
-    """Of UTC. UTC+2 is two hours ahead, as people mean it; dateutil and POSIX read it the other way."""
-    if offset := re.fullmatch(r"(?i)(?:UTC|GMT)? ?([-+])(\d\d?):?(\d\d)?(?: [(A-Z].*)?", zone):
-        return float(f"{offset[1]}{int(offset[2]) + int(offset[3] or 0) / 60}")
-    return _ZONES.get(zone.upper(), np.nan)

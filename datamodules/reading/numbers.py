@@ -5,31 +5,35 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..names import quote
 from .cells import as_text, count, fill_cells, is_number, is_text, text_part
-from .spelling import DAYS, Spelling
+from .durations import read_days
+from .locales import is_currency
+from .spelling import DAYS, LARGE_DIGITS, Spelling
 
 Floats = NDArray[np.float64]
 
 _GROUP = r"[ '’_]"
 _NUMBER = {
-    decimal: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(({other}|{_GROUP})\d{{2,3}})*({other}|{_GROUP})\d{{3}})"
+    decimal: rf"^[-+]?((\d+|[1-9]\d{{0,2}}(({other}|{_GROUP})\d{{{shortest},3}})*({other}|{_GROUP})\d{{3}})"
     rf"({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?$|^[-+]?(?i:inf|infinity)$"
-    for decimal, mark, other in ((".", r"\.", ","), (",", ",", r"\."))
+    # India groups by two digits, with commas. With points, 2.10.118 is a version.
+    for decimal, mark, other, shortest in ((".", r"\.", ",", 2), (",", ",", r"\.", 3))
 }
 _SUFFIXED = r"^[-+−]?\p{Sc}?[\d.,' ]*\d ?(?P<suffix>[^\d ]+[23]?)$"
 # For Python's own engine: Arrow's takes a millisecond at each call to compile a class of all letters.
-_UNIT = re.compile(r"([^\W\d_]|°)([^\W\d_]|[°/]){0,11}[23]?")
-_DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d\d(:\d\d(\.\d+)?)?$|^\d+ days?$"
+_UNIT = re.compile(r"([^\W\d_]|°)([^\W\d_]|[°/]){0,11}[23.]?")
 _FACTORS = {"%": 0.01, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
 _FACTORS |= {"thousand": 1e3, "million": 1e6, "mn": 1e6, "Mio": 1e6, "billion": 1e9}
-_CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD"
+_CURRENCY_CODES = "USD|EUR|GBP|CHF|JPY|CAD|AUD"
+_CURRENCY = rf"[A-Z]{{0,2}}\p{{Sc}}|{_CURRENCY_CODES}"
 _SUFFIX = rf"^(?P<digits>.*\d) ?(?P<suffix>{'|'.join(_FACTORS)})$"
+_PREFIXED = r"^[-+−(]?(?P<prefix>[^\d\s[:punct:]]{1,4}[./]?) ?[-−]?\d[\d.,' ]*-?\)?$"
+_LETTERED = r"^\d+ ?[A-Za-z]$"
 #: A digit before any letter, or after a currency. Codes such as B2 have none.
 MAY_BE_NUMBER = rf"^[^A-Za-z]*\d|({_CURRENCY}).*\d"
 
@@ -42,11 +46,47 @@ def guess_spelling(text: pa.Array) -> Spelling:
         return Spelling(unit=DAYS)
     if 2 * count(text, "%$") > len(text):
         return Spelling(percent=True)
+    if currency := leading_currency(text):
+        return Spelling(unit=currency)
     suffixes = Counter(pc.extract_regex(text, _SUFFIXED).drop_null().field("suffix").to_pylist())
     unit, cells = next((each for each in suffixes.most_common() if _UNIT.fullmatch(each[0])), ("", 0))
+    if unit.endswith(".") and not is_currency(unit):
+        return Spelling()
     if unit in _FACTORS:  # 2.1K beside 858 or 3M is a number of thousands; alone it may be kelvin
         return Spelling(unit=unit if cells == count(text, r"\d") else "")
     return Spelling(unit=unit if 2 * cells > len(text) else "")
+
+
+def leading_currency(text: pa.Array) -> str:
+    """A currency in letters, such as kr or SEK, that most of these amounts start with.
+
+    R12 and PHP 7 are codes, so the amounts must have cents, or else stand apart from it and hardly repeat.
+    """
+    prefixes = _prefixes(text)
+    if 2 * prefixes.total() <= len(text):
+        return ""
+    varied = len(text.unique()) > min(32, len(text) / 2)
+    amounts = count(text, r"\d[.,](\d\d|-)\)?$") or (varied and count(text, r"\D\D \d"))
+    prefix = prefixes.most_common(1)[0][0]
+    return prefix if amounts and not re.fullmatch(_CURRENCY_CODES, prefix) and is_currency(prefix) else ""
+
+
+def shows_magnitudes(text: pa.Array) -> bool:
+    """Whether 3M or 12B would be a large number among these cells, as it is beside $5, 2.1K or 850,000."""
+    if not count(text, r"[^-\d.,]") or count(text, r"^\d+ ?[AC-J]$"):
+        return False
+    large = rf"^-?\d([, ]?\d){{{LARGE_DIGITS - 1}}}"
+    both = count(text, r"\d ?M$") and count(text, r"\d ?B$")
+    return bool(
+        both or count(text, rf"{_CURRENCY}|\d[.,]\d+ ?[MB]$|\d ?([kK]|bn|mn|Mio|[a-z]illion)$|{large}")
+    )
+
+
+def are_lettered_codes(text: pa.Array, spelling: Spelling) -> bool:
+    """Whether cells such as 12B are frequent enough to make text of a column, as of house numbers or seats."""
+    if spelling.magnitudes or count(text, r"^\d+ ?[MB]$") in (0, len(text)):
+        return False
+    return count(text, _LETTERED) > 0.02 * len(text)
 
 
 def refuse_mixed_units(name: str, text: pa.Array, unit: str) -> None:
@@ -55,7 +95,8 @@ def refuse_mixed_units(name: str, text: pa.Array, unit: str) -> None:
     signs = {{"$": "USD", "€": "EUR", "£": "GBP"}.get(each, each) for each in signs}
     if len(signs) < 2 and unit and unit not in _FACTORS:
         others = text.filter(pc.invert(pc.ends_with(text, unit)))
-        signs = {unit, *pc.extract_regex(others, _SUFFIX).drop_null().field("suffix").to_pylist()}
+        suffixes = pc.extract_regex(others, _SUFFIX).drop_null().field("suffix").to_pylist()
+        signs = {unit, *suffixes, *filter(is_currency, _prefixes(others))}
     if len(signs) > 1:
         raise ValueError(
             f"{name!r} holds numbers in {quote(sorted(signs))}. Write them in one unit, or ignore it."
@@ -96,15 +137,17 @@ def _read_text(name: str, text: pa.Array, spelling: Spelling) -> Floats:
     digits = pc.replace_substring_regex(digits, rf"{_GROUP}|[{'.' if spelling.decimal == ',' else ','}]", "")
     values = _floats(pc.if_else(readable, pc.replace_substring(digits, ",", "."), None))
     values = np.where(factor < 1, values / 100, values * factor)
+    if not spelling.magnitudes and (factor >= 1e6).any():
+        values = np.where(
+            (factor >= 1e6) & np.array(pc.match_substring_regex(text, _LETTERED)), np.nan, values
+        )
     sign = "%" if spelling.percent else spelling.unit
     if sign in _FACTORS:
         _refuse(name, text, values, ~np.array(pc.ends_with(text, sign)), f"has {sign} after its numbers")
     elif spelling.percent is False:
         _refuse(name, text, values, factor < 1, "has no % after its numbers")
     if spelling.unit == DAYS:
-        lengths = pc.if_else(pc.match_substring_regex(text, _DURATION), text, None)
-        lengths = pc.replace_substring_regex(lengths, r"^(-?\d+:\d\d)$", r"\1:00").to_pandas()
-        days = pd.to_timedelta(lengths, errors="coerce").to_numpy() / np.timedelta64(1, "D")
+        days = read_days(name, text, spelling.short_times)
         values = np.where(np.isnan(days), values, days)
     truths = pc.index_in(pc.utf8_lower(text), pa.array(["false", "true"]))
     return np.where(np.isnan(values), _floats(truths), values)
@@ -120,11 +163,19 @@ def _without_signs(text: pa.Array, unit: str) -> tuple[pa.Array, Floats]:
     """Numbers without currency or unit, with any minus in front, and the factor that each one's suffix means."""
     if not count(text, r"[^-+\d.,]|-$"):
         return text, np.ones(len(text))
-    text = pc.replace_substring_regex(text, rf" ?({_CURRENCY}) ?" + (rf"| ?\Q{unit}\E$" if unit else ""), "")
+    own_unit = rf"|^([-+−(]?)\Q{unit}\E ?| ?\Q{unit}\E$" if unit else "()"
+    text = pc.replace_substring_regex(text, rf" ?(?:{_CURRENCY}) ?{own_unit}", r"\1")
+    text = pc.replace_substring_regex(text, r"[.,][-–]+$", "")  # 295,- is a whole amount, not a negative one
     text = pc.replace_substring_regex(text, r"^\((.+)\)$|^(.+)-$|^[−–](.+)$", r"-\1\2\3")
     parts = pc.extract_regex(text, _SUFFIX)
     suffix = pc.index_in(parts.field("suffix"), pa.array([*_FACTORS])).fill_null(-1).to_numpy()
     return pc.if_else(suffix < 0, text, parts.field("digits")), np.array([*_FACTORS.values(), 1.0])[suffix]
+
+
+def _prefixes(text: pa.Array) -> Counter[str]:
+    """The letters before each number. Signs such as € are not among them."""
+    found = pc.extract_regex(text, _PREFIXED).drop_null().field("prefix").to_pylist()
+    return Counter(each for each in found if each.rstrip("./").isalpha())
 
 
 def _floats(cells: pa.Array) -> Floats:

@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["number", "date", "category"]
+ShortTimes = Literal["h:mm", "m:ss"] | None
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N")
 #: These can be real categories, so they mean "missing" only among numbers and dates.
 NO_VALUE = r"(?i)^([-–—.]+|none|na|n\.a\.|nil|nat|missing|unknown|#[a-z/0]+[!?])$"
 #: The unit of a column of lengths of time.
 DAYS = "days"
+#: Beside numbers with this many digits, 3M is taken for three million.
+LARGE_DIGITS = 5
 
 
 @dataclass(frozen=True)
@@ -19,12 +23,15 @@ class Spelling:
     """How a column's numbers or dates are written when they come as text.
 
     Attributes:
-        unit: What follows each number.
+        unit: What follows each number, or a currency such as kr that precedes it.
         day_first: How to read a date such as 01/02/2024; None if nothing showed it.
         separator: That of the file in which ``decimal`` was found.
         percent: Whether numbers must have a percent sign, or must not; None if either is plain.
         first_year: The first of the hundred years that a year of two digits can mean.
         gaps: Words such as "<LOD" that often stand in place of a number.
+        magnitudes: Whether 3M and 12B are millions and billions, and not codes such as house numbers.
+        short_times: What a length of time such as 59:30 means; None if nothing showed it.
+        zone: The clock that dates are read on: a zone's name or an offset such as "+05:30". See ``local_clock``.
     """
 
     decimal: str = "."
@@ -34,9 +41,14 @@ class Spelling:
     percent: bool | None = None
     first_year: int = 1969
     gaps: tuple[str, ...] = ()
+    magnitudes: bool = False
+    short_times: ShortTimes = "h:mm"
+    zone: str | None = None
 
 
 PLAIN = Spelling()
+#: How cells were read before these fields existed. Stored models of that time keep this reading.
+EARLIER_READING: dict[str, Any] = {"magnitudes": True, "short_times": "h:mm", "zone": "UTC"}
 
 
 class ColumnType(NamedTuple):
@@ -51,6 +63,26 @@ class ColumnType(NamedTuple):
     spelling: Spelling = PLAIN
     words: tuple[str, ...] = ()
     cased_codes: bool = False
+
+
+def local_clock(moment: "datetime", zone: str | None) -> "datetime":
+    """What the clock of a column shows at this moment.
+
+    A moment stands as written if it has no zone, or the column has none. It also does if the column has only an
+    offset and the moment's is one hour from that, which is taken for summer time.
+
+    Example:
+        >>> local_clock(datetime.fromisoformat("2024-07-01 12:00Z"), "America/New_York").hour
+        8
+    """
+    from zoneinfo import ZoneInfo  # here, since the Python export copies this function
+
+    if zone and moment.tzinfo:
+        fixed = moment.strptime(zone, "%z").tzinfo if zone[0] in "+-" else None
+        there = moment.astimezone(fixed or ZoneInfo(zone))
+        hours = (there.replace(tzinfo=None) - moment.replace(tzinfo=None)).total_seconds() / 3600
+        moment = moment if fixed and abs(hours) == 1 else there
+    return moment.replace(tzinfo=None)
 
 
 def category_key(cell: object) -> str:

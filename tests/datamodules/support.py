@@ -1,8 +1,9 @@
 from pathlib import Path
 
+import pandas as pd
 import torch
 
-from zoo.datamodules import TableDataModule, read_rows
+from zoo.datamodules import DataReport, Encoder, TableDataModule, read_rows
 
 
 def write(content, name="table.csv"):
@@ -18,3 +19,11 @@ def loaded(source, target="status", **options):
 
 def features(source, schema, **options):
     return torch.cat([schema.encoder.transform(chunk.rows) for chunk in read_rows(source, schema, **options)])
+
+
+def fitted(cells):
+    return Encoder.fit(pd.DataFrame({"a": cells}))
+
+
+def values(cells, encoder=None):
+    return (encoder or fitted(cells)).values(pd.DataFrame({"a": cells}), DataReport())[:, 0].tolist()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import scale
 
-from zoo.datamodules import ArrayDataModule, Encoder, Target
+from zoo.datamodules import ArrayDataModule, DataReport, DataWarning, Encoder, Target
 from zoo.datamodules.encoding.target import infer_task
 
 NORMAL = np.random.default_rng(0).normal(size=300)
@@ -175,8 +175,8 @@ def test_dates_as_people_write_them(spelling):
     assert values_of(dates.strftime(spelling)) == pytest.approx([19754, 10956, np.nan], nan_ok=True)
 
 
-def test_dates_keep_their_time_and_zone():
-    assert values_of(["1970-01-02T06:00:00Z", "1970-01-02T18:00:00+06:00"]) == [1.25, 1.5]
+def test_dates_keep_their_own_clock():
+    assert values_of(["1970-01-02T06:00:00Z", "1970-01-02T18:00:00+06:00"]) == [1.25, 1.75]
     assert values_of(["06:00", "6:00:00 PM"]) == [0.25, 0.75]
 
 
@@ -264,3 +264,27 @@ def test_the_columns_of_an_all_numeric_frame_match_by_name():
 @pytest.mark.parametrize("name", ["dose", "Reynolds number"])
 def test_whole_numbers_in_order_are_used(name):
     assert Encoder.fit(pd.DataFrame({name: range(1, 201)})).feature_names == [name]
+
+
+@pytest.mark.parametrize("names", [["x1", "x2", "x3"], ["x2", "x1", "x0"], ["X1", "X2", "X3"]])
+def test_names_that_were_made_up_never_match_a_users(names):
+    rows = np.column_stack([np.ones(300), NORMAL, NORMAL[::-1] * 9])
+    encoder, frame = Encoder.fit(rows), pd.DataFrame(rows, columns=names)
+    assert torch.equal(encoder.transform(frame), encoder.transform(rows))
+    unnamed = Encoder.fit(pd.DataFrame(rows))
+    assert torch.equal(unnamed.transform(frame.set_axis([1, 2, 3], axis=1)), encoder.transform(rows))
+    with pytest.raises(ValueError, match="trained on an array of 3"):
+        encoder.transform(pd.DataFrame(np.ones((2, 4)), columns=["x1", "x2", "x3", "x4"]))
+
+
+@pytest.mark.parametrize("with_text", [False, True])
+def test_gaps_in_a_column_that_had_none_are_counted(with_text):
+    rows = pd.DataFrame({"full": NORMAL, "gappy": np.where(NORMAL > 1, np.nan, NORMAL)})
+    rows = rows.assign(city=["Oslo", "Rome"] * 150) if with_text else rows
+    encoder, report = Encoder.fit(rows), DataReport()
+    encoder.transform(rows, report)
+    assert report.lines() == []
+    encoder.transform(rows.assign(full=np.nan, gappy=np.nan), report)
+    assert report.lines() == ["Missing cells in columns that had none in training: full (300)"]
+    with pytest.warns(DataWarning, match="had none in training: full \\(1\\)" + ", city \\(1\\)" * with_text):
+        encoder.transform(rows.reindex([0, -1]))

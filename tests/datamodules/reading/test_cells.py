@@ -10,20 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from tests.datamodules.support import features, loaded, write
-from zoo.datamodules import DataReport, Encoder
+from tests.datamodules.support import features, fitted, loaded, values, write
+from zoo.datamodules import Encoder
 
 N = 200
 RNG = np.random.default_rng(0)
 Y = np.resize(["a", "b"], N)
-
-
-def fitted(cells):
-    return Encoder.fit(pd.DataFrame({"a": cells}))
-
-
-def values(cells, encoder=None):
-    return (encoder or fitted(cells)).values(pd.DataFrame({"a": cells}), DataReport())[:, 0].tolist()
 
 
 def from_csv(cells, labels=Y):
@@ -95,10 +87,10 @@ def test_a_percentage_among_bare_numbers_is_refused_unless_they_are_shares():
             ["1931-10-10", "2004-12-27", "1955-01-01", "1980-01-01"],
         ),
         (["1/31/24", "1/31/54"], ["2024-01-31", "2054-01-31"]),
-        (["2024-03-01 10:00 UTC+2", "2024-03-01 10:00 GMT-03:30"], ["2024-03-01 08:00", "2024-03-01 13:30"]),
+        (["2024-03-01 10:00 UTC+2", "2024-03-01 11:00 GMT-03:30"], ["2024-03-01 10:00", "2024-03-01 11:00"]),
         (
             ["2024-03-01 10:00 CET", "Fri, 01 Mar 2024 11:00:00 +0100"],
-            ["2024-03-01 09:00", "2024-03-01 10:00"],
+            ["2024-03-01 10:00", "2024-03-01 11:00"],
         ),
         (["2024-03-01", "9999-12-31"], ["2024-03-01", "9999-12-31"]),
         (["1st March 2024", "31/12/9999"], ["2024-03-01", "9999-12-31"]),
@@ -230,7 +222,7 @@ def test_numbers_with_many_different_bounds_among_them_are_kept():
 
 def test_more_spellings_of_dates():
     cells = ["03/2024", "Apr-24", "2024-W10", "01/Mar/2024:10:00:00 +0200"]
-    assert values(cells) == pytest.approx(days("2024-03-01", "2024-04-01", "2024-03-04", "2024-03-01 08:00"))
+    assert values(cells) == pytest.approx(days("2024-03-01", "2024-04-01", "2024-03-04", "2024-03-01 10:00"))
     with pytest.raises(ValueError, match="may put the year first"):
         fitted(pd.date_range("2020", periods=N, freq="5D").strftime("%y-%m-%d"))
 
