@@ -72,6 +72,7 @@ def local_clock(moment: "datetime", zone: str | None) -> "datetime":
     offset and the moment's is one hour from that, which is taken for summer time.
 
     Example:
+        >>> from datetime import datetime
         >>> local_clock(datetime.fromisoformat("2024-07-01 12:00Z"), "America/New_York").hour
         8
     """

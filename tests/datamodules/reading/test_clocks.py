@@ -1,6 +1,7 @@
 """Dates go by the local clock, and lengths of time keep their unit."""
 
 import datetime as dt
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,8 @@ import pytest
 
 from tests.datamodules.support import fitted, loaded, values, write
 from zoo.datamodules import ArrayDataModule, DataReport, Encoder, local_clock
+from zoo.estimators import SoftTreeClassifier
+from zoo.inspection import export
 
 LOCAL = pd.Series(pd.date_range("2023-01-02 05:00", periods=400, freq="D"))
 DAYS = ((LOCAL - pd.Timestamp(0)) / pd.Timedelta(days=1)).tolist()
@@ -104,3 +107,17 @@ def test_seconds_with_a_decimal_comma():
     assert values(["10:30:01,123", "1970-01-02 00:00:00,5"]) == pytest.approx(
         [37801.123 / 86400, 1 + 0.5 / 86400]
     )
+
+
+def test_an_exported_tree_reads_the_local_clock():
+    at = pd.Series(pd.date_range("2023-03-01", periods=300, freq="5h", tz="America/New_York"))
+    rows = pd.DataFrame({"at": at})
+    tree = SoftTreeClassifier(max_epochs=3).fit(rows, at.dt.hour > 11)
+    export(tree, "tree.py", rows)
+    exec(Path("tree.py").read_text(), exported := {})
+    local, utc, naive = (
+        [exported["predict"]({"at": str(each)}) for each in cells]
+        for cells in (at, at.dt.tz_convert("UTC"), at.dt.tz_localize(None))
+    )
+    assert local == utc == naive
+    assert np.mean(local == (at.dt.hour > 11)) > 0.9

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key, plain
+from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key, local_clock, plain
 from zoo.inspection import wording
 from zoo.inspection.rules import WIDTH, branches
 from zoo.models.soft_tree.hard_tree import HardTree
@@ -49,12 +49,13 @@ _HELPERS = {
         return float({{"true": 1, "false": 0}}.get(str(row[name]).lower(), row[name]))
 """,
     "moment": """
+{local_clock}
     def moment(name):
         from datetime import datetime, timezone
 
         text = str(row[name]).strip()
         found = datetime.fromisoformat(f"1970-01-01 {{text}}" if text[2:3] == ":" else text)
-        return found.astimezone(timezone.utc) if found.tzinfo else found.replace(tzinfo=timezone.utc)
+        return local_clock(found, {zones!r}[name]).replace(tzinfo=timezone.utc)
 """,
     "days": """
     def days(name, otherwise, first=-1e9, last=1e9):
@@ -125,6 +126,8 @@ def write(tree: HardTree) -> str:
             for each in encoder.columns
             if each.spelling.decimal == "," or each.spelling.percent or each.spelling.unit
         ],
+        zones={each.name: each.spelling.zone for each in encoder.columns if each.kind == "date"},
+        local_clock=textwrap.indent(inspect.getsource(local_clock), "    "),
         category_key=textwrap.indent(inspect.getsource(category_key), "    "),
     )
     tables = {
