@@ -1,5 +1,6 @@
 """A training file, and perhaps validation and test files, read into one ``Source``."""
 
+import os
 import re
 import zlib
 from collections import deque
@@ -17,8 +18,9 @@ from .encoding.columns import UNINFORMATIVE
 from .encoding.schema import Schema
 from .encoding.target import Task, distinct, has_label, infer_task
 from .names import match_columns, quote
+from .reading.archives import parts_of
 from .reading.cells import factorize, merge_spellings, to_arrow
-from .reading.column_types import Origin, decide_types, read_columns, refuse_unreadable
+from .reading.column_types import Origin, decide_types, is_key_name, read_columns, refuse_unreadable
 from .reading.files import arrays_of, data_chunks, open_like, open_table, origin_of
 from .reading.numbers import read_numbers
 from .reading.opened import ROW_WEIGHT, FileOptions, Opened
@@ -58,6 +60,12 @@ class Loader:
     ) -> None:
         """``roles`` names the columns to ``ignore`` and those that are ``categorical`` or ``numeric``."""
         opened = open_table(source, [target] if target else [], self.how, self.report)
+        with opened.explaining_errors():
+            self._read_training(opened, target, weight, roles)
+
+    def _read_training(
+        self, opened: Opened, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
+    ) -> None:
         if target is None:
             raise ValueError(
                 f"Set target to the column to predict. {opened.label} has {quote(opened.names, 30)}."
@@ -83,9 +91,10 @@ class Loader:
         start = len(self.spool)
         self.target = self.target if start else target or self.target
         opened = open_like(source, self.layout, [self.target], self.how, self.report)
-        if self.schema and not start:
-            self._name_as_trained(opened)
-        self._read(opened, [name for name in self.features if name in self.types])
+        with opened.explaining_errors():
+            if self.schema and not start:
+                self._name_as_trained(opened)
+            self._read(opened, [name for name in self.features if name in self.types])
         self.given[split] = np.arange(start, len(self.spool))
 
     def finish(self) -> Source:
@@ -98,6 +107,10 @@ class Loader:
                 np.concatenate(self.weights), len(labels), f"The column {self.weight!r}"
             )
         types = {name: self.types[name] for name in self.features if name in self.types}
+        if self.schema and self.how.earlier:
+            # Text that was left out may now read as dates, which must not become the time of a stored split.
+            unread = [name for name, why in self.schema.encoder.left_out.items() if why not in UNINFORMATIVE]
+            types |= {name: ColumnType("category") for name in unread if not is_key_name(name)}
         return Source(
             self.spool,
             labels,
@@ -248,11 +261,14 @@ class Loader:
 
 
 def fingerprint(path: Path) -> str:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-        return f"{file.tell()}:{checksum:08x}"
+    size = checksum = 0
+    for part in parts_of(path) if path.is_dir() else [path]:
+        if part != path:  # a subfolder's name holds a column's value
+            checksum = zlib.crc32(os.fsencode(part.parent.relative_to(path).as_posix()), checksum)
+        with part.open("rb") as file:
+            while block := file.read(1 << 20):
+                size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return f"{size}:{checksum:08x}"
 
 
 def _read_alike(
@@ -279,7 +295,8 @@ def _resolve(wanted: Sequence[str], opened: Opened) -> list[str]:
     """Column names, from names or from positions counted from 1, "first" or "last". Commas part several."""
     names = [name for name in opened.names if name != opened.weight]
     aliases = {str(at): name for at, name in enumerate(names, start=1)}
-    aliases |= {"first": names[0], "last": names[-1], "-1": names[-1]} if names else {}
+    if names:
+        aliases |= {"first": names[0]} | dict.fromkeys(["last", "-1"], names[-1 - opened.blank_tail])
     wanted = [part.strip() for name in wanted for part in ([name] if name in names else name.split(","))]
     wanted = [name if name in names else aliases.get(name, name) for name in wanted]
     where = opened.label if opened.has_header else f"{opened.label}, which seems to have no header,"

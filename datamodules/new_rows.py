@@ -47,11 +47,12 @@ def read_rows(
         report: Collects what was amiss. Without one, that is a ``DataWarning`` after the last chunk.
         options: Any of ``separator``, ``decimal``, ``encoding``, ``header``, ``sheet`` and ``day_first``.
     """
-    how, trained = FileOptions(**options), schema.encoder.types
+    how, trained = FileOptions(**options, earlier=schema.row_rules < 3), schema.encoder.types
     with reporting(report) as report:
         opened = open_like(source, schema.layout, [*trained], how, report)
-        where = schema.encoder.locate(opened.names, opened.label)
-        where_kept = match_columns([*keep], opened.names, opened.label)
+        with opened.explaining_errors():
+            where = schema.encoder.locate(opened.names, opened.label)
+            where_kept = match_columns([*keep], opened.names, opened.label)
         most = max(1, 4 * CHUNK_CELLS // schema.encoder.n_features)  # a few columns can make many features
         types = None
         for whole in data_chunks(opened, report, keep_gaps=True):

@@ -10,6 +10,7 @@ from zoo.output import printable
 
 Problem = Literal["unreadable", "missing", "unseen", "beyond"]
 
+_MANY_ROWS = 5
 _TITLES: dict[Problem, str] = {
     "unreadable": "Unreadable cells, taken as missing",
     "missing": "Missing cells in columns that had none in training",
@@ -54,6 +55,7 @@ class DataReport:
         self.dropped: Counter[str] = Counter()
         self.notes: list[str] = []
         self.n_read: Counter[str] = Counter()
+        self.n_rows = 0
 
     def count(self, problem: Problem, column: str, cells: SupportsInt) -> None:
         if cells:
@@ -65,6 +67,7 @@ class DataReport:
             self.cells[problem] += counts
         self.examples = other.examples | self.examples
         self.n_read += other.n_read
+        self.n_rows += other.n_rows
 
     def lines(self) -> list[str]:
         """The record as text. It is empty if nothing was amiss."""
@@ -73,12 +76,17 @@ class DataReport:
             examples = self.examples if problem == "unreadable" else {}
             groups[title] = [
                 f"{name} ({count:,}{f', such as {examples[name][:40]!r}' if name in examples else ''})"
-                for name, count in self.cells[problem].most_common()
-                # An unreadable cell becomes a missing one. Where most gaps are such, the column is named already.
-                if problem != "missing" or count > 2 * self.cells["unreadable"][name]
+                for name, count in self._announced(problem).most_common()
             ]
         groups["Rows left out"] = [f"{count:,} {reason}" for reason, count in self.dropped.items() if count]
         return [*(listed(title, names) for title, names in groups.items() if names), *self.notes]
+
+    def _announced(self, problem: Problem) -> Counter[str]:
+        if problem != "missing":
+            return self.cells[problem]
+        # An unreadable cell becomes a missing one, and is named once. A lone gap among many rows is only counted.
+        gaps = self.cells[problem] - self.cells["unreadable"]
+        return Counter({name: count for name, count in gaps.items() if count > 1 or self.n_rows < _MANY_ROWS})
 
     def warn(self) -> None:
         """Raises one ``DataWarning`` with all the lines, if there are any."""

@@ -11,12 +11,12 @@ from .source import Source
 
 
 class TableDataModule(TabularDataModule):
-    """A CSV, TSV, Parquet, Excel or ARFF file, a DataFrame, or an OpenML data set.
+    """A CSV, TSV, Parquet, Excel, JSON Lines or ARFF file, a DataFrame, or an OpenML data set.
 
     A column is given by its name, by its position counted from 1, or as "first" or "last".
 
     Args:
-        path: The file, or in Python a DataFrame.
+        path: The file, which may be compressed, or a folder of Parquet parts, or in Python a DataFrame.
         target: The column to predict.
         openml_id: An OpenML data set, in place of a path.
         val_path: A file of validation rows, in place of ``val_fraction``.
@@ -67,6 +67,7 @@ class TableDataModule(TabularDataModule):
         self.path, self.val_path, self.test_path = located = [_locate(each) for each in sources.values()]
         self.target, self.weight = (None if name is None else str(name) for name in (target, weight))
         self.openml_id = openml_id
+        self._reading: object = None
         self.roles = {
             "ignore": _names(ignore),
             "categorical": _names(categorical),
@@ -94,7 +95,9 @@ class TableDataModule(TabularDataModule):
 
         held_out = {"val": self.val_path, "test": self.test_path}
         held_out = {split: each for split, each in held_out.items() if each is not None}
-        loader = Loader(FileOptions(**self.file_options), self.task, self._given_schema)
+        loader = Loader(
+            FileOptions(**self.file_options, earlier=self._row_rules < 3), self.task, self._given_schema
+        )
         only_scores = self.path is None and self.openml_id is None and self._given_schema and held_out
         if not only_scores:
             if (self.path is None) == (self.openml_id is None):
@@ -125,13 +128,21 @@ class TableDataModule(TabularDataModule):
             self._ready = False
             raise ValueError(f"Nearly every row has its own label in {name!r}; choose another target.")
 
+    def _prepare(self) -> None:
+        # A checkpoint may arrive after the file was read, and its model may read the file otherwise.
+        reading = self._row_rules, self._given_schema and self._given_schema.encoder.types
+        if reading != self._reading:
+            self._reading = reading
+            vars(self).pop("source", None)
+        super()._prepare()
+
     def has_trained_rows(self, trained: dict[str, Any]) -> bool:
         """Whether the file has the cells that this ``state_dict`` records, in order, however it was saved again."""
         from .loading import fingerprint
         from .new_rows import read_rows
         from .splitting.hashes import cell_hashes
 
-        if not isinstance(self.path, Path) or not self.path.is_file():
+        if not isinstance(self.path, Path) or not self.path.exists():
             return False
         if trained.get("fingerprint") == fingerprint(self.path):
             return True

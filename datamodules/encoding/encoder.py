@@ -383,6 +383,7 @@ class Encoder:
     def _count_strays(
         self, values: NDArray[np.float64], strays: NDArray[np.bool_], report: DataReport
     ) -> None:
+        report.n_rows += len(values)
         for at in np.flatnonzero(strays.any(0)):
             column, own = self.columns[at], values[:, at]
             gaps = np.isnan(own)

@@ -8,8 +8,9 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from .archives import open_bytes
 from .cells import to_arrow
-from .opened import ROW_WEIGHT, FileOptions, Opened, find_encoding, open_bytes, read_head
+from .opened import ROW_WEIGHT, FileOptions, Opened, find_encoding, read_head
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{}]|[^\s,{}%]+""")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}

@@ -152,9 +152,13 @@ def refuse_unreadable(types: Mapping[str, ColumnType], report: DataReport) -> No
             )
 
 
+def is_key_name(name: str) -> bool:
+    return bool(_KEY_NAME.search(name))
+
+
 def identifies_rows(name: str, values: NDArray[np.float64]) -> bool:
     """Whole numbers that hardly repeat and are named as a key. Any other number is kept, even if it counts up."""
-    if len(values) < 5 or not _KEY_NAME.search(name):
+    if len(values) < 5 or not is_key_name(name):
         return False
     return bool((values == np.floor(values)).all()) and len(np.unique(values)) > 0.9 * len(values)
 

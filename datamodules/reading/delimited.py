@@ -5,10 +5,11 @@ import io
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any
 
+import clevercsv
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,8 +19,9 @@ from clevercsv.dialect import SimpleDialect
 
 from ..names import MAX_COLUMNS, check_limit, fold
 from ..report import DataReport
-from .header import HEAD_ROWS, find_header, usual_width
-from .opened import CHUNK_CELLS, HEAD_BYTES, FileOptions, Opened, find_encoding, open_bytes, read_head
+from .archives import open_bytes
+from .header import HEAD_ROWS, Row, find_header, lacks_last_cells, numeric_columns, usual_width
+from .opened import CHUNK_CELLS, HEAD_BYTES, FileOptions, Opened, find_encoding, read_head
 
 # A tie goes to the first, since the later ones also occur inside cells.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
@@ -29,9 +31,25 @@ _SNIFFED_CHARACTERS = 1 << 13
 
 def open_delimited(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
     file = _TextFile(path, expected, options, report)
+    doubt = ""
     if file.encoding != "utf-8" and not options.encoding:
-        report.notes.append(f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong.")
-    return Opened(path.name, file.names, file.chunks, True, file.has_header, file.dialect.delimiter)
+        report.notes.append(
+            doubt := f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong."
+        )
+    return Opened(
+        path.name,
+        file.names,
+        file.chunks,
+        True,
+        file.has_header,
+        file.separator,
+        blank_tail=file.blank_tail,
+        doubt=doubt,
+    )
+
+
+class _ShortRow(Exception):
+    """Arrow has met a row that it can only refuse or skip."""
 
 
 def _find_dialect(lines: list[str], expected: Collection[str], separator: str | None) -> SimpleDialect:
@@ -46,7 +64,10 @@ def _find_dialect(lines: list[str], expected: Collection[str], separator: str | 
     marks = [separator] if separator else [each for each in _SEPARATORS if each in text or each == "\t"]
     escapes = ["", "\\"] if '\\"' in text else [""]
     dialects = [SimpleDialect(mark, '"', escape) for mark in marks for escape in escapes]
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(text, dialects)
+    try:
+        scores = ConsistencyDetector(skip=False).compute_consistency_scores(text, dialects)
+    except clevercsv.Error as error:
+        raise csv.Error(*error.args) from None
 
     def rank(dialect: SimpleDialect) -> tuple[int, bool, bool, float]:
         rows = list(_split(lines, dialect))
@@ -71,12 +92,32 @@ def _quotes_fit(lines: list[str], dialect: SimpleDialect) -> bool:
     return bool(reader.line_num > len(lines))  # the sample may end inside a cell
 
 
-def _split(lines: Iterable[str], dialect: SimpleDialect, *, strict: bool = False) -> Any:
+def _with_last_cells(rows: list[Row], later: Iterable[Row], expected: Collection[str]) -> list[Row]:
+    """Where most rows lack their empty last cells, fills them up to the width that the header and some rows have."""
+    usual = usual_width(rows)
+    start = next((at for at, row in enumerate(rows) if len(row) >= usual and any(row)), 0)
+    if not usual or (width := len(rows[start])) <= usual:
+        return rows
+    # Titles may be wide too, but none stands among the rows.
+    is_header = not set(map(fold, expected)).isdisjoint(map(fold, rows[start]))
+    others = dropwhile(lambda row: not is_header and len(row) != usual, chain(rows[start + 1 :], later))
+    if not any(len(row) == width and row[-1] for row in others):
+        return rows
+    return [[*row, *[""] * (width - len(row))] if at > start and row else row for at, row in enumerate(rows)]
+
+
+def _split(
+    lines: Iterable[str], dialect: SimpleDialect, *, strict: bool = False, skip_spaces: bool = True
+) -> Any:
     if dialect.delimiter == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
     escape = dialect.escapechar or None
     return csv.reader(
-        lines, delimiter=dialect.delimiter or "", escapechar=escape, skipinitialspace=True, strict=strict
+        lines,
+        delimiter=dialect.delimiter or "",
+        escapechar=escape,
+        skipinitialspace=skip_spaces,
+        strict=strict,
     )
 
 
@@ -89,7 +130,7 @@ class _TextFile:
         head = read_head(path)
         self.path, self.report, self.encoding = path, report, options.encoding or find_encoding(head)
         text = head.decode(self.encoding).removeprefix("\ufeff")
-        lines = list(islice(io.StringIO(text, newline=""), HEAD_ROWS)) or ["\n"]
+        lines = list(islice(later := io.StringIO(text, newline=""), HEAD_ROWS)) or ["\n"]
         self.dialect = _find_dialect(lines, expected, options.separator)
         self.separator = self.dialect.delimiter or ""
         reader = _split(lines, self.dialect)
@@ -98,18 +139,28 @@ class _TextFile:
             remark = len(row) == 1 or self.separator == " " or "".join(row).startswith("sep=")
             rows.append([] if remark and _NOT_A_ROW.fullmatch(self.separator.join(row)) else row)
             ends.append(reader.line_num)
-        self.names, start, self.has_header, passed_over = find_header(rows, expected, options.header)
+        if not options.earlier:
+            rows = _with_last_cells(rows, _split(later, self.dialect), expected)
+        self.names, start, self.has_header, passed_over = find_header(rows, expected, options)
+        width = len(self.names)
+        self._numeric = numeric_columns([row for row in rows[start:] if len(row) == width], width)
+        unnamed = [not self.has_header or name.startswith("Unnamed: ") for name in self.names]
+        blank = (
+            unnamed[at] and not any("".join(row[at:]).strip() for row in rows[start:])
+            for at in range(width - 1, 0, -1)
+        )
+        self.blank_tail = 0 if options.earlier else sum(takewhile(bool, blank))
         report.dropped["of titles or units"] += passed_over
         self._skipped_lines = ends[start]
         self._has_rows = len(head) > HEAD_BYTES / 2 or len(lines) == HEAD_ROWS or any(rows[start:])
         self._padded = self.separator == " " or f'{self.separator} "' in text
-        self._quotes_checked = False
+        self._quotes_checked = self._line_ended = False
 
     def chunks(self) -> Iterator[pa.Table]:
         if not self._has_rows:
             return
         try:
-            for chunk in self._padded_chunks() if self._padded else self._chunks():
+            for chunk in self._python_chunks() if self._padded else self._chunks():
                 self._check_line_breaks(chunk)
                 yield chunk
         except (pa.ArrowInvalid, csv.Error) as error:
@@ -119,6 +170,16 @@ class _TextFile:
             raise
 
     def _chunks(self) -> Iterator[pa.Table]:
+        done, comments = 0, self.report.dropped["of comments"]
+        try:
+            for chunk in self._arrow_chunks():
+                done += len(chunk)
+                yield chunk
+        except _ShortRow:
+            self.report.dropped["of comments"] = comments
+            yield from self._python_chunks(skip=done)
+
+    def _arrow_chunks(self) -> Iterator[pa.Table]:
         names, uneven = self.names, []
 
         def on_uneven_row(row: Any) -> str:
@@ -156,30 +217,51 @@ class _TextFile:
                         batches = []
                 yield pa.Table.from_batches(batches, reader.schema).combine_chunks()
         except pa.ArrowInvalid:
+            if uneven and uneven[0][1] < len(names):
+                raise _ShortRow from None
             if uneven:
                 self._refuse_uneven(*uneven[0])
             raise
 
-    def _padded_chunks(self) -> Iterator[pa.Table]:
-        """Arrow cannot split at runs of spaces, nor see a quote that follows a space."""
-
-        def table(rows: list[list[str]]) -> pa.Table:
+    def _python_chunks(self, skip: int = 0) -> Iterator[pa.Table]:
+        """For what Arrow cannot do: split at runs of spaces, see a quote after a space, or fill up a short row."""
+        rows, size = islice(self._rows(), skip, None), max(1, CHUNK_CELLS // 4 // len(self.names))
+        while chunk := [*islice(rows, size)]:
             columns = [
-                pa.array([row[at] or None for row in rows], pa.string()) for at in range(len(self.names))
+                pa.array([cell or None for cell in cells], pa.string()) for cells in zip(*chunk, strict=True)
             ]
-            return pa.table(columns, self.names)
+            yield pa.table(columns, self.names)
 
+    def _rows(self) -> Iterator[Row]:
+        width, n_short = len(self.names), 0
         with self._lines() as lines:
-            reader, rows = _split(lines, self.dialect), []
+            reader = _split(self._watching_ends(lines), self.dialect, skip_spaces=self._padded)
             for row in reader:
-                if len(row) == len(self.names):
-                    rows.append(row)
+                if len(row) == width:
+                    yield row
                 elif not self._is_remark(text := self.separator.join(row)):
-                    self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
-                if len(rows) * len(self.names) >= CHUNK_CELLS / 4:
-                    yield table(rows)
-                    rows = []
-            yield table(rows)
+                    # Only the last line can have been cut short, which then lacks its line break.
+                    whole = self._line_ended or n_short
+                    # Between runs of spaces, any cell may be the one that is missing.
+                    if not (
+                        whole
+                        and self.separator != " "
+                        and "\n" not in row[-1]
+                        and lacks_last_cells(row, width, self._numeric)
+                    ):
+                        self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
+                    n_short += 1
+                    yield [*row, *[""] * (width - len(row))]
+        note = (
+            f"{n_short:,} row(s) of {self.path.name} have too few cells; their last ones are taken as empty."
+        )
+        if n_short and note not in self.report.notes:
+            self.report.notes.append(note)
+
+    def _watching_ends(self, lines: Iterable[str]) -> Iterator[str]:
+        for line in lines:
+            self._line_ended = line.endswith(("\n", "\r"))
+            yield line
 
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:

@@ -15,9 +15,11 @@ import pyarrow.compute as pc
 from ..names import MAX_COLUMNS, check_limit, find_columns
 from ..report import DataReport
 from ..source import as_raw, column_names
+from .archives import ARCHIVE_ERRORS, format_suffix
 from .cells import MIXED, as_written, is_text, to_arrow
 from .column_types import Origin
-from .opened import CHUNK_CELLS, FileOptions, Opened
+from .json_records import JSON_START, open_json
+from .opened import CHUNK_CELLS, FileOptions, Opened, read_head
 
 
 def open_table(source: Any, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
@@ -25,28 +27,41 @@ def open_table(source: Any, expected: Collection[str], options: FileOptions, rep
     if not isinstance(source, str | Path):
         return _open_frame(source)
     path = Path(source).expanduser()
-    if not path.is_file():
+    if not (path.is_file() or path.is_dir()):
         raise FileNotFoundError(f"There is no file {str(path)!r}.")
     with _reading(path):
-        if not path.stat().st_size:
-            raise ValueError("it is empty")
-        if path.suffix.lower() in (".parquet", ".pq"):
-            opened = _open_parquet(path)
-        elif path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
-            from .workbook import open_sheet
-
-            opened = open_sheet(path, expected, options, report)
-        elif ".arff" in [suffix.lower() for suffix in path.suffixes[-2:]]:
-            from .arff import open_arff
-
-            opened = open_arff(path, options)
-        else:
-            from .delimited import open_delimited
-
-            opened = open_delimited(path, expected, options, report)
+        opened = _open_path(path, expected, options, report)
         check_limit(len(opened.names), MAX_COLUMNS, "columns", "select fewer")
     opened.chunks = partial(_guarded, path, opened.chunks)
     return opened
+
+
+def _open_path(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
+    """Each format's reader is imported only when it is needed."""
+    if path.is_dir():
+        from .parquet import open_parts
+
+        return open_parts(path)
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
+    suffix = format_suffix(path)
+    if suffix in (".parquet", ".pq"):
+        from .parquet import open_parquet
+
+        return open_parquet(path)
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        from .workbook import open_sheet
+
+        return open_sheet(path, expected, options, report)
+    if suffix == ".arff":
+        from .arff import open_arff
+
+        return open_arff(path, options)
+    if suffix in (".json", ".jsonl", ".ndjson") or JSON_START.match(read_head(path)):
+        return open_json(path, options)
+    from .delimited import open_delimited
+
+    return open_delimited(path, expected, options, report)
 
 
 def open_like(
@@ -58,9 +73,15 @@ def open_like(
         if trial.hand_made and all(at is None for at in find_columns([*expected], trial.names)):
             how = replace(how, header=False)
     opened = open_table(source, expected, how, report)
-    if opened.has_header or (layout.get("header", True) and how.header is not False):
-        return opened
     features = [name for name in layout.get("columns", ()) if name != layout.get("target")]
+    # Our column2 and column3 are not those of a header, such as a spreadsheet's Column1 and Column2.
+    renumbered = (
+        not layout.get("header", True)
+        and len(opened.names) == len(features)
+        and None in find_columns(features, opened.names)
+    )
+    if (opened.has_header and not renumbered) or (layout.get("header", True) and how.header is not False):
+        return opened
     for names in (layout.get("columns", ()), features):
         if len(names) == len(opened.names):
             opened.names = list(names)
@@ -74,7 +95,12 @@ def open_like(
 
 def origin_of(opened: Opened, options: FileOptions) -> Origin:
     return Origin(
-        opened.label, opened.separator is None, opened.separator, options.decimal, options.day_first
+        opened.label,
+        opened.separator is None,
+        opened.separator,
+        options.decimal,
+        options.day_first,
+        options.earlier,
     )
 
 
@@ -128,8 +154,14 @@ def _reading(path: Path) -> Iterator[None]:
         raise ValueError(
             f"Cannot read {path.name}: set encoding to the one it is in, such as cp1252."
         ) from None
-    except (ValueError, OSError, LookupError, csv.Error, pa.ArrowException) as error:
-        raise ValueError(f"Cannot read {path.name}: {' '.join(str(error).split()).rstrip('.')}.") from None
+    except (ValueError, OSError, LookupError, csv.Error, pa.ArrowException, *ARCHIVE_ERRORS) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        if cause.startswith("field larger than"):
+            cause = (
+                f"a cell has more than the limit of {csv.field_size_limit():,} characters; shorten it, "
+                "close its quote, or save the table as Parquet"
+            )
+        raise ValueError(f"Cannot read {path.name}: {cause}.") from None
 
 
 def _guarded(path: Path, chunks: Callable[[], Iterable[pa.Table]]) -> Iterator[pa.Table]:
@@ -145,24 +177,3 @@ def _open_frame(source: Any) -> Opened:
     return Opened(
         "The frame", names, lambda: (table.slice(start, step) for start in range(0, len(table), step))
     )
-
-
-def _open_parquet(path: Path) -> Opened:
-    import pandas as pd
-    import pyarrow.parquet
-
-    pa.array(
-        pd.period_range("2000", periods=1)
-    )  # teaches Arrow pandas' types, or periods come as bare numbers
-
-    # Without these options a whole row group is held at once, however large.
-    file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
-    names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-
-    def chunks() -> Iterator[pa.Table]:
-        for batch in file.iter_batches(
-            max(1, CHUNK_CELLS // max(1, len(names))), columns=names, use_threads=False
-        ):
-            yield pa.table([*map(to_arrow, batch.columns)], names)
-
-    return Opened(path.name, [name.strip() for name in names], chunks)

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 from ..names import MAX_COLUMNS, check_limit, fold
+from .opened import FileOptions
 from .spelling import MISSING, NO_VALUE
 
 Row = list[str]
@@ -37,9 +39,9 @@ def usual_width(rows: Sequence[Row]) -> int:
     return max(widths, key=lambda width: (widths[width] * min(width, 10) ** 2, width), default=0)
 
 
-def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | None) -> Header:
+def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOptions) -> Header:
     """Skips titles, group names and units. A row with ``expected`` names is the header unless told otherwise."""
-    rows = [[cell.strip() for cell in row] for row in rows]
+    rows, header = [[cell.strip() for cell in row] for row in rows], options.header
     if not (width := usual_width(rows)):
         raise ValueError("it is empty")
     check_limit(width, MAX_COLUMNS, "columns", "select fewer")
@@ -47,15 +49,75 @@ def find_header(rows: Sequence[Row], expected: Collection[str], header: bool | N
     candidates = [at for at, cells in enumerate(fill) if 2 * cells > max(fill) or 2 * cells >= width]
     named = None if header is False else _row_with_names(rows, candidates, expected)
     first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill)) if named is None else named
-    below = [row for row in rows[first + 1 :] if len(row) == width and any(row)]
-    numeric = [at for at in range(width) if _mostly_numbers([row[at] for row in below[:50]])]
-    names = _aligned(rows[first], width, below)
-    if named is None and not (header if header is not None else _looks_like_names(names, below, numeric)):
+    merged = None
+    if header is not False and not options.earlier:
+        for upper in range(max(0, first - 1), min(first + 1, len(rows) - 2)):
+            if merged := _merged_names(rows[upper], rows[upper + 1], _full_rows(rows[upper + 2 :], width)):
+                first = upper + 1
+                break
+    below = _full_rows(rows[first + 1 :], width)
+    numeric = numeric_columns(below, width)
+    names = merged or _aligned(rows[first], width, below)
+    if (
+        not merged
+        and named is None
+        and not (header if header is not None else _looks_like_names(names, below, numeric))
+    ):
         while first and len(rows[first - 1]) == width and _is_sparse_data(rows[first - 1], numeric):
             first -= 1
         return Header([f"column{at + 1}" for at in range(width)], first, False, sum(map(any, rows[:first])))
     units = len(below) > 2 and rows[first + 1] is below[0] and _looks_like_units(below[0], numeric)
-    return Header(_unique(names), first + 1 + units, True, sum(map(any, rows[:first])) + units)
+    titles = sum(map(any, rows[:first])) - (bool(merged) and names != rows[first])
+    return Header(_unique(names), first + 1 + units, True, titles + units)
+
+
+def numeric_columns(rows: Sequence[Row], width: int) -> list[int]:
+    return [at for at in range(width) if _mostly_numbers([row[at].strip() for row in rows[:50]])]
+
+
+def lacks_last_cells(row: Row, width: int, numeric: list[int]) -> bool:
+    """Whether a short row is one whose empty last cells were left out, and no remark or half of a broken line."""
+    fits = not any(_is_word(row[at].strip()) for at in numeric if at < len(row))
+    return min(2, width - 1) <= len(row) < width and fits
+
+
+def _full_rows(rows: Sequence[Row], width: int) -> list[Row]:
+    return [row for row in rows if len(row) == width and any(row)]
+
+
+def _merged_names(upper: Row, lower: Row, below: list[Row]) -> list[str] | None:
+    """The names in a header of two rows, whose upper one names groups of columns. None if these are no such rows.
+
+    A lower name stands alone unless it repeats, as "in" does under "morning" and "evening".
+    """
+    if not below or len(lower) != len(below[0]) or len(upper) > len(lower) or not any(upper[1:]):
+        return None
+    lower = [
+        "" if cell == above else cell for above, cell in zip_longest(upper, lower)
+    ]  # a cell merged downwards
+    repeated = {cell for cell, count in Counter(lower).items() if cell and count > 1}
+    if len(upper) < len(lower) and not repeated:
+        return None
+    upper = [*upper, *[""] * (len(lower) - len(upper))]
+    groups = [*accumulate(upper, lambda left, cell: cell or left)]
+    spanned = [at for at in range(1, len(lower)) if lower[at] and groups[at] and groups[at] == groups[at - 1]]
+    names = [
+        f"{group} {cell}".strip() if cell in repeated else cell or above
+        for group, above, cell in zip(groups, upper, lower, strict=True)
+    ]
+    # A title, such as "Exported:", is no group: the cell below it is blank, or it leaves two names the same.
+    if not spanned or not all(lower[at - 1] for at in spanned) or upper[0].endswith(":"):
+        return None
+    if len({*filter(None, names)}) < sum(map(bool, names)):
+        return None
+    years = all(re.fullmatch(r"(19|20)\d\d", lower[at]) for at in spanned) and repeated
+    numeric = numeric_columns(below, len(lower))
+    if any(_mostly_numbers([upper[at]]) and not lower[at] for at in numeric):
+        return None
+    if numeric:
+        words = [_is_word(lower[at]) for at in numeric if lower[at]]
+        return names if years or (words and all(words)) else None
+    return names if repeated and _looks_like_names(lower, below, numeric) else None
 
 
 def _row_with_names(rows: list[Row], candidates: list[int], expected: Collection[str]) -> int | None:
@@ -116,7 +178,9 @@ def _looks_like_units(row: Row, numeric: list[int]) -> bool:
 def _aligned(names: Row, width: int, below: list[Row]) -> list[str]:
     """A trailing separator may add a cell to the header or to the rows, and R does not name its first column."""
     if any(names[width:]):
-        raise ValueError(f"its header has {len(names)} names, but its rows have {width} cells")
+        raise ValueError(
+            f"its header has {len(names)} names, but its rows have {width} cells; remove a name, or add the cells"
+        )
     unnamed = [""] * (width - len(names))
     return [*unnamed, *names][:width] if any(row[-1] for row in below) else [*names, *unnamed][:width]
 

@@ -1,13 +1,16 @@
 """What every format is opened as, and the options that say how a file is written."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import charset_normalizer
 import pyarrow as pa
+
+from .archives import open_bytes
 
 HEAD_BYTES = 1 << 20
 CHUNK_CELLS = 1 << 20
@@ -19,7 +22,12 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 @dataclass(frozen=True)
 class FileOptions:
-    """How a file is written, where that cannot be told from the file. See ``TableDataModule``."""
+    """How a file is written, where that cannot be told from the file. See ``TableDataModule``.
+
+    Attributes:
+        earlier: Read it for a stored run of the first or second ``Schema.row_rules``, which must find its own
+            rows and columns again.
+    """
 
     separator: str | None = None
     decimal: Literal[".", ","] | None = None
@@ -27,6 +35,7 @@ class FileOptions:
     header: bool | None = None
     sheet: str | None = None
     day_first: bool | None = None
+    earlier: bool = False
 
     def __post_init__(self) -> None:
         if self.separator in ("\\t", "tab"):  # a real tab is hard to type in a shell
@@ -46,6 +55,8 @@ class Opened:
         hand_made: It is a text file or a sheet, which may have empty rows, totals and repeated headers.
         separator: That of a text file, whose cells are all text. Other formats declare their types.
         weight: The column that the format itself marks as the rows' weights.
+        blank_tail: How many of the last columns come only from a separator at the end of each line.
+        doubt: A guess in reading the file that would explain an error, and its remedy.
     """
 
     label: str
@@ -55,10 +66,17 @@ class Opened:
     has_header: bool = True
     separator: str | None = None
     weight: str | None = None
+    blank_tail: int = 0
+    doubt: str = ""
 
-
-def open_bytes(path: Path) -> Any:
-    return pa.input_stream(path, compression={".gz": "gzip", ".bz2": "bz2"}.get(path.suffix.lower()))
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if not self.doubt or "set encoding" in str(error):
+                raise
+            raise ValueError(f"{error} {self.doubt}") from None
 
 
 def read_head(path: Path) -> bytes:
@@ -73,5 +91,7 @@ def read_head(path: Path) -> bytes:
 def find_encoding(head: bytes) -> str:
     matches = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf)
     if not matches:
-        raise ValueError("give a CSV, TSV, Parquet, Excel or ARFF file; if it is text, set encoding")
+        raise ValueError(
+            "give a CSV, TSV, Parquet, Excel, JSON Lines or ARFF file; if it is text, set encoding"
+        )
     return min((match.encoding for match in matches), key=_ENCODINGS.index).replace("_", "-")

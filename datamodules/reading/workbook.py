@@ -1,6 +1,7 @@
 """A sheet of an Excel or OpenDocument workbook, with each cell of the type that it has there."""
 
 import datetime as dt
+import io
 import re
 import zipfile
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from ..names import fold, quote
 from ..report import DataReport
+from .archives import format_suffix, open_bytes
 from .cells import to_arrow
 from .header import HEAD_ROWS, find_header
 from .opened import FileOptions, Opened
@@ -28,8 +30,10 @@ Merged = list[tuple[tuple[int, int], tuple[int, int]]]
 
 def open_sheet(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
     try:
-        with CalamineWorkbook.from_path(path) as book:
-            title, cells, merged = _choose_sheet(book, path, expected, options.sheet)
+        with open_bytes(path) as file:
+            content = file.read()
+        with CalamineWorkbook.from_filelike(io.BytesIO(content)) as book:
+            title, cells, merged = _choose_sheet(book, content, format_suffix(path), expected, options.sheet)
             if len(book.sheet_names) > 1 and not options.sheet:
                 report.notes.append(f"The sheet {title!r} was read, of {quote(book.sheet_names)}.")
     except (CalamineError, zipfile.BadZipFile, ElementTree.ParseError) as error:
@@ -37,7 +41,7 @@ def open_sheet(path: Path, expected: Collection[str], options: FileOptions, repo
     for (top, left), (bottom, _) in merged:
         cells[top : bottom + 1, left] = cells[top, left]
     used = np.flatnonzero(np.not_equal(cells, np.array(None)).any(0))
-    names, start, has_header, passed_over = find_header(_head(cells[:, used]), expected, options.header)
+    names, start, has_header, passed_over = find_header(_head(cells[:, used]), expected, options)
     report.dropped["of titles or units"] += passed_over
     for (top, left), (bottom, right) in merged:
         if top >= start and right - left + 1 < len(used):  # one across the table is a remark
@@ -47,7 +51,7 @@ def open_sheet(path: Path, expected: Collection[str], options: FileOptions, repo
 
 
 def _choose_sheet(
-    book: CalamineWorkbook, path: Path, expected: Collection[str], title: str | None
+    book: CalamineWorkbook, content: bytes, suffix: str, expected: Collection[str], title: str | None
 ) -> tuple[str, NDArray[Any], Merged]:
     """A cover sheet may come first, so the first visible one with an expected name, or else with any cell."""
     if title not in (None, *book.sheet_names):
@@ -59,7 +63,7 @@ def _choose_sheet(
     ]
     wanted, first = set(map(fold, expected)), None
     for name in [title] if title else visible:
-        found = name, *_read_sheet(book, path, name)
+        found = name, *_read_sheet(book, content, suffix, name)
         if any(wanted & set(map(fold, row)) for row in _head(found[1])):
             return found
         first = first or (found if found[1].size else None)
@@ -68,10 +72,12 @@ def _choose_sheet(
     return first
 
 
-def _read_sheet(book: CalamineWorkbook, path: Path, title: str) -> tuple[NDArray[Any], Merged]:
-    if path.suffix.lower() in (".xlsx", ".xlsm"):
-        _refuse_stray_cell(path, title)
-    merges = path.suffix.lower() != ".ods"
+def _read_sheet(
+    book: CalamineWorkbook, content: bytes, suffix: str, title: str
+) -> tuple[NDArray[Any], Merged]:
+    if suffix in (".xlsx", ".xlsm"):
+        _refuse_stray_cell(content, title)
+    merges = suffix != ".ods"
     sheet = book.get_sheet_by_name(title, load_merged_cells=merges)
     rows = sheet.to_python(skip_empty_area=False, empty_as_none=True)
     cells = np.array(rows, object).reshape(len(rows), -1 if rows else 0)
@@ -80,8 +86,8 @@ def _read_sheet(book: CalamineWorkbook, path: Path, title: str) -> tuple[NDArray
     return cells, [each for each in ranges if each[0][0] < len(cells) and each[0][1] < cells.shape[1]]
 
 
-def _refuse_stray_cell(path: Path, title: str) -> None:
-    with zipfile.ZipFile(path) as archive:
+def _refuse_stray_cell(content: bytes, title: str) -> None:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
         sheets, links = (
             [each.attrib for each in ElementTree.fromstring(archive.read(name)).iter()]
             for name in ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")

@@ -24,7 +24,10 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
         dict[Any, float] | None,
         'In place of --threshold, the cost of getting a row wrong, by its true label: "{fraud: 20, fine: 1}".',
     ),
-    "positive": (Any, "The label that the threshold looks for. By default the rare one."),
+    "positive": (
+        str | int | float | bool | None,
+        "The label that the threshold looks for. By default the rare one.",
+    ),
 }
 THRESHOLD_OPTIONS = tuple(_OPTIONS)
 _REPORTED_COVERAGE = 0.9

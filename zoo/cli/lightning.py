@@ -23,6 +23,7 @@ from zoo.cli import VERBS, presets
 from zoo.cli.checkpoint_config import FILE_OPTIONS, Config, recorded_config, require_agreement
 from zoo.cli.decisions import THRESHOLD_OPTIONS, add_threshold_options
 from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
+from zoo.cli.text_options import arguments_keeping_text
 from zoo.datamodules import TabularDataModule
 from zoo.fitting import MAX_EPOCHS
 from zoo.models.losses import Loss
@@ -32,7 +33,19 @@ TABLE = "zoo.datamodules.TableDataModule"
 SPLIT_OPTIONS = tuple(
     f"data.{name}" for name in ("val_fraction", "test_fraction", "fold", "n_folds", "seed", "time", "group")
 )
-_TABLE_SUFFIXES = {".arff", ".csv", ".data", ".gz", ".parquet", ".tsv", ".txt", ".xlsx"}
+_TABLE_SUFFIXES = {
+    ".arff",
+    ".csv",
+    ".data",
+    ".gz",
+    ".jsonl",
+    ".parquet",
+    ".tsv",
+    ".txt",
+    ".xlsx",
+    ".xz",
+    ".zip",
+}
 
 # A file's name, which may come from a checkpoint, must never be taken for a class to build.
 set_parsing_settings(instantiate_subclass_spec_in_any=False)
@@ -54,7 +67,7 @@ class ZooCLI(LightningCLI):
         for name in zoo.__all__:
             getattr(zoo, name)  # the parser knows a class by its short name once it is imported
         super().__init__(
-            args=list(argv),
+            args=arguments_keeping_text(argv),
             run=False,
             seed_everything_default=0,
             save_config_callback=None,

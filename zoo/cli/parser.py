@@ -19,10 +19,9 @@ import zoo
 from zoo import callbacks
 from zoo.checkpoints import DATAMODULES
 from zoo.cli import presets
+from zoo.cli.text_options import MANY_NAMES, ONE_NAME, keeping_text
 
 _CALLBACKS = "trainer.callbacks"
-_ONE_NAME = ("data.target", "data.weight", "data.sheet")
-_MANY_NAMES = ("data.ignore", "data.categorical", "data.numeric")
 _CLASS_NAMES: dict[str, Iterable[str]] = {
     "model": zoo.__all__,
     "data": DATAMODULES,
@@ -45,13 +44,13 @@ class Parser(LightningArgumentParser):
             hidden: dict[str, Any] = {"dest": option, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
             if name[:1].isupper() and "." in name:
                 self.add_argument(option, action=_CallbackOption, **hidden)
-            elif name in (*_ONE_NAME, *_MANY_NAMES) and not option.endswith("+"):
+            elif name in (*ONE_NAME, *MANY_NAMES) and not option.endswith("+"):
                 self.add_argument(option, action=_ColumnOption, const=name, **hidden)
         return vars(plain.parse_known_args(argv)[0])
 
     def parse_path(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """jsonargparse would read the file in the locale's encoding."""
-        text = presets.read(Path(path))
+        text = keeping_text(presets.read(Path(path)))
         with chdir(Path(path).parent):  # the files that it includes lie beside it
             try:
                 return self.parse_string(text, path, *args, **kwargs)
@@ -103,14 +102,16 @@ class ConfigOrPreset(ActionConfigFile):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
         inline = value.startswith("{") or ": " in value
-        self.apply_config(parser, namespace, self.dest, value if inline else str(presets.find(value)))
+        self.apply_config(
+            parser, namespace, self.dest, keeping_text(value) if inline else str(presets.find(value))
+        )
 
 
 class _ColumnOption(argparse.Action):
     """A column's name is text, whatever YAML would make of 007, no or "Price: USD"."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-        if self.const in _MANY_NAMES and value.startswith("[") and value.endswith("]"):
+        if self.const in MANY_NAMES and value.startswith("[") and value.endswith("]"):
             value = [name.strip(" '\"") for name in value[1:-1].split(",") if name]
         options = {self.const.removeprefix("data."): None if value == "null" else value}
         text = json.dumps({"init_args": options}, ensure_ascii=False)

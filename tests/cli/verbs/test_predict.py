@@ -30,10 +30,7 @@ def test_rows_come_back_one_for_one_with_labels_probabilities_and_ids(zoo, train
     new = loans(25, seed=1).drop(columns="status").assign(id=[f"{n:03d}" for n in range(25)], extra=1)
     new.loc[3, "income"] = np.nan
     new.iloc[:, ::-1].to_csv("new.csv", index=False)
-    assert zoo(f"{line} --output out/p.csv --keep id,region").splitlines() == [
-        "Missing cells in columns that had none in training: income (1)",
-        "Wrote 25 predictions to out/p.csv",
-    ]
+    assert zoo(f"{line} --output out/p.csv --keep id,region") == "Wrote 25 predictions to out/p.csv\n"
     written, model = read("out/p.csv"), load_model(trained / "best.ckpt")
     assert [*written] == ["prediction", "007", "paid", "id", "region"]
     assert [*written.prediction] == [*model.predict(new)] and {*written.prediction} == {"007", "paid"}

@@ -27,7 +27,20 @@ zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output pr
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --keep id,name
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --interval 0.9
 """
-_OTHER_FORMATS = {".arff", ".ckpt", ".gz", ".json", ".parquet", ".tsv", ".xls", ".xlsx", ".yaml"}
+_OTHER_FORMATS = {
+    ".arff",
+    ".ckpt",
+    ".gz",
+    ".json",
+    ".jsonl",
+    ".parquet",
+    ".tsv",
+    ".xls",
+    ".xlsx",
+    ".xz",
+    ".yaml",
+    ".zip",
+}
 _UNUSED_OPTIONS = (
     *SPLIT_OPTIONS,
     *(f"data.{name}" for name in ("val_path", "test_path", "weight", "class_weight")),
