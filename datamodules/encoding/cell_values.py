@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..reading.cells import dictionary_encoded, factorize, merge_spellings, to_arrow
@@ -63,17 +63,16 @@ def _find_categories(cells: pa.Array, column: ColumnType) -> tuple[list[str], ND
 
 def with_variants(columns: tuple[Column, ...], chunks: Iterable[Any]) -> tuple[Column, ...]:
     """The columns, each with the other ways in which these rows write its categories or a missing cell."""
-    texts: dict[str, list[pa.Array]] = {each.name: [] for each in columns if each.kind == "category"}
+    texts: dict[str, set[str]] = {each.name: set() for each in columns if each.kind == "category"}
     for chunk in chunks:
         for name, cells in zip(column_names(chunk), columns_of(chunk), strict=True):
             if name in texts:
-                texts[name].append(dictionary_encoded(to_arrow(cells)).dictionary.cast(pa.string()))
+                texts[name].update(dictionary_encoded(to_arrow(cells)).dictionary.to_pylist())
 
     def variants(column: Column) -> tuple[str, ...]:
-        written = pa.chunked_array(texts[column.name]).unique().drop_null()
-        written = written.filter(pc.invert(pc.is_in(written, pa.array([*column.categories, *MISSING]))))
-        known = _category_values(column, written) != UNSEEN
-        return tuple(sorted(written.filter(known).to_pylist()))
+        if not (others := sorted(texts[column.name].difference(column.categories, MISSING, [None]))):
+            return ()
+        return tuple(compress(others, _category_values(column, pa.array(others)) != UNSEEN))
 
     return tuple(replace(each, variants=variants(each)) if each.name in texts else each for each in columns)
 

@@ -18,11 +18,11 @@ from ..report import DataReport
 from .cells import MIXED, as_categories, as_written, count, is_number, is_text, spread_sample, text_part
 from .dates import (
     MAY_BE_DATE,
-    are_versions,
     declared_zone,
     find_day_first,
     find_first_year,
     is_date,
+    only_resemble_dates,
     parse,
     read_dates,
     refuse_year_first,
@@ -227,7 +227,7 @@ def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     if not _mostly_read(to_days(moments), unreadable):
         return None
     text = text_part(cells.unique() if is_text(cells) else cells).unique().drop_null()
-    if are_lengths(text) or (origin.day_first is None and are_versions(text)):
+    if are_lengths(text) or (origin.day_first is None and only_resemble_dates(text)):
         return None
     day_first = find_day_first(name, text, origin.day_first)
     if day_first and origin.day_first is None:

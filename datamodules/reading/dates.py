@@ -18,7 +18,7 @@ from .spelling import Spelling
 from .zones import Moments, Offsets, find_zone, hours_ahead, offsets_in, on_clock, shifted
 
 _CLOCK = (
-    r"(?i)^(?P<day>.*?)(?:(?:^|[T ,_]+| at )(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
+    r"(?i)^(?P<day>.*?)(?:(?:^|[T ,_]+| at )(?P<hour>[01]?\d|2[0-3])[:h](?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]\.?m\.?)? ?(?P<zone>[-+a-z].*)?)?$"
 )
 _YEAR_LAST = r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d{4}|\d\d)\b"
@@ -32,6 +32,7 @@ MAY_BE_DATE = (
     r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d{4}[- ]?[WQ]\d"
     rf"|{_MONTH}.*\d|\d.*{_MONTH}"
     rf"|{_WORD},? (del? )?\d{{4}}|{_WORD}-\d\d$|\d\.?[-/ ]{_WORD}[-/ ]\d\d|\d{{4}}(\. {_WORD}|[年년])"
+    rf"|{_WORD} \d\d?, \d{{4}}|^\d\d{_WORD}\d{{4}}$"
 )
 
 
@@ -95,14 +96,28 @@ def parse(text: pa.Array, day_first: bool, first_year: int) -> tuple[Moments, Of
     return moments, np.where(readable, offsets, np.nan)
 
 
-def are_versions(text: pa.Array) -> bool:
-    """Whether cells such as 2.10.18 number releases. Dates would have padded digits, or days from all over a month."""
-    parts = pc.extract_regex(text, r"^(?P<first>\d\d?)\.(?P<middle>\d+)\.(?P<last>\d{1,3})$").drop_null()
+def only_resemble_dates(text: pa.Array) -> bool:
+    """Whether cells that can be read as dates are more likely codes."""
+    return _are_versions(text) or _are_product_codes(text)
+
+
+def _are_versions(text: pa.Array) -> bool:
+    """2.10.18 is a date only among padded digits, days from all over a month, or the first day of every month."""
+    parts = pc.extract_regex(text, r"^(?P<first>\d\d?)\.(?P<middle>\d+)\.\d{1,3}$").drop_null()
     if 2 * len(parts) <= len(text) or count(text, r"^0\d|\.0\d\."):
         return False
+    if count(text, r"^0\.|\.0\.|\.(\d|\d{3})$") > 0.02 * len(text):
+        return True
     first = np.array(parts.field("first").cast(pa.int64()))
-    impossible = count(text, r"^0\.|\.0\.|\.(\d|\d{3})$") > 0.02 * len(text)
-    return bool(impossible or (np.ptp(first) < 7 and first.max() < 20))
+    monthly = first.max() == 1 and len(parts.field("middle").unique()) == 12
+    return bool(np.ptp(first) < 7 and first.max() < 20 and not monthly)
+
+
+def _are_product_codes(text: pa.Array) -> bool:
+    """PRO-10 is December 2010 in Czech. A foreign month needs a day and a full year, or other months beside it."""
+    if count(text, rf"{_MONTH}|\b\d\d?\D+\d{{4}}|\d{{4}}\D+\d|\d:\d") or not count(text, _WORD):
+        return False
+    return len(pc.replace_substring_regex(text, r"\d", "").unique()) < 3
 
 
 def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:

@@ -143,7 +143,7 @@ class _TextFile:
             rows = _with_last_cells(rows, _split(later, self.dialect), expected)
         self.names, start, self.has_header, passed_over = find_header(rows, expected, options)
         width = len(self.names)
-        self._numeric = numeric_columns([row for row in rows[start:] if len(row) == width], width)
+        self._first_rows = [row for row in rows[start:] if len(row) == width]
         unnamed = [not self.has_header or name.startswith("Unnamed: ") for name in self.names]
         blank = (
             unnamed[at] and not any("".join(row[at:]).strip() for row in rows[start:])
@@ -234,6 +234,7 @@ class _TextFile:
 
     def _rows(self) -> Iterator[Row]:
         width, n_short = len(self.names), 0
+        numeric = numeric_columns(self._first_rows, width)
         with self._lines() as lines:
             reader = _split(self._watching_ends(lines), self.dialect, skip_spaces=self._padded)
             for row in reader:
@@ -247,7 +248,7 @@ class _TextFile:
                         whole
                         and self.separator != " "
                         and "\n" not in row[-1]
-                        and lacks_last_cells(row, width, self._numeric)
+                        and lacks_last_cells(row, width, numeric)
                     ):
                         self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
                     n_short += 1

@@ -12,6 +12,7 @@ from .spelling import ShortTimes
 _DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d+(:\d\d(\.\d+)?)?$|^\d+ days?$"
 _SHORT = r"^(-?)(\d+):(\d\d)$"
 _SHORT_WITH_FRACTION = r"^(-?)(\d+):(\d\d[.,]\d+)$"
+_LONG = r":\d\d:"
 _HAS_SECONDS = r":\d\d:([1-9]\d|\d[1-9])"
 
 
@@ -19,8 +20,12 @@ def find_short_times(name: str, text: pa.Array) -> ShortTimes:
     """What 59:30 means among these cells. Whoever records seconds leaves out the hours when there are none."""
     if count(text, _SHORT_WITH_FRACTION):
         return "m:ss"
+    if not count(text, _LONG):
+        return None
     if not count(text, _HAS_SECONDS):
-        return "h:mm" if count(text, r":\d\d:") else None
+        if _has_few_hours(text):
+            _refuse_ambiguous(name, text, r"^(2[4-9]|[3-5]\d):\d\d$")
+        return "h:mm"
     _refuse_ambiguous(name, text, r"^-?([6-9]\d|[1-9]\d\d+):\d\d$")
     return "m:ss"
 
@@ -29,8 +34,7 @@ def are_lengths(text: pa.Array) -> bool:
     """Whether cells that could be times of day are lengths of time: they pass 23:59, or 1:00:30 follows 12:30."""
     if count(text, r"^(2[4-9]|[3-9]\d|\d{3,}):\d\d"):
         return True
-    few_hours = count(text, r"^0?[12]:\d\d:\d\d$") == count(text, r":\d\d:")
-    return few_hours and count(text, _HAS_SECONDS) > 0 and count(text, r"^[12]\d:\d\d$") > 0
+    return _has_few_hours(text) and count(text, _HAS_SECONDS) > 0 and count(text, r"^[12]\d:\d\d$") > 0
 
 
 def read_days(name: str, text: pa.Array, short_times: ShortTimes) -> NDArray[np.float64]:
@@ -44,6 +48,10 @@ def read_days(name: str, text: pa.Array, short_times: ShortTimes) -> NDArray[np.
     text = pc.replace_substring_regex(text, r"(:\d\d),", r"\1.")
     lengths = pc.if_else(pc.match_substring_regex(text, _DURATION), text, None).to_pandas()
     return np.asarray(pd.to_timedelta(lengths, errors="coerce").to_numpy() / np.timedelta64(1, "D"))
+
+
+def _has_few_hours(text: pa.Array) -> bool:
+    return count(text, r"^0?[12]:\d\d:\d\d$") == count(text, _LONG)
 
 
 def _refuse_ambiguous(name: str, text: pa.Array, pattern: str) -> None:

@@ -126,7 +126,7 @@ def _row_with_names(rows: list[Row], candidates: list[int], expected: Collection
     words = {fold(name) for name in expected if not _NUMBER.fullmatch(name)}
     numbers = {name for name in expected if name.isdecimal() and int(name) > max(map(len, rows))}
     found = {
-        at: len((words | numbers if at == candidates[0] else words) & set(map(fold, rows[at])))
+        at: len((words | numbers if at == candidates[0] else words) & set(map(fold, set(rows[at]))))
         for at in candidates
     }
     return min(

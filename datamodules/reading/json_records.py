@@ -42,6 +42,10 @@ def _records(text: str) -> Iterator[Any]:
     while (at := blank.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"line {error.lineno} is not valid JSON, from its character {error.colno}"
+            ) from None
         except RecursionError:
             raise ValueError(f"it is nested too deeply; {_FORM}") from None
         yield from value if isinstance(value, list) else [value]

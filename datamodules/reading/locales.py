@@ -78,11 +78,14 @@ def _calendar_words() -> tuple[dict[str, str], set[str]]:
 
 @cache
 def _currency_symbols() -> set[str]:
-    return {
-        get_currency_symbol(currency, locale).rstrip(".").casefold()
-        for locale in _LOCALES
-        for currency in get_territory_currencies(locale[-2:])
-    }
+    return (
+        {"fr"}
+        | {  # Babel has only CHF for the Swiss franc
+            get_currency_symbol(currency, locale).rstrip(".").casefold()
+            for locale in _LOCALES
+            for currency in get_territory_currencies(locale[-2:])
+        }
+    )
 
 
 def _plain(text: str) -> str:

@@ -50,8 +50,6 @@ def guess_spelling(text: pa.Array) -> Spelling:
         return Spelling(unit=currency)
     suffixes = Counter(pc.extract_regex(text, _SUFFIXED).drop_null().field("suffix").to_pylist())
     unit, cells = next((each for each in suffixes.most_common() if _UNIT.fullmatch(each[0])), ("", 0))
-    if unit.endswith(".") and not is_currency(unit):
-        return Spelling()
     if unit in _FACTORS:  # 2.1K beside 858 or 3M is a number of thousands; alone it may be kelvin
         return Spelling(unit=unit if cells == count(text, r"\d") else "")
     return Spelling(unit=unit if 2 * cells > len(text) else "")

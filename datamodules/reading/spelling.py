@@ -90,7 +90,7 @@ def category_key(cell: object) -> str:
     """A cell without what saving it again may change: letter case, spacing, 7 to 7.0, true to 1."""
     import unicodedata  # here, since the Python export copies this function
 
-    text = " ".join(unicodedata.normalize("NFKC", str(cell)).casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", str(cell)).replace("\0", " ").casefold().split())
     whole, _, fraction = text.partition(".")
     if whole.removeprefix("-").isdecimal() and not fraction.strip("0"):
         return whole

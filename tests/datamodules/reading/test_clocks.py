@@ -99,6 +99,8 @@ def test_minutes_and_seconds_beside_hours(cells, minutes):
 def test_a_length_that_may_be_hours_or_minutes_is_refused():
     with pytest.raises(ValueError, match=r"'75:30'.* hours or minutes"):
         fitted(["75:30", "1:00:30"])
+    with pytest.raises(ValueError, match=r"'59:30'.* hours or minutes"):
+        fitted(["59:30", "1:00:00"])
     with pytest.raises(ValueError, match=r"'1:00:30'.* hours or minutes"):
         values(["1:00:30"], fitted(["59:30", "45:10"]))
 

@@ -20,8 +20,22 @@ def test_month_names(language, form):
 
 
 def test_more_foreign_dates():
-    cells = ["1er mai 2024", "5. März 2024 um 12:00 Uhr", "Mrz-24", "aout 2024", "2024年3月5日"]
-    expected = ["2024-05-01", "2024-03-05 12:00", "2024-03-01", "2024-08-01", "2024-03-05"]
+    cells = [
+        "1er mai 2024",
+        "5. März 2024 um 12:00 Uhr",
+        "Mrz-24",
+        "aout 2024",
+        "2024年3月5日",
+        "5 mars 2024 à 6h00",
+    ]
+    expected = [
+        "2024-05-01",
+        "2024-03-05 12:00",
+        "2024-03-01",
+        "2024-08-01",
+        "2024-03-05",
+        "2024-03-05 06:00",
+    ]
     assert values(cells) == values(expected)
 
 
@@ -64,6 +78,7 @@ def test_whole_amounts_and_mixed_currencies():
         ["2.10.118", "2.11.104"],
         ["R12", "R14", "R20"],
         ["PHP 7", "PHP 8"],
+        ["PRO-10", "PRO-20", "SET-12"],
     ],
 )
 def test_codes_are_text(cells):
@@ -79,6 +94,7 @@ def test_a_rare_or_new_house_number_with_a_letter_is_no_billion():
 def test_what_shows_millions_or_dates_is_still_read():
     assert values(["850000", "3M"]) == [850_000, 3e6]
     assert values(["900M", "2B"]) == [9e8, 2e9]
+    assert fitted([f"1.{month}.18" for month in range(1, 13)]).columns[0].kind == "date"
     assert values(["3M"], fitted([5000, 900_000])) == [3e6]
     assert values(["2.10.18", "15.11.18"]) == values(["2018-10-02", "2018-11-15"])
 
