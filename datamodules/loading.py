@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .encoding.columns import UNINFORMATIVE
 from .encoding.schema import Schema
 from .encoding.target import Task, distinct, has_label, infer_task
-from .names import match_columns, quote
+from .names import match_columns, quote, resolve_columns
 from .reading.archives import parts_of
 from .reading.cells import factorize, merge_spellings, to_arrow
 from .reading.column_types import Origin, decide_types, is_key_name, read_columns, refuse_unreadable
@@ -292,15 +292,9 @@ def _number_keys(found: list[str], codes: Indices, values: NDArray[np.float64]) 
 
 
 def _resolve(wanted: Sequence[str], opened: Opened) -> list[str]:
-    """Column names, from names or from positions counted from 1, "first" or "last". Commas part several."""
     names = [name for name in opened.names if name != opened.weight]
-    aliases = {str(at): name for at, name in enumerate(names, start=1)}
-    if names:
-        aliases |= {"first": names[0]} | dict.fromkeys(["last", "-1"], names[-1 - opened.blank_tail])
-    wanted = [part.strip() for name in wanted for part in ([name] if name in names else name.split(","))]
-    wanted = [name if name in names else aliases.get(name, name) for name in wanted]
     where = opened.label if opened.has_header else f"{opened.label}, which seems to have no header,"
-    return [names[at] for at in match_columns(wanted, names, where)]
+    return resolve_columns(wanted, names, where, opened.blank_tail)
 
 
 def _resolve_one(name: str, opened: Opened) -> str:

@@ -53,3 +53,19 @@ def match_columns(wanted: Sequence[str], present: Sequence[str], where: str = "T
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"{where} has no column {quote(missing)}.{hint} Its columns are {quote(present)}.")
     return [at for at in found if at is not None]
+
+
+def resolve_columns(
+    wanted: Sequence[str], names: Sequence[str], where: str = "The table", blank_tail: int = 0
+) -> list[str]:
+    """Column names, from names or from positions counted from 1, "first" or "last". Commas part several.
+
+    Args:
+        blank_tail: How many empty columns follow the one that counts as the last.
+    """
+    aliases = {str(at): name for at, name in enumerate(names, start=1)}
+    if names:
+        aliases |= {"first": names[0]} | dict.fromkeys(["last", "-1"], names[-1 - blank_tail])
+    wanted = [part.strip() for name in wanted for part in ([name] if name in names else name.split(","))]
+    wanted = [name if name in names else aliases.get(name, name) for name in wanted]
+    return [names[at] for at in match_columns(wanted, names, where)]
