@@ -99,7 +99,7 @@ def _merged_names(upper: Row, lower: Row, below: list[Row]) -> list[str] | None:
     if len(upper) < len(lower) and not repeated:
         return None
     upper = [*upper, *[""] * (len(lower) - len(upper))]
-    groups = [*accumulate(upper, lambda left, cell: cell or left)]
+    groups: list[str] = list(accumulate(upper, lambda left, cell: cell or left))
     spanned = [at for at in range(1, len(lower)) if lower[at] and groups[at] and groups[at] == groups[at - 1]]
     names = [
         f"{group} {cell}".strip() if cell in repeated else cell or above
