@@ -254,9 +254,8 @@ class TabularDataModule(LightningDataModule):
                 derive=self.derive_features and self._row_rules > 1,
                 quantile=self._quantile,
             )
-            self.schema = Schema(
-                encoder.with_variants(source.table.chunks()), target, source.layout, self._row_rules
-            )
+            encoder, profile = encoder.with_variants(source.table.chunks()), training.fit_profile(encoder)
+            self.schema = Schema(encoder, target, source.layout, self._row_rules, profile=profile)
         self._encode(training, ys)
         self._guard = HeldOutGuard(source, self.indices, self.splitter, [*self.schema.encoder.types])
         if source.given and not given:

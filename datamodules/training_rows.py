@@ -12,6 +12,7 @@ from .encoding.columns import Column
 from .encoding.deriving import derive_features, is_derived_from, out_of_fold_features
 from .encoding.encoder import Encoder
 from .encoding.out_of_fold import N_FOLDS, TrainingLabels
+from .encoding.profile import PROFILED_ROWS, Profile
 from .encoding.scaling import Floats
 from .encoding.target import Target
 from .names import find_columns
@@ -74,6 +75,17 @@ class TrainingRows:
         return derive_features(
             encoder, self._values, replace(self._labels, quantile=quantile), sample, sampled
         )
+
+    def fit_profile(self, encoder: Encoder) -> Profile:
+        """On a systematic sample of the shuffled rows, in which a row occurs in proportion to its weight."""
+        order = np.random.default_rng(self._seed).permutation(len(self._rows))
+        weights = np.ones(len(order)) if self._weights is None else self._weights[order]
+        # Capped, since the profile of one overwhelming row would be that row.
+        reached = weights.clip(max=np.quantile(weights, 0.99, method="lower")).cumsum()
+        count = min(len(order), PROFILED_ROWS)
+        drawn = order[reached.searchsorted((np.arange(count) + 0.5) / count * reached[-1])]
+        sample = self._source.table.take(np.sort(self._rows[drawn]))
+        return Profile.fit(encoder.columns, encoder.values(sample, DataReport()).numpy())
 
     def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
         """Each statistic's position among the features, and what these rows get in its place."""

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from .encoder import Encoder
 from .intervals import Intervals
+from .profile import Profile
 from .target import Target
 
 ROW_RULES = 3
@@ -22,6 +23,7 @@ class Schema:
             copies of a row were parted, most totals were kept, and a target that is no number lost its row.
             `splitting.released` has how 1 and 2 split them.
         intervals: How far the truth may lie from a predicted number, once held-out rows have shown it.
+        profile: How the training rows are distributed. Explanations measure against rows made up from it.
 
     Example:
         >>> schema = Schema(Encoder.fit([[1.0], [2.0]]), Target("sold", ["no", "yes"]))
@@ -34,6 +36,7 @@ class Schema:
     layout: dict[str, Any] = field(default_factory=dict)
     row_rules: int = ROW_RULES
     intervals: Intervals | None = field(default=None, compare=False)
+    profile: Profile | None = field(default=None, compare=False)
 
     def before_training(self) -> Self:
         """Without the threshold and the intervals, which hold only for the weights that they were measured on."""
@@ -55,6 +58,7 @@ class Schema:
             "layout": dict(self.layout),
             "row_rules": self.row_rules,
             "intervals": self.intervals and asdict(self.intervals),
+            "profile": self.profile and asdict(self.profile),
         }
 
     @classmethod
@@ -65,4 +69,5 @@ class Schema:
             dict(state["layout"]),
             state.get("row_rules", 1),
             Intervals(**state["intervals"]) if state.get("intervals") else None,
+            Profile(**state["profile"]) if state.get("profile") else None,
         )

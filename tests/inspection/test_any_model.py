@@ -1,9 +1,10 @@
 """Explanations of models other than the soft tree, and estimators in place of modules."""
 
 from dataclasses import replace
+from itertools import product
+from math import comb
 
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
@@ -43,43 +44,61 @@ def test_every_models_contributions_add_up_to_its_prediction(name):
 
 @pytest.mark.parametrize("n_columns", [4, 9, 2100])
 def test_sums_steps_and_products_are_shared_out_exactly(n_columns):
-    (each,) = explain(Formula(n_columns, 1), np.array([[1, 1, 2, 3] + [1] * (n_columns - 4)]))
+    (each,) = explain(
+        Formula(n_columns, 1), [[1, 1, 2, 3] + [1] * (n_columns - 4)], background=np.zeros((1, n_columns))
+    )
     assert each.contributions == pytest.approx({"x0": 3, "x1": 1, "x2": 3, "x3": 3})
-    assert str(each) == "10\n  from a typical row's 0: x0 +3, x2 +3, x3 +3, x1 +1"
+    assert str(each) == "10\n  from the average 0: x0 +3, x2 +3, x3 +3, x1 +1"
 
 
 def test_columns_that_act_together_alike_get_nearly_alike_and_each_row_its_own():
     model, rows = Formula(6, 1), np.array([[1.0] * 6, [0, 1, 1, 1, 1, 1]])
     model.forward = lambda x: x[:, :3].prod(1, keepdim=True) + x[:, 5:]
-    first, second = explain(model, rows)
+    first, second = explain(model, rows, background=[[0] * 6])
     assert first.contributions == pytest.approx({"x0": 1 / 3, "x1": 1 / 3, "x2": 1 / 3, "x5": 1}, abs=0.12)
-    assert second.contributions == {"x5": 1} and [first] == explain(model, rows[:1])
+    assert second.contributions == {"x5": 1} and [first] == explain(model, rows[:1], background=[[0] * 6])
 
 
-@pytest.mark.parametrize("name", ["GAL", "MixtureOfExperts", "SoftForest", "GALEnsemble"])
-def test_a_gradient_models_contributions_are_near_its_shapley_values(name):
+def exact_shapley_values(model, rows, background):
+    """Of the last class's probability, by the definition: from every set of columns and every background row."""
+    n = rows.shape[1]
+    worth = {}
+    for known in product([False, True], repeat=n):
+        mixed = np.where(known, rows[:, None], background).reshape(-1, n)
+        worth[known] = model.predict_proba(mixed)[:, -1].reshape(len(rows), -1).mean(1)
+    values = np.zeros(rows.shape)
+    for known, at in product(worth, range(n)):
+        if not known[at]:
+            gain = worth[(*known[:at], True, *known[at + 1 :])] - worth[known]
+            values[:, at] += gain / (n * comb(n - 1, sum(known)))
+    return values
+
+
+@pytest.mark.parametrize("name", ["SoftTree", "GAL", "MixtureOfExperts", "SoftForest", "GALEnsemble"])
+def test_a_models_contributions_are_near_its_shapley_values(name):
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(600, 4))
     rows[:, 1] = rows[:, 0] + rows[:, 1] / 3  # only the small difference tells
     odds = 5 * (rows[:, 1] - rows[:, 0]) + 2 * np.abs(rows[:, 2]) - 1.5
     model = getattr(estimators, f"{name}Classifier")(max_epochs=2, random_state=0)
     module = model.fit(rows, odds + rng.logistic(size=600) > 0).module_
-    by_gradients = explain(module, rows[:50])
+    expected = exact_shapley_values(module, rows[:50], rows[-100:])
+    options = {"background": rows[-100:], "label": True, "counterfactuals": False}
+    found = [explain(module, rows[:50], **options)]
     own = module.forward
-    module.forward = lambda x: own(x)  # someone else's forward gets Shapley values
-    got, expected = (
-        pd.DataFrame(each.contributions for each in found).fillna(0)
-        for found in (by_gradients, explain(module, rows[:50]))
-    )
-    assert 0 < (got - expected).abs().sum().sum() < 0.25 * expected.abs().sum().sum()
+    module.forward = lambda x: own(x)  # someone else's forward gets sampled orders
+    for explanations in [*found, explain(module, rows[:50], **options)]:
+        got = [[each.contributions.get(f"x{at}", 0) for at in range(4)] for each in explanations]
+        assert np.abs(got - expected).sum() < 0.25 * np.abs(expected).sum()
 
 
 def test_contributions_add_up_to_an_answer_that_is_held_at_the_floor():
     model = Formula(4, 1)
     model.schema = replace(schema_of(model), target=replace(schema_of(model).target, mean=2.0, floor=0.0))
-    (each,) = explain(model, [[-3, 1, 0, 0]])
+    (each,) = explain(model, [[-3, 1, 0, 0]], background=[[0] * 4])
     assert (each.prediction, each.baseline) == (0, 2)
-    assert each.contributions == pytest.approx({"x0": -2.25, "x1": 0.25})
+    # x0 takes the answer from 2 or 3 to 0, and x1 adds 1 only if it comes first.
+    assert each.contributions == pytest.approx({"x0": -2.5, "x1": 0.5})
 
 
 def test_an_effect_says_in_which_direction_a_column_moves_the_answer():
@@ -122,7 +141,7 @@ def test_the_command_explains_a_network(capsys):
     estimators.GALClassifier(max_epochs=1, random_state=0).fit(X, TABLE.status).save("model.ckpt")
     X[:2].to_parquet("rows.parquet")
     assert main(["explain", "model.ckpt", "--data.path", "rows.parquet"]) == 0
-    assert capsys.readouterr().out.count("from a typical row's") == 2
+    assert capsys.readouterr().out.count("from the average") == 2
 
 
 def test_what_cannot_be_inspected_is_named():

@@ -59,7 +59,7 @@ def test_rules_and_explanations_speak_of_risk(rare):
     assert each.risk.baseline + sum(each.risk.contributions.values()) == pytest.approx(
         each.risk.probability, rel=1e-4
     )
-    assert re.match(r"ok \(risk of fraud 0\.\d+\)\n  from a typical row's 0\.0\d+: x0 \+", str(each))
+    assert re.match(r"ok \(risk of fraud 0\.\d+\)\n  from the average 0\.0\d+: x0 \+", str(each))
 
 
 def test_all_follow_a_threshold(rare):

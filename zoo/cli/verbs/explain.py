@@ -35,6 +35,13 @@ def run(argv: list[str]) -> None:
         help="Row numbers from 1, as in 3,10-12. By default all of --data.path, or else five held-out rows.",
     )
     parser.add_argument(
+        "--background",
+        help="A file of the rows to measure against. By default, rows made up to be like the training rows.",
+    )
+    parser.add_argument(
+        "--label", help="The class to explain in every row. By default, each row's prediction."
+    )
+    parser.add_argument(
         "--freeze", action="append", default=[], help="Columns not to change: one, or several with commas."
     )
     parser.add_argument(
@@ -49,15 +56,24 @@ def run(argv: list[str]) -> None:
 
     from zoo.checkpoints import Checkpoint
     from zoo.datamodules import DataReport
-    from zoo.inspection import explain
+    from zoo.inspection.explanations.contributions import Explainer
     from zoo.models.base import schema_of
 
     checkpoint = Checkpoint(options.checkpoint)
-    freeze = column_names(options.freeze, schema_of(checkpoint.model).encoder.input_names)
-    report = DataReport()
+    schema, report = schema_of(checkpoint.model), DataReport()
+    freeze = column_names(options.freeze, schema.encoder.input_names)
+    background = (
+        _sampled(_read(options.background, checkpoint, options, report)) if options.background else None
+    )
+    if background is None and schema.profile is None:
+        report.notes.append(
+            "The checkpoint does not record how its rows were distributed, so the average is over rows made up from "
+            "each column's range. Name real ones with --background."
+        )
+    explainer = Explainer(checkpoint.model, background, options.label, freeze, options.toward, True, report)
     before = "[\n" if options.format == "json" else ""
     for numbers, rows in _chosen(*_source(checkpoint, options, report)):
-        explanations = explain(checkpoint.model, rows, freeze=freeze, toward=options.toward, report=report)
+        explanations = explainer.explain(rows)
         for number, each in zip(numbers, explanations, strict=True):
             if options.format == "json":
                 sys.stdout.write(before + json.dumps({"row": number, **each.to_dict()}))
@@ -86,18 +102,38 @@ def _source(
     checkpoint: "Checkpoint", options: argparse.Namespace, report: "DataReport"
 ) -> tuple[Iterable[Any], list[range] | None]:
     """Chunks of raw rows, and the numbers of those to explain."""
-    from zoo.datamodules import read_rows
     from zoo.inspection.overview import training_data
-    from zoo.models.base import schema_of
 
     if options.path:
-        how = {name: getattr(options, name) for name in _FILE_OPTIONS}
-        chunks = read_rows(options.path, schema_of(checkpoint.model), report=report, **how)
-        return (chunk.rows for chunk in chunks), options.rows
+        return _read(options.path, checkpoint, options, report), options.rows
     data = training_data(checkpoint)
     held_out = next(data.indices[split] for split in ("test", "val", "train") if len(data.indices[split]))
     default = [range(at + 1, at + 2) for at in held_out[:_DEFAULT_ROWS]]
     return data.source.table.chunks(), options.rows or default
+
+
+def _read(
+    path: str, checkpoint: "Checkpoint", options: argparse.Namespace, report: "DataReport"
+) -> Iterator[Any]:
+    from zoo.datamodules import read_rows
+    from zoo.models.base import schema_of
+
+    how = {name: getattr(options, name) for name in _FILE_OPTIONS}
+    return (chunk.rows for chunk in read_rows(path, schema_of(checkpoint.model), report=report, **how))
+
+
+def _sampled(chunks: Iterable[Any]) -> Any:
+    """A fair sample of a file too long to hold: each row draws a random key, and the lowest keys stay."""
+    import numpy as np
+    import pandas as pd
+
+    from zoo.inspection.explanations.contributions import MOST_BACKGROUND_ROWS
+
+    rng, kept = np.random.default_rng(0), []
+    for chunk in chunks:
+        rows = pd.concat([*kept, chunk.set_axis(rng.random(len(chunk)))])
+        kept = [rows.iloc[np.sort(rows.index.argsort()[:MOST_BACKGROUND_ROWS])]]
+    return kept[0]
 
 
 def _chosen(chunks: Iterable[Any], spans: list[range] | None) -> Iterable[tuple[list[int], Any]]:

@@ -6,15 +6,18 @@ from dataclasses import asdict, dataclass, field
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import DataReport, Encoder, Schema, Target, match_columns, positions, quote
-from zoo.importances import typical_values
+from zoo.datamodules import DataReport, Encoder, Schema, Target, as_raw, match_columns, positions, quote, take
+from zoo.importances import made_up_values
 from zoo.inspection import wording
+from zoo.inspection.explanations.attribution import Attribution, by_column
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
-from zoo.inspection.explanations.gradients import input_layer, integrated_gradients, quadrature
-from zoo.inspection.explanations.shapley import shapley_values
+from zoo.inspection.explanations.gates import GateAttribution
+from zoo.inspection.explanations.gradients import IntegratedGradients, input_layer
+from zoo.inspection.explanations.shapley import SampledShapley
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.inspection.risk import risk_class
 from zoo.models.base import TabularModule, schema_of
@@ -23,6 +26,7 @@ from zoo.models.soft_tree.questions import question_of
 
 _LISTED = 5
 _ROWS_AT_ONCE = 8192
+_MADE_UP_ROWS, MOST_BACKGROUND_ROWS = 128, 1024
 
 
 @dataclass
@@ -35,7 +39,7 @@ class Step:
         answer: "yes" or "no".
         probability: That of this answer.
         logit: That of this answer: `baseline` plus the `contributions`.
-        baseline: The typical row's logit for this answer.
+        baseline: The background rows' mean logit for this answer.
         contributions: By column, what this row adds to it.
 
     Example:
@@ -84,7 +88,7 @@ class Risk:
     Attributes:
         label: That class.
         probability: Its probability, whatever is predicted.
-        baseline: The typical row's.
+        baseline: Its mean over the background rows.
         contributions: By column, parts that add up to the difference.
 
     Example:
@@ -103,23 +107,26 @@ class Risk:
 
 @dataclass
 class Explanation:
-    """One row's answer. Contributions are by the user's column, against a typical row, and leave out zeros.
+    """One row's answer. Contributions are by the user's column, against background rows, and leave out zeros.
 
     Only a soft tree has a path, a leaf and a counterfactual.
 
     Attributes:
         prediction: The label, or the number.
         probability: That of the `prediction`; None for regression.
-        baseline: The typical row's probability of this prediction, or its predicted number.
-        contributions: By column, parts that add up to the difference from `baseline`.
+        baseline: The background rows' mean probability of `label`, or their mean predicted number.
+        contributions: By column, parts that add up to this row's difference from `baseline`.
         path: The gates that lead to the main leaf.
         leaf: The main leaf, which the row reaches with the highest probability.
         leaf_probability: That probability.
         leaf_prediction: What that leaf alone would answer.
         leaf_disagrees: Whether that is another label than the mixture of all leaves gives.
         counterfactual: A change that flips the answer, or None if none was found.
-        risk: The same contributions towards a rare class, where there is one.
+        risk: The same contributions towards a rare class, where there is one and no other was asked for.
         searched: Whether a counterfactual was looked for.
+        label: The class that `contributions` are towards: the one that was asked for, or else the prediction.
+            None for regression.
+        label_probability: That of `label`.
 
     Example:
         >>> from zoo.estimators import SoftTreeClassifier
@@ -141,23 +148,26 @@ class Explanation:
     counterfactual: Counterfactual | None = None
     risk: Risk | None = None
     searched: bool = False
+    label: Any = None
+    label_probability: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
         head, told = _answer(self.prediction, self.probability), self.risk or self
+        name = wording.name(self.prediction)
         if risk := self.risk:
-            head = (
-                f"{wording.name(self.prediction)} (risk of {wording.name(risk.label)} {risk.probability:.3g})"
-            )
-        lines = [head, f"  from a typical row's {told.baseline:.4g}: {_terms(told.contributions)}"]
+            head = f"{name} (risk of {wording.name(risk.label)} {risk.probability:.3g})"
+        elif self.label_probability is not None and self.label != self.prediction:
+            head = f"{name} (probability of {wording.name(self.label)} {self.label_probability:.3g})"
+        lines = [head, f"  from the average {told.baseline:.4g}: {_terms(told.contributions)}"]
         if self.leaf is None:
             return "\n".join(lines)
         for step in self.path:
             lines += [
                 f"  {_abridged(step.question)}? {step.answer}, with probability {step.probability:.3f}",
-                f"      logit {step.logit:.3g} = typical {step.baseline:.3g}, {_terms(step.contributions)}",
+                f"      logit {step.logit:.3g} = average {step.baseline:.3g}, {_terms(step.contributions)}",
             ]
         held = _label(self.leaf_prediction, self.probability)
         lines.append(f"  the leaf, reached with probability {self.leaf_probability:.3f}, says {held}")
@@ -172,11 +182,12 @@ class Explanation:
         return "\n".join([*lines, f"  changing {changes} gives {_answer(flip.prediction, flip.probability)}"])
 
 
-@torch.no_grad()
 def explain(
     model: Fitted,
     rows: Any,
     *,
+    background: Any = None,
+    label: Any = None,
     freeze: Collection[str] = (),
     toward: Any = None,
     counterfactuals: bool = True,
@@ -187,101 +198,137 @@ def explain(
     Args:
         model: Any of the zoo's models or estimators, trained.
         rows: A frame or an array.
+        background: The raw rows to measure against, or of more than 1,024 a sample. By default, rows that are made
+            up to be distributed as the training rows were.
+        label: The class whose probability is explained in every row. By default, each row's predicted class.
         freeze: The columns that a soft tree's counterfactual must leave alone.
         toward: The label that a counterfactual must reach; by default, and for rows that have it, any other.
             For regression, the number that it must cross; by default the training mean.
         counterfactuals: Whether to search for a soft tree's counterfactuals, which is most of the time it takes.
         report: Counts the cells that are amiss. Without it, they raise one `DataWarning`.
     """
-    model, freeze = module_of(model), [freeze] if isinstance(freeze, str) else [*freeze]
-    if (freeze or toward is not None) and not isinstance(model, SoftDecisionTree):
+    explainer = Explainer(module_of(model), background, label, freeze, toward, counterfactuals, report)
+    return explainer.explain(rows)
+
+
+class Explainer:
+    """`explain` for rows that come in several pieces. The work on the background is done once."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        model: TabularModule,
+        background: Any,
+        label: Any,
+        freeze: Collection[str],
+        toward: Any,
+        counterfactuals: bool,
+        report: DataReport | None,
+    ) -> None:
+        freeze = [freeze] if isinstance(freeze, str) else [*freeze]
+        if (freeze or toward is not None) and not isinstance(model, SoftDecisionTree):
+            raise ValueError(
+                "freeze and toward steer the search for a change, "
+                f"which needs a SoftDecisionTree, not a {type(model).__name__}."
+            )
+        self._model, self._schema = model, schema_of(model)
+        self._toward, self._counterfactuals, self._report = toward, counterfactuals, report
+        names = self._schema.encoder.input_names
+        self._frozen = {names[at] for at in match_columns(freeze, names, "The model")}
+        self._label = None if label is None else _class_of(self._schema.target, label, "to explain")
+        self._attribution = _attribution(model, _background(self._schema, background, report))
+
+    @torch.no_grad()
+    def explain(self, rows: Any) -> list[Explanation]:
+        pieces = self._schema.encoder.values(rows, self._report).split(_ROWS_AT_ONCE)
+        return [each for values in pieces if len(values) for each in self._explain(values)]
+
+    def _explain(self, values: Tensor) -> list[Explanation]:
+        x = self._schema.encoder.expand(values)
+        outputs = self._model.outputs_for(x)
+        explanations = self._with_contributions(x, outputs)
+        if not isinstance(self._attribution, GateAttribution):
+            return explanations
+        tree, x = self._attribution.tree, x.double()
+        arrival, leaves = (each.tolist() for each in tree.router(tree.gate_logits(x)).max(0))
+        leaf_labels, _ = _answers(self._schema, tree.task.link(tree.leaf_values))
+        paths = _paths(tree, x, self._attribution.background.double().mean(0, keepdim=True), leaves)
+        found = zip(explanations, paths, leaves, arrival, self._flips(tree, values, outputs), strict=True)
+        for each, path, leaf, chance, flip in found:
+            each.path, each.leaf, each.leaf_probability, each.counterfactual = path, leaf, chance, flip
+            each.leaf_prediction, each.searched = leaf_labels[leaf], self._counterfactuals
+            each.leaf_disagrees = bool(self._schema.target.classes) and leaf_labels[leaf] != each.prediction
+        return explanations
+
+    def _with_contributions(self, x: Tensor, outputs: Tensor) -> list[Explanation]:
+        encoder, target, baselines = self._schema.encoder, self._schema.target, self._attribution.baselines
+        asked = _predicted(target, outputs) if self._label is None else torch.full((len(x),), self._label)
+        parts, answers = self._attribution.contributions(x, outputs, asked), _answers(self._schema, outputs)
+        if not target.classes:
+            usual = target.decode(baselines[asked]).tolist()
+            return [*map(Explanation, *answers, usual, _named(encoder, parts * target.scale))]
+        explanations = [*map(Explanation, *answers, baselines[asked].tolist(), _named(encoder, parts))]
+        chances = outputs.gather(1, asked[:, None])[:, 0].exp()
+        for each, own, chance in zip(explanations, asked.tolist(), chances.tolist(), strict=True):
+            each.label, each.label_probability = target.classes[own], chance
+        if (at := risk_class(target)) is not None and self._label in (None, at):
+            towards = _named(encoder, torch.where(asked[:, None] == at, parts, -parts))
+            for each, chance, named in zip(explanations, outputs[:, at].exp().tolist(), towards, strict=True):
+                each.risk = Risk(target.classes[at], chance, float(baselines[at]), named)
+        return explanations
+
+    def _flips(self, tree: SoftDecisionTree, values: Tensor, outputs: Tensor) -> list[Counterfactual | None]:
+        margin = _margin(self._schema, outputs, self._toward)
+        if not self._counterfactuals:
+            return [None] * len(values)
+        search = CounterfactualSearch(deepcopy(tree).float(), self._schema.encoder, self._frozen, margin)
+        return _verified(self._model, values, search.run(values), margin)
+
+
+def _background(schema: Schema, rows: Any, report: DataReport | None) -> Tensor:
+    """Encoded. A model that was trained without a profile knows only each column's range and categories."""
+    encoder = schema.encoder
+    if rows is None:
+        return encoder.expand(
+            schema.profile.sample() if schema.profile else made_up_values(encoder, _MADE_UP_ROWS)
+        )
+    if not len(rows := as_raw(rows)):
+        raise ValueError("The background has no rows. Give at least one, or leave it out.")
+    chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:MOST_BACKGROUND_ROWS])
+    return encoder.transform(take(rows, chosen), report)
+
+
+def _attribution(model: TabularModule, background: Tensor) -> Attribution:
+    if isinstance(model, SoftDecisionTree):
+        return GateAttribution(model, background)
+    return IntegratedGradients(model, background) if input_layer(model) else SampledShapley(model, background)
+
+
+def _class_of(target: Target, label: Any, purpose: str) -> int:
+    if not target.classes:
         raise ValueError(
-            "freeze and toward steer the search for a change, "
-            f"which needs a SoftDecisionTree, not a {type(model).__name__}."
+            f"{target.name!r} is a number, so there is no class {label!r} {purpose}: leave it out."
         )
-    encoder = schema_of(model).encoder
-    frozen = {encoder.input_names[at] for at in match_columns(freeze, encoder.input_names, "The model")}
-    pieces = encoder.values(rows, report).split(_ROWS_AT_ONCE)
-    return [
-        each
-        for values in pieces
-        if len(values)
-        for each in _explain(model, values, frozen, toward, counterfactuals)
-    ]
+    (at,) = positions([label], target.classes)
+    if at < 0:
+        raise ValueError(f"There is no class {label!r} {purpose}: choose from {quote(target.classes)}.")
+    return at
 
 
-def _explain(
-    model: TabularModule, values: Tensor, frozen: set[str], toward: Any, counterfactuals: bool
-) -> list[Explanation]:
-    schema = schema_of(model)
-    encoder, target = schema.encoder, schema.target
-    x, typical = encoder.expand(values), encoder.expand(typical_values(encoder))
-    outputs = model.outputs_for(x)
-    if not isinstance(model, SoftDecisionTree):
-        asked = _asked(target, outputs)
-        if input_layer(model):
-            parts = integrated_gradients(model, x, typical, outputs, asked)
-        else:
-            parts = shapley_values(model, x, typical, asked)
-        return _explanations(schema, outputs, model.outputs_for(typical), parts)
-
-    tree = deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
-    margin = _margin(schema, outputs, toward)
-    flips: list[Counterfactual | None] = [None] * len(values)
-    if counterfactuals:
-        flips = _verified(
-            model, values, CounterfactualSearch(tree, encoder, frozen, margin).run(values), margin
-        )
-
-    tree, x, typical = tree.double(), x.double(), typical.double()
-    logits = tree.gate_logits(x)
-    slopes = (
-        _secant_slopes(tree, tree.gate_logits(typical), logits, _asked(target, outputs)).T @ tree.gate_weight
-    )
-    explanations = _explanations(schema, outputs, tree(typical), _by_column(encoder, slopes * (x - typical)))
-    arrival, leaves = (each.tolist() for each in tree.router(logits).max(0))
-    leaf_labels, _ = _answers(schema, tree.task.link(tree.leaf_values))
-    found = zip(explanations, _paths(tree, x, typical, leaves), leaves, arrival, flips, strict=True)
-    for each, path, leaf, chance, flip in found:
-        each.path, each.leaf, each.leaf_probability, each.counterfactual = path, leaf, chance, flip
-        each.leaf_prediction, each.searched = leaf_labels[leaf], counterfactuals
-        each.leaf_disagrees = bool(target.classes) and leaf_labels[leaf] != each.prediction
-    return explanations
-
-
-def _asked(target: Target, outputs: Tensor) -> Tensor:
-    """The output to explain in each row: the predicted class's, or the only one."""
+def _predicted(target: Target, outputs: Tensor) -> Tensor:
+    """Each row's output: the predicted class's, or the only one."""
     return target.choose(outputs.exp()) if target.classes else torch.zeros(len(outputs), dtype=torch.long)
 
 
-def _explanations(schema: Schema, outputs: Tensor, usual: Tensor, parts: Tensor) -> list[Explanation]:
-    """From the rows' outputs, the typical row's, and the parts (rows, columns) of the `_asked` mean."""
-    encoder, target = schema.encoder, schema.target
-    if target.classes:
-        baselines = usual[0, _asked(target, outputs)].exp().tolist()
-    else:
-        # Where an answer is held at the target's floor, all parts shrink alike.
-        held, free = target.choose(outputs) - target.choose(usual), (outputs - usual)[:, 0]
-        parts = parts * torch.where(held == free, 1, held / free)[:, None] * target.scale
-        baselines = target.predict(usual).tolist() * len(outputs)
-    explanations = [*map(Explanation, *_answers(schema, outputs), baselines, _named(encoder, parts))]
-    if target.classes and (at := risk_class(target)) is not None:
-        towards = _named(encoder, torch.where(_asked(target, outputs)[:, None] == at, parts, -parts))
-        label, baseline = target.classes[at], float(usual[0, at].exp())
-        for each, chance, own in zip(explanations, outputs[:, at].exp().tolist(), towards, strict=True):
-            each.risk = Risk(label, chance, baseline, own)
-    return explanations
-
-
-def _paths(tree: SoftDecisionTree, x: Tensor, typical: Tensor, leaves: list[int]) -> list[list[Step]]:
+def _paths(tree: SoftDecisionTree, x: Tensor, mean_row: Tensor, leaves: list[int]) -> list[list[Step]]:
     """Each row's steps to its leaf."""
     passing = [(row, edge) for row, leaf in enumerate(leaves) for edge in tree.topology.leaf_paths[leaf]]
     rows, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
     gates, signs = edges // 2, edges % 2 * 2 - 1
-    logits, usual = signs * tree.gate_logits(x)[gates, rows], signs * tree.gate_logits(typical)[gates, 0]
+    logits, usual = signs * tree.gate_logits(x)[gates, rows], signs * tree.gate_logits(mean_row)[gates, 0]
     encoder = schema_of(tree).encoder
     parts = _named(
-        encoder, _by_column(encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - typical))
+        encoder, by_column(encoder, signs[:, None] * tree.gate_weight[gates] * (x[rows] - mean_row))
     )
     steps = zip(logits.sigmoid().tolist(), logits.tolist(), usual.tolist(), parts, strict=True)
     paths: list[list[Step]] = [[] for _ in leaves]
@@ -301,32 +348,9 @@ def _abridged(question: str) -> str:
     return question if len(question) <= 100 else f"{question[:70]} ... {question[-20:]}"
 
 
-def _by_column(encoder: Encoder, parts: Tensor) -> Tensor:
-    """Sums (n, features) over each column's features."""
-    return parts.new_zeros(len(parts), len(encoder.columns)).index_add_(1, encoder.owners, parts)
-
-
 def _named(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
     names = [column.name for column in encoder.columns]
     return [dict(compress(zip(names, row, strict=True), row)) for row in parts.tolist()]
-
-
-@torch.enable_grad()
-def _secant_slopes(tree: SoftDecisionTree, start: Tensor, end: Tensor, asked: Tensor) -> Tensor:
-    """Slopes (gates, rows) whose products with `end - start` are the gates' Shapley shares of the answer.
-
-    The answer is linear in each gate's probability. Along a line through those it is a polynomial of the
-    tree's depth, which Gauss-Legendre quadrature integrates exactly.
-    """
-    first, last = start.sigmoid(), end.sigmoid()
-    slopes = torch.zeros_like(end)
-    for share, weight in quadrature(tree.topology.depth // 2 + 1):
-        chances = first.lerp(last, share).clamp(1e-9, 1 - 1e-9).requires_grad_()
-        answers = tree.task.mean(tree.task.mix(tree.router(chances.logit()), tree.leaf_values))
-        slopes += weight * torch.autograd.grad(answers.gather(1, asked[:, None]).sum(), chances)[0]
-    return slopes * torch.where(
-        (end - start).abs() > 1e-6, (last - first) / (end - start), first * (1 - first)
-    )
 
 
 def _answers(schema: Schema, outputs: Tensor) -> tuple[list[Any], list[float | None]]:
@@ -334,7 +358,7 @@ def _answers(schema: Schema, outputs: Tensor) -> tuple[list[Any], list[float | N
     target = schema.target
     if not target.classes:
         return target.predict(outputs).tolist(), [None] * len(outputs)
-    classes = _asked(target, outputs)
+    classes = _predicted(target, outputs)
     return [target.classes[at] for at in classes.tolist()], outputs.gather(1, classes[:, None])[
         :, 0
     ].exp().tolist()
@@ -346,13 +370,9 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
         level = 0.0 if toward is None else float(target.encode([toward]))
         signs = torch.where(outputs > level, -1.0, 1.0)
         return lambda rows, tried: signs[rows] * (tried[..., 0] - level)
-    wanted = torch.arange(len(target.classes)) != _asked(target, outputs)[:, None]
+    wanted = torch.arange(len(target.classes)) != _predicted(target, outputs)[:, None]
     if toward is not None:
-        (goal,) = positions([toward], target.classes)
-        if goal < 0:
-            raise ValueError(
-                f"There is no class {toward!r} to go toward: choose from {quote(target.classes)}."
-            )
+        goal = _class_of(target, toward, "to go toward")
         wanted[wanted[:, goal].clone()] = torch.arange(len(target.classes)) == goal
     pro, contra = wanted.log()[:, None], (~wanted).log()[:, None]
     if target.positive is not None and target.threshold is not None:

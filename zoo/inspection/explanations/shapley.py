@@ -1,60 +1,89 @@
-"""Any model's answer for a row, less that for a typical row, shared out among the columns."""
+"""Any model's contributions, as Shapley values estimated from sampled orders (Štrumbelj and Kononenko 2014).
 
-from itertools import permutations
+A *walk* turns a background row into the row a column at a time, and a column gets what its step changed. Each row
+takes the same few walks, each from another background row and in another order, forwards and backwards. So few
+starts would stand poorly for the whole background, so what walks from them to all background rows give is subtracted.
+"""
+
+import math
+from itertools import cycle, islice, permutations
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from zoo.models.base import TabularModule, schema_of
+from zoo.inspection.explanations.attribution import Attribution
+from zoo.models.base import TabularModule
 from zoo.models.blocks import block_slices
 
+_ORDERS = 24  # with their reverses, these hold every order of up to `_EXACT_COLUMNS` columns equally often
 _EXACT_COLUMNS = 4
-_FEWEST_PAIRS, _MOST_PAIRS = 3, 32
-_TOLERANCE = 0.05  # a row's summed standard errors, over its summed contributions
 
 
-def shapley_values(model: TabularModule, x: Tensor, typical: Tensor, asked: Tensor) -> Tensor:
-    """(rows, columns), for the mean of each encoded row's `asked` output.
-
-    The typical row turns into the row a column at a time, and a column gets what its step changed, averaged over
-    orders. Each runs forwards and backwards, which is exact for what two columns do together, and a row takes
-    further orders until its averages are steady. The steps of any order add up to the whole difference.
-    """
-    encoder, rng = schema_of(model).encoder, np.random.default_rng(0)
-    count, owners = len(encoder.columns), encoder.owners
-    if count <= _EXACT_COLUMNS:
-        orders = [np.array(each) for each in permutations(range(count)) if each[0] <= each[-1]]
-    else:
-        orders = [rng.permutation(count) for _ in range(_MOST_PAIRS)]
-    means, squares = torch.zeros(2, len(x), count, dtype=torch.float64)
-    rows = torch.arange(len(x))
-    for n, order in enumerate(orders, 1):
-        turns = torch.from_numpy(order).argsort()
-        forwards, backwards = (
-            _steps(model, x[rows], typical, asked[rows], each, owners) for each in (turns, count - 1 - turns)
+class SampledShapley(Attribution):
+    def __init__(self, model: TabularModule, background: Tensor) -> None:
+        super().__init__(model, background)
+        answers = self.answers(self.background_outputs)
+        order = _representative_first(background, answers.float()).repeat(
+            math.ceil(_ORDERS / len(background))
         )
-        gap = (forwards + backwards) / 2 - means[rows]
-        means[rows] += gap / n
-        squares[rows] += gap**2 * (n - 1) / n
-        if count > _EXACT_COLUMNS and n >= _FEWEST_PAIRS:
-            errors = (squares[rows] / (n * (n - 1))).sqrt()
-            if not len(rows := rows[errors.sum(1) > _TOLERANCE * means[rows].abs().sum(1)]):
-                break
-    differs = torch.zeros(means.shape).index_add_(1, owners, (x != typical).float()) > 0
-    return torch.where(differs, means, 0)  # equal rows may differ by rounding
+        groups = [order[at::_ORDERS] for at in range(_ORDERS)]
+        self._starts, self._turns = order[:_ORDERS].tolist(), _turns(len(self.schema.encoder.columns))
+        # A start weighs as much as the background rows that walk from it, so that its own answer cancels.
+        self._weights = [len(group) / len(order) for group in groups]
+        self._offsets = torch.zeros(model.n_outputs, self._turns.shape[1], dtype=torch.float64)
+        for group, start, turns in zip(groups, self._starts, self._turns, strict=True):
+            for rows, own in ((group[1::2], turns), (group[2::2], turns.max() - turns)):
+                if len(rows):
+                    every_output = torch.arange(model.n_outputs).expand(len(rows), -1)
+                    steps = self._walk(
+                        background[rows], self.background_outputs[rows], every_output, start, own
+                    )
+                    self._offsets += steps.sum(0).T / len(order)
+
+    def _estimate(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Tensor:
+        parts = -self._offsets[asked]
+        for start, turns, weight in zip(self._starts, self._turns, self._weights, strict=True):
+            for own in (turns, turns.max() - turns):
+                parts += weight / 2 * self._walk(x, outputs, asked[:, None], start, own)[..., 0]
+        return parts
+
+    def _walk(self, x: Tensor, outputs: Tensor, asked: Tensor, start: int, turns: Tensor) -> Tensor:
+        """What each column changes at its turn, (rows, columns, asked), for the `asked` (rows, asked) outputs."""
+        stops, cells = torch.arange(1, len(turns)), x.shape[1] + self.model.n_outputs
+        between = torch.empty(len(x), len(stops), asked.shape[1], dtype=torch.float64)
+        for run in (
+            block_slices(len(stops), cells) if len(stops) else ()
+        ):  # one very wide row may not fit a block
+            taken = turns[self.schema.encoder.owners] < stops[run, None]
+            for rows in block_slices(len(x), len(taken) * cells):
+                mixed = torch.where(taken, x[rows, None], self.background[start])
+                found = self.answers(self.model.outputs_for(mixed.flatten(0, 1))).unflatten(
+                    0, mixed.shape[:2]
+                )
+                between[rows, run] = found.take_along_dim(asked[rows, None], 2)
+        first = self.answers(self.background_outputs[start, None])[0, asked]
+        last = self.answers(outputs).gather(1, asked)
+        return between.diff(dim=1, prepend=first[:, None], append=last[:, None])[:, turns]
 
 
-def _steps(
-    model: TabularModule, x: Tensor, typical: Tensor, asked: Tensor, turns: Tensor, owners: Tensor
-) -> Tensor:
-    """What each column changes at its turn, (rows, columns)."""
-    stops, cells = torch.arange(len(turns) + 1), x.shape[1] + model.n_outputs
-    answers = torch.empty(len(x), len(stops), dtype=torch.float64)
-    for run in block_slices(len(stops), cells):  # one very wide row may not fit a block
-        taken = turns[owners] < stops[run, None]
-        for rows in block_slices(len(x), len(taken) * cells):
-            mixed = torch.where(taken, x[rows, None], typical)
-            outputs = model.outputs_for(mixed.flatten(0, 1)).reshape(*mixed.shape[:2], -1)
-            answers[rows, run] = model.task.mean(outputs[torch.arange(len(mixed)), :, asked[rows]])
-    return answers.diff()[:, turns]
+def _representative_first(rows: Tensor, answers: Tensor) -> Tensor:
+    """An order whose first few rows are spread as all are: each in turn lowers the energy distance the most."""
+    traits = torch.cat([normalize(each - each.mean(0), dim=(0, 1)) for each in (rows, answers)], 1)
+    distances = torch.cdist(traits, traits)
+    to_all, to_first, first = distances.mean(1), torch.zeros(len(rows)), []
+    for count in range(1, min(_ORDERS, len(rows)) + 1):
+        first.append(at := int((to_all - to_first / count).argmin()))
+        to_first += distances[at]
+        to_all[at] = torch.inf
+    return torch.tensor([*first, *(at for at in range(len(rows)) if at not in first)])
+
+
+def _turns(n_columns: int) -> Tensor:
+    """When each column changes in each order, (orders, columns)."""
+    if n_columns <= _EXACT_COLUMNS:
+        one_way = (each for each in permutations(range(n_columns)) if each[0] <= each[-1])
+        return torch.tensor([*islice(cycle(one_way), _ORDERS)]).argsort()
+    rng = np.random.default_rng(0)
+    return torch.from_numpy(np.stack([rng.permutation(n_columns) for _ in range(_ORDERS)]))
