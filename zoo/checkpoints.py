@@ -1,5 +1,6 @@
 """Checkpoints. One is opened as data: nothing that the file names is imported, and only our own classes are built."""
 
+import io
 import os
 import pickle
 import zipfile
@@ -26,6 +27,8 @@ DATAMODULES: dict[str, type[TabularDataModule]] = {
     if name.endswith("DataModule") and name not in ("TabularDataModule", "ArrayDataModule")
 }
 """The DataModules that plain options can build."""
+CONFIG_KEY = "growzoo_config"
+"""Where a checkpoint of `zoo fit` keeps the run's configuration."""
 ESTIMATOR_KEY = "growzoo_estimator"
 """Where a checkpoint keeps the parameters of the estimator that saved it."""
 FINDINGS_KEY = "growzoo_findings"
@@ -54,16 +57,27 @@ def save_model(
         FINDINGS_KEY: findings,
     }
     model.on_save_checkpoint(contents)
-    with whole_file(path) as partial:
-        torch.save(contents, partial)
+    _write(contents, path)
 
 
 def replace_schema(path: Path, schema: Schema) -> None:
     """Rewrites a checkpoint, whole or not at all, with what was settled after its weights were saved."""
     contents = Checkpoint(path).contents
     contents[CHECKPOINT_KEY]["schema"] = schema.to_dict()
+    _write(contents, path)
+
+
+def configured_callbacks(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The callbacks of a command's configuration, each a `class_path` and perhaps `init_args`."""
+    listed = config.get("trainer", {}).get("callbacks") or []
+    return listed if isinstance(listed, list) else [listed]
+
+
+def _write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """Through memory, since torch would report a failed write as a RuntimeError that names no cause."""
+    torch.save(contents, buffer := io.BytesIO())
     with whole_file(path) as partial:
-        torch.save(contents, partial)
+        partial.write_bytes(buffer.getbuffer())
 
 
 class Checkpoint:

@@ -1,12 +1,17 @@
+import resource
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 from tests.cli.saved import FOLDER, new_rows, training_rows
 from zoo import estimators
 from zoo.callbacks import GainPolicy
 from zoo.cli import main
 from zoo.estimators import GALClassifier, load
+from zoo.inspection import export
 
 ROWS = training_rows()
 X = ROWS[["size", "colour", "day"]]
@@ -42,3 +47,64 @@ def test_a_checkpoint_of_the_first_release_opens_as_an_estimator():
         loaded.predict(new_rows()).tolist()
         == pd.read_csv(FOLDER / "0.1.0" / "soft_forest.csv").prediction.tolist()
     )
+
+
+def changed_parameters(estimator):
+    defaults = type(estimator)().get_params()
+    return {name: value for name, value in clone(estimator).get_params().items() if value != defaults[name]}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("0.1.0/readable_tree", {"max_features": 3, "max_leaves": 16, "optimizer": "adam"}),
+        ("0.2.0/readable_tree", {"max_features": 3, "max_leaves": 16}),
+        ("0.2.0/soft_tree", {}),
+        ("0.2.0/soft_forest", {"n_trees": 3}),
+        ("0.2.0/hme", {}),
+        ("0.2.0/knn", {}),
+        ("0.2.0/omnivariate", {"kinds": ["univariate", "linear", "nonlinear"]}),
+        ("0.2.0/gal_ensemble", {"n_members": 2}),
+        ("0.2.0/gal_threshold", {"threshold": 0.02}),
+        ("0.2.0/tree_quantile", {"loss": "quantile", "quantile": 0.9, "intervals": True}),
+    ],
+)
+def test_a_stored_run_comes_back_with_its_options(name, expected):
+    assert changed_parameters(load(FOLDER / f"{name}.ckpt")) == expected | {"random_state": 0}
+
+
+def test_a_runs_model_callbacks_data_and_threshold_all_come_back():
+    ROWS.assign(grade=ROWS.grade.replace("mid", "low"), code=ROWS.index % 3).to_csv("rows.csv", index=False)
+    line = (
+        "fit --model GALNetwork --model.lr 0.02 --seed_everything 7 --trainer.max_epochs 2 --threshold f1 "
+        "--trainer.callbacks+=UnitInsertion --UnitInsertion.max_hidden 5 --UnitInsertion.price 3 "
+        "--UnitInsertion.growth_policy zoo.callbacks.GainPolicy --data.path rows.csv --data.target grade "
+        "--data.ignore 4,DAY --data.categorical last --data.batch_size 50 --data.class_weight balanced "
+        "--data.val_fraction 0.25 --data.derive_features false"
+    )
+    assert main(line.split()) == 0
+    changed = changed_parameters(loaded := load("runs/version_0/best.ckpt"))
+    assert isinstance(changed.pop("growth_policy"), GainPolicy)
+    assert changed == {
+        **{"lr": 0.02, "random_state": 7, "max_epochs": 2, "threshold": "f1", "max_hidden": 5, "price": 3},
+        **{"prune": False, "batch_size": 50, "class_weight": "balanced", "val_fraction": 0.25},
+        "derive_features": False,
+        "encoder_options": {"ignore": ["amount", "day"], "categorical": ["code"]},
+    }
+    table = pd.read_csv("rows.csv")
+    again = clone(loaded).fit(table.drop(columns="grade"), table.grade)
+    assert again.module_.schema.encoder.types.keys() == {"size", "colour", "code"}
+
+
+def test_a_full_disk_is_an_oserror_and_keeps_the_earlier_file():
+    Path("model.ckpt").write_text("the earlier one")
+    fitted, limits = load(FOLDER / "0.2.0" / "soft_tree.ckpt"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"model\.ckpt"):
+            fitted.save("model.ckpt")
+        with pytest.raises(OSError, match=r"tree\.py"):
+            export(fitted, "tree.py")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [(each.name, each.read_text()) for each in Path().iterdir()] == [("model.ckpt", "the earlier one")]

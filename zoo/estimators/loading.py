@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoints import ESTIMATOR_KEY, Checkpoint
-from zoo.datamodules import as_labels
+from zoo.callbacks import Policy, policies
+from zoo.checkpoints import CONFIG_KEY, ESTIMATOR_KEY, Checkpoint, configured_callbacks
+from zoo.datamodules import Schema, as_labels
+from zoo.datamodules.loading import _resolve
+from zoo.datamodules.reading.opened import Opened
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor
 from zoo.models.base import schema_of
 
@@ -15,8 +18,8 @@ from zoo.models.base import schema_of
 def load(path: str | os.PathLike[str]) -> ZooEstimator:
     """The fitted estimator in a checkpoint, whether `save`, `zoo fit` or a Trainer wrote it.
 
-    The file is read as data: nothing that it names is imported. Parameters that are objects, such as a policy of
-    your own, are not in it, and come back as their defaults.
+    Its parameters are those that the model was trained with, so `clone` trains the same again. The file is read as
+    data: nothing that it names is imported. So objects, such as a policy of your own, come back as their defaults.
 
     Example:
         >>> from tempfile import TemporaryDirectory
@@ -33,7 +36,8 @@ def load(path: str | os.PathLike[str]) -> ZooEstimator:
     with checkpoint.blamed():
         kinds = _estimators_under(ZooClassifier if target.classes else ZooRegressor)
         estimator = next(each for each in kinds if getattr(each, "_model", None) is type(module))()
-        options = checkpoint.model_options | checkpoint.contents.get(ESTIMATOR_KEY, {})
+        saved = checkpoint.contents.get(ESTIMATOR_KEY)
+        options = checkpoint.model_options | (saved or _trained_with(checkpoint, schema))
         estimator.set_params(**{name: options[name] for name in estimator.get_params() if name in options})
     estimator._recall(*checkpoint.findings)
     estimator.module_, estimator.history_ = module, checkpoint.history
@@ -43,6 +47,55 @@ def load(path: str | os.PathLike[str]) -> ZooEstimator:
     if isinstance(estimator, ZooClassifier):
         estimator.classes_ = as_labels(target.classes)
     return estimator
+
+
+def _trained_with(checkpoint: Checkpoint, schema: Schema) -> dict[str, Any]:
+    """The settings of a run of `zoo fit` or of a Trainer, under the names of the estimators' parameters."""
+    run, data = checkpoint.contents.get(CONFIG_KEY, {}), checkpoint.data_options
+    options = data | _callback_options(checkpoint) | checkpoint.model_options
+    options["random_state"] = run.get("seed_everything", data.get("seed"))
+    options["encoder_options"] = _encoder_options(data, schema) or None
+    options["intervals"] = schema.intervals is not None
+    if (max_epochs := run.get("trainer", {}).get("max_epochs") or 0) > 0:
+        options["max_epochs"] = max_epochs
+    # A rule such as "f1" is known only to a run's config. The schema has the threshold that came of it.
+    rule = {name: run[name] for name in ("threshold", "costs", "positive") if run.get(name) is not None}
+    return options | (rule or schema.target.threshold_record())
+
+
+def _callback_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    """An estimator gives one `price` to both its callbacks. Where the run's differ, that of growth stands."""
+    used = {key.partition("[")[0]: state.get("options", {}) for key, state in checkpoint.resizers.items()}
+    for each in configured_callbacks(checkpoint.contents.get(CONFIG_KEY, {})):
+        used[each["class_path"].rpartition(".")[2]] = each.get("init_args") or {}
+    growth = used.get("TreeDeepening", used.get("UnitInsertion"))
+    options = used.get("Pruning", {}) | (growth or {})
+    if isinstance(policy := options.pop("growth_policy", None), dict):
+        policy = _our_policy(policy)
+    return (
+        options
+        | {"grow": growth is not None, "prune": "Pruning" in used}
+        | ({"growth_policy": policy} if policy else {})
+    )
+
+
+def _our_policy(spec: dict[str, Any]) -> Policy | None:
+    """The policy that a config describes, unless it is not one of ours."""
+    package, _, name = spec["class_path"].rpartition(".")
+    if not (package.startswith("zoo.callbacks") and name in policies.__all__):
+        return None
+    policy: Policy = getattr(policies, name)(**spec.get("init_args") or {})
+    return policy
+
+
+def _encoder_options(data: dict[str, Any], schema: Schema) -> dict[str, list[str]]:
+    """By name, since a position in the training file also counted its target."""
+    columns, inputs = schema.layout.get("columns", ()), schema.encoder.input_names
+    return {
+        role: [name for name in _resolve(data[role], Opened("The run", [*columns], list)) if name in inputs]
+        for role in ("ignore", "categorical", "numeric")
+        if data.get(role)
+    }
 
 
 def _estimators_under(base: Any) -> Iterator[type[ZooEstimator]]:
