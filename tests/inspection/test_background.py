@@ -26,7 +26,9 @@ LEAVES = np.where(RNG.random(800) < np.where(X.contract == "monthly", 0.65, 0.05
 
 
 def fitted(name, **options):
-    return getattr(estimators, f"{name}Classifier")(max_epochs=3, random_state=0, **options).fit(X[:700], LEAVES[:700])
+    return getattr(estimators, f"{name}Classifier")(max_epochs=3, random_state=0, **options).fit(
+        X[:700], LEAVES[:700]
+    )
 
 
 @pytest.fixture(scope="module")

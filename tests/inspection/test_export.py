@@ -126,7 +126,7 @@ def test_an_export_that_answers_otherwise_is_not_written(classifier, monkeypatch
     Path("tree.json").write_text("the old one")
     write = tree_json.write
     monkeypatch.setattr(
-        tree_json, "write", lambda tree: write(tree).replace('"weight": ', '"weight": 9e9, "w": ')
+        tree_json, "write", lambda *given: write(*given).replace('"weight": ', '"weight": 9e9, "w": ')
     )
     with pytest.raises(ValueError, match="was not written"):
         export(classifier[0], "tree.json")

@@ -1,5 +1,7 @@
 """`zoo export`"""
 
+from pathlib import Path
+
 from zoo.cli.arguments import VerbParser
 from zoo.cli.terminal import printable_lines
 from zoo.output import spare_inputs
@@ -14,9 +16,18 @@ def run(argv: list[str]) -> None:
     options = parser.parse_with_checkpoint(argv)
 
     from zoo.checkpoints import Checkpoint
-    from zoo.inspection import Overview, export
+    from zoo.datamodules import TableDataModule
+    from zoo.inspection import Overview
+    from zoo.inspection.exports.sample import Sample
+    from zoo.inspection.exports.writing import export_sampled
 
     spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
-    overview = Overview.load(options.checkpoint, options.data_path)
-    sample = overview.sample("held out") or overview.sample("train")
-    print(printable_lines(export(overview.model, options.output, *(sample or ()))))
+    overview, sample = Overview.load(options.checkpoint, options.data_path), None
+    rows, labels, weights = (
+        overview.weighted_sample("held out") or overview.weighted_sample("train") or [None] * 3
+    )
+    if rows is not None:
+        sample = Sample.of(overview.schema.encoder, rows)
+        if isinstance(overview.data, TableDataModule):
+            sample.restore_cells(overview.schema, overview.data)
+    print(printable_lines(export_sampled(overview.model, Path(options.output), sample, labels, weights)))

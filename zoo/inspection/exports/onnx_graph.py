@@ -14,15 +14,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from onnxscript import opset20
 from torch import Tensor, nn
 
-from zoo.datamodules import MISSING, UNSEEN, Column, Encoder, Schema, Target
+from zoo.datamodules import UNSEEN, Encoder, Schema, Target
+from zoo.importances import made_up_values
+from zoo.inspection.exports.sample import Answers, Sample, spellings
 from zoo.models.base import TabularModule, schema_of
 
 _OUTPUTS = ("probabilities", "label", "prediction")
+_TRACED_ROWS = 8
 _PREFIX = "growzoo/"  # keeps the graph's own names apart from the user's
 
 
@@ -42,14 +44,14 @@ class _FromValues(nn.Module):
         return expected if self.schema.target.classes else expected[:, 0].double() * self.scale + self.mean
 
 
-def build(model: TabularModule, values: Tensor) -> bytes:
-    """`values` (rows, columns) are an example to trace with."""
+def build(model: TabularModule, sample: Sample) -> bytes:
+    """The graph also learns how the `sample` spells its categories."""
     schema = schema_of(model)
-    proto = onnx.compose.add_prefix(_traced(model, values), _PREFIX)
+    proto = onnx.compose.add_prefix(_traced(model), _PREFIX)
     graph = proto.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # stack traces, with this machine's paths
-    nodes = [*_read_cells(graph, schema.encoder), *graph.node, *_name_answers(graph, schema)]
+    nodes = [*_read_cells(graph, schema.encoder, sample), *graph.node, *_name_answers(graph, schema)]
     nodes = [deepcopy(node) for node in nodes]
     del graph.node[:]
     graph.node.extend(nodes)
@@ -59,6 +61,7 @@ def build(model: TabularModule, values: Tensor) -> bytes:
     columns = [
         {"name": column.name, "kind": column.kind, "input": names.get(column.name, "rows")}
         | ({"categories": column.categories} if column.categories else {})
+        | ({"zone": column.spelling.zone} if column.kind == "date" else {})
         for column in schema.encoder.columns
     ]
     metadata = {
@@ -74,21 +77,23 @@ def build(model: TabularModule, values: Tensor) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def run(content: bytes, encoder: Encoder, values: Tensor) -> NDArray[np.float64]:
-    """The graph's probabilities or numbers (rows, outputs), fed the raw rows that these values stand for."""
-    frame, feed = encoder.frame(values), {}
-    if names := _input_names(encoder):
-        for column, own in zip(encoder.columns, values.T.numpy(), strict=True):
-            text = column.kind == "category"
-            feed[names[column.name]] = frame[column.name].fillna("").to_numpy(object) if text else own.copy()
-    else:
-        feed["rows"] = frame.reindex(columns=encoder.input_names).to_numpy(np.float64)
+def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
+    """Feeds the graph as its metadata tells a user to."""
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return np.asarray(session.run(None, feed)[0], np.float64).reshape(len(values), -1)
+    metadata, cells = session.get_modelmeta().custom_metadata_map, sample.inputs(schema.encoder)
+    if len(session.get_inputs()[0].shape) == 2:
+        unused = np.full(len(sample.values), np.nan)
+        feed = {
+            "rows": np.stack([cells.get(name, unused) for name in json.loads(metadata["feature_names"])], 1)
+        }
+    else:
+        feed = {column["input"]: cells[column["name"]] for column in json.loads(metadata["columns"])}
+    outputs = session.run(None, feed)
+    return Answers(np.asarray(outputs[0], np.float64).reshape(len(sample.values), -1), outputs[-1])
 
 
-def _traced(model: TabularModule, values: Tensor) -> onnx.ModelProto:
-    module, example = _FromValues(model).eval(), values[:8].contiguous()
+def _traced(model: TabularModule) -> onnx.ModelProto:
+    module, example = _FromValues(model).eval(), made_up_values(schema_of(model).encoder, _TRACED_ROWS)
     with torch.no_grad():
         module(example)  # fills the routers' caches with real tensors
     quiet = logging.root.manager.disable
@@ -151,7 +156,7 @@ def _constant(graph: onnx.GraphProto, name: str, value: Any) -> str:
     return name
 
 
-def _read_cells(graph: onnx.GraphProto, encoder: Encoder) -> list[onnx.NodeProto]:
+def _read_cells(graph: onnx.GraphProto, encoder: Encoder, sample: Sample) -> list[onnx.NodeProto]:
     """Replaces the graph's input by the user's, and returns the nodes that lead from those to it."""
     values, names = graph.input.pop().name, _input_names(encoder)
     if not names:
@@ -167,40 +172,50 @@ def _read_cells(graph: onnx.GraphProto, encoder: Encoder) -> list[onnx.NodeProto
         kind = TensorProto.STRING if column.kind == "category" else TensorProto.DOUBLE
         graph.input.append(helper.make_tensor_value_info(cells, kind, ["batch"]))
         if column.kind == "category":
-            codes = _codes(column)
-            table: dict[str, Any] = {
-                "keys_strings": [*codes],
-                "values_floats": [*codes.values()],
-                "default_float": UNSEEN,
-            }
-            nodes.append(
-                helper.make_node("LabelEncoder", [cells], [f"{piece} code"], domain="ai.onnx.ml", **table)
-            )
-            nodes.append(
-                helper.make_node("Cast", [f"{piece} code"], [f"{piece} value"], to=TensorProto.DOUBLE)
-            )
+            nodes += _look_up(graph, cells, f"{piece} value", _codes(encoder, at, sample))
             cells = f"{piece} value"
         nodes.append(helper.make_node("Unsqueeze", [cells, axis], [piece]))
         pieces.append(piece)
     return [*nodes, helper.make_node("Concat", pieces, [values], axis=1)]
 
 
-def _codes(column: Column) -> dict[str, float]:
-    """A graph can only look a string up, so it gets the encoder's answer for each likely spelling of a category."""
-    texts = {*column.categories, *column.keys, *(f"{key}.0" for key in column.keys if key.isdecimal())}
-    texts |= {"true", "false"}
-    spellings = sorted(
-        {
-            each
-            for text in texts
-            for each in (text, text.lower(), text.upper(), text.title(), text.capitalize())
-        }
+def _look_up(
+    graph: onnx.GraphProto, cells: str, values: str, codes: dict[str, float]
+) -> list[onnx.NodeProto]:
+    """The nodes from a column's text to its values. They ignore spaces round a cell, as the model does."""
+    parts, counts, padded, trimmed, found = (
+        f"{values} {step}" for step in ("parts", "counts", "padded", "trimmed", "found")
     )
-    known = {
-        text: float(code) for text, code in zip(spellings, column.codes(spellings), strict=True) if code >= 0
+    # Splitting at no space at all trims a cell. A blank one has no part, so each row is padded with its value.
+    pads = _constant(graph, f"{values} pads", [0, 0, 0, 1])
+    first = _constant(graph, f"{values} first", 0)
+    table: dict[str, Any] = {
+        "keys_strings": [*codes],
+        "values_floats": [*codes.values()],
+        "default_float": UNSEEN,
     }
-    gaps = [text for text in (*MISSING, "None") if text not in column.categories]
-    return known | dict.fromkeys(gaps, np.nan)
+    return [
+        helper.make_node("StringSplit", [cells], [parts, counts], maxsplit=0),
+        helper.make_node("LabelEncoder", [parts], [found], domain="ai.onnx.ml", **table),
+        helper.make_node(
+            "Pad", [found, pads, _constant(graph, f"{values} blank", np.float32(codes[""]))], [padded]
+        ),
+        helper.make_node("Gather", [padded, first], [trimmed], axis=1),
+        helper.make_node("Cast", [trimmed], [values], to=TensorProto.DOUBLE),
+    ]
+
+
+def _codes(encoder: Encoder, at: int, sample: Sample) -> dict[str, float]:
+    """With the spellings that new rows are likely to bring: other letter cases, 7.0 for 7, and `str(None)`."""
+    column = encoder.columns[at]
+    texts = {*column.categories, *column.keys, *(f"{key}.0" for key in column.keys if key.isdecimal())}
+    cases = (str, str.lower, str.upper, str.title, str.capitalize)
+    codes = spellings(
+        encoder, at, sample, (case(text) for text in {*texts, "true", "false"} for case in cases)
+    )
+    codes |= {text.strip(" "): value for text, value in codes.items()}
+    is_word = any(str(cell).strip() == "None" for cell in sample.cells[column.name] if cell is not None)
+    return codes if is_word else {"None": np.nan} | codes
 
 
 def _name_answers(graph: onnx.GraphProto, schema: Schema) -> list[onnx.NodeProto]:

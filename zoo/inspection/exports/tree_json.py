@@ -1,17 +1,19 @@
 """A hard tree as JSON: nested questions, by column name."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from zoo.datamodules import WEEKDAYS, DataReport, Encoder, Schema, plain
+from zoo.datamodules import WEEKDAYS, Encoder, Schema, plain
+from zoo.inspection.exports import json_reader
+from zoo.inspection.exports.sample import Answers, Sample, spellings
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
-from zoo.models.soft_tree.questions import DERIVED, Membership, Question, Reading, Sum, Threshold, held_range
+from zoo.models.soft_tree.questions import DERIVED, Question, Reading, Sum, Threshold, held_range
 
 
-def write(tree: HardTree) -> str:
+def write(tree: HardTree, sample: Sample) -> str:
     encoder, target = tree.schema.encoder, tree.schema.target
 
     def written(node: Node) -> dict[str, Any]:
@@ -39,24 +41,34 @@ def write(tree: HardTree) -> str:
         "target": target.name,
         "classes": target.classes,
         "columns": {column.name: column.kind for column in encoder.columns},
+        "spellings": {
+            column.name: _spellings(encoder, at, sample)
+            for at, column in enumerate(encoder.columns)
+            if column.kind == "category"
+        },
+        "zones": {column.name: column.spelling.zone for column in encoder.columns if column.kind == "date"},
         "tree": written(tree.root),
     } | ({"effects": effects} if effects else {})
     document |= target.threshold_record()
     return json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def run(text: str, schema: Schema, rows: Any) -> NDArray[np.float64]:
-    """What the leaves hold (rows, outputs), in the tree that `text` describes."""
-    leaves = []
+def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
+    document, columns = json.loads(content), sample.inputs(schema.encoder)
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    leaves = [json_reader.leaf_of(document, row) for row in rows]
+    expected = np.array([leaf.get("probabilities", [leaf["predict"]]) for leaf in leaves])
+    return Answers(expected, [leaf["predict"] for leaf in leaves])
 
-    def read(node: dict[str, Any]) -> Node:
-        if "if" in node:
-            return Split(_read_question(node["if"], schema.encoder), read(node["then"]), read(node["else"]))
-        leaves.append(node.get("probabilities", [node["predict"]]))
-        return len(leaves) - 1
 
-    tree = HardTree(schema, read(json.loads(text)["tree"]), np.array(leaves))
-    return tree.leaves[tree.apply(rows, DataReport())]
+def _spellings(encoder: Encoder, at: int, sample: Sample) -> dict[str, str | None]:
+    """The category that each other text stands for, or None for a missing cell."""
+    categories = encoder.columns[at].categories
+    meanings = {
+        text: None if math.isnan(value) else categories[int(value)]
+        for text, value in spellings(encoder, at, sample).items()
+    }
+    return {text: category for text, category in meanings.items() if text != category}
 
 
 def _question(question: Question, encoder: Encoder) -> dict[str, Any]:
@@ -99,26 +111,3 @@ def _effects(reading: Reading, encoder: Encoder) -> dict[str, Any]:
     statistic = column.statistics[reading.code]
     table = dict(zip(statistic.names(column.categories), statistic.effects.tolist(), strict=False))
     return {"by": statistic.key, "table": table}
-
-
-def _read_question(question: dict[str, Any], encoder: Encoder) -> Question:
-    places = {column.name: at for at, column in enumerate(encoder.columns)}
-    if "sum" in question:
-        terms = {}
-        for term in question["sum"]:
-            at = places[term["column"]]
-            code = encoder.columns[at].categories.index(term["category"]) if "category" in term else 0
-            if "weekday" in term:
-                code = WEEKDAYS.index(term["weekday"])
-            if "effect" in term:
-                code = encoder.features[encoder.feature_names.index(term["effect"])].code
-            terms[Reading(at, term["read"], code, term.get("center", 0), term.get("spread", 1))] = term[
-                "weight"
-            ]
-        return Sum(terms, question["at_most"], question["slack"])
-    at = places[question["column"]]
-    if "in" in question:
-        return Membership(
-            at, tuple(map(encoder.columns[at].categories.index, question["in"])), question["if_missing"]
-        )
-    return Threshold(at, question["at_most"], question["if_missing"])

@@ -8,10 +8,12 @@ import textwrap
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
+import torch
 
 from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key, local_clock, plain
 from zoo.inspection import wording
+from zoo.inspection.exports.sample import Answers, Sample
 from zoo.inspection.rules import WIDTH, branches
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold, held_range
@@ -20,41 +22,71 @@ _HEAD = '''\
 def predict(row, probabilities=False):
     """The answer of a growzoo hard tree for one row: a mapping from column name to cell, or a list of cells.
 
-    A missing cell is None, NaN or empty. A date is a date, a datetime or ISO text. With `probabilities`, a
-    classifier returns those of all its classes.
+    A missing cell is None, NaN or empty. A date is a date, a datetime or ISO text. Letter case and spacing do not
+    count in a name. With `probabilities`, a classifier returns those of all its classes.
     """
     if not hasattr(row, "keys"):
-        row = dict(zip({names!r}, row, strict=True))
+        row = [*row]
+        row = dict(zip({names}, row, strict=True))
+{repeated}
+    def folded(header):
+        from unicodedata import normalize
+
+        text = normalize("NFKC", str(header)).removeprefix("\\ufeff").strip('"')
+        return " ".join(text.casefold().split()) or {unnamed!r}
+
+    def cell(name):
+        if name in row.keys():
+            return row[name]
+        alike = [key for key in row.keys() if key is not None and folded(key) == folded(name) and key not in {used}]
+        if len(alike) != 1:
+            raise KeyError(f"The row needs one column {{name!r}}. Give it, or the cells as a list.")
+        return row[alike[0]]
+
+    def unreadable(name, advice):
+        error = ValueError(f"{{name!r}} holds {{cell(name)!r}}. {{advice}}")
+        error.column = name
+        return error
 
     def missing(name):
         import re
 
-        text = "" if row[name] is None else str(row[name]).strip()
+        text = "" if cell(name) is None else str(cell(name)).strip()
         if name in predict.categories:
             return text not in predict.categories[name] and text in {missing!r}
-        return text in {missing!r} or bool(re.match({no_value!r}, text))
+        return text in {missing!r} or text in {gaps!r}.get(name, ()) or bool(re.match({no_value!r}, text))
 
     def leaf(answer, shares=None):
         return dict(zip({classes!r}, shares)) if probabilities and shares else answer
 '''
+_REPEATED = """\
+    if not all(name in row.keys() for name in {!r}):
+        raise KeyError("The training file has two columns of one name, so give the cells as a list.")
+"""
 _HELPERS = {
     "number": """
     def number(name, otherwise):
         if missing(name):
             return otherwise
-        if isinstance(row[name], str) and name in {spelled_columns!r}:
-            raise ValueError(f"Give {{name!r}} as a number: its text has a decimal comma, a unit or a percent sign.")
-        if hasattr(row[name], "total_seconds"):
-            return row[name].total_seconds() / 86400
-        return float({{"true": 1, "false": 0}}.get(str(row[name]).lower(), row[name]))
+        if hasattr(cell(name), "total_seconds"):
+            return cell(name).total_seconds() / 86400
+        try:
+            if not (isinstance(cell(name), str) and name in {spelled_columns!r}):
+                return float({{"true": 1, "false": 0}}.get(str(cell(name)).strip().lower(), cell(name)))
+        except (TypeError, ValueError):
+            pass
+        raise unreadable(name, "Give a number, not text with a decimal comma, a unit or any other sign.")
 """,
     "moment": """
 {local_clock}
     def moment(name):
         from datetime import datetime, timezone
 
-        text = str(row[name]).strip()
-        found = datetime.fromisoformat(f"1970-01-01 {{text}}" if text[2:3] == ":" else text)
+        text = str(cell(name)).strip()
+        try:
+            found = datetime.fromisoformat(f"1970-01-01 {{text}}" if text[2:3] == ":" else text)
+        except ValueError:
+            raise unreadable(name, "Give a date, a datetime or ISO text such as 2024-03-31.") from None
         return local_clock(found, {zones!r}[name]).replace(tzinfo=timezone.utc)
 """,
     "days": """
@@ -74,7 +106,7 @@ _HELPERS = {
     def category(name):
         from unicodedata import normalize
 
-        text = normalize("NFC", str(row[name])).strip()
+        text = normalize("NFC", str(cell(name))).strip()
         if missing(name) or text in predict.categories[name]:
             return None if missing(name) else text
         return predict.keys[name].get(category_key(text))
@@ -96,7 +128,8 @@ _HELPERS = {
 }
 
 
-def write(tree: HardTree) -> str:
+def write(tree: HardTree, sample: Sample) -> str:
+    """The function reads a category as the model does, so it needs no spellings from the `sample`."""
     encoder, classes = tree.schema.encoder, tree.schema.target.classes
     categorical = [column for column in encoder.columns if column.categories]
     lines: list[str] = []
@@ -117,7 +150,9 @@ def write(tree: HardTree) -> str:
     for name, code in reversed(_HELPERS.items()):  # a helper calls only those before it
         helpers = code + helpers if f"{name}(" in body + helpers else helpers
     head = (_HEAD + helpers).format(
-        names=encoder.input_names,
+        **_header_settings(tree.schema),
+        used=[*encoder.types],
+        gaps={each.name: each.spelling.gaps for each in encoder.columns if each.spelling.gaps},
         missing=(*MISSING, "NaT"),
         no_value=NO_VALUE,
         classes=classes or [],
@@ -151,12 +186,48 @@ def write(tree: HardTree) -> str:
     return f"{head}\n{body}\n\n\n{constants}"
 
 
-def run(text: str, schema: Schema, rows: Any) -> NDArray[np.float64]:
-    """What the leaves hold (rows, outputs), by the function that `text` defines."""
+def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
+    """Calls the function on the cells as written. One that it refuses is given again as the model read it."""
     namespace: dict[str, Any] = {}
-    exec(text, namespace)
-    answers = [namespace["predict"](row, probabilities=True) for row in rows.to_dict("records")]
-    return np.array([[*answer.values()] if schema.target.classes else [answer] for answer in answers])
+    exec(content, namespace)
+    parsed, answers = schema.encoder.frame(torch.from_numpy(sample.values)), []
+    for at in range(len(parsed)):
+        row, refused = {sample.headers[name]: cells[at] for name, cells in sample.cells.items()}, set()
+        while len(answers) == at:
+            try:
+                answers.append([namespace["predict"](row, probabilities) for probabilities in (True, False)])
+            except ValueError as error:
+                if (name := getattr(error, "column", None)) is None or name in refused:
+                    raise
+                refused.add(name)
+                given = parsed[name].iloc[at]
+                row[sample.headers[name]] = given = (
+                    given.isoformat() if isinstance(given, pd.Timestamp) else given
+                )
+                sample.converted.setdefault(
+                    name, (sample.cells[name][at], np.nan if pd.isna(given) else given)
+                )
+    expected = [[*shares.values()] if schema.target.classes else [shares] for shares, _ in answers]
+    return Answers(np.array(expected), [label for _, label in answers])
+
+
+def _header_settings(schema: Schema) -> dict[str, str]:
+    """The parts of the code that undo what reading did to the training file's header."""
+    inputs = [*schema.encoder.input_names]
+    columns = [*schema.layout.get("columns", inputs)]
+    # A second column of one name was given its position. `csv.DictReader` would put its cell in place of the first's.
+    repeated = [
+        name
+        for at, name in enumerate(columns, 1)
+        if (first := name.removesuffix(f" ({at})")) != name and first in schema.encoder.types
+    ]
+    unnamed = [name for at, name in enumerate(columns) if name == f"Unnamed: {at}"]
+    return {
+        "names": f"{columns!r} if len(row) == {len(columns)} else " * (len(columns) != len(inputs))
+        + repr(inputs),
+        "repeated": _REPEATED.format(repeated) if repeated else "",
+        "unnamed": unnamed[-1].casefold() if unnamed else "",
+    }
 
 
 def _condition(question: Question, encoder: Encoder) -> list[str]:

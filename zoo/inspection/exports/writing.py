@@ -1,28 +1,26 @@
 """Writing a model for use elsewhere. An export is run on sample rows before it is written."""
 
+import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from zoo.datamodules import UNSEEN, DataReport, Encoder, Target
-from zoo.importances import made_up_values
+from zoo.datamodules import DataReport, Target
 from zoo.inspection import wording
 from zoo.inspection.exports import tree_json, tree_python
+from zoo.inspection.exports.sample import Answers, Sample
 from zoo.inspection.fitted import Fitted, module_of
-from zoo.models.base import schema_of
+from zoo.models.base import TabularModule, schema_of
+from zoo.models.metrics import METRICS, Predictions, score
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.hard_tree import score
 from zoo.options import one_of
 from zoo.output import whole_file
 
-_MADE_UP_ROWS = 256
 # A row on the very boundary of a hard gate or of a neighbourhood may fall either way.
 _MOST_STRAYS, _STRAY = 0.01, 1e-3
 
@@ -40,6 +38,8 @@ class Export:
         made_up: Whether `agreement` is on made-up rows, since none were given.
         scores: Where the rows had labels, each measure's value for the model and for the export. Labels can agree
             while the probabilities rank the rows far worse.
+        converted: The columns whose cells the file cannot take as they are written, so that its caller must convert
+            them. Each has one such cell, and what the file was given in its place.
 
     Example:
         >>> print(Export(Path("a.py"), 50, 0.0, 0.98, False, {"accuracy": (0.96, 0.94)}))
@@ -53,37 +53,53 @@ class Export:
     agreement: float
     made_up: bool
     scores: dict[str, tuple[float, float]] = field(default_factory=dict)
+    converted: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         rows = wording.counted(self.n_rows, "made-up rows" if self.made_up else "rows")
         source = "model" if self.path.suffix.lower() == ".onnx" else "hard tree"
-        return (
+        lines = [
             f"Wrote {self.path}. On {rows}, its agreement with the model is {self.agreement:.3f}, and it differs "
-            f"from the {source} by at most {self.difference:.2g}."
-        ) + "".join(
-            f"\n{name}: model {model:.3f}, export {own:.3f}" for name, (model, own) in self.scores.items()
-        )
+            f"from the {source} by at most {self.difference:.2g}.",
+            *(f"{name}: model {model:.3f}, export {own:.3f}" for name, (model, own) in self.scores.items()),
+        ]
+        if self.converted:
+            dates = "ISO text" if self.path.suffix.lower() == ".py" else "days since 1970-01-01"
+            lines.append(
+                "The file cannot read these columns as they are written. Convert them first, as this check did: "
+                f"to plain numbers, and dates to {dates}."
+            )
+        for name, (cell, given) in self.converted.items():
+            shown = repr(given) if isinstance(given, str) else f"{given:.12g}"
+            lines.append(f"  {wording.name(name)}: {str(cell)[:60]!r} to {shown}")
+        return "\n".join(lines)
 
 
-def export(model: Fitted, path: str | os.PathLike[str], rows: Any = None, labels: Any = None) -> Export:
+def export(
+    model: Fitted, path: str | os.PathLike[str], rows: Any = None, labels: Any = None, weights: Any = None
+) -> Export:
     """Writes any model as .onnx, or a soft tree's hard form as .json or .py, whole or not at all.
 
     Args:
-        rows: Raw rows to try the export on. Made-up ones, with missing cells and new categories, are tried too.
-        labels: Those of `rows`, to score both the model and the export on.
+        rows: Raw rows. The file is run on their cells as they are, and on made-up rows with missing cells and new
+            categories.
+        labels, weights: Those of `rows`, to score both the model and the export on.
     """
     model = module_of(model)
-    path, schema = Path(path), schema_of(model)
-    suffix = one_of("The file's suffix", path.suffix.lower(), (".onnx", ".json", ".py"))
+    sample = None if rows is None else Sample.of(schema_of(model).encoder, rows)
+    return export_sampled(model, Path(path), sample, labels, weights)
+
+
+def export_sampled(
+    model: TabularModule, path: Path, given: Sample | None, labels: Any, weights: Any
+) -> Export:
+    """`export`, for rows whose cells are already at hand."""
+    schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
-    values = _awkward_values(encoder)
-    counted = len(values)
-    if rows is not None:
-        given = encoder.values(rows, DataReport())
-        values, counted = torch.cat([given, values]), len(given)
-    frame = encoder.frame(values)
-    outputs = model.task.mean(model.outputs_for_raw(frame, encoder, DataReport()))
-    answers = outputs.double().numpy() if target.classes else target.decode(outputs)
+    suffix = one_of("The file's suffix", path.suffix.lower(), (".onnx", ".json", ".py"))
+    made_up = Sample.made_up(encoder)
+    samples = [made_up] if given is None else [given, made_up]
+    of_model = [_answers(model, each) for each in samples]
     if suffix == ".onnx":
         if absent := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
             raise ValueError(
@@ -91,58 +107,52 @@ def export(model: Fitted, path: str | os.PathLike[str], rows: Any = None, labels
             )
         from zoo.inspection.exports import onnx_graph
 
-        content, expected = onnx_graph.build(model, values), answers
-        got = onnx_graph.run(content, encoder, values)
+        content, run = onnx_graph.build(model, samples[0]), onnx_graph.run
+        wanted = [each.expected for each in of_model]
     elif isinstance(model, SoftDecisionTree):
         tree, form = model.to_hard_tree(), tree_json if suffix == ".json" else tree_python
-        text, expected = form.write(tree), tree.leaves[tree.apply(frame, DataReport())]
-        content, got = text.encode(), form.run(text, schema, frame)
+        content, run = form.write(tree, samples[0]).encode(), form.run
+        wanted = [tree.leaves[tree.apply(each.rows, DataReport())] for each in samples]
     else:
         raise ValueError(
             f"Only a SoftDecisionTree has a {suffix} form. Export this {type(model).__name__} as .onnx."
         )
-    gaps = np.abs(got - expected).max(1) / (target.scale or 1.0)
+    of_file = [run(content, schema, each) for each in samples]
+    gaps = np.abs(np.concatenate([each.expected for each in of_file]) - np.concatenate(wanted)).max(1)
+    gaps /= target.scale or 1.0
     if (strays := int((~(gaps <= _STRAY)).sum())) > _MOST_STRAYS * len(gaps) or np.isnan(gaps).any():
         raise ValueError(
             f"{path} was not written: it answers otherwise on {strays} of {len(gaps)} sample rows."
         )
-    agreement = score(target, _labels(target, answers[:counted]), _labels(target, got[:counted]))
-    scores = {}
-    if rows is not None and labels is not None:
-        of_model, of_export = (_scores(target, labels, each[:counted]) for each in (answers, got))
-        scores = {name: (value, of_export[name]) for name, value in of_model.items()}
+    agreement = score(target, of_model[0].predictions, of_file[0].predictions)
+    done = Export(path, len(samples[0].values), float(gaps.max()), agreement, given is None)
+    if given is not None:
+        scores = {} if labels is None else _scores(target, labels, weights, of_model[0], of_file[0])
+        done = replace(done, scores=scores, converted=given.converted)
     with whole_file(path) as partial:
         partial.write_bytes(content)
-    return Export(path, counted, float(gaps.max()), agreement, rows is None, scores)
+    return done
 
 
-def _awkward_values(encoder: Encoder) -> Tensor:
-    values = made_up_values(encoder, _MADE_UP_ROWS)
-    for at, column in enumerate(encoder.columns):
-        if column.kind == "category":
-            values[(2 * at) % len(values), at] = UNSEEN
-        values[(2 * at + 1) % len(values), at] = torch.nan
-    return values
+def _answers(model: TabularModule, sample: Sample) -> Answers:
+    schema = schema_of(model)
+    means = model.task.mean(model.outputs_for_raw(sample.rows, schema.encoder, DataReport()))
+    expected = means.double().numpy() if schema.target.classes else schema.target.decode(means)
+    return Answers(expected, schema.target.predict(means))
 
 
-def _scores(target: Target, labels: Any, expected: NDArray[Any]) -> dict[str, float]:
-    from sklearn.metrics import average_precision_score
-
-    fit = score(target, np.asarray(labels), _labels(target, expected))
-    if not target.classes:
-        return {"R²": fit}
-    truth = target.encode(labels).numpy()
-    present, counts = np.unique(truth, return_counts=True)
-    # Of two classes the rarer is the one that matters, and of more, each counts alike.
-    ranked = present[[counts.argmin()]] if target.n_outputs == 2 else present
-    return {
-        "accuracy": fit,
-        "log loss": float(-np.log(expected[np.arange(len(truth)), truth].clip(1e-15)).mean()),
-        "average precision": float(
-            np.mean([average_precision_score(truth == each, expected[:, each]) for each in ranked])
-        ),
-    }
-
-
-def _labels(target: Target, expected: NDArray[Any]) -> NDArray[Any]:
-    return target.predict(torch.from_numpy(expected)) if target.classes else expected[:, 0]
+def _scores(
+    target: Target, labels: Any, weights: Any, of_model: Answers, of_file: Answers
+) -> dict[str, tuple[float, float]]:
+    weights = None if weights is None else np.asarray(weights, np.float64)
+    model, file = (
+        Predictions.of(target, torch.from_numpy(each.expected), target.encode(labels), weights)
+        if target.classes
+        else Predictions.of_labels(target, labels, each.predictions, weights)
+        for each in (of_model, of_file)
+    )
+    metrics = map(
+        METRICS.__getitem__, ("accuracy", "log_loss", "average_precision") if target.classes else ("r2",)
+    )
+    scores = {metric.label: (metric(model), metric(file)) for metric in metrics}
+    return {label: pair for label, pair in scores.items() if not math.isnan(pair[0])}
