@@ -12,7 +12,7 @@ from .encoding.columns import Column
 from .encoding.deriving import derive_features, is_derived_from, out_of_fold_features
 from .encoding.encoder import Encoder
 from .encoding.out_of_fold import N_FOLDS, TrainingLabels
-from .encoding.profile import PROFILED_ROWS, Profile
+from .encoding.profile import Profile
 from .encoding.scaling import Floats
 from .encoding.target import Target
 from .names import find_columns
@@ -82,7 +82,7 @@ class TrainingRows:
         weights = np.ones(len(order)) if self._weights is None else self._weights[order]
         # Capped, since the profile of one overwhelming row would be that row.
         reached = weights.clip(max=np.quantile(weights, 0.99, method="lower")).cumsum()
-        count = min(len(order), PROFILED_ROWS)
+        count = min(len(order), Profile.rows_needed(len(encoder.columns)))
         drawn = order[reached.searchsorted((np.arange(count) + 0.5) / count * reached[-1])]
         sample = self._source.table.take(np.sort(self._rows[drawn]))
         return Profile.fit(encoder.columns, encoder.values(sample, DataReport()).numpy())

@@ -1,7 +1,7 @@
 """How the training rows are distributed, in summaries of each column from which like rows can be made up.
 
 This is a Gaussian copula. Each column keeps its quantiles, and its loadings on a few principal components of the
-columns' normal scores, which say how it moves with the other columns. No row is kept.
+standardised columns, which say how it moves with the other columns. No row is kept.
 """
 
 from collections.abc import Sequence
@@ -10,15 +10,17 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .columns import Column
-from .scaling import Floats
+from .scaling import Floats, Scaling
 
-PROFILED_ROWS = 2048
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 256, 2048, 1 << 16
 _QUANTILES = 128
 _MOST_COMPONENTS, _ROWS_PER_COMPONENT = 32, 8
-_POWER_ITERATIONS = 3
+_POWER_ITERATIONS = 2
+_UNSCALED = Scaling(-1.0, 1e9, 0.0, 1.0)  # for the codes of categories
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,20 @@ class Profile:
     @classmethod
     def fit(cls, columns: Sequence[Column], values: Floats) -> Self:
         """From the ``values`` (rows, columns) of a fair sample of the rows."""
-        values = np.stack([*map(_clipped, columns, values.T)], 1)
-        quantiles = np.stack([*map(_quantiles, columns, values.T)], 1)
-        return cls(len(columns), quantiles.astype("<f8").tobytes(), _loadings(values).astype("<f4").tobytes())
+        scalings = [column.scaling or _UNSCALED for column in columns]
+        traits = [(each.lower, each.upper, each.center, each.spread, each.squash) for each in scalings]
+        lower, upper, center, spread, squash = np.array(traits).T[:, :, None]
+        cells = np.ascontiguousarray(values.T).clip(lower, upper)
+        quantiles = _quantiles(columns, cells)
+        scaled = ((cells - center) / spread).astype(np.float32)
+        np.arcsinh(scaled, out=scaled, where=squash > 0)  # or a heavy tail would decide the correlations
+        return cls(
+            len(columns), quantiles.T.astype("<f8").tobytes(), _loadings(scaled).astype("<f4").tobytes()
+        )
+
+    @staticmethod
+    def rows_needed(n_columns: int) -> int:
+        return min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_CELLS // n_columns))
 
     def sample(self) -> Tensor:
         """Made-up values (rows, columns), always the same. As in a Latin hypercube, each quantile occurs once."""
@@ -59,35 +72,33 @@ class Profile:
         return torch.from_numpy(np.take_along_axis(quantiles, ranks, 0))
 
 
-def _clipped(column: Column, values: Floats) -> Floats:
-    return values.clip(column.scaling.lower, column.scaling.upper) if column.scaling else values
+def _quantiles(columns: Sequence[Column], cells: Floats) -> Floats:
+    """(columns, quantiles). A number's is the mean of four neighbouring cells, so that it gives none of them away."""
+    ordered = np.sort(cells)  # missing cells come last
+    places = ((np.arange(_QUANTILES) + 0.5) * cells.shape[1] / _QUANTILES).astype(int)
+    quantiles = ordered.take(places, 1)
+    means = quantiles.copy()
+    for step in (-2, -1, 1):
+        means += ordered.take(places + step, 1, mode="clip")
+    means /= 4
+    whole = np.array([column.whole for column in columns])
+    means[whole] = means[whole].round()
+    gappy = np.isnan(ordered[:, -1])
+    means[gappy] = np.fmax.accumulate(means[gappy], 1)  # beside a missing cell, the quantile before stands in
+    is_number = np.array([column.scaling is not None for column in columns])
+    np.copyto(quantiles, means, where=is_number[:, None] & ~np.isnan(quantiles))
+    return quantiles
 
 
-def _quantiles(column: Column, values: Floats) -> Floats:
-    """A number's quantile is the mean of four neighbouring cells, so that it does not give one of them away."""
-    ordered = np.sort(values)  # missing cells come last
-    places = ((np.arange(_QUANTILES) + 0.5) * len(ordered) / _QUANTILES).astype(int)
-    if not column.scaling:
-        return ordered[places]
-    present = np.count_nonzero(~np.isnan(ordered))
-    means = ordered.take((places[:, None] + np.arange(-2, 2)).clip(0, max(0, present - 1))).mean(1)
-    return np.where(places < present, means.round() if column.whole else means, np.nan)
-
-
-def _loadings(values: Floats) -> Floats:
-    """(components, columns), found by subspace iteration, since a full SVD of a wide table is slow."""
-    scores = np.stack([*map(_normal_scores, values.T)], 1)
-    n_components = max(1, min(_MOST_COMPONENTS, values.shape[1], len(values) // _ROWS_PER_COMPONENT))
-    basis = np.random.default_rng(0).normal(size=(len(values), n_components))
+def _loadings(scaled: NDArray[np.float32]) -> NDArray[np.float32]:
+    """(components, columns) of cells (columns, rows). By subspace iteration, as a full SVD of a wide table is slow."""
+    if (missing := np.isnan(scaled)).any():  # as among the quantiles, they come last
+        scaled = np.where(missing, np.fmax.reduce(scaled, 1, initial=0, keepdims=True) + 1, scaled)
+    scores = scaled - scaled.mean(1, keepdims=True)
+    scores /= np.linalg.norm(scores, axis=1, keepdims=True).clip(1e-6)
+    n_columns, n_rows = scores.shape
+    n_components = max(1, min(_MOST_COMPONENTS, n_columns, n_rows // _ROWS_PER_COMPONENT))
+    basis = np.random.default_rng(0).standard_normal((n_rows, n_components), np.float32)
     for _ in range(_POWER_ITERATIONS):
-        basis = np.linalg.qr(scores @ (scores.T @ basis))[0]
-    return basis.T @ scores
-
-
-def _normal_scores(values: Floats) -> Floats:
-    """The normal quantile of each cell's rank, centred and scaled to a length of 1. Ties share their middle rank."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    shares = (counts.cumsum() - counts / 2) / len(values)
-    scores: Floats = torch.special.ndtri(torch.from_numpy(shares)).numpy()[places]
-    scores -= scores.mean()
-    return scores / (np.linalg.norm(scores) or 1.0)
+        basis = np.linalg.qr(scores.T @ (scores @ basis))[0]
+    return (scores @ basis).T

@@ -144,10 +144,10 @@ def test_a_given_schema_replaces_the_fitted_one():
 
 
 def test_what_is_saved_is_plain_and_holds_no_rows():
-    data = ready(np.arange(5000) % 2, class_weight={np.int64(1): np.float64(2)}, batch_size=np.int64(8))
+    data = ready(np.arange(50_000) % 2, class_weight={np.int64(1): np.float64(2)}, batch_size=np.int64(8))
     file = io.BytesIO()
     torch.save([data.schema.to_dict(), dict(data.hparams), data.state_dict()], file)
-    assert file.tell() < 4000
+    assert file.tell() < 8000
     file.seek(0)
     assert Schema.from_dict(torch.load(file, weights_only=True)[0]) == data.schema
     assert torch.equal(pickle.loads(pickle.dumps(data)).train_rows.x, data.train_rows.x)

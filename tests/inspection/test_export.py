@@ -16,7 +16,7 @@ from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
-from zoo.estimators import GALRegressor, SoftTreeClassifier, SoftTreeRegressor
+from zoo.estimators import SoftTreeClassifier, SoftTreeRegressor
 from zoo.inspection import explain, export, rules
 from zoo.inspection.exports import tree_json, writing
 
@@ -52,12 +52,13 @@ def assert_same_in_onnx(model):
             np.testing.assert_allclose(outputs[0], model.predict_proba(rows), atol=1e-5, rtol=0)
             assert outputs[1].tolist() == model.predict(rows).tolist()
         else:
-            np.testing.assert_allclose(outputs[0], model.predict(rows), rtol=1e-5)
+            np.testing.assert_allclose(outputs[0], model.predict(rows), atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "target", "options"), MODELS)
 def test_onnx_matches_on_raw_rows(name, target, options):
     model, table = getattr(zoo, name)(**options), messy_table()
+    table["amount"] = 1.7e9 + 1234.5 + 50 * table.amount  # float32 would lose its digits
     quiet_trainer().fit(model, TableDataModule(table[[*table.columns[:-2], target]], target))
     assert_same_in_onnx(model)
 
@@ -144,14 +145,6 @@ def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
     assert not [*Path().iterdir()]
 
 
-def test_onnx_keeps_the_digits_of_a_target_far_from_zero():
-    x = np.random.default_rng(0).normal(size=(100, 2))
-    model = GALRegressor(max_epochs=2, random_state=0).fit(x, 1.7e9 + 1234.5 + 3600 * x[:, 0]).module_
-    export(model, "model.onnx", x)
-    (got,) = onnxruntime.InferenceSession("model.onnx").run(None, {"rows": x})
-    np.testing.assert_allclose(got, model.predict(x), atol=0.1, rtol=0)
-
-
 def test_an_export_is_scored_beside_its_model():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 2))
@@ -174,13 +167,16 @@ def test_derived_features_reach_every_export_the_rules_and_the_explanations():
     rows = pd.DataFrame({"shop": [f"s{each}" for each in shop], "at": at.floor("min")})
     calendar = 2 * (at.weekday > 4) + at.hour / 8 + np.sin(at.dayofyear / 58) + 4 * (at.day == 1)
     y = rng.normal(size=60)[shop] + calendar + rng.normal(size=1100)[(at - pd.Timestamp("2019")).days]
-    model = SoftTreeRegressor(max_epochs=4, random_state=0).fit(rows, y).module_
+    model = (
+        SoftTreeRegressor(loss="quantile", quantile=0.7, max_epochs=4, random_state=0).fit(rows, y).module_
+    )
     _, dated = model.schema.encoder.columns
     assert len(dated.parts) == 3 and [each.key for each in dated.statistics] == ["calendar day", "day"]
 
     new = pd.concat([rows[:100], rows[:100].assign(at=rows["at"] + pd.DateOffset(years=5), shop="new")])
     for suffix in ("onnx", "json", "py"):
         assert export(model, f"model.{suffix}", new).difference < 1e-4
+    np.testing.assert_allclose(run_onnx("model.onnx", new)[0][0], model.predict(new), rtol=1e-4, atol=1e-4)
     assert json.loads(Path("model.json").read_text())["effects"]["effect of shop"]["table"].keys() == {
         *rows.shop
     }

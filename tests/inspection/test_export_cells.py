@@ -144,22 +144,8 @@ def test_the_function_does_not_take_one_of_two_columns_of_a_name_for_the_other()
     Path("rows.csv").write_text(
         "a,a,y\n" + "".join(f"{a},{b},{a - b}\n" for a, b in rng.normal(size=(100, 2)))
     )
-    assert (
-        main(
-            [
-                "fit",
-                "--config",
-                "soft_tree",
-                "--data.path",
-                "rows.csv",
-                "--data.target",
-                "y",
-                "--trainer.max_epochs",
-                "1",
-            ]
-        )
-        == 0
-    )
+    line = "fit --config soft_tree --data.path rows.csv --data.target y --trainer.max_epochs 1"
+    assert main(line.split()) == 0
     export(model := load_model("runs/version_0/best.ckpt"), "tree.py")
     predict = runpy.run_path("tree.py")["predict"]
     assert predict(["1", "-1", "2"]) == model.to_hard_tree().predict([[1, -1]])[0]

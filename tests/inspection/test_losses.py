@@ -53,9 +53,8 @@ def test_rules_and_their_exports_answer_as_a_tree_with_sharp_gates_does(loss):
         assert np.isclose(answers, predicted, rtol=0.02, atol=0.05).mean() > 0.95  # rules are rounded
 
 
-@pytest.mark.parametrize(("name", "loss"), [("GAL", "poisson"), ("SoftTree", "quantile")])
-def test_onnx_answers_as_the_model_does(name, loss):
-    model = fitted(name, loss)
+def test_onnx_answers_as_the_model_does():
+    model = fitted("GAL", "poisson")
     assert "weekday" in model.data_summary_
     export(model, "model.onnx")
     np.testing.assert_allclose(run_onnx("model.onnx", X)[0][0], model.predict(X), rtol=1e-4, atol=1e-4)

@@ -32,6 +32,7 @@ from zoo.estimators import SoftTreeClassifier
 from zoo.fitting import fit_quietly
 from zoo.inspection import Overview, explain, export, feature_importances
 from zoo.inspection.exports import onnx_graph
+from zoo.inspection.exports.sample import Sample
 from zoo.models.training import Plan
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -192,9 +193,9 @@ def test_a_large_tree_on_the_device_is_traced_for_onnx_and_pickles_without_it(de
         device.trainer(max_epochs=1).fit(model, ArrayDataModule(X, y))
         model.trainer = None
         expected = model.to(device.device).predict_proba(X)
-    encoder = model.schema.encoder
-    graph = onnx_graph.build(model, encoder.values(X))
-    np.testing.assert_allclose(onnx_graph.run(graph, encoder, encoder.values(X)), expected, atol=1e-4)
+    sample = Sample.of(model.schema.encoder, X)
+    answers = onnx_graph.run(onnx_graph.build(model, sample), model.schema, sample)
+    np.testing.assert_allclose(answers.expected, expected, atol=1e-4)
 
     class OnlyForTheCpu(pickle.Pickler):
         def persistent_id(self, value):
