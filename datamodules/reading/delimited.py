@@ -144,17 +144,13 @@ class _TextFile:
         self.names, start, self.has_header, passed_over = find_header(rows, expected, options)
         width = len(self.names)
         self._first_rows = [row for row in rows[start:] if len(row) == width]
-        unnamed = [not self.has_header or name.startswith("Unnamed: ") for name in self.names]
-        blank = (
-            unnamed[at] and not any("".join(row[at:]).strip() for row in rows[start:])
-            for at in range(width - 1, 0, -1)
-        )
-        self.blank_tail = 0 if options.earlier else sum(takewhile(bool, blank))
+        self.blank_tail = 0 if options.earlier else self._count_blank_tail(rows[start:])
         report.dropped["of titles or units"] += passed_over
         self._skipped_lines = ends[start]
         self._has_rows = len(head) > HEAD_BYTES / 2 or len(lines) == HEAD_ROWS or any(rows[start:])
         self._padded = self.separator == " " or f'{self.separator} "' in text
-        self._quotes_checked = self._line_ended = False
+        self._quotes_checked = False
+        self._line_ended = False  # the latest line has its line break, so the file was not cut short there
 
     def chunks(self) -> Iterator[pa.Table]:
         if not self._has_rows:
@@ -168,6 +164,13 @@ class _TextFile:
                 raise UnicodeError(str(error)) from None
             self._check_quotes()
             raise
+
+    def _count_blank_tail(self, rows: list[Row]) -> int:
+        def is_blank(at: int) -> bool:
+            named = self.has_header and not self.names[at].startswith("Unnamed: ")
+            return not named and not any("".join(row[at:]).strip() for row in rows)
+
+        return len([*takewhile(is_blank, range(len(self.names) - 1, 0, -1))])
 
     def _chunks(self) -> Iterator[pa.Table]:
         done, comments = 0, self.report.dropped["of comments"]
@@ -241,15 +244,9 @@ class _TextFile:
                 if len(row) == width:
                     yield row
                 elif not self._is_remark(text := self.separator.join(row)):
-                    # Only the last line can have been cut short, which then lacks its line break.
-                    whole = self._line_ended or n_short
+                    cut_short = not (self._line_ended or n_short) or "\n" in row[-1]
                     # Between runs of spaces, any cell may be the one that is missing.
-                    if not (
-                        whole
-                        and self.separator != " "
-                        and "\n" not in row[-1]
-                        and lacks_last_cells(row, width, numeric)
-                    ):
+                    if cut_short or self.separator == " " or not lacks_last_cells(row, width, numeric):
                         self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
                     n_short += 1
                     yield [*row, *[""] * (width - len(row))]

@@ -92,9 +92,8 @@ def _merged_names(upper: Row, lower: Row, below: list[Row]) -> list[str] | None:
     """
     if not below or len(lower) != len(below[0]) or len(upper) > len(lower) or not any(upper[1:]):
         return None
-    lower = [
-        "" if cell == above else cell for above, cell in zip_longest(upper, lower)
-    ]  # a cell merged downwards
+    # In a sheet, a cell that is merged downwards stands in both rows.
+    lower = ["" if cell == above else cell for above, cell in zip_longest(upper, lower)]
     repeated = {cell for cell, count in Counter(lower).items() if cell and count > 1}
     if len(upper) < len(lower) and not repeated:
         return None
@@ -105,19 +104,22 @@ def _merged_names(upper: Row, lower: Row, below: list[Row]) -> list[str] | None:
         f"{group} {cell}".strip() if cell in repeated else cell or above
         for group, above, cell in zip(groups, upper, lower, strict=True)
     ]
-    # A title, such as "Exported:", is no group: the cell below it is blank, or it leaves two names the same.
-    if not spanned or not all(lower[at - 1] for at in spanned) or upper[0].endswith(":"):
+    # A title is no name of a group: it ends in a colon, has a blank below it, or leaves two names the same.
+    if not spanned or upper[0].endswith(":") or not all(lower[at - 1] for at in spanned):
         return None
     if len({*filter(None, names)}) < sum(map(bool, names)):
         return None
-    years = all(re.fullmatch(r"(19|20)\d\d", lower[at]) for at in spanned) and repeated
-    numeric = numeric_columns(below, len(lower))
-    if any(_mostly_numbers([upper[at]]) and not lower[at] for at in numeric):
-        return None
-    if numeric:
-        words = [_is_word(lower[at]) for at in numeric if lower[at]]
-        return names if years or (words and all(words)) else None
-    return names if repeated and _looks_like_names(lower, below, numeric) else None
+    return names if _is_second_header_row(lower, below, bool(repeated)) else None
+
+
+def _is_second_header_row(row: Row, below: list[Row], repeats: bool) -> bool:
+    """As opposed to the first row of data: it has words, or repeating years, where numbers belong."""
+    if not (numeric := numeric_columns(below, len(row))):
+        return repeats and _looks_like_names(row, below, numeric)
+    cells = [row[at] for at in numeric if row[at]]
+    return bool(cells) and all(
+        _is_word(cell) or (repeats and re.fullmatch(r"(19|20)\d\d", cell)) for cell in cells
+    )
 
 
 def _row_with_names(rows: list[Row], candidates: list[int], expected: Collection[str]) -> int | None:
