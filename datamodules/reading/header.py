@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ..names import MAX_COLUMNS, check_limit, fold
@@ -98,7 +98,9 @@ def _merged_names(upper: Row, lower: Row, below: list[Row]) -> list[str] | None:
     if len(upper) < len(lower) and not repeated:
         return None
     upper = [*upper, *[""] * (len(lower) - len(upper))]
-    groups: list[str] = list(accumulate(upper, lambda left, cell: cell or left))
+    groups = upper[:1]
+    for cell in upper[1:]:
+        groups.append(cell or groups[-1])
     spanned = [at for at in range(1, len(lower)) if lower[at] and groups[at] and groups[at] == groups[at - 1]]
     names = [
         f"{group} {cell}".strip() if cell in repeated else cell or above

@@ -5,11 +5,8 @@ from typing import Any
 
 import zoo
 from zoo import callbacks
-from zoo.checkpoints import Checkpoint
+from zoo.checkpoints import CONFIG_KEY, Checkpoint, configured_callbacks
 from zoo.cli.decisions import THRESHOLD_OPTIONS
-
-CONFIG_KEY = "growzoo_config"
-"""Where a checkpoint of `zoo fit` keeps the run's configuration."""
 
 Config = dict[str, Any]
 
@@ -51,7 +48,9 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
             config |= {name: run[name] for name in THRESHOLD_OPTIONS if run.get(name) is not None}
             trainer = run["trainer"]
             config["trainer"] = {name: trainer[name] for name in _TRAINER_OPTIONS if name in trainer}
-            config["trainer"]["callbacks"] = [each for each in _callbacks(run) if _names_only_ours(each)]
+            config["trainer"]["callbacks"] = [
+                each for each in configured_callbacks(run) if _names_only_ours(each)
+            ]
     return config
 
 
@@ -82,17 +81,17 @@ def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) ->
 
 
 def _training_pairs(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-    given = {_class_name(each): each for each in _callbacks(config)}
+    given = {_class_name(each): each for each in configured_callbacks(config)}
     run = checkpoint.contents.get(CONFIG_KEY)
     if not run:
         names = (key.partition("[")[0] for key in checkpoint.resizers)
         missing = [name for name in names if name not in given]
         return {"the callback": (None, missing[0])} if missing else {}
     pairs = {key: (config.get(key), run.get(key)) for key in ("optimizer", "lr_scheduler")}
-    for saved in _callbacks(run):
+    for saved in configured_callbacks(run):
         if (name := _class_name(saved)) not in given:
             pairs["the callback"] = None, name
-        elif name in callbacks.__all__ and saved not in _callbacks(config):
+        elif name in callbacks.__all__ and saved not in configured_callbacks(config):
             pairs[name] = given[name], saved
     return pairs
 
@@ -124,11 +123,6 @@ def _names_only_ours(value: Any) -> bool:
         return all(map(_names_only_ours, value))
     # Where an option takes an object, the parser would take a dotted word for a class to import.
     return value.isidentifier() if isinstance(value, str) else isinstance(value, int | float | None)
-
-
-def _callbacks(config: Config) -> list[Config]:
-    listed = config["trainer"].get("callbacks") or []
-    return listed if isinstance(listed, list) else [listed]
 
 
 def _is_class(value: Any) -> bool:

@@ -15,7 +15,8 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from zoo.callbacks import architecture_callbacks
 from zoo.callbacks.trainer.early_stopping import stopped_early
-from zoo.cli.checkpoint_config import CONFIG_KEY, Config
+from zoo.checkpoints import CONFIG_KEY
+from zoo.cli.checkpoint_config import Config
 from zoo.models.base import TabularModule
 from zoo.output import whole_file
 

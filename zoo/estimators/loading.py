@@ -9,8 +9,7 @@ import numpy as np
 from zoo.callbacks import Policy, policies
 from zoo.checkpoints import CONFIG_KEY, ESTIMATOR_KEY, Checkpoint, configured_callbacks
 from zoo.datamodules import Schema, as_labels
-from zoo.datamodules.loading import _resolve
-from zoo.datamodules.reading.opened import Opened
+from zoo.datamodules.names import resolve_columns
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor
 from zoo.models.base import schema_of
 
@@ -92,7 +91,7 @@ def _encoder_options(data: dict[str, Any], schema: Schema) -> dict[str, list[str
     """By name, since a position in the training file also counted its target."""
     columns, inputs = schema.layout.get("columns", ()), schema.encoder.input_names
     return {
-        role: [name for name in _resolve(data[role], Opened("The run", [*columns], list)) if name in inputs]
+        role: [name for name in resolve_columns(data[role], [*columns], "The run") if name in inputs]
         for role in ("ignore", "categorical", "numeric")
         if data.get(role)
     }
