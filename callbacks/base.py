@@ -1,10 +1,12 @@
 """The base of the callbacks that resize a model: it asks a policy, and applies what the model proposes."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import asdict
+from inspect import signature
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -25,13 +27,13 @@ from .probing.sampling import RowSample
 from .probing.sandbox import own_randomness
 from .protocols import Ranking, Resizable
 from .round_schedule import epochs_left, round_schedules
-from .timing import Timing, run_steps
+from .timing import Timing, epoch_steps, run_steps
 from .trainer.applying import align_averages, apply_edit, restore_snapshot, take_snapshot
 from .trainer.early_stopping import demote_checkpoints, on_last_patience, renew_patience
 from .trainer.internals import averaged_copies, callbacks_of, loop_stage, training_epochs, validation_loaders
 from .trainer.loading import adopt_next_shapes, resize_on_load
 from .trainer.optimizer_state import guard_fresh_slices
-from .trainer.pretrained import update_configs
+from .trainer.twins import Twins
 from .trainer.unsupported import refuse_optimizers, refuse_set_up
 
 SAMPLE_ROWS = 8192
@@ -57,6 +59,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     Attributes:
         history: The changes made so far.
         finished: Whether the policy has settled on a size.
+        timing: When the policy is asked.
+        twins: The copies of the model, such as an EMA teacher, that are resized with it.
 
     Example:
         >>> from zoo.callbacks import GainPolicy
@@ -78,7 +82,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self._initial_policy = policy
         self._initial_timing = timing or Timing()
         self._part = part
-        self._sample_rows = sample_rows if sample_rows is None else at_least("sample_rows", sample_rows, 2)
+        self.sample_rows = sample_rows if sample_rows is None else at_least("sample_rows", sample_rows, 2)
         self._samples: dict[str, RowSample] = {}
         self._resuming = ExactResume()
         self._fitting = False
@@ -91,8 +95,9 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self._loaded_policy_state: dict[str, Any] = {}
         self.history: list[Change] = []
         self.finished = False
+        self.twins = Twins()
         self._seed = torch.initial_seed()
-        self._timing = deepcopy(self._initial_timing)
+        self.timing = deepcopy(self._initial_timing)
         self._has_looked = False
         self._loss_before_change: tuple[float, float] | None = None  # and how much of it is a nat
         self._snapshot: dict[str, Any] | None = None
@@ -106,6 +111,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         """Raise ValueError if the target cannot be resized safely. Runs once, before the first step."""
         if isinstance(self.target, Network):
             self.target.report(type(self).__name__, probe)
+            self.target.warn_of_saving(type(self).__name__)
 
     def waits(self, trainer: Trainer) -> bool:
         """Whether to let a growth step that is due go by."""
@@ -116,6 +122,11 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
         return Offer()
+
+    @property
+    def teachers(self) -> list[nn.Module]:
+        """The submodules whose parameters do not count."""
+        return self.target.teachers if isinstance(self.target, Network) else []
 
     @property
     def within_limits(self) -> bool:
@@ -143,9 +154,9 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resuming.on_train_start(trainer, pl_module)
-        self._verified = self._has_told_sample = False
+        self._verified = self._has_sampled = False
         self._logged_size: int | None = None
-        self._timing.plan(trainer)
+        self.timing.plan(trainer)
         self._samples = {}
         self._follow_loaders(trainer)
         for optimizer in trainer.optimizers:
@@ -154,23 +165,30 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             _stop_if_done(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch and self._timing.is_due(trainer):
+        if trainer.current_epoch and self.timing.is_due(trainer):
             _take_growth_steps(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, _: int) -> None:
         if not self._verified and not any(map(nn.parameter.is_lazy, pl_module.parameters())):
-            self._verified = True
-            with self._own_randomness(trainer):
-                self.verify(Probe(pl_module, [batch], 0))
+            # All see the model before any changes it.
+            for each in architecture_callbacks(trainer):
+                each._verified = True
+                with each._own_randomness(trainer):
+                    each.verify(Probe(pl_module, [batch], 0))
         # Not only for `every_n_steps`: Lightning skips the epoch's start hook after some resumes.
-        if self._verified and self._timing.is_due(trainer):
+        if self._verified and self.timing.is_due(trainer):
             _take_growth_steps(trainer)
         if not self.finished:
-            self._timing.watch_rate(trainer)
+            self.timing.watch_rate(trainer)
         self._samples["train"].observe(batch)
 
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.twins.forget_learners()
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._has_final_decision and _is_last_batch_of_run(trainer):
+        # The module's own hook, in which it may update a twin for the first time, comes after this one.
+        too_soon = self.twins.copies and trainer.global_step <= 1
+        if self._has_final_decision and _is_last_batch_of_run(trainer) and not too_soon:
             self._conclude(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -204,11 +222,21 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if (
+            self.history
+            and isinstance(exception, RuntimeError)
+            and (left := self.twins.names(self.twins.copies))
+        ):
+            exception.add_note(
+                f"{self.state_key} has not resized {', '.join(left)}, whose weights had never changed. If that is an "
+                "average of the model, set `start` to a step after its first update."
+            )
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Nothing of ours stays on the module, so that it pickles without this package.
         self._samples = {}
+        self.twins.release()
         if self._load_hook is not None:
             self._load_hook.remove()
             self._load_hook = None
@@ -220,16 +248,28 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         return f"{type(self).__name__}[{self._part}]" if self._part else type(self).__name__
 
     def state_dict(self) -> dict[str, Any]:
+        self.twins.look()
         return {
             "policy": self.policy.state_dict(),
             "history": [asdict(change) for change in self.history],
             "finished": self.finished,
             "seed": self._seed,
-            **self._timing.state_dict(),
+            **self.timing.state_dict(),
             "has_looked": self._has_looked,
             "loss_before_change": self._loss_before_change,
             "snapshot": self._snapshot,
             "concluded": self._concluded,
+            "twins": dict(self.twins.originals),
+            "options": self._plain_options(),
+        }
+
+    def _plain_options(self) -> dict[str, Any]:
+        """The arguments that are kept under their own names and that a checkpoint can hold, for those who read it."""
+        given = {name: vars(self)[name] for name in signature(type(self)).parameters if name in vars(self)}
+        return {
+            name: each
+            for name, each in given.items()
+            if each is None or type(each) in (str, int, float, bool)
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -243,11 +283,12 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         self.history = [Change(**change) for change in state_dict["history"]]
         self.finished = state_dict["finished"]
         self._seed = state_dict["seed"]
-        self._timing.load_state_dict(state_dict)
+        self.timing.load_state_dict(state_dict)
         self._has_looked = state_dict.get("has_looked", True)
         self._loss_before_change = state_dict["loss_before_change"]
         self._snapshot = state_dict["snapshot"]
         self._concluded = state_dict["concluded"]
+        self.twins.originals = dict(state_dict.get("twins", {}))
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -289,9 +330,9 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         for split, loader in loaders.items():
             known = self._samples.get(split)
             if known is None or (known.loader is not loader and not known.is_stream):
-                rows = self._sample_rows or self._default_rows(trainer)
+                rows = self.sample_rows or self._default_rows(trainer)
                 self._samples[split] = RowSample(
-                    trainer, loader, rows, self._seed, exact=bool(self._sample_rows)
+                    trainer, loader, rows, self._seed, exact=bool(self.sample_rows)
                 )
 
     def _default_rows(self, trainer: Trainer) -> int:
@@ -303,9 +344,23 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         trained = run_steps(trainer) * batch_size * trainer.accumulate_grad_batches
         return int(min(most, max(_NETWORK_SHARE * trained, _NETWORK_LEAST_ROWS)))
 
+    def _waits_for_twins(self, trainer: Trainer) -> bool:
+        """Whether a copy of the model has yet to get its chance to show that it is a twin.
+
+        That is one step. Since some are updated only once an epoch, it is an epoch if the run can spare it.
+        """
+        self.twins.look()
+        if not self.twins.copies:
+            return False
+        timed = self.timing.start is not None or self.timing.every_n_steps
+        can_spare = (
+            not timed and 2 * epoch_steps(trainer) <= run_steps(trainer) and epoch_steps(trainer) < math.inf
+        )
+        return not (trainer.current_epoch if can_spare else trainer.global_step)
+
     def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
         key = f"{self._seed} {self.state_key} {trainer.current_epoch}"
-        if self._timing.interval:
+        if self.timing.interval:
             key += f" {trainer.global_step}"
         return own_randomness(key, trainer.strategy.root_device)
 
@@ -314,17 +369,16 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         probes = {split: probe for split, sample in self._samples.items() if (probe := sample.probe())}
         if len(probes) < len(self._samples):
             return None
-        if isinstance(self.target, Network) and not self._has_told_sample:
-            self._has_told_sample = True
-            rows, positions = probes["train"].n_sampled, self._samples["train"].positions
-            tokens = f" ({positions:,} tokens or positions)" * (positions > rows)
+        if isinstance(self.target, Network) and not self._has_sampled:
+            self._has_sampled = True
+            self.target.find_teachers(probes["train"])  # a resumed run comes here before `verify`
             rank_zero_info(
-                f"Measuring on {rows:,} rows{tokens} for {self.state_key}; sample_rows sets how many."
+                f"Measuring on {self._samples['train']} for {self.state_key}; sample_rows sets how many."
             )
         others = (
             each for each in architecture_callbacks(trainer) if each is not self and self._overlaps(each)
         )
-        passed, left = self._timing.periods(trainer)
+        passed, left = self.timing.periods(trainer)
         growing = any(each.grows and not each.finished for each in others)
         return GrowthStep(trainer, self, probes, passed, 0 if last else left, growing)
 
@@ -375,6 +429,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
             self._snapshot = take_snapshot(trainer)
             return
         size_before, predicted = self.target.size, None
+        network = self.target if isinstance(self.target, Network) else None
         if decision.action == "undo":
             if self._snapshot is None:
                 raise ValueError(f"{type(self.policy).__name__} asked to 'undo' before any 'remember'.")
@@ -382,14 +437,19 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         elif not step.offers(decision):
             return
         else:
+            edit = step.edit_for(decision)
+            if network and (unportable := trainer.strategy.broadcast(network.unportable(step.probe, edit))):
+                network.postpone(unportable)
+                step.forget()
+                return
             if self.policy.priced and decision.ranking != "features":
                 predicted = step.gain_of(decision)
                 self._loss_before_change = step.total_loss, step.noise_of(decision)
-            apply_edit(trainer, step.edit_for(decision))
+            apply_edit(trainer, edit, self.twins)
             if not self.grows:  # else ckpt_path="best" would take the pruning back
                 demote_checkpoints(trainer)
-        if isinstance(self.target, Network) and self.target.selection.equal_widths:
-            update_configs(trainer.lightning_module)
+        if network:
+            network.write_configs(undone=decision.action == "undo")
         step.forget()
         sizes = size_before, self.target.size
         self._record(
@@ -407,7 +467,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
     def _undo(self, trainer: Trainer, snapshot: dict[str, Any]) -> None:
         """Go back to a snapshot. It is of the whole model, so it also takes back what the others have done since."""
         others = {each: each.target.size for each in _one_for_each_part(trainer) if each._part != self._part}
-        restore_snapshot(trainer, snapshot)
+        restore_snapshot(trainer, snapshot, self.twins)
         for other, size_before in others.items():
             if other.target is not self.target and other.target.size != size_before:
                 sizes = size_before, other.target.size, other.target.size_unit
@@ -446,7 +506,7 @@ def architecture_callbacks(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
 
 def _resized_layers(target: object) -> set[nn.Module]:
     if isinstance(target, Network):
-        return {slot.place.module for width in target.widths for slot in width.slots if slot.makes}
+        return {slot.place.module for width in target.widths for slot in width.own_slots if slot.makes}
     return set(target.modules()) if isinstance(target, nn.Module) else set()
 
 
@@ -458,9 +518,9 @@ def _one_for_each_part(trainer: Trainer) -> list[ArchitectureCallback[Any]]:
 def _take_growth_steps(trainer: Trainer) -> None:
     """Let each callback whose time has come decide, before the coming batch."""
     callbacks = architecture_callbacks(trainer)
-    due = [each for each in callbacks if each._timing.is_due(trainer)]
+    due = [each for each in callbacks if each.timing.is_due(trainer) and not each._waits_for_twins(trainer)]
     for callback in due:
-        callback._timing.tick(trainer)
+        callback.timing.tick(trainer)
     if epochs_left(trainer) <= 0:  # the epoch in which SWA only measures
         return
     for callback in due:

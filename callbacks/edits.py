@@ -1,8 +1,8 @@
 """What changes: edits to a module's tensors, and ranked offers of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,18 @@ from .trainer.internals import share_gradient_hooks
 NEW = -1
 EXTRA_STATE = "_extra_state"
 _LENGTHS = "num_features", "num_channels", "num_parameters"
+
+
+class Place(NamedTuple):
+    """Where a parameter or buffer is held."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.name)
+        return tensor
 
 
 @dataclass(frozen=True)
@@ -74,12 +86,12 @@ class Offer:
     noise: float = 1.0
     parameters: Sequence[int] = ()
 
-    def parameters_after(self, root: nn.Module, count: int) -> int:
-        """The parameters that `root` would have after the first `count` changes."""
+    def parameters_after(self, root: nn.Module, count: int, apart: Collection[nn.Module] = ()) -> int:
+        """The parameters that `root` would have after the first `count` changes. See `count_parameters`."""
         return (
             self.parameters[count - 1]
             if self.parameters and count
-            else count_parameters(root, self.take(count))
+            else count_parameters(root, self.take(count), apart)
         )
 
 
@@ -154,10 +166,11 @@ def _refresh_sizes(module: nn.Module, name: str, old: Tensor, new: Tensor) -> No
         kept.update({key: len(new) for key in _LENGTHS if kept.get(key) == len(old)})
 
 
-def count_parameters(root: nn.Module, edit: Edit = ()) -> int:
-    """The parameters that `root` has, or would have after `edit`."""
+def count_parameters(root: nn.Module, edit: Edit = (), apart: Collection[nn.Module] = ()) -> int:
+    """The parameters that `root` has, or would have after `edit`, but for those of the submodules `apart`."""
+    left_out = {each for module in apart for each in module.parameters()}
     values = {id(getattr(each.module, each.name, None)): each.value for each in edit}
-    return sum(values.get(id(each), each).numel() for each in root.parameters())
+    return sum(values.get(id(each), each).numel() for each in root.parameters() if each not in left_out)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
+from .probing.sandbox import WITH_GENERATOR
 from .trainer.early_stopping import stopped_early
 from .trainer.internals import callbacks_of, continue_loop, epochs_started, loop_stage
 from .trainer.saving import WholeFileIO
@@ -83,8 +84,8 @@ def _finetuning_flags(trainer: Trainer) -> dict[str, tuple[object, str]]:
 
 def _random_states(trainer: Trainer) -> list[dict[str, Tensor]]:
     own = {"cpu": torch.get_rng_state()}
-    if (device := trainer.strategy.root_device).type == "cuda":
-        own["cuda"] = torch.cuda.get_rng_state(device)
+    if (device := trainer.strategy.root_device).type in WITH_GENERATOR:
+        own[device.type] = torch.get_device_module(device).get_rng_state(device)
     if trainer.world_size == 1 or not torch.distributed.is_initialized():
         return [own]
     states = [own] * trainer.world_size
@@ -94,5 +95,5 @@ def _random_states(trainer: Trainer) -> list[dict[str, Tensor]]:
 
 def _set_random_state(device: torch.device, state: dict[str, Tensor]) -> None:
     torch.set_rng_state(state["cpu"].cpu())
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"].cpu(), device)
+    if device.type in WITH_GENERATOR and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)

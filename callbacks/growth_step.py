@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any, Protocol, TypeVar
 
 from lightning.pytorch import Trainer
+from torch import nn
 
 from .edits import Edit, Offer, count_parameters
 from .history import Change
@@ -24,6 +25,9 @@ class Proposer(Protocol):
 
     target: Any
     history: list[Change]
+
+    @property
+    def teachers(self) -> Sequence[nn.Module]: ...
 
     def propose_growth(self, probe: Probe) -> Offer: ...
 
@@ -45,7 +49,7 @@ class GrowthStep:
         self._trainer = trainer
         self._callback = callback
         self._probes = probes
-        self._probe = probe = probes["train"]
+        self.probe = probe = probes["train"]
         self._known: dict[Hashable, Any] = {}
         self.has_measured = False
         self.epoch = epoch
@@ -66,13 +70,15 @@ class GrowthStep:
 
     @property
     def parameters(self) -> int:
-        return count_parameters(self._probe.module)
+        return count_parameters(self.probe.module, apart=self._callback.teachers)
 
     def parameters_after(self, decision: Decision) -> int:
-        offer, module = self._offer_for(decision), self._probe.module
+        offer, module = self._offer_for(decision), self.probe.module
         return self._agreed(
             ("parameters", decision),
-            lambda: offer.parameters_after(module, min(decision.count, len(offer.values))),
+            lambda: offer.parameters_after(
+                module, min(decision.count, len(offer.values)), self._callback.teachers
+            ),
         )
 
     @property
@@ -82,15 +88,15 @@ class GrowthStep:
     @property
     def total_loss(self) -> float:
         """The training objective, summed over all training rows."""
-        return self._agreed("total", lambda: self._probe.loss() * self._probe.n_rows)
+        return self._agreed("total", lambda: self.probe.loss() * self.probe.n_rows)
 
     @property
     def standard_error(self) -> float:
-        return self._agreed("standard error", lambda: self._probe.loss_spread() * math.sqrt(self.n_rows))
+        return self._agreed("standard error", lambda: self.probe.loss_spread() * math.sqrt(self.n_rows))
 
     @property
     def train(self) -> Score:
-        return self._agreed("train", self._probe.score)
+        return self._agreed("train", self.probe.score)
 
     @property
     def validation(self) -> Score:
@@ -146,12 +152,10 @@ class GrowthStep:
     def _growth(self) -> Offer:
         if self.epochs_left < 1:
             return Offer()
-        return self._once("growth", lambda: self._callback.propose_growth(self._probe))
+        return self._once("growth", lambda: self._callback.propose_growth(self.probe))
 
     def _removals(self, ranking: Ranking) -> Offer:
-        return self._once(
-            ("removals", ranking), lambda: self._callback.propose_removals(self._probe, ranking)
-        )
+        return self._once(("removals", ranking), lambda: self._callback.propose_removals(self.probe, ranking))
 
     def _agreed(self, key: Hashable, measure: Callable[[], T]) -> T:
         return self._once(key, lambda: self._trainer.strategy.broadcast(measure()))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 
 from lightning.pytorch import LightningModule, Trainer
@@ -85,11 +84,11 @@ class Pruning(ArchitectureCallback[Prunable]):
         price: The nats of training loss that a part must be worth.
         policy: A policy object to use in place of the priced one.
         part: The submodule to prune, by name, where a model has several prunable ones.
-        sample_rows: The most training rows on which costs are measured. By default some thousands, or more
-            where the model asks for them on a large table.
+        sample_rows: The training rows on which costs are measured. By default up to some thousands: fewer if they are
+            long, more where the model asks for them on a large table.
         max_features: For a soft tree, the most columns that a gate may read. The others are taken out over some
             epochs, and the tree is trained to be followed along one path. With 1 it is axis-aligned.
-        amount: The share of the module's parameters to remove.
+        amount: The share of the module's parameters to remove. A teacher's do not count, here or in `max_params`.
         max_params: The most parameters that the module may keep.
         include: Prune only the widths that these layers make. They are names, in which * stands for anything.
         exclude: Leave the widths that these layers make.
@@ -155,7 +154,7 @@ class Pruning(ArchitectureCallback[Prunable]):
 
     def find_target(self, module: LightningModule) -> Prunable:
         if self.layers:
-            return NamedWidth(module, self._selection, growing=False)
+            return NamedWidth(module, self._selection, growing=False, twins=self.twins)
         if not self._selection.name and (target := find_part(module, Prunable, self.part)):  # type: ignore[type-abstract]
             return target
         if self.part:
@@ -163,11 +162,11 @@ class Pruning(ArchitectureCallback[Prunable]):
                 f"Pruning finds nothing to prune in {type(module).__name__}: {self.part!r} is not Prunable. "
                 f"For the widths within it, use include={self.part!r}."
             )
-        return Network(module, self._selection, growing=False)
+        return Network(module, self._selection, growing=False, twins=self.twins)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        self._count_parameters = partial(count_parameters, pl_module)
+        self._module = pl_module
         if self.max_features is not None:
             if not hasattr(self.target, "limit_features"):
                 raise ValueError(
@@ -203,9 +202,9 @@ class Pruning(ArchitectureCallback[Prunable]):
             )
 
     def waits(self, trainer: Trainer) -> bool:
-        if self._timing.start is not None or not self._timing.warming_up(trainer):
+        if self.timing.start is not None or not self.timing.warming_up(trainer):
             return False
-        passed, left = self._timing.periods(trainer)
+        passed, left = self.timing.periods(trainer)
         return passed < left if isinstance(self.policy, BudgetPolicy) else type(self.policy) is CostPolicy
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
@@ -213,6 +212,9 @@ class Pruning(ArchitectureCallback[Prunable]):
             bar = self.policy.price * PRUNING_MARGIN if isinstance(self.policy, CostPolicy) else 0.0
             return self.target.propose_removals(probe, ranking=ranking, budget=self._goal, bar=bar)
         return self.target.propose_removals(probe, ranking=ranking)
+
+    def _count_parameters(self) -> int:
+        return count_parameters(self._module, apart=self.teachers)
 
     @property
     def _goal(self) -> int | None:
@@ -226,7 +228,7 @@ class Pruning(ArchitectureCallback[Prunable]):
 
     def _spread_cuts(self, trainer: Trainer) -> None:
         """Time the cuts by the length of the run, so that even one epoch trains before, between and after them."""
-        steps, timing = run_steps(trainer), self._timing
+        steps, timing = run_steps(trainer), self.timing
         if steps == math.inf or trainer.early_stopping_callbacks:
             steps = min(steps, _EPOCHS_OF_AN_OPEN_RUN * epoch_steps(trainer))
         if steps < math.inf:

@@ -54,11 +54,13 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         tree: str | None = None,
         sample_rows: int | None = None,
     ) -> None:
+        self.growth_policy = growth_policy
         self.max_depth = at_least("max_depth", max_depth, 1)
         self.max_leaves = max_leaves if max_leaves is None else at_least("max_leaves", max_leaves, 2)
         self.jitter = at_least("jitter", jitter, 0)
         self.price = at_least("price", price, 0)
         self.tree = tree
+        self.mode = mode
         self._by_gain = growth_policy == "gain"
         by_level = one_of("mode", mode, ("level", "leaf")) == "level"
         policies = {

@@ -45,9 +45,9 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
             or twice what a wider layer starts with.
         price: The nats of training loss that a unit must remove under the gain policy. Higher gives smaller.
             In a whole network it scales what each new parameter must explain of the gradient.
-        sample_rows: The most training rows on which gains are measured. By default some thousands, or more
-            where the model asks for them on a large table.
-        max_params: The most parameters that the module may grow to.
+        sample_rows: The training rows on which gains are measured. By default up to some thousands: fewer if they are
+            long, more where the model asks for them on a large table.
+        max_params: The most parameters that the module may grow to. A teacher's do not count.
         include: Grow only the widths that these layers make. They are names, in which * stands for anything.
         exclude: Leave the widths that these layers make.
         equal_widths: Keep a width equal in all blocks, and write it into a Hugging Face model's config, so that
@@ -82,6 +82,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
         every_n_steps: int | None = None,
     ) -> None:
         self.layers = layers
+        self.growth_policy = growth_policy
         self.growth_init = one_of("growth_init", growth_init, ("residual", "random"))
         self.max_hidden = max_hidden if max_hidden is None else at_least("max_hidden", max_hidden, 1)
         self.max_params = max_params if max_params is None else at_least("max_params", max_params, 1)
@@ -98,7 +99,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
 
     def find_target(self, module: LightningModule) -> Widenable | Network:
         if self.layers:
-            return NamedWidth(module, self._selection, growing=True)
+            return NamedWidth(module, self._selection, growing=True, twins=self.twins)
         if not self._selection.name and (target := find_part(module, Widenable)):  # type: ignore[type-abstract]
             return target
         if isinstance(module, Deepenable):
@@ -106,7 +107,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
                 f"UnitInsertion finds no hidden layer to widen in {type(module).__name__}. "
                 "A tree grows with TreeDeepening."
             )
-        return Network(module, self._selection, growing=True)
+        return Network(module, self._selection, growing=True, twins=self.twins)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -131,7 +132,9 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
         if self.max_params is None:
             return offer
         counts = range(1, len(offer.values) + 1)
-        fitting = bisect_right(counts, budget, key=partial(offer.parameters_after, probe.module))
+        fitting = bisect_right(
+            counts, budget, key=partial(offer.parameters_after, probe.module, apart=self.teachers)
+        )
         return replace(offer, values=offer.values[:fitting])
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..edits import NEW, Edit, Offer, count_parameters
+from ..edits import NEW, Edit, Offer
 from ..probing.probe import Probe
 from .readings import TINY, Reading, measure
 from .widths import Group, Tally, Values, Width, replacing, resize, select, values_of
@@ -20,21 +20,28 @@ _RIDGE = 0.1
 _LEAST_CANDIDATES = 16
 
 
-def offer_units(probe: Probe, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
-    """Offer to double each group, as far as it has room and the module stays within `budget` parameters.
+def offer_units(probe: Probe, total: int, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
+    """Offer to double each group, as far as it has room and the module's `total` parameters stay within `budget`.
 
     The units are in the order of the share of the gradient that they explain for each parameter. Those under `bar`
     are offered at no gain.
     """
-    tally = Tally(count_parameters(probe.module), rooms)
+    tally = Tally(total, rooms)
     counts = {}
     for group, room in rooms.items():
         affordable = (budget - tally.total) / tally.change(group, 1)
         if room > 0 and affordable >= 1:
-            counts[group] = min(room, max(int(min(group[0].size, 2 * affordable)), _LEAST_CANDIDATES))
+            counts[group] = min(
+                room,
+                max(
+                    int(min(group.size, 2 * affordable)),
+                    _LEAST_CANDIDATES // group.stride(group.widths[0]),
+                    1,
+                ),
+            )
     if not counts:
         return Offer()
-    by_width = {width: count for group, count in counts.items() for width in group}
+    by_width = {width: count * group.stride(width) for group, count in counts.items() for width in group}
     values = _widened(by_width)
     sizes = {width.atom: width.size + count for width, count in by_width.items()}
     readings = measure(probe, [*by_width], replacing(values), sizes, with_slopes=True)
@@ -50,7 +57,9 @@ def offer_units(probe: Probe, rooms: Mapping[Group, int], budget: float, bar: fl
             parameters.append(tally.apply(group, 1))
 
     def take(count: int) -> Edit:
-        taken = {width: chosen[:count].count(group) for group in counts for width in group}
+        taken = {
+            width: chosen[:count].count(group) * group.stride(width) for group in counts for width in group
+        }
         best = {width: shares[width].topk(taken[width]).indices + width.size for width in taken}
         units = {width: torch.cat([torch.arange(width.size), best[width]]) for width in taken}
         sources = {width: each.where(each < width.size, NEW) for width, each in units.items()}
@@ -70,7 +79,7 @@ def _best_first(
     for group, count in counts.items():
         # A narrow or dead layer hides the worth of those before it, so each gets half of the network's rate.
         rate = (explained[group] / count / prices[group] + overall) / 2
-        size = group[0].size
+        size = group.size
         for turn in range(count):
             # A single candidate's share is mostly noise. On the whole it falls with the width, as its price rises.
             fall = (size + count / 2) / (size + turn + 0.5)

@@ -13,14 +13,14 @@ from . import surgeon
 from .readings import TINY, Reading
 from .widths import Group, Tally, Values, Width, replacing, without
 
-_BUDGET_TOLERANCE = 0.005
+_BUDGET_TOLERANCE, _LARGE_OVERSHOOT = 0.005, 0.05
 # A smaller share of the parameters is not worth another pass over the sample.
 _LEAST_SAVING = 0.04
 
 
 @dataclass
 class Cuts:
-    """The removals on offer. An order of them lists, for each, the group that loses its next unit."""
+    """The removals on offer. An order of them lists, for each, the group that takes its next step."""
 
     total: int
     costs: dict[Group, list[float]]
@@ -29,12 +29,25 @@ class Cuts:
 
     def towards(self, budget: int) -> tuple[list[Group], list[float]]:
         """The cheapest for each parameter first. Near the budget, smaller units go in the place of a large one."""
+        order, costs, left = self._cheapest(budget, [])
+        if left < budget * (1 - _LARGE_OVERSHOOT):
+            # The budget needs a large step. If that comes first, fewer of the small ones have to go.
+            again = self._cheapest(budget, [each for each in order if each is order[-1]])
+            if left < again[2] <= budget:
+                order, costs, _ = again
+        return order, costs
+
+    def _cheapest(self, budget: int, first: list[Group]) -> tuple[list[Group], list[float], int]:
+        """An order that begins with some steps of one group, its costs, and the parameters that it leaves."""
         tally, groups = Tally(self.total, self.costs), [*self.costs]
-        order: list[Group] = []
-        costs: list[float] = []
+        order, costs = [*first], [self.costs[group][turn] for turn, group in enumerate(first)]
+        for group in first:
+            tally.apply(group, -1)
         too_large: list[tuple[int, float, int]] = []
         heap = sorted(
-            (self.costs[each][0] / -tally.change(each, -1), at, 0) for at, each in enumerate(groups)
+            (self.costs[each][0] / -tally.change(each, -1), at, 0)
+            for at, each in enumerate(groups)
+            if each not in first
         )
         while heap and tally.total > budget:
             _, at, turn = heapq.heappop(heap)
@@ -51,7 +64,8 @@ class Cuts:
             _, cost, at = min(too_large)
             order.append(groups[at])
             costs.append(cost)
-        return order, costs
+            tally.apply(groups[at], -1)
+        return order, costs, tally.total
 
     def offer(self, order: list[Group], costs: list[float]) -> Offer:
         tally = Tally(self.total, self.costs)
@@ -60,7 +74,7 @@ class Cuts:
 
     def folded(self, order: list[Group]) -> tuple[Values, dict[Width, list[int]]]:
         removed = {
-            width: self.ranked[width].units[:count]
+            width: self.ranked[width].units[: count * group.stride(width)]
             for group, count in Counter(order).items()
             for width in group
         }

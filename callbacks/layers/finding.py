@@ -1,21 +1,23 @@
 """Finding the widths of any module: trace a step, then prove each width by running the model at other sizes."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from ..probing.batches import count_rows, map_tensors
+from ..edits import Place
+from ..probing.batches import count_rows, map_tensors, spaced, tensors_within
 from ..probing.probe import Probe
 from ..probing.sandbox import own_randomness
 from .dims import Dim
-from .tracing import Place, Trace, Traced, hookable, tensors_within, trace
+from .tracing import Trace, Traced, hookable, trace
 from .widths import Slot, Values, Width, replacing, select, values_of
 
 _PROOF_ROWS = 3
+_COMPARED_ENTRIES = 2**14
 # Convolutions on a GPU keep only ten bits of their inputs.
 _LEAST_TOLERANCE = 5e-3
 
@@ -39,23 +41,32 @@ class Finder:
         self._verdicts: dict[Hashable, str] = {}
         self.widths: list[Width] = []
         self.skipped: dict[Width, str] = {}
-        self.trace = Trace({}, {})
+        self.trace = Trace({}, {}, set())
+        self._twins: Mapping[Place, Place] = {}
+        self._is_judged = False
 
-    def update(self, probe: Probe) -> bool:
-        """Bring the attributes up to date, and say whether they were not."""
+    def follow(self, probe: Probe, twins: Mapping[Place, Place]) -> None:
+        """Bring `trace` up to date. `twins` has, for each tensor of a twin, the tensor that it follows."""
         shapes = ((place.tensor.shape, each.dims) for place, each in self.trace.tensors.items())
-        if self.trace.tensors and all([*shape] == [dim.size for dim in dims] for shape, dims in shapes):
+        is_current = all([*shape] == [dim.size for dim in dims] for shape, dims in shapes)
+        if not (self.trace.tensors and is_current and twins == self._twins):
+            with _on_its_own(probe):
+                self.trace = trace(probe, self._ends_fixed, twins)
+            self._twins, self._is_judged = twins, False
+
+    def judge(self, probe: Probe) -> bool:
+        """Bring `widths` and `skipped` in line with the trace, and say whether they were not."""
+        if self._is_judged:
             return False
-        # A resumed run does this at another moment, so it must not draw on the numbers that proposals use.
-        with torch.no_grad(), own_randomness("finding", probe.module.device):
-            self.trace = trace(probe, self._ends_fixed)
+        self._is_judged = True
+        with _on_its_own(probe):
             keys = {width: width.key for width in _candidates(self.trace.tensors)}
             unseen = {
                 width: _obstacle(width) or self._objection(width)
                 for width, key in keys.items()
                 if key not in self._verdicts
             }
-            unseen |= _Proof(probe).failures([width for width, reason in unseen.items() if not reason])
+            unseen |= Proof(probe).failures([width for width, reason in unseen.items() if not reason])
         self._verdicts |= {keys[width]: reason for width, reason in unseen.items()}
         self.widths, self.skipped = [], {}
         for width, key in keys.items():
@@ -64,6 +75,13 @@ class Finder:
             else:
                 self.widths.append(width)
         return True
+
+
+@contextmanager
+def _on_its_own(probe: Probe) -> Iterator[None]:
+    # A resumed run does this at another moment, so it must not draw on the numbers that proposals use.
+    with torch.no_grad(), own_randomness("finding", probe.module.device):
+        yield
 
 
 def pattern(name: str) -> str:
@@ -97,7 +115,7 @@ def _overlap(width: Width, others: Sequence[Width]) -> str:
     return ""
 
 
-class _Proof:
+class Proof:
     """Two experiments, on a few rows.
 
     With every unit twice, in a random order, and the readers' weights halved, all that the module computes must stay
@@ -122,7 +140,7 @@ class _Proof:
         return found
 
     def _failure(self, widths: Sequence[Width]) -> str:
-        batch, expected = self._reference
+        batch, expected = self._batch, self._expected
         if expected["loss"][0].isnan():
             return "the loss of the batch on which they were tried is NaN"
         twice = {width: torch.randperm(2 * width.size) % width.size for width in widths}
@@ -132,7 +150,7 @@ class _Proof:
             for turn, width in enumerate(widths)
         }
         try:
-            outputs = self._outputs(batch, _halved(select(values_of(widths), twice), widths))
+            outputs = self._outputs(_halved(select(values_of(widths), twice), widths))
             with self._probe.trial(replacing(select(values_of(widths), fewer)), keep_modes=True):
                 self._probe.batch_loss(batch)
         except Exception as error:
@@ -140,29 +158,47 @@ class _Proof:
         return "" if _agree(expected, outputs) else "the outputs depend on their number or their order"
 
     @cached_property
-    def _reference(self) -> tuple[object, dict[object, list[Tensor]]]:
+    def _batch(self) -> object:
         batch = self._probe.batches[0]
         rows = (count_rows(batch),)
         with suppress(Exception):  # a batch that cannot be cut, such as a graph
             few = map_tensors(batch, lambda each: each[:_PROOF_ROWS] if each.shape[:1] == rows else each)
             with self._probe.trial(keep_modes=True):
                 self._probe.batch_loss(few)
-            if (outputs := self._outputs(few, {}))["loss"][0].isfinite():
-                return few, outputs
-        return batch, self._outputs(batch, {})
+            with self._probe.trial():
+                if self._probe.batch_loss(few).isfinite():
+                    return few
+        return batch
 
-    def _outputs(self, batch: object, values: Values) -> dict[object, list[Tensor]]:
-        """What each module puts out in eval mode, and the loss."""
+    @cached_property
+    def _expected(self) -> dict[object, list[Tensor]]:
+        return self._outputs({})
+
+    @contextmanager
+    def trial(self, values: Values) -> Iterator[Callable[[], list[Tensor]]]:
+        """A trial in which some tensors have other `values`. Gives a function for a sample of every output."""
+        with _on_its_own(self._probe):
+            batch = self._batch
+            with self._probe.trial(replacing(values)):
+                yield lambda: [*tensors_within(self._record(batch, partial(spaced, most=_COMPARED_ENTRIES)))]
+
+    def _outputs(self, values: Values) -> dict[object, list[Tensor]]:
+        batch = self._batch
+        with self._probe.trial(replacing(values)):
+            return self._record(batch, Tensor.detach)
+
+    def _record(self, batch: object, part: Callable[[Tensor], Tensor]) -> dict[object, list[Tensor]]:
+        """A `part` of each tensor that a module puts out, and the loss."""
         outputs: dict[object, list[Tensor]] = {}
 
         def keep(module: nn.Module, _: object, output: object) -> None:
-            found = (each.detach().clone() for each in tensors_within(output) if each.is_floating_point())
+            found = (part(each).clone() for each in tensors_within(output) if each.is_floating_point())
             outputs.setdefault(id(module), []).extend(found)
 
         root = self._probe.module
-        with self._probe.trial(replacing(values)), own_randomness("proof", root.device):
+        with ExitStack() as hooks, own_randomness("proof", root.device):
             for module in hookable(root):
-                module.register_forward_hook(keep)
+                hooks.enter_context(module.register_forward_hook(keep))
             outputs["loss"] = [self._probe.batch_loss(batch).detach()]
         return outputs
 

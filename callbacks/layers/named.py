@@ -7,6 +7,7 @@ from ..probing.probe import Probe
 from ..probing.sandbox import is_hookable_leaf
 from ..protocols import Ranking
 from ..trainer.internals import uncompiled_path
+from ..trainer.twins import Twins
 from .layout import Layout, discover_layout, is_per_unit
 from .network import Network
 from .pair import LinearPair
@@ -19,8 +20,8 @@ class NamedWidth(Network):
 
     size_unit = "units"
 
-    def __init__(self, root: nn.Module, selection: Selection, growing: bool) -> None:
-        super().__init__(root, selection, growing)
+    def __init__(self, root: nn.Module, selection: Selection, growing: bool, twins: Twins) -> None:
+        super().__init__(root, selection, growing, twins)
         layers = {
             uncompiled_path(name): each
             for name, each in root.named_modules()
@@ -43,7 +44,7 @@ class NamedWidth(Network):
         if not self.widths:  # before the first trace
             return len(next(self.writer.parameters()))
         width = self.widths[0]
-        slot = next(each for each in width.slots if each.makes)
+        slot = next(each for each in width.own_slots if each.makes)
         each_takes = slot.dim.size_with({width.atom: width.size + 1}) - slot.dim.size
         return width.size + (slot.place.tensor.shape[slot.axis] - slot.dim.size) // each_takes
 
@@ -79,7 +80,9 @@ class NamedWidth(Network):
             self.report("", probe)
             width = self.widths[0]
             self._between, self._has_dropout = self._modules_given(width), "dropout" in width.atom.traits
-            self._is_dense = "normalised" not in width.atom.traits and all(map(self._is_plain, width.slots))
+            self._is_dense = "normalised" not in width.atom.traits and all(
+                map(self._is_plain, width.own_slots)
+            )
         if self._is_dense and (self._layout is None or self._layout.learned):
             self._layout = discover_layout(probe, writer, reader, self._between)
             self._is_dense = self._layout is not None
@@ -93,10 +96,12 @@ class NamedWidth(Network):
 
     def _modules_given(self, width: Width) -> list[nn.Module]:
         """The innermost modules that the units pass through on their way to the reader."""
+        apart = {each for teacher in self.teachers for each in teacher.modules()}
         return [
             module
             for module, dims in self._finder.trace.inputs.items()
             if module is not self.reader
+            and module not in apart
             and is_hookable_leaf(module)
             and any(width.atom in dim.atoms() for dim in dims)
         ]

@@ -1,22 +1,26 @@
 """The adapter that makes any module widenable and prunable: all its widths compete, by loss for each parameter."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from ..edits import Offer, count_parameters
+from ..edits import Edit, Offer, count_parameters
 from ..probing.probe import Probe
 from ..protocols import Deepenable, Ranking
-from ..trainer.pretrained import describable
+from ..trainer.pretrained import update_configs
+from ..trainer.twins import Twins
 from . import surgeon
+from .adapters import Adapters
 from .candidates import offer_units
 from .cuts import Cuts
-from .finding import Finder, pattern
+from .finding import Finder, Proof, pattern
+from .portable import Configs
 from .readings import measure
-from .report import describe
+from .report import describe, warn_of_saving
 from .selection import Selection
+from .teachers import find_teachers
 from .widths import Group, ParameterCount, Width
 
 # The quadratic model holds near the present weights only, so a width keeps some share of its units in each cut.
@@ -28,6 +32,7 @@ class Network:
 
     Args:
         growing: Whether they are to grow. Residual channels and attention heads only shrink.
+        twins: The copies that are to be resized along with `root`.
 
     Attributes:
         groups: The widths as last found.
@@ -35,17 +40,31 @@ class Network:
 
     size_unit = "parameters"
 
-    def __init__(self, root: nn.Module, selection: Selection, growing: bool) -> None:
+    def __init__(self, root: nn.Module, selection: Selection, growing: bool, twins: Twins) -> None:
         self.root = root
         self.selection = selection
         self.growing = growing
         self.groups: list[Group] = []
+        self._twins = twins
+        self._adapters = Adapters(root)
         self._finder = Finder(self._objection, ends_fixed=not selection.layers)
-        self._families: dict[object, object] | None = None
+        self._teachers: list[nn.Module] | None = None
+        self._configs: Configs | None = None
+        self._families: dict[object, object] = {}
+        self._postponed: list[Group] = []
 
     @property
     def size(self) -> int:
-        return count_parameters(self.root)
+        return self.parameters
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters(self.root, apart=self.teachers)
+
+    @property
+    def teachers(self) -> list[nn.Module]:
+        """The submodules that are no part of the model that learns, and whose parameters do not count."""
+        return [*dict.fromkeys([*(self._teachers or ()), *(twin for twin, _ in self._twins.pairs())])]
 
     @property
     def widths(self) -> list[Width]:
@@ -54,51 +73,108 @@ class Network:
     # Finding
 
     def find(self, probe: Probe) -> list[Group]:
-        if self._finder.update(probe):
-            groups: dict[object, list[Width]] = {}
-            for width in self._finder.widths:
-                if (family := self._family(width)) is not None:
-                    groups.setdefault(family, []).append(width)
-            self.groups = [*map(tuple, groups.values())]
-        return self.groups
+        """The groups that can be resized now."""
+        self.find_teachers(probe)
+        self._twins.look()
+        self._finder.follow(probe, self._twins.places())
+        if self._finder.judge(probe):
+            self.groups, self._postponed = self._grouped(probe, self._finder.widths), []
+        return [group for group in self.groups if group not in self._postponed]
+
+    def find_teachers(self, probe: Probe) -> None:
+        """Settle `teachers`, and start to watch the copies of the model. Only the first call does anything."""
+        if self._teachers is not None:
+            return
+        self._twins.attach(probe.module)
+        self._finder.follow(probe, self._twins.places())
+        self._teachers = find_teachers(self.root, self._finder.trace, self._twins, self.selection)
 
     def _objection(self, width: Width) -> str:
         if not self.selection.takes(width):
             return "not asked for"
         if self.growing and width.kind != "units":
             return f"{width.kind} are pruned, but not grown"
-        trees = (each for each in self.root.modules() if isinstance(each, Deepenable))
-        if {slot.place.module for slot in width.slots} & {each for tree in trees for each in tree.modules()}:
+        if _lies_in(width, any, [each for each in self.root.modules() if isinstance(each, Deepenable)]):
             return "a tree reads or makes them"
-        if self.selection.include or self.selection.layers:
+        if _lies_in(width, all, self.teachers):
+            return "they are a teacher's"
+        base = self._adapters.base_slots(width)
+        if not base and not self._adapters.are_named(width, self.selection.patterns):
+            return (
+                "they lie within an adapter, whose config fixes their number; `include` can name its layers"
+            )
+        if self.selection.patterns:
             return ""
-        if not any(slot.place.tensor.requires_grad for slot in width.slots):
+        if not any(slot.place.tensor.requires_grad for slot in base):
             return "their layers are frozen; `include` can name them"
+        return self._unused_reader(width)
+
+    def _unused_reader(self, width: Width) -> str:
         # Nothing outside an attention block reads its heads.
         sizes = {slot.dim.size for slot in width.slots if slot.reads and width.kind != "heads"}
+        # A copy of all the layers of this width has such a width of its own.
+        copies = self._twins.copies
+        is_copied = _lies_in(width, all, [each for originals in copies.values() for each in originals])
+        apart = {
+            each for module in (*self.teachers, *(copies if is_copied else ())) for each in module.modules()
+        }
         for place, traced in self._finder.trace.tensors.items():
             unused = isinstance(place.tensor, nn.Parameter) and not (traced.used or traced.tied)
-            if unused and sizes & {*place.tensor.shape}:
+            if unused and place.module not in apart and sizes & {*place.tensor.shape}:
                 return f"{traced.layer}.{place.name} may read them outside the step; `include` can name them"
         return ""
 
-    def _family(self, width: Width) -> object:
-        """What the widths that must stay equal have in common. None for one that a model's config cannot describe."""
+    def _grouped(self, probe: Probe, widths: Sequence[Width]) -> list[Group]:
         if not self.selection.equal_widths:
-            return width
-        if self._families is None:
-            widths = self._finder.widths
-            fields = describable(self.root, {each.key: (each.size, each.shapes_at) for each in widths})
-            self._families = {
-                each.key: fields.get(each.key, (pattern(each.name), each.size)) for each in widths
-            }
-        return self._families.get(width.key)
+            return [Group((width,), width.size) for width in widths]
+        if self._configs is None or any(width.key not in self._families for width in widths):
+            self._configs = Configs(
+                self.root, [*filter(self._adapters.base_slots, widths)], Proof(probe), self.growing
+            )
+            self._families = {width.key: (pattern(width.name), width.size) for width in widths}
+        groups = self._configs.groups(widths)
+        configured = {width for group in groups for width in group}
+        alike: dict[object, list[Width]] = {}
+        for width in widths:
+            if width not in configured and width.key not in self._configs.refused:
+                alike.setdefault(self._families[width.key], []).append(width)
+        groups += [Group(tuple(each), each[0].size) for each in alike.values()]
+        return sorted(groups, key=lambda group: widths.index(group.widths[0]))
+
+    # Staying true to a config
+
+    def unportable(self, probe: Probe, edit: Edit) -> list[int]:
+        """The places in `groups` of those that `edit` would give a size which a model's config cannot describe."""
+        if self._configs is None:
+            return []
+        failed = self._configs.failures(
+            Proof(probe), {group: group.size_after(edit) for group in self.groups}
+        )
+        return [*map(self.groups.index, failed)]
+
+    def postpone(self, places: Sequence[int]) -> None:
+        """Leave these groups out of the offers until the model has changed otherwise."""
+        self._postponed += [self.groups[at] for at in places]
+        names = ", ".join(pattern(self.groups[at].widths[0].name) for at in places)
+        rank_zero_info(f"Left for now, since the model's config cannot describe their next size: {names}")
+
+    def write_configs(self, undone: bool) -> None:
+        """Call after an edit, or after it has been `undone`."""
+        if self._configs is not None and not undone:
+            self._configs.write({group: group.size_after(()) for group in self.groups})
+        if self.selection.equal_widths:
+            followers = {place.module for place in self._twins.places()}
+            update_configs(self.root, {*self.root.modules()} if undone else followers)
+
+    def warn_of_saving(self, caller: str) -> None:
+        warn_of_saving(caller, self.root, self.widths, self._adapters, self.selection)
 
     def report(self, caller: str, probe: Probe) -> None:
         """Say what was found and what was skipped, or raise ValueError if nothing was found."""
         self.find(probe)
         taken = self.widths
-        lines = describe(self._finder, taken, self.selection)
+        lines = describe(self._finder, taken, self._configs.refused if self._configs else {}, self.selection)
+        lines += [f"  not counted, as a teacher: {name}" for name in self._twins.names(self.teachers)]
         if taken:
             rank_zero_info("\n".join([f"{caller} found {len(taken)} width{'s' * (len(taken) > 1)}:", *lines]))
             return
@@ -113,8 +189,8 @@ class Network:
 
     def fewest_parameters(self) -> int:
         count = ParameterCount(self.widths)
-        narrowest = {each.atom: min(each.least, each.size) for each in self.widths}
-        return count_parameters(self.root) - count({}) + count(narrowest)
+        narrowest = {each.atom: group.least * group.stride(each) for group in self.groups for each in group}
+        return self.parameters - count({}) + count(narrowest)
 
     # Pruning
 
@@ -126,16 +202,20 @@ class Network:
         With a `budget` of parameters the offer ends there, and is in the order of cost for each parameter. Without,
         costs are in nats, and those under `bar` have been tried together and found to cost no more.
         """
-        groups = [group for group in self.find(probe) if group[0].size > group[0].least]
+        groups = [group for group in self.find(probe) if group.size > group.least]
         readings = measure(probe, [width for group in groups for width in group]) if groups else {}
         share = _MOST_SHARE if budget is None else _MOST_SHARE_FOR_A_BUDGET
         ranked: dict[Width, surgeon.Ranked] = {}
         costs: dict[Group, list[float]] = {}
         for group in (each for each in groups if all(width in readings for width in each)):
-            limit = min(math.ceil(group[0].size * share), group[0].size - group[0].least)
-            ranked |= {width: surgeon.rank(width, readings[width], limit, ranking) for width in group}
-            costs[group] = [*map(sum, zip(*(ranked[width].costs for width in group), strict=True))]
-        cuts = Cuts(count_parameters(self.root), costs, ranked, readings)
+            limit = min(math.ceil(group.size * share), group.size - group.least)
+            costs[group] = [0.0] * limit
+            for width in group:
+                stride = group.stride(width)
+                ranked[width] = surgeon.rank(width, readings[width], limit * stride, ranking)
+                for turn, cost in enumerate(ranked[width].costs):
+                    costs[group][turn // stride] += cost
+        cuts = Cuts(self.parameters, costs, ranked, readings)
         if budget is not None:
             return cuts.offer(*cuts.towards(budget))
         pairs = sorted(((cost, group) for group in costs for cost in costs[group]), key=lambda each: each[0])
@@ -149,4 +229,11 @@ class Network:
         self, probe: Probe, *, room: Callable[[Width], int], budget: float = math.inf, bar: float = 0.0
     ) -> Offer:
         """Offer units for all widths that have `room`. See `offer_units`."""
-        return offer_units(probe, {group: min(map(room, group)) for group in self.find(probe)}, budget, bar)
+        rooms = {group: min(room(each) // group.stride(each) for each in group) for group in self.find(probe)}
+        return offer_units(probe, self.parameters, rooms, budget, bar)
+
+
+def _lies_in(width: Width, quantifier: Callable[[list[bool]], bool], modules: Sequence[nn.Module]) -> bool:
+    """Whether `any` or `all` of the width's tensors belong to `modules`."""
+    within = {each for module in modules for each in module.modules()}
+    return quantifier([slot.place.module in within for slot in width.own_slots])

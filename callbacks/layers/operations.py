@@ -20,11 +20,13 @@ class Operand:
     Attributes:
         varies: Whether it depends on the batch.
         integral: Whether it holds whole numbers, as indices do.
+        sources: The parameters and buffers that it was computed from, as a sum of their bits.
     """
 
     dims: Shape
     varies: bool = False
     integral: bool = False
+    sources: int = 0
 
 
 @dataclass

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..edits import Edit
+from ..edits import Edit, Place
+from ..probing.batches import tensors_within
 from ..probing.probe import Probe
 from .dims import Sizes
 from .operations import PRODUCTS
-from .tracing import Place, WeightWatch, tensors_within
+from .tracing import WeightWatch
 from .widths import Slot, Width
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
@@ -165,7 +166,7 @@ def measure(
     """
     readers: dict[Place, list[tuple[Width, Slot]]] = {}
     for width in widths:
-        for slot in (each for each in width.slots if each.reads):
+        for slot in (each for each in width.own_slots if each.reads):
             readers.setdefault(slot.place, []).append((width, slot))
     found: dict[Width, list[Reading]] = {width: [] for width in widths}
     by_matrix: dict[object, list[Reading]] = {}

@@ -1,17 +1,24 @@
-"""Telling the user which widths were found, and which were skipped and why."""
+"""Telling the user which widths were found, which were skipped and why, and how the result can be saved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+
+from ..trainer.pretrained import pretrained_models
+from .adapters import Adapters
 from .finding import Finder, pattern
+from .portable import widths_within
 from .selection import Selection
-from .widths import Width
+from .widths import Width, WidthKey
 
 
-def describe(finder: Finder, taken: Sequence[Width], selection: Selection) -> list[str]:
-    """A line for each width, or for the same width of all blocks."""
+def describe(
+    finder: Finder, taken: Sequence[Width], refused: Mapping[WidthKey, str], selection: Selection
+) -> list[str]:
+    """A line for each width, or for the same width of all blocks. `refused` says why a sound one was not `taken`."""
     told = [*finder.widths]
-    reason = "the model's config cannot describe another number of them"
-    skipped = [(width.name, reason) for width in told if width not in taken]
+    skipped = [(width.name, refused[width.key]) for width in told if width not in taken]
     for width, reason in finder.skipped.items():
         # One reason for each place between layers, though its units may be cut in several ways.
         known = any(width.readers == each.readers and {*width.writers} <= {*each.writers} for each in told)
@@ -47,3 +54,22 @@ def _lines(notes: Sequence[tuple[str, str]], lead: str) -> Iterator[str]:
     for key, names in alike.items():
         label = f"{key[0]} ({len(names)} layers)" if names[1:] else names[0]
         yield f"{lead}{label}: {first_notes[key]}"
+
+
+def warn_of_saving(
+    caller: str, root: nn.Module, widths: Sequence[Width], adapters: Adapters, selection: Selection
+) -> None:
+    """Say before the run which usual ways to save the model will not give it back."""
+    in_base = [*filter(adapters.base_slots, widths)]
+    models = [type(each).__name__ for each in pretrained_models(root) if widths_within(each, in_base)]
+    if models and not selection.equal_widths:
+        rank_zero_warn(
+            f"{caller} will give {models[0]} sizes that its config does not describe, so from_pretrained will not "
+            "load what save_pretrained writes. For a model that it loads, use equal_widths=True and no `layers`. "
+            "Otherwise load the weights with load_resized."
+        )
+    if adapters.hosts and widths:
+        rank_zero_warn(
+            f"{caller} will resize {'the base model' if in_base else 'the adapter'}, so the adapter cannot be "
+            "saved and loaded by itself. Merge it first, with merge_and_unload, or load with load_resized."
+        )

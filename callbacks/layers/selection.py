@@ -45,6 +45,11 @@ class Selection:
             return self.layers[0]
         return ",".join([*self.include, *(f"-{each}" for each in self.exclude)]) or None
 
+    @property
+    def patterns(self) -> Sequence[str]:
+        """The layers that have been asked for by name."""
+        return self.layers or self.include
+
     def takes(self, width: Width) -> bool:
         if self.layers:
             return uncompiled_path(self.layers[0]) in width.writers

@@ -1,30 +1,20 @@
 """Following every dimension of a module's tensors through the operations of a training step."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..edits import own_tensors
+from ..edits import Place, own_tensors
+from ..probing.batches import tensors_within
 from ..probing.probe import Probe
 from ..trainer.internals import OperationWatch, uncompiled_path
 from .dims import Dim, fix
 from .operations import PRODUCTS, Call, Operand, follow, is_depthwise
-
-
-class Place(NamedTuple):
-    """Where a parameter or buffer is held."""
-
-    module: nn.Module
-    name: str
-
-    @property
-    def tensor(self) -> Tensor:
-        tensor: Tensor = getattr(self.module, self.name)
-        return tensor
 
 
 @dataclass
@@ -38,6 +28,9 @@ class Traced:
         used: The number of the first operation that used it, if any has.
         tied: Whether it is held in another place too.
         repeated: Whether it is such a second place, which adds no parameters.
+        follows: Whether it belongs to a twin, and so has the dimensions of the tensor that it follows.
+        learns: Whether it gets a gradient from the loss.
+        bit: A power of two, which stands for it in a set of tensors.
     """
 
     layer: str
@@ -47,24 +40,35 @@ class Traced:
     used: int | None = None
     tied: bool = False
     repeated: bool = False
+    follows: bool = False
+    learns: bool = False
+    bit: int = 0
 
 
 class Trace(NamedTuple):
-    """What a step has shown of each parameter and buffer, and the dimensions of what each submodule was given."""
+    """What a step has shown.
+
+    Attributes:
+        tensors: Of each parameter and buffer.
+        inputs: The dimensions of what each submodule was given.
+        uses: For each operation that applies weights to activations, those weights and the ones that had made the
+            activations. Both are sums of `Traced.bit`.
+    """
 
     tensors: dict[Place, Traced]
     inputs: dict[nn.Module, list[Dim]]
+    uses: set[tuple[int, int]]
 
-
-def tensors_within(value: Any) -> Iterator[Tensor]:
-    """The tensors in a nest of containers, which are only read."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_within(each)
-    elif is_dataclass(value):
-        yield from tensors_within(getattr(value, "__dict__", None))
+    def ties(self, pairs: Iterable[tuple[Place, Place]]) -> bool:
+        """Whether the step needs the two parameters of each pair to have the same shape."""
+        return all(
+            {*pair} <= self.tensors.keys()
+            and all(
+                a.resolved is b.resolved for a, b in zip(*(self.tensors[at].dims for at in pair), strict=True)
+            )
+            for pair in pairs
+            if isinstance(pair[1].tensor, nn.Parameter)
+        )
 
 
 def hookable(root: nn.Module) -> list[nn.Module]:
@@ -104,16 +108,36 @@ class WeightWatch(OperationWatch):
         return (on_left, right.mT, left.mT, True) if on_left and not on_right else None
 
 
-def trace(probe: Probe, ends_fixed: bool) -> Trace:
+@torch.enable_grad()
+def trace(probe: Probe, ends_fixed: bool, twins: Mapping[Place, Place]) -> Trace:
     """Run the probe's first batch in eval mode and as it trains, since a second head may run in one of them only."""
     root = probe.module
-    found = Trace(_untraced(root), {})
+    found = Trace(_untraced(root), {}, set())
+    for own, its in twins.items():
+        if own in found.tensors:
+            found.tensors[own].dims, found.tensors[own].follows = found.tensors[its].dims, True
     for keep_modes in (False, True):
-        with probe.trial(keep_modes=keep_modes), _Tracer(root, found, probe.batches[0]) as tracer:
+        with (
+            probe.trial(keep_modes=keep_modes),
+            probe.whole_graph(),
+            _Tracer(root, found, probe.batches[0], twins) as tracer,
+        ):
             if ends_fixed:
                 vars(root)["forward"] = partial(tracer.fix_ends, root.forward)
-            probe.batch_loss(probe.batches[0])
+            loss = probe.batch_loss(probe.batches[0])
+        for place in filter(None, map(tracer.place_of, _leaves(loss))):
+            found.tensors[place].learns = True
     return found
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors that would get a gradient from `loss`."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+            yield from tensors_within(getattr(node, "variable", None))
 
 
 def _untraced(root: nn.Module) -> dict[Place, Traced]:
@@ -122,24 +146,30 @@ def _untraced(root: nn.Module) -> dict[Place, Traced]:
     stored = {id(each) for each in root.state_dict(keep_vars=True).values()}
     for path, module in root.named_modules():
         for name, tensor in own_tensors(module).items():
-            traced = found[Place(module, name)] = Traced(uncompiled_path(path), [*map(Dim, tensor.shape)])
+            traced = Traced(uncompiled_path(path), [*map(Dim, tensor.shape)], bit=1 << len(found))
+            found[Place(module, name)] = traced
             if (first := first_holder.setdefault(tensor, traced)) is not traced:
                 first.tied = traced.tied = traced.repeated = True
-                traced.dims = first.dims
+                traced.dims, traced.bit = first.dims, first.bit
             if id(tensor) not in stored or isinstance(module, torch.jit.ScriptModule):
                 fix(traced.dims, f"{traced.layer}.{name} would not follow")
     return found
 
 
 class _Tracer(WeightWatch):
-    def __init__(self, root: nn.Module, trace: Trace, batch: Any) -> None:
+    def __init__(self, root: nn.Module, trace: Trace, batch: Any, twins: Mapping[Place, Place]) -> None:
         super().__init__(root)
         self._found = found = trace.tensors
-        self._inputs = trace.inputs
+        self._inputs, self._uses = trace.inputs, trace.uses
         self._count = 0
         self._held = {id(place.tensor): traced for place, traced in found.items()}
         # Each tensor is kept, so that its id is not used again.
-        self._known = {id(at.tensor): (at.tensor, Operand(each.dims)) for at, each in found.items()}
+        self._known = {
+            id(at.tensor): (at.tensor, Operand(each.dims, sources=each.bit)) for at, each in found.items()
+        }
+        for own in twins.keys() - found.keys():  # of a twin that is no submodule
+            self._known[id(own.tensor)] = own.tensor, Operand(found[twins[own]].dims)
+            self._weights[id(own.tensor)] = twins[own], own.tensor
         for tensor in tensors_within(batch):
             operand = self._operand(tensor)
             operand.varies = True
@@ -171,9 +201,9 @@ class _Tracer(WeightWatch):
             self._remember(tensor, [*map(Dim, tensor.shape)], varies=False)
         return self._known[id(tensor)][1]
 
-    def _remember(self, tensor: Tensor, dims: list[Dim], varies: bool) -> None:
+    def _remember(self, tensor: Tensor, dims: list[Dim], varies: bool, sources: int = 0) -> None:
         integral = tensor.dtype in (torch.int32, torch.int64)
-        self._known[id(tensor)] = tensor, Operand(dims, varies, integral)
+        self._known[id(tensor)] = tensor, Operand(dims, varies, integral, sources)
 
     def _symbolic(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -195,8 +225,16 @@ class _Tracer(WeightWatch):
         except (LookupError, TypeError, ValueError):  # someone's own operation, under a name that has a rule
             fix([dim for each in operands for dim in each.dims], call.obstacle)
             shapes = [*map(call.fixed, call.sizes)]
+        weights, sources = (
+            reduce(or_, (each.sources for each in operands if each.varies == varies), 0)
+            for varies in (False, True)
+        )
+        self._uses.add((weights, sources))
         for tensor, dims in zip(outputs, shapes, strict=True):
-            self._remember(tensor, dims, any(each.varies for each in operands))
+            # A weight that is updated in place, as a twin's is, remains just that weight.
+            held = self._held.get(id(tensor))
+            varies = any(each.varies for each in operands)
+            self._remember(tensor, dims, varies, held.bit if held else weights | sources)
 
     def _note_layer(self, call: Call, arguments: dict[str, Any]) -> None:
         """Record along which axes a weight reads and makes units. Any other sum over units fixes them."""

@@ -1,18 +1,19 @@
 """A width: units that are made, passed on and read together. And the edits that change their number."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..edits import NEW, Edit, TensorEdit
+from ..edits import NEW, Edit, Place, TensorEdit
 from .dims import Dim, Sizes
-from .tracing import Place, Traced
+from .tracing import Traced
 
 Values = dict[Place, Tensor]
+WidthKey = tuple[tuple[str, str, int, int], ...]
 
 
 class Slot(NamedTuple):
@@ -52,13 +53,18 @@ class Width:
         return self.atom.size
 
     @property
+    def own_slots(self) -> list[Slot]:
+        """The slots but for those of a twin."""
+        return [slot for slot in self.slots if not slot.traced.follows]
+
+    @property
     def writers(self) -> list[str]:
         """The layers that make the units."""
-        return [*dict.fromkeys(slot.traced.layer for slot in self.slots if slot.makes)]
+        return [*dict.fromkeys(slot.traced.layer for slot in self.own_slots if slot.makes)]
 
     @property
     def readers(self) -> list[str]:
-        return [*dict.fromkeys(slot.traced.layer for slot in self.slots if slot.reads)]
+        return [*dict.fromkeys(slot.traced.layer for slot in self.own_slots if slot.reads)]
 
     @property
     def name(self) -> str:
@@ -76,25 +82,49 @@ class Width:
         return 1 if self.kind == "heads" else 2
 
     @property
-    def key(self) -> tuple[tuple[str, str, int, int], ...]:
+    def key(self) -> WidthKey:
         """What tells this width from the others, at any size."""
         return tuple(
             (slot.traced.layer, slot.place.name, slot.axis, [*slot.dim.atoms()].index(self.atom))
             for slot in self.slots
         )
 
-    def shapes_at(self, size: int) -> dict[Place, tuple[int, ...]]:
-        return {
-            slot.place: tuple(dim.size_with({self.atom: size}) for dim in slot.traced.dims)
-            for slot in self.slots
-        }
-
     def owners(self, slot: Slot, sizes: Sizes) -> Tensor:
         return slot.dim.owners(self.atom, sizes)
 
 
-Group = tuple[Width, ...]
-"""Widths that gain and lose units in step: one, unless they are to stay equal."""
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Widths that gain and lose units in step: just one, unless they are to stay equal or in proportion.
+
+    Attributes:
+        size: The number of equal steps into which each of them divides. Usually a step is one unit.
+    """
+
+    widths: tuple[Width, ...]
+    size: int
+
+    def __iter__(self) -> Iterator[Width]:
+        return iter(self.widths)
+
+    def stride(self, width: Width) -> int:
+        """The units of `width` in one step."""
+        return width.size // self.size
+
+    @property
+    def least(self) -> int:
+        return min(self.size, max(math.ceil(width.least / self.stride(width)) for width in self))
+
+    def size_after(self, edit: Edit) -> int:
+        """The size after `edit`, read from the tensors as they are now. An axis with just these units is best."""
+        values = {(each.module, each.name): each.value for each in edit}
+        slots = (slot for width in self for slot in width.own_slots)
+        doubled = {width.atom: 2 * width.size for width in self}
+        slot = min(slots, key=lambda each: (each.dim.size_with(doubled) != 2 * each.dim.size, each.dim.size))
+        length: int = values.get(slot.place, slot.place.tensor).shape[slot.axis]
+        return self.size + self.size * (length - slot.dim.size) // (
+            slot.dim.size_with(doubled) - slot.dim.size
+        )
 
 
 def tensors_of(widths: Iterable[Width]) -> dict[Place, Traced]:
@@ -112,7 +142,7 @@ class ParameterCount:
         self._shapes = [
             traced.dims
             for place, traced in tensors_of(widths).items()
-            if isinstance(place.tensor, nn.Parameter) and not traced.repeated
+            if isinstance(place.tensor, nn.Parameter) and not (traced.repeated or traced.follows)
         ]
 
     def __call__(self, sizes: Sizes) -> int:
@@ -141,7 +171,7 @@ class Tally:
 
     def _move(self, group: Group, step: int) -> None:
         for width in group:
-            self._sizes[width.atom] += step
+            self._sizes[width.atom] += step * group.stride(width)
 
 
 def select(values: Values, units: Mapping[Width, Tensor], sizes: Sizes | None = None) -> Values:

@@ -82,7 +82,7 @@ class Evidence(Protocol):
 
     @property
     def parameters(self) -> int:
-        """The parameters of the whole module."""
+        """The parameters of the whole module, but for a teacher's."""
 
     def parameters_after(self, decision: Decision) -> int:
         """The parameters that the module would have after growing or pruning as `decision` says."""

@@ -66,10 +66,12 @@ class BudgetPolicy(Policy):
             return evidence.parameters_after(Decision("prune", count=count)) <= target
 
         before = math.inf
-        while max(target, goal) < evidence.parameters < before and (offered := len(evidence.costs())):
-            before = evidence.parameters
+        while max(target, goal) < evidence.parameters < before and (costs := evidence.costs()):
+            before, changes = evidence.parameters, len(evidence.history)
             yield Decision(
                 "prune",
                 f"on the way to {goal:,} parameters",
-                1 + bisect_left(range(1, offered), True, key=enough),
+                1 + bisect_left(range(1, len(costs)), True, key=enough),
             )
+            if len(evidence.history) == changes and evidence.costs() != costs:
+                before = math.inf  # the cut was turned down, and other widths are on offer

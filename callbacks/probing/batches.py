@@ -1,6 +1,7 @@
 """Handling a batch of unknown structure: tensors in any nest of tuples, lists, dicts and dataclasses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,17 @@ from torch import Tensor
 
 def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
     return apply_to_collection(batch, Tensor, function, allow_frozen=True)
+
+
+def tensors_within(value: Any) -> Iterator[Tensor]:
+    """The tensors in a nest of containers, which are only read."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_within(each)
+    elif is_dataclass(value):
+        yield from tensors_within(getattr(value, "__dict__", None))
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
@@ -41,6 +53,12 @@ def dealt(batch: Any, count: int) -> list[Any]:
         )
 
     return [*map(share, range(count))]
+
+
+def spaced(tensor: Tensor, most: int) -> Tensor:
+    """At most `most` entries from all over a tensor."""
+    # An odd stride, so that they do not all lie in one column.
+    return tensor.detach().flatten()[:: tensor.numel() // most + 1 | 1]
 
 
 def count_rows(batch: Any) -> int:

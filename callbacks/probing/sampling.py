@@ -50,9 +50,6 @@ class RowSample:
     Args:
         exact: Whether to take `max_rows` rows however large they are. Otherwise the sample also ends at
             `MOST_BYTES`, and at `POSITIONS_PER_ROW` tokens for each of `max_rows`.
-
-    Attributes:
-        positions: The most rows or tokens that any Linear layer of an unknown model sees in the sample.
     """
 
     def __init__(self, trainer: Trainer, loader: Any, max_rows: int, seed: int, exact: bool = False) -> None:
@@ -62,7 +59,7 @@ class RowSample:
         self._max_rows = max_rows
         self._most_bytes = math.inf if exact else MOST_BYTES
         self._most_positions = math.inf if exact else POSITIONS_PER_ROW * max_rows
-        self.positions = 0
+        self._positions = 0
         self._own_rows = math.ceil(max_rows / trainer.world_size)
         self._seed = seed
         self._random = random.Random(seed)
@@ -71,6 +68,10 @@ class RowSample:
         self._summed = False
         self._reservoir: list[Any] = []
         self._passed_batches = self._passed_rows = self._passed_bytes = 0
+
+    def __str__(self) -> str:
+        rows = sum(map(count_rows, self._batches))
+        return f"{rows:,} rows" + f" ({self._positions:,} tokens or positions)" * (self._positions > rows)
 
     def observe(self, batch: Any) -> None:
         """Give each passing batch of a stream the same chance to be in the sample."""
@@ -94,7 +95,9 @@ class RowSample:
                 with sandbox(module):  # its transfer hooks run
                     self._batches, self._n_rows = self._take()
                 if self._batches and not isinstance(module, Scorable):
-                    usable, activations, self.positions = _usable(module, self._batches, self._most_positions)
+                    usable, activations, self._positions = _usable(
+                        module, self._batches, self._most_positions
+                    )
                     self._batches, self._summed = _fit_to_step(module, usable, activations)
         return Probe(module, self._batches, self._n_rows, self._summed) if self._batches else None
 

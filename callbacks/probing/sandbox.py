@@ -17,6 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..edits import successor
 
+WITH_GENERATOR = ("cuda", "mps")
+"""The accelerators that draw from a random generator of their own."""
 # The switches of `_plain_execution` are the whole process's.
 _SWITCHES = threading.RLock()
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
@@ -34,8 +36,8 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
     modules = _reachable_modules(root)
     steppers = [] if root.automatic_optimization else _steppers(root)
     with ExitStack() as stack:
-        stack.enter_context(_swapped_attributes(modules, _disposable))
-        stack.enter_context(_swapped_attributes(steppers, dict.copy))
+        stack.enter_context(swapped_attributes(modules, _disposable))
+        stack.enter_context(swapped_attributes(steppers, dict.copy))
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):  # its state is out of Python's reach
                 stack.callback(setattr, module, "training", module.training)
@@ -84,7 +86,8 @@ def _disposable(value: Any) -> Any:
 
 
 @contextmanager
-def _swapped_attributes(owners: Iterable[object], copy: Callable[[Any], Any]) -> Iterator[None]:
+def swapped_attributes(owners: Iterable[object], copy: Callable[[Any], Any]) -> Iterator[None]:
+    """Within it, each of `owners` has a `copy` of its attributes, so that what is set on it does not last."""
     originals = [(owner, vars(owner)) for owner in owners]
     try:
         for owner, attributes in originals:
@@ -156,7 +159,7 @@ def own_randomness(key: object, device: torch.device) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's generators for the CPU and for `device`, and put them back afterwards."""
-    on_gpu = device.type in ("cuda", "mps")
+    on_gpu = device.type in WITH_GENERATOR
     with torch.random.fork_rng([device] if on_gpu else [], device_type=device.type if on_gpu else "cuda"):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":

@@ -16,16 +16,19 @@ from .early_stopping import renew_patience
 from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
 from .loading import load_resized
 from .optimizer_state import carry_state, guard_fresh_slices
+from .twins import Twins
 
 
 @torch.no_grad()
-def apply_edit(trainer: Trainer, edit: Edit) -> None:
+def apply_edit(trainer: Trainer, edit: Edit, twins: Twins | None = None) -> None:
     """Apply rank 0's edit to the Trainer's module, and keep everything that refers to its tensors in step."""
     root = trainer.lightning_module
     paths = {module: path for path, module in root.named_modules()}
-    ties = [tie for each in (root, *averaged_copies(trainer)) for tie in _ties(each)]
-    for change in _from_rank_zero(trainer, edit, paths):
-        for copy in averaged_copies(trainer):
+    twins = twins or Twins()
+    models = root, *averaged_copies(trainer), *(twin for twin, _ in twins.pairs() if twin not in paths)
+    ties = [tie for each in models for tie in _ties(each)]
+    for change in twins.mirrored(_from_rank_zero(trainer, edit, paths)):
+        for copy in averaged_copies(trainer) if change.module in paths else ():
             _edit_average(copy.get_submodule(paths[change.module]), change)
         _edit_live(trainer, change)
     for holders in ties:
@@ -56,9 +59,9 @@ def take_snapshot(trainer: Trainer) -> dict[str, Any]:
     return {"weights": _copied(root.state_dict()), "moments": moments}
 
 
-def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any]) -> None:
+def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any], twins: Twins) -> None:
     root = trainer.lightning_module
-    apply_edit(trainer, state_edit(root, snapshot["weights"]))
+    apply_edit(trainer, state_edit(root, snapshot["weights"]), twins)
     for optimizer, moments in zip(trainer.optimizers, snapshot["moments"], strict=True):
         optimizer.state.update({root.get_parameter(name): _copied(state) for name, state in moments.items()})
         if root.device.type != "cpu":

@@ -103,6 +103,11 @@ def load_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [getattr(wrapper, "hook", wrapper) for wrapper in module._load_state_dict_pre_hooks.values()]
 
 
+def unsaved_keys(pretrained: nn.Module) -> set[str]:
+    """The tensors that a Hugging Face model leaves out when it is saved, and computes anew when it is loaded."""
+    return {*(getattr(pretrained, "_keys_to_ignore_on_save", None) or ())}
+
+
 def uncompiled_path(path: str) -> str:
     """A submodule's name without the wrappers that `torch.compile` has put on the way to it."""
     return ".".join(step for step in path.split(".") if step != "_orig_mod")

@@ -82,6 +82,7 @@ def adopt_next_shapes(module: nn.Module) -> None:
 
 def _resize_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
     resized: dict[Tensor, Tensor] = {}
+    holders = set()
     for path, module in root.named_modules():
         for name, tensor in own_tensors(module).items():
             saved = state_dict.get(f"{prefix}{path}.{name}" if path else prefix + name)
@@ -90,5 +91,6 @@ def _resize_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str, 
                 assign(module, name, saved)
                 # Tied weights stay tied.
                 setattr(module, name, resized.setdefault(tensor, getattr(module, name)))
-    if resized:
-        update_configs(root)
+                holders.add(module)
+    if holders:
+        update_configs(root, holders)

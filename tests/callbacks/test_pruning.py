@@ -29,3 +29,9 @@ def test_the_best_checkpoint_is_the_best_of_the_pruned_model(mode, kept):
 def test_layers_that_are_not_one_pair_of_names(callback, layers):
     with pytest.raises(ValueError, match=r"layers=\('net.0', 'net.2'\).*use include"):
         callback(layers)
+
+
+def test_a_checkpoint_tells_the_plain_options():
+    options = Pruning(price=7.0, max_features=2).state_dict()["options"]
+    assert options.items() >= {"price": 7.0, "max_features": 2, "sample_rows": None}.items()
+    assert "policy" not in options

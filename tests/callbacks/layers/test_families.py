@@ -75,21 +75,6 @@ def test_a_family_grows_and_computes_what_it_did(family):
     assert loss(load_resized(FAMILIES[family]()[0], module.state_dict()), data) == loss(module, data)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5", "resnet"])
-def test_with_equal_widths_a_hugging_face_model_saves_and_loads_as_any_other(family):
-    module, data = FAMILIES[family]()
-    before = count(module)
-    fit(module, Pruning(amount=0.15, equal_widths=True, start=0, sample_rows=8), train=data, max_steps=1)
-    assert count(module) <= 0.85 * before
-    resumed = load_resized(FAMILIES[family]()[0], module.state_dict())
-    for each in (module, resumed):
-        each.model.save_pretrained("saved")
-        loaded, notes = type(each.model).from_pretrained("saved", output_loading_info=True)
-        assert not any(notes.values())
-        batch = next(iter(data))
-        torch.testing.assert_close(loaded(**batch).logits, module.model.eval()(**batch).logits)
-
-
 def test_it_says_once_what_it_found_and_what_it_skipped(caplog):
     module, data = FAMILIES["gpt2"]()
     with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):

@@ -10,6 +10,7 @@ from torch import nn
 from tests.callbacks.families import FAMILIES
 from tests.callbacks.support import Foreign, Priced, Script, fit, mlp, sizes
 from zoo.callbacks import BudgetPolicy, Pruning, UnitInsertion
+from zoo.callbacks.probing.sandbox import seeded
 
 aten = torch.ops.aten
 
@@ -146,3 +147,13 @@ def test_long_sequences_that_are_shifted_or_built_step_by_step(walk):
     module = Sequential(lambda steps: walk(steps).cumsum(1))
     fit(module, Pruning(policy=Script({0: "prune"}), start=0, sample_rows=16), max_steps=1)
     assert module.net[0].out_features == 7
+
+
+def test_an_apple_gpu_has_its_generator_seeded_and_put_back(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    monkeypatch.setattr(torch.mps, "manual_seed", generator.manual_seed)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda device: generator.get_state())
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, device: generator.set_state(state))
+    with seeded(7, torch.device("mps")):
+        assert generator.initial_seed() == 7
+    assert generator.initial_seed() == 0

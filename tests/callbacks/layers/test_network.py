@@ -195,7 +195,8 @@ def test_a_width_that_others_may_rely_on_is_left(make, kept):
 def test_a_student_that_equals_its_teacher_is_pruned_and_the_teacher_is_not():
     module = Distilling(deep(12, 12))
     fit(module, at_once(amount=0.2), max_steps=1)
-    assert count(module.net) <= 0.6 * count(module.teacher) == 0.6 * count(deep(12, 12))
+    assert count(module.teacher) == count(deep(12, 12))
+    assert 0.7 < count(module.net) / count(module.teacher) <= 0.8
 
 
 class Dense(nn.Module):

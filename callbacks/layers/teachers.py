@@ -1,0 +1,57 @@
+"""Telling the model that learns from what else a module holds, such as a teacher."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from ..trainer.twins import Twins, matched_places
+from .selection import Selection, matches
+from .tracing import Trace
+
+
+def find_teachers(root: nn.Module, trace: Trace, twins: Twins, selection: Selection) -> list[nn.Module]:
+    """The submodules that are no part of the model that learns. `twins` is set to watch those that are copies of it."""
+    idle = _idle_modules(root, trace)
+    twins.watch(root, idle)
+    for copy, originals in [*twins.copies.items()]:
+        # The step itself may do the averaging, and has then tied the two together.
+        twins.pair(copy, [each for each in originals if trace.ties(matched_places(copy, each))])
+    # What the step does not use may be any part of the model, unless it is a frozen copy.
+    used = {place.module for place, each in trace.tensors.items() if each.used}
+    frozen = {copy for copy in twins.copies if not any(each.requires_grad for each in copy.parameters())}
+    teachers = [each for each in idle if each in frozen or not used.isdisjoint(each.modules())]
+    # To name only layers of a teacher is to ask for them.
+    named = {
+        at.module
+        for at, each in trace.tensors.items()
+        if each.made and matches(each.layer, selection.patterns)
+    }
+    if named <= {each for teacher in teachers for each in teacher.modules()}:
+        return [each for each in teachers if named.isdisjoint(each.modules())]
+    return teachers
+
+
+def _idle_modules(root: nn.Module, trace: Trace) -> list[nn.Module]:
+    """The largest submodules that do not learn, and whose activations pass no layer together with a learner's.
+
+    A frozen backbone feeds its head, so it is part of the model. A teacher meets its student only in the loss.
+    """
+    learning = sum({each.bit for each in trace.tensors.values() if each.learns})
+    layers = sum({each.bit for each in trace.tensors.values() if each.made})
+    linked = learning
+    for weights, sources in trace.uses:
+        if sources & learning:
+            linked |= weights
+        if weights & learning or (sources & learning and weights & layers):
+            linked |= sources
+    holders = {place.module for place in trace.tensors}
+    busy = {place.module for place, each in trace.tensors.items() if each.bit & linked}
+
+    def largest(module: nn.Module) -> Iterator[nn.Module]:
+        if not busy.isdisjoint(module.modules()):
+            for child in module.children():
+                yield from largest(child)
+        elif not holders.isdisjoint(module.modules()):
+            yield module
+
+    return [*dict.fromkeys(largest(root))] if learning else []

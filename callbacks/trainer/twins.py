@@ -1,0 +1,164 @@
+"""Copies of a model that the user's own code keeps in step with it, such as the EMA teacher of BYOL.
+
+Such a twin must be resized with the model, or its next update fails. A frozen teacher of the same shapes must not be.
+Only what happens to them tells the two apart: a twin's weights change although they get no gradient.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..edits import Edit, Place, own_tensors
+from ..probing.batches import spaced
+from .internals import averaged_copies, callbacks_of
+from .loading import resize_on_load
+
+_WATCHED_ENTRIES = 256
+
+
+class Twins:
+    """Watches the copies that a module holds, and resizes those that follow their original.
+
+    Attributes:
+        originals: For the name of each copy that has been seen to follow, the name of its original.
+        copies: The copies that have not, each with the modules that have its shapes.
+    """
+
+    def __init__(self) -> None:
+        self.originals: dict[str, str] = {}
+        self.copies: dict[nn.Module, list[nn.Module]] = {}
+        self._named: dict[str, nn.Module] = {}
+        self._first_seen: dict[nn.Module, Tensor] = {}
+        self._load_hooks: list[RemovableHandle | None] = []
+
+    def attach(self, root: LightningModule) -> None:
+        """Name the submodules of `root`, and the modules that it or a callback holds without registering them."""
+        self._named = dict(root.named_modules())
+        known = {
+            *root.modules(),
+            *(each for copy in averaged_copies(root.trainer) for each in copy.modules()),
+        }
+        for owner in (root, *callbacks_of(root.trainer)):
+            for name, value in vars(owner).items():
+                held = value if type(value) in (list, tuple) else [value]
+                for at, module in enumerate(held):
+                    if isinstance(module, nn.Module):
+                        modules = module.named_modules(prefix=f"{type(owner).__name__}:{name}[{at}]")
+                        self._named |= {
+                            path: each for path, each in modules if known.isdisjoint(each.modules())
+                        }
+
+    def watch(self, root: nn.Module, idle: Sequence[nn.Module]) -> None:
+        """Find the copies of learning modules, among the `idle` submodules of `root` and the modules outside it."""
+        inside = {*root.modules()}
+        learning: dict[tuple[torch.Size, ...], list[nn.Module]] = {}
+        resting = {each for module in idle for each in module.modules()}
+        for module in (each for each in root.modules() if each not in resting and [*each.parameters()]):
+            learning.setdefault(_shapes(module), []).append(module)
+        taken = {each for twin, _ in self.pairs() for each in twin.modules()}
+        # Parents come before their children, so the largest copies are taken.
+        for module in self._named.values():
+            if (module in resting or module not in inside) and module not in taken:
+                shapes = _shapes(module)
+                if shapes in learning and any(shape[1:] for shape in shapes):
+                    self.copies[module], self._first_seen[module] = learning[shapes], _entries(module)
+                    taken.update(module.modules())
+                    # A target network that is overwritten by `load_state_dict` may be so only after a change.
+                    if not isinstance(module, torch.jit.ScriptModule):
+                        self._load_hooks.append(resize_on_load(module))
+
+    def forget_learners(self) -> None:
+        """Call after a backward pass. A layer that the first batch did not reach may learn from a later one."""
+        for copy in [*self.copies]:
+            if any(each.grad is not None for each in copy.parameters()):
+                del self.copies[copy]
+
+    def look(self) -> None:
+        """Take each copy whose weights have changed for a twin."""
+        for copy, originals in [*self.copies.items()]:
+            if not torch.equal(_entries(copy), self._first_seen[copy]):
+                self.pair(copy, originals)
+
+    def pair(self, copy: nn.Module, originals: Iterable[nn.Module]) -> None:
+        """Make `copy` the twin of the nearest of `originals`."""
+        if alike := [each for each in originals if _shapes(each) == _shapes(copy)]:
+            entries, names = _entries(copy), {module: name for name, module in self._named.items()}
+            nearest = min(alike, key=lambda each: float((_entries(each) - entries).norm()))
+            self.originals[names[copy]] = names[nearest]
+            del self.copies[copy]
+
+    def pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        named = self._named
+        return [
+            (named[twin], named[its]) for twin, its in self.originals.items() if {twin, its} <= named.keys()
+        ]
+
+    def places(self) -> dict[Place, Place]:
+        """For each tensor of a twin, the tensor that it follows."""
+        return {own: its for twin, original in self.pairs() for own, its in matched_places(twin, original)}
+
+    def mirrored(self, edit: Edit) -> Edit:
+        """`edit` for the twins too. Each keeps its lag behind the original, as Lightning's weight averages do."""
+        places = self.places()
+        by_place: dict[Place, list[int]] = {}
+        for at, change in enumerate(edit):
+            by_place.setdefault(Place(change.module, change.name), []).append(at)
+        added = []
+        for own, its in places.items():
+            lag = None
+            for change in map(edit.__getitem__, by_place.get(its, ())):
+                value = change.value.to(own.tensor)
+                if change.source is not None:
+                    lag = change.carry(own.tensor - its.tensor.to(own.tensor) if lag is None else lag)
+                    value = value + lag
+                added.append(replace(change, module=own.module, name=own.name, value=value))
+        # An undo brings a twin's own earlier values.
+        return [
+            *added,
+            *(each for each in edit if each.source is None or (each.module, each.name) not in places),
+        ]
+
+    def names(self, modules: Iterable[nn.Module]) -> list[str]:
+        wanted = {*modules}
+        return [name for name, each in self._named.items() if each in wanted]
+
+    def release(self) -> None:
+        for hook in filter(None, self._load_hooks):
+            hook.remove()
+        self._load_hooks, self.copies, self._first_seen = [], {}, {}
+
+
+def matched_places(twin: nn.Module, original: nn.Module) -> Iterator[tuple[Place, Place]]:
+    """Their weights in order, as the user's `zip` pairs them, and their buffers if those are alike too."""
+    yield from zip(_weights(twin), _weights(original), strict=False)
+    own, its = _places(twin, parameters=False), _places(original, parameters=False)
+    if [each.name for each in own] == [each.name for each in its]:
+        yield from zip(own, its, strict=True)
+
+
+def _places(root: nn.Module, parameters: bool) -> list[Place]:
+    tensors = ((module, *each) for module in root.modules() for each in own_tensors(module).items())
+    return [
+        Place(module, name) for module, name, each in tensors if isinstance(each, nn.Parameter) == parameters
+    ]
+
+
+def _weights(module: nn.Module) -> list[Place]:
+    """The parameters or, in a module that keeps its averages as buffers, those."""
+    return _places(module, parameters=True) or [
+        each for each in _places(module, parameters=False) if each.tensor.ndim
+    ]
+
+
+def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:
+    return tuple(each.tensor.shape for each in _weights(module))
+
+
+def _entries(module: nn.Module) -> Tensor:
+    """A few entries from all over each weight."""
+    parts = [spaced(each.tensor, _WATCHED_ENTRIES).cpu().double() for each in _weights(module)]
+    return torch.cat(parts).nan_to_num()
