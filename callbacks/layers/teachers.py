@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from ..trainer.pretrained import pretrained_models
 from ..trainer.twins import Twins, matched_places
 from .selection import Selection, matches
 from .tracing import Trace
@@ -46,10 +47,12 @@ def _idle_modules(root: nn.Module, trace: Trace) -> list[nn.Module]:
             linked |= sources
     holders = {place.module for place in trace.tensors}
     busy = {place.module for place, each in trace.tensors.items() if each.bit & linked}
+    pretrained = {*pretrained_models(root)}
 
     def largest(module: nn.Module) -> Iterator[nn.Module]:
         if not busy.isdisjoint(module.modules()):
-            for child in module.children():
+            # All that a pretrained model holds is saved with it, and so is part of it.
+            for child in () if module in pretrained else module.children():
                 yield from largest(child)
         elif not holders.isdisjoint(module.modules()):
             yield module

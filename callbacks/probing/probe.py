@@ -202,7 +202,12 @@ class Probe:
         """Whether the step uses activation checkpointing, which keeps a layer's outputs out of the graph."""
         if not self._foreign:
             return False
-        with self.trial(), own_randomness("recomputes", self.module.device), _CheckpointWatch() as watch:
+        # Hugging Face's models recompute in training mode only.
+        with (
+            self.trial(keep_modes=True),
+            own_randomness("recomputes", self.module.device),
+            _CheckpointWatch() as watch,
+        ):
             self.batch_loss(self.batches[0])
         return bool(watch.seen)
 

@@ -141,17 +141,18 @@ def matched_places(twin: nn.Module, original: nn.Module) -> Iterator[tuple[Place
 
 
 def _places(root: nn.Module, parameters: bool) -> list[Place]:
+    """The parameters, or else the buffers but for counters and other scalars."""
     tensors = ((module, *each) for module in root.modules() for each in own_tensors(module).items())
     return [
-        Place(module, name) for module, name, each in tensors if isinstance(each, nn.Parameter) == parameters
+        Place(module, name)
+        for module, name, each in tensors
+        if isinstance(each, nn.Parameter) == parameters and (parameters or each.ndim)
     ]
 
 
 def _weights(module: nn.Module) -> list[Place]:
     """The parameters or, in a module that keeps its averages as buffers, those."""
-    return _places(module, parameters=True) or [
-        each for each in _places(module, parameters=False) if each.tensor.ndim
-    ]
+    return _places(module, parameters=True) or _places(module, parameters=False)
 
 
 def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.callbacks.families import FAMILIES
+from tests.callbacks.families import FAMILIES, batches, draw
 from tests.callbacks.support import Record, Script, fit
 from zoo.callbacks import Pruning, UnitInsertion, load_resized
 
@@ -73,6 +73,16 @@ def test_a_family_grows_and_computes_what_it_did(family):
     if family not in NORMALISED_UNITS:
         assert new == pytest.approx(old, rel=1e-5)
     assert loss(load_resized(FAMILIES[family]()[0], module.state_dict()), data) == loss(module, data)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_llama_with_gradient_checkpointing_is_pruned_on_long_rows(reentrant):
+    module, tokens = FAMILIES["llama"]()[0], draw(1, 1024, below=30)
+    module.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    module.model.config.use_cache = False
+    before, pruning = count(module), Pruning(amount=0.2, include="*.mlp", start=1)
+    fit(module, pruning, train=batches(input_ids=tokens, labels=tokens), max_steps=1)
+    assert count(module) <= 0.8 * before
 
 
 def test_it_says_once_what_it_found_and_what_it_skipped(caplog):

@@ -173,6 +173,14 @@ def test_an_average_that_a_callback_holds_is_resized_alike():
     assert shapes(averaging.average) == shapes(module.net) != shapes(network())
 
 
+def test_an_averaged_model_of_torch_is_resized_alike():
+    module = Foreign(network())
+    module.average = torch.optim.swa_utils.AveragedModel(module.net)
+    update = Record("on_train_batch_end", lambda *_: module.average.update_parameters(module.net))
+    fit(module, Pruning(amount=0.3), update, max_epochs=1)
+    assert shapes(module.average.module) == shapes(module.net) != shapes(network())
+
+
 def test_an_average_that_is_kept_in_buffers_is_resized_alike():
     module = Foreign(network())
     module.shadow = nn.Module()
