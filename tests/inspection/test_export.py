@@ -119,6 +119,9 @@ def test_the_python_function_does_not_misread_decimal_commas():
     export(model, "tree.py")
     exec(Path("tree.py").read_text(), namespace)
     assert namespace["predict"]({"size": 9100.0}) != namespace["predict"]({"size": 9.1})
+    assert [namespace["predict"]({"size": text}) for text in ("9100,5", "9,1")] == [
+        namespace["predict"]({"size": number}) for number in (9100.5, 9.1)
+    ]
     with pytest.raises(ValueError, match="decimal comma"):
         namespace["predict"]({"size": "9.100"})
 
@@ -139,6 +142,8 @@ def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
         export(classifier[0], "tree.pkl")
     with pytest.raises(ValueError, match=r"GALNetwork as \.onnx"):
         export(zoo.GALNetwork(2, 2), "net.py")
+    with pytest.raises(ValueError, match="no rows to try"):
+        export(classifier[0], "tree.py", new_rows()[:0])
     monkeypatch.setattr(writing, "find_spec", lambda name: name != "onnxscript")
     with pytest.raises(ValueError, match=r"needs onnxscript: pip install onnx"):
         export(classifier[0], "tree.onnx")

@@ -56,7 +56,8 @@ class Sample:
 
     @classmethod
     def of(cls, encoder: Encoder, rows: Any) -> Self:
-        rows = as_raw(rows)
+        if not len(rows := as_raw(rows)):
+            raise ValueError("There are no rows to try the export on. Give some, or leave them out.")
         values, names, columns = (
             encoder.values(rows, DataReport()).numpy(),
             column_names(rows),
@@ -140,7 +141,7 @@ def _is_plain(cell: Any, value: float) -> bool:
     if math.isnan(value):
         return _text(cell).strip() in MISSING
     try:
-        return math.isclose(float(cell), value)
+        return math.isclose(float(cell), value, rel_tol=1e-6)  # a float32 is written with fewer digits
     except (TypeError, ValueError):
         return False
 

@@ -70,12 +70,15 @@ _HELPERS = {
             return otherwise
         if hasattr(cell(name), "total_seconds"):
             return cell(name).total_seconds() / 86400
+        text, is_text = str(cell(name)).strip().lower(), isinstance(cell(name), str)
+        has_comma = is_text and name in {comma_columns!r}
         try:
-            if not (isinstance(cell(name), str) and name in {spelled_columns!r}):
-                return float({{"true": 1, "false": 0}}.get(str(cell(name)).strip().lower(), cell(name)))
+            if not (is_text and name in {unit_columns!r}) and not (has_comma and "." in text):
+                return float({{"true": 1, "false": 0}}.get(text, text.replace(",", ".") if has_comma else cell(name)))
         except (TypeError, ValueError):
             pass
-        raise unreadable(name, "Give a number, not text with a decimal comma, a unit or any other sign.")
+        advice = "A column with a decimal comma may have no point in its text." if has_comma else ""
+        raise unreadable(name, f"Give a plain number. {{advice}}".strip())
 """,
     "moment": """
 {local_clock}
@@ -156,11 +159,8 @@ def write(tree: HardTree, sample: Sample) -> str:
         missing=(*MISSING, "NaT"),
         no_value=NO_VALUE,
         classes=classes or [],
-        spelled_columns=[
-            each.name
-            for each in encoder.columns
-            if each.spelling.decimal == "," or each.spelling.percent or each.spelling.unit
-        ],
+        comma_columns=[each.name for each in encoder.columns if each.spelling.decimal == ","],
+        unit_columns=[each.name for each in encoder.columns if each.spelling.percent or each.spelling.unit],
         zones={each.name: each.spelling.zone for each in encoder.columns if each.kind == "date"},
         local_clock=textwrap.indent(inspect.getsource(local_clock), "    "),
         category_key=textwrap.indent(inspect.getsource(category_key), "    "),
