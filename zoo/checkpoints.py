@@ -1,6 +1,5 @@
 """Checkpoints. One is opened as data: nothing that the file names is imported, and only our own classes are built."""
 
-import io
 import os
 import pickle
 import zipfile
@@ -17,6 +16,7 @@ import torch
 import zoo
 from zoo import datamodules
 from zoo.callbacks.history import Change, in_order
+from zoo.callbacks.trainer.saving import write_checkpoint
 from zoo.datamodules import Schema, TableDataModule, TabularDataModule
 from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
 from zoo.output import whole_file
@@ -74,10 +74,8 @@ def configured_callbacks(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    """Through memory, since torch would report a failed write as a RuntimeError that names no cause."""
-    torch.save(contents, buffer := io.BytesIO())
-    with whole_file(path) as partial:
-        partial.write_bytes(buffer.getbuffer())
+    with whole_file(path) as partial, partial.open("wb") as file:
+        write_checkpoint(contents, file)
 
 
 class Checkpoint:

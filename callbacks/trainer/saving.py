@@ -2,10 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+
+
+def write_checkpoint(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
+    """`torch.save`, but a failed write raises its own OSError. torch hides that behind a RuntimeError."""
+    try:
+        torch.save(checkpoint, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 class WholeFileIO(TorchCheckpointIO):
@@ -26,7 +36,7 @@ class WholeFileIO(TorchCheckpointIO):
         partial = final.with_name(f".partial-{os.getpid()}-{id(self):x}")
         try:
             with partial.open("wb") as file:
-                torch.save(checkpoint, file)
+                write_checkpoint(checkpoint, file)
             partial.replace(final)
         finally:
             partial.unlink(missing_ok=True)

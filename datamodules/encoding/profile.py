@@ -76,7 +76,7 @@ def _quantiles(columns: Sequence[Column], cells: Floats) -> Floats:
     """(columns, quantiles). A number's is the mean of four neighbouring cells, so that it gives none of them away."""
     ordered = np.sort(cells)  # missing cells come last
     places = ((np.arange(_QUANTILES) + 0.5) * cells.shape[1] / _QUANTILES).astype(int)
-    quantiles = ordered.take(places, 1)
+    quantiles: Floats = ordered.take(places, 1)
     means = quantiles.copy()
     for step in (-2, -1, 1):
         means += ordered.take(places + step, 1, mode="clip")
@@ -101,4 +101,4 @@ def _loadings(scaled: NDArray[np.float32]) -> NDArray[np.float32]:
     basis = np.random.default_rng(0).standard_normal((n_rows, n_components), np.float32)
     for _ in range(_POWER_ITERATIONS):
         basis = np.linalg.qr(scores.T @ (scores @ basis))[0]
-    return (scores @ basis).T
+    return np.asarray(scores @ basis).T

@@ -1,4 +1,5 @@
 import resource
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,11 @@ import pytest
 from sklearn.base import clone
 
 from tests.cli.saved import FOLDER, new_rows, training_rows
-from zoo import estimators
-from zoo.callbacks import GainPolicy
+from tests.helpers import quiet_trainer
+from zoo import GALNetwork, SoftDecisionTree, estimators
+from zoo.callbacks import GainPolicy, Pruning, TreeDeepening
 from zoo.cli import main
+from zoo.datamodules import ArrayDataModule
 from zoo.estimators import GALClassifier, load
 from zoo.inspection import export
 
@@ -96,15 +99,29 @@ def test_a_runs_model_callbacks_data_and_threshold_all_come_back():
     assert again.module_.schema.encoder.types.keys() == {"size", "colour", "code"}
 
 
+def test_a_trainers_checkpoint_brings_its_callbacks_options():
+    trainer = quiet_trainer(TreeDeepening(max_leaves=4, mode="leaf"), Pruning(max_features=1), max_epochs=2)
+    trainer.fit(SoftDecisionTree(), ArrayDataModule(X, ROWS.grade, seed=5, batch_size=50))
+    trainer.save_checkpoint("tree.ckpt")
+    expected = {"max_leaves": 4, "mode": "leaf", "max_features": 1, "random_state": 5, "batch_size": 50}
+    assert changed_parameters(load("tree.ckpt")) == expected
+
+
 def test_a_full_disk_is_an_oserror_and_keeps_the_earlier_file():
     Path("model.ckpt").write_text("the earlier one")
-    fitted, limits = load(FOLDER / "0.2.0" / "soft_tree.ckpt"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"model\.ckpt"):
-            fitted.save("model.ckpt")
-        with pytest.raises(OSError, match=r"tree\.py"):
-            export(fitted, "tree.py")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    trainer, tree = quiet_trainer(max_epochs=1), load(FOLDER / "0.2.0" / "soft_tree.ckpt")
+    trainer.fit(GALNetwork(initial_hidden=400), ArrayDataModule(X, ROWS.grade))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size, write in (
+        (1000, lambda: export(tree, "tree.py")),
+        (1000, partial(tree.save, "model.ckpt")),
+        (10_000, partial(load(FOLDER / "0.2.0" / "gal_ensemble.ckpt").save, "model.ckpt")),  # fails midway
+        (10_000, partial(trainer.save_checkpoint, "model.ckpt")),
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                write()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [(each.name, each.read_text()) for each in Path().iterdir()] == [("model.ckpt", "the earlier one")]

@@ -68,7 +68,7 @@ def _callback_options(checkpoint: Checkpoint) -> dict[str, Any]:
     for each in configured_callbacks(checkpoint.contents.get(CONFIG_KEY, {})):
         used[each["class_path"].rpartition(".")[2]] = each.get("init_args") or {}
     growth = used.get("TreeDeepening", used.get("UnitInsertion"))
-    options = used.get("Pruning", {}) | (growth or {})
+    options: dict[str, Any] = used.get("Pruning", {}) | (growth or {})
     if isinstance(policy := options.pop("growth_policy", None), dict):
         policy = _our_policy(policy)
     return (

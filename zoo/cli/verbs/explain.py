@@ -129,7 +129,8 @@ def _sampled(chunks: Iterable[Any]) -> Any:
 
     from zoo.inspection.explanations.contributions import MOST_BACKGROUND_ROWS
 
-    rng, kept = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    kept: list[pd.DataFrame] = []
     for chunk in chunks:
         rows = pd.concat([*kept, chunk.set_axis(rng.random(len(chunk)))])
         kept = [rows.iloc[np.sort(rows.index.argsort()[:MOST_BACKGROUND_ROWS])]]

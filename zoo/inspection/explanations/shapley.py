@@ -70,7 +70,9 @@ class SampledShapley(Attribution):
 
 def _representative_first(rows: Tensor, answers: Tensor) -> Tensor:
     """An order whose first few rows are spread as all are: each in turn lowers the energy distance the most."""
-    traits = torch.cat([normalize(each - each.mean(0), dim=(0, 1)) for each in (rows, answers)], 1)
+    traits = torch.cat(
+        [normalize((each - each.mean(0)).flatten(), dim=0).view_as(each) for each in (rows, answers)], 1
+    )
     distances = torch.cdist(traits, traits)
     to_all, to_first, first = distances.mean(1), torch.zeros(len(rows)), []
     for count in range(1, min(_ORDERS, len(rows)) + 1):

@@ -146,7 +146,7 @@ def _is_plain(cell: Any, value: float) -> bool:
         return False
 
 
-def _hashes(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+def _hashes(values: NDArray[np.float64]) -> NDArray[Any]:
     # With one NaN and one zero, since the hash reads their bits.
     alike = np.where(np.isnan(values), np.nan, values + 0.0)
     return pd.util.hash_pandas_object(pd.DataFrame(alike), index=False).to_numpy()

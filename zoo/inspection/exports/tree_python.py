@@ -190,7 +190,8 @@ def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
     """Calls the function on the cells as written. One that it refuses is given again as the model read it."""
     namespace: dict[str, Any] = {}
     exec(content, namespace)
-    parsed, answers = schema.encoder.frame(torch.from_numpy(sample.values)), []
+    parsed = schema.encoder.frame(torch.from_numpy(sample.values))
+    answers: list[list[Any]] = []
     for at in range(len(parsed)):
         row, refused = {sample.headers[name]: cells[at] for name, cells in sample.cells.items()}, set()
         while len(answers) == at:
