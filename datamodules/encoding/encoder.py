@@ -261,7 +261,7 @@ class Encoder:
         from ..reading.dates import to_dates
 
         cells = {}
-        for column, value in zip(self.columns, values.double().cpu().numpy().T, strict=True):
+        for column, value in zip(self.columns, values.cpu().double().numpy().T, strict=True):
             if column.kind == "category":
                 value = np.array([*column.categories, None, "(other)"])[
                     np.nan_to_num(value, nan=-2).astype(int)

@@ -1,19 +1,18 @@
-"""Each test runs on a simulated device, and on a GPU where there is one."""
+"""Each test runs on the GPUs that torch sees, and on simulated ones through test_simulated_gpus.py."""
 
-import io
 import pickle
-from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from torch import nn
 
 from tests.callbacks.support import LAYERS, Foreign, loader, mlp
-from tests.helpers import quiet_trainer
-from tests.scale import simulated
+from tests.helpers import assert_same_weights, quiet_trainer
+from tests.scale.support import DEVICES, GPUS, META, REAL, Steps, device_tensors, on, table
 from zoo import (
     GALEnsemble,
     GALNetwork,
@@ -22,20 +21,19 @@ from zoo import (
     SoftDecisionTree,
     SoftForest,
     WeightedKNN,
+    estimators,
 )
-from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
+from zoo.callbacks import ExactResume, Pruning, TreeDeepening, UnitInsertion
 from zoo.callbacks.policies import ThresholdPolicy, TrialPolicy, ValidationPolicy
 from zoo.checkpoints import load_model
 from zoo.cli import main
 from zoo.datamodules import ArrayDataModule, Batches, Rows
-from zoo.estimators import SoftTreeClassifier
+from zoo.decisions import choose_threshold, fit_intervals
 from zoo.fitting import fit_quietly
 from zoo.inspection import Overview, explain, export, feature_importances
 from zoo.inspection.exports import onnx_graph
 from zoo.inspection.exports.sample import Sample
 from zoo.models.training import Plan
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 EAGER = ThresholdPolicy(max_error=0, check_every=1)
 IMPATIENT = ValidationPolicy(check_every=1, min_progress=1)
@@ -56,71 +54,120 @@ OTHERS = {
     "omnivariate": lambda: (OmnivariateDecisionTree(selection="test"), [TreeDeepening(), Pruning()]),
     "knn": lambda: (WeightedKNN(condense=True, n_stores=2), [Pruning()]),
 }
+MODELS = GRADIENT | OTHERS
+SIMULATED_CUDA = [each for each in GPUS if each.simulated and each.kind == "cuda"]
 
 
-class Device:
-    def __init__(self, name):
-        self.device = simulated.DEVICE if name == "simulated" else torch.device("cuda", 0)
-        self.active = simulated.simulated_device if name == "simulated" else nullcontext
-        self._options = simulated.trainer_options if name == "simulated" else lambda: {"accelerator": "gpu"}
-
-    def trainer(self, *callbacks, max_epochs=6):
-        return quiet_trainer(
-            *callbacks, max_epochs=max_epochs, limit_train_batches=4, devices=1, **self._options()
-        )
+@pytest.fixture
+def deterministic():
+    """`Trainer(deterministic=True)` leaves torch's switch on."""
+    yield {"deterministic": True}
+    torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=["simulated", pytest.param("gpu", marks=needs_gpu)])
-def device(request):
-    return Device(request.param)
-
-
-def table(task="classification"):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(400, 3))
-    y = np.sin(2 * X[:, 0]) + X[:, 0] * X[:, 1]
-    return X, y if task == "regression" else np.digitize(y, [-0.5, 0.5]), rng.uniform(0.5, 2, len(X))
-
-
-def test_the_simulated_device_refuses_what_a_gpu_would():
-    with simulated.simulated_device() as ledger:
-        there = torch.arange(3.0).to(simulated.DEVICE, non_blocking=True)
-        assert (there * torch.tensor(2.0)).device == simulated.DEVICE
+@on([each for each in GPUS if each.simulated] or [META])
+def test_a_simulated_device_refuses_what_a_gpu_would(device):
+    with device.active() as ledger:
+        there = torch.arange(3.0).to(device.kind, non_blocking=True)
+        assert (there * torch.tensor(2.0)).device.type == device.kind
         assert not ledger.waits
         assert (float(there.sum()), there[there > 0].tolist()) == (3, [1, 2])
         assert len(ledger.waits) == 3
-        for fault in (
+        everywhere = (
             lambda: there + torch.ones(3),
             lambda: torch.ones(3)[there.long()],
             lambda: there.normal_(generator=torch.Generator()),
             there.numpy,
-            there.frexp,
-            lambda: there.long().bincount(there),
-        ):
+        )
+        cuda = lambda: there.long().bincount(there), lambda: there.long() @ there.long()
+        mps = there.frexp, lambda: torch.linalg.eigh(there.diag())
+        own = {"cuda": cuda, "mps": (*mps, there.double), "meta": cuda + mps}[device.kind]
+        for fault in everywhere + own:
             with pytest.raises((RuntimeError, TypeError)):
                 fault()
+        before = torch.get_rng_state()
+        assert not torch.equal(torch.rand_like(there), torch.rand_like(there))
+        assert torch.equal(torch.get_rng_state(), before)
+        nn.functional.linear(there, there[None])
+        assert (torch.ops.aten.linear.default in ledger.operations) == (device.kind == "mps")
+        assert device_tensors({"held": [there, there.cpu()]}) == [(3,)]
 
 
 @pytest.mark.parametrize(
     ("name", "task"),
-    [*((name, "classification") for name in GRADIENT | OTHERS), *((name, "regression") for name in GRADIENT)],
+    [*((name, "classification") for name in MODELS), *((name, "regression") for name in GRADIENT)],
 )
-def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(device, name, task, monkeypatch):
+@on(DEVICES)
+def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(
+    device, name, task, monkeypatch, deterministic
+):
     monkeypatch.setattr(GALEnsemble, "plan", lambda *_: Plan(0.1, 150, min_steps=4))  # so that its rounds end
-    model, callbacks = (GRADIENT | OTHERS)[name]()
-    X, y, weight = table(task)
-    data, trainer = ArrayDataModule(X, y, weight), device.trainer(*callbacks)
+    (model, callbacks), data = MODELS[name](), ArrayDataModule(*table(task))
     with device.active():
+        trainer = device.trainer(*callbacks, **deterministic)
         trainer.fit(model, data)
         (scores,) = trainer.test(model, data, verbose=False)
         predicted = torch.cat([each.cpu() for each in trainer.predict(model, data)])
         trainer.save_checkpoint("model.ckpt")
-        there = model.to(device.device).outputs_for(data.test_rows.x)
+        model.trainer = data.trainer = None
+        assert not device_tensors([model, data, callbacks])
+        there = model.to(device.kind).outputs_for(data.test_rows.x)
     assert any(callback.history for callback in callbacks)
     assert np.isfinite(scores["test_loss"]) and len(predicted) == len(there)
-    torch.testing.assert_close(
-        load_model("model.ckpt").outputs_for(data.test_rows.x), there, atol=1e-3, rtol=1e-3
-    )
+    loaded = load_model("model.ckpt")
+    torch.testing.assert_close(loaded.outputs_for(data.test_rows.x), there, atol=1e-3, rtol=1e-3)
+    assert quiet_trainer().test(loaded, data, verbose=False) == [pytest.approx(scores, abs=1e-3)]
+
+
+@pytest.mark.parametrize(
+    "name", [each for each in estimators.__all__ if each.endswith(("Classifier", "Regressor"))]
+)
+@on(GPUS)
+def test_an_estimator_trains_on_a_gpu_and_then_needs_none(device, name):
+    regresses = name.endswith("Regressor")
+    X, y, weight = table("regression" if regresses else "rare class", n_rows=120)
+    y, options = (np.exp(y / 2), {"loss": "tweedie"}) if regresses else (y, {"threshold": "f1"})
+    estimator = getattr(estimators, name)(accelerator="gpu", max_epochs=2, random_state=0, **options)
+    with device.active() as ledger:
+        estimator.fit(X, y, sample_weight=weight)
+    assert ledger is None or ledger.waits
+    assert not device_tensors(estimator)
+    estimator.save("model.ckpt")
+    for restored in (pickle.loads(pickle.dumps(estimator)), estimators.load("model.ckpt")):
+        np.testing.assert_array_equal(restored.predict(X), estimator.predict(X))
+
+
+@pytest.mark.parametrize("name", ["mixture", "ensemble", "forest"])
+@on(GPUS)
+def test_a_seed_fixes_a_fit_on_a_gpu_and_its_generator_is_put_back(device, name, deterministic):
+    def fitted():
+        model, callbacks = MODELS[name]()
+        options = {"accelerator": device.kind, "max_epochs": 3, "limit_train_batches": 2, **deterministic}
+        fit_quietly(model, ArrayDataModule(*table(), seed=0), callbacks, seed=0, **options)
+        return model
+
+    generator = torch.get_device_module(device.kind)
+    with device.active():
+        first = fitted()
+        torch.rand(1, device=device.kind)
+        state = generator.get_rng_state()
+        second = fitted()
+        assert torch.equal(generator.get_rng_state(), state)
+    assert_same_weights(first, second)
+
+
+@on(GPUS)
+def test_a_run_that_draws_on_a_gpu_resumes_to_the_weights_of_an_unbroken_one(device, deterministic):
+    def fitted(checkpoint=None):
+        module, saver = Foreign(mlp(nn.Dropout())), ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+        trainer = device.trainer(
+            ExactResume(), saver, max_epochs=2, enable_checkpointing=True, **deterministic
+        )
+        trainer.fit(module, loader(), ckpt_path=checkpoint)
+        return module
+
+    with device.active():
+        assert_same_weights(fitted(), fitted("epoch=0.ckpt"))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +180,7 @@ def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(device,
         lambda: (GALNetwork(), UnitInsertion(growth_policy=IMPATIENT, growth_init="random")),
     ],
 )
+@on(DEVICES)
 def test_the_other_policies_grow_and_resume_with_averaged_weights(device, make):
     def fit(max_epochs, checkpoint=None):
         model, grower = make()
@@ -146,8 +194,9 @@ def test_the_other_policies_grow_and_resume_with_averaged_weights(device, make):
     assert before and after[: len(before)] == before
 
 
+@on(DEVICES)
 def test_someone_elses_network_with_batch_norm_is_resized_on_the_device(device):
-    module = Foreign(mlp(torch.nn.BatchNorm1d(4), torch.nn.PReLU(4)))
+    module = Foreign(mlp(nn.BatchNorm1d(4), nn.PReLU(4)))
     callbacks = UnitInsertion(layers=LAYERS, price=0), Pruning(layers=LAYERS, price=1e6)
     with device.active():
         for callback in callbacks:
@@ -155,59 +204,84 @@ def test_someone_elses_network_with_batch_norm_is_resized_on_the_device(device):
     assert all(callback.history for callback in callbacks)
 
 
-def test_someone_elses_convolutions_are_found_and_resized_on_the_device(device):
-    layers = torch.nn.Conv1d(1, 4, 2), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(16, 3)
-    module = Foreign(torch.nn.Sequential(torch.nn.Unflatten(1, (1, 5)), *layers))
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@on(DEVICES)
+def test_someone_elses_convolutions_are_found_and_resized_on_the_device(device, precision):
+    if device is META and precision != "32-true":
+        pytest.skip("torch has no autocast for the meta device")
+    convolution = nn.Unflatten(1, (1, 1, 5)), nn.Conv2d(1, 4, (1, 2)), nn.ReLU(), nn.MaxPool2d((1, 2))
+    module = Foreign(nn.Sequential(*convolution, nn.Flatten(), nn.Linear(8, 6), nn.SiLU(), nn.Linear(6, 3)))
     callbacks = UnitInsertion(), Pruning(amount=0.5), Pruning(price=1e6)
     with device.active():
         for callback in callbacks:
-            device.trainer(callback, max_epochs=2).fit(module, loader(512, batch_size=128))
+            device.trainer(callback, max_epochs=2, precision=precision).fit(
+                module, loader(512, batch_size=128)
+            )
     assert all(callback.history for callback in callbacks)
+    assert all(len(callback.target.widths) == 2 for callback in callbacks)
+    assert not device_tensors(module.net)
 
 
-@pytest.mark.parametrize("name", ["tree", "gal", "mixture", "forest", "omnivariate", "knn"])
+@pytest.mark.parametrize("name", ["tree", "gal", "mixture", "ensemble", "forest", "omnivariate", "knn"])
+@on(DEVICES)
 def test_a_model_on_the_device_is_inspected_like_its_copy_on_the_cpu(device, name):
-    model, callbacks = (GRADIENT | OTHERS)[name]()
-    X, y, _ = table()
-    fit_quietly(model, ArrayDataModule(X, y), callbacks[:1], seed=0, max_epochs=4, limit_train_batches=4)
+    (model, callbacks), (X, y, _) = MODELS[name](), table("rare class")
+    data = ArrayDataModule(X, y, seed=0)
+    fit_quietly(model, data, callbacks[:1], seed=0, max_epochs=4, limit_train_batches=4)
+
+    def findings(model):
+        (why,) = explain(model, X[:1])
+        numbers = [choose_threshold(model, data, "f1"), why.baseline, *feature_importances(model, X)]
+        return why.prediction, [*numbers, *(why.contributions.get(column, 0) for column in X)]
+
     on_cpu = deepcopy(model)
+    prediction, numbers = findings(on_cpu)
     with device.active():
-        model.to(device.device)
-        assert feature_importances(model, X) == pytest.approx(feature_importances(on_cpu, X), abs=0.01)
-        overview = Overview(model, ArrayDataModule(X, y))
+        assert findings(model.to(device.kind)) == (prediction, pytest.approx(numbers, abs=0.01))
+        overview = Overview(model, data)
         assert str(overview).startswith(Overview(on_cpu).title)
         if name == "mixture":
             assert model.to_hard_router(X).agreement == on_cpu.to_hard_router(X).agreement
         if name == "tree":
             assert overview.figure("regions").axes
-            assert explain(model, X[:1])[0].prediction == on_cpu.predict(X[:1])[0]
             assert export(model, "model.json", X).agreement == export(on_cpu, "model.py", X).agreement
-    if device.device.type == "cuda":
+    if not device.simulated:
         assert export(model, "model.onnx", X).agreement > 0.99
 
 
+@pytest.mark.parametrize("name", ["gal", "ensemble"])
+@on(DEVICES)
+def test_intervals_are_fitted_on_the_device_as_on_the_cpu(device, name):
+    (model, callbacks), (X, y, weight) = MODELS[name](), table("regression")
+    data = ArrayDataModule(X, y, weight)
+    with device.active():
+        device.trainer(*callbacks, max_epochs=2).fit(model, data)
+        fit_intervals(model, data)
+        expected = model.predict_interval(X)
+        fit_intervals(model.to(device.kind), data)
+        np.testing.assert_allclose(model.predict_interval(X), expected, atol=0.01)
+        assert not device_tensors(model.schema)
+
+
+@on([] if any(each.simulated for each in GPUS) else [META, *REAL])
 def test_a_large_tree_on_the_device_is_traced_for_onnx_and_pickles_without_it(device):
     X, y, _ = table()
     model = SoftDecisionTree(depth=7)
     with device.active():
         device.trainer(max_epochs=1).fit(model, ArrayDataModule(X, y))
         model.trainer = None
-        expected = model.to(device.device).predict_proba(X)
+        expected = model.to(device.kind).predict_proba(X)
     sample = Sample.of(model.schema.encoder, X)
     answers = onnx_graph.run(onnx_graph.build(model, sample), model.schema, sample)
     np.testing.assert_allclose(answers.expected, expected, atol=1e-4)
-
-    class OnlyForTheCpu(pickle.Pickler):
-        def persistent_id(self, value):
-            assert not isinstance(value, torch.Tensor) or value.is_cpu
-
-    OnlyForTheCpu(io.BytesIO()).dump(model.cpu())
+    assert not device_tensors(model.cpu())
 
 
+@on(DEVICES)
 def test_rows_on_the_device_are_shuffled_there_anew_in_each_pass(device):
     rows = Rows(torch.zeros(1000, 1), torch.arange(1000))
     with device.active() as ledger:
-        batches = Batches(rows, 1000 // 2, shuffle=True, min_steps=4, device=device.device)
+        batches = Batches(rows, 1000 // 2, shuffle=True, min_steps=4, device=torch.device(device.kind))
         waits = ledger and len(ledger.waits)
         drawn = [y for _, y in batches]
         assert waits == (ledger and len(ledger.waits))
@@ -217,24 +291,52 @@ def test_rows_on_the_device_are_shuffled_there_anew_in_each_pass(device):
     assert torch.stack([*passes, rows.y, neighbours]).corrcoef().triu(1).abs().max() < 0.12
 
 
-@needs_gpu
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("name", ["gal", "ensemble", "forest", "omnivariate", "knn"])
+@on([each for each in GPUS if each.kind == "cuda"])
+def test_a_table_too_large_for_the_gpu_is_streamed_to_it(device, name, monkeypatch):
+    (model, callbacks), data = MODELS[name](), ArrayDataModule(*table())
+    with device.active(), monkeypatch.context() as patches:
+        patches.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+        trainer = device.trainer(*callbacks, max_epochs=2)
+        trainer.fit(model, data)
+        assert next(iter(trainer.train_dataloader))[0].is_cpu
+    assert np.isfinite(model.curve[-1]["val_loss"])
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("name", ["tree", "gal", "mixture", "ensemble", "forest"])
+@on(SIMULATED_CUDA)
+def test_a_step_in_mixed_precision_waits_only_for_the_gradient_scaler(device, name, precision):
+    model, callbacks = MODELS[name]()
+    with device.active() as ledger:
+        steps = Steps(ledger)
+        trainer = device.trainer(*callbacks, steps, max_epochs=1, precision=precision)
+        trainer.fit(model, ArrayDataModule(*table(), batch_size=40))
+    _, waits = steps.by_epoch[0]
+    # A fused optimizer skips a step that overflowed by itself. For any other, the scaler must ask the device.
+    asks = precision == "16-mixed" and not trainer.optimizers[0].defaults.get("fused")
+    assert len(waits) == asks
+
+
 @pytest.mark.parametrize(
     "preset", ["soft_tree", "gal", "hme", "omnivariate", "knn", "soft_forest", "gal_ensemble"]
 )
-def test_a_preset_runs_on_a_gpu(preset, precision):
-    options = ["--trainer.accelerator", "gpu", "--trainer.devices", "1", "--trainer.precision", precision]
-    assert main(["fit", "--config", preset, "--data", "IrisDataModule", *options]) == 0
+@on(GPUS)
+def test_a_preset_runs_on_a_gpu(device, preset):
+    command = ["fit", "--config", preset, "--data", "IrisDataModule", "--trainer.accelerator", "gpu"]
+    briefly = ["--trainer.max_epochs", "2", "--trainer.limit_train_batches", "2"] * device.simulated
+    with device.active():
+        for precision in ["bf16-mixed"] if device.simulated else ["bf16-mixed", "32-true"]:
+            assert main([*command, "--trainer.precision", precision, *briefly]) == 0
 
 
-@needs_gpu
-def test_an_estimator_trains_on_a_gpu_and_ends_on_the_cpu():
+@on(REAL)
+def test_an_estimator_learns_on_a_gpu(device):
     X, y, _ = table()
-    fitted = SoftTreeClassifier(accelerator="gpu", random_state=0).fit(X, y)
-    assert fitted.module_.device.type == "cpu" and fitted.score(X, y) > 0.8
+    assert estimators.SoftTreeClassifier(accelerator=device.kind, random_state=0).fit(X, y).score(X, y) > 0.8
 
 
-@needs_gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA's pinned memory")
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_table_stays_on_the_gpu_if_it_fits_and_is_pinned_if_not(fits, monkeypatch):
     if not fits:

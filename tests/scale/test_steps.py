@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
 
 from tests.helpers import quiet_trainer
-from tests.scale.simulated import simulated_device, trainer_options
+from tests.scale.simulated.machines import simulated_device, trainer_options
+from tests.scale.support import Steps
 from zoo import (
     GALEnsemble,
     GALNetwork,
@@ -31,28 +31,12 @@ MODELS = {
 }
 
 
-class Steps(Callback):
-    """For each epoch, the operations and the waits from the start of one step to that of the next."""
-
-    def __init__(self, ledger):
-        self.ledger, self.by_epoch = ledger, {}
-
-    def on_train_batch_start(self, trainer, module, batch, index):
-        if index == 2:
-            working = [
-                each for each in self.ledger.operations if each.namespace == "aten" and not each.is_view
-            ]
-            self.by_epoch[trainer.current_epoch] = working, [*self.ledger.waits]
-        self.ledger.operations.clear()
-        self.ledger.waits.clear()
-
-
 def count(model, task, *callbacks, max_epochs):
     rng = np.random.default_rng(0)
     data = ArrayDataModule(rng.normal(size=(200, 4)), rng.integers(3, size=200), task=task, batch_size=40)
-    with simulated_device() as ledger:
+    with simulated_device("meta") as ledger:
         steps = Steps(ledger)
-        quiet_trainer(*callbacks, steps, max_epochs=max_epochs, **trainer_options()).fit(model, data)
+        quiet_trainer(*callbacks, steps, max_epochs=max_epochs, **trainer_options("meta")).fit(model, data)
     return steps.by_epoch
 
 

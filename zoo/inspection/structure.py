@@ -60,7 +60,7 @@ def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
         return f"{kinds[at]} gate, chosen by {rules[at]}: {reads}"
 
     def leaf(at: int) -> str:
-        return shares(schema.target, model.expected_counts[at].double().cpu().numpy() + 1e-9)
+        return shares(schema.target, model.expected_counts[at].cpu().double().numpy() + 1e-9)
 
     counts = ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).items())
     yield f"Depth {model.topology.depth}; gates: {counts or 'none'}"
@@ -128,7 +128,7 @@ def _mostly(model: TabularModule, weights: Tensor) -> str:
     """Names the columns with the largest weights (..., features)."""
     encoder = schema_of(model).encoder
     owners = encoder.owners
-    sizes = owners.bincount(weights.detach().double().cpu().square().reshape(-1, len(owners)).sum(0))
+    sizes = owners.bincount(weights.detach().cpu().double().square().reshape(-1, len(owners)).sum(0))
     largest = sizes.argsort(descending=True, stable=True)[: min(_NAMED_COLUMNS, int(sizes.count_nonzero()))]
     names = ", ".join(wording.name(encoder.columns[at].name) for at in largest.tolist())
     return f"mostly {names}" if sizes.count_nonzero() > _NAMED_COLUMNS else names or "no column"

@@ -1,0 +1,30 @@
+"""test_devices.py on a simulated CUDA device and a simulated Apple GPU, which need a process of their own."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.scale.simulated.machines import obstacle_to_claiming_gpus
+
+OBSTACLE = obstacle_to_claiming_gpus()
+
+
+@pytest.mark.skipif(OBSTACLE is not None, reason=str(OBSTACLE))
+def test_the_device_tests_pass_as_cuda_and_as_mps(tmp_path):
+    tests = Path(__file__).with_name("test_devices.py")
+    options = [
+        "-v",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+        "--basetemp",
+        tmp_path / "runs",
+    ]
+    command = [sys.executable, "-m", "tests.scale.simulated", tests, *options]
+    result = subprocess.run(command, cwd=tests.parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {*re.findall(r"\[simulated-(cuda|mps).* PASSED", result.stdout)} == {"cuda", "mps"}
