@@ -235,7 +235,10 @@ class TabularDataModule(LightningDataModule):
         self.report.dropped["with no label"] += int((~labelled).sum())
         if task == "regression":
             trained_on = source.labels[self.indices["train"]]
-            target = given.target if given else Target.of_numbers(source.target_name, trained_on)
+            robust = self._quantile is not None
+            target = (
+                given.target if given else Target.of_numbers(source.target_name, trained_on, robust=robust)
+            )
             ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
         else:
             codes = target.encode(classes).numpy()[groups]
@@ -314,7 +317,7 @@ class TabularDataModule(LightningDataModule):
             x[: sizes[0], at] = feature
         xs = torch.from_numpy(x[:-1]).split(sizes)
         own = [None if source.weights is None else source.weights[rows] for rows in self.indices.values()]
-        weights = row_weights(own, ys, self.class_weight, self.classes)
+        weights = row_weights([training.weights, *own[1:]], ys, self.class_weight, self.classes)
         self.train_rows, self.val_rows, self.test_rows = map(Rows, xs, ys, weights)
 
     def _evaluation_batches(self, rows: Rows) -> Batches | list[Batches]:

@@ -15,10 +15,12 @@ from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.profile import Profile
 from .encoding.scaling import Floats
 from .encoding.target import Target
+from .heavy_rows import truncated_weights
 from .names import find_columns
 from .report import DataReport
 from .source import Indices, Raw, Source, whole_columns
 from .splitting.counters import COUNTER, row_counters
+from .splitting.hashes import Hashes
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
 
@@ -33,6 +35,9 @@ class TrainingRows:
     """The rows of ``source`` at the positions ``rows``, whose encoded labels are ``y``.
 
     Only columns with derived features are ever held whole.
+
+    Attributes:
+        weights: What all fitting goes by: the user's, but for extreme ones. Scores take the user's own.
     """
 
     def __init__(
@@ -40,7 +45,10 @@ class TrainingRows:
     ) -> None:
         self._source, self._rows, self._target = source, rows, target
         self._y, self._splitter, self._seed = y, splitter, seed
-        self._weights = None if source.weights is None else source.weights[rows]
+        self.weights = None
+        if source.weights is not None:
+            classes = y.numpy() if target.classes else np.zeros(len(rows), np.intp)
+            self.weights = truncated_weights(source.weights[rows], classes, self._feature_hashes)
         self._values: dict[str, Floats] = {}
 
     def fit_encoder(
@@ -54,7 +62,7 @@ class TrainingRows:
         sample = table.take(self._rows[sampled])
         encoder = Encoder.fit(
             sample,
-            weights=None if self._weights is None else self._weights[sampled],
+            weights=None if self.weights is None else self.weights[sampled],
             report=report,
             sampled=len(sampled) / len(self._rows) if derive else None,
             **self._source.encoder_options,
@@ -79,7 +87,7 @@ class TrainingRows:
     def fit_profile(self, encoder: Encoder) -> Profile:
         """On a systematic sample of the shuffled rows, in which a row occurs in proportion to its weight."""
         order = np.random.default_rng(self._seed).permutation(len(self._rows))
-        weights = np.ones(len(order)) if self._weights is None else self._weights[order]
+        weights = np.ones(len(order)) if self.weights is None else self.weights[order]
         # Capped, since the profile of one overwhelming row would be that row.
         reached = weights.clip(max=np.quantile(weights, 0.99, method="lower")).cumsum()
         count = min(len(order), Profile.rows_needed(len(encoder.columns)))
@@ -97,8 +105,14 @@ class TrainingRows:
     @cached_property
     def _labels(self) -> TrainingLabels:
         folds = self._splitter.inner_folds(self._rows, N_FOLDS, self._seed)
-        weights = np.ones(len(folds)) if self._weights is None else self._weights / self._weights.mean()
+        weights = np.ones(len(folds)) if self.weights is None else self.weights / self.weights.mean()
         return TrainingLabels(self._target, self._y.numpy(), weights, folds)
+
+    def _feature_hashes(self) -> Hashes:
+        identity = self._splitter.identity
+        if not (names := [*identity.sample]):
+            return np.arange(len(self._rows), dtype=np.uint64)
+        return (identity.hashes(names) - identity.label_hashes)[self._rows]
 
     def _without_counters(
         self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport

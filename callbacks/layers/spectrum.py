@@ -57,4 +57,4 @@ def times_blocks(weights: Tensor, blocks: Tensor) -> Tensor:
     if count == 1:
         return weights @ blocks[0]
     parts = pad(weights, (0, count * size - width)).view(-1, count, size).transpose(0, 1)
-    return (parts @ blocks).transpose(0, 1).reshape(*weights.shape[:-1], -1)[..., :width]
+    return (parts @ blocks).transpose(0, 1).reshape(*weights.shape[:-1], count * size)[..., :width]

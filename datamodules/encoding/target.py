@@ -12,6 +12,7 @@ from ..names import check_limit, fold, plain, quote
 from ..reading.spelling import positions
 
 MAX_CLASSES = 2_000
+_LARGEST = 1e32  # of a standardised number, well within float32
 _FAR = 100  # times the usual distance from the median
 _IMBALANCE = 1.5  # the largest class over the smallest
 
@@ -64,7 +65,8 @@ class Target:
         return cls(name, sorted(found, key=lambda label: (isinstance(label, str), label)))
 
     @classmethod
-    def of_numbers(cls, name: str, labels: NDArray[Any]) -> Self:
+    def of_numbers(cls, name: str, labels: NDArray[Any], *, robust: bool = False) -> Self:
+        """`robust` is for a loss that wild values do not move. They then cannot shrink all others to nothing."""
         values = _numbers(name, labels)
         size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
         floor = 0.0 if values.min() >= 0 else None
@@ -74,7 +76,10 @@ class Target:
         center = (
             median * size if len(distances) and abs(mean - median) > _FAR * np.median(distances) else None
         )
-        return cls(name, None, mean * size, float(values.std()) * size, floor, center)
+        scale = float(values.std())
+        if robust and center is not None:
+            scale = min(scale, _FAR * float(np.median(distances)))
+        return cls(name, None, mean * size, scale * size, floor, center)
 
     @property
     def origin(self) -> float:
@@ -140,7 +145,8 @@ class Target:
         """Labels (rows,) to int64 class indices, or to float32 standardised numbers."""
         labels = as_labels(labels)
         if self.classes is None:
-            return torch.from_numpy((_numbers(self.name, labels) - self.origin) / (self.scale or 1.0)).float()
+            numbers = torch.from_numpy(_numbers(self.name, labels) - self.origin) / (self.scale or 1.0)
+            return numbers.clamp(-_LARGEST, _LARGEST).float()
         found, codes = distinct(labels)
         indices = positions(found, self.classes)
         if unknown := [label for label, index in zip(found, indices, strict=True) if index < 0]:

@@ -15,3 +15,16 @@ def exact_product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     with torch.autocast(left.device.type, enabled=False):
         return left @ right
+
+
+def exact_affine(bias: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+    """bias + weight @ columns, for matrices or batches of them, which mixed precision leaves alone.
+
+    The models' first and last layers use it. Half precision would blur the small difference between two columns,
+    and round a predicted number to two or three digits.
+    """
+    affine = torch.addmm if weight.ndim == 2 else torch.baddbmm
+    if weight.is_meta or not torch.is_autocast_enabled(weight.device.type):
+        return affine(bias, weight, columns)
+    with torch.autocast(weight.device.type, enabled=False):
+        return affine(bias, weight, columns.to(weight))

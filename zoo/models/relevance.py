@@ -28,8 +28,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks.layers.spectrum import Spectrum
-from zoo.callbacks.probing.sampling import RowSample
-from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
@@ -46,13 +44,12 @@ _RAMP_SPAN = 0.5  # beside a standardised feature's 1, so that a bend starts out
 _ROWS_A_RAMP = 10  # with fewer, the ramps start at a lower scale
 _UNBOUNDED = 1e30  # finite, since weight averaging may blend it
 _NUMBER, _FLAG, _RAMP = range(3)
-_SAMPLE_ROWS = 2048
 _ROWS_A_SAMPLED_ROW, _MOST_SEARCHED_ROWS = 6, 65_536
 # A group of few weights leans on the others of its kind, and a kind on the scale 1, as if by so many weights.
 _PSEUDO_WEIGHTS = 2.0
 _LONGEST_MOVE = 2.0
-# With many classes the rule holds a network too tight. This was set by trial.
-_MANY_CLASS_SLACK = 1.5
+# The rule holds a network too tight where it tells many classes well apart. This was set by trial.
+_MANY_CLASS_SLACK = 0.5
 _LEAST_SCALE, _MOST_SCALE = 0.05, 4.0
 # Chance explains up to a nat for each decided weight, give or take.
 _CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
@@ -227,6 +224,10 @@ class RelevanceModule(GradientModule):
     def n_features(self) -> int:
         return self.inputs.n_features
 
+    @property
+    def n_inputs(self) -> int:
+        return self.inputs.width
+
     def build_inputs(self, n_features: int, n_outputs: int) -> int:
         """Makes `inputs`, and gives their number."""
         self.inputs = ScaledInputs(n_features)
@@ -284,16 +285,15 @@ class RelevanceModule(GradientModule):
         settling = later and any(each.in_last_epoch for each in round_schedules(trainer))
         if settling or not (rescales or adapting):
             return
-        with own_randomness(f"scales {self.current_epoch}", self.device), torch.no_grad():
-            if not (probe := RowSample(trainer, trainer.train_dataloader, _SAMPLE_ROWS, 0).probe()):
+        with self.measuring() as rows:
+            if rows is None:
                 return
-            with probe.trial():
-                measured = self._measure(self.sampled_rows(probe), rescales)
-            measured = trainer.strategy.broadcast(move_data_to_device(measured, "cpu"))
-            for optimizer in adapting:
-                optimizer.adapt(measured.whitening.to(self.device), measured.pace)
-            for model in (self, *averaged_copies(trainer)) if rescales else ():
-                _rescale(model, measured.scale, measured.explained_share)
+            measured = self._measure(rows, rescales)
+        measured = trainer.strategy.broadcast(move_data_to_device(measured, "cpu"))
+        for optimizer in adapting:
+            optimizer.adapt(measured.whitening.to(self.device), measured.pace)
+        for model in (self, *averaged_copies(trainer)) if rescales else ():
+            _rescale(model, measured.scale, measured.explained_share)
 
     @property
     def _sets_scales(self) -> bool:
@@ -307,18 +307,23 @@ class RelevanceModule(GradientModule):
         loss, base_loss = (
             weighted_mean(task.losses(each, rows.y), rows.weight) for each in (outputs, constant)
         )
-        noise = max(float(task.dispersion(loss)), _LEAST_NOISE)
+        residual, noise = (
+            max(float(each), _LEAST_NOISE)
+            for each in (task.dispersion(loss), self.noise_of(loss, self.n_rows))
+        )
+        slopes *= math.sqrt(residual / noise)
         spectrum = Spectrum.of(at_least_float32(inputs), slopes.square().sum(0))
         # Along an axis that the prior decides rather than the rows, longer steps would only fit noise sooner.
-        damping = _LEAST_DAMPING + _PRIOR_DAMPING * self.regularization * self.precision * noise / self.n_rows
+        damping = _LEAST_DAMPING + _PRIOR_DAMPING * self.prior_strength * self.precision * noise / self.n_rows
         damping = min(damping, _MOST_DAMPING)
         whitening, scale = spectrum.inverse(damping, centred=False), self.inputs.scale
+        share = float((1 - loss / base_loss).nan_to_num().clamp(0, 1))
         if rescales:
-            scale = self._likeliest_scale(spectrum, slopes, float(base_loss - loss) * self.n_rows / noise)
+            explained = float(base_loss - loss) * self.n_rows / (noise * self.design_effect)
+            scale = self._likeliest_scale(spectrum, slopes, explained, share)
             shrunk = pad(self.inputs.scale / scale, (0, spectrum.mean.numel() - len(scale)))
             shrunk = shrunk.view_as(spectrum.mean).to(whitening)
             whitening = whitening * shrunk * shrunk.mT
-        share = float((1 - loss / base_loss).nan_to_num().clamp(0, 1))
         # A number that is fitted closely needs steps as fine as its residuals.
         return Measured(scale, share, whitening, min(1.0, max(_LEAST_PACE, _STEP_IN_NOISE_SD * noise**0.5)))
 
@@ -332,17 +337,22 @@ class RelevanceModule(GradientModule):
         slopes = at_least_float32(torch.autograd.grad(outputs, shift, draw.to(outputs))[0]).flatten(0, -2)
         return outputs.detach(), slopes * math.sqrt(self.n_rows / len(inputs))
 
-    def _likeliest_scale(self, spectrum: Spectrum, slopes: Tensor, explained: float) -> Tensor:
-        """For a model that has taken `explained` nats off the training loss of a constant."""
-        precision, weight = self.regularization * self.precision, self.input_weights[0]
+    def _likeliest_scale(self, spectrum: Spectrum, slopes: Tensor, explained: float, share: float) -> Tensor:
+        """For a model that has taken `explained` nats, which are that `share`, off the training loss of a constant."""
+        precision, weight = self.prior_strength * self.precision, self.input_weights[0]
         decided = _decided_weights(spectrum, slopes / math.sqrt(precision))[: self.inputs.width]
+        n_decided = float(decided.sum())
+        by_chance = explained <= _CHANCE_NATS * n_decided
+        if by_chance and self.curve and self.size > self.curve[-1]["size"]:
+            return self.inputs.scale  # what has just grown may find a signal that the rest has missed
         # A unit that has just been added has no effect yet, and its weights have not met the prior.
         spent = precision * at_least_float32(weight).flatten(0, -2)[slopes.any(1)].square().sum(0)
-        # The fit has used up a share of the rows, so the residuals understate the noise.
-        spent *= max(0.0, 1 - float(decided.sum()) / self.n_rows)
+        # The weights overstate the signal by the share of the rows that the fit has used up, or by the share of
+        # the explained nats that chance accounts for.
+        of_chance = 1.0 if by_chance else _CHANCE_NATS * n_decided / explained
+        spent *= max(0.0, 1 - max(n_decided * self.design_effect / self.n_rows, of_chance))
         if self.n_outputs > 2:
-            spent *= _MANY_CLASS_SLACK
-        by_chance = explained < _CHANCE_NATS * float(decided.sum())
+            spent *= max(1.0, _MANY_CLASS_SLACK + share)
         return self.inputs.likeliest_scale(
             spent.to(self.inputs.scale), decided.to(self.inputs.scale), by_chance
         )
@@ -356,6 +366,7 @@ def _decided_weights(inputs: Spectrum, slopes: Tensor) -> Tensor:
     return counts.flatten()
 
 
+@torch.no_grad()
 def _rescale(model: Any, scale: Tensor, kept: float) -> None:
     scale = scale.to(model.inputs.scale)
     fall = model.inputs.scale / scale

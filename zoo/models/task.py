@@ -67,10 +67,6 @@ class Task(ABC):
     def errors(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Each row's error, (rows,): 1 for a wrong class, or for a number twice its loss."""
 
-    def own_scores(self, predicted: Tensor, y: Tensor, scale: float) -> dict[str, Tensor]:
-        """Each row's part of the scores that only this loss has, for a target standardised by `scale`."""
-        return {}
-
     def dispersion(self, loss: Tensor) -> Tensor | float:
         """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
         return 1.0
@@ -127,6 +123,14 @@ class Task(ABC):
     def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
         """The means of a lone leaf, from the weighted sum of all rows' `targets` and their weight."""
         return self.average(sums, mass)
+
+    def constant_for(self, y: Tensor, weight: Tensor | None) -> Tensor:
+        """The outputs (1, n_outputs) of the best model that gives all these rows one answer."""
+        weight = torch.ones(len(y), device=y.device) if weight is None else at_least_float32(weight)
+        return self.from_mean(self.best_constant(self._target_sums(y, weight)[None], weight.sum()))
+
+    def _target_sums(self, y: Tensor, weight: Tensor) -> Tensor:
+        return (weight * y).sum(0, keepdim=True)
 
     @abstractmethod
     def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor: ...
@@ -201,6 +205,9 @@ class Classification(Task):
 
     def targets(self, y: Tensor) -> Tensor:
         return one_hot(y, self.n_outputs)
+
+    def _target_sums(self, y: Tensor, weight: Tensor) -> Tensor:
+        return weight.new_zeros(self.n_outputs).index_add_(0, y, weight)
 
     def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor:
         return predicted.clamp_min(_LEAST_PROBABILITY).log()

@@ -1,23 +1,31 @@
 """What the models that learn by gradient descent share: the objective, the optimizer and its schedule."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from zoo.callbacks import RoundSchedule
+from zoo.callbacks.probing.sampling import RowSample
+from zoo.callbacks.probing.sandbox import own_randomness
+from zoo.callbacks.trainer.internals import callbacks_of
+from zoo.datamodules import Rows
 from zoo.models.base import CHECKPOINT_KEY, Batch, TabularModule, schema_of, weighted_mean
 from zoo.models.blocks import mean_over_blocks
-from zoo.models.losses import Loss, LossName
+from zoo.models.design_effect import design_effect
+from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.task import Task
 from zoo.options import at_least, one_of
 
 _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
 _WARM_UP_STEPS = 3
+_MEASURED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,8 @@ class GradientModule(TabularModule):
         self.plan_for = one_of("plan_for", plan_for, ("cpu", "gpu", None))
         self.plans_for_gpu = plan_for == "gpu"
         self.n_rows = 0
+        self.design_effect = 1.0
+        self._asked_for_numbers = False
         self._step_loss: Tensor | None = None
         self._loss_sum: Tensor | None = None
         self._n_steps = 0
@@ -91,15 +101,58 @@ class GradientModule(TabularModule):
         return self.optimizer_name is None and self.lr is None and self.schedule == "rounds"
 
     @property
+    def prior_strength(self) -> float:
+        """The factor on the prior's penalty. Uneven weights make the rows tell less, and so the prior count more."""
+        return self.regularization * self.design_effect
+
+    @property
     def trains_in_blocks(self) -> bool:
         """Whether `batch_loss` may be taken a block at a time: it is a mean over rows that do not interact."""
         return True
+
+    @property
+    def n_inputs(self) -> int:
+        """How many numbers the first layer reads of a row."""
+        return self.n_features
+
+    def input_share(self, n_rows: int) -> float:
+        """How wide the table is: inputs / (inputs + effective rows), from 0 to 1."""
+        return self.n_inputs / (self.n_inputs + n_rows / self.design_effect)
+
+    def limits(self, kind: type[Callback], option: str) -> list[int]:
+        """The values of a size limit among the Trainer's callbacks of that `kind`. `build` stays within them."""
+        callbacks = callbacks_of(self.trainer) if self._datamodule() else []
+        return [value for each in callbacks if isinstance(each, kind) and (value := getattr(each, option))]
+
+    def noise_of(self, loss: Tensor, n_rows: int) -> Tensor | float:
+        """How much of a mean training `loss` is one nat: for the squared error, the variance of the noise.
+
+        On a wide table the training error understates it. The prior would then weaken and the error fall further,
+        until the rows were learnt by heart. So this is a geometric mean of that error, counted once a row, and of
+        the standardised target's variance of 1, counted once an input. A model with folds has better evidence.
+        """
+        return self.task.dispersion(loss) ** (1 if self.has_folds else 1 - self.input_share(n_rows))
+
+    @property
+    def numbers_rows(self) -> bool:
+        """Whether each training batch ends with its rows' positions. Only our DataModules can give them."""
+        return self.has_folds
+
+    def is_numbered(self, batch: Batch) -> bool:
+        return self._asked_for_numbers and len(batch) > 2 and not batch[-1].is_floating_point()
+
+    def rows_of(self, batch: Batch) -> Rows:
+        return super().rows_of(batch[:-1] if self.is_numbered(batch) else batch)
+
+    def training_rows(self, batch: Batch) -> Rows:
+        """What `batch_loss` takes."""
+        return self.rows_of(batch)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         return weighted_mean(self.row_losses(x, y), weight)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        rows = self.rows_of(batch)
+        rows = self.training_rows(batch)
         n_rows = self.n_rows or self._count_rows()  # a host module calls this step, and none of the hooks
         if self.schema is None and self.loss is not None:  # no DataModule has shown all the targets
             self.loss.check(schema_of(self).target, rows.y)
@@ -109,7 +162,7 @@ class GradientModule(TabularModule):
             loss = self.batch_loss(*rows)
         self._step_loss = loss.detach()
         if self.regularization:
-            return loss + self.penalty() * (self.task.dispersion(loss) * self.regularization / n_rows)
+            return loss + self.penalty() * (self.noise_of(loss, n_rows) * self.prior_strength / n_rows)
         return loss
 
     def on_before_backward(self, loss: Tensor) -> None:
@@ -120,7 +173,12 @@ class GradientModule(TabularModule):
             self._loss_sum = self._step_loss + (0 if self._loss_sum is None else self._loss_sum)
             self._step_loss, self._n_steps = None, self._n_steps + 1
 
+    def prepare_data(self) -> None:
+        self._plan_statistics()  # before the DataModule's setup, so that it derives its features only once
+        super().prepare_data()
+
     def setup(self, stage: str) -> None:
+        self._plan_statistics()  # `prepare_data` runs on one rank only
         if stage == "fit" and self.plan_for is None:
             self.plans_for_gpu = self.trainer.strategy.root_device.type != "cpu"
         super().setup(stage)
@@ -128,6 +186,10 @@ class GradientModule(TabularModule):
             if self.loss is not None:
                 self.loss.fit(data.schema.target, data.train_rows.y, data.train_rows.weight)
             self._plan_batches()
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self._plan_batches(training=False)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
@@ -157,6 +219,21 @@ class GradientModule(TabularModule):
         # Again here, since the CLI's --optimizer replaces configure_optimizers.
         self.n_rows = self._count_rows()
 
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        measures = self.schedule == "rounds" and not self.has_folds
+        if batch_idx == 0 and measures and self.rows_of(batch).weight is not None:
+            with self.measuring() as rows:
+                effect = design_effect(self.task, self(rows.x), rows) if rows else 1.0
+            self.design_effect = self.trainer.strategy.broadcast(effect)
+
+    @contextmanager
+    def measuring(self) -> Iterator[Rows | None]:
+        """A sample of the training rows, on which the model may run without a trace. None for a stream."""
+        with own_randomness(f"scales {self.current_epoch}", self.device), torch.no_grad():
+            probe = RowSample(self.trainer, self.trainer.train_dataloader, _MEASURED_ROWS, 0).probe()
+            with probe.trial() if probe else nullcontext():
+                yield probe and self.sampled_rows(probe)
+
     def on_validation_start(self) -> None:
         self._require_finite()
 
@@ -171,18 +248,30 @@ class GradientModule(TabularModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[CHECKPOINT_KEY]["plans_for_gpu"] = self.plans_for_gpu
+        checkpoint[CHECKPOINT_KEY] |= {
+            "plans_for_gpu": self.plans_for_gpu,
+            "design_effect": self.design_effect,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        saved = checkpoint[CHECKPOINT_KEY]
+        self.design_effect = saved.get("design_effect", 1.0)
         # A resumed run keeps its plan on any device, since its schedule counts in that plan's steps.
-        self.plans_for_gpu = bool(checkpoint[CHECKPOINT_KEY].get("plans_for_gpu"))
+        if self.plan_for is None or (self._trainer is not None and self.trainer.state.fn == "fit"):
+            self.plans_for_gpu = bool(saved.get("plans_for_gpu"))
         self._plan_batches()
 
-    def _plan_batches(self) -> None:
+    def _plan_statistics(self) -> None:
+        if data := self._datamodule():
+            task = self.loss and self.loss.task
+            data.plan_statistics(task.quantile if isinstance(task, Pinball) else None)
+
+    def _plan_batches(self, training: bool = True) -> None:
         if (data := self._datamodule()) and self.trainer.state.fn == "fit":
             plan = self.plan(len(data.train_rows.x))
-            data.plan_batches(plan.batch_size, plan.min_steps, numbered=self.has_folds)
+            self._asked_for_numbers = training and self.numbers_rows
+            data.plan_batches(plan.batch_size, plan.min_steps, numbered=self._asked_for_numbers)
 
     def _count_rows(self) -> int:
         """The rows of the Trainer's loader, whether one of ours or a DataLoader."""

@@ -9,8 +9,9 @@ Each tree has its own loss and its own prior. No one prior suits every table, so
 others, and every other tree selects features: it is pushed off those that the selecting trees hardly use. That wins on
 columns of noise, and loses where many columns each say a little.
 
-The forest starts large, and leans on its prior, on dropout and on averaging. Unlike the single tree it does not shrink
-to nothing on noise, and its predicted gains fall short of the realised ones, which include further training.
+The forest starts large, and leans on its prior, on dropout and on averaging. After each round, all priors are tightened
+as far as the trees are overconfident on rows that they left out (`out_of_bag`). On noise it keeps its leaves, and they
+all come to give the base rate. Its predicted gains fall short of the realised ones, which include further training.
 """
 
 import math
@@ -22,12 +23,14 @@ from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Policy, Probe
 from zoo.callbacks.protocols import Ranking
+from zoo.callbacks.round_schedule import round_schedules
 from zoo.datamodules import Rows
-from zoo.models.base import CHECKPOINT_KEY, Batch, weighted_mean
+from zoo.models.base import CHECKPOINT_KEY, Batch, joined, weighted_mean
 from zoo.models.bins import Bins
 from zoo.models.blocks import blocks
+from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
-from zoo.models.precision import at_least_float32, exact_product
+from zoo.models.precision import at_least_float32, exact_affine, exact_product
 from zoo.models.training import Plan
 from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
@@ -44,6 +47,8 @@ _STEPS, _ADAM_STEPS = 40, 200
 _BINS_AT_FULL_RATE = 12
 _LEAF_PRECISION = 0.005
 _GATE_PRECISION, _SPREAD_OVER_TREES, _MOST_TIGHTENING = 2.0, 6.0, 30.0
+# Overconfidence may cost this share of the base rate's loss. At k times as much, the priors get k times as tight.
+_TOLERATED_OVERCONFIDENCE = 0.01
 _MEASURED_ROWS = 2048
 _LOGITS_A_VALUE = 3.0
 _DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
@@ -66,7 +71,7 @@ class SoftForest(LinearTrees):
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
         n_trees: How many trees there are.
-        depth: The depth of the complete trees to start with.
+        depth: The depth of the complete trees to start with, within the limits of `TreeDeepening`.
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
         dropout: The chance that training leaves a bin or a two-valued feature out of a row. By default, higher
@@ -102,6 +107,8 @@ class SoftForest(LinearTrees):
         self.most_bins = bins if bins is None else at_least("bins", bins, 0)
         self.dropout = dropout
         self._unexplained: float | None = None
+        self._prior_factor, self._settling = 1.0, False
+        self._out_of_bag: OutOfBag | None = None
         if dropout is not None and not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and under 1, not {dropout!r}.")
         if math.log2(n_trees) + depth > math.log2(MAX_LEAVES):
@@ -111,7 +118,7 @@ class SoftForest(LinearTrees):
     def build(self, n_features: int, n_outputs: int) -> None:
         data = self._datamodule()
         self.bins = Bins.fit(data.train_rows.x, self.most_bins) if data else Bins(n_features)
-        topology = Topology.complete(self.initial_depth, self.initial_trees)
+        topology = self.starting_topology(self.initial_depth, self.initial_trees)
         inputs, bound = len(self.bins.coarse), math.sqrt(3 / max(n_features, 1))
         self.router = Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, inputs).uniform_(-bound, bound))
@@ -119,16 +126,31 @@ class SoftForest(LinearTrees):
         self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
 
     def gate_logits(self, x: Tensor) -> Tensor:
-        return self.gate_bias.addmm(self.gate_weight, self.bins(x).T)
+        return exact_affine(self.gate_bias, self.gate_weight, self.bins(x).T)
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        logits, values = self.gate_bias.addmm(self.gate_weight, inputs.T), at_least_float32(self.leaf_values)
+        logits, values = (
+            exact_affine(self.gate_bias, self.gate_weight, inputs.T),
+            at_least_float32(self.leaf_values),
+        )
         return self.task.link(self.router.blend_by_tree(logits, values * self.leaf_scale), 1)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.tree_outputs(self.bins(x))
         return self.task.blend(outputs.new_full((), -math.log(self.n_trees)), outputs).T
+
+    @property
+    def numbers_rows(self) -> bool:
+        return self.schedule == "rounds" and self.regularization > 0
+
+    def training_rows(self, batch: Batch) -> Rows:
+        """Where the trees leave rows out, each has weights of its own, (rows, trees)."""
+        x, y, weight = self.rows_of(batch)
+        if self._out_of_bag is None or not self.is_numbered(batch):
+            return Rows(x, y, weight)
+        by_tree = self._out_of_bag.weights(batch[-1])
+        return Rows(x, y, by_tree if weight is None else by_tree * weight[:, None])
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         inputs = self.bins(x)
@@ -137,15 +159,16 @@ class SoftForest(LinearTrees):
             kept = 1 - rate * self.bins.coarse
             inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
         outputs = self.task.true_class(self.tree_outputs(inputs), y)
-        return weighted_mean(self.task.true_class_losses(outputs, y), weight)
+        return weighted_mean(self.task.true_class_losses(outputs, y), None if weight is None else weight.t())
 
     def penalty(self) -> Tensor:
         weight = at_least_float32(self.gate_weight)
         selecting, plain = exact_product(self.router.table(_gate_precisions, weight), weight.square())
         use = self.bins.by_feature(selecting)
         gates = ((use * _tightening(use.detach())).sum() + torch.sum(plain)) / 2
-        leaves = (self.leaf_values * self.leaf_scale).square().sum() * (_LEAF_PRECISION / 2)
-        return (gates + leaves) / self.n_trees
+        # Towards their mean, so that a tight prior leaves the base rate and not even odds.
+        spread = (self.leaf_values - self.leaf_values.mean(0)).square().sum() * self.leaf_scale**2
+        return (gates + spread * (_LEAF_PRECISION / 2)) * (self._prior_factor / self.n_trees)
 
     def plan(self, n_rows: int) -> Plan:
         batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
@@ -202,8 +225,31 @@ class SoftForest(LinearTrees):
         """What `TreeDeepening` goes by under its default rule."""
         return ForestPolicy(price)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        data = self._datamodule() if self.numbers_rows else None
+        self._out_of_bag = data and OutOfBag(data, self.task, self.n_trees, self.device)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self._out_of_bag = None
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_end(outputs, batch, batch_idx)
+        # Before the growth step, so that it prices splits under the new prior, and before a checkpoint is saved.
+        if self._out_of_bag and self.trainer.is_last_batch and not self._settling:
+            excess = self._out_of_bag.overconfidence(
+                lambda x: self.tree_outputs(self.bins(self._as_input(x)))
+            )
+            self._prior_factor *= max(
+                1.0, self.trainer.strategy.broadcast(excess) / _TOLERATED_OVERCONFIDENCE
+            )
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
+        self._settling = any(each.in_last_epoch for each in round_schedules(self.trainer))
+        if self._out_of_bag and self._settling:  # nothing more will be measured
+            self._out_of_bag.return_rows()
         # Once, after the first epoch: later, what the forest has memorised would pass for explained.
         if self._unexplained is None:
             if not (self.whitens and (data := self._datamodule())):
@@ -213,21 +259,21 @@ class SoftForest(LinearTrees):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[CHECKPOINT_KEY]["unexplained"] = self._unexplained
+        checkpoint[CHECKPOINT_KEY] |= {"unexplained": self._unexplained, "prior_factor": self._prior_factor}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._unexplained = checkpoint[CHECKPOINT_KEY].get("unexplained")
+        self._prior_factor = checkpoint[CHECKPOINT_KEY].get("prior_factor", 1.0)
 
     def _unexplained_share(self, rows: Rows) -> float:
         """The forest's loss as a share of the best constant's."""
         some, task = slice(None, None, math.ceil(len(rows.y) / _MEASURED_ROWS)), self.task
         y, outputs = rows.y[some], self.outputs_for(rows.x[some])
-        weight = outputs.new_ones(len(y)) if rows.weight is None else rows.weight[some].to(outputs)
-        constant = task.best_constant(weight[None] @ task.targets(y).to(weight), weight.sum())
+        weight = None if rows.weight is None else rows.weight[some]
         own, base = (
             float(weighted_mean(task.losses(each, y), weight))
-            for each in (outputs, task.from_mean(constant).expand_as(outputs))
+            for each in (outputs, task.constant_for(y, weight).expand_as(outputs))
         )
         return own / base if own < base else 1.0
 
@@ -275,7 +321,13 @@ class ForestSearch(LeafSearch[SoftForest]):
         self.measure_noise(self.task.true_class_losses(self.task.true_class(outputs, self.y), self.y).mean(0))
         self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'
         self.rows_a_sample = probe.n_rows / len(self.y)
-        scale = self.weight / self.rows_a_sample / self.task.noise
+        weight = self.weight / self.rows_a_sample
+        if (
+            probe.module is forest
+            and (own := joined([*map(forest.training_rows, probe.batches)]).weight) is not None
+        ):
+            weight = own.t().unsqueeze(-2)  # no tree's split is fitted to the rows that it leaves out
+        scale = weight / self.task.noise
         derivatives = self.task.score_derivatives(outputs, self.y)
         self.slope, self.curvature = ((each * scale).to(outputs) for each in derivatives)
 

@@ -16,12 +16,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks import GainPolicy, Offer, Probe
+from zoo.callbacks import GainPolicy, Offer, Probe, UnitInsertion
 from zoo.callbacks.edits import assign
 from zoo.callbacks.layers import LinearPair
 from zoo.callbacks.layers.layout import Activation, Layout
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
+from zoo.models.precision import exact_affine
 from zoo.models.relevance import RelevanceModule
 from zoo.models.training import Plan
 from zoo.options import at_least, one_of
@@ -50,7 +51,7 @@ class GALNetwork(RelevanceModule):
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
-        initial_hidden: The hidden units to start with.
+        initial_hidden: The hidden units to start with, or the `max_hidden` of `UnitInsertion` if fewer.
         activation: The hidden units' function.
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
@@ -91,8 +92,9 @@ class GALNetwork(RelevanceModule):
 
     def build(self, n_features: int, n_outputs: int) -> None:
         bound = _FIRST_WEIGHTS * max(n_features, 1) ** -0.5
-        self.hidden = uniform_linear(self.build_inputs(n_features, n_outputs), self.initial_hidden, bound)
-        self.output = uniform_linear(self.initial_hidden, n_outputs, self.initial_hidden**-0.5)
+        units = min([self.initial_hidden, *self.limits(UnitInsertion, "max_hidden")])
+        self.hidden = uniform_linear(self.build_inputs(n_features, n_outputs), units, bound)
+        self.output = uniform_linear(units, n_outputs, units**-0.5)
 
     @property
     def n_outputs(self) -> int:
@@ -177,15 +179,15 @@ class GALNetwork(RelevanceModule):
         def loss_of(scores: Tensor) -> Tensor:
             return weighted_mean(self.task.losses(self.task.link(scores), y), weight) * len(y)
 
-        dispersion = float(self.task.dispersion(torch.tensor(probe.score().loss)))
-        return pair(self.regularization * self.precision * dispersion, loss_of=loss_of)
+        dispersion = float(self.noise_of(torch.tensor(probe.score().loss), probe.n_rows))
+        return pair(self.prior_strength * self.precision * dispersion, loss_of=loss_of)
 
 
 class RowsLastLinear(nn.Linear):
     """A Linear whose product has the rows last, as the ramps lie in memory. For a few units it is far faster."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.bias[:, None], self.weight, x.T).T if x.ndim == 2 else super().forward(x)
+        return exact_affine(self.bias[:, None], self.weight, x.T).T if x.ndim == 2 else super().forward(x)
 
 
 def uniform_linear(n_inputs: int, n_outputs: int, bound: float) -> nn.Linear:

@@ -3,7 +3,7 @@
     P(c | x) ∝ Σ weight_i / distance(x, x_i) ** power       over those of the k nearest stored rows i of class c
 
 Five neighbours often agree by chance, so the vote is blended with the classes' overall shares, in the proportion that
-best predicts stored rows from the others.
+best predicts stored rows from the others. Where rows repeat, an exact match gets a proportion of its own.
 
 By default every row is stored, in one epoch. With `condense`, each epoch sweeps the table in a random order and
 stores the rows that the store's nearest neighbour or its vote gets wrong, until a sweep stores nothing. `Pruning`
@@ -24,14 +24,14 @@ from zoo.callbacks.protocols import Ranking
 from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
-from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting
+from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
 from zoo.options import at_least, one_of
 
 MOST_STORES = 100
 _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
 _LEFT_OUT_ROWS, _PAIRS = 2048, 2**26  # at least so many rows are left out, and more while that is cheap
 _BLENDS = 200
-_TRUSTING_ROWS = 10  # the vote counts as right on so many more rows, so that a handful cannot overrule it
+_TRUSTING_ROWS = 2  # the vote counts as right on so many more rows, so that a handful cannot overrule it
 
 
 class WeightedKNN(GradientFreeModule):
@@ -52,7 +52,7 @@ class WeightedKNN(GradientFreeModule):
     Attributes:
         points, labels, weights: The stored rows, one store after another.
         class_shares: Each class's share of the training weight.
-        calibration: Its one value is the part that `class_shares` have in the blend.
+        calibration: The part that `class_shares` have in the blend: for a new point, and last for a stored one.
 
     Example:
         >>> from zoo.datamodules import ArrayDataModule
@@ -132,11 +132,17 @@ class WeightedKNN(GradientFreeModule):
         return Voting(self.k, self.power, NORMS[self.metric], self.n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        votes = [self.voting.shares(store, x) for store in self.stores]
+        votes = [self._blended_vote(store, x) for store in self.stores]
         shares = torch.stack(votes).mean(0) if votes else self.class_shares.expand(x.shape[0], -1)
-        if self.calibration.measured:
-            shares = shares + (self.class_shares - shares) * self.calibration.values
         return shares.clamp_min(_LEAST_SHARE).log()
+
+    def _blended_vote(self, store: Store, x: Tensor) -> Tensor:
+        index, distances = self.voting.nearest(store, x, self.k, ordered=False)
+        shares, blends = self.voting.tally(store, index, distances), self.calibration.values
+        if not self.calibration.measured:
+            return shares
+        blend = torch.where(distances.amin(1, keepdim=True) > 0, blends[0], blends[-1])
+        return shares + (self.class_shares - shares) * blend
 
     def grower(self) -> Condensing | None:
         return Condensing() if self.condense else None
@@ -146,27 +152,38 @@ class WeightedKNN(GradientFreeModule):
         mass = sum_by(rows.labels, rows.weights, self.n_outputs)
         stores = self._swept([rows[:0]] * self.n_stores) if self.condense else [rows]
         shares = mass / mass.sum()
-        blend = self._best_blend(rows, shares) if self.calibrate and not self.condense else shares[:0]
+        blend = self._best_blends(rows, shares) if self.calibrate and not self.condense else shares[:0]
         return [
             *self._holding(stores),
             TensorEdit(self, "class_shares", shares),
             TensorEdit(self.calibration, "values", blend),
         ]
 
-    def _best_blend(self, rows: Store, class_shares: Tensor) -> Tensor:
-        """The part of `class_shares`, (1,), under which rows are likeliest when each is left out of its own vote."""
-        if len(rows) < 2:
+    def _best_blends(self, rows: Store, class_shares: Tensor) -> Tensor:
+        """The parts of `class_shares`, (2,), under which left-out rows are likeliest: new points, then known ones.
+
+        A point is left out with all its labels for the first, and one of its repeats at a time for the second.
+        """
+        ids = point_ids(rows.points)
+        if not ids.any():
             return class_shares[:0]
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
         left_out = order[: max(_LEFT_OUT_ROWS, _PAIRS // len(rows))].to(rows.labels.device)
-        index, distances = self.voting.nearest(rows, rows.points[left_out], self.k + 1)
-        others = (index == left_out[:, None]).int().argsort(dim=1, stable=True)[:, :-1]
+        count = self.k + int(ids.bincount().max())
+        index, distances = self.voting.nearest(rows, rows.points[left_out], count)
+        itself = ids[index] == ids[left_out, None]
+        others = itself.int().argsort(dim=1, stable=True)[:, : min(count, len(rows)) - (count - self.k)]
         votes = self.voting.tally(rows, index.gather(1, others), distances.gather(1, others))
         labels, weights = rows.labels[left_out], rows.weights[left_out]
-        blends = torch.linspace(0, 1, _BLENDS + 1).to(votes)[:-1, None].square()
-        likelihood = votes.gather(1, labels[:, None]).T.lerp(class_shares[labels].to(votes), blends)
-        fit = likelihood.clamp_min(_LEAST_SHARE).log() @ (weights / weights.mean()).to(votes)
-        return blends[(fit + _TRUSTING_ROWS * (1 - blends[:, 0]).log()).argmax()]
+        votes, base = votes.gather(1, labels[:, None])[:, 0], class_shares[labels]
+        of_new = _likeliest_blend(votes, base, weights / weights.mean())
+
+        repeats = weights * (self.table.weight.sum() / rows.weights.sum() / self.table.weight.min())
+        at_point = sum_by(ids, rows.weights, len(ids))[ids[left_out]] * repeats / weights
+        if not (known := at_point.round() > 1).any():
+            return of_new.repeat(2)
+        votes = ((repeats - 1) / (at_point - 1)).clamp(0, 1)
+        return torch.cat([of_new, _likeliest_blend(votes[known], base[known], repeats[known])])
 
     def propose_sweep(self) -> Offer:
         stores = self._swept(self.stores)
@@ -204,3 +221,10 @@ class WeightedKNN(GradientFreeModule):
             *(TensorEdit(self, name, value) for name, value in vars(rows).items()),
             TensorEdit(self, EXTRA_STATE, torch.tensor([len(store) for store in stores])),
         ]
+
+
+def _likeliest_blend(votes: Tensor, base_rates: Tensor, weights: Tensor) -> Tensor:
+    """The best part of the base rate, (1,), from what it and the vote give each row's true class, (rows,)."""
+    blends = torch.linspace(0, 1, _BLENDS + 1).to(votes)[:-1, None].square()
+    fit = votes.lerp(base_rates.to(votes), blends).clamp_min(_LEAST_SHARE).log() @ weights.to(votes)
+    return blends[(fit + _TRUSTING_ROWS * (1 - blends[:, 0]).log()).argmax()]

@@ -11,7 +11,7 @@ from zoo.callbacks import load_resized
 from zoo.datamodules import DataReport
 from zoo.models.base import over_raw_rows, schema_of
 from zoo.models.blocks import blocks
-from zoo.models.soft_tree.hard_tree import score
+from zoo.models.metrics import score
 from zoo.models.trees.gated import GatedTree
 
 

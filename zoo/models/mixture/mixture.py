@@ -52,7 +52,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
-        depth: The depth of the complete tree to start with.
+        depth: The depth of the complete tree to start with, within the limits of `TreeDeepening`.
         expert_hidden: The ReLU units of each expert. With 0 the experts are linear.
         gate_hidden: The tanh units of each gate. With 0 the gates are linear.
         dropout: The chance that, in training, a gate drops one of its two subtrees for a row (İrsoy and
@@ -101,7 +101,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        topology = Topology.complete(self.initial_depth)
+        topology = self.starting_topology(self.initial_depth)
         gate_hidden, expert_hidden = self._hidden
         self.router, width = Router(topology), self.build_inputs(n_features, n_outputs)
         self.gates = Perceptrons(topology.n_gates, width, gate_hidden, 1, torch.tanh)
@@ -175,7 +175,9 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
 
     def penalties(self, gates: Weights, experts: Weights) -> tuple[Tensor, Tensor]:
         """Minus the log prior of each gate and of each expert."""
-        return squares(gates) * (_GATE_PRECISION / 2), squares(experts) * (self.precision / 2)
+        return squares(gates) * (max(_GATE_PRECISION, self.precision / 4) / 2), squares(experts) * (
+            self.precision / 2
+        )
 
     def penalty(self) -> Tensor:
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
@@ -236,7 +238,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
     def fit_splits(self, leaves: Tensor) -> Splits | None:
         model = self.model
         at_stake = self.log_path_prob.exp() @ (self.weight * self.losses) / self.task.noise
-        own_penalty = model.regularization * model.penalties(model.gates.weights, model.experts.weights)[1]
+        own_penalty = model.prior_strength * model.penalties(model.gates.weights, model.experts.weights)[1]
         # Two children carry about twice their parent's penalty, so with less at stake a fit is not worth it.
         leaves = leaves[(at_stake > own_penalty)[leaves]]
         if not len(leaves):
@@ -287,7 +289,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
             rows, weight = batches[step]
             penalty = torch.cat(model.penalties(*named(tensors))).sum()
             change: Tensor = (changes(tensors, every, rows) * weight).sum()
-            return change + model.regularization * penalty
+            return change + model.prior_strength * penalty
 
         least = _LEAST_STEPS if model.experts.n_hidden else _LEAST_LINEAR_STEPS
         steps = min(max(least, self.probe.n_rows // _ROWS_A_STEP), _MOST_STEPS)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from zoo.models.precision import exact_affine
+
 Weights = Mapping[str, Tensor]
 
 _NAMES = "hidden_weight", "hidden_bias", "weight", "bias"
@@ -61,8 +63,8 @@ class Perceptrons(nn.Module):
 
 def _layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
     if x.ndim == 3:
-        return torch.baddbmm(bias, weight, x.mT)
-    return torch.unflatten(bias.flatten(0, 1).addmm(weight.flatten(0, 1), x.T), 0, weight.shape[:2])
+        return exact_affine(bias, weight, x.mT)
+    return torch.unflatten(exact_affine(bias.flatten(0, 1), weight.flatten(0, 1), x.T), 0, weight.shape[:2])
 
 
 def _freeze_unused(networks: Perceptrons, _: object) -> None:

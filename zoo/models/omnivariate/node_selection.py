@@ -45,21 +45,24 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
     held_out = torch.cat([_folds(right, n_folds) for _ in range(repeats)]) * weight
     # The last fit sees every row.
     weights = torch.cat([weight - held_out, weight[None]])
-    fits, errors, gains, counts = [], [], [], []
+    fits, errors, gains, counts, doubts = [], [], [], [], []
     for kind in kinds:
         fits.append(SPLITTERS[kind](x, right, weights))
-        went_right = fits[-1].go_right(x)[:-1]
+        went_right, finally_right = fits[-1].go_right(x).split([len(held_out), 1])
+        # The folds stand in for the final gate only as far as they route alike. Each row that they route otherwise
+        # is a coin flip in their score, so this is about its standard error, in rows and in nats.
+        doubts.append(float((held_out * (went_right != finally_right)).sum() / repeats) ** 0.5)
         errors.append((held_out * (went_right != right)).sum(1))
         reaching = (torch.stack([~went_right, went_right]) * held_out).sum(1) / repeats
         counts.append(reaching.new_zeros(2, int(present[-1]) + 1).index_add(1, labels, reaching))
-        gains.append(float(split_gain(counts[-1][:, present])))
+        gains.append(float(split_gain(counts[-1][:, present])) - doubts[-1])
         if not errors[-1].any():
             break
     # Where one group is rare, a gate that sends every row one way is accurate, and useless.
     useful = [
         at for at, gain in enumerate(gains) if gain >= min(max(gains), _LEAST_SHARE_OF_GAIN * max(gains))
     ]
-    chosen = min(useful, key=lambda at: float(errors[at].sum()))
+    chosen = min(useful, key=lambda at: float(errors[at].sum()) / repeats + doubts[at])
     if tested:
         gaps = (torch.stack(errors) - errors[chosen]) / held_out.sum(1)
         _, p_values = combined_f(gaps.view(-1, 5, 2).cpu().numpy())

@@ -19,7 +19,8 @@ Kind = Literal["univariate", "linear", "nonlinear"]
 UNITS = 10
 
 _TINY = 1e-12
-_RIDGE_ROWS = 1.0
+_RIDGE_ROWS = 1.0, 10.0, 1e2, 1e3, 1e4, 1e5
+_CLEARLY_BETTER = 0.95
 _STEPS = 100
 _LEARNING_RATE = 0.2
 _DECAY = 0.3
@@ -89,7 +90,7 @@ def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
         centred = z - torch.where(right[:, None], means[1][fit], means[0][fit])
         scatter.append((centred.T * weight) @ centred)
     total = weights.sum(1, keepdim=True)
-    ridge = (_RIDGE_ROWS + 1e-4 * total[..., None]) * torch.eye(z.shape[1]).to(z)
+    ridge = (_ridge_rows(z, right, weights[-1]) + 1e-4 * total[..., None]) * torch.eye(z.shape[1]).to(z)
     direction = total * torch.linalg.solve(torch.stack(scatter) + ridge, means[1] - means[0])
     bias = (masses[1] / masses[0]).log() - (direction * (means[0] + means[1])).sum(1) / 2
     return to_raw(Gates.linear(direction, bias))
@@ -124,6 +125,17 @@ SPLITTERS: dict[Kind, Callable[[Tensor, Tensor, Tensor], Gates]] = {
 
 def _mean(x: Tensor, weights: Tensor) -> Tensor:
     return weights @ x / (weights.sum(-1, keepdim=True) + _TINY)
+
+
+def _ridge_rows(z: Tensor, right: Tensor, weight: Tensor) -> float:
+    """The weakest ridge that no other clearly beats, by generalised cross-validation of a regression on the side."""
+    z, side, weight = (each.cpu().double() for each in (z, right, weight))
+    z, side = z * weight.sqrt()[:, None], (side - _mean(side, weight)) * weight.sqrt()
+    variances, axes = torch.linalg.eigh(z.T @ z)
+    inverses = 1 / (variances.clamp_min(0) + z.new_tensor(_RIDGE_ROWS)[:, None])
+    residuals = side - (inverses * (side @ z @ axes)) @ axes.T @ z.T
+    errors = residuals.square().sum(1) / (weight.sum() - 1 - inverses @ variances).clamp_min(_TINY).square()
+    return _RIDGE_ROWS[int((_CLEARLY_BETTER * errors <= errors.min()).int().argmax())]
 
 
 def _normalised(x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Gates], Gates]]:

@@ -29,7 +29,7 @@ from zoo.models.soft_tree.curvature import Coordinates
 from zoo.models.soft_tree.newton import Sample, Stumps, starting_stumps
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
-from zoo.models.trees.search import Cut, LeafSearch, Splits, Twins
+from zoo.models.trees.search import Cut, LeafSearch, Splits, Twins, draw_rows
 from zoo.models.trees.topology import ROOT, Topology
 
 _OPTIMISM_SHARE, _CUT_OPTIMISM, _GROUPING_OPTIMISM = 0.7, 4.0, 2.5  # s, a and b
@@ -63,7 +63,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         self.y = self.y.to(x) if regression else self.y
         self.measure_noise(self.task.losses(self.task.from_mean(self.predictions), self.y))
         columns = x.new_ones(len(x), 1) if regression else self.task.targets(self.y).to(x)
-        prior = max(tree.regularization, _LEAST_REGULARIZATION) * prior_weight
+        prior = max(tree.prior_strength, _LEAST_REGULARIZATION) * prior_weight
         self.cuts = _CUTS * (2 if tree.n_leaves <= _SMALL_TREE else 1)
         coordinates = Coordinates(x)
         x, squares = pad(x, (0, 1), value=1), coordinates.turn(x).square_()
@@ -186,16 +186,6 @@ class TreeSearch(LeafSearch[GatedTree]):
         of_gates[1:] *= _OPTIMISM_SHARE + unexplained
         costs -= _sum_under_edges(topology, of_gates, of_leaves) + of_gates[:, None]
         return costs, dict(zip(twins.gates, self.task.leaf_values(twins.merged), strict=True))
-
-
-def draw_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Priority sampling: `count` rows for each leaf, and the factors that keep sums over them unbiased."""
-    priority, rows = (importance / (1 - torch.rand_like(importance))).topk(
-        min(count + 1, importance.shape[1])
-    )
-    first_left_out = pad(priority, (0, 1))[:, min(count, importance.shape[1]), None]
-    rows = rows[:, :count]
-    return rows, (first_left_out / importance.gather(1, rows)).nan_to_num(1).clamp_min(1)
 
 
 def _sum_under_edges(topology: Topology, of_gates: Tensor, of_leaves: Tensor) -> Tensor:

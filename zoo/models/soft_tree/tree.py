@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from zoo.callbacks import Offer, Policy, Probe, Pruning
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.protocols import Ranking
-from zoo.callbacks.trainer.internals import callbacks_of
-from zoo.models.base import CHECKPOINT_KEY, schema_of, weighted_mean
+from zoo.models.base import CHECKPOINT_KEY, Batch, schema_of, weighted_mean
+from zoo.models.precision import exact_affine
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
 from zoo.models.soft_tree.search import TreeSearch
@@ -27,14 +27,15 @@ from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, 
 from zoo.models.training import Plan
 from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
-from zoo.models.trees.topology import Topology
 from zoo.options import at_least
 
-_LEAF_RIDGE = 0.05
+_LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08
 _LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 1024, 4096, 32_768
 _BATCHES, _GPU_BATCHES = 64, 32  # in a pass over a large table
 # A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
 _REGRESSION_PRIOR = 2.0
+# Where many classes overlap, a leaf has few rows for each. Softer gates then let neighbouring leaves share theirs.
+_PRIOR_PER_NAT = 1.5
 # Each is for classes, and then for a number. A pace is the rate and the fewest steps in an epoch.
 _WHITENED_PACE = (0.2, 20), (0.1, 20)
 _ADAM_PACE = (1.27, 20), (0.35, 40)
@@ -50,7 +51,7 @@ class SoftDecisionTree(LinearTrees):
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
-        depth: The depth of the complete tree to start with.
+        depth: The depth of the complete tree to start with, within the limits of `TreeDeepening`.
         balance: The weight of the penalty on gates that send most of their rows one way.
         optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
         lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
@@ -77,7 +78,7 @@ class SoftDecisionTree(LinearTrees):
         self.save_hyperparameters()
         self.initial_depth = at_least("depth", depth, 0)
         self.balance = at_least("balance", balance, 0)
-        self.sparse = False
+        self.sparse, self._class_prior = False, 1.0
         self.max_features: int | None = None
         # With the checksum of the weights that they are for.
         self._hard_leaves: tuple[int, Tensor] | None = None
@@ -85,7 +86,7 @@ class SoftDecisionTree(LinearTrees):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        topology, bound = Topology.complete(self.initial_depth), math.sqrt(6 / (n_features + 1))
+        topology, bound = self.starting_topology(self.initial_depth), math.sqrt(6 / (n_features + 1))
         self.router = Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, n_features).uniform_(-bound, bound))
         self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
@@ -97,7 +98,7 @@ class SoftDecisionTree(LinearTrees):
             # A zero gets no gradient, unless its whole gate is still blank.
             kept = weight != 0
             weight = weight * (kept | ~kept.any(1, keepdim=True))
-        return self.gate_bias.addmm(weight, x.T)
+        return exact_affine(self.gate_bias, weight, x.T)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.task.mix(self.path_probabilities(x), self.leaf_values)
@@ -117,7 +118,7 @@ class SoftDecisionTree(LinearTrees):
     def penalty(self) -> Tensor:
         if self.sparse:
             return self.gate_weight.square().sum() * RIDGE
-        leaves = self.leaf_values.square().sum() * _LEAF_RIDGE
+        leaves = self.leaf_values.square().sum() * self._leaf_ridge
         return leaves.add(gate_penalty(self.gate_weight), alpha=self.gate_prior_weight)
 
     def plan(self, n_rows: int) -> Plan:
@@ -126,7 +127,7 @@ class SoftDecisionTree(LinearTrees):
             # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
             lr /= math.sqrt(self.n_features + 1)
         if n_rows < 2 * _LEAST_BATCH:
-            for_classes = min(steps, max(_FEWEST_STEPS, math.isqrt(n_rows)))
+            for_classes = min(max(steps, self.n_outputs), max(_FEWEST_STEPS, math.isqrt(n_rows)))
             return Plan(lr, n_rows, for_classes if self.n_outputs > 1 else steps)
         batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
         return Plan(lr, min(most, max(_LEAST_BATCH, n_rows // batches)), steps)
@@ -138,7 +139,7 @@ class SoftDecisionTree(LinearTrees):
             return False
         if self.n_outputs > 1 and len(data.train_rows.x) < 2 * _LEAST_BATCH:
             return False
-        return not any(isinstance(each, Pruning) and each.max_features for each in callbacks_of(self.trainer))
+        return not self.limits(Pruning, "max_features")
 
     @property
     def whitening(self) -> Whitening:
@@ -150,7 +151,25 @@ class SoftDecisionTree(LinearTrees):
 
     @property
     def gate_prior_weight(self) -> float:
-        return _REGRESSION_PRIOR if self.n_outputs == 1 else 1.0
+        return _REGRESSION_PRIOR if self.n_outputs == 1 else self._class_prior
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        if self.curve and self.schedule == "rounds":
+            self._class_prior = max(1.0, _PRIOR_PER_NAT * self.curve[-1].get("train_loss", 0.0))
+
+    @property
+    def _leaf_ridge(self) -> float:
+        """Large leaves under a faint gate are a linear regression that escapes the gate's prior.
+
+        On a wide table that would fit the noise, so there the leaves of a number are held tighter.
+        """
+        if self.n_outputs > 1 or not self.n_rows:
+            return _LEAF_RIDGE
+        return (
+            _LEAF_RIDGE
+            + _WIDE_LEAF_RIDGE * self.n_rows / self.design_effect * self.input_share(self.n_rows) ** 2
+        )
 
     @property
     def trains_in_blocks(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zoo.callbacks import Edit, reslice
+from zoo.callbacks import Edit, TreeDeepening, reslice
 from zoo.models.precision import at_least_float32
 from zoo.models.training import GradientModule
 from zoo.models.trees.routing import Router
@@ -57,6 +57,14 @@ class GatedTree(GradientModule):
     @property
     def size(self) -> int:
         return self.n_leaves
+
+    def starting_topology(self, depth: int, n_trees: int = 1) -> Topology:
+        """Complete trees of that `depth`, or as near to it as the limits of a `TreeDeepening` allow."""
+        n_leaves = min([n_trees * 2**depth, *self.limits(TreeDeepening, "max_leaves")])
+        if n_leaves < n_trees * 2**depth:
+            n_trees = min(n_trees, n_leaves // 2)
+        depth = min([(n_leaves // n_trees).bit_length() - 1, *self.limits(TreeDeepening, "max_depth")])
+        return Topology.complete(depth, n_trees)
 
     def path_probabilities(self, x: Tensor) -> Tensor:
         """The probability that each row reaches each leaf, (leaves, rows)."""

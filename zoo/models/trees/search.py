@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe
 from zoo.models.blocks import block_slices
@@ -91,7 +92,10 @@ class LeafSearch(ABC, Generic[ModelT]):
     def measure_noise(self, losses: Tensor) -> None:
         """From each row's present loss, (rows,)."""
         mean_loss = (self.weight * losses).sum() / self.weight.sum()
-        self.task = replace(self.task, noise=max(float(self.task.dispersion(mean_loss)), _LEAST_NOISE))
+        # As a head, the model has neither its own prior nor a standardised target.
+        own = self.probe.module is self.model
+        noise = self.model.noise_of(mean_loss, self.probe.n_rows) if own else self.task.dispersion(mean_loss)
+        self.task = replace(self.task, noise=max(float(noise), _LEAST_NOISE))
 
     # Growing
 
@@ -206,6 +210,16 @@ class LeafSearch(ABC, Generic[ModelT]):
             costs += (lost @ self.weight[rows]).T
             contrast[:, rows] = alone[1] - alone[0]
         return costs, contrast
+
+
+def draw_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Priority sampling: `count` rows for each leaf, and the factors that keep sums over them unbiased."""
+    priority, rows = (importance / (1 - torch.rand_like(importance))).topk(
+        min(count + 1, importance.shape[1])
+    )
+    first_left_out = pad(priority, (0, 1))[:, min(count, importance.shape[1]), None]
+    rows = rows[:, :count]
+    return rows, (first_left_out / importance.gather(1, rows)).nan_to_num(1).clamp_min(1)
 
 
 def _separate(topology: Topology, costs: Tensor, merged: dict[int, Tensor]) -> list[Cut]:

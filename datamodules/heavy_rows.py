@@ -1,0 +1,53 @@
+"""Truncating the weights of training rows that would leave the others no say."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .source import Indices
+
+_LEAST_RATIO = (
+    20  # of a truncated weight to the mean, so that ordinary weights on a small table stay as they are
+)
+
+
+def truncated_weights(
+    weights: NDArray[np.float64], classes: Indices, feature_hashes: Callable[[], NDArray[np.uint64]]
+) -> NDArray[np.float64]:
+    """`weights`, with none above √n times the mean of its class's n rows (Ionides 2008).
+
+    A model learns such a row by heart and little else. Each class has its own limit, so weights that even out the
+    classes stay. Rows with the same features are scaled alike, so a table of counts keeps its shares.
+    `feature_hashes` gives one hash a row, and is called only if some weight is over its limit.
+
+    Example:
+        >>> weights, rows = np.r_[1e6, np.ones(899)], np.arange(900, dtype=np.uint64)
+        >>> truncated_weights(weights, np.zeros(900, int), lambda: rows)[:2].round().tolist()
+        [31.0, 1.0]
+    """
+    counted = np.flatnonzero(weights > 0)
+    by_class = counted[np.argsort(classes[counted], kind="stable")]
+    factors = np.ones(len(weights))
+    for rows in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
+        factors[rows] = np.minimum(1, _limit(weights[rows]) / weights[rows])
+    if (factors == 1).all():
+        return weights
+    alike = np.unique(feature_hashes(), return_inverse=True)[1]
+    least = np.ones(len(weights))
+    np.minimum.at(least, alike, factors)
+    return weights * least[alike]
+
+
+def _limit(weights: NDArray[np.float64]) -> float:
+    """The largest c that is at most the allowed ratio times the mean of min(weights, c)."""
+    count = len(weights)
+    share = max(math.sqrt(count), _LEAST_RATIO) / max(count, 1)  # of the total, for one row
+    if share >= 1 or weights.max() <= share * weights.sum():
+        return math.inf
+    # With the k heaviest rows at the limit, c = share (k c + the sum of the rest).
+    k = np.arange(1, math.ceil(1 / share))
+    ascending = np.sort(weights)
+    limits = share * ascending.cumsum()[count - 1 - k] / (1 - share * k)
+    return float(limits[(limits >= ascending[count - 1 - k]).argmax()])
