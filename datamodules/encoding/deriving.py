@@ -92,14 +92,19 @@ def _unflagged(values: Floats, n_flags: int) -> Floats:
     return np.where(values < n_flags, UNSEEN, values) if n_flags else values
 
 
-def _needed_evidence(alone: float, n_tried: int, n_kept: int = 1) -> float:
-    """The evidence that each of `n_kept` features must show, where it is the best of `n_tried`.
+def _least_kept(evidence: list[float], alone: float) -> float:
+    """The least of the columns' `evidence` that earns a feature. A table's only column needs `alone`.
 
-    Some of many columns of noise pass any fixed bar, and then flatter every score that is taken on the same rows. By
-    chance the evidence is about normal with variance 2, so this bar divides its p-value by (n_tried / n_kept)². That is
-    Benjamini and Hochberg's (1995) rule, but stricter where few pass.
+    Some of many columns of noise pass any fixed bar, and then flatter every score that is taken on the same rows. So
+    the best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and
+    would account for under half of them.
     """
-    return math.sqrt(alone**2 + 8 * math.log(n_tried / n_kept))
+    from scipy.stats import binom, norm
+
+    ranked, count = np.sort(evidence)[::-1], len(evidence)
+    ranks, chances = np.arange(1, count + 1), norm.sf(ranked)
+    surprising = binom.sf(ranks - 1, count, chances) * count < norm.sf(alone)
+    return float(ranked[surprising & (ranked > alone) & (2 * count * chances < ranks)].min(initial=math.inf))
 
 
 def _with_category_statistics(
@@ -110,10 +115,9 @@ def _with_category_statistics(
         _statistics("category", _unflagged(values[each.name], flags), len(each.categories) + 1, 0, labels)
         for each, flags in zip(columns, n_flags, strict=True)
     ]
-    ranked = enumerate(sorted((evidence for _, evidence in tried), reverse=True), start=1)
-    passing = [each for rank, each in ranked if each > _needed_evidence(_CATEGORY_EVIDENCE, len(tried), rank)]
+    least = _least_kept([evidence for _, evidence in tried], _CATEGORY_EVIDENCE)
     for column, flags, (statistics, evidence) in zip(columns, n_flags, tried, strict=True):
-        if evidence >= min(passing, default=math.inf):
+        if evidence >= least:
             yield replace(column, n_flags=flags, statistics=statistics)
         else:
             # A category that shifts no mean may still matter with another column, if it has rows enough to show it.
@@ -178,6 +182,7 @@ def _with_date_parts(
         "day": (last - first < 100 * _YEAR, days, labels.folds[sampled]),
     }
     same_day = np.unique(days, return_inverse=True)[1]
+    for_many = math.sqrt(2 * math.log(n_dates))  # about the best of so many by chance
     parts: list[DatePart] = []
     statistics: list[Statistic] = []
     for name, (possible, slots, folds) in trials.items():
@@ -187,13 +192,13 @@ def _with_date_parts(
         means = SlotMeans(slots, folds, labels.weights[sampled], 0)
         # Standard errors are clustered by day.
         smoothing, evidence = means.best_smoothing([*unexplained], same_day)
-        if evidence <= _needed_evidence(_DATE_EVIDENCE, n_dates):
+        if evidence <= math.hypot(_DATE_EVIDENCE, for_many):
             if name == "weekday":
                 partners = [*numbers, np.nan_to_num(values[sampled] % 1)]
                 weekend, weights = slots > 5, labels.weights[sampled]
                 if any(
                     _shift_evidence(each, weekend, unexplained, folds, weights, same_day)
-                    > _needed_evidence(_WEEKEND_EVIDENCE, n_dates)
+                    > math.hypot(_WEEKEND_EVIDENCE, for_many)
                     for each in partners
                 ):
                     parts.append(name)

@@ -95,14 +95,12 @@ def test_a_column_gets_an_input_for_each_value_only_where_the_target_jumps_about
     torch.testing.assert_close(inputs(x), before[stays])
 
 
-def test_a_derived_feature_that_does_harm_out_of_fold_is_the_first_to_go():
+def test_a_member_drops_inputs_by_its_own_weights_alone():
+    """Ranking them over all members would let each fold's rows choose what the member that they judge reads."""
     x = torch.randint(2, (400, 2)).float()
-    inputs = Inputs.fit(x, x[:, 0], features("value", "weekday"))
-    summing = Networks(*map(torch.ones_like, networks(1, layers=2, n_inputs=2, n_outputs=1)))
-    summing = summing._replace(bias=summing.bias * 2, offset=summing.offset * -4)
-    rows = OutOfFold.draw(
-        Rows(x, inputs(x)[0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1)
-    )
-    _, first, *_, last = thinned_versions([summing], inputs, rows)
-    assert first.stays.tolist() == [True, False]
-    assert first.cost < 0 < last.cost
+    inputs, drawn = Inputs.fit(x, x[:, 0], features("value", "value")), networks(1, 2, n_inputs=2, n_outputs=1)
+    strong = torch.tensor([[1e-3, 1.0], [1, 1e-3], [1, 1e-3], [1, 1e-3]])
+    rows = OutOfFold.draw(Rows(x, x[:, 0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1))
+    *_, thinnest, _ = thinned_versions([drawn._replace(first=strong[:, None])], inputs, rows)
+    assert thinnest.stays.all()
+    assert torch.equal(thinnest.parts[0].first[:, 0] != 0, strong == 1)

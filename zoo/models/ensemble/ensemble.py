@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -108,7 +108,7 @@ class GALEnsemble(GradientModule):
         self.cv_scores: dict[str, float] = {}
         self._holding_back = Regularisation.of_round(0, 0)
         self._judged_step, self._cv_loss = -1, math.nan
-        self._unscored: tuple[Tensor, Tensor, Any] | None = None
+        self._unscored: tuple[OutOfFold, Tensor] | None = None
         self.build(n_features, n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -204,9 +204,10 @@ class GALEnsemble(GradientModule):
     @torch.no_grad()
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         """Ever thinner versions of the parts that have a share in the blend."""
+        self._update_cv_scores()
         shares = zip(self.parts, self.blend.tolist(), strict=True)
         parts = [part.times(factor) for part, factor in shares if factor] or [self.live.networks.times(0.0)]
-        versions = [*thinned_versions(parts, self.inputs, self._out_of_fold(_PRUNING_ROWS))]
+        versions = thinned_versions(parts, self.inputs, self._out_of_fold(_PRUNING_ROWS))
         if len(parts) == len(self.blend):  # the first version is then the model as it is
             del versions[0]
 
@@ -234,18 +235,41 @@ class GALEnsemble(GradientModule):
             rows = self._out_of_fold(_JUDGING_ROWS)
             parts = rows.scores(self.inputs, *self.parts)
             blend = parts.new_tensor(self.trainer.strategy.broadcast(rows.best_blend(parts).tolist()))
-            scores, before = (torch.tensordot(each.float(), parts, 1) for each in (blend, self.blend_to_beat))
+            scores, before = (
+                torch.tensordot(each.float().cpu(), parts, 1) for each in (blend, self.blend_to_beat)
+            )
             self._cv_loss = float(rows.loss(scores))
             self.blend.copy_(blend)
             self.gain.copy_((rows.loss(before) - self._cv_loss) * rows.nats_per_loss(before))
-            own, positions = own_weights(self._data, "train"), rows.by_fold.flatten()[rows.places.cpu()]
-            self._unscored = rows.outputs(scores), rows.y, None if own is None else own[positions.numpy()]
+            self._unscored = rows, parts
 
+    @torch.inference_mode(False)
     def _update_cv_scores(self) -> None:
-        """Only when someone can read them, since on a small table they take as long as ten steps."""
-        if self._unscored is not None:
-            self.cv_scores = scores_of(self.task, self._fitted_schema().target, *self._unscored)
-            self._unscored = None
+        """Only when someone can read them, since on a small table they take as long as ten steps.
+
+        No row's score may gain from a choice that it helped to make. So the blend is cross-fitted, and pruning, which
+        chooses on all rows, can lower the scores but not raise them.
+        """
+        if self._unscored is None:
+            return
+        (rows, parts), self._unscored = self._unscored, None
+        weight = own_weights(self._data, "train")
+        weight = None if weight is None else weight[rows.positions.numpy()]
+        outputs = rows.cross_fitted_outputs(parts)
+        scores = scores_of(self.task, self._fitted_schema().target, outputs, rows.y, weight)
+        if not (self._is_pruned and scores["loss"] < self.cv_scores.get("loss", -math.inf)):
+            self.cv_scores = scores
+
+    @property
+    def _is_pruned(self) -> bool:
+        """Whether the model was pruned, and has learnt nothing since."""
+        changes = (change for each in architecture_callbacks(self.trainer) for change in each.history)
+        return self._has_finished and any(change.action == "prune" for change in changes)
+
+    @property
+    def _has_finished(self) -> bool:
+        """Whether the callbacks have settled the size. Only one step at a rate of zero is then left."""
+        return any(schedule.finish_step < math.inf for schedule in round_schedules(self.trainer))
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:
         return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.task, self.prior)
@@ -255,13 +279,14 @@ class GALEnsemble(GradientModule):
             data.train_rows, Folds.of(data, self.n_members), len(data.train_rows.x), self.task, self.prior
         )
         return rows.outputs(
-            torch.tensordot(self.blend.float(), rows.scores(self.inputs, *self.parts), 1)
-        ).cpu()
+            torch.tensordot(self.blend.float().cpu(), rows.scores(self.inputs, *self.parts), 1)
+        )
 
     # Training
 
     def plan(self, n_rows: int) -> Plan:
-        return epoch_plan(n_rows, self.plans_for_gpu)
+        shares = self.schema and self.schema.target.shares
+        return epoch_plan(n_rows, self.plans_for_gpu, (1 - max(shares) or 1.0) if shares else 1.0)
 
     @property
     def trains_in_blocks(self) -> bool:
@@ -273,10 +298,21 @@ class GALEnsemble(GradientModule):
         if stage == "fit" and self.trainer.global_step == 0:
             data, callbacks = self._data, architecture_callbacks(self.trainer)
             rows, members = data.train_rows, int(data.train_folds(self._members_wanted).max()) + 1
-            limits = [each.max_hidden for each in callbacks if isinstance(each, UnitInsertion)]
-            width = min([self.initial_hidden, *filter(None, limits)])
+            if any(each.timing.every_n_steps or each.timing.start is not None for each in callbacks):
+                raise ValueError(
+                    "GALEnsemble grows and prunes between its rounds. Leave out the callbacks' every_n_steps and start."
+                )
+            width = min([self.initial_hidden, *self.limits(UnitInsertion, "max_hidden")])
             inputs = Inputs.fit(rows.x, rows.y, data.schema.encoder.features)
             self._start(inputs, self._base_rate(rows), max(2, members), width)
+
+    def _base_rate(self, rows: Rows) -> Tensor:
+        weight = torch.ones(len(rows.y)) if rows.weight is None else rows.weight
+        if self.n_outputs == 1:
+            best = self.task.best_constant((rows.y * weight).sum()[None], weight.sum())
+            return self.task.leaf_values(best).to(torch.get_default_dtype())
+        totals = rows.y.bincount(weight, self.n_outputs).clamp_min(1e-3)
+        return (totals / totals.sum()).log().to(torch.get_default_dtype())
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
@@ -316,24 +352,18 @@ class GALEnsemble(GradientModule):
         # Not at the epoch's start, a hook that Lightning skips after some resumes.
         if self._planned_epoch != self.current_epoch:
             self._planned_epoch = self.current_epoch
-            self._holding_back = Regularisation.of_round(self._rounds.at(self.current_epoch)[0], self.n_rows)
+            self._holding_back = Regularisation.of_round(self._rounds.at(self.current_epoch)[0], self.n_rows, self.n_features)
             passes_a_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
             decay = self._holding_back.step_decay(passes_a_step) * self.regularization
             for group in self.trainer.optimizers[0].param_groups:
                 if "decay" in group:
                     group["weight_decay"] = decay * group["decay"]
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def training_rows(self, batch: Batch) -> Rows:
+        """With a weight for each member and row, which is zero for the member's own fold."""
         x, y, weight = self.rows_of(batch)
         weights = self._weights_by_fold.index_select(1, self._fold_of_row.index_select(0, batch[-1]))
-        rows = Rows(x, y, weights if weight is None else weights * weight)
-        return super().training_step(cast(Batch, rows), batch_idx)
-
-    def rows_of(self, batch: Batch) -> Rows:
-        """A training batch ends with its rows' positions, which tell their folds."""
-        if isinstance(batch, Rows):
-            return batch
-        return super().rows_of(batch[:-1] if len(batch) > 2 and not batch[-1].is_floating_point() else batch)
+        return Rows(x, y, weights if weight is None else weights * weight)
 
     def on_train_batch_end(self, *_: Any) -> None:
         if any(schedule.done for schedule in round_schedules(self.trainer)):
@@ -346,6 +376,8 @@ class GALEnsemble(GradientModule):
 
     def on_train_epoch_end(self) -> None:
         self._require_finite()
+        if self._has_finished:  # the last step's loss is of a pruned model under dropout, and says nothing of training
+            self._loss_sum, self._n_steps = None, 0
         ended = self._rounds.just_ended(self.current_epoch + 1)
         if ended or self._judged_step < 0 or self.trainer.should_stop or epochs_left(self.trainer) <= 1:
             self._judge()
@@ -358,6 +390,10 @@ class GALEnsemble(GradientModule):
 
     def on_train_end(self) -> None:
         self._update_cv_scores()
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._fold_of_row = self._weights_by_fold = torch.zeros(0)  # they would stay on the device, and be pickled
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._update_cv_scores()
@@ -387,11 +423,3 @@ class GALEnsemble(GradientModule):
         """The first round is one epoch, unless the user's batch size makes epochs shorter than planned."""
         wanted = self.plan(len(self._data.train_rows.x)).min_steps
         return Rounds(min(math.ceil(wanted / self._epoch_steps), _MOST_EPOCHS_IN_FIRST_ROUND))
-
-    def _base_rate(self, rows: Rows) -> Tensor:
-        weight = torch.ones(len(rows.y)) if rows.weight is None else rows.weight
-        if self.n_outputs == 1:
-            best = self.task.best_constant((rows.y * weight).sum()[None], weight.sum())
-            return self.task.leaf_values(best).to(torch.get_default_dtype())
-        totals = rows.y.bincount(weight, self.n_outputs).clamp_min(1e-3)
-        return (totals / totals.sum()).log().to(torch.get_default_dtype())

@@ -48,7 +48,7 @@ class Folds(NamedTuple):
 
 
 class OutOfFold(NamedTuple):
-    """Training rows to judge the members by.
+    """Training rows to judge the members by. Only the networks run on the model's device: all else is on the CPU.
 
     Attributes:
         x: The features of all training rows.
@@ -71,28 +71,34 @@ class OutOfFold(NamedTuple):
     @classmethod
     def draw(cls, rows: Rows, folds: Folds, most_rows: int, task: Task, prior: Tensor) -> Self:
         """The same sample at every call, in the order of the table."""
-        count, device = len(rows.y), prior.device
+        count = len(rows.y)
         drawn = np.random.default_rng(0).choice(count, min(count, most_rows), replace=False, shuffle=False)
         chosen = torch.from_numpy(np.sort(drawn))
         fold, order = folds.of_rows[chosen].sort(stable=True)
         turn = torch.arange(len(fold)) - torch.searchsorted(fold, fold)
         by_fold = chosen.new_zeros(folds.n_folds, int(turn.max()) + 1).index_put_((fold, turn), chosen[order])
-        places = torch.empty_like(order).index_put_((order,), fold * by_fold.shape[1] + turn).to(device)
-        y, weight = rows.y[chosen].to(device), None if rows.weight is None else rows.weight[chosen].to(device)
-        return cls(rows.x, by_fold, places, y, weight, task, prior.float(), folds.independent_rows)
+        places = torch.empty_like(order).index_put_((order,), fold * by_fold.shape[1] + turn)
+        y, weight = rows.y[chosen], None if rows.weight is None else rows.weight[chosen]
+        return cls(rows.x, by_fold, places, y, weight, task, prior.float().cpu(), folds.independent_rows)
+
+    @property
+    def positions(self) -> Tensor:
+        """Of these rows in `x`."""
+        return self.by_fold.flatten()[self.places]
 
     @torch.no_grad()
     def scores(self, inputs: Inputs, *parts: Networks) -> Tensor:
         """What each part's members say of the rows that they left out, (parts, rows, outputs)."""
-        budget = 2 * CACHE if self.y.is_cpu else 16 * MEMORY
+        device = inputs.scale.device
+        budget = 2 * CACHE if device.type == "cpu" else 16 * MEMORY
         turns = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
         pieces = []
         for block in self.by_fold.split(turns, 1):
-            read = inputs(self.x.index_select(0, block.flatten()).to(self.y.device))
+            read = inputs(self.x.index_select(0, block.flatten()).to(device))
             pieces.append(
                 torch.stack([each(read.unflatten(1, block.shape).transpose(0, 1)) for each in parts])
             )
-        return torch.cat(pieces, 3).mT.flatten(1, 2).index_select(1, self.places).float()
+        return torch.cat(pieces, 3).float().cpu().mT.flatten(1, 2).index_select(1, self.places)
 
     def outputs(self, scores: Tensor) -> Tensor:
         return self.task.link(self.prior + scores)
@@ -110,6 +116,16 @@ class OutOfFold(NamedTuple):
         rises = rises if self.weight is None else rises * self.weight
         return float(rises.mean() + rises.std(correction=0) / len(rises) ** 0.5) * self.nats_per_loss(before)
 
+    def cross_fitted_outputs(self, parts: Tensor) -> Tensor:
+        """The outputs of a blend of `parts`, for each half of the folds in the shares that suit the other half."""
+        odd = self.places // self.by_fold.shape[1] % 2 == 1
+        scores = parts.mean(0)
+        for scored in (odd, ~odd) if odd.any() and not odd.all() else ():
+            weight = None if self.weight is None else self.weight[~scored]
+            others = self._replace(y=self.y[~scored], weight=weight, n_rows=self.n_rows / 2)
+            scores[scored] = torch.tensordot(others.best_blend(parts[:, ~scored]), parts[:, scored], 1)
+        return self.outputs(scores)
+
     def best_blend(self, parts: Tensor) -> Tensor:
         """The factors, none negative, that give the sum of `parts` (parts, rows, outputs) the least loss.
 
@@ -121,11 +137,11 @@ class OutOfFold(NamedTuple):
         parts = parts.mT.contiguous()  # with the rows last, a softmax is several times as fast
 
         def objective(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            factors = torch.tensor(values, dtype=parts.dtype, device=parts.device, requires_grad=True)
+            factors = torch.tensor(values, dtype=parts.dtype, requires_grad=True)
             outputs = self.task.link(torch.tensordot(factors, parts, 1) + self.prior[:, None], 0)
             losses = self.task.true_class_losses(self.task.true_class(outputs[None], self.y), self.y)
             loss = weighted_mean(losses.double(), self.weight)
-            slopes = torch.autograd.grad(loss, factors)[0].cpu().double().numpy()
+            slopes = torch.autograd.grad(loss, factors)[0].double().numpy()
             # Without a price on a sum over 1, classes that never overlap would drive it to infinity.
             over = max(0.0, values.sum() - 1)
             total = loss.item() * nats + _OVERSHOOT_NATS * over**2

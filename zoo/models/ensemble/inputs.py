@@ -27,7 +27,8 @@ _UNBOUNDED = 1e4
 # A contrast's variance, as a share of one number's. Under the least, it would magnify rounding errors.
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
 _MOST_CONTRASTED, _ROWS_A_CONTRASTED = 256, 5
-_CONTRAST_CHANCE, _CONTRAST_SDS = 1e-3, 4.0
+_CONTRAST_CHANCE = 0.05  # that any contrast is taken in a table of noise
+_CONTRAST_SDS = 4.0
 _CONTRAST_SCALE = 0.5
 _PLAIN_ROLES = ("value", "missing", "category")
 _PER_INPUT = ("source", "low", "high", "scale", "shift", "spread")
@@ -158,7 +159,7 @@ def _contrasts(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[Tensor, Te
     # The rows times the share of a component that the target explains is chi-squared, if they are unrelated.
     targets = (y - y.mean())[:, None] if y.is_floating_point() else nn.functional.one_hot(y)
     explained = (normalize(targets.double(), dim=0).T @ parts).square().sum(0)
-    telling = explained > chdtri(max(1, targets.shape[1] - 1), _CONTRAST_CHANCE)
+    telling = explained > chdtri(max(1, targets.shape[1] - 1), _CONTRAST_CHANCE / max(1, len(means)))
     weights = torch.zeros(int(telling.sum()), x.shape[1])
     weights[:, numbers] = axes.T[telling].to(weights)
     return weights, means[telling].to(weights)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks.edits import EXTRA_STATE, Edit, TensorEdit
+from zoo.models.precision import exact_affine
 
 _FIRST_SUM_SD = 0.5
 _BIAS_SD = 0.3
@@ -36,13 +37,13 @@ class Networks(NamedTuple):
         first_bias, *biases = self.bias.unbind()
         inputs = inputs.to(self.first.dtype)
         if inputs.ndim == 2:  # the first layers are then one product
-            sums = first_bias.flatten(0, 1).addmm(self.first.flatten(0, 1), inputs)
+            sums = exact_affine(first_bias.flatten(0, 1), self.first.flatten(0, 1), inputs)
             units = sums.relu_().unflatten(0, self.first.shape[:2])
         else:
-            units = first_bias.baddbmm(self.first, inputs).relu_()
+            units = exact_affine(first_bias, self.first, inputs).relu_()
         for weight, bias in zip(self.hidden.unbind(), biases, strict=True):
             units = bias.baddbmm(weight, units).relu_()
-        return self.offset.baddbmm(self.output, units)
+        return exact_affine(self.offset, self.output, units)
 
     @classmethod
     def draw(cls, members: int, layers: int, width: int, spread: Tensor, n_outputs: int) -> Self:
@@ -95,7 +96,7 @@ class Networks(NamedTuple):
         )
 
     def strengths(self, spread: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each input (inputs,) and unit (L, M, H): the squared weights of the paths through it, summed."""
+        """Of each input (M, inputs) and unit (L, M, H): the squared weights of the paths through it, summed."""
         weights = [each.float().square() for each in (self.first, *self.hidden)]
         arriving, leaving = (
             [spread.float().square()[:, None]],
@@ -106,7 +107,7 @@ class Networks(NamedTuple):
         for weight in reversed(weights):
             leaving.insert(0, leaving[0] @ weight)
         of_inputs, *of_units = (a[..., 0] * b[:, 0] for a, b in zip(arriving, leaving, strict=True))
-        return of_inputs.sum(0), torch.stack(of_units)
+        return of_inputs, torch.stack(of_units)
 
 
 class Live(nn.Module):

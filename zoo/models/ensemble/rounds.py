@@ -20,6 +20,7 @@ _LR = 0.08
 _STEPS_A_ROOT, _FEWEST_STEPS, _MOST_STEPS = 0.75, 22, 80
 _ROWS_A_ROOT, _FEWEST_ROWS, _MOST_ROWS = 4.5, 256, 2048
 _GPU_ROWS_A_ROOT, _GPU_MOST_ROWS = 24, 32_768
+_FEWEST_MINORITY_ROWS = 2  # in a batch, on average
 
 LEAST_ROUNDS = 3
 # A pattern in several columns at once may only show under the weaker regularisation of a later round.
@@ -28,6 +29,9 @@ _LENGTHS = 1, 1, 1, 2, 2, 3
 _WARM_UP_SHARE = 0.05
 # Beyond a small table, each time that the rows grow by this factor spares one round's regularisation.
 _SMALL_TABLE, _ROWS_AN_EASING = 3000, 5
+# With about as many features as rows a network can fit any labels, and only a strong lasso finds the few that matter.
+_LASSO, _LASSO_PER_FEATURE_PER_ROW = 0.12, 8
+_FIRST_LASSO_SHARE = 0.2  # the first round has no ramps, and so far fewer inputs to choose among
 _MOST_PASSES_A_STEP = 1 / 6
 # On random labels, a round's gain is zero or about chi-squared with one degree. The first growth must clear that too.
 _CHANCE_NATS = 4
@@ -36,15 +40,21 @@ _CHANCE_NATS = 4
 _LEAST_PROGRESS, _RISE = 0.3, 3
 
 
-def epoch_plan(n_rows: int, for_gpu: bool) -> Plan:
-    """Few and large steps, which Muon makes good use of, in a whole number of passes over the rows."""
+def epoch_plan(n_rows: int, for_gpu: bool, minority_share: float = 1.0) -> Plan:
+    """Few and large steps, which Muon makes good use of, in a whole number of passes over the rows.
+
+    `minority_share` is that of the rows outside the largest class. Muon takes a full step on any batch, so one that
+    has none of them would be a step in a random direction.
+    """
     root = math.sqrt(n_rows)
     rows_a_root, most_rows = (_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS) if for_gpu else (_ROWS_A_ROOT, _MOST_ROWS)
+    fewest_rows = min(_FEWEST_MINORITY_ROWS / minority_share, _GPU_MOST_ROWS)
     steps = min(max(_STEPS_A_ROOT * root, _FEWEST_STEPS), _MOST_STEPS)
-    batches = max(1, n_rows / max(rows_a_root * root, _FEWEST_ROWS))
+    batches = max(1, n_rows / max(rows_a_root * root, _FEWEST_ROWS, fewest_rows))
     passes = max(1, round(steps / batches))
     steps_a_pass = round(steps / passes)
-    return Plan(_LR, min(math.ceil(n_rows / steps_a_pass), most_rows), min_steps=passes * steps_a_pass)
+    batch_size = min(math.ceil(n_rows / steps_a_pass), max(most_rows, math.ceil(fewest_rows)))
+    return Plan(_LR, batch_size, min_steps=passes * steps_a_pass)
 
 
 class Regularisation(NamedTuple):
@@ -63,12 +73,13 @@ class Regularisation(NamedTuple):
     smooth: bool = False
 
     @classmethod
-    def of_round(cls, index: int, n_rows: int) -> "Regularisation":
+    def of_round(cls, index: int, n_rows: int, n_features: int = 0) -> "Regularisation":
         """A smooth function first. Then from what suits a noisy table of this size, down to almost none."""
+        lasso = _LASSO * (1 + _LASSO_PER_FEATURE_PER_ROW * n_features / max(n_rows, 1))
         if index == 0:
-            return cls(lasso=0.025, dropout=0.0, decay=1.5, smooth=True)
+            return cls(lasso=lasso * _FIRST_LASSO_SHARE, dropout=0.0, decay=1.5, smooth=True)
         eased = index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_AN_EASING)
-        return cls(lasso=0.12 / 3.5**eased, dropout=0.2 / 2.8**eased, decay=4.2 / 2.2**eased)
+        return cls(lasso=lasso / 3.5**eased, dropout=0.2 / 2.8**eased, decay=4.2 / 2.2**eased)
 
     def step_decay(self, passes_a_step: float) -> float:
         """The weight decay of a step. On a table of only a few batches, it would otherwise wipe the weights out."""

@@ -1,7 +1,7 @@
 """Ever smaller versions of the ensemble, each with what it costs out of fold."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from zoo.models.ensemble.networks import Networks
 
 # The shares of the summed strength that the weakest units and inputs may take with them.
 _SHARES = 1e-4, 1e-3, 1e-2, 0.1
-_MOST_GROUPS_TRIED = 8
 
 
 class Thinned(NamedTuple):
@@ -24,61 +23,43 @@ class Thinned(NamedTuple):
     cost: float
 
 
-def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold) -> Iterator[Thinned]:
-    """The sum of `parts`, then without the derived features that do harm, then without ever more weak units and inputs.
+def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold) -> list[Thinned]:
+    """The sum of `parts`, then without ever more weak units and inputs, and last the base rate.
 
-    The first version costs nothing, and the last is the base rate.
+    Each member gives up its own weakest inputs, and an input goes once no member reads it. A ranking that the members
+    shared would be feature selection on all rows, and would flatter their out-of-fold loss.
     """
-
-    def scores_of(*versions: Sequence[Networks]) -> list[Tensor]:
-        scores = rows.scores(inputs, *chain(*versions))
-        return [each.sum(0) for each in scores.split([*map(len, versions)])]
-
-    stays, groups = torch.ones_like(inputs.source, dtype=torch.bool), inputs.group[inputs.source]
-    yield Thinned(parts, stays, 0.0)
-    of_inputs, _ = _strengths(parts, inputs)
-    strongest_first = _order(of_inputs.new_zeros(len(inputs.derived)).index_add_(0, groups, of_inputs))
-    tried = strongest_first[inputs.derived[strongest_first]][:_MOST_GROUPS_TRIED]
-    scores, *without = scores_of(parts, *(_reading(parts, groups != each) for each in tried))
-    for group in [group for group, each in zip(tried, without, strict=True) if rows.cost(scores, each) < 0]:
-        fewer = stays & (groups != group)
-        (after,) = scores_of(_reading(parts, fewer))
-        if fewer.any() and (cost := rows.cost(scores, after)) < 0:
-            yield Thinned(_reading(parts, fewer), fewer, cost)
-            stays, scores = fewer, after
-
-    of_inputs, of_units = _strengths(_reading(parts, stays), inputs)
-    ranks = _order(of_inputs).argsort()
-    staying = [ranks < _needed(of_inputs, share) for share in _SHARES]
-    smaller = [
-        [
-            part.of_units(_order(units)[..., : _needed(units, share)])
-            for part, units in zip(_reading(parts, stays & fewer), of_units, strict=True)
-        ]
-        for share, fewer in zip(_SHARES, staying, strict=True)
-    ]
-    staying.append(ranks < 1)
-    smaller.append([parts[-1].of_units(_order(of_units[-1])[..., :1]).times(0.0)])
-    for version, fewer, after in zip(smaller, staying, scores_of(*smaller), strict=True):
-        yield Thinned(version, fewer, rows.cost(scores, after))
-        scores = after
+    of_inputs, of_units = _strengths(parts, inputs)
+    versions, staying = [parts], [torch.ones_like(inputs.source, dtype=torch.bool)]
+    for share in _SHARES:
+        reads = _order(of_inputs).argsort() < _needed(of_inputs, share)
+        staying.append(reads.any(0))
+        versions.append(
+            [
+                part._replace(first=part.first * reads[:, None]).of_units(
+                    _order(units)[..., : int(_needed(units, share).max())]
+                )
+                for part, units in zip(parts, of_units, strict=True)
+            ]
+        )
+    staying.append(_order(of_inputs.sum(0)).argsort() < 1)
+    versions.append([parts[-1].of_units(_order(of_units[-1])[..., :1]).times(0.0)])
+    scores = [each.sum(0) for each in rows.scores(inputs, *chain(*versions)).split([*map(len, versions)])]
+    costs = [0.0, *(rows.cost(before, after) for before, after in pairwise(scores))]
+    return [*map(Thinned, versions, staying, costs)]
 
 
 def _strengths(parts: Sequence[Networks], inputs: Inputs) -> tuple[Tensor, Sequence[Tensor]]:
-    """Of the inputs over all parts, and of each part's units."""
+    """Of each member's inputs over all parts, and of each part's units."""
     of_inputs, of_units = zip(*(part.strengths(inputs.spread[:, 0]) for part in parts), strict=True)
     return torch.stack(of_inputs).sum(0), of_units
-
-
-def _reading(parts: Sequence[Networks], stays: Tensor) -> list[Networks]:
-    return [part._replace(first=part.first * stays) for part in parts]
 
 
 def _order(strengths: Tensor) -> Tensor:
     return strengths.argsort(descending=True, stable=True)
 
 
-def _needed(strengths: Tensor, share: float) -> int:
-    """How many along the last dimension must stay, so that nowhere more than `share` of the strength is lost."""
+def _needed(strengths: Tensor, share: float) -> Tensor:
+    """How many along the last dimension must stay, so that at most `share` of their strength is lost, (..., 1)."""
     weakest = strengths.sort().values.cumsum(-1)
-    return max(1, int((weakest > share * weakest[..., -1:]).sum(-1).max()))
+    return (weakest > share * weakest[..., -1:]).sum(-1, keepdim=True).clamp_min(1)
