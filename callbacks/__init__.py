@@ -1,8 +1,9 @@
 """Lightning callbacks that change a model's architecture between epochs. They need only torch and lightning."""
 
 from .base import ArchitectureCallback, architecture_callbacks
+from .checkpointing.exact_resume import ExactResume
+from .checkpointing.loading import load_resized, resize_on_load
 from .edits import Edit, Offer, TensorEdit, reslice
-from .exact_resume import ExactResume
 from .history import Change
 from .policies import (
     BudgetPolicy,
@@ -17,8 +18,7 @@ from .policies import (
 from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
 from .pruning import CostPolicy, Pruning
-from .round_schedule import RoundSchedule
-from .trainer.loading import load_resized, resize_on_load
+from .scheduling.round_schedule import RoundSchedule
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion
 

@@ -15,23 +15,23 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from .checkpointing.exact_resume import ExactResume
+from .checkpointing.loading import adopt_next_shapes, resize_on_load
 from .edits import Offer
-from .exact_resume import ExactResume
 from .growth_step import GrowthStep
 from .history import Change, log_change
-from .layers.network import Network
+from .layers.network.network import Network
 from .options import at_least, one_of
 from .policies import Decision, Policy
 from .probing.probe import Probe
 from .probing.sampling import RowSample
 from .probing.sandbox import own_randomness
 from .protocols import Ranking, Resizable
-from .round_schedule import epochs_left, round_schedules
-from .timing import Timing, epoch_steps, run_steps
+from .scheduling.round_schedule import epochs_left, round_schedules
+from .scheduling.timing import Timing, epoch_steps, run_steps
 from .trainer.applying import align_averages, apply_edit, restore_snapshot, take_snapshot
 from .trainer.early_stopping import demote_checkpoints, on_last_patience, renew_patience
 from .trainer.internals import averaged_copies, callbacks_of, loop_stage, training_epochs, validation_loaders
-from .trainer.loading import adopt_next_shapes, resize_on_load
 from .trainer.optimizer_state import guard_fresh_slices
 from .trainer.twins import Twins
 from .trainer.unsupported import refuse_optimizers, refuse_set_up

@@ -13,7 +13,7 @@ from .history import Change
 from .policies import Decision, Policy
 from .probing.probe import Probe, Score
 from .protocols import Ranking
-from .round_schedule import round_schedules
+from .scheduling.round_schedule import round_schedules
 
 _LONGEST_FORECAST = 1000
 

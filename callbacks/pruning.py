@@ -10,16 +10,16 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from .base import ArchitectureCallback
 from .edits import Offer, count_parameters
-from .layers.named import NamedWidth
-from .layers.network import Network
-from .layers.selection import Selection
+from .layers.network.named import NamedWidth
+from .layers.network.network import Network
+from .layers.network.selection import Selection
 from .options import at_least
 from .policies.base import DEFAULT_PRICE, PRUNING_MARGIN, Decision, Evidence, Policy
 from .policies.budget import BudgetPolicy
 from .probing.probe import Probe
 from .protocols import Prunable, Ranking, find_part
-from .round_schedule import round_schedules
-from .timing import Timing, epoch_steps, run_steps
+from .scheduling.round_schedule import round_schedules
+from .scheduling.timing import Timing, epoch_steps, run_steps
 
 _STEPS_TO_MATURE = 500
 _STEPS_TO_RECOVER = 100

@@ -12,16 +12,16 @@ from lightning.pytorch import LightningModule, Trainer
 
 from .base import ArchitectureCallback
 from .edits import Offer
-from .layers.named import NamedWidth
-from .layers.network import Network
-from .layers.selection import Selection
+from .layers.network.named import NamedWidth
+from .layers.network.network import Network
+from .layers.network.selection import Selection
 from .options import at_least, choose, one_of
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, ValidationPolicy
 from .policies.base import DEFAULT_PRICE
 from .policies.widening import WideningPolicy
 from .probing.probe import Probe
 from .protocols import Deepenable, GrowthInit, Prunable, Ranking, Widenable, find_part
-from .timing import Timing
+from .scheduling.timing import Timing
 
 _MOST_UNITS = 256
 # What a new parameter of a whole network must explain of the gradient, at the default price. Tuned, not derived.

@@ -15,8 +15,8 @@ import torch
 
 import zoo
 from zoo import datamodules
+from zoo.callbacks.checkpointing.saving import write_checkpoint
 from zoo.callbacks.history import Change, in_order
-from zoo.callbacks.trainer.saving import write_checkpoint
 from zoo.datamodules import Schema, TableDataModule, TabularDataModule
 from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
 from zoo.output import whole_file

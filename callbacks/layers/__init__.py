@@ -1,10 +1,6 @@
-"""Finding the widths of any module, and growing and pruning them.
+"""Growing and pruning the hidden layers of a model. A *width* is a set of units that must change in number together.
 
-`tracing` follows each dimension through a step, by the rules of `operations`, and `finding` proves the widths that this
-shows. `readings` measures them all in one pass, from which `surgeon` ranks removals and `candidates` new units.
-`network` puts these together for the callbacks, and `named` for one width. `pair` is the case of two Linear layers.
+- `tracing` finds the widths of any module.
+- `pair` is the engine for one dense width: two Linear layers with an element-wise activation between them.
+- `network` is the engine for whole networks, in which widths of every kind compete.
 """
-
-from .pair import LinearPair
-
-__all__ = ["LinearPair"]

@@ -11,10 +11,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import LBFGS
 
+from ..checkpointing.loading import load_resized
 from ..edits import EXTRA_STATE, Edit, TensorEdit, assign, state_edit
 from .early_stopping import renew_patience
 from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
-from .loading import load_resized
 from .optimizer_state import carry_state, guard_fresh_slices
 from .twins import Twins
 

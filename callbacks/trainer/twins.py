@@ -12,10 +12,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..checkpointing.loading import resize_on_load
 from ..edits import Edit, Place, own_tensors
 from ..probing.batches import spaced
 from .internals import averaged_copies, callbacks_of
-from .loading import resize_on_load
 
 _WATCHED_ENTRIES = 256
 

@@ -22,7 +22,7 @@ from tests.callbacks.support import Foreign, Invariants, Record, loader, mlp, pr
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork, SoftDecisionTree, WeightedKNN
 from zoo.callbacks import ExactResume, Pruning, TreeDeepening, UnitInsertion
-from zoo.callbacks.trainer.saving import WholeFileIO
+from zoo.callbacks.checkpointing.saving import WholeFileIO
 from zoo.datamodules import ArrayDataModule, WineDataModule
 
 KINDS = {

@@ -17,7 +17,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instant
 
 import zoo
 from zoo.callbacks import ArchitectureCallback
-from zoo.callbacks.trainer.saving import WholeFileIO
+from zoo.callbacks.checkpointing.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
 from zoo.cli import VERBS, presets
 from zoo.cli.checkpoint_config import FILE_OPTIONS, Config, recorded_config, require_agreement

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks import ArchitectureCallback, ExactResume, Probe, Score
-from zoo.callbacks.thread_limit import ThreadLimit
+from zoo.callbacks.checkpointing.loading import resize_on_load
 from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
-from zoo.callbacks.trainer.loading import resize_on_load
+from zoo.callbacks.trainer.thread_limit import ThreadLimit
 from zoo.datamodules import (
     Batches,
     Column,

@@ -27,8 +27,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.callbacks.layers.spectrum import Spectrum
-from zoo.callbacks.round_schedule import round_schedules
+from zoo.callbacks.layers.pair.spectrum import Spectrum
+from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, weighted_mean

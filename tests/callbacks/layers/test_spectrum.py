@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from zoo.callbacks.layers.spectrum import Spectrum, times_blocks
+from zoo.callbacks.layers.pair.spectrum import Spectrum, times_blocks
 
 
 @pytest.mark.parametrize("centred", [True, False])

@@ -8,9 +8,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.callbacks.support import LAYERS, Foreign, fit, loader, rows
 from tests.helpers import apply, quiet_trainer
 from zoo.callbacks import Probe, Pruning, UnitInsertion
-from zoo.callbacks.layers import LinearPair, quadratic
-from zoo.callbacks.layers.layout import Layout
-from zoo.callbacks.layers.quadratic import differentiate
+from zoo.callbacks.layers.pair import quadratic
+from zoo.callbacks.layers.pair.layout import Layout
+from zoo.callbacks.layers.pair.pair import LinearPair
+from zoo.callbacks.layers.pair.quadratic import differentiate
 
 N_ROWS = 600
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork
-from zoo.callbacks.layers.spectrum import Spectrum
+from zoo.callbacks.layers.pair.spectrum import Spectrum
 from zoo.datamodules import ArrayDataModule
 from zoo.models.optimizers.shampoo import Shampoo
 

@@ -13,7 +13,7 @@ from zoo.callbacks.base import architecture_callbacks
 from zoo.callbacks.edits import Edit, TensorEdit
 from zoo.callbacks.policies import Policy
 from zoo.callbacks.protocols import GrowthInit, Ranking
-from zoo.callbacks.round_schedule import epochs_left, round_schedules
+from zoo.callbacks.scheduling.round_schedule import epochs_left, round_schedules
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import CHECKPOINT_KEY, Batch
 from zoo.models.ensemble.folds import Folds, OutOfFold

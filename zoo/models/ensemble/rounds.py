@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from zoo.callbacks import RoundSchedule
 from zoo.callbacks.policies import Decision, Evidence, Policy
 from zoo.callbacks.policies.base import PRUNING_MARGIN
-from zoo.callbacks.round_schedule import epochs_left
+from zoo.callbacks.scheduling.round_schedule import epochs_left
 from zoo.models.training import Plan
 
 _LR = 0.08

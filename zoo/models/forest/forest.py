@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Policy, Probe
 from zoo.callbacks.protocols import Ranking
-from zoo.callbacks.round_schedule import round_schedules
+from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.datamodules import Rows
 from zoo.models.base import CHECKPOINT_KEY, Batch, joined, weighted_mean
 from zoo.models.bins import Bins

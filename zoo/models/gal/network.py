@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from zoo.callbacks import GainPolicy, Offer, Probe, UnitInsertion
 from zoo.callbacks.edits import assign
-from zoo.callbacks.layers import LinearPair
-from zoo.callbacks.layers.layout import Activation, Layout
+from zoo.callbacks.layers.pair.layout import Activation, Layout
+from zoo.callbacks.layers.pair.pair import LinearPair
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.precision import exact_affine

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.callbacks.layers.spectrum import times_blocks
+from zoo.callbacks.layers.pair.spectrum import times_blocks
 from zoo.models.precision import at_least_float32
 
 _MOMENTUM = 0.8

@@ -6,22 +6,22 @@ from collections.abc import Callable, Sequence
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from ..edits import Edit, Offer, count_parameters
-from ..probing.probe import Probe
-from ..protocols import Deepenable, Ranking
-from ..trainer.pretrained import update_configs
-from ..trainer.twins import Twins
+from ...checkpointing.pretrained import update_configs
+from ...edits import Edit, Offer, count_parameters
+from ...probing.probe import Probe
+from ...protocols import Deepenable, Ranking
+from ...trainer.twins import Twins
+from ..tracing.finding import Finder, Proof, pattern
+from ..tracing.widths import Group, ParameterCount, Width
 from . import surgeon
 from .adapters import Adapters
 from .candidates import offer_units
 from .cuts import Cuts
-from .finding import Finder, Proof, pattern
 from .portable import Configs
 from .readings import measure
 from .report import describe, warn_of_saving
 from .selection import Selection
 from .teachers import find_teachers
-from .widths import Group, ParameterCount, Width
 
 # The quadratic model holds near the present weights only, so a width keeps some share of its units in each cut.
 _MOST_SHARE, _MOST_SHARE_FOR_A_BUDGET = 0.5, 0.8

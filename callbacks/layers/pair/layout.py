@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..edits import Edit, assign, own_tensors, reslice
-from ..probing.probe import Probe
-from ..probing.sandbox import own_randomness
+from ...edits import Edit, assign, own_tensors, reslice
+from ...probing.probe import Probe
+from ...probing.sandbox import own_randomness
 
 NORMS = (nn.BatchNorm1d, nn.SyncBatchNorm)
 Activation = Callable[[Tensor], Tensor]

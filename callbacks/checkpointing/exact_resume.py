@@ -8,11 +8,11 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
-from .probing.sandbox import WITH_GENERATOR
-from .trainer.early_stopping import stopped_early
-from .trainer.internals import callbacks_of, continue_loop, epochs_started, loop_stage
-from .trainer.saving import WholeFileIO
-from .trainer.spawning import send_results_to_parent
+from ..probing.sandbox import WITH_GENERATOR
+from ..trainer.early_stopping import stopped_early
+from ..trainer.internals import callbacks_of, continue_loop, epochs_started, loop_stage
+from ..trainer.spawning import send_results_to_parent
+from .saving import WholeFileIO
 
 CHECKPOINT_KEY = "exact_resume"
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..edits import NEW, Edit, Place, TensorEdit
+from ...edits import NEW, Edit, Place, TensorEdit
 from .dims import Dim, Sizes
-from .tracing import Traced
+from .tracer import Traced
 
 Values = dict[Place, Tensor]
 WidthKey = tuple[tuple[str, str, int, int], ...]

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from ..edits import Place
-from ..probing.batches import count_rows, map_tensors, spaced, tensors_within
-from ..probing.probe import Probe
-from ..probing.sandbox import own_randomness
+from ...edits import Place
+from ...probing.batches import count_rows, map_tensors, spaced, tensors_within
+from ...probing.probe import Probe
+from ...probing.sandbox import own_randomness
 from .dims import Dim
-from .tracing import Trace, Traced, hookable, trace
+from .tracer import Trace, Traced, hookable, trace
 from .widths import Slot, Values, Width, replacing, select, values_of
 
 _PROOF_ROWS = 3

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
 
-from ..options import globs
-from ..trainer.internals import uncompiled_path
-from .widths import Width
+from ...options import globs
+from ...trainer.internals import uncompiled_path
+from ..tracing.widths import Width
 
 Names = str | Sequence[str] | None
 

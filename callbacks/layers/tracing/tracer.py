@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..edits import Place, own_tensors
-from ..probing.batches import tensors_within
-from ..probing.probe import Probe
-from ..trainer.internals import OperationWatch, uncompiled_path
+from ...edits import Place, own_tensors
+from ...probing.batches import tensors_within
+from ...probing.probe import Probe
+from ...trainer.internals import OperationWatch, uncompiled_path
 from .dims import Dim, fix
 from .operations import PRODUCTS, Call, Operand, follow, is_depthwise
 

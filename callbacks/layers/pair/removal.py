@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..policies.base import PRUNING_MARGIN
+from ...policies.base import PRUNING_MARGIN
 from .quadratic import Quadratic
 
 _TINY = 1e-30

@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..edits import NEW, Edit, Offer
-from ..probing.probe import Probe
+from ...edits import NEW, Edit, Offer
+from ...probing.probe import Probe
+from ..tracing.widths import Group, Tally, Values, Width, replacing, resize, select, values_of
 from .readings import TINY, Reading, measure
-from .widths import Group, Tally, Values, Width, replacing, resize, select, values_of
 
 _RIDGE = 0.1
 _LEAST_CANDIDATES = 16

@@ -14,9 +14,9 @@ from fractions import Fraction
 import torch
 from torch import Tensor, nn
 
-from ..trainer.pretrained import Changes, Effect, Pretrained, Shapes, pretrained_models, same_outputs
-from .finding import Proof
-from .widths import Group, Width, WidthKey, select, tensors_of, values_of
+from ...checkpointing.pretrained import Changes, Effect, Pretrained, Shapes, pretrained_models, same_outputs
+from ..tracing.finding import Proof
+from ..tracing.widths import Group, Width, WidthKey, select, tensors_of, values_of
 
 _NO_FIELD = "the model's config cannot describe another number of them"
 _ALTERED = "the model differs from the one that its config builds, even before any change"

@@ -16,7 +16,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from ..probing.probe import Probe
+from ...probing.probe import Probe
 from .layout import Activation
 from .spectrum import Spectrum
 

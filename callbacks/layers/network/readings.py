@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..edits import Edit, Place
-from ..probing.batches import tensors_within
-from ..probing.probe import Probe
-from .dims import Sizes
-from .operations import PRODUCTS
-from .tracing import WeightWatch
-from .widths import Slot, Width
+from ...edits import Edit, Place
+from ...probing.batches import tensors_within
+from ...probing.probe import Probe
+from ..tracing.dims import Sizes
+from ..tracing.operations import PRODUCTS
+from ..tracing.tracer import WeightWatch
+from ..tracing.widths import Slot, Width
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
 MOST_COLUMNS = 4096

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .trainer.internals import training_epochs
+from ..trainer.internals import training_epochs
 
 _FALLING_SHARE = 0.4
 

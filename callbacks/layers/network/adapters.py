@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from ..trainer.internals import uncompiled_path
+from ...trainer.internals import uncompiled_path
+from ..tracing.widths import Slot, Width
 from .selection import matches
-from .widths import Slot, Width
 
 
 class Adapters:

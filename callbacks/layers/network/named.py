@@ -2,17 +2,17 @@
 
 from torch import nn
 
-from ..edits import Offer
-from ..probing.probe import Probe
-from ..probing.sandbox import is_hookable_leaf
-from ..protocols import Ranking
-from ..trainer.internals import uncompiled_path
-from ..trainer.twins import Twins
-from .layout import Layout, discover_layout, is_per_unit
+from ...edits import Offer
+from ...probing.probe import Probe
+from ...probing.sandbox import is_hookable_leaf
+from ...protocols import Ranking
+from ...trainer.internals import uncompiled_path
+from ...trainer.twins import Twins
+from ..pair.layout import Layout, discover_layout, is_per_unit
+from ..pair.pair import LinearPair
+from ..tracing.widths import Slot, Width
 from .network import Network
-from .pair import LinearPair
 from .selection import Selection
-from .widths import Slot, Width
 
 
 class NamedWidth(Network):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..protocols import Ranking
+from ...protocols import Ranking
+from ..tracing.widths import Values, Width
 from .readings import TINY, Reading
-from .widths import Values, Width
 
 _RIDGE = 0.1
 _BLOCKS = 24

@@ -24,7 +24,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ..edits import own_tensors
 from ..probing.batches import tensors_within
 from ..probing.sandbox import own_randomness, swapped_attributes
-from .internals import unsaved_keys
+from ..trainer.internals import unsaved_keys
 
 Shapes = dict[tuple[nn.Module, str], tuple[int, ...]]
 """By the live module that holds a tensor, and the tensor's name."""

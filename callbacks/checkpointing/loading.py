@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..edits import EXTRA_STATE, assign, own_tensors
-from .internals import load_pre_hooks, uncompiled_path
+from ..trainer.internals import load_pre_hooks, uncompiled_path
 from .pretrained import update_configs
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)

@@ -7,11 +7,11 @@ from itertools import takewhile
 
 import torch
 
-from ..edits import Offer
-from ..probing.probe import Probe
+from ...edits import Offer
+from ...probing.probe import Probe
+from ..tracing.widths import Group, Tally, Values, Width, replacing, without
 from . import surgeon
 from .readings import TINY, Reading
-from .widths import Group, Tally, Values, Width, replacing, without
 
 _BUDGET_TOLERANCE, _LARGE_OVERSHOOT = 0.005, 0.05
 # A smaller share of the parameters is not worth another pass over the sample.

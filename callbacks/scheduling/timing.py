@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from .options import at_least
+from ..options import at_least
+from ..trainer.internals import training_epochs
 from .round_schedule import epochs_left, round_schedules
-from .trainer.internals import training_epochs
 
 
 class Timing:

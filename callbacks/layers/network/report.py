@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from ..trainer.pretrained import pretrained_models
+from ...checkpointing.pretrained import pretrained_models
+from ..tracing.finding import Finder, pattern
+from ..tracing.widths import Width, WidthKey
 from .adapters import Adapters
-from .finding import Finder, pattern
 from .portable import widths_within
 from .selection import Selection
-from .widths import Width, WidthKey
 
 
 def describe(

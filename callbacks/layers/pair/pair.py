@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..edits import Edit, Offer, TensorEdit, own_tensors, reslice
-from ..probing.probe import Probe
-from ..protocols import GrowthInit, Ranking
+from ...edits import Edit, Offer, TensorEdit, own_tensors, reslice
+from ...probing.probe import Probe
+from ...protocols import GrowthInit, Ranking
 from .layout import Layout, keep_channels
 from .new_units import best_units, random_units, residual_unit
 from .quadratic import LossOfOutputs, Quadratic, differentiate

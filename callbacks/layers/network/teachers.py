@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ..trainer.pretrained import pretrained_models
-from ..trainer.twins import Twins, matched_places
+from ...checkpointing.pretrained import pretrained_models
+from ...trainer.twins import Twins, matched_places
+from ..tracing.tracer import Trace
 from .selection import Selection, matches
-from .tracing import Trace
 
 
 def find_teachers(root: nn.Module, trace: Trace, twins: Twins, selection: Selection) -> list[nn.Module]:

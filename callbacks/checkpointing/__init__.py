@@ -1,0 +1,1 @@
+"""Saving, loading and resuming a model whose shapes have changed."""

@@ -1,0 +1,6 @@
+"""The engine for whole networks, in which all widths compete by their effect on the loss for each parameter.
+
+`network` is its entry point. `readings` measures every width in one pass. From those measurements `candidates` ranks
+new units, `surgeon` ranks the removals within a width, and `cuts` orders them across widths. `selection`, `teachers`,
+`adapters` and `portable` decide which widths are left alone, and `report` tells the user.
+"""
