@@ -30,6 +30,8 @@ MARIAN = {"d_model": 16, "vocab_size": 36, "pad_token_id": 0, "decoder_start_tok
 }
 MODELS = FAMILIES | {
     "qwen2": decoder("qwen2", num_key_value_heads=2),
+    "phi": decoder("phi", hidden_size=64, intermediate_size=128),
+    "olmo2": decoder("olmo2", num_key_value_heads=2, hidden_size=64, intermediate_size=128),
     "gemma": decoder("gemma", num_key_value_heads=2, head_dim=4),
     "marian": hugging_face("Seq2SeqLM", "marian", lambda: text(True), **MARIAN),
     "experts": decoder("mixtral", num_key_value_heads=2, num_local_experts=2, experts_implementation="eager"),
@@ -64,6 +66,7 @@ def assert_portable(family, module, data):
     ("family", "amount"),
     [
         *((each, 0.15) for each in ("gpt2", "bert", "t5", "resnet", "bottlenecks", "swin", "experts")),
+        *((each, 0.35) for each in ("phi", "olmo2")),
         # More than their feed-forward layers have, so the hidden size must shrink too.
         *((each, 0.7) for each in ("llama", "qwen2", "vit")),
     ],
