@@ -27,11 +27,12 @@ from .probing.probe import Probe
 from .probing.sampling import RowSample
 from .probing.sandbox import own_randomness
 from .protocols import Ranking, Resizable
-from .scheduling.round_schedule import epochs_left, round_schedules
-from .scheduling.timing import Timing, epoch_steps, run_steps
+from .scheduling.round_schedule import round_schedules
+from .scheduling.run_length import RunLength
+from .scheduling.timing import Timing
 from .trainer.applying import align_averages, apply_edit, restore_snapshot, take_snapshot
 from .trainer.early_stopping import demote_checkpoints, on_last_patience, renew_patience
-from .trainer.internals import averaged_copies, callbacks_of, loop_stage, training_epochs, validation_loaders
+from .trainer.internals import averaged_copies, callbacks_of, loop_stage, validation_loaders
 from .trainer.optimizer_state import guard_fresh_slices
 from .trainer.twins import Twins
 from .trainer.unsupported import refuse_optimizers, refuse_set_up
@@ -341,7 +342,7 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         most = max(SAMPLE_ROWS, wanted(getattr(trainer.train_dataloader, "n_rows", 0)))
         if not (batch_size and isinstance(self.target, Network) and self.target.size_unit == "parameters"):
             return most
-        trained = run_steps(trainer) * batch_size * trainer.accumulate_grad_batches
+        trained = RunLength.of(trainer).steps * batch_size * trainer.accumulate_grad_batches
         return int(min(most, max(_NETWORK_SHARE * trained, _NETWORK_LEAST_ROWS)))
 
     def _waits_for_twins(self, trainer: Trainer) -> bool:
@@ -353,9 +354,8 @@ class ArchitectureCallback(Callback, ABC, Generic[TargetT]):
         if not self.twins.copies:
             return False
         timed = self.timing.start is not None or self.timing.every_n_steps
-        can_spare = (
-            not timed and 2 * epoch_steps(trainer) <= run_steps(trainer) and epoch_steps(trainer) < math.inf
-        )
+        length = RunLength.of(trainer)
+        can_spare = not timed and length.epoch_steps < math.inf and 2 * length.epoch_steps <= length.steps
         return not (trainer.current_epoch if can_spare else trainer.global_step)
 
     def _own_randomness(self, trainer: Trainer) -> AbstractContextManager[None]:
@@ -521,7 +521,7 @@ def _take_growth_steps(trainer: Trainer) -> None:
     due = [each for each in callbacks if each.timing.is_due(trainer) and not each._waits_for_twins(trainer)]
     for callback in due:
         callback.timing.tick(trainer)
-    if epochs_left(trainer) <= 0:  # the epoch in which SWA only measures
+    if RunLength.of(trainer).epochs_left <= 0:  # the epoch in which SWA only measures
         return
     for callback in due:
         callback._concluded = False
@@ -554,6 +554,7 @@ def _stop_if_done(trainer: Trainer) -> None:
 
 
 def _is_last_batch_of_run(trainer: Trainer) -> bool:
-    if 0 <= trainer.max_steps <= trainer.global_step or any(each.done for each in round_schedules(trainer)):
+    length = RunLength.of(trainer)
+    if length.step >= length.max_steps or any(each.done for each in round_schedules(trainer)):
         return True
-    return trainer.is_last_batch and trainer.current_epoch + 1 == training_epochs(trainer)
+    return trainer.is_last_batch and length.epoch + 1 == length.max_epochs

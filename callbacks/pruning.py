@@ -19,7 +19,8 @@ from .policies.budget import BudgetPolicy
 from .probing.probe import Probe
 from .protocols import Prunable, Ranking, find_part
 from .scheduling.round_schedule import round_schedules
-from .scheduling.timing import Timing, epoch_steps, run_steps
+from .scheduling.run_length import RunLength
+from .scheduling.timing import Timing
 
 _STEPS_TO_MATURE = 500
 _STEPS_TO_RECOVER = 100
@@ -228,9 +229,10 @@ class Pruning(ArchitectureCallback[Prunable]):
 
     def _spread_cuts(self, trainer: Trainer) -> None:
         """Time the cuts by the length of the run, so that even one epoch trains before, between and after them."""
-        steps, timing = run_steps(trainer), self.timing
+        length, timing = RunLength.of(trainer), self.timing
+        steps = length.steps
         if steps == math.inf or trainer.early_stopping_callbacks:
-            steps = min(steps, _EPOCHS_OF_AN_OPEN_RUN * epoch_steps(trainer))
+            steps = min(steps, _EPOCHS_OF_AN_OPEN_RUN * length.epoch_steps)
         if steps < math.inf:
             if timing.start is None:
                 timing.first_step = round(_SHARE_BEFORE_CUTS * steps)

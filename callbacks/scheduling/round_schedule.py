@@ -1,29 +1,31 @@
 """A learning-rate schedule for a run whose length is not known in advance."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..trainer.internals import training_epochs
+from .run_length import RunLength
 
-_FALLING_SHARE = 0.4
+_FALLING_SHARE = 0.4  # the rate falls over this last share of each epoch, and trains at its peak before
 
 
 class RoundSchedule(LRScheduler):
-    """Lowers the rate to `floor` of its peak late in each epoch, so the model is settled when growth looks at it.
+    """Decays the learning rate within each epoch, so that growth always measures a model that has converged.
 
-    When the callbacks call `finish`, or the Trainer's limit nears, one last fall over `finishing_epochs` takes
-    the rate to zero, and the run stops. Step it after every optimizer step.
+    The rate stays at its peak for the first part of an epoch, and then falls linearly to `floor` of it. When the
+    callbacks have finished, or the Trainer's limit nears, a last decay over `finishing_epochs` takes it to zero and
+    the run stops. Step this scheduler after every optimizer step.
 
     A loader with no length trains at the peak through its first epoch, which shows how long an epoch is.
 
     Args:
         optimizer: The optimizer, whose rates are the peak.
         trainer: The Trainer, whose loader and limits give the lengths.
-        finishing_epochs: The epochs of the last fall.
+        finishing_epochs: The epochs of the last decay.
         floor: The share of the peak to which the rate falls in each epoch.
 
     Example:
@@ -37,24 +39,20 @@ class RoundSchedule(LRScheduler):
         self.floor = floor
         self.finish_step = math.inf
         self._finishing_epochs = finishing_epochs
-        self._epochs_left = epochs_left(trainer)
-        self._steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else math.inf
-        batches = trainer.num_training_batches
-        self._streaming_trainer = trainer if batches == math.inf else None
-        self._plan(
-            batches if batches == math.inf else max(1, math.ceil(batches / trainer.accumulate_grad_batches))
-        )
+        self._length = RunLength.of(trainer)
+        self._streaming_trainer = trainer if self._length.epoch_steps == math.inf else None
+        self._plan(self._length.epoch_steps)
         super().__init__(optimizer)
 
     def _plan(self, epoch_steps: float) -> None:
         self.epoch_steps = epoch_steps
+        length = replace(self._length, epoch_steps=epoch_steps)
         if epoch_steps == math.inf:  # the stream may never end, so only a limit in steps can be planned for
-            self.finishing_steps = _FALLING_SHARE * self._steps_left
-            self.latest_finish = (1 - _FALLING_SHARE) * self._steps_left
+            self.finishing_steps = _FALLING_SHARE * (length.max_steps - length.step)
+            self.latest_finish = (1 - _FALLING_SHARE) * (length.max_steps - length.step)
         else:
             self.finishing_steps = self._finishing_epochs * epoch_steps
-            epochs = min(self._epochs_left, self._steps_left / epoch_steps)
-            self.latest_finish = max(0.0, epochs - self._finishing_epochs) * epoch_steps
+            self.latest_finish = max(0.0, length.epochs_left - self._finishing_epochs) * epoch_steps
 
     def step(self, epoch: int | None = None) -> None:
         trainer = self._streaming_trainer
@@ -71,7 +69,7 @@ class RoundSchedule(LRScheduler):
 
     @property
     def in_last_epoch(self) -> bool:
-        """Whether the last fall has begun, and at most an epoch of it is left."""
+        """Whether the last decay has begun, and at most an epoch of it is left."""
         into_finish = self.last_epoch - min(self.finish_step, self.latest_finish)
         return into_finish >= max(0.0, self.finishing_steps - self.epoch_steps)
 
@@ -86,7 +84,7 @@ class RoundSchedule(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         # The limits belong to the Trainer: a run may be resumed with higher ones.
-        limits = "latest_finish", "_finishing_epochs", "_epochs_left", "_steps_left", "_streaming_trainer"
+        limits = "latest_finish", "_finishing_epochs", "_length", "_streaming_trainer"
         return {key: value for key, value in super().state_dict().items() if key not in limits}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -99,14 +97,3 @@ def round_schedules(trainer: Trainer) -> list[RoundSchedule]:
     return [
         each.scheduler for each in trainer.lr_scheduler_configs if isinstance(each.scheduler, RoundSchedule)
     ]
-
-
-def epochs_left(trainer: Trainer) -> float:
-    """How many more epochs the Trainer's limits allow, counting the current one."""
-    left = math.inf
-    if (max_epochs := training_epochs(trainer)) is not None and max_epochs >= 0:
-        left = max_epochs - trainer.current_epoch
-    if trainer.max_steps >= 0 and 0 < trainer.num_training_batches < math.inf:
-        epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        left = min(left, (trainer.max_steps - trainer.global_step) / epoch_steps)
-    return left

@@ -6,8 +6,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from ..options import at_least
-from ..trainer.internals import training_epochs
-from .round_schedule import epochs_left, round_schedules
+from .round_schedule import round_schedules
+from .run_length import RunLength
 
 
 class Timing:
@@ -37,7 +37,7 @@ class Timing:
         self.interval = self.every_n_steps
         if self.start is None or not 0 < self.start < 1:
             self.first_step = self.interval if self.start is None else int(self.start)
-        elif (steps := run_steps(trainer)) < math.inf:
+        elif (steps := RunLength.of(trainer).steps) < math.inf:
             self.first_step = round(self.start * steps)
         else:
             raise ValueError(
@@ -55,12 +55,11 @@ class Timing:
         self._last_epoch, self._last_step = trainer.current_epoch, trainer.global_step
 
     def periods(self, trainer: Trainer) -> tuple[int, float]:
-        """The epochs that have passed and that are left, or the intervals if there is one."""
+        """How many epochs have passed and how many are left. With an `interval`, it counts those instead."""
+        length = RunLength.of(trainer)
         if not self.interval:
-            return trainer.current_epoch, epochs_left(trainer)
-        return trainer.global_step // self.interval, (
-            run_steps(trainer) - trainer.global_step
-        ) / self.interval
+            return length.epoch, length.epochs_left
+        return length.step // self.interval, (length.steps - length.step) / self.interval
 
     def watch_rate(self, trainer: Trainer) -> None:
         self._peak_rate = max(self._peak_rate or 0.0, _rate(trainer))
@@ -81,18 +80,6 @@ class Timing:
         self._last_epoch = state_dict["checked_epoch"]
         self._last_step = state_dict.get("checked_step")
         self._peak_rate = state_dict.get("peak_rate")
-
-
-def epoch_steps(trainer: Trainer) -> float:
-    batches = trainer.num_training_batches
-    return batches if batches == math.inf else max(1, math.ceil(batches / trainer.accumulate_grad_batches))
-
-
-def run_steps(trainer: Trainer) -> float:
-    """The optimizer steps that the Trainer's limits allow in all. Infinite where they cannot be told."""
-    epochs = training_epochs(trainer)
-    steps = math.inf if epochs is None or epochs < 0 else max(epochs, 1) * epoch_steps(trainer)
-    return min(steps, trainer.max_steps) if trainer.max_steps >= 0 else steps
 
 
 def _rate(trainer: Trainer) -> float:

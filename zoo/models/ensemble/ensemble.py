@@ -13,7 +13,8 @@ from zoo.callbacks.base import architecture_callbacks
 from zoo.callbacks.edits import Edit, TensorEdit
 from zoo.callbacks.policies import Policy
 from zoo.callbacks.protocols import GrowthInit, Ranking
-from zoo.callbacks.scheduling.round_schedule import epochs_left, round_schedules
+from zoo.callbacks.scheduling.round_schedule import round_schedules
+from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import CHECKPOINT_KEY, Batch
 from zoo.models.ensemble.folds import Folds, OutOfFold
@@ -379,7 +380,8 @@ class GALEnsemble(GradientModule):
         if self._has_finished:  # the last step's loss is of a pruned model under dropout, and says nothing of training
             self._loss_sum, self._n_steps = None, 0
         ended = self._rounds.just_ended(self.current_epoch + 1)
-        if ended or self._judged_step < 0 or self.trainer.should_stop or epochs_left(self.trainer) <= 1:
+        is_last = self.trainer.should_stop or RunLength.of(self.trainer).epochs_left <= 1
+        if ended or self._judged_step < 0 or is_last:
             self._judge()
             self._epoch_record["cv_loss"] = self._cv_loss
         super().on_train_epoch_end()

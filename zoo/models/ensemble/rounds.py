@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from zoo.callbacks import RoundSchedule
 from zoo.callbacks.policies import Decision, Evidence, Policy
 from zoo.callbacks.policies.base import PRUNING_MARGIN
-from zoo.callbacks.scheduling.round_schedule import epochs_left
+from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.models.training import Plan
 
 _LR = 0.08
@@ -117,7 +117,7 @@ class RestartSchedule(RoundSchedule):
         self._rounds = rounds
         # A Trainer that fits again makes a new schedule, but counts its epochs on.
         self.first_epoch = trainer.current_epoch
-        self._limit = trainer.current_epoch + epochs_left(trainer)
+        self._limit = trainer.current_epoch + RunLength.of(trainer).epochs_left
         super().__init__(optimizer, trainer)
 
     @property
