@@ -12,6 +12,8 @@ from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
 from torch import Tensor
 
+from zoo.callbacks.migrations import migrate_data_state
+
 from .batches import Batches, Rows
 from .encoding.schema import ROW_RULES, Schema
 from .encoding.target import Target, Task, distinct, has_label, infer_task
@@ -202,6 +204,7 @@ class TabularDataModule(LightningDataModule):
         stage = self.trainer.state.fn if self.trainer else None
         if stage is None or stage == "predict":
             return
+        migrate_data_state(state_dict)
         self.setup()
         splits = {"test": ["test"], "validate": ["val"]}.get(stage.value, ["val", "test"])
         if notes := self._guard.check_given(state_dict, splits):
@@ -209,7 +212,7 @@ class TabularDataModule(LightningDataModule):
             self.report.warn()
         if not self._guard.is_training_data(state_dict):
             return
-        trained = self.seed if self._seed_given else state_dict["seed"], state_dict.get("row_rules", 1)
+        trained = self.seed if self._seed_given else state_dict["seed"], state_dict["row_rules"]
         if trained != (self.seed, self._row_rules):
             self.seed, self._row_rules = trained
             self.hparams["seed"], self._ready = self.seed, False

@@ -17,8 +17,9 @@ import zoo
 from zoo import datamodules
 from zoo.callbacks.checkpointing.saving import write_checkpoint
 from zoo.callbacks.history import Change, in_order
+from zoo.callbacks.migrations import CHECKPOINT_KEY, NewerFormatError, migrate
 from zoo.datamodules import Schema, TableDataModule, TabularDataModule
-from zoo.models.base import CHECKPOINT_FORMAT, CHECKPOINT_KEY, TabularModule
+from zoo.models.base import TabularModule
 from zoo.output import whole_file
 
 DATAMODULES: dict[str, type[TabularDataModule]] = {
@@ -108,14 +109,8 @@ class Checkpoint:
             self.contents: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
             for name, tensor in self.contents["state_dict"].items():
                 _check_tensor(name, tensor)
-            header = self.contents.get(CHECKPOINT_KEY, {})
-            self.model_name: str | None = header.get("model")
-            newer = header.get("format", 0) > CHECKPOINT_FORMAT
-        if newer:
-            raise ValueError(
-                f"{path} has format {header['format']}, and this growzoo reads up to {CHECKPOINT_FORMAT}. "
-                "Upgrade growzoo."
-            )
+            migrate(self.contents)
+            self.model_name: str | None = self.contents.get(CHECKPOINT_KEY, {}).get("model")
 
     @cached_property
     def model(self) -> TabularModule:
@@ -208,6 +203,8 @@ class Checkpoint:
         """Report whatever goes wrong with the file's contents as one ValueError."""
         try:
             yield
+        except NewerFormatError as error:
+            raise ValueError(f"{self.path}: {error}") from error
         except Exception as error:
             raise ValueError(f"{self.path} is not a usable checkpoint: {_reason(error)}") from error
 

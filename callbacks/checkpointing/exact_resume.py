@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 
+from ..migrations import migrate
 from ..probing.sandbox import WITH_GENERATOR
 from ..trainer.early_stopping import stopped_early
 from ..trainer.internals import callbacks_of, continue_loop, epochs_started, loop_stage
@@ -53,6 +54,7 @@ class ExactResume(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        migrate(checkpoint, pl_module)
         # Taken out, so that no other `ExactResume` acts on it too.
         self._resumed = checkpoint.pop(CHECKPOINT_KEY, None)
 
@@ -65,7 +67,7 @@ class ExactResume(Callback):
         if len(saved["random_states"]) == trainer.world_size:
             _set_random_state(trainer.strategy.root_device, saved["random_states"][trainer.global_rank])
         for name, flag in _finetuning_flags(trainer).items():
-            if name in saved.get("thawed", {}):
+            if name in saved["thawed"]:
                 setattr(*flag, saved["thawed"][name])
         if stopped_early(trainer):
             trainer.should_stop = True

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..edits import EXTRA_STATE, assign, own_tensors
+from ..migrations import migrate_weights
 from ..trainer.internals import load_pre_hooks, uncompiled_path
 from .pretrained import update_configs
 
@@ -27,15 +28,13 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
         Linear(in_features=4, out_features=7, bias=True)
     """
     saved = {uncompiled_path(key): value for key, value in state_dict.get("state_dict", state_dict).items()}
+    for path, part in module.named_modules():
+        migrate_weights(part, saved, f"{uncompiled_path(path)}.".lstrip("."))
     state = module.state_dict(keep_vars=True)
     own = {uncompiled_path(key): value for key, value in state.items()}
     by_tensor = {id(own[key]): saved[key] for key in own if key in saved and isinstance(own[key], Tensor)}
     saved = {key: by_tensor[id(value)] for key, value in own.items() if id(value) in by_tensor} | saved
-    # A module may fill in what older weights lack: extra state or, if it says so, all of its tensors.
-    parts = [path for path, part in module.named_modules() if getattr(part, "optional_state", False)]
-    prefixes = tuple(f"{uncompiled_path(path)}." for path in parts)
-    optional = {key for key in own if key.endswith(EXTRA_STATE) or key.startswith(prefixes)}
-    if mismatched := sorted((saved.keys() ^ own.keys()) - optional):
+    if mismatched := sorted(key for key in saved.keys() ^ own.keys() if not key.endswith(EXTRA_STATE)):
         raise ValueError(
             f"These weights are not those of a {type(module).__name__}: only one side has {mismatched[:5]}."
         )

@@ -67,7 +67,7 @@ class Schema:
             Encoder.from_dict(state["encoder"]),
             Target(**state["target"]),
             dict(state["layout"]),
-            state.get("row_rules", 1),
-            Intervals(**state["intervals"]) if state.get("intervals") else None,
-            Profile(**state["profile"]) if state.get("profile") else None,
+            state["row_rules"],
+            Intervals(**state["intervals"]) if state["intervals"] else None,
+            Profile(**state["profile"]) if state["profile"] else None,
         )

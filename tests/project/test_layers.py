@@ -12,7 +12,8 @@ TOP_DOWN = [
     ["estimators"],
     ["checkpoints", "decisions", "fitting", "importances"],
     ["models"],
-    ["datamodules", "callbacks"],
+    ["datamodules"],
+    ["callbacks"],
     ["options", "output", "configs", "f_test"],
 ]
 

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from zoo.callbacks import ArchitectureCallback, ExactResume, Probe, Score
 from zoo.callbacks.checkpointing.loading import resize_on_load
+from zoo.callbacks.migrations import CHECKPOINT_KEY, FORMAT, migrate, migrate_weights
 from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.thread_limit import ThreadLimit
@@ -32,8 +33,6 @@ from zoo.models.blocks import CACHE, block_size
 from zoo.models.scoreboard import Scoreboard, own_weights
 from zoo.models.task import Task
 
-CHECKPOINT_KEY = "growzoo"
-CHECKPOINT_FORMAT = 3
 _LEAST_BLOCK_ROWS = 256  # in smaller blocks, reading the weights would cost more than the rows do
 
 Batch = Sequence[Tensor]
@@ -64,6 +63,7 @@ class TabularModule(LightningModule, ABC):
         self.curve: list[dict[str, float]] = []
         self._epoch_record: dict[str, float] = {}
         self._scoreboard: Scoreboard | None = None
+        self.register_load_state_dict_pre_hook(migrate_weights)  # type: ignore[no-untyped-call]
         resize_on_load(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -245,19 +245,15 @@ class TabularModule(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = {
-            "format": CHECKPOINT_FORMAT,
+            "format": FORMAT,
             "model": type(self).__name__,
             "schema": self.schema and self.schema.to_dict(),
             "curve": list(self.curve),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        migrate(checkpoint, self)
         saved = checkpoint[CHECKPOINT_KEY]
-        if saved["format"] > CHECKPOINT_FORMAT:
-            raise ValueError(
-                f"This checkpoint has format {saved['format']}, and this growzoo reads up to "
-                f"{CHECKPOINT_FORMAT}. Upgrade growzoo."
-            )
         self.curve = list(saved["curve"])
         if saved["schema"]:
             self.schema = Schema.from_dict(saved["schema"])

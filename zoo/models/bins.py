@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks.edits import assign
 from zoo.models.blocks import CACHE, blocks
 
 _SAMPLE_ROWS = 32_768
@@ -48,8 +47,6 @@ class Bins(FullPrecision):
         torch.Size([100, 5])
     """
 
-    optional_state = True  # 0.1.0 stored no `source`
-
     source: Tensor
     slope: Tensor
     offset: Tensor
@@ -61,7 +58,6 @@ class Bins(FullPrecision):
         for name in ("source", "slope", "offset", "mean"):
             self.register_buffer(name, torch.zeros(n_bins))
         self.register_buffer("coarse", (torch.arange(n_features + n_bins) >= n_features).float())
-        self.register_load_state_dict_pre_hook(_gather_slopes)  # type: ignore[no-untyped-call]
 
     @classmethod
     def fit(cls, x: Tensor, most_bins: int | None) -> Self:
@@ -104,16 +100,6 @@ class Bins(FullPrecision):
     @property
     def _features(self) -> Tensor:
         return self.source.round().long()
-
-
-def _gather_slopes(bins: Bins, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """0.1.0 stored a matrix (features, bins), with each slope in the line of its feature."""
-    matrix = state_dict.get(f"{prefix}slope")
-    if matrix is not None and matrix.ndim == 2:
-        slope, source = matrix.max(0)
-        for name, value in (("slope", slope), ("source", source.to(slope))):
-            state_dict[prefix + name] = value
-            assign(bins, name, value)
 
 
 def bin_edges(x: Tensor, most_bins: int | None, most_in_all: int) -> tuple[Tensor, list[Tensor], Tensor]:

@@ -82,7 +82,6 @@ class ScaledInputs(FullPrecision):
         torch.Size([100, 5])
     """
 
-    optional_state = True
     source: Tensor
     low: Tensor
     high: Tensor
@@ -199,7 +198,6 @@ class RelevanceModule(GradientModule):
     def __init__(self, bins: int | None = None, **training: Any) -> None:
         super().__init__(**training)
         self.most_bins = bins if bins is None else at_least("bins", bins, 0)
-        self.register_load_state_dict_pre_hook(_default_inputs)  # type: ignore[no-untyped-call]
 
     @property
     @abstractmethod
@@ -263,13 +261,6 @@ class RelevanceModule(GradientModule):
         lr = plan.lr * min(1.0, rows / min(plan.batch_size, self.n_rows)) ** 0.5
         groups = [{"params": weights, "side": side} for side, weights in sides.items()]
         return Shampoo(groups, lr)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # A run goes on with the optimizer that it began with, which in 0.1.0 was Adam.
-        states = checkpoint.get("optimizer_states")
-        if self.chooses_optimizer and states and "side" not in states[0]["param_groups"][0]:
-            self.optimizer_name = "adam"
-        super().on_load_checkpoint(checkpoint)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
@@ -373,13 +364,3 @@ def _rescale(model: Any, scale: Tensor, kept: float) -> None:
     for weight in model.input_weights:
         weight.mul_(fall.minimum(fall**kept))
     model.inputs.scale.copy_(scale)
-
-
-def _default_inputs(model: RelevanceModule, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The weights of 0.1.0 read the features as they are, and with no groups they go on doing so."""
-    weight = model.input_weights[0]
-    name = next(name for name, each in model.named_parameters() if each is weight)
-    if prefix + name in state_dict and f"{prefix}inputs.scale" not in state_dict:
-        model.inputs = ScaledInputs(weight.shape[-1]).to(weight)
-        model.inputs.group = model.inputs.group[:0]
-        state_dict.update(model.inputs.state_dict(prefix=f"{prefix}inputs."))

@@ -12,11 +12,12 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from zoo.callbacks import RoundSchedule
+from zoo.callbacks.migrations import CHECKPOINT_KEY
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import Rows
-from zoo.models.base import CHECKPOINT_KEY, Batch, TabularModule, schema_of, weighted_mean
+from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
 from zoo.models.blocks import mean_over_blocks
 from zoo.models.design_effect import design_effect
 from zoo.models.losses import Loss, LossName, Pinball
@@ -256,10 +257,10 @@ class GradientModule(TabularModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         saved = checkpoint[CHECKPOINT_KEY]
-        self.design_effect = saved.get("design_effect", 1.0)
+        self.design_effect = saved["design_effect"]
         # A resumed run keeps its plan on any device, since its schedule counts in that plan's steps.
         if self.plan_for is None or (self._trainer is not None and self.trainer.state.fn == "fit"):
-            self.plans_for_gpu = bool(saved.get("plans_for_gpu"))
+            self.plans_for_gpu = saved["plans_for_gpu"]
         self._plan_batches()
 
     def _plan_statistics(self) -> None:

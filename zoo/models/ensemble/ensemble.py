@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from zoo.callbacks import Offer, Probe, UnitInsertion
 from zoo.callbacks.base import architecture_callbacks
 from zoo.callbacks.edits import Edit, TensorEdit
+from zoo.callbacks.migrations import CHECKPOINT_KEY
 from zoo.callbacks.policies import Policy
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.datamodules import Rows, TabularDataModule
-from zoo.models.base import CHECKPOINT_KEY, Batch
+from zoo.models.base import Batch
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Kept, Live, Networks

@@ -22,10 +22,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Policy, Probe
+from zoo.callbacks.migrations import CHECKPOINT_KEY
 from zoo.callbacks.protocols import Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.datamodules import Rows
-from zoo.models.base import CHECKPOINT_KEY, Batch, joined, weighted_mean
+from zoo.models.base import Batch, joined, weighted_mean
 from zoo.models.bins import Bins
 from zoo.models.blocks import blocks
 from zoo.models.forest.out_of_bag import OutOfBag
@@ -263,8 +264,8 @@ class SoftForest(LinearTrees):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._unexplained = checkpoint[CHECKPOINT_KEY].get("unexplained")
-        self._prior_factor = checkpoint[CHECKPOINT_KEY].get("prior_factor", 1.0)
+        self._unexplained = checkpoint[CHECKPOINT_KEY]["unexplained"]
+        self._prior_factor = checkpoint[CHECKPOINT_KEY]["prior_factor"]
 
     def _unexplained_share(self, rows: Rows) -> float:
         """The forest's loss as a share of the best constant's."""

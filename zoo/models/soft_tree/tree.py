@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from zoo.callbacks import Offer, Policy, Probe, Pruning
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.protocols import Ranking
-from zoo.models.base import CHECKPOINT_KEY, Batch, schema_of, weighted_mean
+from zoo.models.base import Batch, schema_of, weighted_mean
 from zoo.models.precision import exact_affine
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
@@ -82,7 +82,6 @@ class SoftDecisionTree(LinearTrees):
         self.max_features: int | None = None
         # With the checksum of the weights that they are for.
         self._hard_leaves: tuple[int, Tensor] | None = None
-        self.register_load_state_dict_pre_hook(_default_extra_state)  # type: ignore[no-untyped-call]
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
@@ -234,11 +233,6 @@ class SoftDecisionTree(LinearTrees):
         if "state_dict" in checkpoint:  # which Lightning took before this hook
             checkpoint["state_dict"][EXTRA_STATE] = self.get_extra_state()
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if "hard_leaves" in (saved := checkpoint[CHECKPOINT_KEY]):  # 0.1.0 kept these beside the state dict
-            self.sparse, self._hard_leaves = self.sparse or saved["sparse"], saved["hard_leaves"]
-
     def _current_hard_leaves(self) -> Tensor | None:
         if self._hard_leaves and self._hard_leaves[0] == self._checksum():
             return self._hard_leaves[1].view(self.leaf_values.shape)
@@ -280,8 +274,3 @@ class SoftDecisionTree(LinearTrees):
         if self.sparse and self.task.statistic == "mean":
             leaves = (sums(self.task.targets(y)) + leaves) / (mass + 1)
         self._hard_leaves = self._checksum(), leaves
-
-
-def _default_extra_state(tree: SoftDecisionTree, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A state dict of 0.1.0 has none."""
-    state_dict.setdefault(prefix + EXTRA_STATE, tree.get_extra_state())

@@ -64,9 +64,3 @@ class LinearTrees(GatedTree):
         ]
         inputs = self.gate_inputs(spread_rows(data.train_rows.x).to(self.device))
         return WhitenedAdam(groups, inputs, whitening.prior_rows / len(data.train_rows.x))
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        states = checkpoint.get("optimizer_states")
-        if self.optimizer_name is None and states and "amsgrad" in states[0]["param_groups"][0]:
-            self.optimizer_name = "adam"  # a run goes on as it began, as all those of 0.1.0 did
-        super().on_load_checkpoint(checkpoint)

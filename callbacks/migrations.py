@@ -1,0 +1,194 @@
+"""Brings what earlier releases stored up to today's format. No other file knows an earlier format.
+
+Format 1 is that of release 0.1.0, and format 2 that of 0.2.0. A checkpoint is read in three parts, since each can
+also arrive alone, and each has its own entry point:
+
+- `migrate` takes a whole checkpoint. Our models and callbacks call it before they read one.
+- `migrate_weights` takes the state dict of one of our models, whether it is bare or lies in a host module's.
+- `migrate_data_state` takes the state of a DataModule, which is all that Lightning shows to one.
+
+Only the checkpoints of our own models record their format. So each step that can meet anything else recognises
+the earlier form by its keys, and leaves a later one alone.
+
+An earlier model predicts exactly as it did. Its run goes on with a fresh optimizer, under today's recipe.
+
+To change the format, raise `FORMAT` and add steps to `_MIGRATIONS` or `_WEIGHT_MIGRATIONS`. Write the stored form
+out in full there: a step that called today's classes would change whenever they do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+FORMAT = 3
+CHECKPOINT_KEY = "growzoo"
+"""Where a checkpoint of one of our models keeps its format, its schema and the rest of the model's own state."""
+
+State = dict[str, Any]
+Step = Callable[[State], None]
+
+
+def migrate(checkpoint: State, module: nn.Module | None = None) -> None:
+    """Updates a checkpoint in place. Raises ValueError if a later release wrote it.
+
+    Args:
+        checkpoint: Its `state_dict` is left to `migrate_weights`, which our models call as they load it.
+        module: The module that is to go on training from it, if any.
+    """
+    header = checkpoint.get(CHECKPOINT_KEY, {})
+    if (stored := header.get("format", 1)) > FORMAT:
+        raise NewerFormatError(
+            f"This checkpoint has format {stored}, and this growzoo reads up to {FORMAT}. Upgrade growzoo."
+        )
+    for earlier, steps in _MIGRATIONS.items():
+        for step in steps if stored <= earlier else ():
+            step(checkpoint)
+    header["format"] = FORMAT
+    for snapshot in _snapshots(checkpoint):
+        for path, part in () if module is None else module.named_modules():
+            migrate_weights(part, snapshot["weights"], f"{path}." if path else "")
+
+
+def migrate_weights(model: nn.Module, state_dict: State, prefix: str = "", *_: Any) -> None:
+    """Updates in place the weights of `model`, whose keys start with `prefix`. It is a `load_state_dict` pre-hook."""
+    ours = [each.__name__ for each in type(model).__mro__ if each.__module__.startswith("zoo.models.")]
+    if not (steps := [step for name in ours for step in _WEIGHT_MIGRATIONS.get(name, ())]):
+        return
+    weights = {
+        key.removeprefix(prefix): state_dict.pop(key) for key in [*state_dict] if key.startswith(prefix)
+    }
+    for step in steps if weights else ():
+        step(weights)
+    state_dict.update({prefix + key: value for key, value in weights.items()})
+
+
+def migrate_data_state(state: State) -> None:
+    """Updates in place what a DataModule's `state_dict` gave."""
+    _fill(state, row_rules=1)
+
+
+class NewerFormatError(ValueError):
+    """The checkpoint is sound, but a later release wrote it."""
+
+
+# From format 1 to 2
+
+
+def _fill_callback_states(checkpoint: State) -> None:
+    for state in _resizer_states(checkpoint):
+        _fill(state, has_looked=True, checked_step=None, peak_rate=None, first_sizes={})
+    _fill(checkpoint.get("exact_resume", {}), thawed={})
+
+
+def _fill_header_1(checkpoint: State) -> None:
+    header = checkpoint.get(CHECKPOINT_KEY, {})
+    _fill(header, plans_for_gpu=False, unexplained=None)
+    if schema := header.get("schema"):
+        _fill(schema, row_rules=1, intervals=None)
+        for column in schema["encoder"]["columns"]:
+            _fill(column, statistics=())
+            _fill(column["spelling"], gaps=())
+
+
+def _move_hard_leaves(checkpoint: State) -> None:
+    """A soft tree kept its sparsity and its hard leaves in the header. Now they are its extra state."""
+    if "hard_leaves" in (header := checkpoint.get(CHECKPOINT_KEY, {})):
+        checksum, leaves = header.pop("hard_leaves") or (0, torch.zeros(0))
+        values = [header.pop("sparse"), checksum, *leaves.flatten().tolist()]
+        checkpoint["state_dict"]["_extra_state"] = torch.tensor(values, dtype=torch.float64)
+
+
+def _add_tree_state(weights: State) -> None:
+    """Bare weights say nothing of sparsity or hard leaves."""
+    _fill(weights, _extra_state=torch.zeros(2, dtype=torch.float64))
+
+
+def _add_calibration(weights: State) -> None:
+    """With no values, the kNN and the omnivariate tree give their plain votes."""
+    _fill(weights, **{"calibration.values": torch.zeros(0)})
+
+
+def _gather_bin_slopes(weights: State) -> None:
+    """The forest stored a matrix (features, bins), with each bin's slope in the row of its feature."""
+    if "bins.slope" in weights and weights["bins.slope"].ndim == 2:
+        slope, source = weights["bins.slope"].max(0)
+        weights |= {"bins.slope": slope, "bins.source": source.to(slope)}
+
+
+def _add_plain_inputs(weights: State) -> None:
+    """GAL and the mixture read the features as they were. With no groups, their scales are never fitted."""
+    first = weights.get("hidden.weight", weights.get("experts.hidden_weight"))
+    if first is None or any(key.startswith("inputs.") for key in weights):
+        return
+    n_features = first.shape[-1] or weights["experts.weight"].shape[-1]  # experts may have no hidden layer
+    constants = {"low": -1e30, "high": 1e30, "centre": 0.0, "slope": 1.0, "scale": 1.0, "kind": 0.0}
+    weights |= {f"inputs.{name}": torch.full((n_features,), value) for name, value in constants.items()}
+    weights["inputs.source"] = torch.arange(float(n_features))
+    weights["inputs.group"], weights["inputs.features"] = torch.zeros(0), torch.zeros(n_features, 0)
+
+
+# From format 2 to 3
+
+
+def _fill_twins(checkpoint: State) -> None:
+    for state in _resizer_states(checkpoint):
+        _fill(state, twins={})
+
+
+def _fill_header_2(checkpoint: State) -> None:
+    header = checkpoint.get(CHECKPOINT_KEY, {})
+    _fill(header, design_effect=1.0, prior_factor=1.0)
+    if schema := header.get("schema"):
+        _fill(schema, profile=None)
+        for column in schema["encoder"]["columns"]:
+            # How cells were read before each column had a choice in these.
+            _fill(column["spelling"], magnitudes=True, short_times="h:mm", zone="UTC")
+
+
+def _restart_optimizer(checkpoint: State) -> None:
+    """Our models have other optimizers now, so their state and their learning rates are dropped.
+
+    The schedule keeps its position: a run that had finished, or was about to, must not start afresh. The optimizer
+    of someone else's module is not ours to change, and keeps its state.
+    """
+    if CHECKPOINT_KEY not in checkpoint or "optimizer_states" not in checkpoint:
+        return
+    checkpoint["optimizer_states"] = []
+    for schedule in checkpoint["lr_schedulers"]:
+        for key in ("base_lrs", "_last_lr"):
+            schedule.pop(key, None)
+    for snapshot in _snapshots(checkpoint):
+        snapshot["moments"] = [{} for _ in snapshot["moments"]]
+
+
+_MIGRATIONS: dict[int, list[Step]] = {
+    1: [_fill_callback_states, _fill_header_1, _move_hard_leaves],
+    2: [_fill_twins, _fill_header_2, _restart_optimizer],
+}
+"""For each earlier format, the steps that take a checkpoint to the next."""
+
+_WEIGHT_MIGRATIONS: dict[str, list[Step]] = {
+    "SoftDecisionTree": [_add_tree_state],
+    "SoftForest": [_gather_bin_slopes],
+    "GALNetwork": [_add_plain_inputs],
+    "HierarchicalMixtureOfExperts": [_add_plain_inputs],
+    "OmnivariateDecisionTree": [_add_calibration],
+    "WeightedKNN": [_add_calibration],
+}
+"""For each model and its subclasses, the steps that update its state dict, oldest first. All run on every load."""
+
+
+def _fill(state: State, **defaults: Any) -> None:
+    state.update(defaults | state)
+
+
+def _resizer_states(checkpoint: State) -> list[State]:
+    """The states of the callbacks that grow and prune."""
+    return [state for state in checkpoint.get("callbacks", {}).values() if "checked_epoch" in state]
+
+
+def _snapshots(checkpoint: State) -> list[State]:
+    """The copies of the weights that those callbacks keep, to undo a change."""
+    return [state["snapshot"] for state in _resizer_states(checkpoint) if state.get("snapshot")]
