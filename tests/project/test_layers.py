@@ -10,11 +10,11 @@ TOP_DOWN = [
     ["cli"],
     ["evaluation", "inspection"],
     ["estimators"],
-    ["checkpoints", "decisions", "fitting", "importances"],
+    ["checkpoints", "decisions", "fitting"],
     ["models"],
     ["datamodules"],
     ["callbacks"],
-    ["options", "output", "configs", "f_test"],
+    ["output", "configs"],
 ]
 
 

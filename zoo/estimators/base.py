@@ -21,6 +21,7 @@ from torch import Tensor
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
+from zoo.callbacks.options import at_least
 from zoo.checkpoints import save_model
 from zoo.datamodules import (
     ArrayDataModule,
@@ -40,7 +41,6 @@ from zoo.models.base import TabularModule, schema_of
 from zoo.models.losses import LossName
 from zoo.models.metrics import METRICS, Predictions
 from zoo.models.training import GradientModule
-from zoo.options import at_least
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from zoo.callbacks.history import Change
 from zoo.datamodules import TabularDataModule
 from zoo.fitting import model_size
-from zoo.importances import sampled_positions, shuffled_shares
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import sampled_positions, shuffled_shares
 from zoo.models.scoreboard import own_weights
 from zoo.output import printable
 

@@ -1,11 +1,9 @@
 """Fitting and scoring models on shared folds, in parallel, with results that the workers do not change."""
 
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,11 +13,11 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, clone, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
-from threadpoolctl import ThreadpoolController
 
 from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, copy_groups, distinct, take
 from zoo.evaluation.folds import N_FOLDS, SEEDS, Fold, label_vector, repeated_folds
 from zoo.models.metrics import METRICS, Predictions
+from zoo.models.threads import thread_pools
 
 Record: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Any, "Table"], Record]
@@ -162,18 +160,12 @@ def score_folds(
 def one_thread() -> Iterator[None]:
     """Sums that are shared between threads round differently with their number."""
     before = torch.get_num_threads()
-    with _thread_pools(len(sys.modules)).limit(limits=1):
+    with thread_pools().limit(limits=1):
         torch.set_num_threads(1)
         try:
             yield
         finally:
             torch.set_num_threads(before)
-
-
-@lru_cache(maxsize=1)
-def _thread_pools(n_modules: int) -> ThreadpoolController:
-    """The search takes longer than a small fit, and only an import can bring a new pool."""
-    return ThreadpoolController()
 
 
 def _score_fold(model: BaseEstimator, table: Table, fold: Fold, measure: Measure | None) -> Record:

@@ -18,11 +18,11 @@ from sklearn.base import BaseEstimator
 import zoo
 from zoo import datamodules, estimators
 from zoo.callbacks import policies
+from zoo.callbacks.options import one_of
 from zoo.evaluation.cross_validation import Measure, Record, Scores, Table, score_folds
 from zoo.evaluation.folds import SEEDS, Fold, halvings, repeated_folds
 from zoo.evaluation.measures import auroc
 from zoo.evaluation.significance import Verdict, f_test_of_scores
-from zoo.options import one_of
 
 SETS = {
     "iris": datamodules.IrisDataModule,

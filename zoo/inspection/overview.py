@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.callbacks import Change
+from zoo.callbacks.options import one_of
 from zoo.checkpoints import Checkpoint
 from zoo.datamodules import (
     DataReport,
@@ -25,7 +26,6 @@ from zoo.datamodules import (
     take,
 )
 from zoo.decisions import interval_scores
-from zoo.importances import made_up_values, sampled
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
@@ -35,11 +35,11 @@ from zoo.inspection.rules import WIDTH, rules
 from zoo.inspection.scores import Bins, binned, shown_metrics, written
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import made_up_values, sampled
 from zoo.models.metrics import Array, Metric, Predictions, main_metric, score
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree
-from zoo.options import one_of
 from zoo.output import spare_inputs, whole_file
 
 if TYPE_CHECKING:

@@ -22,10 +22,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from zoo.callbacks.options import one_of
 from zoo.datamodules import Target
 from zoo.models.precision import at_least_float32
 from zoo.models.task import Regression
-from zoo.options import one_of
 
 LossName = Literal["squared", "absolute", "quantile", "poisson", "tweedie"]
 

@@ -28,6 +28,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum
+from zoo.callbacks.options import at_least
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
@@ -37,7 +38,6 @@ from zoo.models.blocks import blocks
 from zoo.models.optimizers.shampoo import Shampoo
 from zoo.models.precision import at_least_float32
 from zoo.models.training import GradientModule, Plan
-from zoo.options import at_least
 
 _MOST_BINS_IN_ALL = 256
 _RAMP_SPAN = 0.5  # beside a standardised feature's 1, so that a bend starts out less trusted than a line

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from zoo.callbacks import RoundSchedule
 from zoo.callbacks.migrations import CHECKPOINT_KEY
+from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import callbacks_of
@@ -22,7 +23,6 @@ from zoo.models.blocks import mean_over_blocks
 from zoo.models.design_effect import design_effect
 from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.task import Task
-from zoo.options import at_least, one_of
 
 _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
 _WARM_UP_STEPS = 3

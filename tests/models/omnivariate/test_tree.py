@@ -9,7 +9,7 @@ from tests.helpers import quiet_trainer
 from zoo import OmnivariateDecisionTree
 from zoo.callbacks import Pruning, ThresholdPolicy, TreeDeepening, load_resized
 from zoo.datamodules import ArrayDataModule, IrisDataModule, VehicleDataModule
-from zoo.f_test import combined_f
+from zoo.models.omnivariate.f_test import combined_f
 from zoo.models.omnivariate.node_selection import choose_gate, group_classes, split_gain
 from zoo.models.omnivariate.splitters import SPLITTERS, linear, univariate
 

@@ -8,7 +8,6 @@ from zoo import configs
 from zoo.cli import presets
 from zoo.cli.arguments import VerbParser
 from zoo.cli.terminal import counting_fits, format_p, print_table
-from zoo.options import one_of
 from zoo.output import markdown_table, spare_inputs, write_results
 
 if TYPE_CHECKING:
@@ -49,6 +48,7 @@ def run(argv: list[str]) -> None:
     if options.output and options.output.expanduser().resolve() == journal_path.resolve():
         raise ValueError(f"--output and --journal both name {options.output}. Choose another name.")
 
+    from zoo.callbacks.options import one_of
     from zoo.evaluation.folds import N_FOLDS, SEEDS
     from zoo.evaluation.studies import Journal, Study, run_study
 

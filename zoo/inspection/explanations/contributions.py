@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from zoo.datamodules import DataReport, Encoder, Schema, Target, as_raw, match_columns, positions, quote, take
-from zoo.importances import made_up_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.attribution import Attribution, by_column
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
@@ -21,6 +20,7 @@ from zoo.inspection.explanations.shapley import SampledShapley
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.inspection.risk import risk_class
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import made_up_values
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.questions import question_of
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from zoo.datamodules import DataReport, as_raw, checked_weights, take
-from zoo.importances import sampled_positions, shuffled_shares
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import sampled_positions, shuffled_shares
 
 
 def feature_importances(

@@ -19,9 +19,9 @@ from onnxscript import opset20
 from torch import Tensor, nn
 
 from zoo.datamodules import UNSEEN, Encoder, Schema, Target
-from zoo.importances import made_up_values
 from zoo.inspection.exports.sample import Answers, Sample, spellings
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import made_up_values
 
 _OUTPUTS = ("probabilities", "label", "prediction")
 _TRACED_ROWS = 8

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from zoo.callbacks.options import one_of
 from zoo.datamodules import DataReport, Target
 from zoo.inspection import wording
 from zoo.inspection.exports import tree_json, tree_python
@@ -18,7 +19,6 @@ from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import METRICS, Predictions, score
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.options import one_of
 from zoo.output import whole_file
 
 # A row on the very boundary of a hard gate or of a neighbourhood may fall either way.

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from zoo.callbacks import Change
 from zoo.datamodules import Column, DataReport, Raw, match_columns
-from zoo.importances import sampled, typical_values
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import sampled, typical_values
 
 _MARKS = {
     "grow": ("^", class_colour(2)),

@@ -12,6 +12,7 @@ from zoo.callbacks import Offer, Probe, UnitInsertion
 from zoo.callbacks.base import architecture_callbacks
 from zoo.callbacks.edits import Edit, TensorEdit
 from zoo.callbacks.migrations import CHECKPOINT_KEY
+from zoo.callbacks.options import at_least
 from zoo.callbacks.policies import Policy
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
@@ -35,7 +36,6 @@ from zoo.models.losses import LossName
 from zoo.models.optimizers.muon import StackedMuon
 from zoo.models.scoreboard import own_weights, scores_of
 from zoo.models.training import GradientModule, Plan
-from zoo.options import at_least
 
 _CPU_MEMBERS, _GPU_MEMBERS = 8, 16
 _JUDGING_ROWS = 100_000

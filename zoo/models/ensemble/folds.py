@@ -1,13 +1,11 @@
 """Each row's fold, and what the rows show when only the member that left them out predicts them."""
 
-from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from zoo.datamodules import Rows, TabularDataModule
@@ -17,12 +15,11 @@ from zoo.models.blocks import CACHE, MEMORY, block_size
 from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Networks
 from zoo.models.task import Task
+from zoo.models.threads import thread_pools
 
 _OVERSHOOT_NATS = 4.0
 _PRECISION_NATS = 0.01
 _LEAST_SHARE = 0.1
-
-_thread_pools = cache(ThreadpoolController)
 
 
 class Folds(NamedTuple):
@@ -149,7 +146,7 @@ class OutOfFold(NamedTuple):
 
         factors, unwanted = np.full(len(parts), 1 / len(parts)), np.zeros(len(parts), bool)
         # scipy's solver would wake threads of its own, which then spin on the cores that torch needs.
-        with torch.enable_grad(), _thread_pools().limit(limits=1, user_api="blas"):
+        with torch.enable_grad(), thread_pools().limit(limits=1, user_api="blas"):
             while True:
                 bounds = [(0, 0 if each else None) for each in unwanted]
                 options: Any = {"ftol": _PRECISION_NATS * scale, "gtol": 0}

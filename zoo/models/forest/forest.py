@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Policy, Probe
 from zoo.callbacks.migrations import CHECKPOINT_KEY
+from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.datamodules import Rows
@@ -37,7 +38,6 @@ from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
-from zoo.options import at_least
 
 MAX_LEAVES = 2**16
 

@@ -20,12 +20,12 @@ from zoo.callbacks import GainPolicy, Offer, Probe, UnitInsertion
 from zoo.callbacks.edits import assign
 from zoo.callbacks.layers.pair.layout import Activation, Layout
 from zoo.callbacks.layers.pair.pair import LinearPair
+from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.precision import exact_affine
 from zoo.models.relevance import RelevanceModule
 from zoo.models.training import Plan
-from zoo.options import at_least, one_of
 
 MAX_INITIAL_HIDDEN = 65_536
 

@@ -20,12 +20,12 @@ from torch import Tensor
 
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit
 from zoo.callbacks.edits import EXTRA_STATE
+from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
 from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
-from zoo.options import at_least, one_of
 
 MOST_STORES = 100
 _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote

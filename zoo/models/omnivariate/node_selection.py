@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from zoo.f_test import combined_f
 from zoo.models.gradient_free import sum_by
+from zoo.models.omnivariate.f_test import combined_f
 from zoo.models.omnivariate.splitters import SPLITTERS, Gates, Kind
 
 Rule = Literal["accuracy", "test"]

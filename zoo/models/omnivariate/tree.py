@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit, TreeDeepening, reslice
+from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
 from zoo.models.blocks import CACHE, blocks
 from zoo.models.calibration import Calibration
@@ -32,7 +33,6 @@ from zoo.models.omnivariate.splitters import SPLITTERS, UNITS, Gates, Kind
 from zoo.models.precision import at_least_float32
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
-from zoo.options import at_least, one_of
 
 KINDS = tuple(SPLITTERS)
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Policy, Probe, Pruning
 from zoo.callbacks.edits import EXTRA_STATE
+from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.models.base import Batch, schema_of, weighted_mean
 from zoo.models.precision import exact_affine
@@ -27,7 +28,6 @@ from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, 
 from zoo.models.training import Plan
 from zoo.models.trees.linear import LinearTrees, Whitening
 from zoo.models.trees.routing import Router
-from zoo.options import at_least
 
 _LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08
 _LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 1024, 4096, 32_768
