@@ -19,7 +19,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.common import print_table
 from benchmarks.generated import covertype_like
-from benchmarks.suite import Split
+from benchmarks.suite import Split, read_table
 from zoo import GALEnsemble, SoftForest
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
 from zoo.datamodules import ArrayDataModule
@@ -60,7 +60,7 @@ def fit(
 
 def host(options: Any) -> Iterator[list[str]]:
     """The host's share of a step under the GPU's plan, at the starting size: a step on four rows, on one thread."""
-    split = Split(options.data_dir / f"{options.table}.csv.gz", seed=0)
+    split = Split(*read_table(options.data_dir / f"{options.table}.csv.gz"), seed=0)
     data = ArrayDataModule(split.X.iloc[split.train], split.y[split.train], **_ALL_ROWS)
     yield ["model", "rows a step", "whole step, ms", "four rows, ms", "ratio"]
     for name in options.models:
@@ -74,7 +74,7 @@ def host(options: Any) -> Iterator[list[str]]:
 
 def table(options: Any) -> Iterator[list[str]]:
     """Default fits of a table of two classes, beside one thread under the CPU's plan."""
-    split = Split(options.data_dir / f"{options.table}.csv.gz", seed=0)
+    split = Split(*read_table(options.data_dir / f"{options.table}.csv.gz"), seed=0)
 
     def timed(name: str, **how: Any) -> tuple[float, float]:
         model, seconds = _timed_fit(name, split.X.iloc[split.train], split.y[split.train], **how)

@@ -21,7 +21,7 @@ from sklearn.model_selection import train_test_split
 
 from benchmarks.common import print_table
 from benchmarks.rivals import rival, with_dates_as_numbers
-from benchmarks.suite import Split, estimator_for, warm_up
+from benchmarks.suite import Split, estimator_for, read_table, warm_up
 from zoo.decisions import fit_intervals
 from zoo.evaluation.cross_validation import one_thread
 
@@ -83,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
         for model in args.models:
             warm_up(model)
         for table in args.tables:
-            split = Split(args.data_dir / f"{table}.csv.gz", args.seed)
+            split = Split(*read_table(args.data_dir / f"{table}.csv.gz"), args.seed)
             *shares, their_width = conformalised_lightgbm(split)
             rows.append(
                 [table, "LightGBM", *(f"{each:.1%}" for each in shares), f"{their_width:.4g}", "1", ""]

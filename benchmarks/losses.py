@@ -17,7 +17,7 @@ from sklearn.metrics import mean_absolute_error, mean_pinball_loss, mean_squared
 
 from benchmarks.common import print_table
 from benchmarks.rivals import rival, with_dates_as_numbers
-from benchmarks.suite import Split, estimator_for, warm_up
+from benchmarks.suite import Split, estimator_for, read_table, warm_up
 from zoo.evaluation.cross_validation import one_thread
 
 # Our options, LightGBM's, and the measure.
@@ -42,7 +42,7 @@ def loss_and_seconds(estimator: Any, X: pd.DataFrame, split: Split, loss: str) -
 
 
 def row(table: str, loss: str, args: argparse.Namespace) -> list[str]:
-    split, (ours, theirs, _) = Split(args.data_dir / f"{table}.csv.gz", args.seed), LOSSES[loss]
+    split, (ours, theirs, _) = Split(*read_table(args.data_dir / f"{table}.csv.gz"), args.seed), LOSSES[loss]
     numbers = with_dates_as_numbers(split.X)
     lightgbm = rival("lightgbm", numbers.iloc[split.train], True, args.seed)
     lightgbm[-1].set_params(**theirs)

@@ -17,7 +17,7 @@ import pandas as pd
 
 from benchmarks.common import cpu_seconds, print_table
 from benchmarks.rivals import rival, with_dates_as_numbers
-from benchmarks.suite import MODELS, Split, estimator_for
+from benchmarks.suite import MODELS, Split, estimator_for, read_table
 from zoo.datamodules import DataWarning
 
 TABLES = "births", "credit", "deliveries", "hotel_rates", "house_prices", "storms", "wages"
@@ -30,7 +30,7 @@ def seconds(model: Any, rows: pd.DataFrame) -> Any:
 
 
 def ratios(path: Path, models: list[str]) -> list[str]:
-    split = Split(path, seed=0)
+    split = Split(*read_table(path), seed=0)
     asked, y = np.random.default_rng(0).choice(split.test, ROWS), split.y[split.train]
     numbers = with_dates_as_numbers(split.X)
     lightgbm = rival("lightgbm", numbers.iloc[split.train], split.regression, 0).fit(

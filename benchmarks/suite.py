@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 import yaml
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 from scipy.stats import gmean
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.metrics import log_loss, mean_squared_error, roc_auc_score
@@ -49,16 +50,20 @@ RIVAL_COLUMNS = [*FIT, "error", "seconds"]
 RESULT_COLUMNS = [*RIVAL_COLUMNS, "lightgbm_seconds", "loss_over_base_rate", "size"]
 
 
+def read_table(path: Path) -> tuple[pd.DataFrame, NDArray[Any]]:
+    X = pd.read_csv(path, keep_default_na=False, na_values=[""])
+    return X, X.pop(X.columns[-1]).to_numpy()
+
+
 @dataclass
 class Split:
     """One seed's training and test rows of one table."""
 
-    path: Path
+    X: pd.DataFrame
+    y: NDArray[Any]
     seed: int
 
     def __post_init__(self) -> None:
-        self.X = pd.read_csv(self.path, keep_default_na=False, na_values=[""])
-        self.y = self.X.pop(self.X.columns[-1]).to_numpy()
         self.regression = self.y.dtype.kind in "if"
         self.train, self.test = train_test_split(
             np.arange(len(self.y)),
@@ -146,7 +151,7 @@ def fit_what_is_missing(args: argparse.Namespace, rivals: Records, results: Reco
     warmed_up = set()
     for table in args.tables:
         for seed in args.seeds:
-            split = Split(args.data_dir / f"{table}.csv.gz", seed)
+            split = Split(*read_table(args.data_dir / f"{table}.csv.gz"), seed)
             for name in RIVALS:
                 if args.fit_rivals and not rivals.has(table, name, seed):
                     measured = split.measure_rival(name)

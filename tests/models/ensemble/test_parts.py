@@ -98,9 +98,14 @@ def test_a_column_gets_an_input_for_each_value_only_where_the_target_jumps_about
 def test_a_member_drops_inputs_by_its_own_weights_alone():
     """Ranking them over all members would let each fold's rows choose what the member that they judge reads."""
     x = torch.randint(2, (400, 2)).float()
-    inputs, drawn = Inputs.fit(x, x[:, 0], features("value", "value")), networks(1, 2, n_inputs=2, n_outputs=1)
+    inputs, drawn = (
+        Inputs.fit(x, x[:, 0], features("value", "value")),
+        networks(1, 2, n_inputs=2, n_outputs=1),
+    )
     strong = torch.tensor([[1e-3, 1.0], [1, 1e-3], [1, 1e-3], [1, 1e-3]])
-    rows = OutOfFold.draw(Rows(x, x[:, 0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1))
+    rows = OutOfFold.draw(
+        Rows(x, x[:, 0]), Folds(torch.arange(400) % 4, 4, 400), 400, Task.of(1), torch.zeros(1)
+    )
     *_, thinnest, _ = thinned_versions([drawn._replace(first=strong[:, None])], inputs, rows)
     assert thinnest.stays.all()
     assert torch.equal(thinnest.parts[0].first[:, 0] != 0, strong == 1)

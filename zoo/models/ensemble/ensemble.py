@@ -354,7 +354,9 @@ class GALEnsemble(GradientModule):
         # Not at the epoch's start, a hook that Lightning skips after some resumes.
         if self._planned_epoch != self.current_epoch:
             self._planned_epoch = self.current_epoch
-            self._holding_back = Regularisation.of_round(self._rounds.at(self.current_epoch)[0], self.n_rows, self.n_features)
+            self._holding_back = Regularisation.of_round(
+                self._rounds.at(self.current_epoch)[0], self.n_rows, self.n_features
+            )
             passes_a_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
             decay = self._holding_back.step_decay(passes_a_step) * self.regularization
             for group in self.trainer.optimizers[0].param_groups:
@@ -378,7 +380,9 @@ class GALEnsemble(GradientModule):
 
     def on_train_epoch_end(self) -> None:
         self._require_finite()
-        if self._has_finished:  # the last step's loss is of a pruned model under dropout, and says nothing of training
+        if (
+            self._has_finished
+        ):  # the last step's loss is of a pruned model under dropout, and says nothing of training
             self._loss_sum, self._n_steps = None, 0
         ended = self._rounds.just_ended(self.current_epoch + 1)
         is_last = self.trainer.should_stop or RunLength.of(self.trainer).epochs_left <= 1
@@ -396,7 +400,9 @@ class GALEnsemble(GradientModule):
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._fold_of_row = self._weights_by_fold = torch.zeros(0)  # they would stay on the device, and be pickled
+        self._fold_of_row = self._weights_by_fold = torch.zeros(
+            0
+        )  # they would stay on the device, and be pickled
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._update_cv_scores()

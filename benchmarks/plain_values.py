@@ -1,0 +1,1 @@
+PLAIN_VALUES: dict[str, list[str]] = {}
