@@ -60,11 +60,10 @@ class GatedTree(GradientModule):
 
     def starting_topology(self, depth: int, n_trees: int = 1) -> Topology:
         """Complete trees of that `depth`, or as near to it as the limits of a `TreeDeepening` allow."""
-        n_leaves = min([n_trees * 2**depth, *self.limits(TreeDeepening, "max_leaves")])
-        if n_leaves < n_trees * 2**depth:
-            n_trees = min(n_trees, n_leaves // 2)
-        depth = min([(n_leaves // n_trees).bit_length() - 1, *self.limits(TreeDeepening, "max_depth")])
-        return Topology.complete(depth, n_trees)
+        for max_leaves in self.limits(TreeDeepening, "max_leaves"):
+            n_trees = min(n_trees, max_leaves // 2 if depth else max_leaves)
+            depth = min(depth, (max_leaves // n_trees).bit_length() - 1)
+        return Topology.complete(min([depth, *self.limits(TreeDeepening, "max_depth")]), n_trees)
 
     def path_probabilities(self, x: Tensor) -> Tensor:
         """The probability that each row reaches each leaf, (leaves, rows)."""
