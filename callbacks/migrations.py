@@ -65,8 +65,12 @@ def migrate_weights(model: nn.Module, state_dict: State, prefix: str = "", *_: A
 
 
 def migrate_data_state(state: State) -> None:
-    """Updates in place what a DataModule's `state_dict` gave."""
-    _fill(state, row_rules=1)
+    """Updates in place a DataModule's state, or a schema. Both gave their rules for rows as a number, 1 by default."""
+    if "rules" not in state:
+        rules = {"copies": "exact", "history": "strictly", "whole_folds": False, "reads_layouts": False}
+        if state.pop("row_rules", 1) == 1:
+            rules |= {"copies": None, "history": None, "checks_labels": False, "derives_features": False}
+        state["rules"] = rules
 
 
 class NewerFormatError(ValueError):
@@ -86,7 +90,7 @@ def _fill_header_1(checkpoint: State) -> None:
     header = checkpoint.get(CHECKPOINT_KEY, {})
     _fill(header, plans_for_gpu=False, unexplained=None)
     if schema := header.get("schema"):
-        _fill(schema, row_rules=1, intervals=None)
+        _fill(schema, intervals=None)
         for column in schema["encoder"]["columns"]:
             _fill(column, statistics=())
             _fill(column["spelling"], gaps=())
@@ -142,6 +146,7 @@ def _fill_header_2(checkpoint: State) -> None:
     _fill(header, design_effect=1.0, prior_factor=1.0)
     if schema := header.get("schema"):
         _fill(schema, profile=None)
+        migrate_data_state(schema)
         for column in schema["encoder"]["columns"]:
             # How cells were read before each column had a choice in these.
             _fill(column["spelling"], magnitudes=True, short_times="h:mm", zone="UTC")

@@ -4,6 +4,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from copy import deepcopy
+from dataclasses import asdict
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
@@ -15,13 +16,13 @@ from torch import Tensor
 from zoo.callbacks.migrations import migrate_data_state
 
 from .batches import Batches, Rows
-from .encoding.schema import ROW_RULES, Schema
+from .encoding.schema import Schema
 from .encoding.target import Target, Task, distinct, has_label, infer_task
 from .names import plain
 from .report import DataReport
 from .source import Indices, Raw, Source, allocate
 from .splitting.held_out import HeldOutGuard
-from .splitting.released import SPLITTERS
+from .splitting.rules import RowRules
 from .splitting.splitter import Splitter
 from .summary import summarise
 from .training_rows import TrainingRows
@@ -109,7 +110,7 @@ class TabularDataModule(LightningDataModule):
         self._plan: tuple[int, int] | None = None
         self._numbered = False
         self._quantile: float | None = None
-        self._row_rules = ROW_RULES
+        self._rules = RowRules()
         self._ready = False
 
     def load(self) -> Source:
@@ -123,7 +124,7 @@ class TabularDataModule(LightningDataModule):
 
     def use_schema(self, schema: Schema) -> None:
         """Encode as a trained model expects, in place of fitting a new schema."""
-        self._given_schema, self._row_rules = schema, schema.row_rules
+        self._given_schema, self._rules = schema, schema.rules
         if self._ready and schema != self.schema:
             self._ready = False
             self.setup()
@@ -197,7 +198,7 @@ class TabularDataModule(LightningDataModule):
         """What it takes to tell whether a later split holds out the same rows."""
         if not self._ready:
             return {}
-        return {"seed": self.seed, "row_rules": self._row_rules} | self._guard.state()
+        return {"seed": self.seed, "rules": asdict(self._rules)} | self._guard.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Refuses to hold out rows that the checkpoint's model may have been trained on."""
@@ -212,9 +213,9 @@ class TabularDataModule(LightningDataModule):
             self.report.warn()
         if not self._guard.is_training_data(state_dict):
             return
-        trained = self.seed if self._seed_given else state_dict["seed"], state_dict["row_rules"]
-        if trained != (self.seed, self._row_rules):
-            self.seed, self._row_rules = trained
+        trained = self.seed if self._seed_given else state_dict["seed"], RowRules(**state_dict["rules"])
+        if trained != (self.seed, self._rules):
+            self.seed, self._rules = trained
             self.hparams["seed"], self._ready = self.seed, False
             self.setup()
         self._guard.check_drawn(state_dict, splits)
@@ -253,15 +254,14 @@ class TabularDataModule(LightningDataModule):
         if given:
             self.schema = given
         else:
-            # The first rules derived nothing, and a module that was trained under them expects no more features.
             encoder = training.fit_encoder(
                 groups,
                 self.report,
-                derive=self.derive_features and self._row_rules > 1,
+                derive=self.derive_features and self._rules.derives_features,
                 quantile=self._quantile,
             )
             encoder, profile = encoder.with_variants(source.table.chunks()), training.fit_profile(encoder)
-            self.schema = Schema(encoder, target, source.layout, self._row_rules, profile=profile)
+            self.schema = Schema(encoder, target, source.layout, self._rules, profile=profile)
         self._encode(training, ys)
         self._guard = HeldOutGuard(source, self.indices, self.splitter, [*self.schema.encoder.types])
         if source.given and not given:
@@ -291,7 +291,7 @@ class TabularDataModule(LightningDataModule):
         source, fractions = self.source, {"test": self.test_fraction, "val": self.val_fraction}
         draws_test_rows = (self.fold is not None or self.test_fraction > 0) and "test" not in source.given
         time = draws_test_rows if self.time is None else self.time
-        self.splitter = SPLITTERS.get(self._row_rules, Splitter)(source, time, self.group)
+        self.splitter = Splitter(source, time, self.group, self._rules)
         indices = self.splitter.split(classes, fractions, self.fold, self.n_folds, self.seed)
         if self.splitter.group:  # no held-out row is of a known group, and no new one will be
             ignore = dict.fromkeys([*source.encoder_options.get("ignore", ()), self.splitter.group])

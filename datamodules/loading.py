@@ -29,6 +29,7 @@ from .reading.spool import Spool
 from .reading.totals import Totals
 from .report import DataReport
 from .source import Indices, Source
+from .splitting.rules import RowRules
 from .weights import checked_weights
 
 
@@ -39,7 +40,7 @@ class Loader:
         schema: A trained model's, whose columns keep their types.
     """
 
-    def __init__(self, how: FileOptions, task: Task | None, schema: Schema | None) -> None:
+    def __init__(self, how: FileOptions, task: Task | None, schema: Schema | None, rules: RowRules) -> None:
         self.how, self.schema = how, schema
         self.task = schema.target.task if schema else task
         self.report, self.spool = DataReport(), Spool()
@@ -53,7 +54,7 @@ class Loader:
         self.target = schema.target.name if schema else ""
         self.layout: dict[str, Any] = schema.layout if schema else {}
         self.categorical_labels = False
-        self._first_rules = schema is not None and schema.row_rules == 1
+        self._checks_labels = rules.checks_labels
 
     def read_training(
         self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
@@ -180,7 +181,7 @@ class Loader:
         self, chunks: Iterable[pa.Table], types: dict[str, ColumnType]
     ) -> tuple[list[pa.Array], list[NDArray[np.float64]], DataReport]:
         """Stores the features of all rows but totals. Returns their labels and weights, and what was amiss."""
-        totals, labels, weights, report = Totals(by_sums=not self._first_rules), [], [], DataReport()
+        totals, labels, weights, report = Totals(by_sums=self._checks_labels), [], [], DataReport()
         for chunk, following in pairwise(chain(chunks, [None])):
             assert chunk is not None
             cells, slips = arrays_of(chunk), DataReport()
@@ -239,15 +240,15 @@ class Loader:
             values, unreadable = read_numbers(self.target, cells, column.spelling)
             self.task = self.task or infer_task(values[~np.isnan(values)])
             if self.task == "regression":
-                if unreadable and not self._first_rules:
+                if unreadable and self._checks_labels:
                     raise ValueError(
                         f"The target {self.target!r} holds numbers, but {len(unreadable):,} cell(s) of {opened.label} "
                         f"such as {unreadable[0][:40]!r} are not. Correct or empty them, or set task=classification."
                     )
                 return values
-            if not self._first_rules:
+            if self._checks_labels:
                 found, codes = merge_spellings(found, codes, _number_keys(found, codes, values))
-        elif not self._first_rules:
+        elif self._checks_labels:
             found, codes = merge_spellings(found, codes, [*map(label_key, found)])
         whole = opened.hand_made and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", label) for label in found)
         labels: list[Any] = [*map(int if whole else str, found)]

@@ -96,7 +96,10 @@ class TableDataModule(TabularDataModule):
         held_out = {"val": self.val_path, "test": self.test_path}
         held_out = {split: each for split, each in held_out.items() if each is not None}
         loader = Loader(
-            FileOptions(**self.file_options, earlier=self._row_rules < 3), self.task, self._given_schema
+            FileOptions(**self.file_options, earlier=not self._rules.reads_layouts),
+            self.task,
+            self._given_schema,
+            self._rules,
         )
         only_scores = self.path is None and self.openml_id is None and self._given_schema and held_out
         if not only_scores:
@@ -130,7 +133,7 @@ class TableDataModule(TabularDataModule):
 
     def _prepare(self) -> None:
         # A checkpoint may arrive after the file was read, and its model may read the file otherwise.
-        reading = self._row_rules, self._given_schema and self._given_schema.encoder.types
+        reading = self._rules, self._given_schema and self._given_schema.encoder.types
         if reading != self._reading:
             self._reading = reading
             vars(self).pop("source", None)

@@ -3,12 +3,11 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from ..splitting.rules import RowRules
 from .encoder import Encoder
 from .intervals import Intervals
 from .profile import Profile
 from .target import Target
-
-ROW_RULES = 3
 
 
 @dataclass(frozen=True)
@@ -19,9 +18,7 @@ class Schema:
         encoder: Takes raw rows to features.
         target: Takes labels to tensors, and back.
         layout: How the training file was written, to settle what a short file to predict leaves open.
-        row_rules: Which rules chose the rows and split them, so that a stored run finds its own again. Under 1,
-            copies of a row were parted, most totals were kept, and a target that is no number lost its row.
-            `splitting.released` has how 1 and 2 split them.
+        rules: How the rows were chosen and split, so that the run finds the same held-out rows again.
         intervals: How far the truth may lie from a predicted number, once held-out rows have shown it.
         profile: How the training rows are distributed. Explanations measure against rows made up from it.
 
@@ -34,7 +31,7 @@ class Schema:
     encoder: Encoder
     target: Target
     layout: dict[str, Any] = field(default_factory=dict)
-    row_rules: int = ROW_RULES
+    rules: RowRules = field(default_factory=RowRules)
     intervals: Intervals | None = field(default=None, compare=False)
     profile: Profile | None = field(default=None, compare=False)
 
@@ -56,7 +53,7 @@ class Schema:
             "encoder": self.encoder.to_dict(),
             "target": asdict(self.target),
             "layout": dict(self.layout),
-            "row_rules": self.row_rules,
+            "rules": asdict(self.rules),
             "intervals": self.intervals and asdict(self.intervals),
             "profile": self.profile and asdict(self.profile),
         }
@@ -67,7 +64,7 @@ class Schema:
             Encoder.from_dict(state["encoder"]),
             Target(**state["target"]),
             dict(state["layout"]),
-            state["row_rules"],
+            RowRules(**state["rules"]),
             Intervals(**state["intervals"]) if state["intervals"] else None,
             Profile(**state["profile"]) if state["profile"] else None,
         )

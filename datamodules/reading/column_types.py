@@ -57,7 +57,7 @@ class Origin:
         declared: It tells text from numbers, as a frame, a workbook and Parquet do, and a text file does not.
         separator: A text file's.
         decimal, day_first: What the user has said.
-        earlier: The cells are for a stored run of the first or second ``Schema.row_rules``.
+        earlier: The cells are for a stored run without ``RowRules.reads_layouts``.
     """
 
     label: str = "the table"

@@ -25,7 +25,7 @@ class FileOptions:
     """How a file is written, where that cannot be told from the file. See ``TableDataModule``.
 
     Attributes:
-        earlier: Read it for a stored run of the first or second ``Schema.row_rules``, which must find its own
+        earlier: Read it for a stored run without ``RowRules.reads_layouts``, which must find its own
             rows and columns again.
     """
 

@@ -73,6 +73,31 @@ def find_copies(identity: RowIdentity) -> Indices | None:
     return linked_groups(np.concatenate(accepted, axis=1), table.n_rows) if accepted else None
 
 
+def find_exact_copies(identity: RowIdentity) -> Indices | None:
+    """As `find_copies`, for rows that are equal in every cell and in their label.
+
+    Stored runs find their held-out rows by this rule, so its numbers must stay as they are.
+    """
+    if not (names := [*identity.sample]):
+        return None
+    hashes = identity.hashes(names)
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    of_cells, sampled = hashes - identity.label_hashes, hashes[identity.sampled]
+    # Rows that repeat under different labels are repeated measurements.
+    if len(firsts) == len(hashes) or _repeats(of_cells[firsts]).size > 0.1 * _repeats(of_cells).size:
+        return None
+    # Where as many rows differ in just one cell, equal rows are chance.
+    bits = np.concatenate([*cell_bits(identity.table.take(identity.sampled), names)], axis=1)
+    repeats = [_repeats(sampled - each) for each in (np.uint64(0), *bits * name_factors(names)[:, None])]
+    equal, *but_one_cell = (counts @ (counts - 1) for counts in repeats)
+    if len(names) > 1 and sum(but_one_cell) - len(names) * equal >= equal:
+        return None
+    # The levels of a designed experiment repeat too. Measurements, which have fractions, seldom do.
+    fractions = sum(map(has_fractions, identity.sample.values()))
+    levels = fractions < 2 if len(hashes) > 10 * len(firsts) else len(names) == 1 and not fractions
+    return None if levels else groups
+
+
 def linked_groups(pairs: Indices, count: int) -> Indices:
     """A number for each of `count` items, which those share that `pairs` (2, pairs) link directly or through others."""
     from scipy.sparse import coo_array
@@ -173,6 +198,12 @@ def _codes(bits: Hashes, names: list[str]) -> Codes:
     for start in range(_MOST_COLUMNS, len(mixed), _MOST_COLUMNS):
         merged[: len(mixed) - start] += mixed[start : start + _MOST_COLUMNS]
     return (merged >> np.uint64(48)).astype(np.uint16)
+
+
+def _repeats(hashes: Hashes) -> Indices:
+    """How often each hash occurs, of those that occur more than once."""
+    counts = np.unique(hashes, return_counts=True)[1]
+    return counts[counts > 1]
 
 
 def _in_blocks(pairs: Indices) -> list[Indices]:

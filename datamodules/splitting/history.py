@@ -12,7 +12,7 @@ from .hashes import cell_bits
 
 Times = NDArray[np.float64]
 
-FEWEST_DAYS = 10
+_FEWEST_DAYS = 10
 _SAMPLE_ROWS = 200
 _HEAD_ROWS = 5000  # on which a column is tried as the one that the rows were first sorted by
 _MOST_STEPS_BACK = 0.02
@@ -21,7 +21,7 @@ _LEAST_RANK_CORRELATION = 0.9
 
 def date_columns(source: Source, rows: Indices) -> list[str]:
     """The names of those that a sample of `rows` shows to be dates."""
-    if len(rows) < FEWEST_DAYS or is_numeric_array(first := source.table.take(rows[:1])):
+    if len(rows) < _FEWEST_DAYS or is_numeric_array(first := source.table.take(rows[:1])):
         return []
     types = source.encoder_options.get("types", {})
     others = {name for name, each in types.items() if each.kind != "date"}
@@ -42,21 +42,27 @@ def read_times(source: Source, name: str, *, numbers: bool = False) -> Times | N
     return _read(source, name, whole_columns(source.table, [name])[name], numbers)
 
 
-def is_history(source: Source, rows: Indices, times: Times) -> bool:
-    """Whether `rows` are in order of `times`, either way round: roughly, in long runs, or for each entity in turn."""
+def is_history(source: Source, rows: Indices, times: Times, strictly: bool = False) -> bool:
+    """Whether `rows` are in order of `times`, oldest first or newest first.
+
+    Unless `strictly`, it is enough that they are in order with a few exceptions, or by rank correlation, or within
+    each value of some other column, as in a table that lists one shop's days after another's.
+    """
     from scipy.stats import spearmanr
 
     rows = rows[~np.isnan(times[rows])]
     days = np.floor(times[rows])  # within a day, rows often stand in another order
-    if len(np.unique(days)) < FEWEST_DAYS:
+    if len(np.unique(days)) < _FEWEST_DAYS:
         return False
     steps, spaced = np.sign(np.diff(days)), days[:: 1 + len(days) // _HEAD_ROWS]
+    if strictly:
+        return bool((steps >= 0).all() or (steps <= 0).all())
     if _goes_one_way(steps) or abs(spearmanr(spaced, np.arange(len(spaced)))[0]) > _LEAST_RANK_CORRELATION:
         return True
     head, steps = source.table.take(rows[:_HEAD_ROWS]), steps[: _HEAD_ROWS - 1]
     columns = np.concatenate([*cell_bits(head, column_names(head))], axis=1)
     within_entities = (steps[cells[1:] == cells[:-1]] for cells in columns)
-    least = max(FEWEST_DAYS, np.count_nonzero(steps) / 2)
+    least = max(_FEWEST_DAYS, np.count_nonzero(steps) / 2)
     return any(np.count_nonzero(each) >= least and _goes_one_way(each) for each in within_entities)
 
 

@@ -15,9 +15,10 @@ from ..encoding.target import as_labels, distinct, has_label
 from ..names import match_columns
 from ..reading.spelling import category_key
 from ..source import Indices, Source, column_names, whole_columns
-from .copies import find_copies, linked_groups
+from .copies import find_copies, find_exact_copies, linked_groups
 from .hashes import RowIdentity
 from .history import Times, date_columns, is_history, read_times
+from .rules import RowRules
 from .splits import deal, hold_out, hold_out_latest, latest_folds, shuffled_folds
 
 _STRETCHES_OF_TIME = 40
@@ -38,12 +39,12 @@ class Splitter:
         groups: A number for each row that the rows of the user's group share.
     """
 
-    def __init__(self, source: Source, time: str | bool, group: str | None) -> None:
+    def __init__(self, source: Source, time: str | bool, group: str | None, rules: RowRules) -> None:
         free = has_label(source.labels)
         self._given = {name: rows[free[rows]] for name, rows in source.given.items()}
         for rows in source.given.values():
             free[rows] = False
-        self._source, self._rows = source, np.flatnonzero(free)
+        self._source, self._rows, self._rules = source, np.flatnonzero(free), rules
         if not free.any():  # files that are only scored need neither column
             time, group = False, None
         self._doubts = list[str]()
@@ -53,8 +54,8 @@ class Splitter:
         self.identity = RowIdentity(source.table, source.labels, source.encoder_options.get("ignore", ()))
         self.groups = source.groups
         if self.group:
-            self.groups = self._group_numbers(whole_columns(source.table, [self.group])[self.group])
-        self._guesses_time = time is True and self.groups is None
+            self.groups = self._group_numbers(self.group)
+        self._guesses_time = time is True and self.groups is None and rules.history is not None
         if isinstance(time, str):
             self.time = self._named(time)
             self.times = read_times(source, self.time, numbers=True)
@@ -64,13 +65,16 @@ class Splitter:
     @cached_property
     def copies(self) -> Indices | None:
         """A number for each row that its copies share, or None if no row has a copy."""
-        return find_copies(self.identity)
+        find = {"near": find_copies, "exact": find_exact_copies}
+        return self._rules.copies and find[self._rules.copies](self.identity)
 
     @cached_property
     def together(self) -> Indices | None:
         """A number for each row that it shares with its group and its copies, or None if each row stands alone."""
-        if self.groups is None or self.copies is None:
-            return self.copies if self.groups is None else self.groups
+        if self.groups is None:
+            return self.copies
+        if not self._rules.whole_folds or self.copies is None:
+            return self.groups
         links = [np.stack([np.arange(len(each)), _first_rows(each)]) for each in (self.groups, self.copies)]
         merged = linked_groups(np.concatenate(links, axis=1), len(self.groups))
         largest = max(_LARGEST_MERGED_SHARE * len(merged), np.bincount(_first_rows(self.groups)).max())
@@ -91,7 +95,7 @@ class Splitter:
         rows, held = self._rows, dict(self._given)
         in_folds = fold is not None and "test" not in held
         strata = np.zeros(len(self._source.labels), np.intp) if classes is None else classes
-        if self._guesses_time:
+        if self._guesses_time and (self._rules.whole_folds or not in_folds):
             self._find_time(strata, fractions, n_folds if in_folds else None)
         if fold is not None and in_folds:
             if fold >= len(folds := self.folds(rows, classes, n_folds, seed)):
@@ -114,7 +118,8 @@ class Splitter:
         """For cross-validation, each fold's training and test rows among ``rows``. Few groups make fewer folds."""
         if self.times is not None:
             return latest_folds(rows, self.times, n_folds)
-        return shuffled_folds(rows, classes, self._together_in_folds, n_folds, seed)
+        together = self.together if self._rules.whole_folds else self.groups
+        return shuffled_folds(rows, classes, together, n_folds, seed)
 
     def inner_folds(self, rows: Indices, n_folds: int, seed: int, by: Any = None) -> Indices:
         """A fold inside a fit for each of ``rows``, counted from 0. Few groups make fewer folds.
@@ -134,27 +139,19 @@ class Splitter:
         of_column = f" of {self.group!r}" if self.group else ""
         return self._doubts if self.groups is None else [f"Split: whole groups{of_column} are held out"]
 
-    # What `released` changes for the stored runs of earlier releases
-
-    _fewest_inner_groups = 2
-
-    @property
-    def _together_in_folds(self) -> Indices | None:
-        return self.together
-
-    def _is_history(self, times: Times, in_folds: bool) -> bool:
-        return is_history(self._source, self._rows, times)
-
-    def _group_numbers(self, cells: Any) -> Indices:
+    def _group_numbers(self, name: str) -> Indices:
         """Names that differ only in case or spacing are one group, as they would be one category."""
-        return group_numbers(cells.map(lambda each: category_key(each) if isinstance(each, str) else each))
+        cells = whole_columns(self._source.table, [name])[name]
+        if self._rules.whole_folds:
+            cells = cells.map(lambda each: category_key(each) if isinstance(each, str) else each)
+        return group_numbers(cells)
 
     def _inner_groups(self, rows: Indices) -> Indices:
         groups = None if self.groups is None or self.together is None else self.together[rows]
         if self.times is not None:
             times = np.nan_to_num(self.times[rows], nan=-np.inf)
             groups = np.sort(times).searchsorted(times) * _STRETCHES_OF_TIME // len(rows)
-        if groups is not None and len(np.unique(groups)) >= self._fewest_inner_groups:
+        if groups is not None and len(np.unique(groups)) >= (2 if self._rules.whole_folds else 10):
             return groups
         if self.copies is not None and np.ptp(self.copies[rows]):
             return self.copies[rows]
@@ -164,9 +161,8 @@ class Splitter:
         """Takes the first column by which the table is a history, unless training would then miss a class."""
         rows = self._rows
         for name in date_columns(self._source, rows):
-            if (times := read_times(self._source, name)) is None or not self._is_history(
-                times, bool(n_folds)
-            ):
+            times = read_times(self._source, name)
+            if times is None or not is_history(self._source, rows, times, self._rules.history == "strictly"):
                 continue
             drawn = {split: share for split, share in fractions.items() if split not in self._given}
             first = {"test": n_folds / (n_folds + 1), "val": drawn.get("val", 0)} if n_folds else drawn

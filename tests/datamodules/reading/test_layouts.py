@@ -14,6 +14,7 @@ import torch
 
 from tests.datamodules.support import features, loaded, write
 from zoo.datamodules import ArrayDataModule, DataReport, TableDataModule, read_rows
+from zoo.datamodules.splitting.rules import RowRules
 
 N = 60
 RNG = np.random.default_rng(0)
@@ -204,7 +205,7 @@ def test_a_stored_run_keeps_the_second_row_of_a_header_that_it_took_for_a_row():
     schema = loaded(write(",".join(names) + "\n,on,off,on,off\n" + COUNTS), "last").schema
     path = write("route,am,,pm,\n,on,off,on,off\n" + COUNTS)
     data = loaded(path, "last")  # as a Trainer does before it reads the checkpoint
-    data.use_schema(stored := replace(schema, row_rules=2))
+    data.use_schema(stored := replace(schema, rules=RowRules(reads_layouts=False)))
     assert (
         len(data.raw()[1])
         == sum(len(each.rows) for each in read_rows(path, stored, report=DataReport()))
@@ -216,7 +217,7 @@ def test_a_stored_run_is_not_split_by_dates_that_it_could_not_read():
     days = pd.date_range("2024-01-01", periods=N)
     trained = loaded(write(ROWS.assign(day=days.strftime("%d x%m %Y")).to_csv(index=False)))
     data = TableDataModule(write(ROWS.assign(day=days.strftime("%d %B %Y")).to_csv(index=False)), "status")
-    data.use_schema(replace(trained.schema, row_rules=2))
+    data.use_schema(replace(trained.schema, rules=RowRules(reads_layouts=False)))
     assert not any("latest" in line for line in data.summary())
 
 
