@@ -92,8 +92,8 @@ def _fill_header_1(checkpoint: State) -> None:
     if schema := header.get("schema"):
         _fill(schema, intervals=None)
         for column in schema["encoder"]["columns"]:
-            _fill(column, statistics=())
-            _fill(column["spelling"], gaps=())
+            _fill(column, n_flags=None, held=False, parts=(), statistics=())
+            _fill(column["spelling"], percent=None, first_year=1969, gaps=())
 
 
 def _move_hard_leaves(checkpoint: State) -> None:
@@ -148,6 +148,9 @@ def _fill_header_2(checkpoint: State) -> None:
         _fill(schema, profile=None)
         migrate_data_state(schema)
         for column in schema["encoder"]["columns"]:
+            _fill(column, variants=())
+            for statistic in column["statistics"]:
+                _fill(statistic, quantile=None)
             # How cells were read before each column had a choice in these.
             _fill(column["spelling"], magnitudes=True, short_times="h:mm", zone="UTC")
 

@@ -15,8 +15,8 @@ from .builtin import (
     WineDataModule,
 )
 from .encoding.columns import UNSEEN, Column
-from .encoding.derived import WEEKDAYS
-from .encoding.encoder import Encoder, Feature
+from .encoding.encoder import Encoder
+from .encoding.features import Feature
 from .encoding.intervals import Intervals
 from .encoding.scaling import Scaling
 from .encoding.schema import Schema
@@ -36,7 +36,6 @@ __all__ = [
     "MISSING",
     "NO_VALUE",
     "UNSEEN",
-    "WEEKDAYS",
     "ArrayDataModule",
     "Batches",
     "BreastCancerDataModule",

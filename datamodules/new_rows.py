@@ -1,6 +1,5 @@
 """A file of rows to predict on, read as a trained model's schema says."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -22,12 +21,10 @@ class Chunk(NamedTuple):
     Attributes:
         rows: The columns that the model uses, for ``Encoder.transform``.
         kept: The columns asked for, as written.
-        unreadable: For each column, how many cells were no numbers or dates and are taken as missing.
     """
 
     rows: pd.DataFrame
     kept: pd.DataFrame
-    unreadable: Counter[str]
 
 
 def read_rows(
@@ -59,7 +56,6 @@ def read_rows(
             columns = arrays_of(whole.select(where).rename_columns([*trained]))
             types = types or decide_types(columns, origin_of(opened, how), {}, trained)
             for start in range(0, len(whole), most):
-                before = report.cells["unreadable"].copy()
                 cells = {name: each.slice(start, most) for name, each in columns.items()}
                 frame = pa.table(read_columns(cells, types, report)).to_pandas()
                 refuse_unreadable(types, report)
@@ -67,6 +63,6 @@ def read_rows(
                     name: as_written(to_arrow(whole[at].slice(start, most))).fill_null("").to_pandas()
                     for name, at in zip(keep, where_kept, strict=True)
                 }
-                yield Chunk(frame, pd.DataFrame(kept, index=frame.index), report.cells["unreadable"] - before)
+                yield Chunk(frame, pd.DataFrame(kept, index=frame.index))
         if types is None:
             raise ValueError(f"{opened.label} has no rows.")

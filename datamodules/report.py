@@ -96,14 +96,12 @@ class DataReport:
 
 
 @contextmanager
-def reporting(record: "DataReport | Counter[str] | None") -> Iterator[DataReport]:
-    """The caller's own report, or else a new one that ends in a warning, or in the caller's Counter."""
-    report = record if isinstance(record, DataReport) else DataReport()
-    yield report
-    if record is None:
-        report.warn()
-    elif isinstance(record, Counter):
-        record.update(report.cells["unseen"] + report.cells["unreadable"])
+def reporting(report: DataReport | None) -> Iterator[DataReport]:
+    """The caller's own report, or else a new one that ends in a warning."""
+    used = DataReport() if report is None else report
+    yield used
+    if report is None:
+        used.warn()
 
 
 def listed(title: str, names: Iterable[str], width: int = 300) -> str:

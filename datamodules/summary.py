@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from .encoding.columns import Column
+from .encoding.columns import COLUMN_KINDS
+from .encoding.features import DerivedFeature
 from .encoding.schema import Schema
 from .names import quote
 from .report import DataReport, listed
@@ -22,15 +23,17 @@ def summarise(
         task += f"mean {target.mean:.4g}, sd {target.scale:.4g}"
     else:
         task += f"{len(target.classes)} classes: {quote(target.classes, 8)}"
-    groups = {
-        "Numbers": [column.name for column in encoder.columns if column.kind == "number"],
-        "Dates": [column.name for column in encoder.columns if column.kind == "date"],
-        "Categories": [
-            f"{each.name} ({len(each.categories)})" for each in encoder.columns if each.categories
-        ],
-        "Derived": [
-            f"{each.name} ({', '.join(parts)})" for each in encoder.columns if (parts := _derived(each))
-        ],
+    groups: dict[str, list[str]] = {kind.heading: [] for kind in COLUMN_KINDS.values()}
+    for column in encoder.columns:
+        groups[column.heading].append(
+            f"{column.name} ({len(column.categories)})" if column.categories else column.name
+        )
+    derived: dict[str, dict[str, None]] = {}
+    for feature in encoder.features:
+        if isinstance(feature, DerivedFeature):
+            derived.setdefault(feature.column_name, {})[feature.summary] = None
+    groups |= {
+        "Derived": [f"{name} ({', '.join(parts)})" for name, parts in derived.items()],
         "Missing cells filled and flagged": [
             column.name for column in encoder.columns if column.flag_missing
         ],
@@ -45,7 +48,3 @@ def summarise(
         *(listed(title, names) for title, names in groups.items() if names),
         *report.lines(),
     ]
-
-
-def _derived(column: Column) -> list[str]:
-    return [*column.parts, *dict.fromkeys(f"effect of each {each.key}" for each in column.statistics)]

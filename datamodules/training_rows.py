@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .encoding.columns import Column
-from .encoding.deriving import derive_features, is_derived_from, out_of_fold_features
+from .encoding.deriving import derive_features, out_of_fold_features
 from .encoding.encoder import Encoder
 from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.profile import Profile
@@ -69,7 +69,7 @@ class TrainingRows:
         )
         if self._target.classes:
             encoder = self._without_counters(encoder, sample, classes[self._rows[sampled]], report)
-        if not derive or not (keyed := [*filter(is_derived_from, encoder.columns)]):
+        if not derive or not (keyed := [each for each in encoder.columns if each.may_derive]):
             return encoder
         cells = self._cells(keyed)
         many = {each.name: each.type for each in keyed if each.categories}
@@ -79,7 +79,7 @@ class TrainingRows:
             encoder = replace(
                 encoder, columns=tuple(refitted.get(each.name, each) for each in encoder.columns)
             )
-        self._read(cells, [*filter(is_derived_from, encoder.columns)])
+        self._read(cells, [each for each in encoder.columns if each.may_derive])
         return derive_features(
             encoder, self._values, replace(self._labels, quantile=quantile), sample, sampled
         )

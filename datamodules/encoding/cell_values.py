@@ -1,4 +1,4 @@
-"""The encoder's way to the cells of a frame. Plain arrays do without it, and so without pandas and Arrow."""
+"""The parts of the encoder that need pandas and Arrow. Arrays of numbers never import this file, and start faster."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -14,10 +14,10 @@ from ..reading.column_types import Origin, decide_types, identifies_rows, read_v
 from ..reading.spelling import MISSING, ColumnType, Kind, category_key, is_short_code, label_key
 from ..report import DataReport
 from ..source import column_names, columns_of, is_plain_number
-from .columns import UNSEEN, Column, fit_categories, fit_numbers
+from .columns import COLUMN_KINDS, UNSEEN, CategoryColumn, Column
 from .scaling import Floats
 
-_MANY_NUMBERS = 20
+_MANY_NUMBERS = 20  # from so many columns on, a frame gives them up faster as one matrix than one by one
 
 
 def fit_columns(
@@ -41,13 +41,13 @@ def fit_columns(
     for name, array in arrays.items():
         if (column := types[name]).kind == "category":
             found, codes = _find_categories(array, column)
-            fitted[name] = fit_categories(name, found, codes, forced=name in kinds, sampled=sampled)
+            fitted[name] = CategoryColumn.fit(name, found, codes, forced=name in kinds, sampled=sampled)
             continue
         values = read_values(name, array, column, report)
         if column.kind == "number" and name not in kinds and identifies_rows(name, values):
             fitted[name] = "identifier"
         else:
-            fitted[name] = fit_numbers(name, values, weights, column)
+            fitted[name] = COLUMN_KINDS[column.kind].fit(name, values, weights, column.spelling)
     refuse_unreadable(types, report)
     return fitted
 
@@ -63,23 +63,18 @@ def _find_categories(cells: pa.Array, column: ColumnType) -> tuple[list[str], ND
 
 def with_variants(columns: tuple[Column, ...], chunks: Iterable[Any]) -> tuple[Column, ...]:
     """The columns, each with the other ways in which these rows write its categories or a missing cell."""
-    texts: dict[str, set[str]] = {each.name: set() for each in columns if each.kind == "category"}
+    texts: dict[str, set[str]] = {each.name: set() for each in columns if isinstance(each, CategoryColumn)}
     for chunk in chunks:
         for name, cells in zip(column_names(chunk), columns_of(chunk), strict=True):
             if name in texts:
                 texts[name].update(dictionary_encoded(to_arrow(cells)).dictionary.to_pylist())
 
-    def variants(column: Column) -> tuple[str, ...]:
-        if not (others := sorted(texts[column.name].difference(column.categories, MISSING, [None]))):
-            return ()
-        return tuple(compress(others, _category_values(column, pa.array(others)) != UNSEEN))
+    def completed(column: CategoryColumn) -> CategoryColumn:
+        others = sorted(texts[column.name].difference(column.categories, MISSING, [None]))
+        known = column.read(pa.array(others), DataReport()) != UNSEEN if others else ()
+        return replace(column, variants=tuple(compress(others, known)))
 
-    return tuple(replace(each, variants=variants(each)) if each.name in texts else each for each in columns)
-
-
-def _category_values(column: Column, cells: pa.Array) -> NDArray[np.float64]:
-    found, codes = factorize(cells, column.type.words)
-    return np.array([*column.codes(found), np.nan]).take(codes)
+    return tuple(completed(each) if isinstance(each, CategoryColumn) else each for each in columns)
 
 
 def column_values(
@@ -94,14 +89,11 @@ def column_values(
     else:
         cells = dict(enumerate(map(columns_of(rows).__getitem__, where)))
     for at, each in cells.items():
-        if (column := columns[at]).kind == "category":
-            values[at] = _category_values(column, to_arrow(each))
-            report.count("unseen", column.name, np.count_nonzero(values[at] == UNSEEN))
-        elif column.kind == "number" and is_plain_number(getattr(each, "dtype", None)):
-            values[at] = getattr(each, "values", each)
+        if (own := columns[at].read(each, report)) is None:
+            arrays[columns[at].name] = to_arrow(each)
         else:
-            arrays[column.name] = to_arrow(each)
-    if arrays:
+            values[at] = own
+    if arrays:  # parsed together, since one column may show the decimal mark of all
         types = decide_types(arrays, Origin(), {}, {each.name: each.type for each in columns})
         for at, column in enumerate(columns):
             if column.name in arrays:
@@ -111,7 +103,7 @@ def column_values(
 
 
 def _many_numbers(columns: tuple[Column, ...], rows: Any, where: list[int]) -> list[int]:
-    """Those that a frame holds as plain numbers, if they are enough to be quicker taken out as one matrix."""
+    """The columns that a frame holds as plain numbers, if they are many."""
     numbers = [at for at, each in enumerate(columns) if each.kind == "number"]
     if len(numbers) < _MANY_NUMBERS or not hasattr(rows, "iloc"):
         return []

@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from ..report import DataReport
 from ..source import Indices, Raw
-from .columns import FEW_CATEGORIES, UNSEEN, Column
-from .derived import DatePart, Key, Statistic, day_of_year, table_slots, weekday
+from .calendar import day_of_year, weekday
+from .columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, DateColumn, DatePart
 from .encoder import Encoder
+from .features import TargetStatistic, Value
 from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
 from .scaling import CLIP, Floats
+from .statistics import Key, Statistic, table_slots
 
 # The out-of-fold gain, in standard errors, that the feature of a table's only such column must show.
 _CATEGORY_EVIDENCE, _DATE_EVIDENCE, _WEEKEND_EVIDENCE = 1.0, 2.0, 3.0
@@ -30,27 +32,19 @@ _YEAR = 365.25
 _RECENT_DAYS = 28
 
 
-def is_derived_from(column: Column) -> bool:
-    """A time of day counts as a date, and has nothing to derive."""
-    has_days = (
-        column.kind == "date" and column.scaling is not None and (column.minimum < 0 or column.maximum > 1)
-    )
-    return has_days or len(column.categories) > FEW_CATEGORIES or bool(column.statistics)
-
-
 def derive_features(
     encoder: Encoder, values: dict[str, Floats], labels: TrainingLabels, sample: Raw, sampled: Indices
 ) -> Encoder:
     """The encoder with the derived features that help.
 
     Args:
-        values: Of all training rows, for each column that ``is_derived_from``.
+        values: Of all training rows, for each column that ``may_derive``.
         sample, sampled: Some training rows, and their positions among all.
     """
     columns = {column.name: column for column in encoder.columns}
-    categories = [columns[name] for name in values if columns[name].kind == "category"]
+    categories = [each for name in values if isinstance(each := columns[name], CategoryColumn)]
     columns |= {each.name: each for each in _with_category_statistics(categories, values, labels)}
-    if dates := [name for name in values if columns[name].kind == "date"]:
+    if dates := {name: each for name in values if isinstance(each := columns[name], DateColumn)}:
         encoder = replace(encoder, columns=tuple(columns.values()))
         x = encoder.transform(sample, DataReport()).numpy()
         for at, feature in out_of_fold_features(encoder, values, labels):
@@ -58,12 +52,14 @@ def derive_features(
         ys = np.array([labels.column(output)[sampled] for output in labels.outputs])
         unexplained = _residuals(x, ys, [values[name][sampled] for name in dates])
         plain = [
-            at for at, each in enumerate(encoder.features) if each.role == "value" and each.name not in dates
+            at
+            for at, each in enumerate(encoder.features)
+            if isinstance(each, Value) and each.name not in dates
         ]
         numbers = x.T[plain[:_MOST_PARTNERS]]
-        for name in dates:
+        for name, column in dates.items():
             columns[name], unexplained = _with_date_parts(
-                columns[name], values[name], labels, sampled, unexplained, numbers, len(dates)
+                column, values[name], labels, sampled, unexplained, numbers, len(dates)
             )
     return replace(encoder, columns=tuple(columns.values()))
 
@@ -73,12 +69,10 @@ def out_of_fold_features(
 ) -> Iterator[tuple[int, Floats]]:
     """Each statistic's position among the features, and what the training rows get in its place."""
     for at, feature in enumerate(encoder.features):
-        if feature.role == "statistic":
-            column = encoder.columns[feature.column]
-            statistic = column.statistics[feature.code]
-            slots = statistic.slots(
-                torch.from_numpy(_unflagged(values[column.name], len(column.flagged)))
-            ).numpy()
+        if isinstance(feature, TargetStatistic):
+            column, statistic = encoder.columns[feature.column], feature.statistic
+            n_flags = len(column.flagged) if isinstance(column, CategoryColumn) else 0
+            slots = statistic.slots(torch.from_numpy(_unflagged(values[column.name], n_flags))).numpy()
             alike = replace(labels, quantile=statistic.quantile)
             means = alike.by_slot(slots, len(statistic.effects) - 1)
             effects = means.deviations(alike.column(statistic.output))[1] / (
@@ -108,7 +102,7 @@ def _least_kept(evidence: list[float], alone: float) -> float:
 
 
 def _with_category_statistics(
-    columns: list[Column], values: dict[str, Floats], labels: TrainingLabels
+    columns: list[CategoryColumn], values: dict[str, Floats], labels: TrainingLabels
 ) -> Iterator[Column]:
     n_flags = [min(len(each.flagged), FEW_CATEGORIES) for each in columns]
     tried = [
@@ -153,7 +147,7 @@ def _statistics(
 
 
 def _with_date_parts(
-    column: Column,
+    column: DateColumn,
     values: Floats,
     labels: TrainingLabels,
     sampled: Indices,

@@ -82,7 +82,7 @@ class SlotMeans:
     def totals(self, y: Floats, size: int) -> tuple[Floats, Floats]:
         """Over all folds, for each of `size` slots: its unshrunk effect times its weight, and that weight."""
         deviations = self._counted * (y - np.average(y, weights=self._weights))
-        return np.bincount(self._slots, deviations, size), np.bincount(self._slots, self._counted, size)
+        return _sums(self._slots, deviations, size), _sums(self._slots, self._counted, size)
 
     def deviations(self, y: Floats) -> tuple[Floats, Floats]:
         """By the other folds, for each row: its deviation from all rows, and its unshrunk effect times `weight`."""
@@ -96,7 +96,7 @@ class SlotMeans:
         gain_at = self._gains(own, sums)
         best = max(_SMOOTHINGS, key=lambda each: self._weights @ gain_at(1 / (self.weight + each)))
         gains = self._weights * gain_at(1 / (self.weight + best))
-        gains = gains if clusters is None else np.bincount(clusters, gains)
+        gains = gains if clusters is None else _sums(clusters, gains)
         return best, float(gains.sum() / (gains.std() * math.sqrt(len(gains)) + 1e-300))
 
     def _gains(self, own: Floats, sums: Floats) -> Gains:
@@ -105,9 +105,7 @@ class SlotMeans:
         return lambda share: np.asarray((agreement - size * share) * share)
 
     def _others(self, values: Floats) -> Floats:
-        return np.asarray(
-            np.bincount(self._slots, values)[self._slots] - np.bincount(self._pairs, values)[self._pairs]
-        )
+        return np.asarray(_sums(self._slots, values)[self._slots] - _sums(self._pairs, values)[self._pairs])
 
 
 class SlotQuantiles(SlotMeans):
@@ -119,7 +117,7 @@ class SlotQuantiles(SlotMeans):
 
     def totals(self, y: Floats, size: int) -> tuple[Floats, Floats]:
         ((overall, by_slot),) = self._quantiles(y, size, [-1])
-        weight = np.bincount(self._slots, self._counted, size)
+        weight = _sums(self._slots, self._counted, size)
         return (by_slot - overall) * weight, weight
 
     def deviations(self, y: Floats) -> tuple[Floats, Floats]:
@@ -142,7 +140,7 @@ class SlotQuantiles(SlotMeans):
         by_slot = by_value[self._slots[by_value].argsort(kind="stable")]
         for fold in left_out:
             weights = self._weights * (self._folds != fold)
-            of_slots = np.bincount(self._slots, weights, size)
+            of_slots = _sums(self._slots, weights, size)
             overall = self._between(y[by_value], weights[by_value], of_slots.sum(keepdims=True))
             yield float(overall[0]), self._between(y[by_slot], weights[by_slot], of_slots)
 
@@ -153,3 +151,7 @@ class SlotQuantiles(SlotMeans):
             passed.searchsorted(wanted + each * totals).clip(max=len(values) - 1) for each in (-1e-6, 1e-6)
         )
         return np.asarray((values[lower] + values[upper]) / 2)
+
+
+def _sums(groups: Indices, values: Floats, size: int = 0) -> Floats:
+    return np.asarray(np.bincount(groups, values, size), np.float64)

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .columns import Column
+from .columns import Column, NumberColumn
 from .scaling import Floats, Scaling
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 256, 2048, 1 << 16
@@ -33,8 +33,9 @@ class Profile:
         loadings: Float32 (components, columns).
 
     Example:
+        >>> from zoo.datamodules.encoding.columns import CategoryColumn
         >>> values = np.array([[0.0], [0.0], [0.0], [1.0]])
-        >>> Profile.fit([Column("city", "category")], values).sample().mean().item()
+        >>> Profile.fit([CategoryColumn("city")], values).sample().mean().item()
         0.25
     """
 
@@ -81,7 +82,7 @@ def _quantiles(columns: Sequence[Column], cells: Floats) -> Floats:
     for step in (-2, -1, 1):
         means += ordered.take(places + step, 1, mode="clip")
     means /= 4
-    whole = np.array([column.whole for column in columns])
+    whole = np.array([isinstance(column, NumberColumn) and column.whole for column in columns])
     means[whole] = means[whole].round()
     gappy = np.isnan(ordered[:, -1])
     means[gappy] = np.fmax.accumulate(means[gappy], 1)  # beside a missing cell, the quantile before stands in

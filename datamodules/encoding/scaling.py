@@ -9,19 +9,22 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-HEAVY_TAIL = 2.5  # root mean square over median of the deviations: 1.5 if normal, 2.2 if exponential
-LONG_TAIL = 20.0  # largest over median deviation
-FARTHEST_TRAINING_VALUE = 8.0
-CLIP = 12.0
-LARGEST = 1e300
+# A column is squashed only if both of these are passed. Deviations are measured from the median.
+_HEAVY_TAIL = 2.5  # their root mean square over their median, which is 1.5 if normal and 2.2 if exponential
+_LONG_TAIL = 20.0  # their largest over their median
+_FARTHEST_TRAINING_VALUE = 8.0  # standard deviations, so a nearly constant column gives no huge feature
+CLIP = 12.0  # new values may go half as far again, and no further
+LARGEST = 1e300  # leaves room to add and subtract in float64
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """With a missing value taken as ``center``::
+    """Standardises a number, after a signed logarithm if its tails are heavy. A missing value counts as ``center``.
 
-    u = (clip(value, lower, upper) - center) / spread
-    feature = (sign(u) * log(1 + |u|) - shift) / scale   if squash, else u
+    ::
+
+        u = (clip(value, lower, upper) - center) / spread
+        feature = (sign(u) * log(1 + |u|) - shift) / scale   if squash, else u
 
     Attributes:
         lower, upper, center, spread, squash, shift, scale: As above.
@@ -48,7 +51,7 @@ class Scaling:
         running = weights.cumsum()
         low, high = float(ordered[0]), float(ordered[-1])
         if (second := ordered.searchsorted(low, side="right")) == ordered.searchsorted(high):
-            # One apart, like a category's flag. Standardised, a rare value would escape the models' priors.
+            # Like a category's flag. Standardised, a rare value would be so large that weight decay hardly held it.
             center, gap = high - (high - low) * float(running[second - 1] / running[-1]), high - low
             return cls(center - CLIP * gap, center + CLIP * gap, center, gap)
         median = float(ordered[running.searchsorted(running[-1] / 2, side="right")])
@@ -58,7 +61,7 @@ class Scaling:
         sizes, running = np.abs(deviations[order]), weights[order].cumsum()
         unit, bulk = map(float, sizes[running.searchsorted([0.5 * running[-1], 0.98 * running[-1]])])
         units = deviations.clip(-1e100 * unit, 1e100 * unit) / unit
-        if sizes[-1] <= LONG_TAIL * unit or np.square(units) @ weights <= HEAVY_TAIL**2 * running[-1]:
+        if sizes[-1] <= _LONG_TAIL * unit or np.square(units) @ weights <= _HEAVY_TAIL**2 * running[-1]:
             mean, sd = _moments(units, weights)
             center, spread = median + mean * unit, sd * unit
             return cls(center - CLIP * spread, center + CLIP * spread, center, spread)
@@ -76,9 +79,22 @@ class Scaling:
         return self.center + self.spread * feature
 
 
+def shortest(value: float, tolerance: float) -> float:
+    """The number with the fewest digits within ``tolerance`` of ``value``."""
+    if abs(value) <= tolerance:
+        return 0.0
+    candidates = (float(f"{value:.{digits}e}") for digits in range(16))
+    return next((each for each in candidates if abs(each - value) <= tolerance), value)
+
+
+def all_digits(value: float) -> str:
+    """The shortest text that reads as exactly this number."""
+    return repr(float(value) + 0.0).removesuffix(".0")
+
+
 def _moments(values: Floats, weights: Floats) -> tuple[float, float]:
     """Mean and sd of sorted values, the sd raised where a nearly constant column would give huge features."""
     total = float(weights.sum())
     mean = float((values * weights).sum()) / total
     sd = math.sqrt(float((np.square(values - mean) * weights).sum()) / total)
-    return mean, max(sd, float(max(mean - values[0], values[-1] - mean)) / FARTHEST_TRAINING_VALUE)
+    return mean, max(sd, float(max(mean - values[0], values[-1] - mean)) / _FARTHEST_TRAINING_VALUE)

@@ -177,10 +177,6 @@ def to_days(moments: Moments) -> NDArray[np.float64]:
     return np.asarray((moments - np.datetime64(0, "us")) / np.timedelta64(1, "D"))
 
 
-def to_dates(days: NDArray[np.float64]) -> Moments:
-    return np.round(days * 86_400_000).astype("datetime64[ms]")
-
-
 def _moments(cells: pa.Array) -> Moments:
     return np.asarray(cells.cast(MOMENT, safe=False).to_numpy(zero_copy_only=False))
 

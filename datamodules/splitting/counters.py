@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..encoding.columns import NumberColumn
 from ..encoding.encoder import Encoder
 from ..report import DataReport
 from ..source import Indices
@@ -25,7 +26,7 @@ def row_counters(encoder: Encoder, sample: Any, classes: Indices, n_rows: int) -
     dense = tuple(
         each
         for each in encoder.columns
-        if each.kind == "number"
+        if type(each) is NumberColumn
         and each.whole
         and not each.flag_missing
         and max(_FEWEST_ROWS, len(classes)) <= each.maximum - each.minimum + 1 <= n_rows / _LEAST_DENSITY

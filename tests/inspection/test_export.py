@@ -16,6 +16,7 @@ from tests.helpers import quiet_trainer
 from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
+from zoo.datamodules.encoding.features import MissingFlag
 from zoo.estimators import SoftTreeClassifier, SoftTreeRegressor
 from zoo.inspection import explain, export, rules
 from zoo.inspection.exports import tree_json, writing
@@ -148,6 +149,15 @@ def test_what_cannot_be_exported_is_named(classifier, monkeypatch):
     with pytest.raises(ValueError, match=r"needs onnxscript: pip install onnx"):
         export(classifier[0], "tree.onnx")
     assert not [*Path().iterdir()]
+
+
+@pytest.mark.parametrize("suffix", [".json", ".py"])
+def test_a_kind_of_feature_that_a_format_does_not_know_is_refused_by_its_column(
+    classifier, suffix, monkeypatch
+):
+    monkeypatch.setattr(MissingFlag, "role", "unheard of")
+    with pytest.raises(ValueError, match=r"cannot compute 'age is missing'\. Train with 'age' under ignore"):
+        export(classifier[0], f"tree{suffix}")
 
 
 def test_an_export_is_scored_beside_its_model():

@@ -13,8 +13,8 @@ from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_g
 from zoo import SoftDecisionTree
 from zoo.callbacks import Pruning, TreeDeepening
 from zoo.datamodules import ArrayDataModule, WineDataModule
+from zoo.datamodules.encoding.scaling import shortest
 from zoo.inspection import rules
-from zoo.models.soft_tree.questions import shortest
 
 
 def signed_leaves(model, rows):

@@ -62,8 +62,8 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 f"got {len(given)}."
             )
         renamed = dict(zip(encoder.input_names, given, strict=True))
-        columns = tuple(replace(column, name=str(renamed[column.name])) for column in encoder.columns)
-        return np.array(replace(encoder, columns=columns).feature_names, object)
+        features = (replace(each, column_name=str(renamed[each.column_name])) for each in encoder.features)
+        return np.array([each.name for each in features], object)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "encoder_")

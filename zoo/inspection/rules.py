@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zoo.datamodules import Target, plain
+from zoo.datamodules.encoding.scaling import all_digits
 from zoo.inspection import wording
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.inspection.risk import risk_class
@@ -55,7 +56,7 @@ def rules(
                 f"Only a SoftDecisionTree has rules. An Overview shows this {type(model).__name__}'s structure."
             )
         tree = model.to_hard_tree()
-    encoder, lines, questions = tree.schema.encoder, [], []
+    lines, questions = [], []
     for depth, keyword, content in branches(tree.root):
         indent = "    " * depth
         if isinstance(content, int):
@@ -64,17 +65,17 @@ def rules(
         elif content is None:
             lines.append(f"{indent}else:")
         else:
-            first, *others = wording.question_parts(content, encoder)
+            first, *others = wording.question_parts(content)
             lines += wording.wrap([f"{keyword} {first}", *others], WIDTH - 1, indent, " " * 8)
             lines[-1] += ":"
             questions.append(content)
-    notes = [wording.wrap(each, WIDTH, hanging="    ") for each in wording.conventions(questions, encoder)]
+    notes = [wording.wrap(each, WIDTH, hanging="    ") for each in wording.legend(questions)]
     return "\n".join([*lines, *[""] * bool(notes), *(line for note in notes for line in note)])
 
 
 def answer(tree: HardTree, leaf: int) -> str:
     held = plain(tree.answers[leaf])
-    return wording.name(held) if tree.schema.target.classes else wording.number(float(held))
+    return wording.name(held) if tree.schema.target.classes else all_digits(float(held))
 
 
 def shares(target: Target, amounts: NDArray[Any]) -> str:

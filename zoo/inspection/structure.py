@@ -55,7 +55,7 @@ def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
                 schema.encoder, model.gate_weight[at, 0].tolist(), model.gate_bias[at, 0].item()
             )
             if question:
-                asked = " ".join(wording.question_parts(question, schema.encoder))
+                asked = " ".join(wording.question_parts(question))
                 reads = f"{asked} goes {'right' if right else 'left'}"
         return f"{kinds[at]} gate, chosen by {rules[at]}: {reads}"
 

@@ -1,45 +1,23 @@
 """How names, numbers and questions are written, so that a person or a program can read them back."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-import numpy as np
+from zoo.datamodules import Feature
+from zoo.datamodules.encoding.features import CategoryFlag, Quote, Value
+from zoo.datamodules.encoding.scaling import all_digits
+from zoo.models.soft_tree.questions import Membership, Question, Sum, Threshold
 
-from zoo.datamodules import WEEKDAYS, Column, Encoder
-from zoo.models.soft_tree.questions import (
-    DERIVED,
-    Membership,
-    Question,
-    Reading,
-    Threshold,
-    held_range,
-    stand_in,
-)
-
-_RESERVED = {
-    "and",
-    "or",
-    "not",
-    "in",
-    "is",
-    "missing",
-    "slog",
-    "days",
-    "weekday",
-    "day_of_year",
-    "hour",
-    "effect",
-    "True",
-    "False",
-}
+# The words of the rules' own language. A name that is one of them gets quotes.
+_KEYWORDS = ("and", "or", "not", "in", "is", "missing", "True", "False")
+_FUNCTIONS = ("slog", "days", "weekday", "day_of_year", "hour", "effect")
 
 
 def name(value: Any) -> str:
     """A column, category or label: bare if it is one word, else as a Python literal, which escapes controls."""
-    bare = isinstance(value, str) and value.isidentifier() and value.isprintable() and value not in _RESERVED
-    return value if bare else repr(value)
+    is_word = isinstance(value, str) and value.isidentifier() and value.isprintable()
+    return value if is_word and value not in _KEYWORDS + _FUNCTIONS else repr(value)
 
 
 def one_line(text: str) -> str:
@@ -47,27 +25,16 @@ def one_line(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text)
 
 
-def number(value: float) -> str:
-    """Every digit of a number, and no more."""
-    return repr(float(value) + 0.0).removesuffix(".0")
-
-
 def rounded(value: float) -> str:
-    """A number to read and not to follow: four digits, or all those before the point."""
+    """Four significant digits, or all those before the point. Rules use `all_digits` instead."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def percent(share: float) -> str:
-    """With two digits also where it is small."""
-    return (
-        f"{share:.0%}"
-        if share >= 0.095
-        else f"{100 * share:.2g}%"
-        if share >= 1e-4
-        else "<0.01%"
-        if share
-        else "0%"
-    )
+    """With two significant digits where it is small."""
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
 def counted(count: int, unit: str) -> str:
@@ -76,103 +43,52 @@ def counted(count: int, unit: str) -> str:
     return f"{count:,} {singular if count == 1 else unit}"
 
 
-def cell(column: Column, value: float) -> float | int | str | None:
-    """A column's value as the user would write it."""
-    if math.isnan(value):
-        return None
-    if column.kind == "category":
-        return column.categories[int(value)] if value >= 0 else "(other)"
-    if column.kind == "date":
-        return str(np.datetime_as_string(np.datetime64(round(value * 86_400_000), "ms"), unit="auto"))
-    if math.isinf(value):  # JSON has no such number
-        return str(value)
-    return int(value) if value.is_integer() and abs(value) < 1e15 else value
-
-
-def question_parts(question: Question, encoder: Encoder, brief: bool = False) -> list[str]:
-    """A question in the pieces between which a line may break.
-
-    `brief` is for pictures: it leaves out quotes, and the constants of a logarithm.
-    """
-    quote = str if brief else name
+def question_parts(question: Question, quote: Quote = name, brief: bool = False) -> list[str]:
+    """A question in the pieces between which a line may break. `brief` is as in `Feature.formula`."""
     if isinstance(question, Threshold):
-        column = encoder.columns[question.column]
-        assert column.scaling
-        parts = [quote(column.name), f"<= {_value(column, question.limit)}"]
-        if column.flag_missing or question.missing != (stand_in(column.scaling) <= question.limit):
+        parts = [quote(question.column.name), f"<= {question.value.written(question.limit)}"]
+        if question.column.flag_missing or question.missing != (question.value.center <= question.limit):
             parts.append("or missing" if question.missing else "and not missing")
         return parts
     if isinstance(question, Membership):
-        column = encoder.columns[question.column]
-        if not question.codes:
-            return [quote(column.name), "is missing"]
-        return [*_membership(column, question.codes, quote), *["or missing"] * question.missing]
+        if not question.flags:
+            return [quote(question.column.name), "is missing"]
+        return [*_membership([*question.flags], quote), *["or missing"] * question.missing]
+
+    def shared_by(term: tuple[Feature, float]) -> tuple[object, float]:
+        """Categories of one column that have the same weight share a term."""
+        feature, weight = term
+        return feature.column if isinstance(feature, CategoryFlag) else feature, weight
+
     parts = []
-
-    # Categories of one column that have the same weight share a term.
-    def alike_if(term: tuple[Reading, float]) -> tuple[object, float]:
-        return term[0][:2] if term[0].role == "category" else term[0], term[1]
-
-    for (_, weight), alike in groupby(question.terms.items(), alike_if):
-        factor = "" if abs(weight) == 1 else f"{number(abs(weight))} * "
-        term = _readings([reading for reading, _ in alike], encoder, brief)
+    for (_, weight), alike in groupby(question.terms.items(), shared_by):
+        features: list[Any] = [feature for feature, _ in alike]
+        term = (
+            f"[{' '.join(_membership(features, quote))}]"
+            if features[1:]
+            else features[0].formula(quote, brief)
+        )
+        factor = "" if abs(weight) == 1 else f"{all_digits(abs(weight))} * "
         parts.append(f"{'-' if weight < 0 else '+'} {factor}{term}")
-    return [parts[0].removeprefix("+ "), *parts[1:], f"<= {number(question.limit)}"]
+    return [parts[0].removeprefix("+ "), *parts[1:], f"<= {all_digits(question.limit)}"]
 
 
-def conventions(questions: Iterable[Question], encoder: Encoder) -> list[list[str]]:
+def legend(questions: list[Question]) -> list[tuple[str, ...]]:
     """What else a reader needs in order to follow these questions: sentences, each in pieces."""
-    filled, notes, tables = {}, set[str](), {}
-    held: dict[int, list[str]] = {}
-    for question in questions:
-        for reading in question.as_sum().terms:
-            column = encoder.columns[reading.column]
-            if not isinstance(question, Threshold | Membership):
-                notes.add(reading.role)
-                if reading.role in ("value", "log"):
-                    notes.add(column.kind)
-                    held |= {reading.column: _held(column)} if column.held else {}
-                elif reading.role in ("category", "missing", "weekday"):
-                    notes.add("test")
-                elif reading.role == "statistic":
-                    tables[reading] = _effects(reading, encoder)
-            if column.scaling and reading.role not in ("missing", *DERIVED):
-                filled[reading.column] = f"{name(column.name)} = {_value(column, stand_in(column.scaling))},"
-    sentences = [[text] for key, text in _NOTES.items() if key in notes]
-    sentences += [*held.values(), *tables.values()]
-    if filled:
-        *others, last = (filled[at] for at in sorted(filled))
-        sentences.append(["Where a rule does not say, a missing cell counts as:", *others, last[:-1]])
-    return sentences
-
-
-_NOTES = {
-    "test": "[...] is 1 where it is true, and 0 elsewhere.",
-    "log": "slog(u) is ln(1 + |u|), with the sign of u.",
-    "date": "days(...) counts the days since 1970-01-01.",
-    "season": "day_of_year(...) counts as in a leap year, from 1 to 366. A missing date has 183.",
-    "hour": "hour(...) is in UTC, with its fraction. A missing date has 12.",
-    "statistic": "effect(...) is how far above its mean the target, or a class's share, lay for such training rows.",
-}
-_MOST_EFFECTS = 400
-
-
-def _held(column: Column) -> list[str]:
-    first, last = (_value(column, each) for each in held_range(column))
-    return [f"days({name(column.name)}) stops at {first} and at {last}."]
-
-
-def _effects(reading: Reading, encoder: Encoder) -> list[str]:
-    column = encoder.columns[reading.column]
-    statistic = column.statistics[reading.code]
-    keys, effects = statistic.names(column.categories), statistic.effects.tolist()
-    head = f"{_readings([reading], encoder, brief=False)} is:"
-    if len(keys) > _MOST_EFFECTS:
-        return [head, f"one of {len(keys):,} numbers, which the JSON and Python exports list."]
-    quote = name if statistic.key == "category" else str
-    ends = ["the first and the last also for earlier and later days,"] * (statistic.key == "day")
-    listed = (f"{quote(key)} = {number(effect)}," for key, effect in zip(keys, effects, strict=False))
-    return [head, *listed, *ends, "and otherwise 0."]
+    in_sums = dict.fromkeys(feature for each in questions if isinstance(each, Sum) for feature in each.terms)
+    sentences = dict.fromkeys(tuple(each) for feature in in_sums for each in feature.legend(name))
+    values = {
+        feature.column: feature
+        for each in questions
+        for feature in each.as_sum().terms
+        if isinstance(feature, Value)
+    }
+    if not values:
+        return [*sentences]
+    *others, last = (
+        f"{name(each.name)} = {each.written(each.center)}," for _, each in sorted(values.items())
+    )
+    return [*sentences, ("Where a rule does not say, a missing cell counts as:", *others, last[:-1])]
 
 
 def wrap(parts: Iterable[str], width: int, indent: str = "", hanging: str = "") -> list[str]:
@@ -186,37 +102,8 @@ def wrap(parts: Iterable[str], width: int, indent: str = "", hanging: str = "") 
     return lines
 
 
-def _value(column: Column, value: float) -> str:
-    return str(cell(column, value)) if column.kind == "date" else number(value)
-
-
-def _membership(column: Column, codes: Iterable[int], quote: Callable[[str], str]) -> list[str]:
-    first, *others = (quote(column.categories[code]) for code in codes)
+def _membership(flags: list[CategoryFlag], quote: Quote) -> list[str]:
+    column, (first, *others) = quote(flags[0].column_name), (quote(flag.category) for flag in flags)
     if not others:
-        return [quote(column.name), f"= {first}"]
-    return [quote(column.name), f"in {{{first},", *(f"{each}," for each in others[:-1]), f"{others[-1]}}}"]
-
-
-def _readings(readings: list[Reading], encoder: Encoder, brief: bool) -> str:
-    quote = str if brief else name
-    reading, column = readings[0], encoder.columns[readings[0].column]
-    if reading.role == "category":
-        return f"[{' '.join(_membership(column, [each.code for each in readings], quote))}]"
-    if reading.role == "missing":
-        return f"[{quote(column.name)} is missing]"
-    if reading.role == "weekday":
-        return f"[{quote(column.name)} is a {WEEKDAYS[reading.code]}]"
-    if reading.role in ("season", "hour"):
-        return f"{'hour' if reading.role == 'hour' else 'day_of_year'}({quote(column.name)})"
-    if reading.role == "statistic":
-        statistic = column.statistics[reading.code]
-        key = "" if statistic.key == "category" else f"{statistic.key} of "
-        return f"effect({key}{quote(column.name)}{statistic.label and f' on {quote(statistic.label)}'})"
-    value = f"days({quote(column.name)})" if column.kind == "date" else quote(column.name)
-    if reading.role == "value":
-        return value
-    if brief:
-        return f"slog({value})"
-    if reading.center:
-        value = f"({value} {'+' if reading.center < 0 else '-'} {number(abs(reading.center))})"
-    return f"slog({value} / {number(reading.spread)})"
+        return [column, f"= {first}"]
+    return [column, f"in {{{first},", *(f"{each}," for each in others[:-1]), f"{others[-1]}}}"]

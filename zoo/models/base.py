@@ -19,7 +19,6 @@ from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.thread_limit import ThreadLimit
 from zoo.datamodules import (
     Batches,
-    Column,
     DataReport,
     Encoder,
     Rows,
@@ -29,6 +28,7 @@ from zoo.datamodules import (
     Target,
     as_raw,
 )
+from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.models.blocks import CACHE, block_size
 from zoo.models.scoreboard import Scoreboard, own_weights
 from zoo.models.task import Task
@@ -338,7 +338,7 @@ def schema_of(model: TabularModule) -> Schema:
     names = tuple(f"x{index}" for index in range(model.n_features))
     unscaled = Scaling(-math.inf, math.inf, 0.0, 1.0)
     encoder = Encoder(
-        names, tuple(Column(name, "number", False, unscaled, -3.0, 3.0) for name in names), {}, named=False
+        names, tuple(NumberColumn(name, False, unscaled, -3.0, 3.0) for name in names), {}, named=False
     )
     return Schema(encoder, Target("target", [*range(model.n_outputs)] if model.n_outputs > 1 else None))
 

@@ -64,17 +64,7 @@ def made_up_values(encoder: Encoder, count: int) -> Tensor:
     rng = np.random.default_rng(0)
     values = np.empty((count, len(encoder.columns)))
     for at, column in enumerate(encoder.columns):
-        if column.scaling:
-            values[:, at] = [column.scaling.invert(feature) for feature in rng.normal(size=count)]
-            values[:, at] = values[:, at].clip(column.minimum, column.maximum)
-        else:
-            values[:, at] = rng.integers(len(column.categories), size=count) if column.categories else 0
+        values[:, at] = column.made_up(rng, count)
         if column.flag_missing:
             values[rng.random(count) < 0.1, at] = np.nan
     return torch.from_numpy(values)
-
-
-def typical_values(encoder: Encoder) -> Tensor:
-    """Values (1, columns): the centre of each number, and the most frequent category."""
-    centers = [column.scaling.center if column.scaling else column.minimum for column in encoder.columns]
-    return torch.tensor([centers], dtype=torch.float64)

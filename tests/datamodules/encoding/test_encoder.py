@@ -1,4 +1,3 @@
-from collections import Counter
 from decimal import Decimal
 
 import numpy as np
@@ -126,11 +125,11 @@ def test_columns_match_by_name_and_single_rows_read_alike(frame):
 def test_unseen_categories_are_counted_and_light_no_feature():
     encoder, unseen = (
         Encoder.fit(pd.DataFrame({"a": [1, 2], "b": [True, False]}), categorical=["a"]),
-        Counter(),
+        DataReport(),
     )
     features = encoder.transform(pd.DataFrame({"a": [2.0, 7.0], "b": ["TRUE", "False"]}), unseen)
     assert features.tolist() == [[0, 1, 0, 1], [0, 0, 1, 0]]
-    assert unseen == {"a": 1}
+    assert unseen.cells["unseen"] == {"a": 1}
 
 
 def test_many_categories_take_bounded_width():

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from tests.datamodules.support import loaded, write
-from zoo.datamodules import ArrayDataModule, Column, Encoder, Schema
+from zoo.datamodules import ArrayDataModule, Encoder, Schema
+from zoo.datamodules.encoding.columns import CategoryColumn
 
 CELLS = ["Red", "Red", "red", "RED ", " Dark  blue", "dark blue", " ?", "Ko\u0308ln"]
 VALUES = [0, 0, 0, 0, 1, 1, np.nan, 2]
@@ -54,7 +55,7 @@ def test_a_category_named_na_is_not_lost_to_its_other_spelling():
 
 
 def test_a_stored_column_keeps_the_spellings_that_it_told_apart():
-    column = Column("colour", "category", categories=("Red", "red", "Blue"))
+    column = CategoryColumn("colour", categories=("Red", "red", "Blue"))
     assert column.codes(["Red", "red", "RED", "BLUE"]) == [0, 1, -1, 2]
 
 

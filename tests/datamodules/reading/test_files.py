@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.datamodules.support import features, loaded, write
-from zoo.datamodules import ArrayDataModule, TableDataModule, read_rows
+from zoo.datamodules import ArrayDataModule, DataReport, TableDataModule, read_rows
 from zoo.datamodules.reading import delimited, spool
 
 RNG = np.random.default_rng(0)
@@ -219,9 +219,11 @@ def test_openml_goes_through_scikit_learn_and_its_other_targets_are_no_features(
 
 def test_prediction_rows_match_the_file_one_for_one(clean):
     text = "CITY,extra,rate,opened,amount,id\nRome,1,x,01/02/2024,1.50,007\n,,,,,\nZürich,2,3,,?,NA\n,,,,,\n"
-    (chunk,) = read_rows(write(text), clean.schema, keep=["id", "amount"], day_first=True)
+    (chunk,) = read_rows(
+        write(text), clean.schema, keep=["id", "amount"], day_first=True, report=(report := DataReport())
+    )
     assert chunk.kept.to_dict("list") == {"id": ["007", "", "NA"], "amount": ["1.50", "", "?"]}
-    assert chunk.unreadable == {"rate": 1}
+    assert report.cells["unreadable"] == {"rate": 1}
     assert chunk.rows.opened[0] == pd.Timestamp("2024-02-01")
     with pytest.raises(ValueError, match=r"table.csv has no column 'rate'"):
         features(write(text.replace("rate", "other")), clean.schema)

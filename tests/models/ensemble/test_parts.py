@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from tests.helpers import apply
 from zoo.callbacks import load_resized
-from zoo.datamodules import ArrayDataModule, Feature, Rows
+from zoo.datamodules import ArrayDataModule, Rows
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Kept, Networks
@@ -22,7 +24,7 @@ def networks(width, layers=3, n_inputs=5, n_outputs=2):
 
 
 def features(*roles):
-    return [Feature(f"x{at}", at, role) for at, role in enumerate(roles)]
+    return [SimpleNamespace(column=at, role=role) for at, role in enumerate(roles)]
 
 
 def test_widening_and_reordering_keep_the_scores():

@@ -95,7 +95,7 @@ def run(argv: list[str]) -> None:
     report = DataReport()
     with _opened(output) as file, trainer.precision_plugin.forward_context():
         writer = PredictionWriter(file, model, keep, coverage)
-        for rows, kept, _ in _chunks(data, schema, keep, report):
+        for rows, kept in _chunks(data, schema, keep, report):
             x = schema.encoder.transform(rows, report)
             block = _BLOCK_CELLS // model.n_outputs  # the reader bounds a chunk by its features alone
             for start in range(0, len(x), block):
@@ -108,7 +108,7 @@ def run(argv: list[str]) -> None:
 
 def _chunks(
     data: TabularDataModule, schema: Schema, keep: list[str], report: DataReport
-) -> Iterator[tuple[Any, Any, Any]]:
+) -> Iterator[tuple[Any, Any]]:
     if isinstance(data, TableDataModule) and data.path is not None:
         return read_rows(data.path, schema, keep, report=report, **data.file_options)
     return read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep, report=report)

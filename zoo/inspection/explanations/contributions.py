@@ -341,7 +341,7 @@ def _paths(tree: SoftDecisionTree, x: Tensor, mean_row: Tensor, leaves: list[int
 
 def _question(tree: SoftDecisionTree, encoder: Encoder, gate: int) -> tuple[str, bool]:
     question, right = question_of(encoder, tree.gate_weight[gate].tolist(), tree.gate_bias[gate].item())
-    return " ".join(wording.question_parts(question, encoder)) if question else "any row", right
+    return " ".join(wording.question_parts(question)) if question else "any row", right
 
 
 def _abridged(question: str) -> str:
@@ -396,7 +396,7 @@ def _verified(
         cells.nonzero().tolist(), values[cells].tolist(), changed[cells].tolist(), strict=True
     ):
         column = encoder.columns[at]
-        changes[row][column.name] = {"from": wording.cell(column, old), "to": wording.cell(column, new)}
+        changes[row][column.name] = {"from": column.cell(old), "to": column.cell(new)}
     answers = zip(changes, *_answers(schema, again), strict=True)
     return [Counterfactual(*answer) if answer[0] else None for answer in answers]
 

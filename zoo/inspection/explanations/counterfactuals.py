@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from zoo.datamodules import Column, Encoder
+from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.trees.routing import leaves_under_edges
 
@@ -239,13 +240,8 @@ def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Opti
 
 
 def _values_to_try(column: Column) -> NDArray[Any]:
-    scaling = column.scaling
-    if not scaling:
-        return (
-            np.arange(min(len(column.categories), _OPTIONS_A_NUMBER), dtype=float)
-            if column.categories
-            else np.array([column.minimum])
-        )
+    if not (isinstance(column, NumberColumn) and (scaling := column.scaling)):
+        return column.levels(_OPTIONS_A_NUMBER)
     ends = np.array([column.minimum, column.maximum])
     if scaling.squash:
         low, high = np.arcsinh((ends - scaling.center) / scaling.spread)

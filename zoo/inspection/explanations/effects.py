@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import Column
+from zoo.datamodules.encoding.columns import NumberColumn
+from zoo.datamodules.encoding.scaling import all_digits
 from zoo.inspection import wording
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.blocks import blocks
@@ -76,13 +78,13 @@ class Effect:
         return f"{self.subject} is lowest {lowest} and highest {highest}{among}"
 
     def label(self, at: int) -> str:
-        cell = wording.cell(self.column, float(self.values[at]))
+        cell = self.column.cell(float(self.values[at]))
         if isinstance(cell, int | float):
             # Years, or latitudes, differ only in their later digits.
             digits = (
                 2 - int(np.floor(np.log10(np.ptp(self.values[: self.n_present])))) if self.is_curve else 3
             )
-            return wording.number(round(cell, max(0, digits)))
+            return all_digits(round(cell, max(0, digits)))
         return "missing" if cell is None else cell
 
     def _answer(self, at: int) -> str:
@@ -127,8 +129,8 @@ def means_with(model: TabularModule, values: Tensor, columns: list[int], setting
 
 
 def _values_to_try(column: Column, seen: NDArray[np.float64]) -> NDArray[np.float64]:
-    if not column.scaling:
-        return np.array([*range(min(len(column.categories), _CATEGORIES))] or [column.minimum], float)
+    if not (isinstance(column, NumberColumn) and column.scaling):
+        return column.levels(_CATEGORIES)
     seen = seen[np.isfinite(seen)]
     usual = np.unique(np.quantile(seen, _QUANTILES, method="nearest")) if len(seen) else seen
     return usual if len(usual) > 1 else np.array([column.minimum, column.maximum])

@@ -18,12 +18,14 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxscript import opset20
 from torch import Tensor, nn
 
-from zoo.datamodules import UNSEEN, Encoder, Schema, Target
+from zoo.datamodules import UNSEEN, Column, Encoder, Feature, Schema, Target
+from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn
 from zoo.inspection.exports.sample import Answers, Sample, spellings
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
 
 _OUTPUTS = ("probabilities", "label", "prediction")
+_INPUT_TYPES = {"number": TensorProto.DOUBLE, "date": TensorProto.DOUBLE, "category": TensorProto.STRING}
 _TRACED_ROWS = 8
 _PREFIX = "growzoo/"  # keeps the graph's own names apart from the user's
 
@@ -44,7 +46,12 @@ class _FromValues(nn.Module):
         return expected if self.schema.target.classes else expected[:, 0].double() * self.scale + self.mean
 
 
-def build(model: TabularModule, sample: Sample) -> bytes:
+def carries(column: Column, feature: Feature) -> bool:
+    """Every feature is traced from its column's values, so only the way from cells to values must be known here."""
+    return column.kind in _INPUT_TYPES
+
+
+def write(model: TabularModule, sample: Sample) -> bytes:
     """The graph also learns how the `sample` spells its categories."""
     schema = schema_of(model)
     proto = onnx.compose.add_prefix(_traced(model), _PREFIX)
@@ -61,7 +68,7 @@ def build(model: TabularModule, sample: Sample) -> bytes:
     columns = [
         {"name": column.name, "kind": column.kind, "input": names.get(column.name, "rows")}
         | ({"categories": column.categories} if column.categories else {})
-        | ({"zone": column.spelling.zone} if column.kind == "date" else {})
+        | ({"zone": column.spelling.zone} if isinstance(column, DateColumn) else {})
         for column in schema.encoder.columns
     ]
     metadata = {
@@ -169,10 +176,9 @@ def _read_cells(graph: onnx.GraphProto, encoder: Encoder, sample: Sample) -> lis
     nodes, pieces, axis = [], [], _constant(graph, "column axis", [1])
     for at, column in enumerate(encoder.columns):
         cells, piece = names[column.name], f"{_PREFIX}column {at}"
-        kind = TensorProto.STRING if column.kind == "category" else TensorProto.DOUBLE
-        graph.input.append(helper.make_tensor_value_info(cells, kind, ["batch"]))
-        if column.kind == "category":
-            nodes += _look_up(graph, cells, f"{piece} value", _codes(encoder, at, sample))
+        graph.input.append(helper.make_tensor_value_info(cells, _INPUT_TYPES[column.kind], ["batch"]))
+        if isinstance(column, CategoryColumn):
+            nodes += _look_up(graph, cells, f"{piece} value", _codes(column, sample))
             cells = f"{piece} value"
         nodes.append(helper.make_node("Unsqueeze", [cells, axis], [piece]))
         pieces.append(piece)
@@ -205,14 +211,11 @@ def _look_up(
     ]
 
 
-def _codes(encoder: Encoder, at: int, sample: Sample) -> dict[str, float]:
+def _codes(column: CategoryColumn, sample: Sample) -> dict[str, float]:
     """With the spellings that new rows are likely to bring: other letter cases, 7.0 for 7, and `str(None)`."""
-    column = encoder.columns[at]
     texts = {*column.categories, *column.keys, *(f"{key}.0" for key in column.keys if key.isdecimal())}
     cases = (str, str.lower, str.upper, str.title, str.capitalize)
-    codes = spellings(
-        encoder, at, sample, (case(text) for text in {*texts, "true", "false"} for case in cases)
-    )
+    codes = spellings(column, sample, (case(text) for text in {*texts, "true", "false"} for case in cases))
     codes |= {text.strip(" "): value for text, value in codes.items()}
     is_word = any(str(cell).strip() == "None" for cell in sample.cells[column.name] if cell is not None)
     return codes if is_word else {"None": np.nan} | codes

@@ -23,6 +23,7 @@ from zoo.datamodules import (
     as_raw,
     read_rows,
 )
+from zoo.datamodules.encoding.columns import CategoryColumn
 from zoo.datamodules.names import fold
 from zoo.datamodules.source import column_names, columns_of
 from zoo.models.importances import made_up_values
@@ -75,12 +76,12 @@ class Sample:
         """With missing cells, unseen categories, and the categories' other spellings."""
         values = made_up_values(encoder, _MADE_UP_ROWS)
         for at, column in enumerate(encoder.columns):
-            if column.kind == "category":
+            if isinstance(column, CategoryColumn):
                 values[(2 * at) % len(values), at] = UNSEEN
             values[(2 * at + 1) % len(values), at] = torch.nan
         rows = encoder.frame(values)
         for column in encoder.columns:
-            if variants := column.variants[: _MADE_UP_ROWS // 2]:
+            if isinstance(column, CategoryColumn) and (variants := column.variants[: _MADE_UP_ROWS // 2]):
                 rows[column.name] = [*rows[column.name][: -len(variants)], *variants]
         return cls.of(encoder, rows)
 
@@ -108,7 +109,7 @@ class Sample:
         inputs: dict[str, NDArray[Any]] = {}
         for column, values in zip(encoder.columns, self.values.T, strict=True):
             cells = self.cells[column.name]
-            if column.kind == "category":
+            if isinstance(column, CategoryColumn):
                 inputs[column.name] = np.array([*map(_text, cells)], object)
                 continue
             inputs[column.name] = values.copy()
@@ -119,16 +120,16 @@ class Sample:
         return inputs
 
 
-def spellings(encoder: Encoder, at: int, sample: Sample, guesses: Iterable[str] = ()) -> dict[str, float]:
-    """The value of each text that stands for a category of column `at`, or for a missing cell.
+def spellings(column: CategoryColumn, sample: Sample, guesses: Iterable[str] = ()) -> dict[str, float]:
+    """The value of each text that stands for one of the column's categories, or for a missing cell.
 
     An exported file can only look a text up. It gets the spellings of training, those of the `sample`, and those of
     the `guesses` that the model recognises.
     """
-    column = encoder.columns[at]
     texts = sorted({*guesses, "true", "false", "True", "False"})
     table = dict(zip(texts, map(float, column.codes(texts)), strict=True)) | column.written_values()
-    table |= dict(zip(map(_text, sample.cells[column.name]), sample.values[:, at].tolist(), strict=True))
+    values = sample.values[:, [*sample.cells].index(column.name)]
+    table |= dict(zip(map(_text, sample.cells[column.name]), values.tolist(), strict=True))
     return {text: value for text, value in table.items() if value != UNSEEN}
 
 

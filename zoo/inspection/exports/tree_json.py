@@ -1,16 +1,21 @@
 """A hard tree as JSON: nested questions, by column name."""
 
 import json
-import math
 from typing import Any
 
 import numpy as np
 
-from zoo.datamodules import WEEKDAYS, Encoder, Schema, plain
+from zoo.datamodules import Column, Feature, Schema, plain
+from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn
+from zoo.datamodules.encoding.features import TargetStatistic
 from zoo.inspection.exports import json_reader
 from zoo.inspection.exports.sample import Answers, Sample, spellings
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
-from zoo.models.soft_tree.questions import DERIVED, Question, Reading, Sum, Threshold, held_range
+from zoo.models.soft_tree.questions import Question, Sum, Threshold
+
+
+def carries(column: Column, feature: Feature) -> bool:
+    return feature.role in json_reader.READERS
 
 
 def write(tree: HardTree, sample: Sample) -> str:
@@ -18,35 +23,25 @@ def write(tree: HardTree, sample: Sample) -> str:
 
     def written(node: Node) -> dict[str, Any]:
         if isinstance(node, Split):
-            return {
-                "if": _question(node.question, encoder),
-                "then": written(node.yes),
-                "else": written(node.no),
-            }
+            return {"if": _question(node.question), "then": written(node.yes), "else": written(node.no)}
         held = tree.leaves[node]
         if target.classes:
             return {"leaf": node, "predict": plain(tree.answers[node]), "probabilities": held.tolist()}
         return {"leaf": node, "predict": held.item()}
 
-    sums = [
-        node.question for node, _ in tree.walk() if isinstance(node, Split) and isinstance(node.question, Sum)
-    ]
-    readings = sorted({reading for each in sums for reading in each.terms})
-    effects = {
-        _effect_name(each, encoder): _effects(each, encoder) for each in readings if each.role == "statistic"
-    }
+    effects = effect_tables(tree)
     document = {
         # A tree that needs nothing newer stays readable by programs written for the first format.
-        "format": 1 + any(each.role in DERIVED or encoder.columns[each.column].held for each in readings),
+        "format": 1 + any(each.derived or "within" in each.parameters() for each in tree.features),
         "target": target.name,
         "classes": target.classes,
         "columns": {column.name: column.kind for column in encoder.columns},
         "spellings": {
-            column.name: _spellings(encoder, at, sample)
-            for at, column in enumerate(encoder.columns)
-            if column.kind == "category"
+            each.name: _spellings(each, sample)
+            for each in encoder.columns
+            if isinstance(each, CategoryColumn)
         },
-        "zones": {column.name: column.spelling.zone for column in encoder.columns if column.kind == "date"},
+        "zones": {each.name: each.spelling.zone for each in encoder.columns if isinstance(each, DateColumn)},
         "tree": written(tree.root),
     } | ({"effects": effects} if effects else {})
     document |= target.threshold_record()
@@ -61,53 +56,21 @@ def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
     return Answers(expected, [leaf["predict"] for leaf in leaves])
 
 
-def _spellings(encoder: Encoder, at: int, sample: Sample) -> dict[str, str | None]:
+def effect_tables(tree: HardTree) -> dict[str, dict[str, Any]]:
+    """The table of each target statistic that the tree reads, by the feature's name."""
+    statistics = (each for each in tree.features if isinstance(each, TargetStatistic))
+    return {each.name: {"by": each.statistic.key, "table": each.table} for each in statistics}
+
+
+def _spellings(column: CategoryColumn, sample: Sample) -> dict[str, Any]:
     """The category that each other text stands for, or None for a missing cell."""
-    categories = encoder.columns[at].categories
-    meanings = {
-        text: None if math.isnan(value) else categories[int(value)]
-        for text, value in spellings(encoder, at, sample).items()
-    }
+    meanings = {text: column.cell(value) for text, value in spellings(column, sample).items()}
     return {text: category for text, category in meanings.items() if text != category}
 
 
-def _question(question: Question, encoder: Encoder) -> dict[str, Any]:
+def _question(question: Question) -> dict[str, Any]:
     if isinstance(question, Sum):
-        terms = [
-            {"weight": weight, **_reading(reading, encoder)} for reading, weight in question.terms.items()
-        ]
+        terms = [{"weight": weight, **feature.parameters()} for feature, weight in question.terms.items()]
         return {"sum": terms, "at_most": question.limit, "slack": question.slack}
-    column = encoder.columns[question.column]
-    if isinstance(question, Threshold):
-        return {"column": column.name, "at_most": question.limit, "if_missing": question.missing}
-    categories = [column.categories[code] for code in question.codes]
-    return {"column": column.name, "in": categories, "if_missing": question.missing}
-
-
-def _reading(reading: Reading, encoder: Encoder) -> dict[str, Any]:
-    column = encoder.columns[reading.column]
-    written: dict[str, Any] = {"column": column.name, "read": reading.role}
-    if reading.role == "category":
-        written["category"] = column.categories[reading.code]
-    if reading.role in ("value", "log"):
-        written["center"] = reading.center
-    if reading.role == "log":
-        written["spread"] = reading.spread
-    if reading.role in ("value", "log") and column.held:
-        written["within"] = held_range(column)
-    if reading.role == "weekday":
-        written["weekday"] = WEEKDAYS[reading.code]
-    if reading.role == "statistic":
-        written["effect"] = _effect_name(reading, encoder)
-    return written
-
-
-def _effect_name(reading: Reading, encoder: Encoder) -> str:
-    return next(each.name for each in encoder.features if each[1:] == reading[:3])
-
-
-def _effects(reading: Reading, encoder: Encoder) -> dict[str, Any]:
-    column = encoder.columns[reading.column]
-    statistic = column.statistics[reading.code]
-    table = dict(zip(statistic.names(column.categories), statistic.effects.tolist(), strict=False))
-    return {"by": statistic.key, "table": table}
+    test = {"at_most": question.limit} if isinstance(question, Threshold) else {"in": question.categories}
+    return {"column": question.column.name, **test, "if_missing": question.missing}

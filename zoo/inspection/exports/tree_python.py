@@ -11,12 +11,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from zoo.datamodules import MISSING, NO_VALUE, Encoder, Schema, category_key, local_clock, plain
+from zoo.datamodules import MISSING, NO_VALUE, Column, Feature, Schema, category_key, local_clock, plain
+from zoo.datamodules.encoding.calendar import WEEKDAYS
+from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn, NumberColumn
+from zoo.datamodules.encoding.features import Value
 from zoo.inspection import wording
 from zoo.inspection.exports.sample import Answers, Sample
+from zoo.inspection.exports.tree_json import effect_tables
 from zoo.inspection.rules import WIDTH, branches
 from zoo.models.soft_tree.hard_tree import HardTree
-from zoo.models.soft_tree.questions import Membership, Question, Reading, Sum, Threshold, held_range
+from zoo.models.soft_tree.questions import Question, Sum, Threshold
 
 _HEAD = '''\
 def predict(row, probabilities=False):
@@ -96,6 +100,10 @@ _HELPERS = {
     def days(name, otherwise, first=-1e9, last=1e9):
         return otherwise if missing(name) else min(max(moment(name).timestamp() / 86400, first), last)
 """,
+    "weekday": """
+    def weekday(name):
+        return None if missing(name) else {weekdays!r}[moment(name).weekday()]
+""",
     "day_of_year": """
     def day_of_year(name):
         return 183 if missing(name) else moment(name).replace(year=2000).timetuple().tm_yday
@@ -115,8 +123,8 @@ _HELPERS = {
         return predict.keys[name].get(category_key(text))
 """,
     "effect": """
-    def effect(name, number):
-        by, table = predict.effects[name][number]
+    def effect(name, which):
+        by, table = predict.effects[which]["by"], predict.effects[which]["table"]
         if missing(name) or by == "category":
             return 0 if missing(name) else table.get(category(name), 0)
         day = moment(name).date().isoformat()
@@ -129,12 +137,28 @@ _HELPERS = {
         return copysign(log1p(abs(u)), u)
 """,
 }
+# The code for each kind of reading, to be filled in from `Feature.parameters`.
+_EXPRESSIONS = {
+    "value": "{value}",
+    "log": "slog(({value} - {center!r}) / {spread!r})",
+    "category": "(category({column!r}) == {category!r})",
+    "missing": "missing({column!r})",
+    "weekday": "(weekday({column!r}) == {weekday!r})",
+    "season": "day_of_year({column!r})",
+    "hour": "hour({column!r})",
+    "statistic": "effect({column!r}, {effect!r})",
+}
+
+
+def carries(column: Column, feature: Feature) -> bool:
+    return feature.role in _EXPRESSIONS
 
 
 def write(tree: HardTree, sample: Sample) -> str:
     """The function reads a category as the model does, so it needs no spellings from the `sample`."""
     encoder, classes = tree.schema.encoder, tree.schema.target.classes
-    categorical = [column for column in encoder.columns if column.categories]
+    categorical = [column for column in encoder.columns if isinstance(column, CategoryColumn)]
+    spellings = {each.name: each.spelling for each in encoder.columns if isinstance(each, NumberColumn)}
     lines: list[str] = []
     for depth, keyword, content in branches(tree.root, 1):
         indent = "    " * depth
@@ -145,7 +169,7 @@ def write(tree: HardTree, sample: Sample) -> str:
         elif content is None:
             lines.append(f"{indent}else:")
         else:
-            first, *others = _condition(content, encoder)
+            first, *others = _condition(content)
             lines += wording.wrap([f"{keyword} {first}", *others], WIDTH, indent, " " * 8)
             lines[-1] += ":"
     body = "\n".join(lines)
@@ -155,13 +179,14 @@ def write(tree: HardTree, sample: Sample) -> str:
     head = (_HEAD + helpers).format(
         **_header_settings(tree.schema),
         used=[*encoder.types],
-        gaps={each.name: each.spelling.gaps for each in encoder.columns if each.spelling.gaps},
+        gaps={name: each.gaps for name, each in spellings.items() if each.gaps},
         missing=(*MISSING, "NaT"),
         no_value=NO_VALUE,
         classes=classes or [],
-        comma_columns=[each.name for each in encoder.columns if each.spelling.decimal == ","],
-        unit_columns=[each.name for each in encoder.columns if each.spelling.percent or each.spelling.unit],
-        zones={each.name: each.spelling.zone for each in encoder.columns if each.kind == "date"},
+        weekdays=WEEKDAYS,
+        comma_columns=[name for name, each in spellings.items() if each.decimal == ","],
+        unit_columns=[name for name, each in spellings.items() if each.percent or each.unit],
+        zones={each.name: each.spelling.zone for each in encoder.columns if isinstance(each, DateColumn)},
         local_clock=textwrap.indent(inspect.getsource(local_clock), "    "),
         category_key=textwrap.indent(inspect.getsource(category_key), "    "),
     )
@@ -170,14 +195,7 @@ def write(tree: HardTree, sample: Sample) -> str:
         "predict.keys": {
             each.name: {key: each.categories[at] for key, at in each.keys.items()} for each in categorical
         },
-        "predict.effects": {
-            column.name: [
-                (each.key, dict(zip(each.names(column.categories), each.effects.tolist(), strict=False)))
-                for each in column.statistics
-            ]
-            for column in encoder.columns
-            if f"effect({column.name!r}" in body
-        },
+        "predict.effects": effect_tables(tree),
     }
     constants = "".join(f"{name} = {table!r}\n" for name, table in tables.items() if name in head)
     constants += "".join(
@@ -231,36 +249,22 @@ def _header_settings(schema: Schema) -> dict[str, str]:
     }
 
 
-def _condition(question: Question, encoder: Encoder) -> list[str]:
+def _condition(question: Question) -> list[str]:
     """In pieces, between which a line may break."""
     if isinstance(question, Sum):
-        terms = [f"{weight!r} * {_reading(reading, encoder)}," for reading, weight in question.terms.items()]
+        terms = [f"{weight!r} * {_expression(feature)}," for feature, weight in question.terms.items()]
         return [f"sum([{terms[0]}", *terms[1:], f"]) <= {question.limit!r} + {question.slack!r}"]
-    column = encoder.columns[question.column]
+    missing = f"missing({question.column.name!r})"
     if isinstance(question, Threshold):
-        read = "days" if column.kind == "date" else "number"
-        guard = f"missing({column.name!r}) or" if question.missing else f"not missing({column.name!r}) and"
-        return [f"{guard} {read}({column.name!r}, 0) <= {question.limit!r}"]
-    return [_membership(question, encoder)]
+        guard = f"{missing} or" if question.missing else f"not {missing} and"
+        return [f"{guard} {_expression(question.value)} <= {question.limit!r}"]
+    among = f"category({question.column.name!r}) in {question.categories!r}"
+    return [" or ".join([among] * bool(question.flags) + [missing] * question.missing)]
 
 
-def _membership(question: Membership, encoder: Encoder) -> str:
-    column = encoder.columns[question.column]
-    among = f"category({column.name!r}) in {[column.categories[code] for code in question.codes]!r}"
-    return " or ".join([among] * bool(question.codes) + [f"missing({column.name!r})"] * question.missing)
-
-
-def _reading(reading: Reading, encoder: Encoder) -> str:
-    column = encoder.columns[reading.column]
-    if reading.role in ("category", "missing"):
-        codes = (reading.code,) if reading.role == "category" else ()
-        return f"({_membership(Membership(reading.column, codes, not codes), encoder)})"
-    if reading.role == "weekday":
-        return f"(not missing({column.name!r}) and moment({column.name!r}).weekday() == {reading.code})"
-    if reading.role in ("season", "hour"):
-        return f"{'hour' if reading.role == 'hour' else 'day_of_year'}({column.name!r})"
-    if reading.role == "statistic":
-        return f"effect({column.name!r}, {reading.code})"
-    arguments = ", ".join(map(repr, [column.name, reading.center, *held_range(column)[: 2 * column.held]]))
-    value = f"{'days' if column.kind == 'date' else 'number'}({arguments})"
-    return value if reading.role == "value" else f"slog(({value} - {reading.center!r}) / {reading.spread!r})"
+def _expression(feature: Feature) -> str:
+    parameters = feature.parameters()
+    if isinstance(feature, Value):
+        arguments = ", ".join(map(repr, [feature.column_name, feature.center, *(feature.within or ())]))
+        parameters["value"] = f"{'days' if feature.is_date else 'number'}({arguments})"
+    return _EXPRESSIONS[parameters["read"]].format(**parameters)

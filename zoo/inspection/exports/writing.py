@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -97,27 +98,17 @@ def export_sampled(
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     suffix = one_of("The file's suffix", path.suffix.lower(), (".onnx", ".json", ".py"))
+    form = _format(suffix, model)
     made_up = Sample.made_up(encoder)
     samples = [made_up] if given is None else [given, made_up]
     of_model = [_answers(model, each) for each in samples]
-    if suffix == ".onnx":
-        if absent := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-            raise ValueError(
-                f"An ONNX export needs {', '.join(absent)}: pip install onnx onnxscript onnxruntime"
-            )
-        from zoo.inspection.exports import onnx_graph
-
-        content, run = onnx_graph.build(model, samples[0]), onnx_graph.run
-        wanted = [each.expected for each in of_model]
-    elif isinstance(model, SoftDecisionTree):
-        tree, form = model.to_hard_tree(), tree_json if suffix == ".json" else tree_python
-        content, run = form.write(tree, samples[0]).encode(), form.run
+    if isinstance(model, SoftDecisionTree) and suffix != ".onnx":
+        tree = model.to_hard_tree()
+        content = form.write(tree, samples[0]).encode()
         wanted = [tree.leaves[tree.apply(each.rows, DataReport())] for each in samples]
     else:
-        raise ValueError(
-            f"Only a SoftDecisionTree has a {suffix} form. Export this {type(model).__name__} as .onnx."
-        )
-    of_file = [run(content, schema, each) for each in samples]
+        content, wanted = form.write(model, samples[0]), [each.expected for each in of_model]
+    of_file = [form.run(content, schema, each) for each in samples]
     gaps = np.abs(np.concatenate([each.expected for each in of_file]) - np.concatenate(wanted)).max(1)
     gaps /= target.scale or 1.0
     if (strays := int((~(gaps <= _STRAY)).sum())) > _MOST_STRAYS * len(gaps) or np.isnan(gaps).any():
@@ -132,6 +123,28 @@ def export_sampled(
     with whole_file(path) as partial:
         partial.write_bytes(content)
     return done
+
+
+def _format(suffix: str, model: TabularModule) -> ModuleType:
+    """The module that can `write` and `run` such a file. Raises ValueError if the file cannot hold this model."""
+    form: ModuleType = tree_json if suffix == ".json" else tree_python
+    if suffix == ".onnx":
+        if absent := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+            raise ValueError(
+                f"An ONNX export needs {', '.join(absent)}: pip install onnx onnxscript onnxruntime"
+            )
+        from zoo.inspection.exports import onnx_graph as form
+    elif not isinstance(model, SoftDecisionTree):
+        raise ValueError(
+            f"Only a SoftDecisionTree has a {suffix} form. Export this {type(model).__name__} as .onnx."
+        )
+    encoder = schema_of(model).encoder
+    for feature in encoder.features:
+        if not form.carries(encoder.columns[feature.column], feature):
+            raise ValueError(
+                f"A {suffix} file cannot compute {feature.name!r}. Train with {feature.column_name!r} under ignore."
+            )
+    return form
 
 
 def _answers(model: TabularModule, sample: Sample) -> Answers:

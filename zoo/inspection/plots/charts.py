@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from zoo.callbacks import Change
 from zoo.datamodules import Column, DataReport, Raw, match_columns
-from zoo.inspection import wording
+from zoo.datamodules.encoding.columns import DateColumn, NumberColumn
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import sampled, typical_values
+from zoo.models.importances import sampled
 
 _MARKS = {
     "grow": ("^", class_colour(2)),
@@ -94,9 +94,8 @@ def regions(
             )
     centers = torch.meshgrid([*map(torch.from_numpy, middles)], indexing="xy")
     grid = torch.stack(centers, 2).flatten(0, 1)
-    expected = (
-        means_with(model, typical_values(encoder), pair, grid).float().unflatten(0, centers[0].shape)[:, :, 0]
-    )
+    typical = torch.tensor([[column.typical for column in encoder.columns]], dtype=torch.float64)
+    expected = means_with(model, typical, pair, grid).float().unflatten(0, centers[0].shape)[:, :, 0]
 
     figure = Figure((7, 4.8), layout=TightLayoutEngine(pad=0.4))
     axes = figure.subplots()
@@ -120,7 +119,7 @@ def regions(
             encoder.values(sample[0], DataReport())[:, pair].numpy()[shown],
             target.encode(sample[1][shown]),
         )
-        points += rng.uniform(-0.3, 0.3, points.shape) * [column.kind == "category" for column in columns]
+        points += rng.uniform(-0.3, 0.3, points.shape) * [bool(column.categories) for column in columns]
         for at, (start, end) in enumerate(each[-2:] for each in edges):
             if columns[at].flag_missing:
                 cells = points[:, at]
@@ -148,8 +147,8 @@ def _kind(change: Change, model: TabularModule) -> str:
 
 
 def _edges(column: Column) -> NDArray[Any]:
-    if column.categories:
-        return np.arange(min(len(column.categories), _MOST_NAMES) + 1) - 0.5
+    if not isinstance(column, NumberColumn):
+        return np.arange(len(column.levels(_MOST_NAMES)) + 1) - 0.5
     low, high = column.minimum, column.maximum
     if column.scaling:  # a few far values would leave no room for the rest
         reach = 2.5 if column.scaling.squash else 4
@@ -163,6 +162,6 @@ def name_axis(axis: Axis, column: Column) -> None:
     slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is axis.axes.xaxis else {}
     if names := [label(each, 20) for each in column.categories[:_MOST_NAMES]]:
         axis.set_ticks(range(len(names)), names, **slanted)
-    elif column.kind == "date":
+    elif isinstance(column, DateColumn):
         axis.set_major_locator(MaxNLocator(4, integer=True))
-        axis.set_major_formatter(FuncFormatter(lambda days, _: str(wording.cell(column, days))))
+        axis.set_major_formatter(FuncFormatter(lambda days, _: str(column.cell(days))))

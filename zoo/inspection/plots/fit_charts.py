@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from zoo.datamodules import Target
+from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.inspection.explanations.effects import Effect
 from zoo.inspection.plots.charts import name_axis
 from zoo.inspection.plots.style import FAINT, LINE, class_colour, label, styled
@@ -52,7 +53,7 @@ def of_numbers(name: str, rows: Predictions) -> dict[str, Figure]:
 @styled
 def _effect(shown: Effect, limits: tuple[float, float]) -> Figure:
     figure, axes = _panel(2.5)
-    if shown.is_curve:
+    if isinstance(shown.column, NumberColumn) and shown.is_curve:
         axes.plot(shown.values, shown.answers, ".-", color=_BLUE, clip_on=False)
         if shown.column.flag_missing:
             axes.axhline(shown.answers[-1], color=_ORANGE, linestyle="--", label="missing")

@@ -3,7 +3,7 @@
 All lengths are in points, with y running down.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 from numpy.typing import NDArray
 
-from zoo.datamodules import Encoder
 from zoo.fitting import ignoring
 from zoo.inspection import wording
 from zoo.inspection.plots.style import (
@@ -88,7 +87,7 @@ def draw(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | N
 
 def _lay_out(tree: HardTree) -> list[_Box]:
     """Each box before those under it, with its text, its x and its width."""
-    encoder, classes, nodes = _shortened(tree.schema.encoder), tree.schema.target.classes, [*tree.walk()]
+    classes, nodes = tree.schema.target.classes, [*tree.walk()]
     deepest = max(
         cut
         for cut in range(tree.depth + 1)
@@ -104,7 +103,7 @@ def _lay_out(tree: HardTree) -> list[_Box]:
         elif depth == deepest:
             box.lines = [f"… {len(box.leaves)} leaves"]
         else:
-            box.lines = _lines(node.question, encoder)
+            box.lines = _lines(node.question)
             box.width = max(map(_width, box.lines)) + 2 * _PADDING
             box.children = [place(child, depth + 1, x + box.width + _GAP) for child in (node.yes, node.no)]
         return box
@@ -117,20 +116,8 @@ def _leaves_under(node: Node) -> list[int]:
     return [*_leaves_under(node.yes), *_leaves_under(node.no)] if isinstance(node, Split) else [node]
 
 
-def _shortened(encoder: Encoder) -> Encoder:
-    columns = (
-        replace(
-            column,
-            name=label(column.name, 28),
-            categories=tuple(label(each, 20) for each in column.categories),
-        )
-        for column in encoder.columns
-    )
-    return replace(encoder, columns=tuple(columns))
-
-
-def _lines(question: Question, encoder: Encoder) -> list[str]:
-    parts = [_typeset(part) for part in wording.question_parts(question, encoder, brief=True)]
+def _lines(question: Question) -> list[str]:
+    parts = [*map(_typeset, wording.question_parts(question, lambda text: label(text, 28), brief=True))]
     lines = wording.wrap(parts, _LINE_CHARACTERS)
     kept = len(parts) - 1
     while len(lines) > _MOST_LINES:

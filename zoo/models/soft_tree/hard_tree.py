@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from zoo.datamodules import DataReport, Schema, as_raw, take
+from zoo.datamodules import DataReport, Feature, Schema, as_raw, take
+from zoo.datamodules.encoding.features import CategoryFlag, DerivedFeature, MissingFlag, Value
+from zoo.datamodules.encoding.scaling import shortest
+from zoo.datamodules.report import reporting
 from zoo.models.base import TabularModule
 from zoo.models.blocks import CACHE, block_size, block_slices
 from zoo.models.metrics import score
-from zoo.models.soft_tree.questions import DERIVED, Question, held_range, question_of, shortest
+from zoo.models.soft_tree.questions import Question, question_of
 from zoo.models.trees.topology import ROOT, Topology
 
 _LARGEST_READING = 1e200  # stands in for an infinity, which a weight of zero would turn into NaN
@@ -37,6 +40,7 @@ class HardTree:
         leaves: Class probabilities (leaves, classes), or numbers (leaves, 1) in the target's units.
 
     Attributes:
+        features: Those that the questions read.
         agreement: With the soft tree, on the rows that it was measured on; see `agreement_of`.
 
     Example:
@@ -71,7 +75,7 @@ class HardTree:
         target, values = schema.target, leaves.detach().cpu().double().numpy()
         if target.classes is None:
             numbers = target.predict(torch.from_numpy(values))
-            # Wild targets swell the scale far past the differences between leaves that hold medians.
+            # Outliers can make the target's scale far larger than the differences between the leaves.
             slack = min(target.scale / 1000, (np.ptp(numbers) or abs(numbers[0])) / 100)
             values = np.array([[shortest(number, slack)] for number in numbers])
         return cls(schema, below[ROOT], values)
@@ -100,13 +104,11 @@ class HardTree:
         Cells that are amiss are added to `report`. Without one, they raise one `DataWarning`.
         """
         rows, encoder, leaves = as_raw(rows), self.schema.encoder, []
-        found = DataReport() if report is None else report
-        for run in block_slices(len(rows), 8 * len(encoder.columns)):
-            values = encoder.values(take(rows, run), found)
-            blocks = values.split(max(256, block_size(4 * max(self._weights.shape), CACHE)))
-            leaves += [self._descend(block.numpy()) for block in blocks]
-        if report is None:
-            found.warn()
+        with reporting(report) as report:
+            for run in block_slices(len(rows), 8 * len(encoder.columns)):
+                values = encoder.values(take(rows, run), report)
+                blocks = values.split(max(256, block_size(4 * max(self._weights.shape), CACHE)))
+                leaves += [self._descend(block.numpy()) for block in blocks]
         return np.concatenate(leaves)
 
     def predict(self, rows: Any) -> NDArray[Any]:
@@ -129,25 +131,11 @@ class HardTree:
         """Lays the tree out as arrays. The splits come first, and a leaf leads back to itself."""
         splits = [node for node, _ in self.walk() if isinstance(node, Split)]
         sums = [split.question.as_sum() for split in splits]
-        readings = sorted({reading for each in sums for reading in each.terms})
-        self._weights = np.array([[each.terms.get(one, 0.0) for each in sums] for one in readings])
-        self._weights = self._weights.reshape(len(readings), len(sums))
+        self.features = [*dict.fromkeys(feature for each in sums for feature in each.terms)]
+        self._read = _Readings(self.features)
+        self._weights = np.array([[each.terms.get(one, 0.0) for each in sums] for one in self.features])
+        self._weights = self._weights.reshape(len(self.features), len(sums))
         self._limits = np.array([each.limit + each.slack for each in sums])
-        self._columns = np.array([each.column for each in readings], np.intp)
-        self._centers = np.array([each.center for each in readings])
-        self._spreads = np.array([each.spread for each in readings])
-        self._codes = np.array([each.code for each in readings])
-        self._logs, self._categories, self._missing = (
-            np.flatnonzero([each.role == role for each in readings])
-            for role in ("log", "category", "missing")
-        )
-        columns = self.schema.encoder.columns
-        self._derived = [(at, each) for at, each in enumerate(readings) if each.role in DERIVED]
-        self._held = [
-            (at, held_range(columns[each.column]))
-            for at, each in enumerate(readings)
-            if each.role in ("value", "log") and columns[each.column].held
-        ]
         places = {id(split): at for at, split in enumerate(splits)}
 
         def place(node: Node) -> int:
@@ -168,19 +156,32 @@ class HardTree:
             node = self._children.take(2 * node + yes.take(row_start + node, mode="clip"))
         return node - n_splits
 
-    def _read(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Values (rows, columns) to readings (rows, readings)."""
+
+class _Readings:
+    """Takes values (rows, columns) to the readings (rows, features), with the values and the flags in bulk."""
+
+    def __init__(self, features: list[Feature]) -> None:
+        values = {at: each for at, each in enumerate(features) if isinstance(each, Value)}
+        flags = {at: each.code for at, each in enumerate(features) if isinstance(each, CategoryFlag)}
+        self._columns = np.array([each.column for each in features], np.intp)
+        self._centers = np.array([values[at].center if at in values else 0.0 for at in range(len(features))])
+        self._logs = np.array([at for at, each in values.items() if each.log], np.intp)
+        self._spreads = np.array([values[at].spread for at in self._logs])
+        self._held = [(at, each.within) for at, each in values.items() if each.within]
+        self._flags, self._codes = np.array([*flags], np.intp), np.array([*flags.values()])
+        self._missing = np.flatnonzero([isinstance(each, MissingFlag) for each in features])
+        self._derived = [(at, each) for at, each in enumerate(features) if isinstance(each, DerivedFeature)]
+
+    def __call__(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         cells = values.take(self._columns, axis=1)
-        for at, (column, role, code, *_) in self._derived:
-            cells[:, at] = self.schema.encoder.columns[column].derive(
-                role, code, torch.from_numpy(cells[:, at])
-            )
+        for at, feature in self._derived:
+            cells[:, at] = feature.read(torch.from_numpy(cells[:, at]))
         for at, ends in self._held:
             cells[:, at] = cells[:, at].clip(*ends)
-        cells[:, self._categories] = cells[:, self._categories] == self._codes[self._categories]
+        cells[:, self._flags] = cells[:, self._flags] == self._codes
         cells[:, self._missing] = np.isnan(cells[:, self._missing])
         if not np.isfinite(cells).all():
             cells = np.where(np.isnan(cells), self._centers, cells.clip(-_LARGEST_READING, _LARGEST_READING))
-        u = (cells[:, self._logs] - self._centers[self._logs]) / self._spreads[self._logs]
+        u = (cells[:, self._logs] - self._centers[self._logs]) / self._spreads
         cells[:, self._logs] = np.copysign(np.log1p(np.abs(u)), u)
         return cells
