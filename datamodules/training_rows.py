@@ -37,7 +37,7 @@ class TrainingRows:
     Only columns with derived features are ever held whole.
 
     Attributes:
-        weights: What all fitting goes by: the user's, but for extreme ones. Scores take the user's own.
+        weights: The user's, with extreme ones truncated. Fitting uses these, and scores use the user's own.
     """
 
     def __init__(
@@ -54,7 +54,10 @@ class TrainingRows:
     def fit_encoder(
         self, classes: Indices, report: DataReport, *, derive: bool, quantile: float | None
     ) -> Encoder:
-        """``classes`` numbers each row of the source. ``quantile`` is as in ``TrainingLabels``."""
+        """Fits on a sample that keeps all rows of rare classes, and then derives features from all rows.
+
+        ``classes`` has the class number of each row of the source. ``quantile`` is as in ``TrainingLabels``.
+        """
         table, sampled = self._source.table, np.arange(len(self._rows))
         if len(sampled) > 10_000:
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(self._rows[:1]).shape[1])))
@@ -88,8 +91,7 @@ class TrainingRows:
         """On a systematic sample of the shuffled rows, in which a row occurs in proportion to its weight."""
         order = np.random.default_rng(self._seed).permutation(len(self._rows))
         weights = np.ones(len(order)) if self.weights is None else self.weights[order]
-        # Capped, since the profile of one overwhelming row would be that row.
-        reached = weights.clip(max=np.quantile(weights, 0.99, method="lower")).cumsum()
+        reached = weights.cumsum()
         count = min(len(order), Profile.rows_needed(len(encoder.columns)))
         drawn = order[reached.searchsorted((np.arange(count) + 0.5) / count * reached[-1])]
         sample = self._source.table.take(np.sort(self._rows[drawn]))
@@ -117,7 +119,7 @@ class TrainingRows:
     def _without_counters(
         self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport
     ) -> Encoder:
-        """A column that the user calls `numeric` stays, as do an array's, which were picked in a program."""
+        """Leaves out row counters, unless the user has declared them `numeric` or has given an unnamed array."""
         numeric = find_columns(
             [*map(str, self._source.encoder_options.get("numeric", ()))], encoder.input_names
         )
