@@ -1,7 +1,11 @@
-"""Choosing derived features by what they do for held-out rows, and keeping each row's label out of its own.
+"""Choosing the derived features: target statistics, and the parts of a date.
 
-A target statistic is fitted on all training rows for prediction. The training rows themselves get it *out of fold*:
-from the rows of the other folds. So a model learns to trust it only as far as it holds for new rows.
+Each candidate groups the training rows, by category, weekday or the like. It is kept if a group's mean target in
+some folds predicts its rows in the other folds better than the overall mean does. Its *evidence* is that gain in
+standard errors.
+
+A statistic that is kept is fitted on all training rows, for prediction. The training rows themselves get it out of
+fold, so no row's own label reaches its features, and a model learns to trust it only as far as it holds for new rows.
 """
 
 import math
@@ -23,13 +27,13 @@ from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
 from .scaling import CLIP, Floats
 from .statistics import Key, Statistic, table_slots
 
-# The out-of-fold gain, in standard errors, that the feature of a table's only such column must show.
-_CATEGORY_EVIDENCE, _DATE_EVIDENCE, _WEEKEND_EVIDENCE = 1.0, 2.0, 3.0
-_ROWS_FOR_A_FLAG = 200
-_MOST_BASE_FEATURES = 256
-_MOST_PARTNERS, _BINS = 32, 16
+_LEAST_EVIDENCE = 2.0  # the usual two standard errors; a table with several candidates needs more
+_ROWS_FOR_A_FLAG = 200  # enough to show how a category interacts with another column
+_RECENT_DAYS = 28  # four whole weeks give the level that goes on after the training dates
+_BINS = 16  # of a number, when its effect on weekends is compared with that on other days
+# These two only bound the time that a wide table takes.
+_MOST_RIDGE_FEATURES, _MOST_PARTNERS = 256, 32
 _YEAR = 365.25
-_RECENT_DAYS = 28
 
 
 def derive_features(
@@ -82,23 +86,34 @@ def out_of_fold_features(
 
 
 def _unflagged(values: Floats, n_flags: int) -> Floats:
-    """A category with a flag gets no effect: beside the flag, how it differs by fold would give the labels away."""
+    """Takes the categories that have a flag for unseen ones, so that they get no effect.
+
+    An out-of-fold mean is a little lower in the folds whose own labels are high. A model that also knew the category
+    from its flag could read the labels from that.
+    """
     return np.where(values < n_flags, UNSEEN, values) if n_flags else values
 
 
-def _least_kept(evidence: list[float], alone: float) -> float:
-    """The least of the columns' `evidence` that earns a feature. A table's only column needs `alone`.
+def _least_kept(evidence: list[float]) -> float:
+    """The least of the columns' `evidence` that earns a statistic, allowing for multiple comparisons.
 
-    Some of many columns of noise pass any fixed bar, and then flatter every score that is taken on the same rows. So
-    the best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and
-    would account for under half of them.
+    Among many columns of noise some pass any fixed bar, and would make every score on the same rows too good. So the
+    best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and if
+    their false discovery rate is under a half.
     """
     from scipy.stats import binom, norm
 
     ranked, count = np.sort(evidence)[::-1], len(evidence)
     ranks, chances = np.arange(1, count + 1), norm.sf(ranked)
-    surprising = binom.sf(ranks - 1, count, chances) * count < norm.sf(alone)
-    return float(ranked[surprising & (ranked > alone) & (2 * count * chances < ranks)].min(initial=math.inf))
+    surprising = binom.sf(ranks - 1, count, chances) * count < norm.sf(_LEAST_EVIDENCE)
+    return float(
+        ranked[surprising & (ranked > _LEAST_EVIDENCE) & (2 * count * chances < ranks)].min(initial=math.inf)
+    )
+
+
+def _bar(n_trials: int) -> float:
+    """The evidence that one of so many trials needs. By chance the best of them has about √(2 ln n)."""
+    return math.sqrt(_LEAST_EVIDENCE**2 + 2 * math.log(n_trials))
 
 
 def _with_category_statistics(
@@ -109,12 +124,12 @@ def _with_category_statistics(
         _statistics("category", _unflagged(values[each.name], flags), len(each.categories) + 1, 0, labels)
         for each, flags in zip(columns, n_flags, strict=True)
     ]
-    least = _least_kept([evidence for _, evidence in tried], _CATEGORY_EVIDENCE)
+    least = _least_kept([evidence for _, evidence in tried])
     for column, flags, (statistics, evidence) in zip(columns, n_flags, tried, strict=True):
         if evidence >= least:
             yield replace(column, n_flags=flags, statistics=statistics)
         else:
-            # A category that shifts no mean may still matter with another column, if it has rows enough to show it.
+            # A category that shifts no mean may still interact with another column, so the frequent ones keep flags.
             counts = np.bincount(values[column.name][values[column.name] >= 0].astype(int))
             frequent = int((counts >= _ROWS_FOR_A_FLAG).sum())
             yield replace(column, categories=column.flagged[: max(flags, frequent)], n_flags=None)
@@ -123,19 +138,20 @@ def _with_category_statistics(
 def _statistics(
     key: Key, values: Floats, size: int, first_day: int, labels: TrainingLabels
 ) -> tuple[tuple[Statistic, ...], float]:
-    """One for each output, and their held-out gain in standard errors."""
+    """A statistic for each of the labels' `outputs`, and their joint evidence."""
     slots = table_slots(torch.from_numpy(values), key, size, first_day).numpy()
     means, statistics = labels.by_slot(slots, size - 1), []
     smoothing, evidence = means.best_smoothing([*map(labels.column, labels.outputs)])
     for output in labels.outputs:
         sums, weight = means.totals(labels.column(output), size)
         effects = sums / (weight + smoothing)
-        if key == "day":
+        if key == "day":  # the two ends of the table stand for all earlier and all later days
             for end, near in ((0, slice(0, _RECENT_DAYS)), (-2, slice(-2 - _RECENT_DAYS, -1))):
                 effects[end] = sums[near].sum() / (weight[near].sum() + smoothing)
         if not (spread := float(effects[slots].std())):
             continue
-        # Rounded, so that one row's label moves not even the scale of its feature, and rules can print each effect.
+        # The spread is rounded to a power of √2, so that a row's own label hardly ever moves its feature's scale.
+        # The effects are rounded to about three digits, so that rules can print them exactly.
         spread = 2 ** (round(2 * math.log2(spread)) / 2)
         exponent = math.floor(math.log10(spread)) - 2
         table = (effects.clip(-CLIP * spread, CLIP * spread) / 10.0**exponent).round().astype("<i2").tobytes()
@@ -155,12 +171,19 @@ def _with_date_parts(
     numbers: NDArray[Any],
     n_dates: int,
 ) -> tuple[Column, Floats]:
-    """Tries each part in turn on what the other columns, the trend and the earlier parts leave unexplained.
+    """The column with the parts and statistics that help, and the residuals that they leave.
 
-    A weekday or an hour must hold for other weeks, and a season for other years: one that was seen once cannot be
-    told from a trend. The date itself is held at the ends of its range, since a model's slope out there is chance.
-    ``numbers`` (columns, rows) are other columns, whose shape may differ on weekends. The table has
-    ``n_dates`` columns of dates.
+    Each is tried in turn on the residuals of the other columns, a trend and the parts before it. The folds differ by
+    part. A weekday must hold in other weeks and an hour on other days. A season must hold in other years, since one
+    that was seen only once cannot be told from a trend. Standard errors are clustered by day.
+
+    The date itself is held at the ends of its training range, since a model's slope beyond them is arbitrary.
+
+    Args:
+        values: The column's, for all training rows. The others are for the ``sampled`` rows.
+        unexplained: The residuals (outputs, rows).
+        numbers: Other columns (columns, rows), whose effects may differ on weekends.
+        n_dates: How many columns of dates the table has.
     """
     assert column.scaling
     first, last = _usual_range(values)
@@ -168,6 +191,7 @@ def _with_date_parts(
     days = np.nan_to_num(np.floor(values[sampled]).clip(first, last) - first).astype(int)
     weeks, years = days // 7 % N_FOLDS, (days / _YEAR).astype(int) % N_FOLDS
     calendar_day, yearly = day_of_year(own).numpy(), last - first > 1.9 * _YEAR
+    # For each candidate: whether the dates allow it, each row's group, and each row's fold.
     trials: dict[DatePart | Key, tuple[bool, Indices, Indices]] = {
         "weekday": (last - first >= 14, weekday(own).numpy(), weeks),
         "hour": (not column.whole, np.nan_to_num(values[sampled] % 1 * 24).astype(int), days % N_FOLDS),
@@ -176,31 +200,25 @@ def _with_date_parts(
         "day": (last - first < 100 * _YEAR, days, labels.folds[sampled]),
     }
     same_day = np.unique(days, return_inverse=True)[1]
-    for_many = math.sqrt(2 * math.log(n_dates))  # about the best of so many by chance
+    weights = labels.weights[sampled]
     parts: list[DatePart] = []
     statistics: list[Statistic] = []
     for name, (possible, slots, folds) in trials.items():
         if not possible:
             continue
         slots = np.where(own.isnan().numpy(), 0, slots + 1)
-        means = SlotMeans(slots, folds, labels.weights[sampled], 0)
-        # Standard errors are clustered by day.
-        smoothing, evidence = means.best_smoothing([*unexplained], same_day)
-        if evidence <= math.hypot(_DATE_EVIDENCE, for_many):
+        smoothing, evidence = SlotMeans(slots, folds, weights, 0).best_smoothing([*unexplained], same_day)
+        if evidence <= _bar(n_dates):
             if name == "weekday":
-                partners = [*numbers, np.nan_to_num(values[sampled] % 1)]
-                weekend, weights = slots > 5, labels.weights[sampled]
-                if any(
-                    _shift_evidence(each, weekend, unexplained, folds, weights, same_day)
-                    > math.hypot(_WEEKEND_EVIDENCE, for_many)
-                    for each in partners
-                ):
+                partners, weekend = [*numbers, np.nan_to_num(values[sampled] % 1)], slots > 5
+                found = (
+                    _interaction(each, weekend, unexplained, folds, weights, same_day) for each in partners
+                )
+                if any(each > _bar(n_dates * len(partners)) for each in found):
                     parts.append(name)
             continue
-        effects = np.array([np.bincount(slots, each) for each in unexplained]) / (
-            np.bincount(slots) + smoothing
-        )
-        unexplained = unexplained - effects[:, slots]
+        sums = np.array([np.bincount(slots, each) for each in unexplained])
+        unexplained = unexplained - (sums / (np.bincount(slots) + smoothing))[:, slots]
         if name == "weekday" or name == "hour" or name == "season":
             parts.append(name)
         else:
@@ -213,10 +231,10 @@ def _with_date_parts(
     ), unexplained
 
 
-def _shift_evidence(
+def _interaction(
     number: Floats, flag: NDArray[np.bool_], ys: Floats, folds: Indices, weights: Floats, clusters: Indices
 ) -> float:
-    """In standard errors, what a flag adds to a number's own shape, as when a weekend has no rush hour."""
+    """The evidence that a flag changes a number's effect, as when a weekend has as many trips but no rush hour."""
     edges = np.quantile(np.sort(number), np.linspace(0, 1, _BINS, endpoint=False))  # quicker once sorted
     bins = (number >= np.unique(edges)[:, None]).sum(0, dtype=np.uint8).astype(np.intp)
     means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
@@ -225,18 +243,18 @@ def _shift_evidence(
 
 
 def _usual_range(days: Floats) -> tuple[int, int]:
-    """The first and the last day, but for stand-ins such as 9999-12-31."""
+    """The first and the last day, apart from placeholders such as 9999-12-31."""
     days = days[~np.isnan(days)]
     days = days[np.abs(days - np.quantile(days, 0.25, method="lower")) < 200 * _YEAR]
     return math.floor(days.min()), math.floor(days.max())
 
 
 def _residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
-    """What a ridge regression on ``x``, and on a trend that bends each year, leaves of ``ys`` (outputs, rows)."""
+    """Of ``ys`` (outputs, rows), after a ridge regression on ``x`` and on a piecewise-linear trend, a piece a year."""
     ys = ys - ys.mean(1, keepdims=True)
     x, rounded = x - x.mean(0), ys.astype(np.float32)  # a product with float64 would copy all of x
-    if x.shape[1] > _MOST_BASE_FEATURES:
-        x = x[:, np.argsort(-np.abs(rounded @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_BASE_FEATURES]]
+    if x.shape[1] > _MOST_RIDGE_FEATURES:
+        x = x[:, np.argsort(-np.abs(rounded @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_RIDGE_FEATURES]]
     for days in dates:
         first, last = _usual_range(days) if not np.isnan(days).all() else (0, 0)
         knots = np.linspace(first, last + 1, min(max(2, round((last - first) / _YEAR) + 1), 30))

@@ -1,4 +1,7 @@
-"""Target encoding out of fold: what the rows of the other folds say about a row's slot, such as its category."""
+"""Target encoding out of fold: a row's effect is measured on the rows of the other folds that share its slot.
+
+A *slot* is a group of rows, such as those of one category or one weekday.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,13 +16,13 @@ from .scaling import Floats
 from .target import Target
 
 Gains = Callable[[Floats], Floats]
-"""How much each row's loss falls, given the factor that turns its weighted effect into its shrunk one."""
+"""From each row's shrinkage factor, 1 / (weight + smoothing), to how much its effect then lowers its loss."""
 
-N_FOLDS = 10
-_SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
-_MOST_CLASSES = 16
-# Under a quantile loss, targets are clipped at so many times the distance from the median that this share is within.
-_WILD_DISTANCES, _TAME_SHARE = 10.0, 0.9
+N_FOLDS = 10  # a row's effect then rests on nearly as many rows as a new row's will
+_SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)  # the shrinkages that are tried, in rows
+_MOST_CLASSES = 16  # each takes a feature for every column with statistics
+# An outlier lies further from the median than 10 times the distance that 90% of the targets are within.
+_OUTLIER_DISTANCES, _BULK_SHARE = 10.0, 0.9
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,14 @@ class TrainingLabels:
         return sorted(np.argsort(-np.bincount(self.y), kind="stable")[:_MOST_CLASSES].tolist())
 
     def column(self, output: int) -> Floats:
-        """In the units of an effect. A quantile loss is chosen to ignore wild values, so these are then clipped."""
+        """One output's targets, in an effect's units. A quantile loss ignores outliers, so then they are clipped."""
         if self.target.classes:
             return np.asarray(self.y == output, float)
         numbers = self.y.astype(np.float64) * self.target.scale
         if self.quantile is None or not np.ptp(numbers):
             return numbers
         median = np.median(numbers)
-        farthest = _WILD_DISTANCES * np.quantile(np.abs(numbers - median)[numbers != median], _TAME_SHARE)
+        farthest = _OUTLIER_DISTANCES * np.quantile(np.abs(numbers - median)[numbers != median], _BULK_SHARE)
         return np.asarray(numbers.clip(median - farthest, median + farthest))
 
     def by_slot(self, slots: Indices, empty: int) -> "SlotMeans":
@@ -64,14 +67,14 @@ class TrainingLabels:
 
 
 class SlotMeans:
-    """A slot's *effect* is its mean target less that of all rows, shrunk as if it had `smoothing` more rows at 0.
+    """A slot's *effect* is its mean target minus that of all rows, shrunk as if it had `smoothing` more rows at 0.
 
     Args:
         slots, folds, weights: Each row's.
         empty: The slot of the rows that get no effect.
 
     Attributes:
-        weight: For each row, that of the other folds' rows in its slot.
+        weight: For each row, the summed weight of the other folds' rows in its slot.
     """
 
     def __init__(self, slots: Indices, folds: Indices, weights: Floats, empty: int) -> None:
@@ -85,13 +88,13 @@ class SlotMeans:
         return _sums(self._slots, deviations, size), _sums(self._slots, self._counted, size)
 
     def deviations(self, y: Floats) -> tuple[Floats, Floats]:
-        """By the other folds, for each row: its deviation from all rows, and its unshrunk effect times `weight`."""
+        """For each row: its target minus the other folds' mean, and its unshrunk effect there times `weight`."""
         sums, weights = (np.bincount(self._folds, each) for each in (self._weights * y, self._weights))
         means = ((sums.sum() - sums) / (weights.sum() - weights).clip(1e-12))[self._folds]
         return y - means, self._others(self._counted * y) - self.weight * means
 
     def best_smoothing(self, ys: list[Floats], clusters: Indices | None = None) -> tuple[float, float]:
-        """The one with the least out-of-fold loss, and its gain in standard errors, which may be clustered."""
+        """The smoothing with the least out-of-fold loss, and its gain in standard errors, clustered if asked."""
         own, sums = map(np.array, zip(*map(self.deviations, ys), strict=True))
         gain_at = self._gains(own, sums)
         best = max(_SMOOTHINGS, key=lambda each: self._weights @ gain_at(1 / (self.weight + each)))

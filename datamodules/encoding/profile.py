@@ -1,4 +1,4 @@
-"""How the training rows are distributed, in summaries of each column from which like rows can be made up.
+"""A summary of the training rows, from which similar rows can be made up as the background of explanations.
 
 This is a Gaussian copula. Each column keeps its quantiles, and its loadings on a few principal components of the
 standardised columns, which say how it moves with the other columns. No row is kept.
@@ -16,10 +16,10 @@ from torch import Tensor
 from .columns import Column, NumberColumn
 from .scaling import Floats, Scaling
 
-_FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 256, 2048, 1 << 16
-_QUANTILES = 128
-_MOST_COMPONENTS, _ROWS_PER_COMPONENT = 32, 8
-_POWER_ITERATIONS = 2
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 256, 2048, 1 << 16  # of the sample, which every fit pays for
+_QUANTILES = 128  # also the number of made-up rows, to which an explanation's time is proportional
+_MOST_COMPONENTS, _ROWS_PER_COMPONENT = 32, 8  # with fewer rows, a component is mostly noise
+_POWER_ITERATIONS = 2  # the leading components are needed only roughly
 _UNSCALED = Scaling(-1.0, 1e9, 0.0, 1.0)  # for the codes of categories
 
 
@@ -74,7 +74,7 @@ class Profile:
 
 
 def _quantiles(columns: Sequence[Column], cells: Floats) -> Floats:
-    """(columns, quantiles). A number's is the mean of four neighbouring cells, so that it gives none of them away."""
+    """(columns, quantiles). A number's is the mean of four neighbouring cells, so that it is no row's own number."""
     ordered = np.sort(cells)  # missing cells come last
     places = ((np.arange(_QUANTILES) + 0.5) * cells.shape[1] / _QUANTILES).astype(int)
     quantiles: Floats = ordered.take(places, 1)
