@@ -32,7 +32,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from benchmarks.common import load, print_table
 from zoo.callbacks import BudgetPolicy, Pruning, UnitInsertion
-from zoo.callbacks.edits import count_parameters
+from zoo.callbacks.cost import ParameterCount
 from zoo.fitting import quiet
 
 Loss = Callable[..., Tensor]
@@ -121,7 +121,7 @@ class Case:
 
     def budget(self, share: float) -> int:
         layers = [self.net.get_submodule(name) for block in self.blocks for name in block] or [self.net]
-        return round(count_parameters(self.net) - share * sum(map(count_parameters, layers)))
+        return round(ParameterCount(self.net).total() - share * ParameterCount(nn.ModuleList(layers)).total())
 
     @torch.no_grad()
     def tested(self, net: nn.Module) -> tuple[float, float]:
@@ -286,11 +286,11 @@ def theirs(case: Case, measured: nn.Module, budget: int, rule: str) -> nn.Module
         return net
 
     if case.blocks:
-        return pruned((count_parameters(measured) - budget) / (case.budget(0) - case.budget(1)))
+        return pruned((ParameterCount(measured).total() - budget) / (case.budget(0) - case.budget(1)))
     low, high = 0.0, 1.0
     for _ in range(8):
         middle = (low + high) / 2
-        low, high = (middle, high) if count_parameters(pruned(middle)) >= budget else (low, middle)
+        low, high = (middle, high) if ParameterCount(pruned(middle)).total() >= budget else (low, middle)
     return pruned(low)
 
 
@@ -310,7 +310,7 @@ def pruning(args: argparse.Namespace) -> None:
                 rivals = [
                     theirs(case, measured, case.budget(share), rule) for rule in ("Magnitude", "Taylor")
                 ]
-                nets = [ours(case, count_parameters(rivals[0]), sample, seed), *rivals]
+                nets = [ours(case, ParameterCount(rivals[0]).total(), sample, seed), *rivals]
                 at_once, times = zip(*map(case.tested, nets), strict=True)
                 tuned = [case.tuned(net, seed) for net in nets]
                 record.append([before, *(each - before for each in at_once), *tuned, times[0] / seconds])
@@ -375,7 +375,7 @@ def trained_mlp(
     x, y = test.tensors
     return [
         100 * float((module.net.eval()(x).argmax(1) == y).float().mean()),
-        count_parameters(module),
+        ParameterCount(module).total(),
         seconds,
     ]
 

@@ -7,6 +7,7 @@ from .edits import Edit, Offer, TensorEdit, reslice
 from .history import Change
 from .policies import (
     BudgetPolicy,
+    CostPolicy,
     Decision,
     Evidence,
     GainPolicy,
@@ -17,7 +18,7 @@ from .policies import (
 )
 from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
-from .pruning import CostPolicy, Pruning
+from .pruning import Pruning
 from .scheduling.round_schedule import RoundSchedule
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion

@@ -1,8 +1,8 @@
-"""What changes: edits to a module's tensors, and ranked offers of them."""
+"""Edits, which give a module's tensors new values and shapes, and offers, which rank the edits that are possible."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,11 @@ from .trainer.internals import share_gradient_hooks
 
 NEW = -1
 EXTRA_STATE = "_extra_state"
-_LENGTHS = "num_features", "num_channels", "num_parameters"
+_LENGTH_ATTRIBUTES = "num_features", "num_channels", "num_parameters"
+
+Ranking = Literal["loss", "variance", "contribution", "features"]
+"""How removals are ranked: by the loss that they add, by the variance of a unit's activation, or by that activation's
+sd times the summed outgoing weights. "features" ranks the columns that a tree's gates read."""
 
 
 class Place(NamedTuple):
@@ -71,8 +75,8 @@ class Offer:
     Attributes:
         values: One number a change: the gain of growing or the cost of pruning, given the changes before it.
         take: Makes the edit for the first `count` changes.
-        noise: How much of the model's own summed loss counts as one nat in `values`.
-        parameters: The module's parameters after each change, where counting them in an edit would be slow.
+        noise: The dispersion of the model's loss: how much of that loss, summed, counts as one nat in `values`.
+        model_costs: The whole model's `Cost` after each change, where working it out from the edit would be slow.
 
     Example:
         >>> layer = nn.Linear(3, 4)
@@ -84,15 +88,7 @@ class Offer:
     values: Sequence[float] = ()
     take: Callable[[int], Edit] = lambda count: ()
     noise: float = 1.0
-    parameters: Sequence[int] = ()
-
-    def parameters_after(self, root: nn.Module, count: int, apart: Collection[nn.Module] = ()) -> int:
-        """The parameters that `root` would have after the first `count` changes. See `count_parameters`."""
-        return (
-            self.parameters[count - 1]
-            if self.parameters and count
-            else count_parameters(root, self.take(count), apart)
-        )
+    model_costs: Sequence[int] = ()
 
 
 def reslice(
@@ -163,14 +159,7 @@ def _refresh_sizes(module: nn.Module, name: str, old: Tensor, new: Tensor) -> No
     elif new.ndim == 1:
         if isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels > 1:
             module.num_groups = len(new)
-        kept.update({key: len(new) for key in _LENGTHS if kept.get(key) == len(old)})
-
-
-def count_parameters(root: nn.Module, edit: Edit = (), apart: Collection[nn.Module] = ()) -> int:
-    """The parameters that `root` has, or would have after `edit`, but for those of the submodules `apart`."""
-    left_out = {each for module in apart for each in module.parameters()}
-    values = {id(getattr(each.module, each.name, None)): each.value for each in edit}
-    return sum(values.get(id(each), each).numel() for each in root.parameters() if each not in left_out)
+        kept.update({key: len(new) for key in _LENGTH_ATTRIBUTES if kept.get(key) == len(old)})
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

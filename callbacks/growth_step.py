@@ -1,4 +1,4 @@
-"""One growth step, between two epochs: the evidence that a policy reads."""
+"""The evidence that a policy reads at one growth step. It is measured on demand, and kept until the model changes."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -6,16 +6,15 @@ from copy import deepcopy
 from typing import Any, Protocol, TypeVar
 
 from lightning.pytorch import Trainer
-from torch import nn
 
-from .edits import Edit, Offer, count_parameters
+from .edits import Edit, Offer, Ranking
 from .history import Change
 from .policies import Decision, Policy
 from .probing.probe import Probe, Score
-from .protocols import Ranking
+from .protocols import MayNotTrain, Resizer
 from .scheduling.round_schedule import round_schedules
 
-_LONGEST_FORECAST = 1000
+_MOST_FORECAST_EPOCHS = 1000  # ends the forecast for a run that has no limit
 
 T = TypeVar("T")
 
@@ -23,11 +22,8 @@ T = TypeVar("T")
 class Proposer(Protocol):
     """What a growth step needs of the callback that takes it."""
 
-    target: Any
+    resizer: Resizer
     history: list[Change]
-
-    @property
-    def teachers(self) -> Sequence[nn.Module]: ...
 
     def propose_growth(self, probe: Probe) -> Offer: ...
 
@@ -58,7 +54,11 @@ class GrowthStep:
         self.step = trainer.global_step
         self.in_rounds = bool(round_schedules(trainer))
         self.n_rows = probe.n_rows
-        self.learns_between_checks = getattr(probe.module, "learns_between_checks", True)
+        self.learns_between_checks = (
+            not isinstance(probe.module, MayNotTrain) or probe.module.learns_between_checks
+        )
+        self.history = callback.history
+        self.cost_unit = callback.resizer.cost.unit
 
     def forget(self) -> None:
         """Call after the model has changed."""
@@ -66,28 +66,20 @@ class GrowthStep:
 
     @property
     def size(self) -> int:
-        return int(self._callback.target.size)
+        return self._callback.resizer.size
 
     @property
-    def parameters(self) -> int:
-        return count_parameters(self.probe.module, apart=self._callback.teachers)
+    def model_cost(self) -> int:
+        return self._callback.resizer.cost.total()
 
-    def parameters_after(self, decision: Decision) -> int:
-        offer, module = self._offer_for(decision), self.probe.module
+    def model_cost_after(self, decision: Decision) -> int:
+        offer, cost = self._offer_for(decision), self._callback.resizer.cost
         return self._agreed(
-            ("parameters", decision),
-            lambda: offer.parameters_after(
-                module, min(decision.count, len(offer.values)), self._callback.teachers
-            ),
+            ("cost", decision), lambda: cost.after(offer, min(decision.count, len(offer.values)))
         )
 
     @property
-    def history(self) -> Sequence[Change]:
-        return self._callback.history
-
-    @property
     def total_loss(self) -> float:
-        """The training objective, summed over all training rows."""
         return self._agreed("total", lambda: self.probe.loss() * self.probe.n_rows)
 
     @property
@@ -132,13 +124,16 @@ class GrowthStep:
         return self._agreed(("noise", decision), lambda: self._offer_for(decision).noise)
 
     def would_change(self, policy: Policy) -> bool:
-        """Whether `policy` would change the model in the epochs to come, if it stayed as it is. Ends this step."""
+        """Whether `policy` would change the model in the epochs to come, if the evidence stayed the same.
+
+        This winds the step's clock forward, so the step cannot be used afterwards.
+        """
         policy = deepcopy(policy)
-        epoch_steps = math.ceil(self.step / (self.epoch + 1))
-        for _ in range(_LONGEST_FORECAST):
+        pace = math.ceil(self.step / (self.epoch + 1))  # as observed, since a stream does not tell its length
+        for _ in range(_MOST_FORECAST_EPOCHS):
             self.epoch += 1
             self.epochs_left -= 1
-            self.step += epoch_steps
+            self.step += pace
             if self.epochs_left <= 0:
                 break
             for decision in policy.decide(self):

@@ -4,8 +4,6 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lightning.pytorch import Trainer
-
 
 @dataclass
 class Change:
@@ -44,15 +42,3 @@ def in_order(histories: Iterable[list[Change]]) -> list[Change]:
     """Several callbacks' histories as one. Within an epoch, an undo comes before pruning, and growth last."""
     turn = {"undo": 0, "prune": 1, "grow": 2}
     return list(heapq.merge(*histories, key=lambda change: (change.epoch, turn.get(change.action, 1))))
-
-
-def log_change(trainer: Trainer, prefix: str, change: Change) -> None:
-    metrics: dict[str, float] = {
-        "size": change.size_after,
-        "size_change": change.size_after - change.size_before,
-    }
-    if change.predicted_gain is not None:
-        metrics["predicted_gain"] = change.predicted_gain
-    named = {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
-    for logger in trainer.loggers:
-        logger.log_metrics(named | {"epoch": change.epoch}, trainer.global_step)

@@ -6,7 +6,7 @@ from typing import TypeVar
 from .policies import Policy
 
 T = TypeVar("T")
-NumberT = TypeVar("NumberT", int, float)
+NumberT = TypeVar("NumberT", bound=float | None)
 
 
 def one_of(option: str, value: T, allowed: Collection[object]) -> T:
@@ -16,7 +16,8 @@ def one_of(option: str, value: T, allowed: Collection[object]) -> T:
 
 
 def at_least(option: str, value: NumberT, least: float) -> NumberT:
-    if not value >= least:
+    """None passes, for an option that may be left out."""
+    if value is not None and not value >= least:
         raise ValueError(f"{option} must be at least {least}, not {value!r}.")
     return value
 

@@ -1,18 +1,29 @@
-"""What a model, or an adapter round one, offers so that the callbacks can resize it.
+"""What a callback may ask of the model that it resizes, which is called its target.
 
-A proposal changes nothing. It may draw from torch's global generator, which is forked and seeded for it.
-Gains and costs are in nats, summed over the training rows.
+A target is a model, a submodule or an adapter round one. It implements `Deepenable`, `Widenable` or `Prunable`, and
+any of the optional protocols below them. A proposal changes nothing, and may draw from torch's global generator,
+which is forked and seeded for it. Gains and costs are in nats of loss, summed over the training rows.
+
+The callbacks reach a target through a `Resizer`, which has an answer to every question. The one protocol that stands
+elsewhere is `Scorable`, in probing/probe.py, by which a module scores its own batches.
 """
+# ruff: noqa: B027  (the empty methods of Resizer are its defaults)
 
-from typing import Literal, Protocol, TypeVar, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
+from lightning.pytorch import Trainer
 from torch import nn
 
-from .edits import Offer
+from .cost import Cost
+from .edits import Edit, Offer
+from .edits import Ranking as Ranking
+from .policies import Policy
 from .probing.probe import Probe
 
 GrowthInit = Literal["residual", "random"]
-Ranking = Literal["loss", "variance", "contribution", "features"]
 
 
 class Resizable(Protocol):
@@ -67,25 +78,129 @@ class Prunable(Resizable, Protocol):
     """
 
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
-        """Offer parts to remove, the cheapest first.
-
-        Their cost is the loss that removal adds. Hidden layers can also rank their units by the variance of
-        the activation, or by its sd times the summed outgoing weights ("contribution").
-        """
+        """Offer parts to remove, in the order of `ranking`, the cheapest first."""
 
 
-T = TypeVar("T")
+# Optional for a target
 
 
-def find_part(root: nn.Module, protocol: type[T], path: str | None = None) -> T | None:
-    """The submodule at `path`, or else the only outermost one, that implements `protocol`."""
-    found: dict[str, T] = {}
-    for name, module in root.named_modules():
-        nested = any(outer == "" or name.startswith(f"{outer}.") for outer in found)
-        if path in (None, name) and not nested and isinstance(module, protocol):
-            found[name] = module
-    if len(found) > 1:
-        raise ValueError(
-            f"{type(root).__name__} has several parts that could be resized: name one of {[*found]}."
-        )
-    return next(iter(found.values()), None)
+@runtime_checkable
+class HasGrowthPolicy(Protocol):
+    def growth_policy(self, price: float) -> Policy:
+        """The policy that the default, `growth_policy="gain"`, stands for on this target."""
+
+
+@runtime_checkable
+class HasPruningPolicy(Protocol):
+    def pruning_policy(self, price: float) -> Policy:
+        """The policy that `Pruning` follows on this target when it is given neither a policy nor a budget."""
+
+
+@runtime_checkable
+class HasFeatureLimit(Protocol):
+    def limit_features(self, max_features: int, price: float) -> Policy:
+        """Switch to gates that read at most `max_features` columns, and give the policy that thins them."""
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether no gate reads more columns than that."""
+
+
+# Optional for the LightningModule
+
+
+@runtime_checkable
+class HasSampleSize(Protocol):
+    def sample_rows_for(self, n_rows: int) -> int:
+        """How many of its `n_rows` training rows the module should be measured on, if more than the default."""
+
+
+@runtime_checkable
+class MayNotTrain(Protocol):
+    learns_between_checks: bool
+    """False for a module that takes no gradient steps, and so changes only through edits."""
+
+
+@runtime_checkable
+class Returning(Protocol):
+    """A module or callback that has more than weights to bring back from a spawned worker to the parent process."""
+
+    def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
+        """Plain values and tensors."""
+
+    def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        """Runs in the parent, before its module loads the weights."""
+
+
+# What the callbacks themselves ask
+
+
+@dataclass(frozen=True)
+class Widening:
+    """The options of `UnitInsertion` that shape an offer of new units.
+
+    Attributes:
+        room: Gives how many more units a width may get, from its name and its present size.
+        budget: The most that the model may cost, which may be infinite.
+    """
+
+    room: Callable[[str, int], int]
+    budget: float
+    price: float
+    init: GrowthInit
+    priced: bool
+
+
+class Resizer(ABC):
+    """A target as the callbacks see it. `Part` adapts one that makes its own proposals, and `Network` any module.
+
+    Attributes:
+        verbose: Whether the user is told which rows are sampled, and warned of a run that ends without a measurement.
+    """
+
+    size_unit: str
+    verbose: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def cost(self) -> Cost:
+        """The measure of the whole module that budgets refer to."""
+
+    @property
+    @abstractmethod
+    def layers(self) -> set[nn.Module]:
+        """The layers whose size may change. Empty if that is not known."""
+
+    @abstractmethod
+    def offer_units(self, probe: Probe, widening: Widening) -> Offer: ...
+
+    @abstractmethod
+    def offer_removals(
+        self, probe: Probe, ranking: Ranking, goal: int | None = None, bar: float = 0
+    ) -> Offer:
+        """The policy's `goal` for the model's cost, or its `removal_bar`, tells which removals it is going to take."""
+
+    def least_cost(self) -> int:
+        """A lower bound on the cost that pruning can reach."""
+        return 0
+
+    def most_sampled_rows(self, trained_rows: float) -> float:
+        """A cap on the default sample, given the rows that the whole run will train on."""
+        return float("inf")
+
+    def prepare(self, probe: Probe) -> None:
+        """Runs before each growth step."""
+
+    def verify(self, caller: str, probe: Probe) -> None:
+        """Runs before the first training step, and raises ValueError if the target cannot be resized safely."""
+
+    def accepts(self, probe: Probe, edit: Edit) -> bool:
+        """Whether an edit that was offered may be applied after all. If not, the next offer is a different one."""
+        return True
+
+    def after_edit(self, undone: bool) -> None:
+        """Runs after each edit, and after an undo."""

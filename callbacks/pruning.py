@@ -1,78 +1,35 @@
 """Removing what a model does not need, between epochs."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
+from collections.abc import Sequence
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from .base import ArchitectureCallback
-from .edits import Offer, count_parameters
+from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
 from .layers.network.selection import Selection
 from .options import at_least
-from .policies.base import DEFAULT_PRICE, PRUNING_MARGIN, Decision, Evidence, Policy
-from .policies.budget import BudgetPolicy
+from .parts import find_part
+from .policies import BudgetPolicy, CostPolicy, Policy
+from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
-from .protocols import Prunable, Ranking, find_part
+from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer
 from .scheduling.round_schedule import round_schedules
 from .scheduling.run_length import RunLength
 from .scheduling.timing import Timing
 
-_STEPS_TO_MATURE = 500
-_STEPS_TO_RECOVER = 100
-# The cuts towards a budget begin after this share of the run, and are this share of the rest apart.
-_SHARE_BEFORE_CUTS, _SHARE_BETWEEN_CUTS = 0.2, 0.2
+# A budget's first cut comes after this share of the run, so that it ranks trained units.
+_SHARE_BEFORE_CUTS = 0.2
+# The cuts are this share of the remaining run apart, so that three of them leave most of it for recovery.
+_SHARE_BETWEEN_CUTS = 0.2
+# A run that has no limit, or that may stop early, is planned as if it had at most so many epochs.
 _EPOCHS_OF_AN_OPEN_RUN = 20
 
 
-@dataclass
-class CostPolicy(Policy):
-    """Remove every part that is worth less than a share, `PRUNING_MARGIN`, of the `price`.
-
-    It waits until growth has ended, so the two cannot chase each other. Under a `RoundSchedule` it then prunes
-    once, and the finishing epochs repair the model. Otherwise it gives the model some hundreds of steps to learn,
-    or half of the epochs that are left, and then prunes and pauses in turn until every part is worth keeping.
-
-    Args:
-        price: The nats of training loss, summed over the rows, that a part had to remove to enter.
-
-    Example:
-        >>> pruning = Pruning(policy=CostPolicy(price=10))
-    """
-
-    state_keys = ("last_growing_epoch", "due_at_step")
-    priced = True
-
-    price: float = DEFAULT_PRICE
-    last_growing_epoch: int = field(default=0, init=False)
-    due_at_step: int = field(default=_STEPS_TO_MATURE, init=False)
-
-    def decide(self, evidence: Evidence) -> Iterator[Decision]:
-        if evidence.others_growing:
-            self.last_growing_epoch, self.due_at_step = evidence.epoch, evidence.step + _STEPS_TO_MATURE
-        elif evidence.in_rounds and self.last_growing_epoch:
-            if removal := self._removal(evidence):
-                yield removal
-            yield Decision("finish")
-        elif (
-            not evidence.learns_between_checks
-            or evidence.step >= self.due_at_step
-            or evidence.epoch - self.last_growing_epoch >= evidence.epochs_left
-        ):
-            self.due_at_step = evidence.step + _STEPS_TO_RECOVER
-            yield self._removal(evidence) or Decision("finish")
-
-    def _removal(self, evidence: Evidence) -> Decision | None:
-        bar = self.price * PRUNING_MARGIN
-        costs = list(takewhile(lambda cost: cost < bar, evidence.costs()))
-        return Decision("prune", f"worth under {bar:g} nats each", len(costs)) if costs else None
-
-
-class Pruning(ArchitectureCallback[Prunable]):
+class Pruning(ArchitectureCallback[Prunable | Resizer]):
     """Removes hidden units, channels, attention heads, subtrees or stored rows. The tensors shrink.
 
     A model that implements `Prunable` says what can go. In any other module it finds every width that can be resized
@@ -95,8 +52,9 @@ class Pruning(ArchitectureCallback[Prunable]):
         exclude: Leave the widths that these layers make.
         equal_widths: Keep a width equal in all blocks, and write it into a Hugging Face model's config, so that
             `from_pretrained` can load the model. Widths that the config cannot describe are left.
-        start: When to look first: a number of optimizer steps, or a share of the run under 1.
-        every_n_steps: The optimizer steps between two looks. By default an epoch, or with a budget a share of the run.
+        start: When to take the first growth step: a number of optimizer steps, or a share of the run under 1.
+        every_n_steps: The optimizer steps between two growth steps. By default an epoch, or with a budget a share of
+            the run.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -135,9 +93,7 @@ class Pruning(ArchitectureCallback[Prunable]):
                     "amount and max_params bring their own rule, and take neither policy nor max_features."
                 )
             policy = BudgetPolicy(amount or 0.0, max_params)
-        self.max_features = (
-            max_features if max_features is None else at_least("max_features", max_features, 1)
-        )
+        self.max_features = at_least("max_features", max_features, 1)
         self.price = at_least("price", price, 0)
         self.layers = layers
         self.part = part
@@ -151,9 +107,10 @@ class Pruning(ArchitectureCallback[Prunable]):
 
     @property
     def within_limits(self) -> bool:
-        return getattr(self.target, "within_limits", True) and self._excess <= 0
+        too_wide = isinstance(self.target, HasFeatureLimit) and not self.target.within_limits
+        return not too_wide and self._excess <= 0
 
-    def find_target(self, module: LightningModule) -> Prunable:
+    def find_target(self, module: LightningModule) -> Prunable | Resizer:
         if self.layers:
             return NamedWidth(module, self._selection, growing=False, twins=self.twins)
         if not self._selection.name and (target := find_part(module, Prunable, self.part)):  # type: ignore[type-abstract]
@@ -165,67 +122,51 @@ class Pruning(ArchitectureCallback[Prunable]):
             )
         return Network(module, self._selection, growing=False, twins=self.twins)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
-        self._module = pl_module
+    def choose_policy(self) -> Policy | None:
         if self.max_features is not None:
-            if not hasattr(self.target, "limit_features"):
+            if not isinstance(self.target, HasFeatureLimit):
                 raise ValueError(
                     f"max_features needs a SoftDecisionTree, not a {type(self.target).__name__}."
                 )
-            self._use_policy(self.target.limit_features(self.max_features, self.price))
-        elif self._has_default_policy and hasattr(self.target, "pruning_policy"):
-            self._use_policy(self.target.pruning_policy(self.price))
+            return self.target.limit_features(self.max_features, self.price)
+        if self._has_default_policy and isinstance(self.target, HasPruningPolicy):
+            return self.target.pruning_policy(self.price)
+        return None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        if isinstance(self.policy, BudgetPolicy) and not round_schedules(trainer):
+        if self.policy.budgeted and not round_schedules(trainer):
             self._spread_cuts(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
         if self._excess > 0:
-            rank_zero_warn(
-                f"Pruning found no more to remove, {self._excess:,} parameters short of its budget."
-            )
+            excess = f"{self._excess:,} {self.resizer.cost.unit}"
+            rank_zero_warn(f"Pruning found no more to remove, {excess} short of its budget.")
 
     def verify(self, probe: Probe) -> None:
         super().verify(probe)
-        goal = self._goal
-        if (
-            goal is not None
-            and isinstance(self.target, Network)
-            and goal < (fewest := self.target.fewest_parameters())
-        ):
+        cost, goal = self.resizer.cost, self._goal
+        if goal is not None and goal < (least := self.resizer.least_cost()):
             raise ValueError(
-                f"Pruning cannot take {type(probe.module).__name__} from {self._count_parameters():,} parameters to "
-                f"{goal:,}: with its widths at their narrowest it still has {fewest:,}."
+                f"Pruning cannot take {type(probe.module).__name__} from {cost.total():,} {cost.unit} to "
+                f"{goal:,}: with its widths at their narrowest it still has {least:,}."
             )
 
     def waits(self, trainer: Trainer) -> bool:
-        if self.timing.start is not None or not self.timing.warming_up(trainer):
-            return False
-        passed, left = self.timing.periods(trainer)
-        return passed < left if isinstance(self.policy, BudgetPolicy) else type(self.policy) is CostPolicy
+        warming_up = self.timing.start is None and self.timing.warming_up(trainer)
+        return warming_up and self.policy.waits_for_warm_up(*self.timing.periods(trainer))
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
-        if isinstance(self.target, Network):
-            bar = self.policy.price * PRUNING_MARGIN if isinstance(self.policy, CostPolicy) else 0.0
-            return self.target.propose_removals(probe, ranking=ranking, budget=self._goal, bar=bar)
-        return self.target.propose_removals(probe, ranking=ranking)
-
-    def _count_parameters(self) -> int:
-        return count_parameters(self._module, apart=self.teachers)
+        return self.resizer.offer_removals(probe, ranking, self._goal, self.policy.removal_bar)
 
     @property
     def _goal(self) -> int | None:
-        return (
-            self.policy.goal_for(self._count_parameters()) if isinstance(self.policy, BudgetPolicy) else None
-        )
+        return self.policy.goal_for(self.resizer.cost.total()) if self.policy.budgeted else None
 
     @property
     def _excess(self) -> int:
-        return 0 if (goal := self._goal) is None else self._count_parameters() - goal
+        return 0 if (goal := self._goal) is None else self.resizer.cost.total() - goal
 
     def _spread_cuts(self, trainer: Trainer) -> None:
         """Time the cuts by the length of the run, so that even one epoch trains before, between and after them."""

@@ -3,22 +3,27 @@
 from dataclasses import replace
 from typing import Literal
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 
 from .base import ArchitectureCallback
 from .edits import Offer
 from .options import at_least, choose, one_of
+from .parts import find_part
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, TrialPolicy
 from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
-from .protocols import Deepenable, find_part
+from .protocols import Deepenable, HasGrowthPolicy
+
+_MOST_TRIALS = (
+    15  # the "validation" policy shares the epochs among its trials, so each needs a fair part of the run
+)
 
 
 class TreeDeepening(ArchitectureCallback[Deepenable]):
     """Deepens a tree while training goes on.
 
-    By default it takes, before each epoch, all growth that gains more than `price`, and stops when the loss no
-    longer bears the gains out. That rule is `GainPolicy`, in policies/grow_or_stop.py.
+    By default it takes, before each epoch, all growth that gains more than `price`, and stops when the training
+    loss no longer falls. That rule is `GainPolicy`, in policies/grow_or_stop.py.
 
     Args:
         growth_policy: When to grow: "gain", "threshold", "validation", or a policy object. "validation" shares
@@ -27,7 +32,7 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
             that most error reaches. The gain policy splits whichever leaves pay.
         max_depth: The most gates on a path.
         max_leaves: The most leaves. Where more splits pay than fit, the best are taken.
-        jitter: The sd of the noise that parts two new children. With 0, a gate that starts at zero never learns.
+        jitter: The sd of the noise that separates two new children. With 0, a gate that starts at zero never learns.
         price: The nats of training loss that a split must remove under the gain policy. Higher gives smaller.
         tree: The submodule to deepen, by name, where a model has several trees.
         sample_rows: The most training rows on which gains are measured. By default some thousands, or more
@@ -56,17 +61,18 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
     ) -> None:
         self.growth_policy = growth_policy
         self.max_depth = at_least("max_depth", max_depth, 1)
-        self.max_leaves = max_leaves if max_leaves is None else at_least("max_leaves", max_leaves, 2)
+        self.max_leaves = at_least("max_leaves", max_leaves, 2)
         self.jitter = at_least("jitter", jitter, 0)
         self.price = at_least("price", price, 0)
         self.tree = tree
         self.mode = mode
-        self._by_gain = growth_policy == "gain"
         by_level = one_of("mode", mode, ("level", "leaf")) == "level"
         policies = {
             "gain": GainPolicy(price),
             "threshold": ThresholdPolicy(all_at_once=by_level),
-            "validation": TrialPolicy(max_depth if by_level else min(2**max_depth - 1, 15), by_level),
+            "validation": TrialPolicy(
+                max_depth if by_level else min(2**max_depth - 1, _MOST_TRIALS), by_level
+            ),
         }
         super().__init__(choose(growth_policy, policies), tree, sample_rows)
 
@@ -78,10 +84,10 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
             "It needs a module that implements Deepenable; a hidden layer grows with UnitInsertion."
         )
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
-        if self._by_gain and hasattr(self.target, "growth_policy"):
-            self._use_policy(self.target.growth_policy(self.price))
+    def choose_policy(self) -> Policy | None:
+        if self.growth_policy == "gain" and isinstance(self.target, HasGrowthPolicy):
+            return self.target.growth_policy(self.price)
+        return None
 
     def propose_growth(self, probe: Probe) -> Offer:
         room = None if self.max_leaves is None else self.max_leaves - self.target.size
@@ -90,5 +96,5 @@ class TreeDeepening(ArchitectureCallback[Deepenable]):
         priced = self.policy.priced
         offer = self.target.propose_splits(probe, max_depth=self.max_depth, jitter=self.jitter, priced=priced)
         if priced and room is not None:
-            room -= room // 2  # the rest is kept for the new leaves, whose splits may pay more
+            room -= room // 2  # keep half of the room for the new leaves, whose splits may gain more
         return replace(offer, values=offer.values[:room])

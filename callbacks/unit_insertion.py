@@ -2,39 +2,34 @@
 
 import math
 import sys
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 
 from .base import ArchitectureCallback
-from .edits import Offer
+from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
 from .layers.network.selection import Selection
 from .options import at_least, choose, one_of
+from .parts import find_part
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, ValidationPolicy
 from .policies.base import DEFAULT_PRICE
-from .policies.widening import WideningPolicy
 from .probing.probe import Probe
-from .protocols import Deepenable, GrowthInit, Prunable, Ranking, Widenable, find_part
+from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening
 from .scheduling.timing import Timing
 
-_MOST_UNITS = 256
-# What a new parameter of a whole network must explain of the gradient, at the default price. Tuned, not derived.
-_SHARE_FOR_A_PARAMETER = 3e-6
+_MOST_UNITS = 256  # stops growth that was given no limit before it makes every step slow
 
 
-class UnitInsertion(ArchitectureCallback[Widenable | Network]):
+class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
     """Widens hidden layers while training goes on.
 
     A model that implements `Widenable` says how it grows. In any other module it finds every width that can grow
     safely. By default it takes, before each epoch, all growth that gains more than `price`. For one layer the rule is
-    `GainPolicy`, in policies/grow_or_stop.py, which stops when the loss no longer bears the gains out. For a whole
-    network it is in policies/widening.py.
+    `GainPolicy`, in policies/grow_or_stop.py, which stops when the training loss no longer falls. For a whole
+    network it is `WideningPolicy`, in policies/widening.py.
 
     Args:
         layers: One width alone: the layer that makes its units and the layer that reads them, by name.
@@ -52,8 +47,8 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
         exclude: Leave the widths that these layers make.
         equal_widths: Keep a width equal in all blocks, and write it into a Hugging Face model's config, so that
             `from_pretrained` can load the model. Widths that the config cannot describe are left.
-        start: When to look first: a number of optimizer steps, or a share of the run under 1.
-        every_n_steps: The optimizer steps between two looks. By default an epoch.
+        start: When to take the first growth step: a number of optimizer steps, or a share of the run under 1.
+        every_n_steps: The optimizer steps between two growth steps. By default an epoch.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -84,11 +79,10 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
         self.layers = layers
         self.growth_policy = growth_policy
         self.growth_init = one_of("growth_init", growth_init, ("residual", "random"))
-        self.max_hidden = max_hidden if max_hidden is None else at_least("max_hidden", max_hidden, 1)
-        self.max_params = max_params if max_params is None else at_least("max_params", max_params, 1)
+        self.max_hidden = at_least("max_hidden", max_hidden, 1)
+        self.max_params = at_least("max_params", max_params, 1)
         self.price = price
         self._selection = Selection.checked(layers, include, exclude, equal_widths)
-        self._has_default_policy = growth_policy == "gain"
         policies = {
             "gain": GainPolicy(at_least("price", price, 0)),
             "threshold": ThresholdPolicy(),
@@ -97,7 +91,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
         timing = Timing(start, every_n_steps)
         super().__init__(choose(growth_policy, policies), self._selection.name, sample_rows, timing)
 
-    def find_target(self, module: LightningModule) -> Widenable | Network:
+    def find_target(self, module: LightningModule) -> Widenable | Resizer:
         if self.layers:
             return NamedWidth(module, self._selection, growing=True, twins=self.twins)
         if not self._selection.name and (target := find_part(module, Widenable)):  # type: ignore[type-abstract]
@@ -109,40 +103,18 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
             )
         return Network(module, self._selection, growing=True, twins=self.twins)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
-        if self._has_default_policy and hasattr(self.target, "growth_policy"):
-            self._use_policy(self.target.growth_policy(self.price))
-        elif self._has_default_policy and type(self.target) is Network:
-            self._use_policy(WideningPolicy())
+    def choose_policy(self) -> Policy | None:
+        if self.growth_policy == "gain" and isinstance(self.target, HasGrowthPolicy):
+            return self.target.growth_policy(self.price)
+        return None
 
     def propose_growth(self, probe: Probe) -> Offer:
-        budget, target, priced = self.max_params or math.inf, self.target, self.policy.priced
-        if isinstance(target, NamedWidth) and (pair := target.dense_pair(probe)):
-            target = pair
-        if isinstance(target, Network):
-            # A budget says what size the user can afford, and any real gain is then worth its parameters.
-            bar = 0.0 if self.max_params else self.price / DEFAULT_PRICE * _SHARE_FOR_A_PARAMETER
-            return target.propose_units(
-                probe, room=lambda each: self._room(each.name, each.size), budget=budget, bar=bar
-            )
-        if (room := self._room("", target.size)) <= 0:
-            return Offer()
-        offer = target.propose_units(probe, limit=room, init=self.growth_init, priced=priced)
-        if self.max_params is None:
-            return offer
-        counts = range(1, len(offer.values) + 1)
-        fitting = bisect_right(
-            counts, budget, key=partial(offer.parameters_after, probe.module, apart=self.teachers)
-        )
-        return replace(offer, values=offer.values[:fitting])
+        budget = self.max_params or math.inf
+        widening = Widening(self._room, budget, self.price, self.growth_init, self.policy.priced)
+        return self.resizer.offer_units(probe, widening)
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
-        return (
-            self.target.propose_removals(probe, ranking=ranking)
-            if isinstance(self.target, Prunable)
-            else Offer()
-        )
+        return self.resizer.offer_removals(probe, ranking)
 
     def _room(self, name: str, size: int) -> int:
         """How many more units the width of that `name` may get."""
@@ -158,4 +130,4 @@ class UnitInsertion(ArchitectureCallback[Widenable | Network]):
 
     def _restore(self, state_dict: dict[str, Any]) -> None:
         super()._restore(state_dict)
-        self._first_sizes = dict(state_dict.get("first_sizes", {}))
+        self._first_sizes = dict(state_dict["first_sizes"])

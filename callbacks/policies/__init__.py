@@ -5,12 +5,14 @@ from typing import Literal
 from .base import Decision, Evidence, Policy
 from .budget import BudgetPolicy
 from .grow_or_stop import GainPolicy
+from .prune_or_stop import CostPolicy
 from .threshold_and_validation import ThresholdPolicy, TrialPolicy, ValidationPolicy
 
 GrowthPolicyName = Literal["gain", "threshold", "validation"]
 
 __all__ = [
     "BudgetPolicy",
+    "CostPolicy",
     "Decision",
     "Evidence",
     "GainPolicy",

@@ -6,14 +6,17 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
+from ..edits import Ranking
 from ..history import Change
 from ..probing.probe import Score
-from ..protocols import Ranking
 
 DEFAULT_PRICE = 2.0
+"""The nats of summed training loss that a new part must remove, which is about a test of significance at 5%."""
 
 PRUNING_MARGIN = 0.5
-"""A part stays while it is worth this share of what it had to be worth to enter."""
+"""A part is removed only under this share of the price. The gap keeps growth and pruning from undoing each other."""
+
+Action = Literal["grow", "prune", "remember", "undo", "finish"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Decision:
         'grow'
     """
 
-    action: Literal["grow", "prune", "remember", "undo", "finish"]
+    action: Action
     reason: str = ""
     count: int = 1
     ranking: Ranking = "loss"
@@ -41,33 +44,30 @@ class Decision:
 class Evidence(Protocol):
     """Numbers about the model as it is now. Each is computed when it is first read.
 
+    Attributes:
+        epoch, epochs_left: The epochs trained, and those to come. Under `every_n_steps` they count such intervals.
+        step: The optimizer steps taken.
+        n_rows: The training rows.
+        in_rounds: Whether a `RoundSchedule` lets the model converge in each epoch, and ends the run when growth ends.
+        learns_between_checks: False for a module that takes no gradient steps, and changes only through edits.
+        others_growing: Whether another callback may still grow the same layers.
+        history: This callback's changes so far.
+        cost_unit: What `model_cost` counts: "parameters".
+
     Example:
         >>> def worth_growing(evidence: Evidence) -> bool:
         ...     return evidence.epochs_left > 2 and sum(evidence.gains) > 10
     """
 
-    @property
-    def epoch(self) -> int:
-        """The epochs trained so far. Under `every_n_steps`, this and `epochs_left` count such intervals."""
-
-    @property
-    def epochs_left(self) -> float: ...
-
-    @property
-    def step(self) -> int:
-        """The optimizer steps taken so far."""
-
-    @property
-    def in_rounds(self) -> bool:
-        """Whether a `RoundSchedule` lets the model settle in each epoch, and ends the run when growth does."""
-
-    @property
-    def learns_between_checks(self) -> bool:
-        """False for a module with this attribute set so: it changes through its edits alone."""
-
-    @property
-    def n_rows(self) -> int:
-        """The training rows."""
+    epoch: int
+    epochs_left: float
+    step: int
+    n_rows: int
+    in_rounds: bool
+    learns_between_checks: bool
+    others_growing: bool
+    history: list[Change]
+    cost_unit: str
 
     @property
     def total_loss(self) -> float:
@@ -75,25 +75,17 @@ class Evidence(Protocol):
 
     @property
     def standard_error(self) -> float:
-        """That of `total_loss`, from the spread of the rows' own losses."""
+        """The standard error of `total_loss`, from the spread of the rows' own losses."""
 
     @property
     def size(self) -> int: ...
 
     @property
-    def parameters(self) -> int:
-        """The parameters of the whole module, but for a teacher's."""
+    def model_cost(self) -> int:
+        """The size of the whole module, in the unit of a budget. A teacher does not count."""
 
-    def parameters_after(self, decision: Decision) -> int:
-        """The parameters that the module would have after growing or pruning as `decision` says."""
-
-    @property
-    def history(self) -> Sequence[Change]:
-        """This callback's changes so far."""
-
-    @property
-    def others_growing(self) -> bool:
-        """Whether another callback may still grow the model."""
+    def model_cost_after(self, decision: Decision) -> int:
+        """What `model_cost` would be after growing or pruning as `decision` says."""
 
     @property
     def train(self) -> Score: ...
@@ -106,7 +98,7 @@ class Evidence(Protocol):
         """What each growth on offer is worth, best first. Empty at the size limit, or with no time to train."""
 
     def costs(self, ranking: Ranking = "loss") -> Sequence[float]:
-        """What each removal on offer costs, cheapest first."""
+        """The loss that each removal on offer would add, cheapest first."""
 
     def validation_after(self, decision: Decision) -> Score:
         """The validation score just after growing or pruning as `decision` says, without doing so."""
@@ -134,6 +126,9 @@ class Policy(ABC):
 
     needs_validation: ClassVar[bool] = False
 
+    budgeted: ClassVar[bool] = False
+    """Whether it prunes to the cost that `goal_for` gives. `Pruning` then spreads its growth steps over the run."""
+
     holds_growth = False
     """While true, the other callbacks' growth policies are not asked."""
 
@@ -147,6 +142,23 @@ class Policy(ABC):
     def conclude(self, evidence: Evidence) -> Iterator[Decision]:
         """Yield what to do after the run's last batch, before it is validated and saved."""
         yield from ()
+
+    @property
+    def concludes(self) -> bool:
+        return type(self).conclude is not Policy.conclude
+
+    @property
+    def removal_bar(self) -> float:
+        """The nats under which it takes every removal. A whole network tries those together before it offers them."""
+        return 0.0
+
+    def goal_for(self, model_cost: int) -> int:
+        """The cost that a model which now has `model_cost` is to end with."""
+        return model_cost
+
+    def waits_for_warm_up(self, epoch: int, epochs_left: float) -> bool:
+        """Whether `Pruning` should skip this growth step if the learning rate is still rising."""
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         return {key: deepcopy(getattr(self, key)) for key in self._kept(vars(self))}

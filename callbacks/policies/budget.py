@@ -10,10 +10,11 @@ from .base import Decision, Evidence, Policy
 
 @dataclass
 class BudgetPolicy(Policy):
-    """Cut the module down to a number of parameters, by equal shares in some growth steps.
+    """Prune the module to a budget in a few cuts, each of which removes the same fraction of it.
 
-    It takes fewer cuts where the run is too short to train after them, and what is still due when the run ends goes
-    then. While another callback grows the same part, it waits for half of the run.
+    It makes fewer cuts if the run is too short to train after them, and removes whatever is still due when the run
+    ends. While another callback grows the same layers, it waits for half of the run. It also waits for a warm-up of
+    the learning rate, but no longer than that.
 
     Args:
         amount: The share of the module's parameters to remove.
@@ -26,6 +27,7 @@ class BudgetPolicy(Policy):
     """
 
     state_keys = ("goal", "cuts_made")
+    budgeted = True
 
     amount: float = 0.0
     max_params: int | None = None
@@ -41,37 +43,38 @@ class BudgetPolicy(Policy):
         if self.max_params is not None and not self.max_params >= 1:
             raise ValueError(f"max_params must be at least 1, not {self.max_params!r}.")
 
-    def goal_for(self, parameters: int) -> int:
-        """The parameters to end with. `amount` is of those that the module has at the first cut."""
-        return self.goal or int(min(parameters * (1 - self.amount), self.max_params or math.inf))
+    def goal_for(self, model_cost: int) -> int:
+        """`amount` is a share of the cost at the first cut, after which the goal stays fixed."""
+        return self.goal or int(min(model_cost * (1 - self.amount), self.max_params or math.inf))
+
+    def waits_for_warm_up(self, epoch: int, epochs_left: float) -> bool:
+        return epoch < epochs_left
 
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         if evidence.others_growing and evidence.epoch < evidence.epochs_left:
             return
         cuts_left = min(self.cuts - self.cuts_made, evidence.epochs_left / 2)
         self.cuts_made += 1
-        # Rounds end when growth does.
+        # A round schedule ends the run once growth has ended, which leaves time for one cut only.
         yield from self._cut(evidence, 1 if evidence.in_rounds else max(math.ceil(cuts_left), 1))
-        if evidence.parameters <= self.goal_for(evidence.parameters) and not evidence.others_growing:
+        if evidence.model_cost <= self.goal_for(evidence.model_cost) and not evidence.others_growing:
             yield Decision("finish")
 
     def conclude(self, evidence: Evidence) -> Iterator[Decision]:
         yield from self._cut(evidence, 1)
 
     def _cut(self, evidence: Evidence, cuts_left: int) -> Iterator[Decision]:
-        self.goal = goal = self.goal_for(evidence.parameters)
-        target: float = goal ** (1 / cuts_left) * evidence.parameters ** (1 - 1 / cuts_left)
+        self.goal = goal = self.goal_for(evidence.model_cost)
+        target: float = goal ** (1 / cuts_left) * evidence.model_cost ** (1 - 1 / cuts_left)
 
         def enough(count: int) -> bool:
-            return evidence.parameters_after(Decision("prune", count=count)) <= target
+            return evidence.model_cost_after(Decision("prune", count=count)) <= target
 
+        # One offer may not reach the target, so go on for as long as the cost falls.
         before = math.inf
-        while max(target, goal) < evidence.parameters < before and (costs := evidence.costs()):
-            before, changes = evidence.parameters, len(evidence.history)
-            yield Decision(
-                "prune",
-                f"on the way to {goal:,} parameters",
-                1 + bisect_left(range(1, len(costs)), True, key=enough),
-            )
+        while max(target, goal) < evidence.model_cost < before and (costs := evidence.costs()):
+            before, changes = evidence.model_cost, len(evidence.history)
+            count = 1 + bisect_left(range(1, len(costs)), True, key=enough)
+            yield Decision("prune", f"on the way to {goal:,} {evidence.cost_unit}", count)
             if len(evidence.history) == changes and evidence.costs() != costs:
                 before = math.inf  # the cut was turned down, and other widths are on offer

@@ -41,7 +41,12 @@ class Score(NamedTuple):
 
 @runtime_checkable
 class Scorable(Protocol):
+    """A module that scores its own batches. Its step is trusted to give a mean loss and to leave the batch alone."""
+
     def score_batch(self, batch: Any) -> Score: ...
+
+    def batch_row_losses(self, batch: Any) -> Tensor:
+        """Each row's loss, (rows,)."""
 
 
 class NoLossError(ValueError):
@@ -140,12 +145,12 @@ class Probe:
     def loss_spread(self) -> float:
         """The standard deviation of a row's loss.
 
-        A module may give each row's through `batch_row_losses(batch)`. A `training_step` gives only a mean, so
-        otherwise the spread is read from the means of groups of rows. It is 0 where there is only one group.
+        A `training_step` gives only a mean, so unless the module is `Scorable` this is estimated from the means of
+        groups of rows. It is 0 if there is only one group.
         """
         with self.trial():
-            if row_losses := getattr(self.module, "batch_row_losses", None):
-                return float(torch.cat([*map(row_losses, self.batches)]).std(correction=0))
+            if isinstance(self.module, Scorable):
+                return float(torch.cat([*map(self.module.batch_row_losses, self.batches)]).std(correction=0))
             with suppress(Exception):  # a batch that cannot be cut, such as a graph
                 count = math.ceil(_GROUPS / len(self.batches))
                 counts = (max(1, min(count, size // 2)) for size in self.batch_sizes)

@@ -11,7 +11,7 @@ from .run_length import RunLength
 
 
 class Timing:
-    """See the callbacks' `start` and `every_n_steps`.
+    """Says when a growth step is due. The arguments are the callbacks' options of the same names.
 
     Attributes:
         first_step: The optimizer step before which nothing is due, once `plan` has seen the Trainer.
@@ -24,9 +24,7 @@ class Timing:
                 f"start takes a whole number of steps, or a share of the run under 1, not {start!r}."
             )
         self.start = start
-        self.every_n_steps = (
-            every_n_steps if every_n_steps is None else at_least("every_n_steps", every_n_steps, 1)
-        )
+        self.every_n_steps = at_least("every_n_steps", every_n_steps, 1)
         self.first_step: int | None = None
         self.interval: int | None = None
         self._last_epoch = 0
@@ -34,6 +32,7 @@ class Timing:
         self._peak_rate: float | None = None
 
     def plan(self, trainer: Trainer) -> None:
+        """Turn the options into steps, now that the run's length is known."""
         self.interval = self.every_n_steps
         if self.start is None or not 0 < self.start < 1:
             self.first_step = self.interval if self.start is None else int(self.start)
@@ -52,6 +51,7 @@ class Timing:
         return trainer.current_epoch > self._last_epoch
 
     def tick(self, trainer: Trainer) -> None:
+        """Note that a growth step is being taken."""
         self._last_epoch, self._last_step = trainer.current_epoch, trainer.global_step
 
     def periods(self, trainer: Trainer) -> tuple[int, float]:
@@ -78,8 +78,8 @@ class Timing:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._last_epoch = state_dict["checked_epoch"]
-        self._last_step = state_dict.get("checked_step")
-        self._peak_rate = state_dict.get("peak_rate")
+        self._last_step = state_dict["checked_step"]
+        self._peak_rate = state_dict["peak_rate"]
 
 
 def _rate(trainer: Trainer) -> float:

@@ -6,23 +6,13 @@ from inspect import currentframe
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from traceback import walk_stack
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from ..protocols import Returning
 from .internals import callbacks_of
-
-
-@runtime_checkable
-class Returning(Protocol):
-    """A callback or LightningModule whose twin in the parent process needs more than the weights."""
-
-    def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
-        """Plain values and tensors."""
-
-    def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        """Runs before the parent's module loads the weights."""
 
 
 def _returning(trainer: Trainer) -> dict[str, Returning]:

@@ -65,7 +65,7 @@ def foreign(**options):
     trained.on_train_batch_start = lambda trainer, _, batch, index: trained.seen.extend(
         batch[0][:, 0].tolist()
     )
-    probes = Record("on_train_end", lambda *_: callback._samples["train"].probe())
+    probes = Record("on_train_end", lambda *_: callback.samples["train"].probe())
     others = WeightAveraging(), EarlyStopping("val_loss", patience=1)
     on_two(callback, trained, probes, *others, **options).fit(module, loader(47), loader(seed=1))
     sampled = torch.cat([x[:, 0] for x, _ in probes.seen[0].batches]).tolist()

@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork
-from zoo.callbacks import thread_limit
+from zoo.callbacks.trainer import thread_limit
 from zoo.datamodules import IrisDataModule
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ...cost import Cost
 from ...edits import NEW, Edit, Offer
 from ...probing.probe import Probe
 from ..tracing.widths import Group, Tally, Values, Width, replacing, resize, select, values_of
@@ -20,13 +21,13 @@ _RIDGE = 0.1
 _LEAST_CANDIDATES = 16
 
 
-def offer_units(probe: Probe, total: int, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
+def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
     """Offer to double each group, as far as it has room and the module's `total` parameters stay within `budget`.
 
     The units are in the order of the share of the gradient that they explain for each parameter. Those under `bar`
     are offered at no gain.
     """
-    tally = Tally(total, rooms)
+    tally = Tally(cost, rooms)
     counts = {}
     for group, room in rooms.items():
         affordable = (budget - tally.total) / tally.change(group, 1)
@@ -48,13 +49,13 @@ def offer_units(probe: Probe, total: int, rooms: Mapping[Group, int], budget: fl
     shares = {width: _shares(width, readings.get(width, ()), count) for width, count in by_width.items()}
     chosen: list[Group] = []
     gains: list[float] = []
-    parameters: list[int] = []
-    for rate, share, group in _best_first(shares, counts, Tally(0, counts, sizes)):
+    model_costs: list[int] = []
+    for rate, share, group in _best_first(shares, counts, Tally(cost, counts, sizes)):
         if tally.total + tally.change(group, 1) <= budget:
             chosen.append(group)
             # For a single output under a squared loss this is exact.
             gains.append(share * probe.n_rows / 2 if rate > bar else 0.0)
-            parameters.append(tally.apply(group, 1))
+            model_costs.append(tally.apply(group, 1))
 
     def take(count: int) -> Edit:
         taken = {
@@ -65,7 +66,7 @@ def offer_units(probe: Probe, total: int, rooms: Mapping[Group, int], budget: fl
         sources = {width: each.where(each < width.size, NEW) for width, each in units.items()}
         return resize(select(values, units, sizes), sources)
 
-    return Offer(gains, take, parameters=parameters)
+    return Offer(gains, take, model_costs=model_costs)
 
 
 def _best_first(

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 import torch
 
+from ...cost import Cost
 from ...edits import Offer
 from ...probing.probe import Probe
 from ..tracing.widths import Group, Tally, Values, Width, replacing, without
@@ -22,7 +23,7 @@ _LEAST_SAVING = 0.04
 class Cuts:
     """The removals on offer. An order of them lists, for each, the group that takes its next step."""
 
-    total: int
+    cost: Cost
     costs: dict[Group, list[float]]
     ranked: dict[Width, surgeon.Ranked]
     readings: dict[Width, list[Reading]]
@@ -39,7 +40,7 @@ class Cuts:
 
     def _cheapest(self, budget: int, first: list[Group]) -> tuple[list[Group], list[float], int]:
         """An order that begins with some steps of one group, its costs, and the parameters that it leaves."""
-        tally, groups = Tally(self.total, self.costs), [*self.costs]
+        tally, groups = Tally(self.cost, self.costs), [*self.costs]
         order, costs = [*first], [self.costs[group][turn] for turn, group in enumerate(first)]
         for group in first:
             tally.apply(group, -1)
@@ -68,9 +69,9 @@ class Cuts:
         return order, costs, tally.total
 
     def offer(self, order: list[Group], costs: list[float]) -> Offer:
-        tally = Tally(self.total, self.costs)
-        parameters = [tally.apply(group, -1) for group in order]
-        return Offer(costs, lambda count: without(*self.folded(order[:count])), parameters=parameters)
+        tally = Tally(self.cost, self.costs)
+        model_costs = [tally.apply(group, -1) for group in order]
+        return Offer(costs, lambda count: without(*self.folded(order[:count])), model_costs=model_costs)
 
     def folded(self, order: list[Group]) -> tuple[Values, dict[Width, list[int]]]:
         removed = {
@@ -100,6 +101,6 @@ class Cuts:
         before = probe.loss() if count else 0.0
         while count and not (probe.loss(offer.take(count)) - before) * probe.n_rows / noise <= count * bar:
             count //= 2
-        if count and offer.parameters[count - 1] > (1 - _LEAST_SAVING) * self.total:
+        if count and offer.model_costs[count - 1] > (1 - _LEAST_SAVING) * self.cost.total():
             count = 0
         return replace(offer, values=costs[:count] + [max(cost, bar) for cost in costs[count:]], noise=noise)

@@ -1,11 +1,15 @@
-"""The one width that `layers=(writer, reader)` names."""
+"""The one width that `layers=(writer, reader)` names. It goes to the pair engine if it is a dense pair."""
+
+import math
 
 from torch import nn
 
-from ...edits import Offer
+from ...edits import Offer, Ranking
+from ...parts import Part
+from ...policies import GainPolicy, Policy
 from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
-from ...protocols import Ranking
+from ...protocols import Widening
 from ...trainer.internals import uncompiled_path
 from ...trainer.twins import Twins
 from ..pair.layout import Layout, discover_layout, is_per_unit
@@ -43,10 +47,13 @@ class NamedWidth(Network):
     def size(self) -> int:
         if not self.widths:  # before the first trace
             return len(next(self.writer.parameters()))
-        width = self.widths[0]
-        slot = next(each for each in width.own_slots if each.makes)
-        each_takes = slot.dim.size_with({width.atom: width.size + 1}) - slot.dim.size
-        return width.size + (slot.place.tensor.shape[slot.axis] - slot.dim.size) // each_takes
+        return self.groups[0].size_after(())
+
+    def growth_policy(self, price: float) -> Policy:
+        return GainPolicy(price)
+
+    def most_sampled_rows(self, trained_rows: float) -> float:
+        return math.inf
 
     def _objection(self, width: Width) -> str:
         if reason := super()._objection(width):
@@ -106,11 +113,16 @@ class NamedWidth(Network):
             and any(width.atom in dim.atoms() for dim in dims)
         ]
 
-    def propose_removals(
-        self, probe: Probe, *, ranking: Ranking = "loss", budget: int | None = None, bar: float = 0.0
+    def offer_units(self, probe: Probe, widening: Widening) -> Offer:
+        if pair := self.dense_pair(probe):
+            return Part(pair, self.cost).offer_units(probe, widening)
+        return super().offer_units(probe, widening)
+
+    def offer_removals(
+        self, probe: Probe, ranking: Ranking, goal: int | None = None, bar: float = 0
     ) -> Offer:
         pair = self.dense_pair(probe)
-        # The pair's costs are measured in eval mode, where the units that dropout needs seem to be spare.
-        if pair and budget is None and not (bar and self._has_dropout):
+        # The pair engine measures without dropout, where the redundant units that dropout needs would look useless.
+        if pair and goal is None and not (bar and self._has_dropout):
             return pair.propose_removals(probe, ranking=ranking)
-        return super().propose_removals(probe, ranking=ranking, budget=budget, bar=bar)
+        return super().offer_removals(probe, ranking, goal, bar)

@@ -7,12 +7,16 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ...checkpointing.pretrained import update_configs
-from ...edits import Edit, Offer, count_parameters
+from ...cost import Cost, ParameterCount
+from ...edits import Edit, Offer, Ranking
+from ...policies import Policy
+from ...policies.base import DEFAULT_PRICE
+from ...policies.widening import WideningPolicy
 from ...probing.probe import Probe
-from ...protocols import Deepenable, Ranking
+from ...protocols import Deepenable, Resizer, Widening
 from ...trainer.twins import Twins
 from ..tracing.finding import Finder, Proof, pattern
-from ..tracing.widths import Group, ParameterCount, Width
+from ..tracing.widths import Group, Tally, Width
 from . import surgeon
 from .adapters import Adapters
 from .candidates import offer_units
@@ -23,11 +27,15 @@ from .report import describe, warn_of_saving
 from .selection import Selection
 from .teachers import find_teachers
 
-# The quadratic model holds near the present weights only, so a width keeps some share of its units in each cut.
+# The second-order estimate holds only near the present weights, so one cut takes at most this share of a width.
 _MOST_SHARE, _MOST_SHARE_FOR_A_BUDGET = 0.5, 0.8
+# Measuring a row takes as long as training on it, so the default sample is a small share of the rows of the run.
+_SAMPLED_SHARE, _LEAST_SAMPLED_ROWS = 0.03, 512
+# At the default price, each new parameter must explain this share of the gradient. Tuned, not derived.
+_SHARE_PER_PARAMETER = 3e-6
 
 
-class Network:
+class Network(Resizer):
     """The widths of `root` that `selection` takes, and that can be resized safely.
 
     Args:
@@ -38,7 +46,8 @@ class Network:
         groups: The widths as last found.
     """
 
-    size_unit = "parameters"
+    size_unit = ParameterCount.unit
+    verbose = True
 
     def __init__(self, root: nn.Module, selection: Selection, growing: bool, twins: Twins) -> None:
         self.root = root
@@ -55,11 +64,15 @@ class Network:
 
     @property
     def size(self) -> int:
-        return self.parameters
+        return self.cost.total()
 
     @property
-    def parameters(self) -> int:
-        return count_parameters(self.root, apart=self.teachers)
+    def cost(self) -> Cost:
+        return ParameterCount(self.root, self.teachers)
+
+    @property
+    def layers(self) -> set[nn.Module]:
+        return {slot.place.module for width in self.widths for slot in width.own_slots if slot.makes}
 
     @property
     def teachers(self) -> list[nn.Module]:
@@ -70,18 +83,30 @@ class Network:
     def widths(self) -> list[Width]:
         return [width for group in self.groups for width in group]
 
+    def growth_policy(self, price: float) -> Policy:
+        return WideningPolicy()
+
+    def most_sampled_rows(self, trained_rows: float) -> float:
+        return max(_SAMPLED_SHARE * trained_rows, _LEAST_SAMPLED_ROWS)
+
+    def least_cost(self) -> int:
+        tally = Tally(self.cost, self.groups)
+        for group in self.groups:
+            tally.apply(group, group.least - group.size)
+        return tally.total
+
     # Finding
 
     def find(self, probe: Probe) -> list[Group]:
         """The groups that can be resized now."""
-        self.find_teachers(probe)
+        self.prepare(probe)
         self._twins.look()
         self._finder.follow(probe, self._twins.places())
         if self._finder.judge(probe):
             self.groups, self._postponed = self._grouped(probe, self._finder.widths), []
         return [group for group in self.groups if group not in self._postponed]
 
-    def find_teachers(self, probe: Probe) -> None:
+    def prepare(self, probe: Probe) -> None:
         """Settle `teachers`, and start to watch the copies of the model. Only the first call does anything."""
         if self._teachers is not None:
             return
@@ -141,32 +166,8 @@ class Network:
         groups += [Group(tuple(each), each[0].size) for each in alike.values()]
         return sorted(groups, key=lambda group: widths.index(group.widths[0]))
 
-    # Staying true to a config
-
-    def unportable(self, probe: Probe, edit: Edit) -> list[int]:
-        """The places in `groups` of those that `edit` would give a size which a model's config cannot describe."""
-        if self._configs is None:
-            return []
-        failed = self._configs.failures(
-            Proof(probe), {group: group.size_after(edit) for group in self.groups}
-        )
-        return [*map(self.groups.index, failed)]
-
-    def postpone(self, places: Sequence[int]) -> None:
-        """Leave these groups out of the offers until the model has changed otherwise."""
-        self._postponed += [self.groups[at] for at in places]
-        names = ", ".join(pattern(self.groups[at].widths[0].name) for at in places)
-        rank_zero_info(f"Left for now, since the model's config cannot describe their next size: {names}")
-
-    def write_configs(self, undone: bool) -> None:
-        """Call after an edit, or after it has been `undone`."""
-        if self._configs is not None and not undone:
-            self._configs.write({group: group.size_after(()) for group in self.groups})
-        if self.selection.equal_widths:
-            followers = {place.module for place in self._twins.places()}
-            update_configs(self.root, {*self.root.modules()} if undone else followers)
-
-    def warn_of_saving(self, caller: str) -> None:
+    def verify(self, caller: str, probe: Probe) -> None:
+        self.report(caller, probe)
         warn_of_saving(caller, self.root, self.widths, self._adapters, self.selection)
 
     def report(self, caller: str, probe: Probe) -> None:
@@ -187,24 +188,41 @@ class Network:
         what = "no hidden layer to widen" if self.growing else "nothing to prune"
         raise ValueError("\n".join([f"{caller} finds {what} in {name}{hint}.", *lines]))
 
-    def fewest_parameters(self) -> int:
-        count = ParameterCount(self.widths)
-        narrowest = {each.atom: group.least * group.stride(each) for group in self.groups for each in group}
-        return self.parameters - count({}) + count(narrowest)
+    # Keeping a Hugging Face config true
 
-    # Pruning
+    def accepts(self, probe: Probe, edit: Edit) -> bool:
+        """False if a config cannot describe some group's new size. That group waits until the model has changed."""
+        if self._configs is None:
+            return True
+        failed = self._configs.failures(
+            Proof(probe), {group: group.size_after(edit) for group in self.groups}
+        )
+        if places := probe.module.trainer.strategy.broadcast([*map(self.groups.index, failed)]):
+            self._postponed += [self.groups[at] for at in places]
+            names = ", ".join(pattern(self.groups[at].widths[0].name) for at in places)
+            rank_zero_info(f"Left for now, since the model's config cannot describe their next size: {names}")
+        return not places
 
-    def propose_removals(
-        self, probe: Probe, *, ranking: Ranking = "loss", budget: int | None = None, bar: float = 0.0
+    def after_edit(self, undone: bool) -> None:
+        if self._configs is not None and not undone:
+            self._configs.write({group: group.size_after(()) for group in self.groups})
+        if self.selection.equal_widths:
+            followers = {place.module for place in self._twins.places()}
+            update_configs(self.root, {*self.root.modules()} if undone else followers)
+
+    # Offers
+
+    def offer_removals(
+        self, probe: Probe, ranking: Ranking, goal: int | None = None, bar: float = 0
     ) -> Offer:
         """Offer units of all widths.
 
-        With a `budget` of parameters the offer ends there, and is in the order of cost for each parameter. Without,
-        costs are in nats, and those under `bar` have been tried together and found to cost no more.
+        With a `goal` the offer ends there, and is in the order of loss added for each unit of cost saved. Without,
+        its values are in nats, and the removals under `bar` have been tried together and found to add no more.
         """
         groups = [group for group in self.find(probe) if group.size > group.least]
         readings = measure(probe, [width for group in groups for width in group]) if groups else {}
-        share = _MOST_SHARE if budget is None else _MOST_SHARE_FOR_A_BUDGET
+        share = _MOST_SHARE if goal is None else _MOST_SHARE_FOR_A_BUDGET
         ranked: dict[Width, surgeon.Ranked] = {}
         costs: dict[Group, list[float]] = {}
         for group in (each for each in groups if all(width in readings for width in each)):
@@ -215,22 +233,22 @@ class Network:
                 ranked[width] = surgeon.rank(width, readings[width], limit * stride, ranking)
                 for turn, cost in enumerate(ranked[width].costs):
                     costs[group][turn // stride] += cost
-        cuts = Cuts(self.parameters, costs, ranked, readings)
-        if budget is not None:
-            return cuts.offer(*cuts.towards(budget))
+        cuts = Cuts(self.cost, costs, ranked, readings)
+        if goal is not None:
+            return cuts.offer(*cuts.towards(goal))
         pairs = sorted(((cost, group) for group in costs for cost in costs[group]), key=lambda each: each[0])
         order = [group for _, group in pairs]
         offer = cuts.offer(order, [cost for cost, _ in pairs])
         return cuts.in_nats(probe, offer, order, bar) if ranking == "loss" and order else offer
 
-    # Growth
-
-    def propose_units(
-        self, probe: Probe, *, room: Callable[[Width], int], budget: float = math.inf, bar: float = 0.0
-    ) -> Offer:
-        """Offer units for all widths that have `room`. See `offer_units`."""
-        rooms = {group: min(room(each) // group.stride(each) for each in group) for group in self.find(probe)}
-        return offer_units(probe, self.parameters, rooms, budget, bar)
+    def offer_units(self, probe: Probe, widening: Widening) -> Offer:
+        rooms = {
+            group: min(widening.room(each.name, each.size) // group.stride(each) for each in group)
+            for group in self.find(probe)
+        }
+        # A budget says what size the user can afford, so any real gain is then worth its cost.
+        bar = 0.0 if widening.budget < math.inf else widening.price / DEFAULT_PRICE * _SHARE_PER_PARAMETER
+        return offer_units(probe, self.cost, rooms, widening.budget, bar)
 
 
 def _lies_in(width: Width, quantifier: Callable[[list[bool]], bool], modules: Sequence[nn.Module]) -> bool:

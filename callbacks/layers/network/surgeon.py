@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...protocols import Ranking
+from ...edits import Ranking
 from ..tracing.widths import Values, Width
 from .readings import TINY, Reading
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ...cost import Cost
 from ...edits import NEW, Edit, Place, TensorEdit
 from .dims import Dim, Sizes
 from .tracer import Traced
@@ -135,34 +136,39 @@ def values_of(widths: Iterable[Width]) -> Values:
     return {place: place.tensor.detach() for place in tensors_of(widths)}
 
 
-class ParameterCount:
-    """Counts the parameters in the tensors of some widths, at any sizes."""
-
-    def __init__(self, widths: Iterable[Width]) -> None:
-        self._shapes = [
-            traced.dims
-            for place, traced in tensors_of(widths).items()
-            if isinstance(place.tensor, nn.Parameter) and not (traced.repeated or traced.follows)
-        ]
-
-    def __call__(self, sizes: Sizes) -> int:
-        return sum(math.prod([dim.size_with(sizes) for dim in dims]) for dims in self._shapes)
-
-
 class Tally:
-    """The module's parameters as units come or go."""
+    """Follows the model's cost as groups gain and lose units, from the traced dimensions alone.
 
-    def __init__(self, total: int, groups: Iterable[Group], sizes: dict[Dim, int] | None = None) -> None:
-        self.total = total
-        self._counts = {group: ParameterCount(group) for group in groups}
-        self._sizes = {width.atom: width.size for group in self._counts for width in group} | (sizes or {})
+    Args:
+        sizes: Sizes to start from, in place of the traced ones. `total` does not count the difference.
+    """
+
+    def __init__(self, cost: Cost, groups: Iterable[Group], sizes: dict[Dim, int] | None = None) -> None:
+        self.total = cost.total()
+        self._tensors = {
+            group: [
+                (cost.per_entry(place), traced.dims)
+                for place, traced in tensors_of(group).items()
+                if not (traced.repeated or traced.follows)
+            ]
+            for group in groups
+        }
+        self._sizes = {width.atom: width.size for group in self._tensors for width in group} | (sizes or {})
 
     def change(self, group: Group, step: int) -> int:
-        before = self._counts[group](self._sizes)
+        """What the cost would change by if `group` gained `step` steps, or lost them if that is negative."""
+        before = self._cost_of(group)
         self._move(group, step)
-        after = self._counts[group](self._sizes)
+        after = self._cost_of(group)
         self._move(group, -step)
         return after - before
+
+    def _cost_of(self, group: Group) -> int:
+        return sum(
+            per_entry * math.prod([dim.size_with(self._sizes) for dim in dims])
+            for per_entry, dims in self._tensors[group]
+            if per_entry
+        )
 
     def apply(self, group: Group, step: int) -> int:
         self.total += self.change(group, step)

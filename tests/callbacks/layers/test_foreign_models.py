@@ -84,7 +84,7 @@ def test_the_activation_is_found_as_it_is_now(between):
     grid = torch.linspace(-20, 20, 333)[:, None].repeat(1, 4)
 
     def error(trainer, _):
-        layout = callback.target.dense_pair(callback._samples["train"].probe()).layout
+        layout = callback.target.dense_pair(callback.samples["train"].probe()).layout
         return (layout.activation(grid) - module.net[1].eval()(grid.clone())).mean(1).abs().max()
 
     errors = Record("on_train_end", error)

@@ -117,7 +117,7 @@ def look(module, train, sample_rows=None, **options):
     callback = scripted({}, sample_rows=sample_rows)
 
     def measure(trainer, _):
-        probe = callback._samples["train"].probe()
+        probe = callback.samples["train"].probe()
         return probe, probe.loss(), probe.trace(module.net[2])[0]
 
     record = Record("on_train_epoch_end", lambda t, m: t.current_epoch and measure(t, m))
@@ -204,7 +204,7 @@ def test_a_reloaded_loader_is_followed():
             return loader(16 * (1 + self.current_epoch))
 
     callback = scripted({})
-    counts = Record("on_train_epoch_end", lambda *_: callback._samples["train"].probe().n_rows)
+    counts = Record("on_train_epoch_end", lambda *_: callback.samples["train"].probe().n_rows)
     quiet_trainer(callback, counts, reload_dataloaders_every_n_epochs=1).fit(Curriculum())
     assert counts.seen == [16, 32, 48]
 

@@ -1,0 +1,134 @@
+"""What a resizing callback remembers of a run, and how that reaches a checkpoint or the parent process."""
+
+from copy import deepcopy
+from dataclasses import asdict
+from inspect import signature
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch.utils.hooks import RemovableHandle
+
+from .checkpointing.exact_resume import ExactResume
+from .checkpointing.loading import adopt_next_shapes, resize_on_load
+from .history import Change
+from .policies import Policy
+from .protocols import Resizer
+from .scheduling.timing import Timing
+from .trainer.internals import averaged_copies, callbacks_of
+from .trainer.twins import Twins
+
+
+class ResizingState(ExactResume):
+    """The state of an `ArchitectureCallback`. A new fit starts it afresh, and a continued or resumed fit keeps it.
+
+    Attributes:
+        grows: False for a callback that prunes.
+        snapshot: The weights and the optimizer state that the policy last asked to remember.
+        loss_before_change: The summed loss before the last change, and how much of that loss is one nat. The next
+            growth step reads the realised gain from them.
+    """
+
+    grows: ClassVar[bool] = True
+    target: Any
+    resizer: Resizer
+    sample_rows: int | None
+
+    def __init__(self, policy: Policy, part: str | None, timing: Timing) -> None:
+        self.part_name = part
+        self._initial_policy, self._initial_timing = policy, timing
+        self._fitting = False
+        self._fitted_id: int | None = None
+        self._load_hook: RemovableHandle | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.policy = deepcopy(self._initial_policy)
+        self.timing = deepcopy(self._initial_timing)
+        self.history: list[Change] = []
+        self.finished = False
+        self.twins = Twins()
+        self.snapshot: dict[str, Any] | None = None
+        self.loss_before_change: tuple[float, float] | None = None
+        self._loaded_policy_state: dict[str, Any] = {}
+        self.seed = torch.initial_seed()
+        self._has_measured = self._concluded = False
+
+    def _adopt_policy(self, policy: Policy) -> None:
+        """Follow `policy`, from the state that a checkpoint has given or that the previous fit has left."""
+        continued = type(policy) is type(self.policy)
+        policy.load_state_dict(self.policy.state_dict() if continued else self._loaded_policy_state)
+        self.policy = policy
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._load_hook = resize_on_load(pl_module)
+        for copy in averaged_copies(trainer):
+            resize_on_load(copy)
+        self._fitting = stage == "fit"
+        if self._fitting:
+            if trainer.current_epoch == 0 or self._fitted_id != id(pl_module):
+                self._reset()
+            self._fitted_id = id(pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Nothing of ours stays on the module, so that it pickles without this package.
+        self.twins.release()
+        if self._load_hook is not None:
+            self._load_hook.remove()
+            self._load_hook = None
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__name__}[{self.part_name}]" if self.part_name else type(self).__name__
+
+    def state_dict(self) -> dict[str, Any]:
+        self.twins.look()
+        # The constructor's plain arguments are not restored. They tell a reader of the checkpoint how it was trained.
+        given = {name: vars(self)[name] for name in signature(type(self)).parameters if name in vars(self)}
+        plain = type(None), str, int, float, bool
+        return {
+            "policy": self.policy.state_dict(),
+            "history": [asdict(change) for change in self.history],
+            "finished": self.finished,
+            "seed": self.seed,
+            **self.timing.state_dict(),
+            "has_looked": self._has_measured,
+            "loss_before_change": self.loss_before_change,
+            "snapshot": self.snapshot,
+            "concluded": self._concluded,
+            "twins": dict(self.twins.originals),
+            "options": {name: each for name, each in given.items() if type(each) in plain},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Testing an earlier checkpoint must not rewind the record of the run.
+        if self._fitting or self._fitted_id is None:
+            self._restore(state_dict)
+
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        self._loaded_policy_state = state_dict["policy"]
+        self.policy.load_state_dict(state_dict["policy"])
+        self.history = [Change(**change) for change in state_dict["history"]]
+        self.finished = state_dict["finished"]
+        self.seed = state_dict["seed"]
+        self.timing.load_state_dict(state_dict)
+        self._has_measured = state_dict["has_looked"]
+        self.loss_before_change = state_dict["loss_before_change"]
+        self.snapshot = state_dict["snapshot"]
+        self._concluded = state_dict["concluded"]
+        self.twins.originals = dict(state_dict["twins"])
+
+    def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
+        return self.state_dict()
+
+    def adopt_from_worker(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        self._restore(state)
+        self._fitted_id = id(trainer.lightning_module)
+        adopt_next_shapes(trainer.lightning_module)
+
+
+def one_for_each_part(trainer: Trainer) -> list[ResizingState]:
+    """One callback for each resized part: where a part is both grown and pruned, the one that grows it."""
+    found = (each for each in callbacks_of(trainer) if isinstance(each, ResizingState))
+    return list({each.part_name: each for each in sorted(found, key=lambda each: each.grows)}.values())
