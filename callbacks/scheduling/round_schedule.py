@@ -88,9 +88,17 @@ class RoundSchedule(LRScheduler):
         return {key: value for key, value in super().state_dict().items() if key not in limits}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The position is kept in epochs, since a resumed run may have another batch size or number of devices."""
         super().load_state_dict(state_dict)
-        if self._streaming_trainer:
-            self._plan(self.epoch_steps)
+        stored, own = self.epoch_steps, self._length.epoch_steps
+        if stored != own and max(stored, own) < math.inf:
+            self.last_epoch, self.finish_step = (
+                round(self.last_epoch * own / stored),
+                self.finish_step * own / stored,
+            )
+        self._plan(own if own < math.inf else stored)
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
 
 
 def round_schedules(trainer: Trainer) -> list[RoundSchedule]:

@@ -37,6 +37,12 @@ def test_the_run_ends_when_growth_does_whatever_the_limit():
     assert short.equal(long)
 
 
+def test_a_run_that_is_resumed_with_another_batch_size_keeps_its_place_in_epochs():
+    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    rates(saver, train=loader(4 * STEPS, batch_size=2), max_epochs=4, enable_checkpointing=True)
+    assert rates(ckpt_path="saved/epoch=2.ckpt", max_epochs=4).equal(rates(max_epochs=4)[3:])
+
+
 class Stream(IterableDataset):
     def __init__(self, passes=1):
         self.passes = passes
