@@ -21,6 +21,7 @@ from .encoding.intervals import Intervals
 from .encoding.scaling import Scaling
 from .encoding.schema import Schema
 from .encoding.target import Target, Task, as_labels, distinct, has_label
+from .heavy_rows import effective_rows, sampled
 from .names import match_columns, plain, quote
 from .reading.spelling import MISSING, NO_VALUE, category_key, local_clock, positions
 from .report import DataReport, DataWarning
@@ -68,6 +69,7 @@ __all__ = [
     "checked_weights",
     "copy_groups",
     "distinct",
+    "effective_rows",
     "has_label",
     "is_numeric_array",
     "local_clock",
@@ -76,6 +78,7 @@ __all__ = [
     "positions",
     "quote",
     "read_rows",
+    "sampled",
     "take",
 ]
 

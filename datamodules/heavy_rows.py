@@ -1,7 +1,8 @@
-"""Truncating the weights of training rows that would leave the others no say."""
+"""Rows of very uneven weights: their effective number, a sample of them, and a limit on the heaviest."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +14,31 @@ _LEAST_RATIO = (
 )
 
 
+def effective_rows(weight: NDArray[Any]) -> float:
+    """Kish's effective sample size, (Σw)² / Σw²: how many rows of equal weight would tell as much as these."""
+    scaled = weight / weight.max()
+    return float(scaled.sum() ** 2 / np.square(scaled).sum())
+
+
+def sampled(n_rows: int, count: int, weight: NDArray[np.float64] | None = None) -> NDArray[np.int64]:
+    """The positions of up to `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
+    rng = np.random.default_rng(0)
+    if weight is None or not weight.any():
+        return rng.choice(n_rows, min(n_rows, count), replace=False)
+    # Systematic sampling, which follows the weights far more closely than independent draws do. They are truncated,
+    # or one huge weight would leave a sample of one row.
+    order = rng.permutation(n_rows)
+    passed = np.minimum(weight[order], _limit(weight[weight > 0])).cumsum()
+    return rng.permutation(order[passed.searchsorted((np.arange(count) + 0.5) / count * passed[-1])])
+
+
 def truncated_weights(
     weights: NDArray[np.float64], classes: Indices, feature_hashes: Callable[[], NDArray[np.uint64]]
 ) -> NDArray[np.float64]:
     """`weights`, with none above √n times the mean of its class's n rows (Ionides 2008).
 
-    A model learns such a row by heart and little else. Each class has its own limit, so weights that even out the
-    classes stay. Rows with the same features are scaled alike, so a table of counts keeps its shares.
+    A model would learn a heavier row by heart, and little else. Each class has its own limit, so weights that only
+    balance the classes stay. Rows with the same features are scaled alike, so a table of counts keeps its shares.
     `feature_hashes` gives one hash a row, and is called only if some weight is over its limit.
 
     Example:

@@ -23,6 +23,7 @@ from zoo.datamodules import (
     as_labels,
     as_raw,
     checked_weights,
+    sampled,
     take,
 )
 from zoo.decisions import interval_scores
@@ -35,7 +36,7 @@ from zoo.inspection.rules import WIDTH, rules
 from zoo.inspection.scores import Bins, binned, shown_metrics, written
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import made_up_values, sampled
+from zoo.models.importances import made_up_values
 from zoo.models.metrics import Array, Metric, Predictions, main_metric, score
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.datamodules import Encoder
+from zoo.datamodules import Encoder, sampled
 from zoo.models.base import TabularModule, schema_of
 
 _SHUFFLED_ROWS = 1 << 16  # over all columns
@@ -37,22 +37,6 @@ def sampled_positions(
 ) -> NDArray[np.int64]:
     """As many of the rows as `shuffled_shares` uses."""
     return sampled(n_rows, _sample_size(encoder), weight)
-
-
-def sampled(n_rows: int, count: int, weight: NDArray[np.float64] | None = None) -> NDArray[np.int64]:
-    """The positions of up to `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
-    rng = np.random.default_rng(0)
-    if weight is None or not weight.any():
-        return rng.choice(n_rows, min(n_rows, count), replace=False)
-    # Truncated at √n times their mean (Ionides 2008), or one huge weight would leave a sample of one row.
-    counted = weight[weight > 0]
-    cap = counted.max()
-    while (lower := np.minimum(counted, cap).mean() * len(counted) ** 0.5) < 0.99 * cap:
-        cap = lower
-    # Systematic sampling, which follows the weights far more closely than independent draws do.
-    order = rng.permutation(n_rows)
-    passed = np.minimum(weight[order], cap).cumsum()
-    return rng.permutation(order[passed.searchsorted((np.arange(count) + 0.5) / count * passed[-1])])
 
 
 def _sample_size(encoder: Encoder) -> int:

@@ -7,13 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.datamodules import Column
+from zoo.datamodules import Column, sampled
 from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.datamodules.encoding.scaling import all_digits
 from zoo.inspection import wording
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.blocks import blocks
-from zoo.models.importances import sampled
 
 _ROWS = 256
 _QUANTILES = np.linspace(0.02, 0.98, 15)

@@ -14,12 +14,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from zoo.callbacks import Change
-from zoo.datamodules import Column, DataReport, Raw, match_columns
+from zoo.datamodules import Column, DataReport, Raw, match_columns, sampled
 from zoo.datamodules.encoding.columns import DateColumn, NumberColumn
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import sampled
 
 _MARKS = {
     "grow": ("^", class_colour(2)),

@@ -9,13 +9,12 @@ from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from zoo.datamodules import Target
+from zoo.datamodules import Target, sampled
 from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.inspection.explanations.effects import Effect
 from zoo.inspection.plots.charts import name_axis
 from zoo.inspection.plots.style import FAINT, LINE, class_colour, label, styled
 from zoo.inspection.scores import Bins, binned
-from zoo.models.importances import sampled
 from zoo.models.metrics import Outcomes, Predictions
 
 _MOST_POINTS, _LARGEST_POINT = 1500, 400

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from torch import Tensor
 
-from zoo.datamodules import Rows, TabularDataModule
-from zoo.datamodules.encoding.intervals import effective_rows
+from zoo.datamodules import Rows, TabularDataModule, effective_rows
 from zoo.models.base import weighted_mean
 from zoo.models.blocks import CACHE, MEMORY, block_size
 from zoo.models.ensemble.inputs import Inputs
