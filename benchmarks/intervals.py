@@ -62,7 +62,7 @@ def ours(model: str, split: Split) -> tuple[float, float, float, float]:
         seconds.append(time.process_time())
 
     start = time.process_time()
-    with patch("zoo.estimators.base.fit_intervals", timed):
+    with patch("zoo.decisions.steps.fit_intervals", timed):
         estimator.fit(split.X.iloc[split.train], split.y[split.train])
     rows = split.X.iloc[split.test]
     found = judged(estimator.predict_interval(rows, COVERAGE), estimator.predict(rows), split.y[split.test])

@@ -124,10 +124,13 @@ class Checkpoint:
             # The weights give the sizes, so numbers in the file cannot claim memory that it does not fill.
             unsized = {name: 0 for name in ("n_features", "n_outputs") if name in self.model_options}
             model: TabularModule = getattr(zoo, self.model_name)(**self.model_options | unsized)
-            model.on_load_checkpoint(self.contents)
-            model.load_state_dict(self.contents["state_dict"])
+            self.load_into(model)
             _check_model(model.eval())
         return model
+
+    def load_into(self, model: TabularModule) -> None:
+        model.on_load_checkpoint(self.contents)
+        model.load_state_dict(self.contents["state_dict"])
 
     @property
     def model_options(self) -> dict[str, Any]:

@@ -3,10 +3,10 @@ import pytest
 from sklearn.multiclass import OutputCodeClassifier
 from sklearn.svm import LinearSVC
 
-from zoo.decisions import is_imbalanced
 from zoo.evaluation import Scores, cross_validate, t_test_of_scores
 from zoo.evaluation.measures import auroc
 from zoo.evaluation.ranking import rank
+from zoo.models.metrics import is_imbalanced
 
 
 def as_scores(table):

@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from zoo.checkpoints import Checkpoint, replace_schema
+from zoo.checkpoints import replace_schema
 from zoo.datamodules import TabularDataModule
-from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals, interval_scores
+from zoo.decisions import Decisions, can_have_intervals, interval_scores
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import Predictions
 from zoo.models.scoreboard import own_weights
@@ -39,43 +39,25 @@ def add_threshold_options(parser: LightningArgumentParser, shown: bool) -> None:
         parser.add_argument(f"--{name}", type=kind, help=text if shown else SUPPRESS)
 
 
-def threshold_rule(config: Any, model: LightningModule, data: Any) -> ThresholdRule | None:
-    """The rule that the options ask for, checked before any time is spent on training."""
-    if all(config[name] is None for name in _OPTIONS):
-        return None
-    rule = ThresholdRule(config.threshold, config.costs, config.positive)
-    if not (isinstance(model, TabularModule) and isinstance(data, TabularDataModule)):
+def decisions_of(config: Any, model: LightningModule, data: Any) -> Decisions | None:
+    """The steps that are to follow this fit, checked before it starts. A regression gets intervals wherever it can."""
+    decisions = Decisions(*(config[name] for name in THRESHOLD_OPTIONS))
+    if isinstance(model, TabularModule) and isinstance(data, TabularDataModule):
+        decisions.intervals = can_have_intervals(model, data)
+        decisions.check(model, data)
+    elif decisions.rule:
         raise ValueError("A threshold needs one of growzoo's models, on one of zoo.datamodules.")
-    rule.check(data, model.has_folds)
-    return rule
+    return decisions if decisions.rule or decisions.intervals else None
 
 
-def has_decisions(rule: ThresholdRule | None, model: LightningModule, data: Any) -> bool:
-    ours = isinstance(model, TabularModule) and isinstance(data, TabularDataModule)
-    return rule is not None or (ours and can_have_intervals(model, data))  # type: ignore[arg-type]
-
-
-def decide(
-    rule: ThresholdRule | None,
-    model: TabularModule,
-    data: TabularDataModule,
-    best: Path | None,
-    files: list[Path],
-) -> None:
-    """Sets the threshold or the intervals, after loading `best` if there is one, and adds them to `files`."""
+def decide(decisions: Decisions, model: TabularModule, data: TabularDataModule, files: list[Path]) -> None:
+    """Gives the model its threshold or its intervals, and adds them to the checkpoints in `files`."""
     data.setup()
-    if best:
-        contents = Checkpoint(best).contents
-        model.on_load_checkpoint(contents)
-        model.load_state_dict(contents["state_dict"])
-    if rule is None:
-        fit_intervals(model, data)
-    else:
-        try:
-            rule.apply(model, data)
-        except ValueError as error:
-            again = f" The model is kept: zoo fit --ckpt_path {files[-1]} --threshold ..." if files else ""
-            raise ValueError(f"{error}{again}") from error
+    try:
+        decisions.apply(model, data)
+    except ValueError as error:
+        again = f" The model is kept: zoo fit --ckpt_path {files[-1]} --threshold ..." if files else ""
+        raise ValueError(f"{error}{again if decisions.rule else ''}") from error
     for path in files:
         replace_schema(path, schema_of(model))
 

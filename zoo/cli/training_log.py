@@ -11,9 +11,8 @@ from rich.progress import Progress
 
 from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
-from zoo.decisions import is_imbalanced
 from zoo.fitting import EpochLog, model_size
-from zoo.models.metrics import METRICS
+from zoo.models.metrics import METRICS, is_imbalanced
 from zoo.models.scoreboard import own_weights
 
 Split = Literal["val", "test"]

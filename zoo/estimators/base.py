@@ -33,7 +33,8 @@ from zoo.datamodules import (
     distinct,
     positions,
 )
-from zoo.decisions import ThresholdRule, can_have_intervals, fit_intervals
+from zoo.decisions import Decisions
+from zoo.decisions.thresholds import ThresholdRule
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly
@@ -168,20 +169,23 @@ class ZooEstimator(Readable, ABC):
         self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
-        options = self._data_options(module, callbacks) | {
+        decisions = self._build(Decisions)
+        options = self._options_for(TabularDataModule) | {
             "test_fraction": 0,
             "task": self._task,
             "seed": seed,
         }
+        if not (decisions.needs_validation(module) or any(map(_needs_validation, callbacks))):
+            options["val_fraction"] = 0
         labels = y if len(getattr(y, "shape", ())) == 1 else targets  # a series brings its name
         validation = None if X_val is None else (X_val, y_val)
         data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
         if sample_weight_val is not None:
             data.source = _with_validation_weights(data.source, sample_weight_val)
-        self._check_data(module, data)
+        decisions.check(module, data)
         fit_quietly(module, data, callbacks, seed=seed, verbose=self.verbose, **self._trainer_options())
-        self._decide(module, data)
+        decisions.apply(module, data)
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = in_order(changes)
         self._remember(data)
@@ -219,24 +223,6 @@ class ZooEstimator(Readable, ABC):
         return {
             name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
         }
-
-    def _data_options(self, module: TabularModule, callbacks: list[Callback]) -> dict[str, Any]:
-        options = self._options_for(TabularDataModule)
-        holds_out = any(map(_needs_validation, callbacks)) or (
-            self._decides_on_rows() and not module.has_folds
-        )
-        return options if holds_out else options | {"val_fraction": 0}
-
-    @abstractmethod
-    def _decides_on_rows(self) -> bool:
-        """Whether `_decide` needs rows that the model has not learnt."""
-
-    def _check_data(self, module: TabularModule, data: TabularDataModule) -> None:
-        """Refuses, before any time is spent on training, what `_decide` could not work with."""
-
-    @abstractmethod
-    def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
-        """Gives the trained module its threshold or its intervals."""
 
     def _trainer_options(self) -> dict[str, Any]:
         return {
@@ -311,21 +297,6 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
         truth = np.array(positions(labels, target.classes or []))[numbers]
         return METRICS["accuracy"](Predictions(truth, predicted, weight))
 
-    def _rule(self) -> ThresholdRule | None:
-        options = self.threshold, self.costs, self.positive
-        return None if all(each is None for each in options) else ThresholdRule(*options)
-
-    def _decides_on_rows(self) -> bool:
-        return (rule := self._rule()) is not None and rule.needs_rows
-
-    def _check_data(self, module: TabularModule, data: TabularDataModule) -> None:
-        if rule := self._rule():
-            rule.check(data, module.has_folds)
-
-    def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
-        if rule := self._rule():
-            rule.apply(module, data)
-
     def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
         super()._keep(module, targets)
         a_row_of_each = np.empty(module.n_outputs, np.intp)
@@ -357,17 +328,6 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         schema_of(self.module_).require_intervals("Fit with intervals=True, or give fit X_val and y_val.")
         return self.module_.predict_interval(prediction_rows(self, X), coverage)
-
-    def _decides_on_rows(self) -> bool:
-        return self.intervals
-
-    def _check_data(self, module: TabularModule, data: TabularDataModule) -> None:
-        if self.intervals and not can_have_intervals(module, data):
-            raise ValueError("Intervals need held-out rows. Raise val_fraction, or give fit X_val and y_val.")
-
-    def _decide(self, module: TabularModule, data: TabularDataModule) -> None:
-        if self.intervals or "val" in data.source.given:
-            fit_intervals(module, data)
 
 
 def _with_validation_weights(source: Source, given: Any) -> Source:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import Target, as_labels
+from zoo.datamodules.encoding.target import are_uneven
 from zoo.models.losses import Pinball, Tweedie
 from zoo.models.task import Task
 
@@ -274,6 +275,11 @@ def metrics_of(task: Task, full: bool = True) -> list[Metric]:
         of_quantile = [replace(METRICS["pinball"], level=task.quantile), METRICS["share_below"]]
         of_loss = of_quantile if task.height == 1 else [METRICS["mae"]]
     return [*of_loss, METRICS["r2"], METRICS["rmse"]]
+
+
+def is_imbalanced(classes: Any, weights: Array | None = None) -> bool:
+    """Whether always naming the largest class would get a misleadingly high accuracy. `classes` are indices."""
+    return are_uneven(np.bincount(np.asarray(classes), weights))
 
 
 def main_metric(target: Target) -> Metric:

@@ -14,7 +14,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from zoo.cli.decisions import decide, decision_lines, has_decisions, threshold_rule
+from zoo.checkpoints import Checkpoint
+from zoo.cli.decisions import decide, decision_lines, decisions_of
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.run_folder import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
 from zoo.cli.terminal import printable, say
@@ -27,7 +28,7 @@ from zoo.cli.training_log import (
     score_lines,
 )
 from zoo.datamodules import TabularDataModule
-from zoo.decisions import ThresholdRule
+from zoo.decisions import Decisions
 from zoo.output import write_text
 
 _EXAMPLES = """
@@ -43,7 +44,7 @@ zoo fit --data.help TableDataModule
 def run(argv: list[str]) -> None:
     cli = ZooCLI("fit", argv, _EXAMPLES)
     _require_same_rows(cli)
-    rule, options = threshold_rule(cli.config, cli.model, cli.datamodule), cli.config.trainer
+    decisions, options = decisions_of(cli.config, cli.model, cli.datamodule), cli.config.trainer
     leaves_files = not (options.fast_dev_run or options.barebones)
     saves = leaves_files and options.enable_checkpointing is not False
     saver = RunCheckpoints(cli.plain_config()) if saves else None
@@ -74,7 +75,7 @@ def run(argv: list[str]) -> None:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):
             trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
-    _report(trainer, cli, saver, rule)
+    _report(trainer, cli, saver, decisions)
     if trainer.strategy.launcher:
         # Not now: under torchrun, a later fit in this process could not form another group.
         atexit.register(_close_process_group)
@@ -138,16 +139,18 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         ) from None
 
 
-def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, rule: ThresholdRule | None) -> None:
+def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisions: Decisions | None) -> None:
     idle = cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step")
     lines = ["That run had finished, so nothing more was trained."] if idle else []
     if trainer.strategy.launcher and not torch.distributed.is_initialized():
         # Spawned workers logged through copies, and a CSVLogger cannot add to a file that it did not begin.
         trainer.loggers = []
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
-    if has_decisions(rule, cli.model, cli.datamodule):
+    if decisions:
         same_model = [saver.best] + [saver.last] * (best is None) if saver and trainer.is_global_zero else []
-        decide(rule, cli.model, cli.datamodule, best, same_model)
+        if best:
+            Checkpoint(best).load_into(cli.model)
+        decide(decisions, cli.model, cli.datamodule, same_model)
         best = None  # it is loaded now
     held_out = _held_out_lines(trainer, cli, best)
     lines += cross_validated_lines(cli.model) + held_out

@@ -14,6 +14,7 @@ from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.datamodules import ArrayDataModule, Intervals, Target
 from zoo.decisions import choose_threshold, fit_intervals
+from zoo.decisions.intervals import calibrated
 from zoo.estimators import (
     GALClassifier,
     GALEnsembleClassifier,
@@ -29,6 +30,7 @@ from zoo.models.scoreboard import Scoreboard
 from zoo.models.task import Task
 
 QUICK = {"max_epochs": 3, "random_state": 0}
+UNIT_WIDTH = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0)
 
 
 def rare(n_rows, seed=0):
@@ -195,8 +197,7 @@ def test_intervals_cover_new_rows_as_asked_and_follow_each_rows_noise(tmp_path):
 
 
 def test_an_interval_takes_the_conformal_rank_and_refuses_more_than_its_rows_can_show():
-    intervals = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0)
-    intervals = intervals.calibrated(torch.zeros(19, 1), torch.zeros(19, 1), -torch.arange(1.0, 20))
+    intervals = calibrated(UNIT_WIDTH, torch.zeros(19, 1), torch.zeros(19, 1), -torch.arange(1.0, 20))
     assert [intervals.factor(coverage) for coverage in (0.5, 0.9, 0.95)] == [10, 18, 19]
     with pytest.raises(ValueError, match="needs 99 held-out rows"):
         intervals.factor(0.99)
@@ -210,16 +211,16 @@ def test_intervals_from_weighted_rows_cover_as_asked(n_rows, sigma):
     rng, zeros, factors = np.random.default_rng(0), torch.zeros(n_rows, 1), []
     for _ in range(200):
         errors, weight = torch.from_numpy(rng.random(n_rows)), rng.lognormal(0, sigma, n_rows)
-        intervals = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0).calibrated(zeros, zeros, errors, weight)
+        intervals = calibrated(UNIT_WIDTH, zeros, zeros, errors, weight)
         factors.append(intervals.factor(0.9))
     assert 0.9 <= np.mean(factors) < 0.98
     assert np.quantile(factors, 0.1) > 0.85
 
 
-def test_each_band_of_predictions_is_covered_even_where_the_reaches_are_poor():
+def test_each_band_of_predictions_is_covered_even_where_the_half_widths_are_poor():
     x, outputs = torch.zeros(4000, 1), torch.arange(4000.0)[:, None] % 2
     y = outputs[:, 0] + torch.randn(4000) * (0.1 + outputs[:, 0])
-    intervals = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0).calibrated(x[:2000], outputs[:2000], y[:2000])
+    intervals = calibrated(UNIT_WIDTH, x[:2000], outputs[:2000], y[:2000])
     hit = covered(intervals.ends(Target("y"), x, outputs, 0.8).numpy(), y.numpy())[2000:]
     assert [hit[::2].mean(), hit[1::2].mean()] == pytest.approx([0.8, 0.8], abs=0.05)
     # More than a band's rows can show, but not more than all can.

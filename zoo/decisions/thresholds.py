@@ -1,56 +1,28 @@
-"""What held-out rows settle once a model is trained: a threshold between two classes, or intervals round a number.
-
-Both go into the model's schema, and so into its checkpoints. Test rows play no part in either.
-"""
+"""Choosing the probability from which one of two classes is predicted."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.datamodules import Intervals, Schema, TabularDataModule, Target, positions, quote
-from zoo.datamodules.encoding.target import are_uneven
-from zoo.models.base import TabularModule, schema_of
-from zoo.models.metrics import Outcomes, Predictions
-from zoo.models.scoreboard import own_weights
-
-_SHAPING_ROWS, _SHAPING_CELLS = 16_384, 2_000_000
-_CALIBRATING_ROWS = 50_000
+from zoo.datamodules import TabularDataModule, Target, positions, quote
+from zoo.decisions.held_out import HeldOut, shared_schema
+from zoo.models.base import TabularModule
+from zoo.models.metrics import Outcomes
 
 Counts = NDArray[np.float64]
 Merit = Callable[[Outcomes], Counts]
+"""How good each of a series of thresholds is. Only the order counts, so constant factors are left out."""
 
 MEASURES: dict[str, Merit] = {
     "f1": lambda o: 2 * o.found / (2 * o.found + o.missed + o.false_alarms),
     "balanced_accuracy": lambda o: o.recall + o.passed / (o.passed + o.false_alarms),
     "accuracy": lambda o: o.found + o.passed,
 }
-
-
-class HeldOut(NamedTuple):
-    """Rows that a model has not learnt, and its outputs. The weights are the user's, without class weights."""
-
-    x: Tensor
-    outputs: Tensor
-    y: Tensor
-    weight: NDArray[np.float64] | None
-
-    @classmethod
-    def of(cls, model: TabularModule, data: TabularDataModule) -> "HeldOut":
-        """Out-of-fold rows, if the model has them and the validation rows are no better guide to new ones."""
-        drawn_alike = "val" not in data.source.given and data.splitter.times is None
-        if model.has_folds and (drawn_alike or not len(data.val_rows.y)):
-            split, rows, outputs = "train", data.train_rows, model.out_of_fold_outputs(data)
-        elif len(data.val_rows.y):
-            split, rows, outputs = "val", data.val_rows, model.outputs_for(data.val_rows.x)
-        else:
-            raise ValueError("No rows were held out for validation. Fit again with a val_fraction above 0.")
-        return cls(rows.x, outputs, rows.y, own_weights(data, split))
 
 
 class ThresholdRule:
@@ -87,7 +59,7 @@ class ThresholdRule:
         elif not _is_between(threshold, 0, 1):
             raise ValueError(f"A threshold must lie between 0 and 1, not {threshold!r}.")
 
-    def check(self, data: TabularDataModule, has_folds: bool) -> None:
+    def check(self, model: TabularModule, data: TabularDataModule) -> None:
         """Raises ValueError for what can be known to fail before training."""
         data.setup()
         target = data.schema.target
@@ -95,12 +67,13 @@ class ThresholdRule:
             what = f"has {target.n_outputs} classes" if target.classes else "is a number"
             raise ValueError(f"A threshold lies between two classes, and {target.name!r} {what}.")
         _places([*(self.costs or ()), *[self.positive] * (self.positive is not None)], target)
-        if self.needs_rows and not has_folds:
+        if self.needs_rows and not model.has_folds:
             _require_both_classes(data.val_rows.y)
 
     def apply(self, model: TabularModule, data: TabularDataModule) -> float:
-        schema = _shared_schema(model, data)
-        self.check(data, model.has_folds)
+        """Tries a threshold between each two neighbouring probabilities of the held-out rows, and keeps the best."""
+        schema = shared_schema(model, data)
+        self.check(model, data)
         if self.positive is None:
             # An earlier threshold's class is not kept, so that the same options always give the same class.
             target = replace(schema.target, positive=None).with_base_rate(data.train_rows.y)
@@ -115,7 +88,7 @@ class ThresholdRule:
             outcomes = Outcomes.sweep(risk.round(6), (rows.y == positive).numpy(), rows.weight)
             best = self._merits(outcomes, schema.target, positive).argmax()
             edges = [1 + 1e-6, *outcomes.thresholds[1:], -1e-6]
-            threshold = float(edges[best] + edges[best + 1]) / 2  # halfway between two rows
+            threshold = float(edges[best] + edges[best + 1]) / 2
         else:
             threshold = float(self.threshold or 0)
         model.schema = replace(schema, target=replace(schema.target, positive=positive, threshold=threshold))
@@ -147,67 +120,8 @@ def choose_threshold(
     return ThresholdRule(threshold, costs, positive).apply(model, data)
 
 
-def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
-    """Gives `predict_interval` to a regression model that was trained on `data`."""
-    schema = _shared_schema(model, data)
-    if schema.target.classes:
-        schema.require_intervals("")
-    held, train = HeldOut.of(model, data), data.train_rows
-    most = min(_SHAPING_ROWS, 1 + _SHAPING_CELLS // model.n_features)
-    calibrating = _shuffled(len(held.y))
-    if held.x is train.x:
-        # Errors out of fold show, as those on learnt rows cannot, where the model has fitted noise.
-        some, calibrating = calibrating.tensor_split([min(most, len(held.y) // 2)])
-        outputs = held.outputs[some]
-    else:
-        some = _shuffled(len(train.y))[:most]
-        outputs = model.outputs_for(train.x[some])
-    shaped = Intervals.shaped(train.x[some], outputs, train.y[some])
-    labels = data.source.labels[data.indices["train"]].astype(np.float64)
-    if schema.target.scale and (labels == labels.round()).all():
-        shaped = replace(shaped, rounding=0.5 / schema.target.scale)
-    some = calibrating[:_CALIBRATING_ROWS]
-    weight = None if held.weight is None else held.weight[some.numpy()]
-    model.schema = replace(
-        schema, intervals=shaped.calibrated(held.x[some], held.outputs[some], held.y[some], weight)
-    )
-
-
-def interval_scores(
-    schema: Schema, x: Tensor, outputs: Tensor, rows: Predictions, coverages: Iterable[float]
-) -> dict[float, tuple[float, float]]:
-    """For each coverage that the intervals can promise, the share of `rows` that they cover, and their mean width."""
-    found = {}
-    for coverage in coverages:
-        if schema.intervals and schema.intervals.can_cover(coverage):
-            low, high = schema.intervals.ends(schema.target, x, outputs, coverage).numpy().T
-            found[coverage] = rows.mean((low <= rows.truth) & (rows.truth <= high)), rows.mean(high - low)
-    return found
-
-
-def can_have_intervals(model: TabularModule, data: TabularDataModule) -> bool:
-    data.setup()
-    return data.classes is None and (model.has_folds or len(data.val_rows.y) > 0)
-
-
-def is_imbalanced(classes: Any, weights: Any = None) -> bool:
-    """Whether naming the largest class for every row would get a flattering accuracy. Classes are numbers."""
-    return are_uneven(np.bincount(np.asarray(classes), None if weights is None else np.asarray(weights)))
-
-
-def _shared_schema(model: TabularModule, data: TabularDataModule) -> Schema:
-    schema = schema_of(model)
-    data.use_schema(schema)
-    data.setup()
-    return schema
-
-
-def _shuffled(n_rows: int) -> Tensor:
-    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))
-
-
 def _merit_of(measure: str) -> Merit:
-    """Negative for a threshold that misses the level asked for."""
+    """For "recall=0.9" the merit is the precision, or -1 where the recall is too low; and the other way round."""
     if measure in MEASURES:
         return MEASURES[measure]
     name, _, text = measure.partition("=")
