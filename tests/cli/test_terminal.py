@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from zoo.cli.terminal import printable, quiet_libraries
+from zoo.cli.terminal import quiet_libraries
+from zoo.output import printable
 
 
+@pytest.mark.filterwarnings("default")
 def test_a_warning_is_one_line_that_cannot_drive_the_terminal(capsys):
     with quiet_libraries():
         warnings.warn("two\nlines \x1b[2J", stacklevel=1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import zoo
 from zoo import callbacks
-from zoo.checkpoints import CONFIG_KEY, Checkpoint, configured_callbacks
+from zoo.checkpoints.reading import CONFIG_KEY, Checkpoint, configured_callbacks
 from zoo.cli.decisions import THRESHOLD_OPTIONS
 
 Config = dict[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from zoo.checkpoints import replace_schema
+from zoo.checkpoints.writing import replace_schema
 from zoo.datamodules import TabularDataModule
 from zoo.decisions import Decisions, can_have_intervals, interval_scores
 from zoo.models.base import TabularModule, schema_of

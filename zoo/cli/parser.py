@@ -17,7 +17,7 @@ from torch import optim
 
 import zoo
 from zoo import callbacks
-from zoo.checkpoints import DATAMODULES
+from zoo.checkpoints.reading import DATAMODULES
 from zoo.cli import presets
 from zoo.cli.text_options import MANY_NAMES, ONE_NAME, keeping_text
 

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from zoo.callbacks import architecture_callbacks
 from zoo.callbacks.trainer.early_stopping import stopped_early
-from zoo.checkpoints import CONFIG_KEY
+from zoo.checkpoints.reading import CONFIG_KEY
 from zoo.cli.checkpoint_config import Config
 from zoo.models.base import TabularModule
 from zoo.output import whole_file

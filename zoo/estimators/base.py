@@ -22,7 +22,7 @@ from torch import Tensor
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.history import Change, in_order
 from zoo.callbacks.options import at_least
-from zoo.checkpoints import save_model
+from zoo.checkpoints.writing import save_model
 from zoo.datamodules import (
     ArrayDataModule,
     ClassWeight,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zoo.callbacks import Policy, policies
-from zoo.checkpoints import CONFIG_KEY, ESTIMATOR_KEY, Checkpoint, configured_callbacks
+from zoo.checkpoints.reading import CONFIG_KEY, ESTIMATOR_KEY, Checkpoint, configured_callbacks
 from zoo.datamodules import Schema, as_labels
 from zoo.datamodules.names import resolve_columns
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor

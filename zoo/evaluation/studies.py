@@ -143,11 +143,9 @@ def _key(description: str) -> str:
 def _code_digest() -> str:
     """Of what a fit's numbers depend on, apart from its settings."""
     root = Path(zoo.__file__).parent
-    folders = ("callbacks", "datamodules", "estimators", "evaluation", "models")
+    folders = ("callbacks", "datamodules", "decisions", "estimators", "evaluation", "fitting", "models")
     digest = hashlib.sha256(" ".join(map(version, ("torch", "lightning", "scikit-learn", "numpy"))).encode())
-    for path in sorted(
-        [*root.glob("*.py"), *(each for name in folders for each in (root / name).rglob("*.py"))]
-    ):
+    for path in sorted(each for name in folders for each in (root / name).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -8,8 +8,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from zoo.cli.arguments import VerbParser
-from zoo.cli.terminal import counting_fits, format_p, print_table, say
-from zoo.output import markdown_table, spare_inputs, write_results
+from zoo.cli.results import counting_fits, format_p, markdown_table, print_table, write_results
+from zoo.cli.terminal import say
+from zoo.output import spare_inputs
 
 _EPILOG = """Name the models first. Other options are those of `zoo fit`: --data CLASS, or --data.path FILE with
 --data.target COLUMN, choose the data, and one such as --trainer.max_epochs 20 applies to every preset and config."""

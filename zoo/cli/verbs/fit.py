@@ -2,7 +2,6 @@
 
 import atexit
 import shlex
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -18,7 +17,7 @@ from zoo.checkpoints import Checkpoint
 from zoo.cli.decisions import decide, decision_lines, decisions_of
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.run_folder import RUN_NAME, RunCheckpoints, keeps_last_epoch, new_run_folder
-from zoo.cli.terminal import printable, say
+from zoo.cli.terminal import say
 from zoo.cli.training_log import (
     Split,
     TrainingLog,
@@ -29,7 +28,8 @@ from zoo.cli.training_log import (
 )
 from zoo.datamodules import TabularDataModule
 from zoo.decisions import Decisions
-from zoo.output import write_text
+from zoo.fitting import interruptible
+from zoo.output import printable, write_text
 
 _EXAMPLES = """
 zoo fit --config gal --data VehicleDataModule
@@ -117,9 +117,9 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
     def last() -> Path | None:
         return saver.last if saver and saver.last.exists() else cli.ckpt_path
 
-    handler = signal.getsignal(signal.SIGINT)
     try:
-        yield
+        with interruptible():
+            yield
     except FloatingPointError as error:
         kept = f"The last good checkpoint is {last()}." if last() else "No checkpoint was written."
         raise FloatingPointError(f"{error} {kept}") from error
@@ -129,14 +129,9 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         if not str(error).startswith("Early stopping conditioned on"):
             raise
         raise ValueError(error) from error
-    except SystemExit as stop:
-        # Lightning turns Ctrl-C into an exit, and a SIGTERM into one that claims success.
-        if not isinstance(stop, SIGTERMException) and not isinstance(stop.__context__, KeyboardInterrupt):
-            raise
-        signal.signal(signal.SIGINT, handler)
-        raise KeyboardInterrupt(
-            f"Resume with: zoo fit --ckpt_path {shlex.quote(str(last()))}" if last() else ""
-        ) from None
+    except (KeyboardInterrupt, SIGTERMException):  # the latter would exit with the code of success
+        advice = f"Resume with: zoo fit --ckpt_path {shlex.quote(str(last()))}"
+        raise KeyboardInterrupt(advice if last() else "") from None
 
 
 def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisions: Decisions | None) -> None:

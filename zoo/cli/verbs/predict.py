@@ -17,10 +17,10 @@ from torch import Tensor
 
 from zoo.cli.arguments import column_names
 from zoo.cli.lightning import SPLIT_OPTIONS, ZooCLI
-from zoo.cli.terminal import complain, printable, say
+from zoo.cli.terminal import complain, say
 from zoo.datamodules import DataReport, Schema, TableDataModule, TabularDataModule, read_rows
 from zoo.models.base import TabularModule
-from zoo.output import spare_inputs, whole_file
+from zoo.output import printable, spare_inputs, whole_file
 
 _EXAMPLES = """
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output predictions.csv

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from zoo import configs
 from zoo.cli import presets
 from zoo.cli.arguments import VerbParser
-from zoo.cli.terminal import counting_fits, format_p, print_table
-from zoo.output import markdown_table, spare_inputs, write_results
+from zoo.cli.results import counting_fits, format_p, markdown_table, print_table, write_results
+from zoo.output import spare_inputs
 
 if TYPE_CHECKING:
     from zoo.evaluation import Scores

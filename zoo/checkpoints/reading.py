@@ -1,26 +1,31 @@
-"""Checkpoints. One is opened as data: nothing that the file names is imported, and only our own classes are built."""
+"""Reading a checkpoint as untrusted data.
+
+- The file is read with `weights_only=True` onto the CPU, wherever it was trained, so pickled code is refused.
+- The model and the DataModule are looked up among our own names. No class path in the file is imported: the
+  `_class_path` and `_instantiator` that a LightningCLI adds are passed over, and a nested `class_path` is refused.
+- Sizes that the file does not fill are refused before memory is taken: tensors larger than their storage, compressed
+  archives, and absurd depths or starting sizes.
+- A file that is cut short, fails its checksums, or has weights that are not finite or do not fit its columns gets a
+  ValueError of one line.
+"""
 
 import os
 import pickle
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
 
 import zoo
 from zoo import datamodules
-from zoo.callbacks.checkpointing.saving import write_checkpoint
 from zoo.callbacks.history import Change, in_order
 from zoo.callbacks.migrations import CHECKPOINT_KEY, NewerFormatError, migrate
-from zoo.datamodules import Schema, TableDataModule, TabularDataModule
+from zoo.datamodules import TableDataModule, TabularDataModule
 from zoo.models.base import TabularModule
-from zoo.output import whole_file
 
 DATAMODULES: dict[str, type[TabularDataModule]] = {
     name: getattr(datamodules, name)
@@ -41,42 +46,10 @@ def load_model(path: str | os.PathLike[str]) -> TabularModule:
     return Checkpoint(path).model
 
 
-def save_model(
-    model: TabularModule,
-    path: str | os.PathLike[str],
-    history: Sequence[Change],
-    parameters: dict[str, Any],
-    findings: dict[str, Any],
-) -> None:
-    """Writes a model that has left its Trainer: enough to predict, show and export, but not to resume."""
-    contents = {
-        "pytorch-lightning_version": lightning.__version__,
-        "state_dict": model.state_dict(),
-        "hyper_parameters": dict(model.hparams),
-        "callbacks": {"estimator": {"history": [*map(asdict, history)]}},
-        ESTIMATOR_KEY: {name: value for name, value in parameters.items() if _is_data(value)},
-        FINDINGS_KEY: findings,
-    }
-    model.on_save_checkpoint(contents)
-    _write(contents, path)
-
-
-def replace_schema(path: Path, schema: Schema) -> None:
-    """Rewrites a checkpoint, whole or not at all, with what was settled after its weights were saved."""
-    contents = Checkpoint(path).contents
-    contents[CHECKPOINT_KEY]["schema"] = schema.to_dict()
-    _write(contents, path)
-
-
 def configured_callbacks(config: dict[str, Any]) -> list[dict[str, Any]]:
     """The callbacks of a command's configuration, each a `class_path` and perhaps `init_args`."""
     listed = config.get("trainer", {}).get("callbacks") or []
     return listed if isinstance(listed, list) else [listed]
-
-
-def _write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    with whole_file(path) as partial, partial.open("wb") as file:
-        write_checkpoint(contents, file)
 
 
 class Checkpoint:
@@ -86,7 +59,7 @@ class Checkpoint:
         path: The file, such as a run's best.ckpt.
 
     Attributes:
-        contents: What the file holds, as Lightning wrote it.
+        contents: What the file holds, in today's format.
 
     Example:
         >>> from tempfile import TemporaryDirectory
@@ -119,9 +92,9 @@ class Checkpoint:
                 f"{self.path} holds none of growzoo's models ({', '.join(zoo.__all__)}). "
                 "Load it with its own class."
             )
-        # Building draws random numbers, and the caller's stream is not ours to move.
+        # Building a model draws random numbers, which must not change the caller's random state.
         with self.blamed(), torch.random.fork_rng([]):
-            # The weights give the sizes, so numbers in the file cannot claim memory that it does not fill.
+            # The sizes come from the weights, so that a huge number among the options cannot take memory.
             unsized = {name: 0 for name in ("n_features", "n_outputs") if name in self.model_options}
             model: TabularModule = getattr(zoo, self.model_name)(**self.model_options | unsized)
             self.load_into(model)
@@ -190,13 +163,8 @@ class Checkpoint:
             return False
         with self.blamed():
             trained = dict(self.contents[self.data_name])
-            options: dict[str, Any] = self.data_options | {
-                "path": path,
-                "val_path": None,
-                "test_path": None,
-                "openml_id": None,
-            }
-            data = TableDataModule(**options)
+            no_other_rows = dict.fromkeys(["val_path", "test_path", "openml_id"])
+            data = TableDataModule(**self.data_options | no_other_rows | {"path": path})
         if self.model_name in zoo.__all__ and self.model.schema:
             data.use_schema(self.model.schema)
         return data.has_trained_rows(trained)
@@ -219,12 +187,6 @@ class Checkpoint:
             if strange := [name for name, value in options.items() if not _is_plain(name, value)]:
                 raise ValueError(f"its option {strange[0]!r} is not a plain value.")
         return options
-
-
-def _is_data(value: Any) -> bool:
-    if type(value) in (dict, list, tuple):
-        return all(map(_is_data, value.items() if isinstance(value, dict) else value))
-    return type(value) in (str, int, float, bool, type(None))
 
 
 def _is_plain(name: str, value: Any) -> bool:

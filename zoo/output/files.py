@@ -1,21 +1,11 @@
 """Writing a file whole or not at all, and never over an input."""
 
 import errno
-import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
-
-# Control characters, and those that break a line or change its direction.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """The text with each control character written as its escape, such as `\\x1b`."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 @contextmanager
@@ -48,16 +38,6 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with whole_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
-
-
-def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
-
-
-def write_results(path: Path, blocks: Iterable[str], details: object) -> None:
-    """The details as JSON if `path` ends in .json, and else the blocks of Markdown."""
-    write_text(path, (json.dumps(details, indent=1) if path.suffix == ".json" else "\n".join(blocks)) + "\n")
 
 
 def spare_inputs(output: str | os.PathLike[str] | None, inputs: Iterable[object]) -> None:

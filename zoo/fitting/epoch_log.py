@@ -1,0 +1,72 @@
+"""Printing a fit's progress."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from zoo.callbacks import Change, architecture_callbacks
+from zoo.datamodules import TabularDataModule
+from zoo.models.base import TabularModule
+from zoo.output import printable
+
+_EPOCH_SCORES = {"train_loss": "loss", "val_accuracy": "val accuracy", "val_r2": "val R²"}
+_ACTIONS = {"grow": "grew", "undo": "undid", "prune": "pruned"}
+_STRETCH = 1.6  # each line ends this many times further into the run than the one before
+
+
+class EpochLog(Callback):
+    """Prints one line for each stretch of epochs. The stretches grow geometrically, so that any run fits a screen.
+
+    It must come before the callbacks that grow and prune, so that it prints the size that the scores belong to.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_epoch = self._next_epoch = trainer.current_epoch
+        self._n_printed = [len(each.history) for each in architecture_callbacks(trainer)]
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.current_epoch - self._first_epoch >= (self._next_epoch - self._first_epoch) * _STRETCH:
+            self._print_stretch(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._print_stretch(trainer)
+
+    def _print_stretch(self, trainer: Trainer) -> None:
+        first, last = self._next_epoch, trainer.current_epoch - 1
+        if last < first or not trainer.is_global_zero:
+            return
+        histories = [each.history for each in architecture_callbacks(trainer)]
+        changes = [
+            each for n, history in zip(self._n_printed, histories, strict=True) for each in history[n:]
+        ]
+        self._next_epoch, self._n_printed = last + 1, [len(history) for history in histories]
+        epochs = f"epoch {last}" if first == last else f"epochs {first}-{last}"
+        logged = trainer.callback_metrics
+        scores = [
+            f"{label} {float(logged[name]):.3f}" for name, label in _EPOCH_SCORES.items() if name in logged
+        ]
+        size = model_size(trainer.lightning_module)
+        print("  ".join([f"{epochs:<14}{size:>11}", *scores, _summed(changes)]).rstrip(), flush=True)
+
+
+class SummaryAndEpochLog(EpochLog):
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(data := trainer.datamodule, TabularDataModule):  # type: ignore[attr-defined]
+            print(*map(printable, data.summary()), sep="\n", flush=True)
+
+
+def _summed(changes: Sequence[Change]) -> str:
+    """As in "grew 12, pruned 3"."""
+    parts = []
+    for action, verb in _ACTIONS.items():
+        if steps := [abs(each.size_after - each.size_before) for each in changes if each.action == action]:
+            at_same_size = "went back" if action == "undo" else "pruned inputs"
+            parts.append(f"{verb} {sum(steps):,}" if sum(steps) else at_same_size)
+    return ", ".join(parts)
+
+
+def model_size(model: LightningModule) -> str:
+    if isinstance(model, TabularModule):
+        singular = "leaf" if model.size_unit == "leaves" else model.size_unit.removesuffix("s")
+        return f"{model.size:,} {singular if model.size == 1 else model.size_unit}"
+    return f"{sum(each.numel() for each in model.parameters()):,} parameters"
