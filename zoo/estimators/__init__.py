@@ -1,10 +1,11 @@
 """The zoo's models as scikit-learn estimators."""
 
 from zoo.estimators.encoding import TableEncoder
-from zoo.estimators.ensemble import GALEnsembleClassifier, GALEnsembleRegressor
 from zoo.estimators.loading import load
 from zoo.estimators.models import (
     GALClassifier,
+    GALEnsembleClassifier,
+    GALEnsembleRegressor,
     GALRegressor,
     MixtureOfExpertsClassifier,
     MixtureOfExpertsRegressor,

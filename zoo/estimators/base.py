@@ -1,7 +1,6 @@
 """What all estimators share: they build a module and its callbacks from their parameters, and fit it."""
 
 import os
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from inspect import cleandoc, signature
@@ -19,7 +18,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state
 from torch import Tensor
 
-from zoo.callbacks.base import ArchitectureCallback
+from zoo.callbacks import ArchitectureCallback, Pruning
 from zoo.callbacks.history import Change, in_order
 from zoo.callbacks.options import at_least
 from zoo.checkpoints.writing import save_model
@@ -52,18 +51,28 @@ _ATTRIBUTES = """Attributes:
     feature_importances_: One for each input column, adding up to 1.
     data_summary_: What was made of the rows and of each column, as text."""
 
+_EXAMPLE = """
+    >>> from sklearn.datasets import load_{table}
+    >>> X, y = load_{table}(return_X_y=True)
+    >>> {name}(max_epochs=3, random_state=0).fit(X, y).score(X, y) > {least}
+    True"""
+
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
 def parameters(cls: type[T]) -> type[T]:
-    """Makes a class's annotated attributes, and its bases', the arguments that scikit-learn looks for.
+    """Turns a class's annotated attributes, and its bases', into the arguments that scikit-learn looks for.
 
-    It also lists them all in the class's docstring, before its example, each with the text of its `option`.
+    It also completes the class's docstring: with each argument and the text of its `option`, with the fitted
+    attributes, and with a plain example where the class has none of its own.
     """
-    summary, heading, example = cleandoc(cls.__doc__ or "").partition("Example:")
+    summary, _, example = cleandoc(cls.__doc__ or "").partition("Example:")
+    if not example and cls.__name__.endswith(("Classifier", "Regressor")) and hasattr(cls, "_model"):
+        table, least = ("iris", 0.9) if issubclass(cls, ClassifierMixin) else ("diabetes", 0.4)
+        example = _EXAMPLE.format(name=cls.__name__, table=table, least=least)
     made: Any = dataclass(eq=False, repr=False, kw_only=True)(cls)
     entries = sorted(f"    {each.name}: {each.metadata.get('text', '')}" for each in fields(made))
     arguments = "\n".join(["Args:", *(fill(entry, 100, subsequent_indent=" " * 8) for entry in entries)])
-    made.__doc__ = "\n\n".join([summary.strip(), arguments, _ATTRIBUTES, heading + example])
+    made.__doc__ = "\n\n".join([summary.strip(), arguments, _ATTRIBUTES, example and f"Example:{example}"])
     return cls
 
 
@@ -73,7 +82,7 @@ def option(default: Any, text: str) -> Any:
 
 
 def default_of(cls: type, name: str, text: str = "") -> Any:
-    """A parameter of a model, a callback or a DataModule, with its default there and, unless given, its text."""
+    """A parameter that is passed on to `cls`. It takes its default from there and, unless given, its `text` too."""
     return option(_defaults(cls)[name], text or documented_parameters(cls).get(name, ""))
 
 
@@ -97,7 +106,7 @@ def _is_ours(cls: type) -> bool:
 
 @cache
 def _defaults(cls: type) -> dict[str, Any]:
-    """A constructor's arguments, those that it passes on to its base included."""
+    """A constructor's arguments, with their defaults, including those that it passes on to its base."""
     found = signature(cls.__init__).parameters.values()  # type: ignore[misc]
     own = {each.name: each.default for each in found if each.default is not each.empty}
     passes_on = any(each.kind is each.VAR_KEYWORD for each in found)
@@ -111,7 +120,7 @@ def _needs_validation(callback: Callback) -> bool:
 
 
 @parameters
-class ZooEstimator(Readable, ABC):
+class ZooEstimator(Readable):
     """Takes arrays and frames as they are: unscaled, with text, categories, dates and missing cells."""
 
     random_state: int | np.random.RandomState | None = option(
@@ -138,9 +147,7 @@ class ZooEstimator(Readable, ABC):
 
     _task: ClassVar[Task]
     _model: ClassVar[type[TabularModule]]
-
-    @abstractmethod
-    def _callbacks(self) -> list[Callback]: ...
+    _growth: ClassVar[type[Callback] | None] = None
 
     def fit(
         self,
@@ -177,7 +184,9 @@ class ZooEstimator(Readable, ABC):
         }
         if not (decisions.needs_validation(module) or any(map(_needs_validation, callbacks))):
             options["val_fraction"] = 0
-        labels = y if len(getattr(y, "shape", ())) == 1 else targets  # a series brings its name
+        labels = (
+            y if len(getattr(y, "shape", ())) == 1 else targets
+        )  # a pandas Series gives the target its name
         validation = None if X_val is None else (X_val, y_val)
         data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
@@ -208,6 +217,10 @@ class ZooEstimator(Readable, ABC):
 
     def _module(self) -> TabularModule:
         return self._build(self._model)
+
+    def _callbacks(self) -> list[Callback]:
+        wanted = {self._growth: getattr(self, "grow", True), Pruning: getattr(self, "prune", False)}
+        return [self._build(cls) for cls, used in wanted.items() if cls and used]
 
     def _build(self, cls: type[T]) -> T:
         """An instance that takes those of this estimator's parameters that it knows by name."""
@@ -283,7 +296,7 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         outputs = self._outputs(X)
-        return outputs.masked_fill(outputs.exp() == 1, 0).numpy()  # as `predict_proba` rounds
+        return outputs.masked_fill(outputs.exp() == 1, 0).numpy()  # to agree with `predict_proba`
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, for any labels that `fit` takes. A row of a class that it never saw counts as wrong."""
@@ -299,6 +312,7 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
 
     def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
         super()._keep(module, targets)
+        # Taken from the user's own labels, since the schema holds them as plain Python values.
         a_row_of_each = np.empty(module.n_outputs, np.intp)
         a_row_of_each[schema_of(module).target.encode(targets).numpy()] = np.arange(len(targets))
         self.classes_: NDArray[Any] = targets[a_row_of_each]

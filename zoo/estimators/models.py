@@ -1,9 +1,8 @@
-"""An estimator for each model. Each parameter goes to the model, callback or DataModule that has one of its name."""
+"""An estimator for each model. A parameter goes to the model, callback or DataModule that has one of that name."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, Literal, cast
 
-from lightning.pytorch import Callback
 from sklearn.utils.validation import check_is_fitted
 
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
@@ -11,6 +10,7 @@ from zoo.callbacks.policies import GrowthPolicyName, Policy
 from zoo.callbacks.protocols import GrowthInit
 from zoo.datamodules import TabularDataModule
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor, default_of, option, parameters
+from zoo.models.ensemble import GALEnsemble
 from zoo.models.forest import SoftForest
 from zoo.models.gal import GALNetwork
 from zoo.models.knn import WeightedKNN
@@ -38,11 +38,6 @@ class GrowingEstimator(ZooEstimator):
     regularization: float = default_of(GradientModule, "regularization")
     plan_for: Literal["cpu", "gpu"] | None = default_of(GradientModule, "plan_for")
     batch_size: int | None = default_of(TabularDataModule, "batch_size")
-
-    _growth: ClassVar[type[Callback]]
-
-    def _callbacks(self) -> list[Callback]:
-        return [self._build(cls) for cls, used in ((self._growth, self.grow), (Pruning, self.prune)) if used]
 
 
 @parameters
@@ -73,28 +68,12 @@ class _SoftTree(DeepeningEstimator):
 
 @parameters
 class SoftTreeClassifier(ZooClassifier, _SoftTree):
-    """Classifies with a `SoftDecisionTree` under `TreeDeepening` and `Pruning`.
-
-    Example:
-        >>> from sklearn.datasets import load_iris
-        >>> X, y = load_iris(return_X_y=True)
-        >>> model = SoftTreeClassifier(max_epochs=5, random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.9
-        True
-    """
+    """Classifies with a `SoftDecisionTree` under `TreeDeepening` and `Pruning`."""
 
 
 @parameters
 class SoftTreeRegressor(ZooRegressor, _SoftTree):
-    """Predicts a number with a `SoftDecisionTree` under `TreeDeepening` and `Pruning`.
-
-    Example:
-        >>> from sklearn.datasets import load_diabetes
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> model = SoftTreeRegressor(max_epochs=5, random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.4
-        True
-    """
+    """Predicts a number with a `SoftDecisionTree` under `TreeDeepening` and `Pruning`."""
 
 
 @parameters
@@ -113,26 +92,62 @@ class _GAL(GrowingEstimator):
 
 @parameters
 class GALClassifier(ZooClassifier, _GAL):
-    """Classifies with a `GALNetwork` under `UnitInsertion` and `Pruning`.
+    """Classifies with a `GALNetwork` under `UnitInsertion` and `Pruning`."""
+
+
+@parameters
+class GALRegressor(ZooRegressor, _GAL):
+    """Predicts a number with a `GALNetwork` under `UnitInsertion` and `Pruning`."""
+
+
+@parameters
+class _GALEnsemble(ZooEstimator):
+    n_members: int | None = default_of(GALEnsemble, "n_members")
+    n_layers: int = default_of(GALEnsemble, "n_layers")
+    initial_hidden: int = default_of(GALEnsemble, "initial_hidden")
+    lr: float | None = default_of(GALEnsemble, "lr")
+    regularization: float = default_of(GALEnsemble, "regularization")
+    grow: bool = option(True, "Whether the networks grow. If not, they train for three rounds.")
+    prune: bool = option(
+        True, "Whether `Pruning` removes the units and inputs that are not worth their price."
+    )
+    max_hidden: int = default_of(UnitInsertion, "max_hidden", "The most units in each layer of each member.")
+    price: float = default_of(
+        UnitInsertion, "price", "The nats of out-of-fold loss that a round must remove. Higher gives smaller."
+    )
+    plan_for: Literal["cpu", "gpu"] | None = default_of(GALEnsemble, "plan_for")
+    batch_size: int | None = default_of(TabularDataModule, "batch_size")
+
+    _model = GALEnsemble
+    _growth = UnitInsertion
+
+    @property
+    def cv_scores_(self) -> dict[str, float]:
+        """The scores of the training rows, each predicted by the one member that left it out."""
+        check_is_fitted(self)
+        return cast(GALEnsemble, self.module_).cv_scores
+
+
+@parameters
+class GALEnsembleClassifier(ZooClassifier, _GALEnsemble):
+    """Classifies with a `GALEnsemble` under `UnitInsertion` and `Pruning`. It also has `cv_scores_`.
 
     Example:
         >>> from sklearn.datasets import load_iris
-        >>> X, y = load_iris(return_X_y=True)
-        >>> model = GALClassifier(random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.9
+        >>> model = GALEnsembleClassifier(max_epochs=2, random_state=0).fit(*load_iris(return_X_y=True))
+        >>> model.cv_scores_["accuracy"] > 0.85
         True
     """
 
 
 @parameters
-class GALRegressor(ZooRegressor, _GAL):
-    """Predicts a number with a `GALNetwork` under `UnitInsertion` and `Pruning`.
+class GALEnsembleRegressor(ZooRegressor, _GALEnsemble):
+    """Predicts a number with a `GALEnsemble` under `UnitInsertion` and `Pruning`. It also has `cv_scores_`.
 
     Example:
         >>> from sklearn.datasets import load_diabetes
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> model = GALRegressor(random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.4
+        >>> model = GALEnsembleRegressor(max_epochs=2, random_state=0).fit(*load_diabetes(return_X_y=True))
+        >>> model.cv_scores_["r2"] > 0.4
         True
     """
 
@@ -155,28 +170,12 @@ class _Mixture(DeepeningEstimator):
 
 @parameters
 class MixtureOfExpertsClassifier(ZooClassifier, _Mixture):
-    """Classifies with a `HierarchicalMixtureOfExperts` under `TreeDeepening` and `Pruning`.
-
-    Example:
-        >>> from sklearn.datasets import load_iris
-        >>> X, y = load_iris(return_X_y=True)
-        >>> model = MixtureOfExpertsClassifier(max_epochs=3, random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.9
-        True
-    """
+    """Classifies with a `HierarchicalMixtureOfExperts` under `TreeDeepening` and `Pruning`."""
 
 
 @parameters
 class MixtureOfExpertsRegressor(ZooRegressor, _Mixture):
-    """Predicts a number with a `HierarchicalMixtureOfExperts` under `TreeDeepening` and `Pruning`.
-
-    Example:
-        >>> from sklearn.datasets import load_diabetes
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> model = MixtureOfExpertsRegressor(max_epochs=3, random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.4
-        True
-    """
+    """Predicts a number with a `HierarchicalMixtureOfExperts` under `TreeDeepening` and `Pruning`."""
 
 
 @parameters
@@ -191,28 +190,12 @@ class _SoftForest(DeepeningEstimator):
 
 @parameters
 class SoftForestClassifier(ZooClassifier, _SoftForest):
-    """Classifies with a `SoftForest` under `TreeDeepening` and `Pruning`.
-
-    Example:
-        >>> from sklearn.datasets import load_iris
-        >>> X, y = load_iris(return_X_y=True)
-        >>> model = SoftForestClassifier(n_trees=2, max_epochs=2, random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.9
-        True
-    """
+    """Classifies with a `SoftForest` under `TreeDeepening` and `Pruning`."""
 
 
 @parameters
 class SoftForestRegressor(ZooRegressor, _SoftForest):
-    """Predicts a number with a `SoftForest` under `TreeDeepening` and `Pruning`.
-
-    Example:
-        >>> from sklearn.datasets import load_diabetes
-        >>> X, y = load_diabetes(return_X_y=True)
-        >>> model = SoftForestRegressor(n_trees=2, max_epochs=2, random_state=0).fit(X, y)
-        >>> model.score(X, y) > 0.4
-        True
-    """
+    """Predicts a number with a `SoftForest` under `TreeDeepening` and `Pruning`."""
 
 
 @parameters
@@ -236,9 +219,7 @@ class OmnivariateTreeClassifier(ZooClassifier):
     prune: bool = option(False, "Whether `Pruning` merges sibling leaves that gain too little.")
 
     _model = OmnivariateDecisionTree
-
-    def _callbacks(self) -> list[Callback]:
-        return [self._build(TreeDeepening), *([self._build(Pruning)] if self.prune else [])]
+    _growth = TreeDeepening
 
 
 @parameters
@@ -262,6 +243,3 @@ class WeightedKNNClassifier(ZooClassifier):
     prune: bool = option(False, "Whether `Pruning` drops the stored rows that are not needed.")
 
     _model = WeightedKNN
-
-    def _callbacks(self) -> list[Callback]:
-        return [Pruning()] if self.prune else []
