@@ -26,6 +26,9 @@ FORMAT = 3
 CHECKPOINT_KEY = "growzoo"
 """Where a checkpoint of one of our models keeps its format, its schema and the rest of the model's own state."""
 
+_FIXED_SPELLING = {"magnitudes": True, "short_times": "h:mm", "zone": "UTC"}
+"""How formats 1 and 2 read the cells of every column."""
+
 State = dict[str, Any]
 Step = Callable[[State], None]
 
@@ -70,7 +73,7 @@ def migrate_data_state(state: State) -> None:
         rules = {"copies": "exact", "history": "strictly", "whole_folds": False, "reads_layouts": False}
         if state.pop("row_rules", 1) == 1:
             rules |= {"copies": None, "history": None, "checks_labels": False, "derives_features": False}
-        state["rules"] = rules
+        state["rules"] = rules | {"assumed_spelling": dict(_FIXED_SPELLING)}
 
 
 class NewerFormatError(ValueError):
@@ -151,8 +154,7 @@ def _fill_header_2(checkpoint: State) -> None:
             _fill(column, variants=())
             for statistic in column["statistics"]:
                 _fill(statistic, quantile=None)
-            # How cells were read before each column had a choice in these.
-            _fill(column["spelling"], magnitudes=True, short_times="h:mm", zone="UTC")
+            _fill(column["spelling"], **_FIXED_SPELLING)
 
 
 def _restart_optimizer(checkpoint: State) -> None:

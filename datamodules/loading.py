@@ -29,7 +29,6 @@ from .reading.spool import Spool
 from .reading.totals import Totals
 from .report import DataReport
 from .source import Indices, Source
-from .splitting.rules import RowRules
 from .weights import checked_weights
 
 
@@ -40,7 +39,7 @@ class Loader:
         schema: A trained model's, whose columns keep their types.
     """
 
-    def __init__(self, how: FileOptions, task: Task | None, schema: Schema | None, rules: RowRules) -> None:
+    def __init__(self, how: FileOptions, task: Task | None, schema: Schema | None) -> None:
         self.how, self.schema = how, schema
         self.task = schema.target.task if schema else task
         self.report, self.spool = DataReport(), Spool()
@@ -54,7 +53,7 @@ class Loader:
         self.target = schema.target.name if schema else ""
         self.layout: dict[str, Any] = schema.layout if schema else {}
         self.categorical_labels = False
-        self._checks_labels = rules.checks_labels
+        self._checks_labels = how.rules.checks_labels
 
     def read_training(
         self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
@@ -108,7 +107,7 @@ class Loader:
                 np.concatenate(self.weights), len(labels), f"The column {self.weight!r}"
             )
         types = {name: self.types[name] for name in self.features if name in self.types}
-        if self.schema and self.how.earlier:
+        if self.schema and not self.how.rules.reads_layouts:
             # Text that was left out may now read as dates, which must not become the time of a stored split.
             unread = [name for name, why in self.schema.encoder.left_out.items() if why not in UNINFORMATIVE]
             types |= {name: ColumnType("category") for name in unread if not is_key_name(name)}

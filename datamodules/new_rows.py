@@ -44,7 +44,7 @@ def read_rows(
         report: Collects what was amiss. Without one, that is a ``DataWarning`` after the last chunk.
         options: Any of ``separator``, ``decimal``, ``encoding``, ``header``, ``sheet`` and ``day_first``.
     """
-    how, trained = FileOptions(**options, earlier=not schema.rules.reads_layouts), schema.encoder.types
+    how, trained = FileOptions(**options, rules=schema.rules), schema.encoder.types
     with reporting(report) as report:
         opened = open_like(source, schema.layout, [*trained], how, report)
         with opened.explaining_errors():

@@ -95,12 +95,7 @@ class TableDataModule(TabularDataModule):
 
         held_out = {"val": self.val_path, "test": self.test_path}
         held_out = {split: each for split, each in held_out.items() if each is not None}
-        loader = Loader(
-            FileOptions(**self.file_options, earlier=not self._rules.reads_layouts),
-            self.task,
-            self._given_schema,
-            self._rules,
-        )
+        loader = Loader(FileOptions(**self.file_options, rules=self._rules), self.task, self._given_schema)
         only_scores = self.path is None and self.openml_id is None and self._given_schema and held_out
         if not only_scores:
             if (self.path is None) == (self.openml_id is None):

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,13 +40,15 @@ from .numbers import (
     refuse_mixed_units,
     shows_magnitudes,
 )
-from .spelling import DAYS, EARLIER_READING, MISSING, PLAIN, ColumnType, Kind, Spelling
+from .opened import FileOptions
+from .spelling import DAYS, MISSING, PLAIN, ColumnType, Kind, Spelling
 
 _KEY_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uid)\.?$|^id[\W_]|^(index|idx|row|serial|unnamed: 0)$|[\W_]key$"
     r"|^(row|record|case|serial|line|obs)[\W_]*(no|nr|number)\.?$)|[a-z]I[dD]$|(^|[\W_])[Nn][or]\.?$"
 )
 _PLAIN_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?$"
+_NO_OPTIONS = FileOptions()
 
 
 @dataclass(frozen=True)
@@ -56,16 +58,13 @@ class Origin:
     Attributes:
         declared: It tells text from numbers, as a frame, a workbook and Parquet do, and a text file does not.
         separator: A text file's.
-        decimal, day_first: What the user has said.
-        earlier: The cells are for a stored run without ``RowRules.reads_layouts``.
+        options: What the user has said of the file.
     """
 
     label: str = "the table"
     declared: bool = True
     separator: str | None = None
-    decimal: Literal[".", ","] | None = None
-    day_first: bool | None = None
-    earlier: bool = False
+    options: FileOptions = _NO_OPTIONS
 
 
 def decide_types(
@@ -94,17 +93,19 @@ def decide_types(
     shown = set(filter(None, own.values()))
     adapted = {}
     for name, each in types.items():
-        spelling = each.spelling
-        if origin.earlier and name not in known:  # a target or a weight, whose spelling is not stored
-            spelling = replace(spelling, **EARLIER_READING)
+        spelling = (
+            each.spelling
+            if name in known
+            else replace(each.spelling, **origin.options.rules.assumed_spelling)
+        )
         if name in samples:
-            decimal = origin.decimal or own[name] or (min(shown) if len(shown) == 1 else None)
+            decimal = origin.options.decimal or own[name] or (min(shown) if len(shown) == 1 else None)
             if not decimal and name in known and (origin.declared or spelling.separator == origin.separator):
                 decimal = spelling.decimal
             decimal = decimal or _decimal_by_separator(name, samples[name], origin)
             spelling = replace(spelling, decimal=decimal, separator=origin.separator)
-        elif each.kind == "date" and origin.day_first is not None:
-            spelling = replace(spelling, day_first=origin.day_first)
+        elif each.kind == "date" and origin.options.day_first is not None:
+            spelling = replace(spelling, day_first=origin.options.day_first)
         adapted[name] = each._replace(spelling=spelling)
     return adapted
 
@@ -227,10 +228,10 @@ def _as_dates(name: str, cells: pa.Array, origin: Origin) -> ColumnType | None:
     if not _mostly_read(to_days(moments), unreadable):
         return None
     text = text_part(cells.unique() if is_text(cells) else cells).unique().drop_null()
-    if are_lengths(text) or (origin.day_first is None and only_resemble_dates(text)):
+    if are_lengths(text) or (origin.options.day_first is None and only_resemble_dates(text)):
         return None
-    day_first = find_day_first(name, text, origin.day_first)
-    if day_first and origin.day_first is None:
+    day_first = find_day_first(name, text, origin.options.day_first)
+    if day_first and origin.options.day_first is None:
         refuse_year_first(name, text)
     if two_digits := 2 * count(text, r"\d{4}|^\d\d?:") < len(text):
         moments = np.append(moments, parse(spread_sample(text, 20_000), bool(day_first), PLAIN.first_year)[0])
@@ -251,7 +252,7 @@ def _as_numbers(name: str, cells: pa.Array, origin: Origin, *, forced: bool) -> 
         spelling = replace(spelling, magnitudes=True)
     if are_lettered_codes(text, spelling):
         return None
-    if spelling.unit == DAYS and not origin.earlier:
+    if spelling.unit == DAYS and "short_times" not in origin.options.rules.assumed_spelling:
         spelling = replace(spelling, short_times=find_short_times(name, text_part(cells).drop_null()))
     trial = replace(spelling, decimal=decimal_mark(text, spelling.unit) or ".", percent=None)
     values, unreadable = read_numbers(name, sample, trial)
@@ -300,7 +301,7 @@ def _decimal_by_separator(name: str, text: pa.Array, origin: Origin) -> str:
     # A comma in a comma-separated file groups thousands. Semicolons hint at a country where a point does.
     doubtful = {",": None, ";": r"\d[.,]\d"}.get(origin.separator or ",", r"\d,\d")
     # With other separators, a point is in doubt only beside whole numbers: 950 and 1.050, but not 2.500 and 1.050.
-    if doubtful and count(text, r"^[^.,]*[1-9][^.,]*$") and not origin.earlier:
+    if doubtful and count(text, r"^[^.,]*[1-9][^.,]*$") and origin.options.rules.reads_layouts:
         doubtful = r"\d[.,]\d"
     if doubtful and len(found := text.filter(pc.match_substring_regex(text, doubtful))):
         raise ValueError(

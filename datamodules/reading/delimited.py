@@ -139,12 +139,12 @@ class _TextFile:
             remark = len(row) == 1 or self.separator == " " or "".join(row).startswith("sep=")
             rows.append([] if remark and _NOT_A_ROW.fullmatch(self.separator.join(row)) else row)
             ends.append(reader.line_num)
-        if not options.earlier:
+        if options.rules.reads_layouts:
             rows = _with_last_cells(rows, _split(later, self.dialect), expected)
         self.names, start, self.has_header, passed_over = find_header(rows, expected, options)
         width = len(self.names)
         self._first_rows = [row for row in rows[start:] if len(row) == width]
-        self.blank_tail = 0 if options.earlier else self._count_blank_tail(rows[start:])
+        self.blank_tail = self._count_blank_tail(rows[start:]) if options.rules.reads_layouts else 0
         report.dropped["of titles or units"] += passed_over
         self._skipped_lines = ends[start]
         self._has_rows = len(head) > HEAD_BYTES / 2 or len(lines) == HEAD_ROWS or any(rows[start:])

@@ -94,14 +94,7 @@ def open_like(
 
 
 def origin_of(opened: Opened, options: FileOptions) -> Origin:
-    return Origin(
-        opened.label,
-        opened.separator is None,
-        opened.separator,
-        options.decimal,
-        options.day_first,
-        options.earlier,
-    )
+    return Origin(opened.label, opened.separator is None, opened.separator, options)
 
 
 def arrays_of(chunk: pa.Table) -> dict[str, pa.Array]:

@@ -50,7 +50,7 @@ def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOpt
     named = None if header is False else _row_with_names(rows, candidates, expected)
     first = next(at for at, cells in enumerate(fill) if 2 * cells > max(fill)) if named is None else named
     merged = None
-    if header is not False and not options.earlier:
+    if header is not False and options.rules.reads_layouts:
         for upper in range(max(0, first - 1), min(first + 1, len(rows) - 2)):
             if merged := _merged_names(rows[upper], rows[upper + 1], _full_rows(rows[upper + 2 :], width)):
                 first = upper + 1

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import charset_normalizer
 import pyarrow as pa
 
+from ..splitting.rules import RowRules
 from .archives import open_bytes
 
 HEAD_BYTES = 1 << 20
@@ -25,8 +25,7 @@ class FileOptions:
     """How a file is written, where that cannot be told from the file. See ``TableDataModule``.
 
     Attributes:
-        earlier: Read it for a stored run without ``RowRules.reads_layouts``, which must find its own
-            rows and columns again.
+        rules: The run's own, so that it finds the same rows and columns each time it reads its file.
     """
 
     separator: str | None = None
@@ -35,7 +34,7 @@ class FileOptions:
     header: bool | None = None
     sheet: str | None = None
     day_first: bool | None = None
-    earlier: bool = False
+    rules: RowRules = field(default_factory=RowRules)
 
     def __post_init__(self) -> None:
         if self.separator in ("\\t", "tab"):  # a real tab is hard to type in a shell
@@ -89,6 +88,8 @@ def read_head(path: Path) -> bytes:
 
 
 def find_encoding(head: bytes) -> str:
+    import charset_normalizer  # slow to load, and only text files need it
+
     matches = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf)
     if not matches:
         raise ValueError(

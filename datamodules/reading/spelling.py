@@ -47,8 +47,6 @@ class Spelling:
 
 
 PLAIN = Spelling()
-#: How cells were read before these fields existed. Stored models of that time keep this reading.
-EARLIER_READING: dict[str, Any] = {"magnitudes": True, "short_times": "h:mm", "zone": "UTC"}
 
 
 class ColumnType(NamedTuple):

@@ -1,7 +1,7 @@
 """The choices that decide which rows a run reads from its file, and which of them it holds out."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class RowRules:
             refused, and rows of totals are found by their sums.
         derives_features: Whether `derive_features` may add any.
         reads_layouts: Whether a header of two rows, ragged rows and a point between thousands are recognised.
+        assumed_spelling: Fields of `Spelling` that are taken as given, and not worked out from the cells, in a column
+            whose spelling the schema does not hold, such as the target.
     """
 
     copies: Literal["near", "exact"] | None = "near"
@@ -30,3 +32,4 @@ class RowRules:
     checks_labels: bool = True
     derives_features: bool = True
     reads_layouts: bool = True
+    assumed_spelling: dict[str, Any] = field(default_factory=dict)

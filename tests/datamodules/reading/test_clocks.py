@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.datamodules.support import fitted, loaded, values, write
+from zoo.callbacks.migrations import CHECKPOINT_KEY, migrate
 from zoo.datamodules import ArrayDataModule, DataReport, Encoder, local_clock
 from zoo.estimators import SoftTreeClassifier
 from zoo.inspection import export
@@ -69,10 +70,11 @@ def test_a_stored_encoder_from_before_local_clocks_reads_as_it_did():
     }
     state = Encoder.fit(pd.DataFrame(cells)).to_dict()
     for column in state["columns"]:
-        del column["variants"]
+        column.setdefault("statistics", ())
         for name in ("zone", "magnitudes", "short_times"):
             del column["spelling"][name]
     rows = pd.DataFrame(cells | {"size": ["12B", "1"], "took": ["36:00", "6:00:54"]})
+    migrate({CHECKPOINT_KEY: {"format": 2, "schema": {"encoder": state}}})
     got = Encoder.from_dict(state).values(rows, DataReport()).T.tolist()
     assert got == [[1.5, 2.5], [12e9, 1], [1.5, pytest.approx(0.250625)]]
 
