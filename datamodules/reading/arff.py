@@ -14,18 +14,10 @@ from .opened import ROW_WEIGHT, FileOptions, Opened, find_encoding, read_head
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{}]|[^\s,{}%]+""")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-# The letters of Java's SimpleDateFormat. A run of three or more means a name, where there is one.
-_DATE_FIELDS = {
-    "yy": "%y",
-    "y": "%Y",
-    "MMMM": "%B",
-    "MMM": "%b",
-    "M": "%m",
-    "d": "%d",
-    "D": "%j",
-    "EEEE": "%A",
-}
-_DATE_FIELDS |= {"E": "%a", "H": "%H", "h": "%I", "m": "%M", "s": "%S", "S": "%f", "a": "%p"}
+# From the letters of Java's SimpleDateFormat to those of strptime.
+_DATE_FIELDS = {"yy": "%y", "y": "%Y", "MMMM": "%B", "MMM": "%b", "M": "%m"}
+_DATE_FIELDS |= {"d": "%d", "D": "%j", "EEEE": "%A", "E": "%a"}
+_DATE_FIELDS |= {"H": "%H", "h": "%I", "m": "%M", "s": "%S", "S": "%f", "a": "%p"}
 _DATE_FIELDS |= {"Z": "%z", "X": "%z", "z": "%Z"}
 
 

@@ -199,7 +199,7 @@ def trimmed_categories(cells: pa.Array) -> pa.Array:
 def merge_spellings(
     found: list[str], codes: NDArray[np.intp], keys: Sequence[Hashable]
 ) -> tuple[list[str], NDArray[np.intp]]:
-    """Makes one value of the texts from ``factorize`` that share a key. The shortest, most frequent one names it."""
+    """Merges the texts from ``factorize`` that share a key, under the shortest and then most frequent of them."""
     if len(set(keys)) == len(found):
         return found, codes
     counts = np.bincount(codes[codes >= 0], minlength=len(found)).tolist()
@@ -216,11 +216,12 @@ def merge_spellings(
 
 
 def count(text: pa.Array, pattern: str) -> int:
+    """How many cells match a regular expression."""
     return int(pc.match_substring_regex(text, pattern).true_count)
 
 
 def spread_sample(cells: pa.Array, size: int = 1000) -> pa.Array:
-    """Cells from all along a column. The stride is uneven, since tables often repeat a pattern."""
+    """A fixed random sample of a column's cells. Every nth would not do, since tables often repeat a pattern."""
     cells = cells.drop_null() if cells.null_count else cells
     if len(cells) <= size:
         return cells

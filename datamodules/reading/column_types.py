@@ -1,6 +1,6 @@
-"""Deciding once what each column is, and reading any later cells as that.
+"""Type inference: deciding once what each column holds, and reading all later cells as that.
 
-A declared type stands. Only text is looked at, and it is taken for numbers or dates if it reads as such.
+A type that the source declares is kept. Text is tried as dates and then as numbers, and is otherwise a category.
 """
 
 import re
@@ -74,7 +74,10 @@ def decide_types(
     known: Mapping[str, ColumnType],
     label: str | None = None,
 ) -> dict[str, ColumnType]:
-    """What each column is. One that is ``known`` keeps its kind, and takes the locale that these cells show.
+    """Each column's type. One that is ``known`` from training keeps its kind, but takes this file's decimal mark.
+
+    A column's decimal mark is the user's; or else the one that its cells show; or else that of the other columns; or
+    else the one from training, if the file has the same separator; or else the one that goes with the separator.
 
     Args:
         kinds: Those that the user has set.
@@ -133,7 +136,7 @@ def read_columns(
 
 
 def read_values(name: str, cells: pa.Array, column: ColumnType, report: DataReport) -> NDArray[np.float64]:
-    """One of ``read_columns`` for numbers and dates, as floats. Dates are days since 1970."""
+    """A column of numbers or dates as floats. Dates are days since 1970."""
     values = _read(name, cells, column, report)
     return to_days(values) if column.kind == "date" else values
 
@@ -158,7 +161,7 @@ def is_key_name(name: str) -> bool:
 
 
 def identifies_rows(name: str, values: NDArray[np.float64]) -> bool:
-    """Whole numbers that hardly repeat and are named as a key. Any other number is kept, even if it counts up."""
+    """Whether these are whole numbers that hardly repeat, in a column that is named like a key."""
     if len(values) < 5 or not is_key_name(name):
         return False
     return bool((values == np.floor(values)).all()) and len(np.unique(values)) > 0.9 * len(values)
@@ -268,7 +271,10 @@ def _as_numbers(name: str, cells: pa.Array, origin: Origin, *, forced: bool) -> 
 
 
 def _mostly_read(values: NDArray[np.float64], unreadable: Collection[Any]) -> bool:
-    """Whether the cells that cannot be read are slips or stand-ins, and not categories as in 0, 1, 2, 3+."""
+    """Whether the cells that cannot be read are typing errors or placeholders, and not categories as in 0, 1, 2, 3+.
+
+    They are if they are very few. If the other cells take many values, they may be more, or be only a few words.
+    """
     values = values[~np.isnan(values)]
     cells = len(values) + len(unreadable)
     if len(values) >= 0.98 * cells:
@@ -287,7 +293,7 @@ def _are_codes(sample: pa.Array, text: pa.Array, n_cells: int, origin: Origin) -
         len(widths) == 1 and len(padded.unique()) >= (1 if long_digits else 2)
     ):
         return True
-    # One "?" makes a frame's reader keep numbers as text. With no such cell, somebody asked for text.
+    # One "?" makes pandas keep numbers as text. If every cell is a plain number, the user must have asked for text.
     plain = count(text, r"^-?\d+(\.\d+)?$") == len(text) == count(as_written(sample), r"\S")
     repeat = len(text.unique()) <= max(32, 0.9 * len(text)) and len(text.unique()) < len(text)
     fractions = count(text, r"\.") and len(text.unique()) > len(text) / 2
@@ -297,7 +303,7 @@ def _are_codes(sample: pa.Array, text: pa.Array, n_cells: int, origin: Origin) -
 
 
 def _decimal_by_separator(name: str, text: pa.Array, origin: Origin) -> str:
-    """The decimal mark of a column whose file does not show it: all its numbers are like 12 or 1,234."""
+    """The decimal mark of a column whose numbers are all like 12 or 1,234. Raises ValueError if it stays in doubt."""
     # A comma in a comma-separated file groups thousands. Semicolons hint at a country where a point does.
     doubtful = {",": None, ";": r"\d[.,]\d"}.get(origin.separator or ",", r"\d,\d")
     # With other separators, a point is in doubt only beside whole numbers: 950 and 1.050, but not 2.500 and 1.050.

@@ -1,4 +1,7 @@
-"""Dates and times of day as people write them. A cell is parted into its day and its clock, which repeat far more."""
+"""Dates and times of day as people write them.
+
+Each cell is split into its day and its time. Days repeat far more than whole cells do, so each is parsed only once.
+"""
 
 import datetime as dt
 import re
@@ -77,7 +80,7 @@ def written_zone(text: pa.Array, day_first: bool, first_year: int) -> str | None
 
 
 def parse(text: pa.Array, day_first: bool, first_year: int) -> tuple[Moments, Offsets]:
-    """Text with no gaps to moments as they are written, NaT where it is no date, and their zones' offsets."""
+    """Each text's moment as written, or NaT if it is no date, and its offset from UTC. No text may be null."""
     parts = pc.extract_regex(pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 "), _CLOCK)  # as in web logs
     hour, minute, second = (
         np.array(pc.utf8_lpad(pc.replace_substring(parts.field(each), ",", "."), 1, "0").cast(pa.float64()))
@@ -102,7 +105,10 @@ def only_resemble_dates(text: pa.Array) -> bool:
 
 
 def _are_versions(text: pa.Array) -> bool:
-    """2.10.18 is a date only among padded digits, days from all over a month, or the first day of every month."""
+    """Whether cells such as 2.10.18 are version numbers.
+
+    They are dates only if some are padded with zeros, the days cover much of a month, or all twelve months start.
+    """
     parts = pc.extract_regex(text, r"^(?P<first>\d\d?)\.(?P<middle>\d+)\.\d{1,3}$").drop_null()
     if 2 * len(parts) <= len(text) or count(text, r"^0\d|\.0\d\."):
         return False
@@ -146,7 +152,7 @@ def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | N
 
 
 def refuse_year_first(name: str, text: pa.Array) -> None:
-    """In 24-01-31, the part that takes many more values is likelier the day."""
+    """Raises ValueError if the last part of dates such as 24-01-31 varies so much more that it may be the day."""
     parts = pc.extract_regex(text, r"^(?P<first>\d\d)[-/.]\d\d[-/.](?P<last>\d\d)\b").drop_null()
     first, last = (np.unique(parts.field(each).cast(pa.int64())) for each in ("first", "last"))
     if len(last) > max(12, 2 * len(first)) and last[0] >= 1 and last[-1] <= 31:
@@ -157,10 +163,10 @@ def refuse_year_first(name: str, text: pa.Array) -> None:
 
 
 def find_first_year(moments: Moments, *, two_digits: bool) -> int:
-    """The start of the hundred years round a column's dates.
+    """The first of the hundred years that a year of two digits can mean in this column.
 
     Years of two digits are put as close together as they can be, in the latest century that starts about now or
-    earlier: 59 to 72 are births, and 24 to 54 are loans that fall due.
+    earlier: 59 to 72 become 1959 to 1972, as for births, and 24 to 54 become 2024 to 2054, as for loans that fall due.
     """
     years = moments[~np.isnat(moments)].astype("datetime64[Y]").astype(int) + 1970
     if not two_digits:

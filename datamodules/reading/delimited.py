@@ -26,7 +26,7 @@ from .opened import CHUNK_CELLS, HEAD_BYTES, FileOptions, Opened, find_encoding,
 # A tie goes to the first, since the later ones also occur inside cells.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _NOT_A_ROW = re.compile(r"(?i)\s*(#.*|```\w*|\x1a|\(\d+ rows.*\)|(source|note)s?:.*|\"?sep=.\"?)?\s*")
-_SNIFFED_CHARACTERS = 1 << 13
+_SNIFFED_CHARACTERS = 1 << 13  # CleverCSV is slow, so it sees only the start
 
 
 def open_delimited(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
@@ -273,7 +273,7 @@ class _TextFile:
         return remark
 
     def _check_line_breaks(self, chunk: pa.Table) -> None:
-        """A quote that was never meant to open a cell takes all the rows up to the next one into it."""
+        """Raises ValueError if a stray quote has made one cell of all the rows up to the next quote."""
         separators = len(self.names) - 1
         for piece in (piece for column in chunk.columns for piece in column.chunks):
             if np.frombuffer(piece.buffers()[2] or b"", np.uint8).min(initial=255) > ord("\r"):

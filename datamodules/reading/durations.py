@@ -17,7 +17,7 @@ _HAS_SECONDS = r":\d\d:([1-9]\d|\d[1-9])"
 
 
 def find_short_times(name: str, text: pa.Array) -> ShortTimes:
-    """What 59:30 means among these cells. Whoever records seconds leaves out the hours when there are none."""
+    """Whether 59:30 is hours and minutes or minutes and seconds. It is the latter if other cells record seconds."""
     if count(text, _SHORT_WITH_FRACTION):
         return "m:ss"
     if not count(text, _LONG):

@@ -11,7 +11,7 @@ from .opened import FileOptions
 from .spelling import MISSING, NO_VALUE
 
 Row = list[str]
-HEAD_ROWS = 200
+HEAD_ROWS = 200  # enough for any titles and a sample of the data below them
 _NUMBER = re.compile(r"[-+−(]?[$€£¥]? ?[.,]?\d[\d\s.,'’:/+eE-]*\)? ?[%$€£¥]?")
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[^<>]{0,8}[%°$€£¥/²³µ].{0,8}|[kcmdn]?[gmlsWVAJ]|[kMh]?(Pa|Wh|Hz|B)|K|EUR|USD|GBP|mmHg"
@@ -40,7 +40,11 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 
 def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOptions) -> Header:
-    """Skips titles, group names and units. A row with ``expected`` names is the header unless told otherwise."""
+    """Finds the header below any titles, and skips a row of units under it.
+
+    The header is the row with the most ``expected`` names. Failing that it is the first row that is more than half
+    full, if it has words where the rows below have numbers. Otherwise the table has none.
+    """
     rows, header = [[cell.strip() for cell in row] for row in rows], options.header
     if not (width := usual_width(rows)):
         raise ValueError("it is empty")
@@ -115,7 +119,7 @@ def _merged_names(upper: Row, lower: Row, below: list[Row]) -> list[str] | None:
 
 
 def _is_second_header_row(row: Row, below: list[Row], repeats: bool) -> bool:
-    """As opposed to the first row of data: it has words, or repeating years, where numbers belong."""
+    """Whether it has words, or repeating years, where the rows below have numbers. If not, it is data."""
     if not (numeric := numeric_columns(below, len(row))):
         return repeats and _looks_like_names(row, below, numeric)
     cells = [row[at] for at in numeric if row[at]]
@@ -154,7 +158,7 @@ def _is_word(cell: str) -> bool:
 
 
 def _is_sparse_data(row: Row, numeric: list[int]) -> bool:
-    """A title starts in the first cell, or has words where the numbers belong."""
+    """Whether a mostly empty row is data. A title starts in the first cell, or has words where numbers belong."""
     words = any(_is_word(row[at]) for at in numeric)
     return any(row) and not words and (not _is_word(row[0]) or any(map(_NUMBER.fullmatch, row)))
 

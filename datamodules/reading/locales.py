@@ -10,38 +10,11 @@ from babel.numbers import get_currency_symbol, get_territory_currencies
 
 # Loading all of Babel's thousand locales would take seconds.
 _LOCALES = (
-    *(
-        "en_US",
-        "de_DE",
-        "de_AT",
-        "fr_FR",
-        "es_ES",
-        "es_PE",
-        "nl_NL",
-        "it_IT",
-        "pt_BR",
-        "ca_ES",
-        "sv_SE",
-        "da_DK",
-    ),
-    *(
-        "nb_NO",
-        "fi_FI",
-        "pl_PL",
-        "cs_CZ",
-        "hu_HU",
-        "ro_RO",
-        "el_GR",
-        "tr_TR",
-        "ru_RU",
-        "uk_UA",
-        "id_ID",
-        "ms_MY",
-    ),
-    *("en_ZA", "en_PK"),
+    "en_US de_DE de_AT fr_FR es_ES es_PE nl_NL it_IT pt_BR ca_ES sv_SE da_DK nb_NO fi_FI pl_PL cs_CZ hu_HU ro_RO "
+    "el_GR tr_TR ru_RU uk_UA id_ID ms_MY en_ZA en_PK"
 )
 _WORD = re.compile(r"[^\W\d_]+")
-# As in "5 de marzo", "den 5 mars" and "1er mai".
+# Short words beside a month are passed over, as in "5 de marzo", "den 5 mars" and "1er mai".
 _LONGEST_PARTICLE = 3
 
 
@@ -67,7 +40,7 @@ def _calendar_words() -> tuple[dict[str, str], set[str]]:
     """The English abbreviation for each name of a month, and the words in the names of weekdays."""
     english = Locale("en").months["format"]["abbreviated"]
     months, weekdays = {"mrz": "Mar"}, set()  # Windows' German March
-    for locale in map(Locale.parse, _LOCALES):
+    for locale in map(Locale.parse, _LOCALES.split()):
         for context in ("format", "stand-alone"):
             for width in ("wide", "abbreviated"):
                 weekdays.update(_WORD.findall(_plain(" ".join(locale.days[context][width].values()))))
@@ -78,14 +51,9 @@ def _calendar_words() -> tuple[dict[str, str], set[str]]:
 
 @cache
 def _currency_symbols() -> set[str]:
-    return (
-        {"fr"}
-        | {  # Babel has only CHF for the Swiss franc
-            get_currency_symbol(currency, locale).rstrip(".").casefold()
-            for locale in _LOCALES
-            for currency in get_territory_currencies(locale[-2:])
-        }
-    )
+    used = ((money, locale) for locale in _LOCALES.split() for money in get_territory_currencies(locale[-2:]))
+    symbols = {get_currency_symbol(*each).rstrip(".").casefold() for each in used}
+    return symbols | {"fr"}  # Babel has only CHF for the Swiss franc
 
 
 def _plain(text: str) -> str:

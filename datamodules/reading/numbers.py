@@ -39,7 +39,7 @@ MAY_BE_NUMBER = rf"^[^A-Za-z]*\d|({_CURRENCY}).*\d"
 
 
 def guess_spelling(text: pa.Array) -> Spelling:
-    """The unit and the percent sign that a sample's numbers have. The decimal mark is a file's, and is found apart."""
+    """The unit and the percent sign that a sample's numbers have. `decide_types` adds the decimal mark."""
     if count(text, r"^-?[\d.,]+$") == len(text):  # spares a wide table the long patterns
         return Spelling()
     if 2 * count(text, r"\d:\d\d") > len(text):

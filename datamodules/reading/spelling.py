@@ -1,4 +1,4 @@
-"""What a column can be, and which spellings mean the same. The exports take their reading of a cell from here."""
+"""The types of column, and which spellings of a cell mean the same. The Python export copies functions from here."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -96,7 +96,7 @@ def category_key(cell: object) -> str:
 
 
 def label_key(text: str) -> str:
-    """Classes are one where two exports may have written 7 and 7.0, or true and TRUE. Other letter case counts."""
+    """Like ``category_key`` for a class: 7 equals 7.0 and true equals TRUE, but any other letter case counts."""
     key = category_key(text)
     if text.endswith("0") and key.removeprefix("-").isdecimal():
         return key

@@ -1,4 +1,4 @@
-"""Rows kept for a second look without being held in memory."""
+"""Parsed rows, kept on disk between reading and encoding so that a large table need not fit in memory."""
 
 import mmap
 import tempfile

@@ -11,8 +11,8 @@ from .cells import MIXED, as_written, is_text
 
 _TOTAL = r"(?i)^\s*(grand |sub-? ?)?(totals?|sum):?\s*$"
 _SUMMARY = r"(?i)\b((sub-?)?totals?|sum|summe|gesamt|average|avg|mean)\b"
-_LAST_ROWS = 3
-_MOST_SUSPECTS = 2000
+_LAST_ROWS = 3  # a total, a mean and a count may follow one another
+_MOST_SUSPECTS = 2000  # in one chunk, since each is checked in Python
 
 
 class Totals:
@@ -97,7 +97,7 @@ def _sums_up(row: NDArray[np.float64], above: NDArray[np.float64] | float, worde
         return False
     sums, counts, positive = above
     filled = np.isfinite(row) & (row != 0)
-    # A few small numbers add up to the next by chance, so a row with no word to show for it needs more of them.
+    # A few small numbers may add up to the next by chance, so a row without a word like "total" needs more of them.
     is_sum = np.isclose(row, sums, rtol=1e-3, atol=0) & (positive >= (2 if worded else 5))
     is_sum &= worded | (np.abs(sums) > 10)
     is_mean = worded & np.isclose(row * counts, sums, rtol=1e-3, atol=0) & (counts >= 10)

@@ -31,7 +31,7 @@ def hours_ahead(zone: str) -> float:
 
 
 def offsets_in(zone: str, utc: Moments) -> Offsets:
-    # pandas overflows on a stand-in for "never", such as 9999-12-31.
+    # pandas overflows on a placeholder for "never", such as 9999-12-31.
     utc = utc.clip(np.datetime64("1700-01-01", "us"), np.datetime64("2200-01-01", "us"))
     local = pd.DatetimeIndex(utc, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy()
     return np.asarray((local - utc) / _HOUR)
@@ -42,7 +42,7 @@ def shifted(moments: Moments, hours: Offsets) -> Moments:
 
 
 def on_clock(written: Moments, offsets: Offsets, zone: str | None) -> Moments:
-    """Moments as their own clocks show them, to the clock of ``zone``."""
+    """Converts moments, each written at its own offset, to the clock of ``zone``."""
     if zone is None or np.isnan(offsets).all():
         return written
     change = offsets_in(zone, shifted(written, -offsets)) - offsets
