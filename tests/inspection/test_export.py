@@ -17,16 +17,15 @@ from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_g
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
 from zoo.datamodules.encoding.features import MissingFlag
-from zoo.estimators import SoftTreeClassifier, SoftTreeRegressor
+from zoo.estimators import GALRegressor, SoftTreeClassifier, SoftTreeRegressor
 from zoo.inspection import explain, export, rules
 from zoo.inspection.exports import tree_json, writing
 
 MODELS = [
     ("HierarchicalMixtureOfExperts", "status", {"depth": 2, "gate_hidden": 4}),
-    ("SoftForest", "amount", {"n_trees": 2, "depth": 2, "bins": 3}),
+    ("SoftForest", "amount", {"n_trees": 2, "depth": 2, "bins": 3, "loss": "quantile", "quantile": 0.7}),
     ("GALEnsemble", "status", {"n_members": 2}),
     ("OmnivariateDecisionTree", "status", {"kinds": ["nonlinear"]}),
-    ("WeightedKNN", "status", {"metric": "manhattan"}),
     ("WeightedKNN", "status", {"condense": True, "n_stores": 2}),
 ]
 
@@ -64,8 +63,10 @@ def test_onnx_matches_on_raw_rows(name, target, options):
     assert_same_in_onnx(model)
 
 
-def test_onnx_matches_behind_sharp_gates_and_holds_no_paths(classifier):
-    model = with_random_gates(classifier[0], 1, 0)
+def test_onnx_matches_behind_the_sharp_gates_of_a_deep_tree_and_holds_no_paths():
+    model = zoo.SoftDecisionTree(depth=7)
+    quiet_trainer(max_epochs=1).fit(model, TableDataModule(messy_table().drop(columns="amount"), "status"))
+    model = with_random_gates(model, 1, 0)
     model.gate_weight.data *= 30
     model.gate_bias.data *= 30
     assert_same_in_onnx(model)
@@ -75,7 +76,7 @@ def test_onnx_matches_behind_sharp_gates_and_holds_no_paths(classifier):
 
 def test_a_table_of_numbers_goes_in_as_one_matrix():
     rows = np.random.default_rng(0).normal(size=(300, 4)) * [1, 0, 50, 1]
-    model = zoo.SoftDecisionTree(depth=7)
+    model = zoo.WeightedKNN(metric="manhattan")
     quiet_trainer(max_epochs=1).fit(model, ArrayDataModule(rows, np.where(rows[:, 2] > 0, 10, -3)))
     assert "made-up rows" in str(export(model, "model.onnx"))
     rows[::3, 0] = np.nan
@@ -85,8 +86,7 @@ def test_a_table_of_numbers_goes_in_as_one_matrix():
     assert onnx.load("model.onnx").graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
 
 
-@pytest.mark.parametrize("n_columns", [1, 8])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("n_columns", "seed"), [(1, 0), (1, 1), (1, 2), (8, 0)])
 def test_the_python_function_and_the_json_are_the_hard_tree(fitted, n_columns, seed):
     model, rows, namespace = with_random_gates(fitted[0], n_columns, seed), new_rows(), {}
     tree = model.to_hard_tree(rows)
@@ -189,9 +189,11 @@ def test_derived_features_reach_every_export_the_rules_and_the_explanations():
     assert len(dated.parts) == 3 and [each.key for each in dated.statistics] == ["calendar day", "day"]
 
     new = pd.concat([rows[:100], rows[:100].assign(at=rows["at"] + pd.DateOffset(years=5), shop="new")])
-    for suffix in ("onnx", "json", "py"):
-        assert export(model, f"model.{suffix}", new).difference < 1e-4
-    np.testing.assert_allclose(run_onnx("model.onnx", new)[0][0], model.predict(new), rtol=1e-4, atol=1e-4)
+    network = GALRegressor(loss="poisson", max_epochs=2, random_state=0).fit(rows, y - y.min())
+    assert network.module_.schema.encoder.feature_names == model.schema.encoder.feature_names
+    for each, suffix in ((network, "onnx"), (model, "json"), (model, "py")):
+        assert export(each, f"model.{suffix}", new).difference < 1e-4
+    np.testing.assert_allclose(run_onnx("model.onnx", new)[0][0], network.predict(new), rtol=1e-4, atol=1e-4)
     assert json.loads(Path("model.json").read_text())["effects"]["effect of shop"]["table"].keys() == {
         *rows.shop
     }

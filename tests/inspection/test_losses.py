@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from tests.inspection.reader import follow
-from tests.inspection.test_export import run_onnx
 from zoo import estimators
 from zoo.inspection import explain, export, rules
 
@@ -51,10 +50,3 @@ def test_rules_and_their_exports_answer_as_a_tree_with_sharp_gates_does(loss):
     leaves = [each.leaf_prediction for each in explain(model, X, counterfactuals=False)]
     for answers in (exported, [*map(float, follow(rules(model), X))], leaves):
         assert np.isclose(answers, predicted, rtol=0.02, atol=0.05).mean() > 0.95  # rules are rounded
-
-
-def test_onnx_answers_as_the_model_does():
-    model = fitted("GAL", "poisson")
-    assert "weekday" in model.data_summary_
-    export(model, "model.onnx")
-    np.testing.assert_allclose(run_onnx("model.onnx", X)[0][0], model.predict(X), rtol=1e-4, atol=1e-4)
