@@ -117,7 +117,9 @@ def test_an_estimator_stands_for_its_module_and_brings_what_it_knows():
     assert [*feature_importances(model).values()] == model.feature_importances_.tolist()
     assert feature_importances(model, X) == feature_importances(model.module_, X)
     overview = Overview(model, held_out=(X[150:], TABLE.amount[150:]))
-    assert overview.comparison["R²"][0] == pytest.approx(model.score(X[150:], TABLE.amount[150:]), abs=1e-4)
+    assert overview.scorecard.comparison["R²"][0] == pytest.approx(
+        model.score(X[150:], TABLE.amount[150:]), abs=1e-4
+    )
     assert (overview.history, overview.notes) == (model.history_, [])
     model.save("model.ckpt")
     loaded = Overview.load("model.ckpt")
@@ -134,7 +136,7 @@ def test_nothing_matters_to_a_constant_target():
     model = estimators.GALRegressor(max_epochs=1).fit(X, [3.0] * len(X))
     overview = Overview(model, held_out=(X, [3.0] * len(X)))
     assert overview.importances == {}
-    assert overview.comparison == {"RMSE": (0, 0), "mean absolute error": (0, 0)}
+    assert overview.scorecard.comparison == {"RMSE": (0, 0), "mean absolute error": (0, 0)}
 
 
 def test_the_command_explains_a_network(capsys):

@@ -46,7 +46,7 @@ def test_leaves_count_the_training_rows_and_scores_use_the_held_out_ones(classif
         "hard tree accuracy": np.mean(tree.predict(rows) == labels),
         "agreement": np.mean(tree.predict(rows) == model.predict(rows)),
     }
-    assert (overview.confusion == confusion_matrix(labels, model.predict(rows))).all()
+    assert (overview.scorecard.confusion == confusion_matrix(labels, model.predict(rows))).all()
 
 
 @pytest.mark.parametrize("by", ["class_weight", "sample_weight"])

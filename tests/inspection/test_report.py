@@ -52,20 +52,26 @@ def test_a_sample_of_one_class_is_weighed_back_to_the_population():
         rf"weighted rows .*log loss {log_loss:.3f}\)\nFor 'bad'.* precision {precision:.3f}",
         printed(model, data),
     )
-    assert overview.comparison["precision"][0] == pytest.approx(precision)
-    assert overview.comparison["log loss"] == pytest.approx(
+    assert overview.scorecard.comparison["precision"][0] == pytest.approx(precision)
+    assert overview.scorecard.comparison["log loss"] == pytest.approx(
         (log_loss, metrics.log_loss(bad, [bad.mean()] * len(bad))), rel=0.2
     )
-    assert Overview(model, held_out=(rows, labels, weight)).comparison == overview.comparison
+    assert (
+        Overview(model, held_out=(rows, labels, weight)).scorecard.comparison == overview.scorecard.comparison
+    )
     hard = model.to_hard_tree().predict(rows)
     assert overview.scores["hard tree accuracy"] == pytest.approx(np.average(hard == labels, weights=weight))
-    assert (overview.confusion == metrics.confusion_matrix(labels, predicted, sample_weight=weight)).all()
-    share, groups = np.average(labels == "bad", weights=weight), overview.calibration
+    assert (
+        overview.scorecard.confusion == metrics.confusion_matrix(labels, predicted, sample_weight=weight)
+    ).all()
+    share, groups = np.average(labels == "bad", weights=weight), overview.scorecard.calibration
     assert groups.observed.mean() == pytest.approx(share, rel=0.2)
     assert overview.effects["x1"].answers.mean() == pytest.approx(
         model.predict_proba(X)[:, 0].mean(), rel=0.2
     )
-    curve = fit_charts.of_classes(model.schema.target, groups, overview.answers)["Precision against recall"]
+    curve = fit_charts.of_classes(model.schema.target, groups, overview.scorecard.answers)[
+        "Precision against recall"
+    ]
     assert curve.axes[0].lines[0].get_ydata()[-1] == pytest.approx(share)
 
 
@@ -80,9 +86,13 @@ def test_scores_plots_and_a_threshold_are_about_the_same_class(share, positive):
     risk = model.predict_proba(rows)[:, data.classes.index(positive)]
     expected = pytest.approx(metrics.average_precision_score(labels == positive, risk))
     (logged,) = quiet_trainer().test(model, data, verbose=False)
-    assert logged["test_average_precision"] == expected == overview.comparison["average precision"][0]
+    assert (
+        logged["test_average_precision"] == expected == overview.scorecard.comparison["average precision"][0]
+    )
     assert overview.effects["x0"].subject == f"P({positive})"
-    assert overview.calibration.counts @ overview.calibration.predicted == pytest.approx(risk.sum(), rel=1e-4)
+    assert overview.scorecard.calibration.counts @ overview.scorecard.calibration.predicted == pytest.approx(
+        risk.sum(), rel=1e-4
+    )
     choose_threshold(model, data, "f1")
     assert f"For {positive!r}" in printed(model, data)
 
@@ -97,7 +107,7 @@ def test_the_baseline_and_the_coverage_of_a_number_count_weights():
     usual = np.full(len(y), np.average(data.raw("train")[1], weights=train))
     expected = [metrics.r2_score(y, each, sample_weight=weight) for each in (model.predict(rows), usual)]
     for each in (overview, Overview(model, held_out=(rows, y, weight))):
-        assert each.comparison["R²"] == pytest.approx(expected, abs=1e-5)
+        assert each.scorecard.comparison["R²"] == pytest.approx(expected, abs=1e-5)
     low, high = model.predict_interval(rows).T
     covered = f"90% intervals cover {np.average((low <= y) & (y <= high), weights=weight):.1%}"
     assert covered in str(overview) and covered in printed(model, data)
@@ -122,7 +132,7 @@ def test_an_ensembles_report_shows_its_out_of_fold_loss_and_its_intervals():
     drawn = {line.get_label(): [*line.get_ydata()] for line in overview.figure("history").axes[0].lines}
     assert drawn["out of fold"] == [each["cv_loss"] for each in model.module_.curve if "cv_loss" in each]
     overview.save("report.html")
-    row = f"<th>90% interval</th><td><strong>{overview.coverage[0.9][0]:.1%}"
+    row = f"<th>90% interval</th><td><strong>{overview.scorecard.coverage[0.9][0]:.1%}"
     assert row in Path("report.html").read_text("utf-8")
 
 

@@ -36,12 +36,12 @@ def test_the_scores_are_those_of_the_rare_class_beside_its_base_rate(rare):
         "AUC": metrics.roc_auc_score,
         "log loss": metrics.log_loss,
     }.items():
-        assert overview.comparison[name] == pytest.approx(
+        assert overview.scorecard.comparison[name] == pytest.approx(
             (measure(fraud, risk), measure(fraud, usual)), abs=1e-4
         )
         assert re.search(rf"{name} +{measure(fraud, risk):.3f}", str(overview))
     assert "calibration error" in str(overview)
-    groups = overview.calibration
+    groups = overview.scorecard.calibration
     assert groups.counts @ groups.observed == pytest.approx(fraud.sum())
     assert groups.counts @ groups.predicted == pytest.approx(risk.sum(), rel=1e-5)
 
@@ -66,7 +66,7 @@ def test_all_follow_a_threshold(rare):
     model, rows = deepcopy(rare[0]), rare[1].raw("test")[0][:60]
     model.schema = replace(model.schema, target=replace(model.schema.target, positive=0, threshold=0.1))
     assert "predict fraud" in rules(model)
-    assert Overview(model, rare[1]).comparison["recall"][0] > 0.5
+    assert Overview(model, rare[1]).scorecard.comparison["recall"][0] > 0.5
     for each, label in zip(explain(model, rows), model.predict(rows), strict=True):
         assert each.prediction == label != each.counterfactual.prediction
         assert each.baseline + sum(each.contributions.values()) == pytest.approx(each.probability, rel=1e-4)

@@ -5,39 +5,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from zoo.callbacks import Change
 from zoo.callbacks.options import one_of
 from zoo.checkpoints import Checkpoint
 from zoo.datamodules import (
     DataReport,
-    Raw,
     TableDataModule,
     TabularDataModule,
-    as_labels,
-    as_raw,
-    checked_weights,
     sampled,
     take,
 )
-from zoo.decisions import interval_scores
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
 from zoo.inspection.fitted import Fitted, module_of
-from zoo.inspection.risk import risk_class
-from zoo.inspection.rules import WIDTH, rules
-from zoo.inspection.scores import Bins, binned, shown_metrics, written
+from zoo.inspection.rules import rules
+from zoo.inspection.scorecard import Labelled, Scorecard
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
-from zoo.models.metrics import Array, Metric, Predictions, main_metric, score
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree
@@ -48,16 +39,8 @@ if TYPE_CHECKING:
 
 Picture = Literal["tree", "history", "regions"]
 
-_SAMPLE_ROWS = 2048
-_LISTED_COLUMNS = 20
-_EFFECTS = 6
-_COVERAGES = 0.5, 0.8, 0.9, 0.95
-
-
-class Labelled(NamedTuple):
-    rows: Raw
-    labels: Array
-    weights: Array | None
+_SAMPLE_ROWS = 2048  # enough for importances and pictures, and quick on a table of any size
+_LISTED_COLUMNS, _COLUMNS_WITH_EFFECTS = 20, 6  # what fits on a screen
 
 
 class Overview:
@@ -100,13 +83,13 @@ class Overview:
                 f"data is a DataModule, not a {type(data).__name__}. Give rows as held_out=(X, y)."
             )
         self.model, self.data, self.history = module_of(model), data, history
-        # What an estimator noted of its training rows.
+        # An estimator or its checkpoint records these two during the fit, so they serve without the rows.
         self._noted_shares: list[float] = []
         self._noted_summary = ""
         if not isinstance(model, TabularModule):
             self.history, self._noted_summary = history or model.history_, model.data_summary_
             self._noted_shares = model.feature_importances_.tolist()
-        self._given = None if held_out is None else _labelled_rows(*held_out)
+        self._given = None if held_out is None else Labelled.checked(*held_out)
         model = self.model
         self.schema = schema_of(model)
         self.tree: HardTree | None = model.to_hard_tree() if isinstance(model, SoftDecisionTree) else None
@@ -127,7 +110,7 @@ class Overview:
             )
         try:
             data = training_data(checkpoint, data_path)
-            if schema := model.schema:  # an older checkpoint does not say which class is rare
+            if schema := model.schema:  # if it lacks the class shares, the rows show which class is rare
                 y = schema.target.encode(data.source.labels[data.indices["train"]])
                 model.schema = replace(schema, target=schema.target.with_base_rate(y))
             overview = cls(model, data, history)
@@ -150,7 +133,7 @@ class Overview:
             guessed = "effects" if self._noted_shares else "importances and effects"
             reason = wording.one_line(self._why_no_data)
             return [f"Row counts and scores are lacking, and {guessed} rest on made-up rows. {reason}"]
-        return [] if self._held_out else ["Scores are lacking: no rows were held out."]
+        return [] if self.scorecard else ["Scores are lacking: no rows were held out."]
 
     @cached_property
     def tallies(self) -> NDArray[np.intp] | None:
@@ -163,13 +146,8 @@ class Overview:
         weight = None if self.data is None else self.data.train_rows.weight
         return None if weight is None else self._tally(weight.numpy())
 
-    def sample(self, split: Literal["train", "held out"]) -> tuple[Raw, Array] | None:
-        """Some raw rows and their labels, if there are any."""
-        found = self.weighted_sample(split)
-        return None if found is None else (found.rows, found.labels)
-
-    def weighted_sample(self, split: Literal["train", "held out"]) -> Labelled | None:
-        """The same rows, and the user's weights of them."""
+    def sample(self, split: Literal["train", "held out"]) -> Labelled | None:
+        """Some of those rows, if there are any."""
         name = "train" if split == "train" else self._held_out_split
         if split == "held out" and self._given:
             at = sampled(len(self._given.labels), _SAMPLE_ROWS)
@@ -184,7 +162,7 @@ class Overview:
 
     @cached_property
     def _some_rows(self) -> Labelled | None:
-        return self.weighted_sample("train") or self.weighted_sample("held out")
+        return self.sample("train") or self.sample("held out")
 
     @cached_property
     def importances(self) -> dict[str, float]:
@@ -204,92 +182,31 @@ class Overview:
             encoder.values(sample.rows, DataReport()) if sample else made_up_values(encoder, _SAMPLE_ROWS)
         )
         weights = sample.weights if sample else None
-        return {name: effect(self.model, values, name, weights) for name in [*self.importances][:_EFFECTS]}
+        return {
+            name: effect(self.model, values, name, weights)
+            for name in [*self.importances][:_COLUMNS_WITH_EFFECTS]
+        }
 
     @cached_property
-    def answers(self) -> Predictions | None:
-        """What the model says of the held-out rows, beside the truth."""
-        return self._beside_truth(self.model.task.mean(self._outputs)) if self._held_out else None
-
-    @cached_property
-    def comparison(self) -> dict[str, tuple[float, float]]:
-        """Each measure on the held-out rows: for the model, and for the `baseline`."""
-        if self.answers is None:
-            return {}
-        base = self._beside_truth(self._best_constant.expand_as(self._outputs))
-        return {name: (metric(self.answers), metric(base)) for name, metric in self._metrics.items()}
-
-    @cached_property
-    def coverage(self) -> dict[float, tuple[float, float]]:
-        """For some coverages, the share of the held-out rows that the intervals cover, and their mean width."""
-        if self._held_out is None or self.answers is None or self.schema.intervals is None:
-            return {}
-        x = self.schema.encoder.transform(self._held_out.rows, DataReport())
-        return interval_scores(self.schema, x, self._outputs, self.answers, _COVERAGES)
+    def scorecard(self) -> Scorecard | None:
+        """How the model does on the held-out rows, if there are any."""
+        if self._given:
+            return Scorecard(self.model, self.tree, self._given, "held-out", self.data)
+        if self.data is None or not (split := self._held_out_split):
+            return None
+        rows = Labelled(*self.data.raw(split), own_weights(self.data, split))
+        return Scorecard(self.model, self.tree, rows, "test" if split == "test" else "validation", self.data)
 
     @property
-    def baseline(self) -> str:
-        """What the model is compared with, and how it decides."""
-        target = self.schema.target
-        if not target.classes:
-            task, usual = self.model.task, wording.rounded(target.decode(self._best_constant)[0])
-            return f"The baseline predicts the training {task.statistic}, {usual}, for every row."
-        text = "The baseline gives every row each class's usual share."
-        if (at := risk_class(target)) is None or self.answers is None:
-            return text
-        name, share = (
-            wording.name(target.classes[at]),
-            wording.percent(self.answers.mean(self.answers.truth == at)),
-        )
-        by_weight = "" if self.answers.weight is None else ", by weight,"
-        threshold = wording.percent(0.5 if target.threshold is None else target.threshold)
-        return f"{text} {share} of these rows{by_weight} are {name}, which is predicted from a risk of {threshold} up."
-
-    @cached_property
-    def calibration(self) -> Bins | None:
-        """How often the held-out rows bore out a probability: of one of two classes, or of the likeliest of more."""
-        if self.answers is None or not self.schema.target.classes:
-            return None
-        return binned(*self.answers.confidence, self.answers.weight)
+    def scores(self) -> dict[str, float]:
+        """On the held-out rows: accuracy or R², and for a soft tree its hard form's, and their agreement."""
+        return self.scorecard.main_scores if self.scorecard else {}
 
     @property
     def data_summary(self) -> list[str]:
         """What the fit made of its rows and columns."""
         lines = self.data.summary() if self.data is not None else self._noted_summary.splitlines()
         return [*map(wording.one_line, lines)]
-
-    @cached_property
-    def scores(self) -> dict[str, float]:
-        """On the held-out rows: accuracy or R², and for a soft tree its hard form's, and their agreement."""
-        if self._held_out is None or self.answers is None:
-            return {}
-        (rows, labels, weights), target = self._held_out, self.schema.target
-        metric = main_metric(target)
-        if self.tree is None:
-            return {metric.label: metric(self.answers)}
-        soft = target.predict(self.model.task.mean(self._outputs))
-        hard = self.tree.answers[self.tree.apply(rows, DataReport())]
-        return {
-            f"soft tree {metric.label}": metric(self.answers),
-            f"hard tree {metric.label}": score(target, labels, hard, weights),
-            "agreement" if target.classes else "agreement (R²)": score(target, soft, hard, weights),
-        }
-
-    @property
-    def scored_on(self) -> str:
-        assert self._held_out
-        kind = "held-out" if self._given else "test" if self._held_out_split == "test" else "validation"
-        weighted = "" if self._held_out.weights is None else "weighted "
-        return wording.counted(len(self._held_out.labels), f"{weighted}{kind} rows")
-
-    @cached_property
-    def confusion(self) -> Array | None:
-        """The held-out rows, or their summed weights, by true class and by the model's prediction."""
-        rows, n_classes = self.answers, self.schema.target.n_outputs
-        if rows is None or n_classes == 1:
-            return None
-        cells = rows.truth * n_classes + rows.predicted
-        return np.bincount(cells, rows.weight, n_classes**2).reshape(n_classes, n_classes)
 
     def description(self) -> str:
         """A soft tree's rules, or another model's structure."""
@@ -310,7 +227,7 @@ class Overview:
         sections = [
             self.title,
             self.description(),
-            *(["\n".join(self._score_lines())] if self.scores else []),
+            *([str(self.scorecard)] if self.scorecard else []),
             "\n".join(["Importance by column:", *(listed or ["  no column matters"])]),
             *(["\n  ".join(["Changes:", *self.changes()])] if self.history else []),
             *self.notes,
@@ -359,83 +276,13 @@ class Overview:
         with whole_file(path) as partial:
             partial.write_bytes(content)
 
-    @cached_property
-    def _best_constant(self) -> Tensor:
-        """The class shares, or the standardised number, (outputs,), with the least loss on the training rows."""
-        target = self.schema.target
-        if self.data is not None and len(y := self.data.train_rows.y):
-            # Measured again, since an older checkpoint's base rate took no account of weights.
-            target = replace(target, shares=None).with_base_rate(y, own_weights(self.data, "train"))
-        elif target.classes and self._held_out:
-            target = target.with_base_rate(target.encode(self._held_out.labels), self._held_out.weights)
-        if target.classes:
-            return torch.tensor(target.base_rate, dtype=torch.float64)
-        return self.model.task.best_constant(target.encode(target.base_rate or []), torch.ones(1))
-
-    @cached_property
-    def _outputs(self) -> Tensor:
-        assert self._held_out
-        return self.model.outputs_for_raw(self._held_out.rows, self.schema.encoder, DataReport())
-
-    def _beside_truth(self, expected: Tensor) -> Predictions:
-        assert self._held_out
-        (_, labels, weights), target = self._held_out, self.schema.target
-        if target.classes:
-            return Predictions.of(target, expected, target.encode(labels), weights)
-        return Predictions.of_labels(target, labels, target.predict(expected), weights)
-
-    @cached_property
-    def _metrics(self) -> dict[str, Metric]:
-        assert self.answers
-        return shown_metrics(self.model.task, self.schema.target, self.answers)
-
-    def _score_lines(self) -> list[str]:
-        lines = [self._headline, f"{'model':>32}{'baseline':>10}"]
-        for name, pair in self.comparison.items():
-            lines.append(
-                f"  {name:<20}" + "".join(f"{written(self._metrics[name], value):>10}" for value in pair)
-            )
-        lines += wording.wrap(self.baseline.split(" "), WIDTH, "  ")
-        return lines + [
-            f"  {asked:.0%} intervals cover {covered:.1%}, and are {wording.rounded(width)} wide on average"
-            for asked, (covered, width) in self.coverage.items()
-        ]
-
-    @property
-    def _headline(self) -> str:
-        return f"On {self.scored_on}: " + ", ".join(
-            f"{name} {value:.3f}" for name, value in self.scores.items()
-        )
-
     def _html(self, columns: Sequence[str] | None) -> str:
-        from zoo.inspection.plots import fit_charts
         from zoo.inspection.plots import html_page as html
 
-        sections, target = {}, self.schema.target
-        if self.answers:
-            scores = html.scores(self.comparison, self._metrics)
-            sections[f"Scores on {self.scored_on}"] = scores + html.note(self.baseline)
-        if self.coverage:
-            sections["Intervals"] = html.intervals(self.coverage) + html.note(
-                "Of the same rows, the share whose true value lies in its interval."
-            )
-        sections["What matters"] = html.bars(self.importances, self.effects) + html.panels(
-            fit_charts.effects([*self.effects.values()]),
-            "The mean answer with one column set to each value in turn. It shows what the model does, not a cause.",
-        )
-        if self.calibration and self.answers and self.confusion is not None:
-            sections["Calibration"] = html.panels(
-                fit_charts.of_classes(target, self.calibration, self.answers),
-                "Rows in tenths by probability, with 95% intervals. On the diagonal, a probability means what it says.",
-            )
-            sections["Confusion matrix"] = html.confusion(self.confusion, target.classes or [])
-            if self.answers.weight is not None:
-                sections["Confusion matrix"] += html.note("Each cell sums its rows' weights.")
-        elif self.answers:
-            sections["Residuals"] = html.panels(
-                fit_charts.of_numbers(target.name, self.answers),
-                "A row above the dashed line was predicted too low.",
-            )
+        card = self.scorecard
+        sections = html.score_sections(card) if card else {}
+        sections["What matters"] = html.importances(self.importances, self.effects)
+        sections |= html.fit_sections(card) if card else {}
         if self.model.curve:
             changes = html.folded(wording.counted(len(self.history), "changes"), self.changes(), always=True)
             sections["Growth"] = html.image(self.figure("history"), "Loss and size by epoch") + changes
@@ -443,7 +290,7 @@ class Overview:
         description = html.folded(wording.counted(len(lines), "lines"), lines)
         if self.tree:
             sections["Tree"] = html.image(self.figure("tree"), "The tree as a diagram", scrolls=True)
-            description += html.note(self._headline) if self.scores else ""
+            description += html.note(card.headline) if card else ""
         sections["Rules" if self.tree else "Structure"] = description
         if columns or len(self.schema.encoder.columns) > 1:
             regions = self.figure("regions", columns)
@@ -472,25 +319,6 @@ class Overview:
     def _held_out_split(self) -> Literal["test", "val"] | None:
         splits: tuple[Literal["test", "val"], ...] = ("test", "val")
         return next((each for each in splits if self.data is not None and len(self.data.indices[each])), None)
-
-    @cached_property
-    def _held_out(self) -> Labelled | None:
-        if self._given or self.data is None or not (split := self._held_out_split):
-            return self._given
-        return Labelled(*self.data.raw(split), own_weights(self.data, split))
-
-
-def _labelled_rows(X: Any, y: Any, sample_weight: Any = None) -> Labelled:
-    rows, labels = as_raw(X), as_labels(y)
-    if len(rows) != len(labels) or len(rows) < 2:
-        raise ValueError(
-            f"held_out needs 2 rows or more, and a label for each, not {len(rows)} and {len(labels)}."
-        )
-    if sample_weight is None:
-        return Labelled(rows, labels, None)
-    if not (weights := checked_weights(sample_weight, len(rows), "held_out's sample_weight")).any():
-        raise ValueError("held_out's weights are all zero; some rows must count.")
-    return Labelled(rows, labels, weights)
 
 
 def training_data(

@@ -1,6 +1,6 @@
 """A hard tree as text. The text is the whole model: following it gives the tree's predictions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,26 +10,28 @@ from zoo.datamodules import Target, plain
 from zoo.datamodules.encoding.scaling import all_digits
 from zoo.inspection import wording
 from zoo.inspection.fitted import Fitted, module_of
-from zoo.inspection.risk import risk_class
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
 
-WIDTH = 110
-_MOST_SHARES = 4
+_MOST_SHARES = 4  # of the classes in a leaf's comment, which must fit on its line
 
 
-def branches(node: Node, depth: int = 0) -> Iterator[tuple[int, str, Question | int | None]]:
-    """The lines of nested ifs: a depth, then "if" or "elif" and a question, "else", or "leaf" and its number."""
+def nested_ifs(
+    node: Node, condition: Callable[[Question], list[str]], leaf: Callable[[int], str], indent: str = ""
+) -> Iterator[str]:
+    """A tree as lines of if, elif and else. `condition` writes a question, in pieces between which a line may break."""
     keyword = "if"
     while isinstance(node, Split):
-        yield depth, keyword, node.question
-        yield from branches(node.yes, depth + 1)
+        *parts, last = condition(node.question)
+        first, *others = *parts, f"{last}:"
+        yield from wording.wrap([f"{keyword} {first}", *others], wording.WIDTH, indent, " " * 8)
+        yield from nested_ifs(node.yes, condition, leaf, f"{indent}    ")
         node, keyword = node.no, "elif"
     if keyword == "elif":
-        yield depth, "else", None
-        depth += 1
-    yield depth, "leaf", node
+        yield f"{indent}else:"
+        indent += "    "
+    yield indent + leaf(node)
 
 
 def rules(
@@ -56,20 +58,14 @@ def rules(
                 f"Only a SoftDecisionTree has rules. An Overview shows this {type(model).__name__}'s structure."
             )
         tree = model.to_hard_tree()
-    lines, questions = [], []
-    for depth, keyword, content in branches(tree.root):
-        indent = "    " * depth
-        if isinstance(content, int):
-            comment = _comment(tree, content, tallies, weights)
-            lines.append(f"{indent}predict {answer(tree, content)}{comment and '  # '}{comment}")
-        elif content is None:
-            lines.append(f"{indent}else:")
-        else:
-            first, *others = wording.question_parts(content)
-            lines += wording.wrap([f"{keyword} {first}", *others], WIDTH - 1, indent, " " * 8)
-            lines[-1] += ":"
-            questions.append(content)
-    notes = [wording.wrap(each, WIDTH, hanging="    ") for each in wording.legend(questions)]
+
+    def leaf(at: int) -> str:
+        comment = _comment(tree, at, tallies, weights)
+        return f"predict {answer(tree, at)}{comment and '  # '}{comment}"
+
+    lines = nested_ifs(tree.root, wording.question_parts, leaf)
+    questions = [node.question for node, _ in tree.walk() if isinstance(node, Split)]
+    notes = [wording.wrap(each, wording.WIDTH, hanging="    ") for each in wording.legend(questions)]
     return "\n".join([*lines, *[""] * bool(notes), *(line for note in notes for line in note)])
 
 
@@ -101,8 +97,8 @@ def _comment(tree: HardTree, leaf: int, tallies: NDArray[Any] | None, weights: N
 
 
 def _odds(target: Target, amounts: NDArray[Any], overall: NDArray[Any] | None) -> str:
-    """The classes' shares or, where one is a risk, that one's, beside its share of the `overall` counts."""
-    if (at := risk_class(target)) is None:
+    """The classes' shares. If one is a risk, only that one's, and how it compares with the `overall` counts."""
+    if (at := wording.risk_class(target)) is None:
         return shares(target, amounts)
     assert target.classes
     risk = amounts[at] / amounts.sum()

@@ -1,4 +1,4 @@
-"""The shape of each kind of model, in lines of text."""
+"""The structure of each kind of model, as the lines of text that `zoo show` prints in place of rules."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +16,6 @@ from zoo.models.knn import WeightedKNN
 from zoo.models.mixture import HierarchicalMixtureOfExperts
 from zoo.models.mixture.perceptrons import Perceptrons
 from zoo.models.omnivariate import OmnivariateDecisionTree
-from zoo.models.soft_tree.questions import question_of
 from zoo.models.trees.topology import Topology
 
 _NAMED_COLUMNS = 3
@@ -51,12 +50,10 @@ def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
     def gate(at: int) -> str:
         reads = _mostly(model, model.gate_weight[at])
         if kinds[at] == "univariate":
-            question, right = question_of(
-                schema.encoder, model.gate_weight[at, 0].tolist(), model.gate_bias[at, 0].item()
+            asked, right = wording.gate_question(
+                schema.encoder, model.gate_weight[at, 0], model.gate_bias[at, 0]
             )
-            if question:
-                asked = " ".join(wording.question_parts(question))
-                reads = f"{asked} goes {'right' if right else 'left'}"
+            reads = f"{asked} goes {'right' if right else 'left'}" if asked else reads
         return f"{kinds[at]} gate, chosen by {rules[at]}: {reads}"
 
     def leaf(at: int) -> str:
@@ -86,10 +83,8 @@ def _mixture(model: HierarchicalMixtureOfExperts) -> Iterator[str]:
 
 @structure.register
 def _forest(model: SoftForest) -> Iterator[str]:
-    topology, roots = (
-        model.topology,
-        [gate for gate, path in enumerate(model.topology.gate_paths) if not path],
-    )
+    topology = model.topology
+    roots = [gate for gate, path in enumerate(topology.gate_paths) if not path]
     yield _sizes(model)
     yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.bins.n_bins} bins"
     for at, root in enumerate(roots):

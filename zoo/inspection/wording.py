@@ -4,11 +4,15 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from zoo.datamodules import Feature
+from torch import Tensor
+
+from zoo.datamodules import Encoder, Feature, Target
 from zoo.datamodules.encoding.features import CategoryFlag, Quote, Value
 from zoo.datamodules.encoding.scaling import all_digits
-from zoo.models.soft_tree.questions import Membership, Question, Sum, Threshold
+from zoo.models.soft_tree.questions import Membership, Question, Sum, Threshold, question_of
 
+WIDTH = 110
+_RARE = 0.25  # a class with a smaller share is seldom the predicted one
 # The words of the rules' own language. A name that is one of them gets quotes.
 _KEYWORDS = ("and", "or", "not", "in", "is", "missing", "True", "False")
 _FUNCTIONS = ("slog", "days", "weekday", "day_of_year", "hour", "effect")
@@ -41,6 +45,19 @@ def counted(count: int, unit: str) -> str:
     """`unit` is in the plural."""
     singular = "leaf" if unit == "leaves" else unit.removesuffix("s")
     return f"{count:,} {singular if count == 1 else unit}"
+
+
+def risk_class(target: Target) -> int | None:
+    """The class whose probability is shown as a *risk*: the positive one, if it is rare or has a threshold."""
+    at, shares = target.positive_class, target.base_rate
+    is_rare = at is not None and shares is not None and shares[at] < _RARE
+    return at if is_rare or target.positive is not None else None
+
+
+def gate_question(encoder: Encoder, weight: Tensor, bias: Tensor) -> tuple[str, bool]:
+    """`question_of` as one line of text, which is empty if the gate sends all rows one way."""
+    question, right = question_of(encoder, weight.tolist(), bias.item())
+    return " ".join(question_parts(question)) if question else "", right
 
 
 def question_parts(question: Question, quote: Quote = name, brief: bool = False) -> list[str]:

@@ -23,9 +23,7 @@ def run(argv: list[str]) -> None:
 
     spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
     overview, sample = Overview.load(options.checkpoint, options.data_path), None
-    rows, labels, weights = (
-        overview.weighted_sample("held out") or overview.weighted_sample("train") or [None] * 3
-    )
+    rows, labels, weights = overview.sample("held out") or overview.sample("train") or [None] * 3
     if rows is not None:
         sample = Sample.of(overview.schema.encoder, rows)
         if isinstance(overview.data, TableDataModule):

@@ -1,8 +1,7 @@
-"""Why a model answers as it does for a row and, for a soft tree, by which path, and what would change the answer."""
+"""`explain`: picks the method for a model's contributions, and adds a soft tree's path and counterfactual."""
 
 from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -14,172 +13,18 @@ from zoo.datamodules import DataReport, Encoder, Schema, Target, as_raw, match_c
 from zoo.inspection import wording
 from zoo.inspection.explanations.attribution import Attribution, by_column
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
+from zoo.inspection.explanations.explanation import Counterfactual, Explanation, Risk, Step
 from zoo.inspection.explanations.gates import GateAttribution
 from zoo.inspection.explanations.gradients import IntegratedGradients, input_layer
 from zoo.inspection.explanations.shapley import SampledShapley
 from zoo.inspection.fitted import Fitted, module_of
-from zoo.inspection.risk import risk_class
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.questions import question_of
 
-_LISTED = 5
-_ROWS_AT_ONCE = 8192
-_MADE_UP_ROWS, MOST_BACKGROUND_ROWS = 128, 1024
-
-
-@dataclass
-class Step:
-    """One gate on the path of an `Explanation`.
-
-    Attributes:
-        gate: Its number in the tree.
-        question: What it asks, as the rules print it.
-        answer: "yes" or "no".
-        probability: That of this answer.
-        logit: That of this answer: `baseline` plus the `contributions`.
-        baseline: The background rows' mean logit for this answer.
-        contributions: By column, what this row adds to it.
-
-    Example:
-        >>> from zoo.estimators import SoftTreeClassifier
-        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
-        >>> why.path[0].question, why.path[0].answer
-        ('x0 <= 17...', 'no')
-    """
-
-    gate: int
-    question: str
-    answer: str
-    probability: float
-    logit: float
-    baseline: float
-    contributions: dict[str, float]
-
-
-@dataclass
-class Counterfactual:
-    """The smallest change found that gives a row another answer.
-
-    Attributes:
-        changes: Each changed column's "from" and "to".
-        prediction: What the model answers with them.
-        probability: That of the `prediction`; None for regression.
-
-    Example:
-        >>> from zoo.estimators import SoftTreeClassifier
-        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
-        >>> why.counterfactual.changes["x0"]["to"] < 19, why.counterfactual.prediction
-        (True, 'minor')
-    """
-
-    changes: dict[str, dict[str, Any]]
-    prediction: Any
-    probability: float | None
-
-
-@dataclass
-class Risk:
-    """An `Explanation` as seen from the one of two classes that is rare, or that has a threshold.
-
-    Attributes:
-        label: That class.
-        probability: Its probability, whatever is predicted.
-        baseline: Its mean over the background rows.
-        contributions: By column, parts that add up to the difference.
-
-    Example:
-        >>> from zoo.estimators import SoftTreeClassifier
-        >>> X, y = [[age] for age in range(60)], ["minor"] * 8 + ["adult"] * 52
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
-        >>> why.prediction, why.risk.label
-        ('adult', 'minor')
-    """
-
-    label: Any
-    probability: float
-    baseline: float
-    contributions: dict[str, float]
-
-
-@dataclass
-class Explanation:
-    """One row's answer. Contributions are by the user's column, against background rows, and leave out zeros.
-
-    Only a soft tree has a path, a leaf and a counterfactual.
-
-    Attributes:
-        prediction: The label, or the number.
-        probability: That of the `prediction`; None for regression.
-        baseline: The background rows' mean probability of `label`, or their mean predicted number.
-        contributions: By column, parts that add up to this row's difference from `baseline`.
-        path: The gates that lead to the main leaf.
-        leaf: The main leaf, which the row reaches with the highest probability.
-        leaf_probability: That probability.
-        leaf_prediction: What that leaf alone would answer.
-        leaf_disagrees: Whether that is another label than the mixture of all leaves gives.
-        counterfactual: A change that flips the answer, or None if none was found.
-        risk: The same contributions towards a rare class, where there is one and no other was asked for.
-        searched: Whether a counterfactual was looked for.
-        label: The class that `contributions` are towards: the one that was asked for, or else the prediction.
-            None for regression.
-        label_probability: That of `label`.
-
-    Example:
-        >>> from zoo.estimators import SoftTreeClassifier
-        >>> X, y = [[age] for age in range(60)], ["minor"] * 18 + ["adult"] * 42
-        >>> (why,) = explain(SoftTreeClassifier(random_state=0).fit(X, y), [[40]])
-        >>> why.prediction, [*why.contributions]
-        ('adult', ['x0'])
-    """
-
-    prediction: Any
-    probability: float | None
-    baseline: float
-    contributions: dict[str, float]
-    path: list[Step] = field(default_factory=list)
-    leaf: int | None = None
-    leaf_probability: float | None = None
-    leaf_prediction: Any = None
-    leaf_disagrees: bool = False
-    counterfactual: Counterfactual | None = None
-    risk: Risk | None = None
-    searched: bool = False
-    label: Any = None
-    label_probability: float | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __str__(self) -> str:
-        head, told = _answer(self.prediction, self.probability), self.risk or self
-        name = wording.name(self.prediction)
-        if risk := self.risk:
-            head = f"{name} (risk of {wording.name(risk.label)} {risk.probability:.3g})"
-        elif self.label_probability is not None and self.label != self.prediction:
-            head = f"{name} (probability of {wording.name(self.label)} {self.label_probability:.3g})"
-        lines = [head, f"  from the average {told.baseline:.4g}: {_terms(told.contributions)}"]
-        if self.leaf is None:
-            return "\n".join(lines)
-        for step in self.path:
-            lines += [
-                f"  {_abridged(step.question)}? {step.answer}, with probability {step.probability:.3f}",
-                f"      logit {step.logit:.3g} = average {step.baseline:.3g}, {_terms(step.contributions)}",
-            ]
-        held = _label(self.leaf_prediction, self.probability)
-        lines.append(f"  the leaf, reached with probability {self.leaf_probability:.3f}, says {held}")
-        if self.leaf_disagrees:
-            lines.append("  the main leaf and the mixture disagree: the other leaves outweigh it")
-        if not (flip := self.counterfactual):
-            return "\n".join(lines + ["  no change was found that flips the answer"] * self.searched)
-        changes = ", ".join(
-            f"{wording.name(name)} from {_cell(change['from'])} to {_cell(change['to'])}"
-            for name, change in flip.changes.items()
-        )
-        return "\n".join([*lines, f"  changing {changes} gives {_answer(flip.prediction, flip.probability)}"])
+_ROWS_AT_ONCE = 8192  # bounds the memory
+_MADE_UP_ROWS = 128  # as many as a profile gives
+MOST_BACKGROUND_ROWS = 1024  # a mean over more hardly moves, and each row costs time
 
 
 def explain(
@@ -271,14 +116,14 @@ class Explainer:
         chances = outputs.gather(1, asked[:, None])[:, 0].exp()
         for each, own, chance in zip(explanations, asked.tolist(), chances.tolist(), strict=True):
             each.label, each.label_probability = target.classes[own], chance
-        if (at := risk_class(target)) is not None and self._label in (None, at):
+        if (at := wording.risk_class(target)) is not None and self._label in (None, at):
             towards = _named(encoder, torch.where(asked[:, None] == at, parts, -parts))
             for each, chance, named in zip(explanations, outputs[:, at].exp().tolist(), towards, strict=True):
                 each.risk = Risk(target.classes[at], chance, float(baselines[at]), named)
         return explanations
 
     def _flips(self, tree: SoftDecisionTree, values: Tensor, outputs: Tensor) -> list[Counterfactual | None]:
-        margin = _margin(self._schema, outputs, self._toward)
+        margin = _margin(self._schema, outputs, self._toward)  # also checks `toward`
         if not self._counterfactuals:
             return [None] * len(values)
         search = CounterfactualSearch(deepcopy(tree).float(), self._schema.encoder, self._frozen, margin)
@@ -286,7 +131,7 @@ class Explainer:
 
 
 def _background(schema: Schema, rows: Any, report: DataReport | None) -> Tensor:
-    """Encoded. A model that was trained without a profile knows only each column's range and categories."""
+    """The encoded background. Without rows or a profile, each column is made up alone, from its range or categories."""
     encoder = schema.encoder
     if rows is None:
         return encoder.expand(
@@ -321,7 +166,7 @@ def _predicted(target: Target, outputs: Tensor) -> Tensor:
 
 
 def _paths(tree: SoftDecisionTree, x: Tensor, mean_row: Tensor, leaves: list[int]) -> list[list[Step]]:
-    """Each row's steps to its leaf."""
+    """Each row's steps to its leaf. A gate's logit is linear, so a column's share of it is exact."""
     passing = [(row, edge) for row, leaf in enumerate(leaves) for edge in tree.topology.leaf_paths[leaf]]
     rows, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
     gates, signs = edges // 2, edges % 2 * 2 - 1
@@ -332,20 +177,16 @@ def _paths(tree: SoftDecisionTree, x: Tensor, mean_row: Tensor, leaves: list[int
     )
     steps = zip(logits.sigmoid().tolist(), logits.tolist(), usual.tolist(), parts, strict=True)
     paths: list[list[Step]] = [[] for _ in leaves]
-    asked = {gate: _question(tree, encoder, gate) for gate in gates.unique().tolist()}
+    asked = {
+        at: wording.gate_question(encoder, tree.gate_weight[at], tree.gate_bias[at])
+        for at in gates.unique().tolist()
+    }
     for (row, edge), step in zip(passing, steps, strict=True):
         question, yes_is_right = asked[edge // 2]
-        paths[row].append(Step(edge // 2, question, "yes" if edge % 2 == yes_is_right else "no", *step))
+        paths[row].append(
+            Step(edge // 2, question or "any row", "yes" if edge % 2 == yes_is_right else "no", *step)
+        )
     return paths
-
-
-def _question(tree: SoftDecisionTree, encoder: Encoder, gate: int) -> tuple[str, bool]:
-    question, right = question_of(encoder, tree.gate_weight[gate].tolist(), tree.gate_bias[gate].item())
-    return " ".join(wording.question_parts(question)) if question else "any row", right
-
-
-def _abridged(question: str) -> str:
-    return question if len(question) <= 100 else f"{question[:70]} ... {question[-20:]}"
 
 
 def _named(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
@@ -359,12 +200,12 @@ def _answers(schema: Schema, outputs: Tensor) -> tuple[list[Any], list[float | N
     if not target.classes:
         return target.predict(outputs).tolist(), [None] * len(outputs)
     classes = _predicted(target, outputs)
-    return [target.classes[at] for at in classes.tolist()], outputs.gather(1, classes[:, None])[
-        :, 0
-    ].exp().tolist()
+    chances = outputs.gather(1, classes[:, None])[:, 0].exp()
+    return [target.classes[at] for at in classes.tolist()], chances.tolist()
 
 
 def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
+    """How far a changed row is past the level `toward`, or by how much a wanted class leads the best other one."""
     target = schema.target
     if not target.classes:
         level = 0.0 if toward is None else float(target.encode([toward]))
@@ -399,25 +240,3 @@ def _verified(
         changes[row][column.name] = {"from": column.cell(old), "to": column.cell(new)}
     answers = zip(changes, *_answers(schema, again), strict=True)
     return [Counterfactual(*answer) if answer[0] else None for answer in answers]
-
-
-def _label(prediction: Any, probability: float | None) -> str:
-    return f"{prediction:.6g}" if probability is None else wording.name(prediction)
-
-
-def _answer(prediction: Any, probability: float | None) -> str:
-    return _label(prediction, probability) + (
-        "" if probability is None else f" (probability {probability:.3f})"
-    )
-
-
-def _cell(value: Any) -> str:
-    return "missing" if value is None else wording.name(value)
-
-
-def _terms(contributions: dict[str, float]) -> str:
-    ranked = sorted(contributions.items(), key=lambda item: -abs(item[1]))
-    terms = [f"{wording.name(name)} {part:+.3g}" for name, part in ranked[:_LISTED]]
-    if rest := ranked[_LISTED:]:
-        terms.append(f"{wording.counted(len(rest), 'others')} {sum(part for _, part in rest):+.3g}")
-    return ", ".join(terms) or "no column differs"

@@ -1,6 +1,7 @@
 """A hard tree as one Python function that needs only the standard library.
 
-Users' text enters the code through `repr` alone, so it is always a literal.
+The function is `_HEAD`, then those of `_HELPERS` that the tree needs, then the tree as nested ifs. Text from the
+user's table enters the code only through `repr`, so it is always a literal and can never run.
 """
 
 import inspect
@@ -15,10 +16,9 @@ from zoo.datamodules import MISSING, NO_VALUE, Column, Feature, Schema, category
 from zoo.datamodules.encoding.calendar import WEEKDAYS
 from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn, NumberColumn
 from zoo.datamodules.encoding.features import Value
-from zoo.inspection import wording
 from zoo.inspection.exports.sample import Answers, Sample
 from zoo.inspection.exports.tree_json import effect_tables
-from zoo.inspection.rules import WIDTH, branches
+from zoo.inspection.rules import nested_ifs
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.questions import Question, Sum, Threshold
 
@@ -159,20 +159,12 @@ def write(tree: HardTree, sample: Sample) -> str:
     encoder, classes = tree.schema.encoder, tree.schema.target.classes
     categorical = [column for column in encoder.columns if isinstance(column, CategoryColumn)]
     spellings = {each.name: each.spelling for each in encoder.columns if isinstance(each, NumberColumn)}
-    lines: list[str] = []
-    for depth, keyword, content in branches(tree.root, 1):
-        indent = "    " * depth
-        if isinstance(content, int):
-            answer = repr(plain(tree.answers[content]))
-            answer += f", {tree.leaves[content].round(7).tolist()}" if classes else ""
-            lines.append(f"{indent}return leaf({answer})")
-        elif content is None:
-            lines.append(f"{indent}else:")
-        else:
-            first, *others = _condition(content)
-            lines += wording.wrap([f"{keyword} {first}", *others], WIDTH, indent, " " * 8)
-            lines[-1] += ":"
-    body = "\n".join(lines)
+
+    def leaf(at: int) -> str:
+        shares = f", {tree.leaves[at].round(7).tolist()}" if classes else ""
+        return f"return leaf({plain(tree.answers[at])!r}{shares})"
+
+    body = "\n".join(nested_ifs(tree.root, _condition, leaf, "    "))
     helpers = ""
     for name, code in reversed(_HELPERS.items()):  # a helper calls only those before it
         helpers = code + helpers if f"{name}(" in body + helpers else helpers
@@ -205,27 +197,27 @@ def write(tree: HardTree, sample: Sample) -> str:
 
 
 def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
-    """Calls the function on the cells as written. One that it refuses is given again as the model read it."""
+    """Calls the function on the cells as written. A cell that it refuses is converted, noted and given again."""
     namespace: dict[str, Any] = {}
     exec(content, namespace)
     parsed = schema.encoder.frame(torch.from_numpy(sample.values))
-    answers: list[list[Any]] = []
-    for at in range(len(parsed)):
+
+    def answers_for(at: int) -> list[Any]:
         row, refused = {sample.headers[name]: cells[at] for name, cells in sample.cells.items()}, set()
-        while len(answers) == at:
+        while True:
             try:
-                answers.append([namespace["predict"](row, probabilities) for probabilities in (True, False)])
+                return [namespace["predict"](row, probabilities) for probabilities in (True, False)]
             except ValueError as error:
                 if (name := getattr(error, "column", None)) is None or name in refused:
                     raise
-                refused.add(name)
-                given = parsed[name].iloc[at]
-                row[sample.headers[name]] = given = (
-                    given.isoformat() if isinstance(given, pd.Timestamp) else given
-                )
-                sample.converted.setdefault(
-                    name, (sample.cells[name][at], np.nan if pd.isna(given) else given)
-                )
+            refused.add(name)
+            given = parsed[name].iloc[at]
+            row[sample.headers[name]] = given = (
+                given.isoformat() if isinstance(given, pd.Timestamp) else given
+            )
+            sample.converted.setdefault(name, (sample.cells[name][at], np.nan if pd.isna(given) else given))
+
+    answers = [*map(answers_for, range(len(parsed)))]
     expected = [[*shares.values()] if schema.target.classes else [shares] for shares, _ in answers]
     return Answers(np.array(expected), [label for _, label in answers])
 

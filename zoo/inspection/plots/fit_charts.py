@@ -14,7 +14,7 @@ from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.inspection.explanations.effects import Effect
 from zoo.inspection.plots.charts import name_axis
 from zoo.inspection.plots.style import FAINT, LINE, class_colour, label, styled
-from zoo.inspection.scores import Bins, binned
+from zoo.inspection.scorecard import Bins, binned
 from zoo.models.metrics import Outcomes, Predictions
 
 _MOST_POINTS, _LARGEST_POINT = 1500, 400
@@ -23,7 +23,7 @@ _BLUE, _ORANGE = class_colour(0), class_colour(1)
 
 
 def effects(shown: list[Effect]) -> dict[str, Figure]:
-    """Pictures by their descriptions, as the next two give. They share the answers' axis, so that slopes compare."""
+    """Each picture under its description. All have the same axis for the answers, so that slopes compare."""
     if not shown:
         return {}
     answers = np.concatenate([each.answers for each in shown])
@@ -79,8 +79,8 @@ def _calibration(groups: Bins, subject: str) -> Figure:
     figure, axes = _panel()
     share, extra = groups.observed, 1.96**2 / groups.counts
     middle = (share + extra / 2) / (1 + extra)
-    reach = np.sqrt(extra * share * (1 - share) + extra**2 / 4) / (1 + extra)
-    axes.vlines(groups.predicted, middle - reach, middle + reach, color=_BLUE, alpha=0.35)
+    half_width = np.sqrt(extra * share * (1 - share) + extra**2 / 4) / (1 + extra)
+    axes.vlines(groups.predicted, middle - half_width, middle + half_width, color=_BLUE, alpha=0.35)
     axes.plot(groups.predicted, share, "o-", color=_BLUE, markersize=4)
     _diagonal(axes, groups.predicted)
     axes.set(xlabel=f"predicted probability of {label(subject, 20)}", ylabel="share that came true")

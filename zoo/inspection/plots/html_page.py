@@ -1,4 +1,4 @@
-"""One HTML file that needs no other, and runs no script."""
+"""The report: one HTML file that needs no other, and runs no script."""
 
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from zoo.inspection import wording
+from zoo.inspection.explanations.effects import Effect
+from zoo.inspection.plots import fit_charts
 from zoo.inspection.plots.style import render
-from zoo.inspection.scores import written
-from zoo.models.metrics import Metric
+from zoo.inspection.scorecard import Scorecard
 
-_MOST_CLASSES = 40
-_OPEN_COLUMNS = 10
-_OPEN_LINES = 20
+_MOST_CLASSES = 40  # a wider confusion matrix cannot be read
+_OPEN_COLUMNS, _OPEN_LINES = 10, 20  # more are folded away, so that the sections below stay in sight
 _PAGE = """\
 <!DOCTYPE html>
 <html lang="en">
@@ -80,39 +80,50 @@ def folded(summary: str, lines: Sequence[str], always: bool = False) -> str:
     return _details(summary, text) if always or len(lines) > _OPEN_LINES else text
 
 
-def scores(comparison: Mapping[str, tuple[float, float]], metrics: Mapping[str, Metric]) -> str:
+def score_sections(card: Scorecard) -> dict[str, str]:
     rows = ["<thead><tr><td></td><th>model</th><th>baseline</th><td></td></tr></thead>"]
-    for name, (ours, base) in comparison.items():
-        better = "lower" if metrics[name].is_loss else "higher"
-        cells = (
-            f"<strong>{written(metrics[name], ours)}</strong>",
-            written(metrics[name], base),
-            f"<small>{better} is better</small>",
-        )
-        rows.append(_row(name, "".join(f"<td>{cell}</td>" for cell in cells)))
-    return _table(rows)
+    for name, metric in card.metrics.items():
+        (ours, base), better = card.written(name), "lower" if metric.is_loss else "higher"
+        cells = f"<td><strong>{ours}</strong></td><td>{base}</td><td><small>{better} is better</small></td>"
+        rows.append(_row(name, cells))
+    sections = {f"Scores on {card.rows_text}": _table(rows) + note(card.baseline)}
+    if card.coverage:
+        rows = ["<thead><tr><td></td><th>covers</th><th>mean width</th></tr></thead>"]
+        for asked, (covered, width) in card.coverage.items():
+            cells = f"<td><strong>{covered:.1%}</strong></td><td>{wording.rounded(width)}</td>"
+            rows.append(_row(f"{asked:.0%} interval", cells))
+        caption = "Of the same rows, the share whose true value lies in its interval."
+        sections["Intervals"] = _table(rows) + note(caption)
+    return sections
 
 
-def intervals(found: Mapping[float, tuple[float, float]]) -> str:
-    """`found` has the share that was covered, and the mean width, for each coverage that was asked for."""
-    rows = ["<thead><tr><td></td><th>covers</th><th>mean width</th></tr></thead>"]
-    for asked, (covered, width) in found.items():
-        cells = f"<td><strong>{covered:.1%}</strong></td><td>{wording.rounded(width)}</td>"
-        rows.append(_row(f"{asked:.0%} interval", cells))
-    return _table(rows)
+def fit_sections(card: Scorecard) -> dict[str, str]:
+    """How the answers fit the truth: a classifier's calibration and confusion matrix, or a regressor's residuals."""
+    target, rows = card.target, card.answers
+    if not target.classes:
+        caption = "A row above the dashed line was predicted too low."
+        return {"Residuals": _panels(fit_charts.of_numbers(target.name, rows), caption)}
+    caption = "Rows in tenths by probability, with 95% intervals. On the diagonal, a probability means what it says."
+    weighted = "" if rows.weight is None else note("Each cell sums its rows' weights.")
+    return {
+        "Calibration": _panels(fit_charts.of_classes(target, card.calibration, rows), caption),
+        "Confusion matrix": _confusion(card.confusion, target.classes) + weighted,
+    }
 
 
-def bars(shares: Mapping[str, float], directions: Mapping[str, object]) -> str:
-    """`shares` has the largest first."""
+def importances(shares: Mapping[str, float], effects: Mapping[str, Effect]) -> str:
+    """A bar for each column, and pictures of the `effects`. `shares` has the largest first."""
     most = max(shares.values(), default=1)
     rows = [
         f'<div class="column"><span>{escape(name)}</span><data>{share:.1%}</data>'
         f'<meter value="{share / most:.4f}"></meter>'
-        f"<small>{escape(str(directions.get(name, '')))}</small></div>\n"
+        f"<small>{escape(str(effects.get(name, '')))}</small></div>\n"
         for name, share in shares.items()
     ]
     shown, rest = rows[:_OPEN_COLUMNS], rows[_OPEN_COLUMNS:]
-    return "".join(shown) + _details(f"{len(rest):,} more", "".join(rest)) or note("No column matters.")
+    bars = "".join(shown) + _details(f"{len(rest):,} more", "".join(rest)) or note("No column matters.")
+    caption = "The mean answer with one column set to each value in turn. It shows what the model does, not a cause."
+    return bars + _panels(fit_charts.effects([*effects.values()]), caption)
 
 
 def image(figure: Figure, description: str, scrolls: bool = False) -> str:
@@ -121,13 +132,13 @@ def image(figure: Figure, description: str, scrolls: bool = False) -> str:
     return f'<img alt="{escape(description)}"{kind} src="data:image/svg+xml;base64,{source}">'
 
 
-def panels(figures: Mapping[str, Figure], caption: str) -> str:
+def _panels(figures: Mapping[str, Figure], caption: str) -> str:
     """Pictures by their descriptions, as many abreast as fit."""
     images = "".join(image(figure, description) for description, figure in figures.items())
     return images and f'<div class="panels">{images}</div>{note(caption)}'
 
 
-def confusion(counts: NDArray[Any], classes: list[Any]) -> str:
+def _confusion(counts: NDArray[Any], classes: list[Any]) -> str:
     """Of numbers of rows, or of summed weights."""
     shown = np.sort(np.argsort(-counts.sum(1), kind="stable")[:_MOST_CLASSES])
     rows = [_row("true ↓ predicted →", "".join(f"<th>{escape(str(classes[at]))}</th>" for at in shown))]

@@ -29,7 +29,6 @@ from zoo.inspection.plots.style import (
     label,
     styled,
 )
-from zoo.inspection.risk import risk_class
 from zoo.inspection.rules import answer
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
@@ -155,7 +154,7 @@ def _note(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | 
     notes = [] if tallies is None else [wording.counted(int(tallies[tip.leaves].sum()), "rows")]
     if tree.schema.target.classes and len(tip.leaves) == 1 and notes != ["0 rows"]:
         shares = _amounts(tree, tallies if weights is None else weights, tip)
-        if weights is None and (at := risk_class(tree.schema.target)) is not None:
+        if weights is None and (at := wording.risk_class(tree.schema.target)) is not None:
             notes.insert(0, f"risk {wording.percent(shares[at])}")
         else:
             notes.insert(0, f"{shares[_classes(tree, tip)[0]]:.0%}")
