@@ -149,9 +149,13 @@ class TabularDataModule(LightningDataModule):
 
     def raw(self, split: Literal["train", "val", "test", "all"] = "all") -> tuple[Raw, NDArray[Any]]:
         """A split's rows before encoding and their labels, in the order of its encoded rows."""
-        self.setup()
-        rows = np.sort(np.concatenate([*self.indices.values()])) if split == "all" else self.indices[split]
+        rows = self.positions(split)
         return self.source.table.take(rows), self.source.labels[rows]
+
+    def positions(self, split: str = "all") -> Indices:
+        """Where a split's rows stand in the source. "all" leaves out those that are in no split."""
+        self.setup()
+        return np.sort(np.concatenate([*self.indices.values()])) if split == "all" else self.indices[split]
 
     def summary(self) -> list[str]:
         """What was understood: the rows, the task, each column's kind, and what was left out and why."""

@@ -170,7 +170,9 @@ class _CodedTable:
             )  # a lone column's frequencies expect all its ties, but measurements seldom tie
         is_text = np.array([each.dtype.kind not in "biufmM" for each in columns[:_MOST_COLUMNS]])
         names_each = np.count_nonzero(self._counts, axis=1) > 0.9 * len(self._distinct)
-        return 1.0 - (is_text & names_each & (self.n_rows > _ROWS_OF_A_LEVEL * len(self._distinct)))
+        return np.where(
+            is_text & names_each & (self.n_rows > _ROWS_OF_A_LEVEL * len(self._distinct)), 0.0, 1.0
+        )
 
     def _keys(self) -> Iterator[Indices]:
         """Runs of columns, each just long enough that few rows agree in it by chance. A copy matches in some run."""

@@ -163,8 +163,8 @@ class Checkpoint:
             return False
         with self.blamed():
             trained = dict(self.contents[self.data_name])
-            no_other_rows = dict.fromkeys(["val_path", "test_path", "openml_id"])
-            data = TableDataModule(**self.data_options | no_other_rows | {"path": path})
+            rows: dict[str, Any] = {"path": path, "val_path": None, "test_path": None, "openml_id": None}
+            data = TableDataModule(**self.data_options | rows)
         if self.model_name in zoo.__all__ and self.model.schema:
             data.use_schema(self.model.schema)
         return data.has_trained_rows(trained)

@@ -1,4 +1,4 @@
-"""The part of a command's configuration that a checkpoint supplies, and what may not differ from it."""
+"""The settings that a command takes from its checkpoint, and the check that the command line agrees with them."""
 
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,12 @@ from zoo.cli.decisions import THRESHOLD_OPTIONS
 
 Config = dict[str, Any]
 
-# What shapes training. Devices, loggers and folders belong to the machine, so the command line gives them.
-_TRAINER_OPTIONS = (
-    "max_epochs",
-    "min_epochs",
-    "max_steps",
-    "min_steps",
-    "limit_train_batches",
-    "limit_val_batches",
-    "val_check_interval",
-    "check_val_every_n_epoch",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "precision",
+# The Trainer's options that change what is learnt. A resumed run and `zoo compare` keep these. The others, such as
+# devices, loggers and folders, belong to the machine.
+TRAINING_OPTIONS = (
+    *("max_epochs", "min_epochs", "max_steps", "min_steps", "limit_train_batches"),
+    *("limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
+    *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
 )
 FILE_OPTIONS = ("path", "val_path", "test_path")
 _SCHEMA_OPTIONS = ("task", "ignore", "categorical", "numeric")
@@ -47,7 +39,7 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
         if run and resuming:
             config |= {name: run[name] for name in THRESHOLD_OPTIONS if run.get(name) is not None}
             trainer = run["trainer"]
-            config["trainer"] = {name: trainer[name] for name in _TRAINER_OPTIONS if name in trainer}
+            config["trainer"] = {name: trainer[name] for name in TRAINING_OPTIONS if name in trainer}
             config["trainer"]["callbacks"] = [
                 each for each in configured_callbacks(run) if _names_only_ours(each)
             ]
@@ -81,6 +73,7 @@ def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) ->
 
 
 def _training_pairs(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    """By option, the given and the saved value of the optimizer, the scheduler and each of the run's callbacks."""
     given = {_class_name(each): each for each in configured_callbacks(config)}
     run = checkpoint.contents.get(CONFIG_KEY)
     if not run:

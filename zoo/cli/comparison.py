@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.pipeline import make_pipeline
 
 from zoo.cli import presets
+from zoo.cli.checkpoint_config import TRAINING_OPTIONS
 from zoo.cli.decisions import THRESHOLD_OPTIONS
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
@@ -25,19 +26,15 @@ from zoo.evaluation.cross_validation import Table
 from zoo.evaluation.folds import SEEDS, Fold, checked_seeds
 from zoo.models.losses import Loss
 
-# Those that shape a model. The others say where a run's output goes, or how many processes share it.
-_TRAINER_OPTIONS = (
-    *("accelerator", "precision", "max_epochs", "min_epochs", "max_steps", "min_steps", "max_time"),
-    *("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "limit_train_batches"),
-)
 _SPLIT_OPTIONS = ("data.test_fraction", "data.fold", "data.n_folds", "data.seed", "seed_everything")
 _OUTPUT_CALLBACKS = (Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar)
 
 
 class Comparison(NamedTuple):
-    """Classes are numbered in `table`, since not every estimator takes every type of label.
+    """What `zoo compare` runs.
 
-    `inputs` are the values that may name a file to read, and `device` says where presets and configs train.
+    In `table` the classes are numbered, since not every estimator takes every type of label. `inputs` are the values
+    that may name a file to read, and `device` says where presets and configs train.
     """
 
     models: dict[str, BaseEstimator]
@@ -82,7 +79,7 @@ def metric_of_loss(models: dict[str, BaseEstimator]) -> str | None:
 
 def folds_of(data: TabularDataModule, table: Table, seeds: list[int] | None, n_folds: int) -> list[Fold]:
     """Folds that part the rows as the DataModule does. Those in time are the same for any seed, so one will do."""
-    used, splitter = np.sort(np.concatenate([*data.indices.values()])), data.splitter
+    used, splitter = data.positions(), data.splitter
     classes = None
     if data.classes is not None:
         classes = np.zeros(len(data.source.labels), np.intp)
@@ -146,13 +143,14 @@ def _table(data: TabularDataModule) -> Table:
     rows, labels = data.raw("all")
     targets = labels.astype(np.float64) if data.classes is None else data.schema.target.encode(labels).numpy()
     weights = data.source.weights
-    used = np.sort(np.concatenate([*data.indices.values()]))
-    return Table.of(rows, targets, None if weights is None else weights[used])
+    return Table.of(rows, targets, None if weights is None else weights[data.positions()])
 
 
 def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
     own = cli.datamodule if isinstance(cli.datamodule, TabularDataModule) else data
-    trainer_options = {name: cli.config.trainer[name] for name in _TRAINER_OPTIONS}
+    trainer_options = {
+        name: cli.config.trainer[name] for name in (*TRAINING_OPTIONS, "accelerator", "max_time")
+    }
     if cli.config.get("lr_scheduler"):
         trainer_options["barebones"] = False  # it may watch a logged value
     model = (ModuleRegressor if data.classes is None else ModuleClassifier)(
@@ -170,6 +168,7 @@ def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
 
 
 def _adapted(name: str, model: BaseEstimator, data: TabularDataModule) -> BaseEstimator:
+    """The estimator with the data's options. One that is not ours gets our preprocessing in front."""
     if not (is_regressor if data.classes is None else is_classifier)(model):
         raise ValueError(f"The task is {data.schema.target.task}, which {name} does not do.")
     model = _class_weighted(model, data.class_weight or getattr(model, "class_weight", None), data)
@@ -180,7 +179,7 @@ def _adapted(name: str, model: BaseEstimator, data: TabularDataModule) -> BaseEs
 
 
 def _encoder_options(data: TabularDataModule) -> dict[str, Any]:
-    """A row counter is known by the labels, which `TableEncoder` does not see."""
+    """Also ignores any column that counts the rows. Only the labels reveal one, and `TableEncoder` sees none."""
     options = data.source.encoder_options
     counters = [name for name, why in data.schema.encoder.left_out.items() if why == COUNTER]
     return options | {"ignore": [*options.get("ignore", ()), *counters]}

@@ -33,19 +33,8 @@ TABLE = "zoo.datamodules.TableDataModule"
 SPLIT_OPTIONS = tuple(
     f"data.{name}" for name in ("val_fraction", "test_fraction", "fold", "n_folds", "seed", "time", "group")
 )
-_TABLE_SUFFIXES = {
-    ".arff",
-    ".csv",
-    ".data",
-    ".gz",
-    ".jsonl",
-    ".parquet",
-    ".tsv",
-    ".txt",
-    ".xlsx",
-    ".xz",
-    ".zip",
-}
+TEXT_SUFFIXES = (".csv", ".data", ".txt")
+OTHER_TABLE_SUFFIXES = (".arff", ".gz", ".jsonl", ".parquet", ".tsv", ".xls", ".xlsx", ".xz", ".zip")
 
 # A file's name, which may come from a checkpoint, must never be taken for a class to build.
 set_parsing_settings(instantiate_subclass_spec_in_any=False)
@@ -113,8 +102,9 @@ class ZooCLI(LightningCLI):
         parser.add_lr_scheduler_args()
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Parses the command line over the checkpoint's settings, and refuses options that would have no effect."""
         self.given = self.parser.add_typed_options(args)
-        if Path(self.given.get("data", "")).suffix in _TABLE_SUFFIXES:
+        if Path(self.given.get("data", "")).suffix in TEXT_SUFFIXES + OTHER_TABLE_SUFFIXES:
             raise ValueError(f"--data takes a class. For a file, use --data.path {self.given['data']}.")
         path = self.given.get("ckpt_path")
         self._parse(args, None if path in ("", "null") else path)
@@ -179,13 +169,12 @@ class ZooCLI(LightningCLI):
             self.model = self.checkpoint.model.train()
             if self.model.schema is not None and hasattr(self.datamodule, "use_schema"):
                 self.datamodule.use_schema(self.model.schema)
-        if isinstance(getattr(self.model, "loss", None), Loss) and isinstance(
-            self.datamodule, TabularDataModule
-        ):
+        has_loss_for_numbers = isinstance(getattr(self.model, "loss", None), Loss)
+        if has_loss_for_numbers and isinstance(self.datamodule, TabularDataModule):
             self.datamodule.task = self.datamodule.task or "regression"  # a few counts would pass for classes
         for callback in self.callbacks:
             if isinstance(callback, ArchitectureCallback):
-                callback.find_target(self.model)
+                callback.find_target(self.model)  # refuses a wrong pairing before the data is read
         optimizer, scheduler = (self.plain_config().get(key) for key in ("optimizer", "lr_scheduler"))
         if scheduler and not optimizer:
             raise ValueError("--lr_scheduler needs an optimizer to drive, as in --optimizer Adam.")

@@ -16,6 +16,11 @@ _RANKING = {
 }
 
 
+def record_key(metric: Metric) -> str:
+    """Where a fold's record keeps this score."""
+    return RECORDED.get(metric.name, metric.name)
+
+
 def measure(metrics: Sequence[Metric], estimator: Any, test: Table, positive: Any = None) -> Record:
     """Those of `metrics` that a fold does not record anyway, and that its rows define. `positive` is a label."""
     if not (wanted := [each for each in metrics if each.name not in RECORDED]):
@@ -30,7 +35,7 @@ def auroc(estimator: Any, test: Table) -> Record:
 
 
 def usual_metrics(target: Target, table: Table) -> list[Metric]:
-    """For a table whose classes are numbered."""
+    """The scores that `zoo compare` shows unasked. The table's classes must be numbered."""
     names = ["accuracy"] if target.classes else ["r2", "rmse"]
     if target.classes and is_imbalanced(table.targets, table.weights):
         names += ["balanced_accuracy", "auroc"]

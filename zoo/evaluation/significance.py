@@ -31,8 +31,7 @@ class Verdict:
         statistic: Its F, t or chi-squared.
         p_value: The chance of so large a statistic, were the models equally good.
         alpha: The p-value under which there is a `winner`.
-        scores_a: Accuracy or R² of a on each fold. For McNemar's test, 1 or 0 on each row.
-        scores_b: The same of b.
+        scores_a, scores_b: Each model's accuracy or R² on each fold. For McNemar's test, 1 or 0 on each row.
 
     Example:
         >>> verdict = t_test_of_scores([0.9, 0.8, 0.9], [0.5, 0.5, 0.6], n_folds=3)
@@ -79,9 +78,11 @@ def combined_5x2cv_f_test(
 ) -> Verdict:
     """Alpaydın's test (1999): fits each estimator ten times, on five halvings used both ways round.
 
+    It takes the two folds of a halving to be independent, but a pattern that both halves share by chance helps in both
+    directions. So it raises too many false alarms on a small table where the models barely beat the base rate.
+
     Args:
-        a: A classifier or a regressor.
-        b: Another of the same kind.
+        a, b: Two classifiers, or two regressors.
         X: The rows. Copies of a row stay in one half.
         y: One label or number for each row.
         alpha: The p-value under which there is a winner.
@@ -113,8 +114,7 @@ def paired_t_test(
     """The t test over shared folds, with Nadeau and Bengio's correction (2003) for their shared training rows.
 
     Args:
-        a: A classifier or a regressor.
-        b: Another of the same kind.
+        a, b: Two classifiers, or two regressors.
         X: The rows. Copies of a row stay in one fold.
         y: One label or number for each row.
         n_folds: The folds in a round.
@@ -142,8 +142,7 @@ def mcnemar_test(y_true: Any, predicted_a: Any, predicted_b: Any, alpha: float =
 
     Args:
         y_true: The label of each test row.
-        predicted_a: The labels that a predicts.
-        predicted_b: The labels that b predicts.
+        predicted_a, predicted_b: The labels that each model predicts.
         alpha: The p-value under which there is a winner.
 
     Example:
@@ -168,11 +167,10 @@ def f_test_of_scores(
     """The combined 5x2cv F test, from ten scores each in the order of `halvings`.
 
     Args:
-        scores_a: The ten scores of a.
-        scores_b: The ten scores of b.
+        scores_a, scores_b: The ten scores of each model.
         alpha: The p-value under which there is a winner.
-        step: What one test row adds to a score. Accuracies can tie by chance, so their differences are taken
-            to vary at least as much as one row in one fold would make them.
+        step: What one test row adds to a score. A difference in accuracy can by chance be the same on every fold,
+            which would make the statistic infinite. So its variance is at least what one row in one fold would give.
 
     Example:
         >>> f_test_of_scores([0.9, 0.8] * 5, [0.5] * 10).winner
@@ -192,9 +190,11 @@ def t_test_of_scores(
 ) -> Verdict:
     """The corrected t test, from one or more rounds of `n_folds` folds.
 
+    The variance of the mean difference is taken as s² (1 / all folds + 1 / (`n_folds` - 1)). The second term allows
+    for the training rows that the folds share.
+
     Args:
-        scores_a: The score of a on each fold.
-        scores_b: The score of b on the same folds.
+        scores_a, scores_b: Each model's score on each of the same folds.
         n_folds: The folds in a round.
         alpha: The p-value under which there is a winner.
         step: As for `f_test_of_scores`.

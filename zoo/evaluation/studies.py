@@ -110,7 +110,11 @@ class Study:
 
 
 class Journal:
-    """Records by description. Those that other code or other library versions made are never found."""
+    """A file of finished fits, one JSON line each, so that a stopped study goes on where it was.
+
+    A record's key is a hash of the fit's description, of our source and of the libraries' versions. So a change to any
+    of them runs the fit again.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -141,7 +145,6 @@ def _key(description: str) -> str:
 
 @cache
 def _code_digest() -> str:
-    """Of what a fit's numbers depend on, apart from its settings."""
     root = Path(zoo.__file__).parent
     folders = ("callbacks", "datamodules", "decisions", "estimators", "evaluation", "fitting", "models")
     digest = hashlib.sha256(" ".join(map(version, ("torch", "lightning", "scikit-learn", "numpy"))).encode())
@@ -157,11 +160,6 @@ class Findings(NamedTuple):
     verdict: Verdict | None
 
 
-class _Fit(NamedTuple):
-    description: str
-    job: tuple[BaseEstimator, Table, Fold]
-
-
 def run_study(
     study: Study,
     journal: Journal,
@@ -171,40 +169,36 @@ def run_study(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Findings]:
     """The findings by set. Only the fits that `journal` lacks are run, and each is entered as it ends."""
-    protocol: dict[str, dict[str, list[_Fit]]] = {}
-    tests: dict[str, list[list[_Fit]]] = {}
+    jobs: dict[str, tuple[BaseEstimator, Table, Fold]] = {}
+
+    def planned(arm: str, name: str, table: Table, folds: list[Fold]) -> list[str]:
+        """Adds a job for each fold. Its description names neither study nor arm, so that studies share their fits."""
+        model = study.estimator(arm)
+        shared = f"{type(model).__name__} {model.get_params()} {study.measure} {name}"
+        own = {f"{shared} {fold.seed} {fold.test.tolist()}": (model, table, fold) for fold in folds}
+        jobs.update(own)
+        return [*own]
+
+    def scores(descriptions: list[str]) -> Scores:
+        return Scores([journal.get(each) or {} for each in descriptions])
+
+    plans = {}
     for name in study.sets:
         frame, labels = SETS[name]().raw()
         table = Table.of(frame.to_numpy(), labels)  # type: ignore[union-attr]
-        folds = repeated_folds(labels, seeds)
-        protocol[name] = {arm: _fits(study, arm, name, table, folds) for arm in study.arms}
-        tests[name] = [_fits(study, arm, name, table, halvings(labels)) for arm in study.f_test]
-    groups = [group for name in study.sets for group in (*protocol[name].values(), *tests[name])]
-    jobs = dict(fit for group in groups for fit in group)
+        arms = {arm: planned(arm, name, table, repeated_folds(labels, seeds)) for arm in study.arms}
+        plans[name] = arms, [planned(arm, name, table, halvings(labels)) for arm in study.f_test]
     missing = {description: job for description, job in jobs.items() if journal.get(description) is None}
     on_progress(done := len(jobs) - len(missing), len(jobs))
     records = score_folds([*missing.values()], MEASURES.get(study.measure or ""), n_jobs)
     for description, record in zip(missing, records, strict=True):
         journal.add(description, record)
         on_progress(done := done + 1, len(jobs))
-
-    def scores(fits: list[_Fit]) -> Scores:
-        return Scores([journal.get(fit.description) or {} for fit in fits])
-
-    def verdict(pair: list[list[_Fit]]) -> Verdict | None:
-        if not pair:
-            return None
-        first, second = map(scores, pair)
-        return f_test_of_scores(first["score"], second["score"], step=first.step)
-
-    return {
-        name: Findings({arm: scores(fits) for arm, fits in protocol[name].items()}, verdict(tests[name]))
-        for name in study.sets
-    }
-
-
-def _fits(study: Study, arm: str, name: str, table: Table, folds: list[Fold]) -> list[_Fit]:
-    """Described without the names of study and arm, so that studies share the fits that they have in common."""
-    model = study.estimator(arm)
-    shared = f"{type(model).__name__} {model.get_params()} {study.measure} {name}"
-    return [_Fit(f"{shared} {fold.seed} {fold.test.tolist()}", (model, table, fold)) for fold in folds]
+    findings = {}
+    for name, (arms, pair) in plans.items():
+        verdict = None
+        if pair:
+            first, second = map(scores, pair)
+            verdict = f_test_of_scores(first["score"], second["score"], step=first.step)
+        findings[name] = Findings({arm: scores(fits) for arm, fits in arms.items()}, verdict)
+    return findings

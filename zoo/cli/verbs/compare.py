@@ -5,6 +5,7 @@ import sys
 import warnings
 from argparse import Namespace
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 from zoo.cli.arguments import VerbParser
@@ -40,9 +41,9 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
 
     from zoo.cli.comparison import folds_of, metric_of_loss, prepare
     from zoo.datamodules import DataWarning
-    from zoo.evaluation.cross_validation import RECORDED, cross_validate, last_step
+    from zoo.evaluation.cross_validation import cross_validate, last_step
     from zoo.evaluation.folds import N_FOLDS
-    from zoo.evaluation.measures import measure, named_metric, usual_metrics
+    from zoo.evaluation.measures import measure, named_metric, record_key, usual_metrics
     from zoo.evaluation.ranking import rank
 
     models, data, table, inputs, device = prepare(options.models, fit_options)
@@ -53,12 +54,11 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     wanted = options.metric or metric_of_loss(models)
     asked = named_metric(wanted, target, table) if wanted else None
     listed = [*usual_metrics(target, table), *filter(None, [asked])]
-    metrics = {RECORDED.get(each.name, each.name): each for each in listed}
-    # The constant with the least loss: a quantile, or with None the mean.
+    metrics = {record_key(each): each for each in listed}
+    # The baseline predicts the constant that is best under the metric: this quantile or, with None, the mean.
     quantile = {"mae": 0.5, "pinball": asked.level}.get(asked.name) if asked else None
-    if options.metric == "log_loss" and (
-        bare := [n for n, m in models.items() if not hasattr(m, "predict_proba")]
-    ):
+    bare = [name for name, model in models.items() if not hasattr(model, "predict_proba")]
+    if options.metric == "log_loss" and bare:
         raise ValueError(f"{bare[0]} gives no probabilities, so it has no log loss. Choose another --metric.")
     what = f"{target.n_outputs} classes" if has_classes else "regression"
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
@@ -75,21 +75,18 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
         redirect_stdout(sys.stderr),
         parallel_config("loky", initializer=_quiet_worker, initargs=(DataWarning,)),
     ):
-        shared: dict[str, Any] = {
-            "y": table.targets,
-            "folds": folds,
-            "sample_weight": table.weights,
-            "measure": size_and_scores,
-        }
+        on_folds = partial(
+            cross_validate, y=table.targets, folds=folds, sample_weight=table.weights, measure=size_and_scores
+        )
         constant = DummyRegressor(strategy="quantile" if quantile else "mean", quantile=quantile)
         dummy = DummyClassifier() if has_classes else constant
-        base_rate = cross_validate({"": dummy}, table.targets[:, None], **shared)[""]
-        if asked and RECORDED.get(asked.name, asked.name) not in base_rate:
+        base_rate = on_folds({"": dummy}, table.targets[:, None])[""]
+        if asked and record_key(asked) not in base_rate:
             raise ValueError(f"A fold has only one class, so it has no {asked.label}. Try fewer --folds.")
-        scores = cross_validate(models, table.rows, **shared, n_jobs=options.jobs, on_progress=show)
+        scores = on_folds(models, table.rows, n_jobs=options.jobs, on_progress=show)
 
     columns = {key: each.label for key, each in metrics.items() if key in base_rate}
-    by = RECORDED.get(asked.name, asked.name) if asked else [*columns][-1 if has_classes else 0]
+    by = record_key(asked) if asked else [*columns][-1 if has_classes else 0]
 
     def mean_text(own: Any, key: str) -> str:
         return format(own.mean(key), ",.5g" if metrics[key].in_units else ".3f")
@@ -110,13 +107,14 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     print_table(*rows)
     say(baseline, caption)
     if options.output:
-        saved: dict[str, Any] = {
+        means = {key: base_rate.mean(key) for key in columns}
+        saved = {
             "target": target.name,
             "task": target.task,
             "ranked_by": by,
             "models": details,
+            "base_rate": means,
         }
-        saved["base_rate"] = {key: base_rate.mean(key) for key in columns}
         write_results(options.output, [title, "", markdown_table(*rows), baseline, "", caption], saved)
 
 

@@ -16,7 +16,7 @@ from pyarrow.csv import WriteOptions, write_csv
 from torch import Tensor
 
 from zoo.cli.arguments import column_names
-from zoo.cli.lightning import SPLIT_OPTIONS, ZooCLI
+from zoo.cli.lightning import OTHER_TABLE_SUFFIXES, SPLIT_OPTIONS, ZooCLI
 from zoo.cli.terminal import complain, say
 from zoo.datamodules import DataReport, Schema, TableDataModule, TabularDataModule, read_rows
 from zoo.models.base import TabularModule
@@ -27,26 +27,13 @@ zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output pr
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --keep id,name
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --interval 0.9
 """
-_OTHER_FORMATS = {
-    ".arff",
-    ".ckpt",
-    ".gz",
-    ".json",
-    ".jsonl",
-    ".parquet",
-    ".tsv",
-    ".xls",
-    ".xlsx",
-    ".xz",
-    ".yaml",
-    ".zip",
-}
 _UNUSED_OPTIONS = (
     *SPLIT_OPTIONS,
     *(f"data.{name}" for name in ("val_path", "test_path", "weight", "class_weight")),
     *(f"trainer.{name}" for name in ("limit_predict_batches", "fast_dev_run", "callbacks")),
 )
-_BLOCK_CELLS = 4_000_000
+_BLOCK_CELLS = 4_000_000  # of output at a time, which bounds the memory where there are many classes
+# Cells that a spreadsheet would run as a formula, and those among them that are harmless.
 _FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
 _NUMBER_OR_SIGN = r"^\s*[+\-]([\d.,]+([eE][+\-]?\d+)?%?)?\s*$"
 
@@ -84,7 +71,7 @@ def run(argv: list[str]) -> None:
         schema.require_intervals(advice).factor(coverage)
     if output:
         spare_inputs(output, cli.inputs)
-        if (path := Path(output)).suffix.lower() in _OTHER_FORMATS:
+        if (path := Path(output)).suffix.lower() in (*OTHER_TABLE_SUFFIXES, ".ckpt", ".json", ".yaml"):
             raise ValueError(f"zoo predict writes CSV, not {path.suffix}. Try --output {path.stem}.csv.")
     trainer = cli.make_trainer(logger=False)
     if trainer.world_size > 1:
@@ -97,7 +84,7 @@ def run(argv: list[str]) -> None:
         writer = PredictionWriter(file, model, keep, coverage)
         for rows, kept in _chunks(data, schema, keep, report):
             x = schema.encoder.transform(rows, report)
-            block = _BLOCK_CELLS // model.n_outputs  # the reader bounds a chunk by its features alone
+            block = _BLOCK_CELLS // model.n_outputs
             for start in range(0, len(x), block):
                 writer.write(x[start : start + block], kept.iloc[start : start + block])
     if output:
@@ -160,9 +147,8 @@ class PredictionWriter:
         else:
             columns = [self._model.decode(outputs)]
         if self._intervals and self._coverage:
-            columns += [
-                *self._intervals.ends(self._target, x, outputs, self._coverage).T.contiguous().numpy()
-            ]
+            ends = self._intervals.ends(self._target, x, outputs, self._coverage)
+            columns += [*ends.T.contiguous().numpy()]
         columns += [self._text(pa.array(kept[name].to_numpy(), pa.string())) for name in self._keep]
         if not self.n_rows:
             line = io.StringIO()
