@@ -95,9 +95,9 @@ class Column(ABC):
             yield TargetStatistic(at, self.name, index, self.statistics, self.categories)
 
     @property
-    @abstractmethod
     def may_derive(self) -> bool:
         """Whether derived features are worth trying for it."""
+        return False
 
     @abstractmethod
     def cell(self, value: float) -> float | str | None:
@@ -210,10 +210,6 @@ class NumberColumn(Column):
         if self.scaling:
             yield self.value_feature(at)
         yield from super().features(at)
-
-    @property
-    def may_derive(self) -> bool:
-        return False
 
     def cell(self, value: float) -> float | str | None:
         if not math.isfinite(value):

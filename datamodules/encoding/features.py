@@ -65,8 +65,8 @@ class Feature(ABC):
         """The reading as a rule writes it. A ``brief`` one is for a picture, and may leave out constants."""
 
     def legend(self, quote: Quote) -> list[list[str]]:
-        """Sentences that explain the formula, each in the pieces between which a line may break. This is a flag's."""
-        return [["[...] is 1 where it is true, and 0 elsewhere."]]
+        """Sentences that explain the formula, each in the pieces between which a line may break."""
+        return [["[...] is 1 where it is true, and 0 elsewhere."]]  # for any flag
 
     def parameters(self) -> dict[str, Any]:
         """What an export needs to compute the reading, in the form of a term of the JSON export."""
@@ -171,7 +171,7 @@ class MissingFlag(Feature):
 
 @dataclass(frozen=True)
 class DerivedFeature(Feature):
-    """A feature that computes its own reading. The three above are so many that they are computed in bulk instead."""
+    """A feature that computes its own reading. The three kinds above are computed in bulk, by ``expansion``."""
 
     derived = True
 

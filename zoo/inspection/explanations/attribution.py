@@ -19,9 +19,10 @@ from zoo.datamodules import Encoder
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.blocks import CACHE, block_size
 
+# Over all classes the background is explained at most 3 times, but each class gets at least 16 of its rows.
 _BACKGROUND_PASSES, _FEWEST_ROWS = 3, 16
-_SIGMOID_POINTS = 2
-_LEAST_SQUARES, _LEAST_SIZE = 1e-3, 1e-30
+_SIGMOID_POINTS = 2  # of the quadrature in `through_sigmoid`, whose second term makes up for its error
+_LEAST_SQUARES, _LEAST_SIZE = 1e-3, 1e-30  # keep divisions away from zero
 
 
 class Shares(NamedTuple):
@@ -69,10 +70,13 @@ class CentredAttribution(Attribution):
 
     @abstractmethod
     def _shares(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Shares:
-        """Of the score of each row's `asked` output."""
+        """The score of each row's `asked` output, and the columns' parts of it."""
 
     def _converted(self, own: Shares, theirs: Shares) -> Tensor:
-        """For a score that is the answer before the floor. A pair's parts shrink as the floor shrinks their sum."""
+        """The rows' contributions, from their shares and the background's. Here the score is the answer itself.
+
+        Where the target's floor lifts a prediction, a pair's parts all shrink by as much as their sum does.
+        """
         target = self.schema.target
         held, their_held = (
             each.scores if target.classes else target.choose(each.scores[:, None]) for each in (own, theirs)
@@ -91,7 +95,7 @@ class CentredAttribution(Attribution):
         return parts.double()
 
     def _background_shares(self, output: int) -> Shares:
-        """Each class takes a pass of its own. Of many, each gets a sample of rows, stratified by its probability."""
+        """Each class takes a pass of its own. With many, each uses a sample that is stratified by its probability."""
         n_rows = len(self.background)
         count = min(n_rows, max(_FEWEST_ROWS, n_rows * _BACKGROUND_PASSES // self.model.n_outputs))
         rows = self.background_outputs[:, output].argsort()[
@@ -129,7 +133,7 @@ def _mean_differences(factors: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
 
 
 def adding_up(parts: Tensor, total: Tensor, differs: Tensor) -> Tensor:
-    """Spreads what `parts` (rows, columns) miss of `total` over the columns that differ, by size or else evenly."""
+    """Makes `parts` (rows, columns) sum to `total`. The columns that differ share the gap, by size or else evenly."""
     parts = parts * differs
     sizes = torch.where(parts.any(1, keepdim=True), parts.abs(), differs)
     return parts + sizes * ((total - parts.sum(1)) / sizes.sum(1).clamp_min(_LEAST_SIZE))[:, None]
@@ -143,6 +147,6 @@ def by_column(encoder: Encoder, parts: Tensor) -> Tensor:
 
 @cache
 def quadrature(n_points: int) -> list[tuple[float, float]]:
-    """Gauss and Legendre's points and weights for a mean from 0 to 1."""
+    """The points and weights of Gauss-Legendre quadrature, for a mean over the interval from 0 to 1."""
     points, weights = np.polynomial.legendre.leggauss(n_points)
     return [*zip(((points + 1) / 2).tolist(), (weights / 2).tolist(), strict=True)]

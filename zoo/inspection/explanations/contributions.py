@@ -1,4 +1,13 @@
-"""`explain`: picks the method for a model's contributions, and adds a soft tree's path and counterfactual."""
+"""`explain`: picks the method for a model's contributions, and adds a soft tree's path and counterfactual.
+
+Contributions add up exactly, and approximate Shapley values (see `attribution`). The method depends on the model:
+
+- A soft tree: the Shapley values of its gates, each shared among the gate's columns (`gates`). A few passes.
+- The other gradient models: integrated gradients (`gradients`). About ten passes, however many columns there are.
+- Any other model, or someone else's `forward`: sampled orders of the columns (`shapley`). 48 passes for each column.
+
+The methods agree on what a column does alone, and differ in how they share out an interaction.
+"""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -9,7 +18,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import DataReport, Encoder, Schema, Target, as_raw, match_columns, positions, quote, take
+from zoo.datamodules import (
+    DataReport,
+    Encoder,
+    Schema,
+    Target,
+    as_raw,
+    match_columns,
+    positions,
+    quote,
+    sampled,
+    take,
+)
 from zoo.inspection import wording
 from zoo.inspection.explanations.attribution import Attribution, by_column
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
@@ -139,8 +159,7 @@ def _background(schema: Schema, rows: Any, report: DataReport | None) -> Tensor:
         )
     if not len(rows := as_raw(rows)):
         raise ValueError("The background has no rows. Give at least one, or leave it out.")
-    chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:MOST_BACKGROUND_ROWS])
-    return encoder.transform(take(rows, chosen), report)
+    return encoder.transform(take(rows, np.sort(sampled(len(rows), MOST_BACKGROUND_ROWS))), report)
 
 
 def _attribution(model: TabularModule, background: Tensor) -> Attribution:

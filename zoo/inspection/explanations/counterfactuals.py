@@ -1,7 +1,14 @@
 """The search for a small change that makes a soft tree answer otherwise, for many rows at once.
 
-A changed cell takes one of its column's *options*: a category, or a round value within the training range.
-Changes are ranked by the number of columns, then by the distance in standard deviations.
+A changed cell takes one of its column's *options*: a category, or a round value within the training range. A gate's
+logit is a sum over the columns, so each option's part of each logit is computed once. The search is greedy:
+
+1. Try a few options of every column. If some flip the answer, bisect towards the row's own value, and take the nearest.
+2. If none does, take the one that most raises the probability of reaching a leaf with another answer, and repeat.
+3. If that fails, climb: set each column in turn to the option that comes nearest to a flip (coordinate ascent).
+4. Undo each change that the flip does not need, and make the others as small as possible.
+
+So a change with fewer columns wins, and then one of fewer standard deviations. Columns change independently.
 """
 
 from collections.abc import Callable, Collection
@@ -21,18 +28,22 @@ from zoo.models.trees.routing import leaves_under_edges
 Margin = Callable[[Tensor, Tensor], Tensor]
 """From rows' numbers (n,) and outputs (n, tries, outputs) to how far each try is past the flip, (n, tries)."""
 
-_OPTIONS_A_NUMBER = 512
-_FIRST_TRIES = 128  # for numbers, over all columns; each column gets at least its two ends
-_REFINED = 6
-_SWEEPS = 2
+_OPTIONS_PER_COLUMN = 512  # about three digits of a number
+_FIRST_TRIES = 128  # of numbers in step 1, over all columns; each column gets at least its two ends
+_REFINED = 6  # only the most promising flips are bisected, to save time
+_SWEEPS = 2  # of the climb, so that a column can react to the later ones
+_SINGLE_STEPS = 5  # after these, the columns taken at each step double, or a wide table would take too long
 _CLEAR_MARGIN = 1e-4  # outweighs rounding, so that predicting again gives the same answer
-_BLOCK_CELLS = 1 << 20
+_BLOCK_CELLS = 1 << 20  # bounds the memory
 
 
 class Options(NamedTuple):
-    """Each option's column and value, what it adds to each gate's logit, and a number's scaled `level`.
+    """All columns' options, with those of one column in order.
 
-    A column's options are in order.
+    Attributes:
+        parts: What each adds to each gate's logit, (options, gates).
+        level: A number's scaled value, in which distances are measured.
+        ordered: Whether it is a number or a date, and not a category.
     """
 
     column: Tensor
@@ -44,7 +55,7 @@ class Options(NamedTuple):
 
 
 class CounterfactualSearch:
-    """Changes whichever column helps most until the answer flips, then takes back all that was not needed."""
+    """The search that this file describes. It leaves the `frozen` columns alone."""
 
     def __init__(self, model: SoftDecisionTree, encoder: Encoder, frozen: Collection[str], margin: Margin):
         self.model, self.encoder, self.margin = model, encoder, margin
@@ -88,12 +99,11 @@ class CounterfactualSearch:
                 active, logits, taken, margins = (each[~flips] for each in (active, logits, taken, margins))
             if not len(active):
                 break
-            # Sharp gates leave the margin flat, but the odds of reaching a wanted leaf still show the way.
+            # Behind sharp gates the margin is flat, but the log-probability of reaching a wanted leaf is not.
             log_paths = self.model.router(logits.flatten(0, 1).T, log=True).unflatten(1, taken.shape)
             progress = (log_paths + wanted[active].T[:, :, None]).logsumexp(0).masked_fill(taken, -torch.inf)
             progress = torch.where(progress.isfinite().any(1, keepdim=True), progress, margins)
-            # A long search takes ever more columns at a step.
-            for _ in range(min(2 ** max(0, step - 5), len(self.free))):
+            for _ in range(min(2 ** max(0, step - _SINGLE_STEPS), len(self.free))):
                 best, at = progress.max(1)
                 active, progress, at = (each[best.isfinite()] for each in (active, progress, at))
                 self._take(chosen, active, self.tries[at])
@@ -241,13 +251,13 @@ def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Opti
 
 def _values_to_try(column: Column) -> NDArray[Any]:
     if not (isinstance(column, NumberColumn) and (scaling := column.scaling)):
-        return column.levels(_OPTIONS_A_NUMBER)
+        return column.levels(_OPTIONS_PER_COLUMN)
     ends = np.array([column.minimum, column.maximum])
     if scaling.squash:
         low, high = np.arcsinh((ends - scaling.center) / scaling.spread)
-        spaced = scaling.center + scaling.spread * np.sinh(np.linspace(low, high, _OPTIONS_A_NUMBER))
+        spaced = scaling.center + scaling.spread * np.sinh(np.linspace(low, high, _OPTIONS_PER_COLUMN))
     else:
-        spaced = np.linspace(column.minimum, column.maximum, _OPTIONS_A_NUMBER)
+        spaced = np.linspace(column.minimum, column.maximum, _OPTIONS_PER_COLUMN)
     digits = -np.floor(np.log10(np.gradient(spaced).clip(min=1e-300))).astype(int)
     digits = digits.clip(max=0) if column.whole else digits
     rounded = np.array([*map(round, spaced.tolist(), digits.tolist())])

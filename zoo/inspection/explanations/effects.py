@@ -1,4 +1,4 @@
-"""In which direction a column moves the answer: its partial dependence."""
+"""In which direction a column moves the answer: its partial dependence (Friedman 2001), as numbers and in words."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ from zoo.inspection import wording
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.blocks import blocks
 
-_ROWS = 256
-_QUANTILES = np.linspace(0.02, 0.98, 15)
-_CATEGORIES = 10
+_ROWS = 256  # each is predicted once for each value that is tried
+_QUANTILES = np.linspace(0.02, 0.98, 15)  # without the ends, where outliers lie
+_CATEGORIES = 10  # as many as fit in a small picture
 _STEADY = 0.8  # the least share of a curve's ups and downs that goes one way, for it to have a direction
 _NO_EFFECT = "no effect on average over its usual values"
 _SLIGHT = 0.1  # of what a missing cell does: a curve that spans less gets no description
@@ -101,7 +101,7 @@ class Effect:
 def effect(
     model: TabularModule, values: Tensor, name: str, weight: NDArray[np.float64] | None = None
 ) -> Effect:
-    """That of the column `name`, over rows of `values` (rows, columns) that count by their `weight`."""
+    """The effect of the column `name`, over rows of `values` (rows, columns) that count by their `weight`."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     at, column = next(each for each in enumerate(encoder.columns) if each[1].name == name)

@@ -38,7 +38,7 @@ class GateAttribution(CentredAttribution):
         return Shares(self._means(outputs.float(), asked), torch.cat(parts))
 
     def _gate_shares(self, x: Tensor) -> Shares:
-        """Of each gate's logit, (gates, rows)."""
+        """Each gate's logit (gates, rows), and the columns' parts of it."""
         parts = by_column(self.schema.encoder, self.tree.gate_weight.float()[:, None] * x)
         return Shares(self.tree.gate_logits(x.double()).float(), parts)
 

@@ -2,7 +2,8 @@
 
 A *walk* turns a background row into the row a column at a time, and a column gets what its step changed. Each row
 takes the same few walks, each from another background row and in another order, forwards and backwards. So few
-starts would stand poorly for the whole background, so what walks from them to all background rows give is subtracted.
+starting rows represent the background poorly. As a control variate, the same walks are also taken to the other
+background rows, and their mean result is subtracted.
 """
 
 import math
@@ -69,7 +70,7 @@ class SampledShapley(Attribution):
 
 
 def _representative_first(rows: Tensor, answers: Tensor) -> Tensor:
-    """An order whose first few rows are spread as all are: each in turn lowers the energy distance the most."""
+    """An order whose first few rows represent all: each lowers their energy distance to all the most."""
     traits = torch.cat(
         [normalize((each - each.mean(0)).flatten(), dim=0).view_as(each) for each in (rows, answers)], 1
     )

@@ -1,6 +1,7 @@
 """A model and its preprocessing as an ONNX graph of raw rows.
 
-torch exports the path from a row's values to the answer. What it has no tensors for, text, is added round it.
+torch traces the way from a row's values to the answer. It has no tensors of text, so nodes are then added by hand: in
+front to look categories up, and behind to give the labels.
 """
 
 import json
@@ -57,7 +58,7 @@ def write(model: TabularModule, sample: Sample) -> bytes:
     proto = onnx.compose.add_prefix(_traced(model), _PREFIX)
     graph = proto.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.initializer):
-        del part.metadata_props[:]  # stack traces, with this machine's paths
+        del part.metadata_props[:]  # stack traces, which hold local paths
     nodes = [*_read_cells(graph, schema.encoder, sample), *graph.node, *_name_answers(graph, schema)]
     nodes = [deepcopy(node) for node in nodes]
     del graph.node[:]
@@ -144,7 +145,7 @@ def _manhattan(first: Any, second: Any, p: float, compute_mode: int | None = Non
 
 
 def _input_names(encoder: Encoder) -> dict[str, str]:
-    """Each column's own input. There are none where one matrix can hold the rows, since they are all numbers."""
+    """The name of each column's own input. It is empty if all columns are numbers, which go in as one matrix."""
     numbers = all(column.kind == "number" for column in encoder.columns)
     if numbers and (not encoder.named or {*encoder.left_out.values()} <= {"constant", "empty"}):
         return {}
@@ -192,7 +193,7 @@ def _look_up(
     parts, counts, padded, trimmed, found = (
         f"{values} {step}" for step in ("parts", "counts", "padded", "trimmed", "found")
     )
-    # Splitting at no space at all trims a cell. A blank one has no part, so each row is padded with its value.
+    # ONNX cannot trim text, but a split with maxsplit=0 does. It gives no part for a blank cell, hence the padding.
     pads = _constant(graph, f"{values} pads", [0, 0, 0, 1])
     first = _constant(graph, f"{values} first", 0)
     table: dict[str, Any] = {

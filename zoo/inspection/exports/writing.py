@@ -1,4 +1,8 @@
-"""Writing a model for use elsewhere. An export is run on sample rows before it is written."""
+"""Writing a model for use elsewhere. Before a file is written, it is run on sample rows and compared with the model.
+
+Each format is a module with three functions: `carries` says whether it can compute a feature, `write` gives the
+file's content, and `run` answers for a `Sample` from that content alone, as a user's program would.
+"""
 
 import math
 import os
@@ -22,7 +26,7 @@ from zoo.models.metrics import METRICS, Predictions, score
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.output import whole_file
 
-# A row on the very boundary of a hard gate or of a neighbourhood may fall either way.
+# Up to 1% of the rows may differ by over 0.001, since one on the very boundary of a hard gate may fall either way.
 _MOST_STRAYS, _STRAY = 0.01, 1e-3
 
 
@@ -37,8 +41,8 @@ class Export:
             standard deviations of a numeric target.
         agreement: With the model: the share of equal labels, or the R².
         made_up: Whether `agreement` is on made-up rows, since none were given.
-        scores: Where the rows had labels, each measure's value for the model and for the export. Labels can agree
-            while the probabilities rank the rows far worse.
+        scores: Where the rows had labels, each measure's value for the model and for the export. A hard tree can
+            give the model's labels and yet rank the rows far worse.
         converted: The columns whose cells the file cannot take as they are written, so that its caller must convert
             them. Each has one such cell, and what the file was given in its place.
 

@@ -28,10 +28,10 @@ _MARKS = {
     "prune inputs": ("o", FAINT),
 }
 _LOSSES = {"train_loss": "training", "val_loss": "validation", "cv_loss": "out of fold"}
-_GRID = 160
+_GRID = 160  # cells along an axis
 _MISSING_STRIP = 0.12  # of the rest of the axis
-_MOST_POINTS = 600
-_MOST_NAMES = 20
+_MOST_POINTS = 600  # more would hide the regions
+_MOST_NAMES = 20  # on an axis or in a legend
 
 
 @styled
@@ -75,7 +75,7 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
 def regions(
     model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArray[Any], Any] | None
 ) -> Figure:
-    """The model's answer over two columns, the others held at typical values, under some rows, labels and weights."""
+    """The model's answer over two columns, with the others held at typical values. A sample of rows is drawn on top."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     pair = match_columns(names, [column.name for column in encoder.columns], "The model")
@@ -150,8 +150,8 @@ def _edges(column: Column) -> NDArray[Any]:
         return np.arange(len(column.levels(_MOST_NAMES)) + 1) - 0.5
     low, high = column.minimum, column.maximum
     if column.scaling:  # a few far values would leave no room for the rest
-        reach = 2.5 if column.scaling.squash else 4
-        low, high = max(low, column.scaling.invert(-reach)), min(high, column.scaling.invert(reach))
+        half_width = 2.5 if column.scaling.squash else 4
+        low, high = max(low, column.scaling.invert(-half_width)), min(high, column.scaling.invert(half_width))
     margin = (high - low) / 40 or 0.5
     return np.linspace(low - margin, high + margin, _GRID + 1)
 

@@ -1,4 +1,4 @@
-"""What all pictures share: colours, users' text, and bytes."""
+"""What all pictures share: colours, fonts, the shortening of users' text, and rendering to PNG or SVG."""
 
 import io
 import unicodedata
@@ -88,7 +88,7 @@ def class_colour(index: int) -> Any:
 
 
 def label(value: Any, most: int = 36) -> str:
-    """A user's text on one line of at most `most` cells, cut in the middle, since long names often end unlike."""
+    """A user's text on one line of at most `most` cells, cut in the middle, since names often differ at the end."""
     text = "".join(each if each.isprintable() or each == _LEFT_TO_RIGHT else " " for each in str(value))
     keep = len(text)
     shown = text

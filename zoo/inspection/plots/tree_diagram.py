@@ -33,9 +33,8 @@ from zoo.inspection.rules import answer
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
 
-_MOST_TIPS = 64
-_MOST_LINES = 5
-_LINE_CHARACTERS = 26
+_MOST_TIPS = 64  # a larger tree is cut off at the depth that keeps it legible
+_MOST_LINES, _LINE_CHARACTERS = 5, 26  # in a question's box
 _FONT, _LINE_HEIGHT, _PADDING, _GAP, _BAR, _MARGIN = 9, 12.5, 6, 38, 56, 12
 _WIDEST_EDGE = 13
 

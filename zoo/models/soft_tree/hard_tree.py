@@ -1,4 +1,8 @@
-"""A soft tree's hard form: a numpy model of raw rows that follows one path."""
+"""A soft tree's hard form: an ordinary decision tree on raw rows, in which each row follows the sign of each gate.
+
+A leaf holds the soft tree's mean answer over a sample of the training rows that reach it. A tree that was trained on a
+plain DataLoader, or was changed by hand since, has no such means, and keeps the values of its soft leaves.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
