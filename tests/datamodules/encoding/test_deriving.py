@@ -4,11 +4,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import spearmanr
 from sklearn.linear_model import LinearRegression
 
 from zoo.datamodules import ArrayDataModule, DataReport, Schema
+from zoo.estimators import GALEnsembleRegressor
 
 RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def same_draws_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 def ready(frame, y, **options):
@@ -28,7 +35,8 @@ def statistics(data, split="train"):
 
 
 def correlation(first, second):
-    return float(np.corrcoef(first, second)[0, 1])
+    """Of ranks, since even the median of a shop with two or three rows can be an outlier."""
+    return float(spearmanr(first, second)[0])
 
 
 def test_a_statistic_carries_many_categories_in_few_features():
@@ -61,7 +69,7 @@ def test_random_labels_cannot_be_read_from_a_statistic():
 
 
 def test_of_many_columns_only_those_that_tell_get_a_statistic():
-    codes = RNG.integers(0, 60, (1000, 80))
+    codes = RNG.integers(0, 60, (1000, 100))
     frame = pd.DataFrame(codes).astype("category")
     assert not statistics(ready(frame, RNG.integers(0, 2, 1000))).shape[1]
     columns = ready(frame, RNG.normal(size=60)[codes[:, :2]].sum(1)).schema.encoder.columns
@@ -78,6 +86,14 @@ def test_under_the_absolute_loss_wild_targets_leave_a_statistic_whole(n_wild):
     for split in ("train", "test"):
         feature = statistics(data, split)[:, 0].numpy()
         assert correlation(feature[feature != 0], effect[data.indices[split]][feature != 0]) > 0.97
+
+
+def test_under_the_absolute_loss_a_few_wild_targets_cost_an_estimator_nothing():
+    frame, effect = shops(4000, 200)
+    y = effect + 0.1 * RNG.normal(size=4000)
+    y[:3] = 999_999
+    model = GALEnsembleRegressor(loss="absolute", random_state=0).fit(frame[:3000], y[:3000])
+    assert model.score(frame[3000:], y[3000:]) > 0.97  # the noise leaves 0.99
 
 
 def test_a_quantile_gets_a_statistic_where_only_the_spread_differs():
