@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..edits import own_tensors
-from ..probing.batches import tensors_within
+from ..probing.batches import is_close, tensors_within
 from ..probing.sandbox import own_randomness, swapped_attributes
 from ..trainer.internals import unsaved_keys
 
@@ -226,10 +226,7 @@ def same_outputs(expected: list[Tensor], found: list[Tensor]) -> bool:
     if [each.shape for each in expected] != [each.shape for each in found]:
         return False
     tolerance = max([1e-5, *(torch.finfo(each.dtype).eps for each in expected if each.is_floating_point())])
-    pairs = (
-        [each.float().nan_to_num(0, 0, 0) for each in pair] for pair in zip(expected, found, strict=True)
-    )
-    return not any((old - new).norm() > tolerance * old.norm() for old, new in pairs)
+    return all(is_close(*pair, tolerance) for pair in zip(expected, found, strict=True))
 
 
 def _with_own_dicts(attributes: dict[str, Any]) -> dict[str, Any]:

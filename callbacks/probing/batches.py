@@ -61,6 +61,12 @@ def spaced(tensor: Tensor, most: int) -> Tensor:
     return tensor.detach().flatten()[:: tensor.numel() // most + 1 | 1]
 
 
+def is_close(expected: Tensor, found: Tensor, relative: float, absolute: float = 0.0) -> bool:
+    """Whether the norm of the difference is within the tolerances. Entries that are not finite count as zero."""
+    expected, found = (each.float().nan_to_num(0, 0, 0) for each in (expected, found))
+    return bool((expected - found).norm() <= relative * expected.norm() + absolute)
+
+
 def count_rows(batch: Any) -> int:
     """The length of the first tensor that has one."""
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)

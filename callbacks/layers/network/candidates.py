@@ -17,7 +17,6 @@ from ...probing.probe import Probe
 from ..tracing.widths import Group, Tally, Values, Width, replacing, resize, select, values_of
 from .readings import TINY, Reading, measure
 
-_RIDGE = 0.1
 _LEAST_CANDIDATES = 16
 
 
@@ -119,7 +118,7 @@ def _shares(width: Width, readings: Sequence[Reading], count: int) -> Tensor:
     """The share of the gradient at the readers that each of `count` candidates explains, given the units before it."""
     found = torch.zeros(width.size + count)
     for reading in readings:
-        correlation, spread = reading.covariance(_RIDGE)
+        correlation, spread = reading.covariance()
         # The present units come first, so the factor takes out of each candidate all that stands before it.
         slopes = reading.slopes / spread[:, :, None]
         if reading.bias:

@@ -26,8 +26,14 @@ from ..tracing.widths import Slot, Width
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
 MOST_COLUMNS = 4096
-_ROWS_PER_COLUMN, _LEAST_ROWS = 8, 8192
-_SKETCH = 128
+_ROWS_PER_COLUMN, _LEAST_ROWS = (
+    8,
+    8192,
+)  # positions to sample, for a well-conditioned covariance of the inputs
+_SKETCH = 128  # the columns of the random projection that stands in for the covariance of the gradient
+# Least squares on the columns is regularised by this much for each column per effective row, and at least by that.
+_RIDGE, _LEAST_RIDGE = 0.1, 0.003
+_ROUNDING = 1e-3  # a variance under this share of a column's mean square may be only rounding error
 TINY = 1e-30
 
 
@@ -97,18 +103,17 @@ class Reading:
         """The mean of each column that the bias can stand in for, (stack, columns)."""
         return self.total / (self.weight[:, None] + TINY) * (self.bias is not None)
 
-    def covariance(self, ridge: float) -> tuple[Tensor, Tensor]:
-        """The columns' correlations, with more `ridge` the fewer rows there were for each, and their spreads."""
+    def covariance(self) -> tuple[Tensor, Tensor]:
+        """The columns' correlations, with a ridge that grows as rows get scarce, and their standard deviations."""
         moments = self.gram / (self.weight[:, None, None] + TINY)
         squares = moments.diagonal(dim1=1, dim2=2).clone()
         moments.baddbmm_(self.mean[:, :, None], self.mean[:, None], alpha=-1)
-        # The second term keeps the rounding of a constant column from passing for a signal.
-        spread = (moments.diagonal(dim1=1, dim2=2).clamp_min(0) + 1e-3 * squares + TINY).sqrt()
+        spread = (moments.diagonal(dim1=1, dim2=2).clamp_min(0) + _ROUNDING * squares + TINY).sqrt()
         moments = moments / spread[:, :, None] / spread[:, None]
         if self.slot.traced.tied:  # its other use keeps the weight from standing in for anything
             moments = moments.diagonal(dim1=1, dim2=2).diag_embed()
         rows = self.weight.square() / (self.weight_squared + TINY)
-        moments.diagonal(dim1=1, dim2=2).add_(0.003 + ridge * moments.shape[1] / (rows[:, None] + 1))
+        moments.diagonal(dim1=1, dim2=2).add_(_LEAST_RIDGE + _RIDGE * moments.shape[1] / (rows[:, None] + 1))
         return moments, spread
 
     def outgoing(self) -> Tensor:

@@ -15,7 +15,6 @@ from ...edits import Ranking
 from ..tracing.widths import Values, Width
 from .readings import TINY, Reading
 
-_RIDGE = 0.1
 _BLOCKS = 24
 
 
@@ -67,7 +66,7 @@ class _Reader:
     """The state of the surgery on one reading, with its columns scaled to unit spread."""
 
     def __init__(self, reading: Reading, n_units: int) -> None:
-        correlation, spread = reading.covariance(_RIDGE)
+        correlation, spread = reading.covariance()
         self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(correlation))
         self.effect = reading.outgoing() @ reading.sketch * spread[:, :, None]
         self.units = reading.units
@@ -118,7 +117,7 @@ def fold(values: Values, readings: Sequence[Reading], removed: Sequence[int]) ->
         if place not in values:
             values[place] = reading.editable(place.tensor.detach())
         matrix, columns = reading.matrix(values[place]), reading.columns.flatten()
-        correlation, spread = reading.covariance(_RIDGE)
+        correlation, spread = reading.covariance()
         old = matrix[:, columns].float()
         change, kept = -old, correlation[:, ~gone]
         lost = kept[:, :, gone] @ (old * spread[:, :, None])[:, gone]

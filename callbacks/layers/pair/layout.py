@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...edits import Edit, assign, own_tensors, reslice
+from ...edits import assign
 from ...probing.probe import Probe
 from ...probing.sandbox import own_randomness
 
@@ -32,16 +32,6 @@ _WELL_KNOWN: tuple[Activation, ...] = (
 def is_per_unit(module: nn.Module) -> bool:
     """Whether `module` treats each unit alone, with tensors that can be resized along with the layer."""
     return isinstance(module, NORMS) or (isinstance(module, nn.PReLU) and module.num_parameters > 1)
-
-
-def keep_channels(modules: Sequence[nn.Module], keep: Sequence[int]) -> Edit:
-    """The edit that keeps those entries of all tensors that have one for each unit."""
-    return [
-        reslice(module, name, keep=keep)
-        for module in modules
-        for name, tensor in own_tensors(module).items()
-        if tensor.ndim
-    ]
 
 
 @dataclass(frozen=True)

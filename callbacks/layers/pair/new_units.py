@@ -20,7 +20,6 @@ from .spectrum import times_blocks
 
 _LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
 _DRAWS_PER_CANDIDATE = 2
-_INPUT_DAMPING = 1.0
 _SHARPNESS = 0.3, 3.0
 _SHARPEST_ON_A_LINE = 8.0
 _FILLER_SHARPNESS = 2.0, 2.0
@@ -67,7 +66,7 @@ def best_units(loss: Quadratic, limit: int, least: int, biased: bool) -> tuple[l
 def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
     """Screen many random units, then take the best uphill side by side."""
     spectrum = loss.input_spectrum
-    whitening = spectrum.inverse(_INPUT_DAMPING * spectrum.variances.mean() + _TINY, centred=biased)
+    whitening = spectrum.inverse(spectrum.variances.mean() + _TINY, centred=biased)
     inputs = loss.sample.inputs
     centre = spectrum.mean.flatten()[: inputs.shape[1]] * biased
 

@@ -4,15 +4,13 @@ Here the activation is known as a function, so new units can be fitted to the re
 which `network` cannot do for a width of any kind.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
 from ...edits import Edit, Offer, TensorEdit, own_tensors, reslice
 from ...probing.probe import Probe
 from ...protocols import GrowthInit, Ranking
-from .layout import Layout, keep_channels
+from .layout import Layout
 from .new_units import best_units, random_units, residual_unit
 from .quadratic import LossOfOutputs, Quadratic, differentiate
 from .removal import cheapest_units
@@ -52,9 +50,8 @@ class LinearPair:
         return len(self.writer.weight)
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
-        layout = self.layout
+        layout, insert = self.layout, self._with
         biased = self.writer.bias is not None
-        insert = partial(insert_units, self.writer, self.reader, layout)
         if not priced:
             written, read = probe.trace(self.writer, self.reader)
             unit = (
@@ -111,9 +108,39 @@ class LinearPair:
         return Offer(costs[:limit], take, loss.sample.noise)
 
     def _without(self, removed: list[int], outgoing: Tensor, offset: Tensor) -> Edit:
-        kept = sorted({*range(self.size)} - {*removed})
-        offset = offset.to(self.reader.weight)
-        return keep_units(self.writer, self.reader, self.layout, kept, outgoing, offset)
+        """Remove units, give the reader the weights `outgoing` (out, old units), and add `offset` to its bias."""
+        reader, layout, keep = self.reader, self.layout, sorted({*range(self.size)} - {*removed})
+        edit = [reslice(reader, "weight", keep=keep, dim=1, value=outgoing)]
+        if reader.bias is not None:
+            edit.append(reslice(reader, "bias", value=reader.bias.detach() + offset.to(reader.weight)))
+        for module in (self.writer, *layout.norms_before, *layout.norms_after, *layout.slopes):
+            edit += [
+                reslice(module, name, keep=keep) for name, each in own_tensors(module).items() if each.ndim
+            ]
+        return edit
+
+    def _with(self, inputs: Tensor, weight: Tensor, bias: Tensor, outgoing: Tensor | None = None) -> Edit:
+        """Append units that compute `activation(inputs @ weight.T + bias)`.
+
+        Shapes: `inputs` (rows, in), `weight` (units, in), `bias` (units,), `outgoing` (out, units), zero by default.
+        """
+        writer, reader, layout = self.writer, self.reader, self.layout
+        outgoing = weight.new_zeros(reader.out_features, len(weight)) if outgoing is None else outgoing
+        edit = [reslice(writer, "weight", append=weight), reslice(reader, "weight", append=outgoing, dim=1)]
+        if writer.bias is not None:
+            edit.append(reslice(writer, "bias", append=bias))
+        for prelu in layout.slopes:
+            edit.append(reslice(prelu, "weight", append=prelu.weight.mean().expand(len(weight))))
+        if layout.norms_before or layout.norms_after:
+            linear = inputs @ weight.T
+            wanted = linear + bias
+            given = linear if writer.bias is None else wanted
+            for norm in layout.norms_before:
+                edit += _extend_norm(norm, given, wanted)
+                given = wanted
+            for norm in layout.norms_after:
+                edit += _extend_norm(norm, layout.activation(wanted), layout.activation(wanted))
+        return edit
 
     def _quadratic(self, probe: Probe) -> Quadratic | None:
         sample = differentiate(probe, self.writer, self.reader, self.loss_of)
@@ -126,47 +153,6 @@ def _pooled(values: list[float]) -> list[float]:
     """Each value keeps half of its worth, and shares the other half with all."""
     worth = [max(value, 0.0) for value in values]
     return [(value + sum(worth) / len(worth)) / 2 for value in worth]
-
-
-def insert_units(
-    writer: nn.Linear,
-    reader: nn.Linear,
-    layout: Layout,
-    inputs: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    outgoing: Tensor | None = None,
-) -> Edit:
-    """Append units that compute `activation(inputs @ weight.T + bias)`.
-
-    Shapes: `inputs` (rows, in), `weight` (units, in), `bias` (units,), `outgoing` (out, units), zero by default.
-    """
-    outgoing = weight.new_zeros(reader.out_features, len(weight)) if outgoing is None else outgoing
-    edit = [reslice(writer, "weight", append=weight), reslice(reader, "weight", append=outgoing, dim=1)]
-    if writer.bias is not None:
-        edit.append(reslice(writer, "bias", append=bias))
-    for prelu in layout.slopes:
-        edit.append(reslice(prelu, "weight", append=prelu.weight.mean().expand(len(weight))))
-    if layout.norms_before or layout.norms_after:
-        linear = inputs @ weight.T
-        wanted = linear + bias
-        given = linear if writer.bias is None else wanted
-        for norm in layout.norms_before:
-            edit += _extend_norm(norm, given, wanted)
-            given = wanted
-        for norm in layout.norms_after:
-            edit += _extend_norm(norm, layout.activation(wanted), layout.activation(wanted))
-    return edit
-
-
-def keep_units(
-    writer: nn.Linear, reader: nn.Linear, layout: Layout, keep: list[int], outgoing: Tensor, offset: Tensor
-) -> Edit:
-    """Keep the units `keep`, give the reader the weights `outgoing` (out, old units), and add `offset` to its bias."""
-    edit = [reslice(reader, "weight", keep=keep, dim=1, value=outgoing)]
-    if reader.bias is not None:
-        edit.append(reslice(reader, "bias", value=reader.bias.detach() + offset))
-    return [*edit, *keep_channels([writer, *layout.norms_before, *layout.norms_after, *layout.slopes], keep)]
 
 
 def _extend_norm(norm: nn.BatchNorm1d | nn.SyncBatchNorm, given: Tensor, wanted: Tensor) -> list[TensorEdit]:

@@ -28,7 +28,7 @@ _SPECTRUM_ROWS, _DIMENSION_ROWS = 1024, 256
 _OUTLIER_CURVATURE = 0.25
 _LEAST_CURVATURE = 0.3
 _RIDGE = 1e-7
-_TINY = 1e-30
+TINY = 1e-30
 _SIGMAS = 3.0
 _NUDGE = 0.01
 _OUTPUT_NUDGE, _MOST_NUDGES = 0.05, 6
@@ -175,7 +175,7 @@ class Quadratic:
         scaled = (self.basis * self.row_weights.sqrt()).cpu().double()
         gram = scaled.T @ scaled
         inverse: Tensor = torch.linalg.inv(
-            gram + (_RIDGE * (gram.diag() + gram.diag().median()) + _TINY).diag()
+            gram + (_RIDGE * (gram.diag() + gram.diag().median()) + TINY).diag()
         )
         return inverse
 

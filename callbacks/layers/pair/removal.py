@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from ...policies.base import PRUNING_MARGIN
-from .quadratic import Quadratic
-
-_TINY = 1e-30
+from .quadratic import TINY, Quadratic
 
 
 class Removals(NamedTuple):
@@ -41,7 +39,7 @@ def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
     inverse, count = loss.inverse_gram.clone(), len(incoming)
     squares = loss.centred(loss.sample.hidden).square().T
     # How a unit's curvature is spread over the outputs, since the Gram matrix knows only their mean.
-    spread = squares @ loss.sample.curvature + _TINY
+    spread = squares @ loss.sample.curvature + TINY
     spread = (spread / spread.mean(1, keepdim=True)).cpu().double()
     refund = (
         loss.decay * incoming.square().sum(1) / 2

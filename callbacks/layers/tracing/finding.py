@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...edits import Place
-from ...probing.batches import count_rows, map_tensors, spaced, tensors_within
+from ...probing.batches import count_rows, is_close, map_tensors, spaced, tensors_within
 from ...probing.probe import Probe
 from ...probing.sandbox import own_randomness
 from .dims import Dim
@@ -217,9 +217,4 @@ def _agree(expected: dict[object, list[Tensor]], found: dict[object, list[Tensor
     keys = [key for key in expected if key != "loss" and expected[key]] or ["loss"]
     pairs = [pair for key in keys for pair in zip(expected[key], found.get(key, ()), strict=False)]
     tolerance = max([_LEAST_TOLERANCE, *(torch.finfo(old.dtype).eps ** 0.5 for old, _ in pairs)])
-    alike = [
-        [each.float().nan_to_num(0, 0, 0) for each in pair]
-        for pair in pairs
-        if pair[0].shape == pair[1].shape
-    ]
-    return all((old - new).norm() <= tolerance * old.norm() + 1e-6 for old, new in alike)
+    return all(is_close(old, new, tolerance, absolute=1e-6) for old, new in pairs if old.shape == new.shape)
