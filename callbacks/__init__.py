@@ -1,4 +1,8 @@
-"""Lightning callbacks that change a model's architecture between epochs. They need only torch and lightning."""
+"""Lightning callbacks that change a model's architecture between epochs. They need only torch and lightning.
+
+A policy (`policies`) decides when to change the model. Its target (`protocols`) proposes what to change, as an edit of
+tensors; `layers` makes such proposals for any network. `trainer` applies an edit to a live Trainer. Start at `base`.
+"""
 
 from .base import ArchitectureCallback, architecture_callbacks
 from .checkpointing.exact_resume import ExactResume

@@ -33,9 +33,9 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
     """Removes hidden units, channels, attention heads, subtrees or stored rows. The tensors shrink.
 
     A model that implements `Prunable` says what can go. In any other module it finds every width that can be resized
-    safely. It removes what is not worth its price (`CostPolicy`) or, given `amount` or `max_params`, what costs the
-    least loss for each parameter (`BudgetPolicy`). Unless told when to `start`, it waits out a rising learning rate.
-    After a removal, a monitored `ModelCheckpoint` ranks the pruned model above the earlier ones.
+    safely. It removes what is worth less than its price (`CostPolicy`) or, given `amount` or `max_params`, what adds
+    the least loss for each parameter (`BudgetPolicy`). Unless told when to `start`, it waits while the learning rate
+    rises. After a removal, a monitored `ModelCheckpoint` ranks the pruned model above the earlier ones.
 
     Args:
         layers: One width alone: the layer that makes its units and the layer that reads them, by name.

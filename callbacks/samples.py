@@ -12,7 +12,7 @@ from .scheduling.run_length import RunLength
 from .state import ResizingState
 from .trainer.internals import validation_loaders
 
-_DEFAULT_ROWS = 8192  # enough to estimate a mean gradient to about 1% of a row's
+_DEFAULT_ROWS = 8192  # a mean over so many rows has a standard error of about 1% of their sd
 
 
 class Samples(dict[str, RowSample]):

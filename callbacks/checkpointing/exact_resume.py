@@ -22,7 +22,7 @@ class ExactResume(Callback):
     """Makes saves atomic, and keeps in each checkpoint what Lightning leaves out.
 
     That is every rank's random state, the logged metrics, what `BaseFinetuning` has thawed, and the work that was
-    still due in the step or the epoch. Each architecture callback holds one, and our models add one. Where a
+    still due in the step or the epoch. Each architecture callback is one, and our models add one. Where a
     Trainer has several, the first acts.
 
     Example:

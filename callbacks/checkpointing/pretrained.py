@@ -27,10 +27,10 @@ from ..probing.sandbox import own_randomness, swapped_attributes
 from ..trainer.internals import unsaved_keys
 
 Shapes = dict[tuple[nn.Module, str], tuple[int, ...]]
-"""By the live module that holds a tensor, and the tensor's name."""
+"""Tensor shapes, keyed by the live module that holds the tensor and by its name."""
 Axis = tuple[nn.Module, str, int]
 Field = tuple[str | int, ...]
-"""The way from a config to a number: attributes, and last perhaps a place in a list."""
+"""The path from a config to a number: attribute names, and last perhaps an index into a list."""
 Changes = Mapping[Field, int | float]
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -191,6 +191,7 @@ def update_configs(root: nn.Module, resized: Collection[nn.Module]) -> None:
 
 
 def _changes_to_fit(pretrained: Pretrained) -> Changes:
+    """A greedy search for the fields that make the config describe the present shapes."""
     described, now = pretrained.described, pretrained.shapes()
     changes: Changes = {}
     wrong = {*_differences(described, now)}
@@ -222,7 +223,7 @@ def _answers_alike(pretrained: Pretrained, changes: Changes) -> bool:
 
 
 def same_outputs(expected: list[Tensor], found: list[Tensor]) -> bool:
-    """Whether two runs of the same code on the same weights agree, but for the order in which a GPU adds."""
+    """Whether two runs of the same code on the same weights agree, up to the rounding of a GPU's unordered sums."""
     if [each.shape for each in expected] != [each.shape for each in found]:
         return False
     tolerance = max([1e-5, *(torch.finfo(each.dtype).eps for each in expected if each.is_floating_point())])

@@ -167,5 +167,5 @@ class Policy(ABC):
         vars(self).update({key: deepcopy(state_dict[key]) for key in self._kept(state_dict)})
 
     def _kept(self, state: dict[str, Any]) -> list[str]:
-        # Not inherited, since a subclass may add attributes.
+        # `state_keys` is not inherited, since a subclass may add attributes.
         return [key for key in vars(type(self)).get("state_keys", state) if key in state]

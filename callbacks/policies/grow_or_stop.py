@@ -10,20 +10,22 @@ from .base import DEFAULT_PRICE, Decision, Evidence, Policy
 
 @dataclass
 class GainPolicy(Policy):
-    """Take every growth that is worth more than `price` nats, for as long as the loss bears the gains out.
+    """Take every growth whose predicted gain exceeds `price` nats, for as long as the training loss keeps falling.
 
-    A round has stalled if the loss is not a standard error below its best. The standard error comes from the rows'
-    own losses, so a larger table counts smaller steps, and neither the scale of the loss nor a constant in it
-    matters. Growth ends after `patience` stalled rounds in a row, or after one in which nothing pays. A last growth
-    that left the loss higher than before is undone.
+    A growth step has *stalled* if the loss is not one standard error below its best so far. That standard error comes
+    from the rows' own losses, so a larger table detects smaller improvements, and neither the scale of the loss nor a
+    constant in it matters.
 
-    Without a `RoundSchedule` an epoch may be too short to show anything. There a growth step that stalls or finds
-    nothing doubles the wait for the next, growth ends after more than `patience` of them in a row (twice as many
-    while growth still pays), and nothing is undone.
+    Under a `RoundSchedule` the model converges between growth steps. Growth then ends after `patience` stalls in a row,
+    or after one stall with no gain on offer. If the last growth has left the loss higher than before, it is undone.
+
+    Otherwise an epoch may be too short to show anything. A growth step that stalls or finds nothing then doubles the
+    wait for the next. Growth ends after more than `patience` of those in a row, or twice as many while gains are still
+    on offer. Nothing is undone.
 
     Args:
         price: The nats of training loss, summed over the rows, that a unit or a split must remove.
-        patience: The stalled rounds in a row that end growth.
+        patience: The stalls in a row that end growth.
 
     Example:
         >>> from zoo.callbacks import UnitInsertion
@@ -62,7 +64,7 @@ class GainPolicy(Policy):
 
     def _after_epoch(self, evidence: Evidence) -> Iterator[Decision]:
         progressing = self._made_progress(evidence)
-        # After a wait, what pays is taken even without progress: a slow optimizer has not shown it to be wrong.
+        # After a wait, grow even without progress: the optimizer may just be slow.
         growth = self._growth(evidence) if progressing or self.strikes else None
         self.strikes = 0 if progressing and growth else self.strikes + 1
         self.next_check = evidence.epoch + 2**self.strikes

@@ -12,6 +12,8 @@ _LONGEST_PLAN = 1000
 
 @dataclass
 class BestSoFarPolicy(Policy):
+    """Remembers the weights with the lowest loss, and goes back to them when the run ends."""
+
     best_loss: float = field(default=math.inf, init=False)
 
     def loss(self, evidence: Evidence) -> float:
@@ -71,7 +73,7 @@ class ValidationPolicy(BestSoFarPolicy):
         check_every: The epochs between two growth steps.
         min_progress: The loss has stalled if it falls by no more than this share of itself in a growth step.
         error_patience: The error has stalled after so many growth steps without a new best.
-        patience: Growth ends after so many changes with no progress.
+        patience: Growth ends after so many changes in a row with no progress.
 
     Example:
         >>> from zoo.callbacks import UnitInsertion

@@ -8,9 +8,9 @@ from .base import Decision, Evidence, Policy
 
 @dataclass
 class WideningPolicy(Policy):
-    """Take every unit that is worth its parameters, without waiting for the loss to bear the last ones out.
+    """Take every unit whose gain is worth its cost, whether or not the last growth has lowered the loss.
 
-    A deep network shows the worth of a layer's units only once the others are wide enough to use them. A growth step
+    In a deep network, one layer's new units lower the loss only once the other layers are wide enough. A growth step
     that finds nothing doubles the wait for the next, and growth ends after more than `patience` of them in a row.
     """
 

@@ -1,1 +1,1 @@
-"""Measuring a model on a sample of rows, without leaving a trace."""
+"""Measuring a model on a sample of rows, with no side effects on it."""

@@ -14,7 +14,7 @@ def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
 
 
 def tensors_within(value: Any) -> Iterator[Tensor]:
-    """The tensors in a nest of containers, which are only read."""
+    """The tensors in nested containers. Unlike `tensors_in` it rebuilds no container, so any output is safe."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):
@@ -25,6 +25,7 @@ def tensors_within(value: Any) -> Iterator[Tensor]:
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
+    """The tensors of a batch, in the order in which `map_tensors` visits them."""
     found: list[Tensor] = []
     map_tensors(batch, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found

@@ -21,7 +21,7 @@ from ..trainer.internals import without_recomputation
 from .batches import copied, count_rows, dealt
 from .sandbox import own_randomness, sandbox
 
-_GROUPS = 16  # whose mean losses tell the spread of the rows' to within about a fifth
+_GROUPS = 16  # the means of so many groups estimate the sd of a row's loss to about a fifth
 
 
 class Score(NamedTuple):
@@ -110,7 +110,7 @@ class Probe:
             yield
 
     def whole_graph(self) -> AbstractContextManager[None]:
-        """Within it, activation checkpointing keeps nothing out of the graph."""
+        """Within it, activation checkpointing is off. torch is patched only for a step that uses it."""
         return without_recomputation() if self._recomputes else nullcontext()
 
     def batch_loss(self, batch: Any) -> Tensor:
@@ -173,7 +173,7 @@ class Probe:
     def score(self, edit: Edit = ()) -> Score:
         if not isinstance(self.module, Scorable):
             loss = self.loss(edit)
-            # With no task to go by, the error is the likelihood that a typical row misses.
+            # The task is unknown, so read the loss as a negative log-likelihood: 1 - the typical row's probability.
             return Score(loss, 1 - math.exp(-max(loss, 0.0)))
         with self.trial(edit):
             losses, errors = zip(*map(self.module.score_batch, self.batches), strict=True)
@@ -187,7 +187,7 @@ class Probe:
 
         def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
             calls.append((layer, inputs[0].detach().clone(), output.requires_grad_()))
-            # The copy takes the damage of an in-place activation.
+            # An in-place activation then changes the copy, and not the recorded tensor.
             return output.clone()
 
         with self.trial(), self.whole_graph():

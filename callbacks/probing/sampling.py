@@ -26,9 +26,10 @@ from .batches import copied, count_bytes, count_rows, joined, tensors_in
 from .probe import NoLossError, Probe, Scorable
 from .sandbox import is_hookable_leaf, own_randomness, sandbox
 
-MOST_BYTES = 2**28
-POSITIONS_PER_ROW = 8
-_ACTIVATIONS_PER_PASS = 2**22
+MOST_BYTES = 2**28  # the sample stays in memory for the whole run
+POSITIONS_PER_ROW = 8  # each token costs as much to measure as a row of a table
+_ACTIVATIONS_PER_PASS = 2**22  # batches are joined up to this size, under which a pass is mostly overhead
+_LINEARITY = 0.1  # the tolerance within which a loss counts as proportional to the number of rows
 
 
 @runtime_checkable
@@ -43,9 +44,9 @@ class Sampleable(Protocol):
 
 
 class RowSample:
-    """The batches that a callback looks at. They stay the same through a run, so their losses compare.
+    """The batches that a callback looks at. They stay the same through a run, so losses are comparable.
 
-    A stream cannot be read twice without moving it, so its sample is kept from batches as they go by.
+    A stream cannot be read without advancing it, so its batches are kept as they go by (reservoir sampling).
 
     Args:
         exact: Whether to take `max_rows` rows however large they are. Otherwise the sample also ends at
@@ -186,7 +187,7 @@ def _fit_to_step(module: LightningModule, batches: list[Any], activations: int) 
 def _usable(
     module: LightningModule, batches: Sequence[Any], most_positions: float
 ) -> tuple[list[Any], int, int]:
-    """The batches that the step does not skip, the numbers that the innermost modules put out, and the positions.
+    """The batches that the step does not skip, and their counts of activations and of positions.
 
     A layer that runs on every token of a sequence sees many positions for each row, so fewer batches may be taken.
     """
@@ -222,4 +223,4 @@ def _sums_its_loss(module: LightningModule, batch: Any) -> bool:
     except Exception:  # a batch that cannot be repeated, such as a graph: go by the usual, a mean
         return False
     rise = twice - once
-    return abs(rise) > 0.1 * abs(once) and abs(thrice - twice - rise) < 0.1 * abs(rise)
+    return abs(rise) > _LINEARITY * abs(once) and abs(thrice - twice - rise) < _LINEARITY * abs(rise)

@@ -1,4 +1,4 @@
-"""Running a LightningModule's own code without leaving a trace on it or on the random generators."""
+"""Running a LightningModule's own code with no side effects on the module or on the random generators."""
 
 import threading
 import zlib
@@ -19,7 +19,7 @@ from ..edits import successor
 
 WITH_GENERATOR = ("cuda", "mps")
 """The accelerators that draw from a random generator of their own."""
-# The switches of `_plain_execution` are the whole process's.
+# `_plain_execution` changes settings of the whole process, so threads take turns.
 _SWITCHES = threading.RLock()
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _COPIED = _DICTS | {list, set, deque}
@@ -75,6 +75,7 @@ def _reachable_modules(root: nn.Module) -> list[nn.Module]:
 
 
 def _disposable(value: Any) -> Any:
+    """A copy of a tensor or container that can be changed freely. Within dicts, it copies those too."""
     if isinstance(value, Tensor):
         return successor(value, value.detach().clone())
     copy = value.copy()
@@ -130,6 +131,7 @@ def _steppers(root: LightningModule) -> list[Any]:
 
 
 def _disarm(stepper: Any) -> None:
+    """Make an optimizer's or a scheduler's `step` change nothing."""
     if isinstance(stepper, LRScheduler):
         vars(stepper)["step"] = _ignore
         return

@@ -1,1 +1,1 @@
-"""Keeping a live Trainer whole while its model changes shape."""
+"""Keeping a running Trainer consistent while its model changes shape: optimizers, averages, DDP, other callbacks."""

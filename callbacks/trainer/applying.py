@@ -68,7 +68,7 @@ def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any], twins: Twins) -
             # Loading puts each entry on the device where this optimizer wants it.
             optimizer.load_state_dict(optimizer.state_dict())
         guard_fresh_slices(optimizer)
-    # The averages took in weights that have been given up.
+    # The averages include weights that the undo has discarded.
     restart_averages(trainer)
 
 
@@ -128,7 +128,7 @@ def _ties(root: nn.Module) -> list[list[tuple[nn.Module, str]]]:
 
 
 def _tie_again(trainer: Trainer, holders: list[tuple[nn.Module, str]]) -> None:
-    """An edit gives each place a parameter of its own. All get the one that the optimizer now holds."""
+    """Restore a tie that an edit has broken, by giving every place the parameter that the optimizer now holds."""
     held = {
         each
         for optimizer in trainer.optimizers
@@ -144,7 +144,7 @@ def _tie_again(trainer: Trainer, holders: list[tuple[nn.Module, str]]) -> None:
 
 def _edit_average(module: nn.Module, change: TensorEdit) -> None:
     if change.name != EXTRA_STATE and change.source is not None and change.value.is_floating_point():
-        # The average keeps its lag behind the live weights, and so also takes what the edit folds in.
+        # The average keeps its difference from the live weights, so it also gets the edit's refitting of them.
         average = getattr(module, change.name)
         lag = average - getattr(change.module, change.name).to(average)
         change = replace(change, value=change.value.to(average) + change.carry(lag))

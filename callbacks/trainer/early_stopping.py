@@ -1,4 +1,4 @@
-"""Living with EarlyStopping and ModelCheckpoint, whose best scores are those of one architecture."""
+"""Adjusting EarlyStopping and ModelCheckpoint, whose best scores no longer apply once the architecture has changed."""
 
 import math
 
@@ -17,7 +17,7 @@ def on_last_patience(trainer: Trainer) -> bool:
     """Whether one more score without improvement would stop the run."""
     stoppers = trainer.early_stopping_callbacks
     last = any(each.wait_count + 1 >= each.patience and math.isfinite(each.best_score) for each in stoppers)
-    # Ranks count apart if the score is not synced, and must still agree on whether to look.
+    # If the score is not synced, each rank has its own count. They must still agree on whether to measure.
     return bool(stoppers) and trainer.strategy.reduce_boolean_decision(last, all=False)
 
 

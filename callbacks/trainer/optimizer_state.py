@@ -1,4 +1,4 @@
-"""An optimizer's per-parameter state across an edit."""
+"""Carrying an optimizer's per-parameter state across an edit, and limiting the first steps of new weights."""
 
 from typing import Any
 from weakref import WeakSet
@@ -9,10 +9,8 @@ from torch.optim import Optimizer
 
 from ..edits import NEW, TensorEdit
 
-GUARDED_STEPS = 20
-
-# Just under 1, so that rounding cannot carry a step past the learning rate.
-_LONGEST_STEP = 0.99
+GUARDED_STEPS = 20  # by then a new slice's second moment has seen typical gradients
+_LONGEST_STEP = 0.99  # just under 1, so that rounding cannot carry a step past the learning rate
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 _guarded: WeakSet[Optimizer] = WeakSet()
 

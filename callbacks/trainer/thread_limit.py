@@ -7,7 +7,7 @@ from multiprocessing import current_process
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-# Rows in a batch times the weights that are not frozen: about the multiplications of a forward pass.
+# Rows in a batch times unfrozen weights, about a forward pass's multiplications. Below this, threads do not help.
 _WORK_WORTH_SHARING = 2**24
 
 

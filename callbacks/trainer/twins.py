@@ -17,7 +17,7 @@ from ..edits import Edit, Place, own_tensors
 from ..probing.batches import spaced
 from .internals import averaged_copies, callbacks_of
 
-_WATCHED_ENTRIES = 256
+_WATCHED_ENTRIES = 256  # of each weight; an average changes nearly all of them, so a few show it
 
 
 class Twins:
@@ -67,7 +67,7 @@ class Twins:
                 if shapes in learning and any(shape[1:] for shape in shapes):
                     self.copies[module], self._first_seen[module] = learning[shapes], _entries(module)
                     taken.update(module.modules())
-                    # A target network that is overwritten by `load_state_dict` may be so only after a change.
+                    # A target network may be updated by `load_state_dict`, and for the first time after a resize.
                     if not isinstance(module, torch.jit.ScriptModule):
                         self._load_hooks.append(resize_on_load(module))
 
@@ -78,7 +78,7 @@ class Twins:
                 del self.copies[copy]
 
     def look(self) -> None:
-        """Take each copy whose weights have changed for a twin."""
+        """Make a twin of each copy whose weights have changed."""
         for copy, originals in [*self.copies.items()]:
             if not torch.equal(_entries(copy), self._first_seen[copy]):
                 self.pair(copy, originals)
@@ -102,7 +102,7 @@ class Twins:
         return {own: its for twin, original in self.pairs() for own, its in matched_places(twin, original)}
 
     def mirrored(self, edit: Edit) -> Edit:
-        """`edit` for the twins too. Each keeps its lag behind the original, as Lightning's weight averages do."""
+        """`edit` for the twins too. Each keeps its difference from the original, as Lightning's averages do."""
         places = self.places()
         by_place: dict[Place, list[int]] = {}
         for at, change in enumerate(edit):
@@ -141,7 +141,7 @@ def matched_places(twin: nn.Module, original: nn.Module) -> Iterator[tuple[Place
 
 
 def _places(root: nn.Module, parameters: bool) -> list[Place]:
-    """The parameters, or else the buffers but for counters and other scalars."""
+    """The parameters, or else the buffers except counters and other scalars."""
     tensors = ((module, *each) for module in root.modules() for each in own_tensors(module).items())
     return [
         Place(module, name)

@@ -1,8 +1,8 @@
 """New units for any kind of width: draw some at random, and measure what each would buy.
 
 Candidates for all widths enter one trial together, with zero outgoing weights. A candidate is worth the share of the
-gradient at its readers that a regression on its activation explains, beyond what the present units do. The slope is
-measured on two halves of the rows and the two are multiplied, so that chance adds nothing on average.
+gradient at its readers that a regression on its activation explains, beyond what the present units do. Its slope is
+estimated on each half of the rows. The product of the two is an unbiased estimate of the squared slope.
 """
 
 import math
@@ -17,13 +17,13 @@ from ...probing.probe import Probe
 from ..tracing.widths import Group, Tally, Values, Width, replacing, resize, select, values_of
 from .readings import TINY, Reading, measure
 
-_LEAST_CANDIDATES = 16
+_LEAST_CANDIDATES = 16  # lets a very narrow layer more than double
 
 
 def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
-    """Offer to double each group, as far as it has room and the module's `total` parameters stay within `budget`.
+    """Offer to double each group, as far as it has room and the model's cost stays within `budget`.
 
-    The units are in the order of the share of the gradient that they explain for each parameter. Those under `bar`
+    The units are in the order of the share of the gradient that they explain for their cost. Those under `bar`
     are offered at no gain.
     """
     tally = Tally(cost, rooms)
@@ -31,14 +31,8 @@ def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: fl
     for group, room in rooms.items():
         affordable = (budget - tally.total) / tally.change(group, 1)
         if room > 0 and affordable >= 1:
-            counts[group] = min(
-                room,
-                max(
-                    int(min(group.size, 2 * affordable)),
-                    _LEAST_CANDIDATES // group.stride(group.widths[0]),
-                    1,
-                ),
-            )
+            least = max(_LEAST_CANDIDATES // group.stride(group.widths[0]), 1)
+            counts[group] = min(room, max(int(min(group.size, 2 * affordable)), least))
     if not counts:
         return Offer()
     by_width = {width: count * group.stride(width) for group, count in counts.items() for width in group}
@@ -71,17 +65,17 @@ def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: fl
 def _best_first(
     shares: dict[Width, Tensor], counts: dict[Group, int], widened: Tally
 ) -> list[tuple[float, float, Group]]:
-    """For each unit that a group may get: the share that it explains for each parameter, that share, and the group."""
+    """For each unit that a group may get: the share that it explains for its cost, that share, and the group."""
     prices = {group: widened.change(group, 1) for group in counts}
     explained = {group: sum(float(shares[width].sum()) for width in group) for group in counts}
     overall = sum(explained.values()) / sum(prices[group] * count for group, count in counts.items())
     found = []
     for group, count in counts.items():
-        # A narrow or dead layer hides the worth of those before it, so each gets half of the network's rate.
+        # Shrunk halfway to the network's mean, since a narrow or dead layer hides the worth of those before it.
         rate = (explained[group] / count / prices[group] + overall) / 2
         size = group.size
         for turn in range(count):
-            # A single candidate's share is mostly noise. On the whole it falls with the width, as its price rises.
+            # One candidate's share is mostly noise, so the group's total is spread in inverse proportion to the width.
             fall = (size + count / 2) / (size + turn + 0.5)
             found.append((rate * fall**2, rate * fall * prices[group], group))
     return sorted(found, key=lambda each: -each[0])
@@ -119,7 +113,7 @@ def _shares(width: Width, readings: Sequence[Reading], count: int) -> Tensor:
     found = torch.zeros(width.size + count)
     for reading in readings:
         correlation, spread = reading.covariance()
-        # The present units come first, so the factor takes out of each candidate all that stands before it.
+        # The present units come first, so the Cholesky factor regresses all earlier units out of each candidate.
         slopes = reading.slopes / spread[:, :, None]
         if reading.bias:
             slopes = slopes - (reading.mean / spread)[:, :, None] * reading.drift[:, :, None]

@@ -20,7 +20,7 @@ from .selection import Selection
 
 
 class NamedWidth(Network):
-    """A network of which one width is taken. Its size is in units, and the reader must be their only one."""
+    """A network of which one width is resized. Its size is in units, and no layer but the named one may read them."""
 
     size_unit = "units"
 

@@ -1,4 +1,4 @@
-"""The adapter that makes any module widenable and prunable: all its widths compete, by loss for each parameter."""
+"""The adapter that makes any module widenable and prunable: all its widths compete, by loss for their cost."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -115,6 +115,7 @@ class Network(Resizer):
         self._teachers = find_teachers(self.root, self._finder.trace, self._twins, self.selection)
 
     def _objection(self, width: Width) -> str:
+        """Why a width is to be left alone, or ""."""
         if not self.selection.takes(width):
             return "not asked for"
         if self.growing and width.kind != "units":
@@ -135,9 +136,10 @@ class Network(Resizer):
         return self._unused_reader(width)
 
     def _unused_reader(self, width: Width) -> str:
+        """Names a parameter that the step does not use and that fits this width, such as a head for validation."""
         # Nothing outside an attention block reads its heads.
         sizes = {slot.dim.size for slot in width.slots if slot.reads and width.kind != "heads"}
-        # A copy of all the layers of this width has such a width of its own.
+        # A copy of all this width's layers, such as an EMA teacher, reads its own units and not these.
         copies = self._twins.copies
         is_copied = _lies_in(width, all, [each for originals in copies.values() for each in originals])
         apart = {
@@ -150,6 +152,7 @@ class Network(Resizer):
         return ""
 
     def _grouped(self, probe: Probe, widths: Sequence[Width]) -> list[Group]:
+        """Under `equal_widths`, widths are grouped by their config field, or else by their name and first size."""
         if not self.selection.equal_widths:
             return [Group((width,), width.size) for width in widths]
         if self._configs is None or any(width.key not in self._families for width in widths):

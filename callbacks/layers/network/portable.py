@@ -1,8 +1,8 @@
 """Which widths of a Hugging Face model can change so that `from_pretrained` gives the same model back.
 
 A field of the config gives one width of every block, or several in proportion, as in a bottleneck. Such widths form a
-group. A group is proved at other sizes, and again before each change: the model that the changed config builds must
-take the weights, and every module must put out what the live one does.
+group. A group is verified at trial sizes, and again before each change: the model that the changed config builds must
+take the weights, and every module must give the same outputs as in the live model.
 """
 
 import math
@@ -134,7 +134,7 @@ class Configs:
                         self.refused[width.key] = reason
 
     def _adopt(self, pretrained: Pretrained, effect: Effect, widths: tuple[Width, ...], proof: Proof) -> str:
-        """Let `effect` give `widths`, in the smallest steps that the model allows. Says why not, if it cannot."""
+        """Tie `widths` to the fields of `effect`, in the smallest steps that work. Gives the reason if none does."""
         counts = (value for value in effect.values.values() if isinstance(value, int))
         most = math.gcd(*counts, *(width.size for width in widths))
         for group in (Group(widths, size) for size in range(most, 0, -1) if most % size == 0):
@@ -154,7 +154,7 @@ class Configs:
         return _NO_FIELD
 
     def _trial_sizes(self, group: Group) -> list[int]:
-        """The next size, and an odd one far enough away to show a scale that depends on it."""
+        """The neighbouring size, and an odd one far enough away to reveal a scale factor that depends on the size."""
         if self._growing:
             return [group.size + 1, 2 * group.size + 1]
         return [size for size in (group.size - 1, group.size // 2 | 1) if group.least <= size < group.size]

@@ -1,8 +1,8 @@
-"""One pass over the sample that measures, for every width, what its readers take in and how the loss answers.
+"""One pass over the sample that measures, for every width, its readers' inputs and the gradient at their outputs.
 
 A reader multiplies rows x by a matrix W. With g the gradient of the loss at its outputs, a change D of W moves the
 loss by Σ xᵀDg at first order, and Σ (xᵀDg)² measures the second. That sum is taken to factor into the Gram matrix of
-x and the covariance of g (Martens and Grosse's K-FAC). Rows count by their gradient, so padding counts for nothing.
+x and the covariance of g (Martens and Grosse's K-FAC). Rows are weighted by their gradient, so padding is ignored.
 A convolution is such a product on patches, and a grouped one or a batched layer is a stack of them.
 """
 
@@ -38,7 +38,7 @@ TINY = 1e-30
 
 
 class Reading:
-    """What one matrix of a reader has taken in from some units of one width. Tensors begin with the stack.
+    """The statistics of one reader's inputs from some units of one width. Each tensor's first axis is the stack.
 
     Attributes:
         matrix: Views a contiguous copy of the weight, or a plain clone if not `convolves`, as (stack, in, out).
@@ -76,7 +76,7 @@ class Reading:
     def add(self, x: Tensor, gradient: Tensor, coverage: float, with_slopes: bool) -> None:
         """Take in rows (stack, rows, in) and their gradients (stack, rows, out), each standing for `coverage`."""
         x = x.index_select(2, self.columns.flatten())
-        # Only the root, or a few badly fitted rows would decide all.
+        # The square root keeps a few badly fitted rows from dominating.
         weights = gradient.norm(dim=2, keepdim=True).sqrt() * coverage
         weighted = x * weights
         sums = {
@@ -110,7 +110,7 @@ class Reading:
         moments.baddbmm_(self.mean[:, :, None], self.mean[:, None], alpha=-1)
         spread = (moments.diagonal(dim1=1, dim2=2).clamp_min(0) + _ROUNDING * squares + TINY).sqrt()
         moments = moments / spread[:, :, None] / spread[:, None]
-        if self.slot.traced.tied:  # its other use keeps the weight from standing in for anything
+        if self.slot.traced.tied:  # a tied weight has another use, so it cannot be refitted
             moments = moments.diagonal(dim1=1, dim2=2).diag_embed()
         rows = self.weight.square() / (self.weight_squared + TINY)
         moments.diagonal(dim1=1, dim2=2).add_(_LEAST_RIDGE + _RIDGE * moments.shape[1] / (rows[:, None] + 1))
@@ -167,7 +167,7 @@ def measure(
 ) -> dict[Width, list[Reading]]:
     """Each width's readings, under a trial `edit` that leaves the widths at `sizes`.
 
-    Dropout is on, since a network that trains with it needs units to spare. BatchNorm uses its running statistics.
+    Dropout is on, since a network that trains with it needs redundant units. BatchNorm uses its running statistics.
     """
     readers: dict[Place, list[tuple[Width, Slot]]] = {}
     for width in widths:
@@ -198,7 +198,7 @@ def measure(
                     x, gradient, coverage = call.rows(gradient, math.ceil(wanted * size / probe.n_sampled))
                     for reading in readings_of(call):
                         reading.add(x.float(), gradient.float(), coverage, with_slopes)
-    # A width that the loss does not feel, such as a teacher's, is not thereby worthless.
+    # Leave out widths with no gradient, such as a teacher's, and those with sums that are not finite.
     return {
         width: readings
         for width, readings in found.items()
@@ -207,7 +207,7 @@ def measure(
 
 
 def _parts(owners: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Units and their columns, given each column's unit. A part has every so-manyth unit, new ones included."""
+    """Each part's units and their columns, given each column's unit. Units are dealt out to the parts in turn."""
     order = owners.argsort(stable=True)
     columns = order[owners[order] >= 0].view(int(owners.max()) + 1, -1)
     count = min(math.ceil(columns.numel() / MOST_COLUMNS), len(columns))
@@ -224,7 +224,7 @@ class _Recorder(WeightWatch):
         self._calls: list[_Product | _Composite] = []
 
     def composite(self, whole: Callable[[], Any], in_parts: Callable[[], Any], inputs: Any) -> Any:
-        # Autograd knows only the whole, so the gradient at a product within has to be found afterwards.
+        # Autograd records only the whole kernel. The gradient at a product inside it is found later, by repeating it.
         self._hold_last_output()
         result = whole()
         if isinstance(result, Tensor) and self._places & {*map(self.place_of, tensors_within(inputs))}:
@@ -258,7 +258,7 @@ class _Recorder(WeightWatch):
         found = [*self._backpropagate(loss, None)]
         if any(each.any() for _, each in found):
             return found
-        # A student that still equals its teacher has no gradient. Then all outputs count alike.
+        # A student that still equals its teacher has no gradient. A random one then weighs all outputs equally.
         return [(call, torch.randn_like(each)) for call, each in found]
 
     def _backpropagate(self, output: Tensor, gradient: Tensor | None) -> Iterator[tuple[_Product, Tensor]]:

@@ -16,11 +16,11 @@ from .selection import Selection
 def describe(
     finder: Finder, taken: Sequence[Width], refused: Mapping[WidthKey, str], selection: Selection
 ) -> list[str]:
-    """A line for each width, or for the same width of all blocks. `refused` says why a sound one was not `taken`."""
+    """A line for each width, or for the same width of all blocks. `refused` says why a valid one was not `taken`."""
     told = [*finder.widths]
     skipped = [(width.name, refused[width.key]) for width in told if width not in taken]
     for width, reason in finder.skipped.items():
-        # One reason for each place between layers, though its units may be cut in several ways.
+        # The same layers may show several widths, such as heads and the units within each. Report only the first.
         known = any(width.readers == each.readers and {*width.writers} <= {*each.writers} for each in told)
         if width.writers and width.readers and selection.takes(width) and not known:
             told.append(width)
@@ -47,7 +47,7 @@ def _lines(notes: Sequence[tuple[str, str]], lead: str) -> Iterator[str]:
     alike: dict[tuple[str, str], list[str]] = {}
     first_notes: dict[tuple[str, str], str] = {}
     for name, note in notes:
-        # Reasons that differ only in a block's number are one; sizes that differ are not.
+        # Merge reasons that differ only in a block's number, but keep different sizes apart.
         key = pattern(name), note if note[0].isdigit() else pattern(note)
         alike.setdefault(key, []).append(name)
         first_notes.setdefault(key, note)

@@ -14,7 +14,7 @@ Names = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class Selection:
-    """The callbacks' arguments of these names."""
+    """The callbacks' options of the same names, which choose the widths to resize."""
 
     layers: tuple[str, str] | None
     include: tuple[str, ...]
@@ -25,11 +25,8 @@ class Selection:
     def checked(
         cls, layers: tuple[str, str] | None, include: Names, exclude: Names, equal_widths: bool
     ) -> Self:
-        is_pair = isinstance(layers, tuple | list) and [isinstance(each, str) for each in layers] == [
-            True,
-            True,
-        ]
-        if layers is not None and not is_pair:
+        is_pair = isinstance(layers, tuple | list) and len(layers) == 2
+        if layers is not None and not (is_pair and all(isinstance(each, str) for each in layers)):
             raise ValueError(
                 "layers takes two names, the layer that makes the hidden units and the layer that reads them, "
                 f"as in layers=('net.0', 'net.2'), not {layers!r}. For several widths, leave it out or use include."
@@ -53,7 +50,7 @@ class Selection:
     def takes(self, width: Width) -> bool:
         if self.layers:
             return uncompiled_path(self.layers[0]) in width.writers
-        # Many layers add to a residual stream, and naming some of them does not name it.
+        # Many layers add to a residual stream, so it is included only if all of them are.
         included = all if width.kind == "residual channels" else any
         return not any(matches(name, self.exclude) for name in width.writers) and (
             not self.include or included(matches(name, self.include) for name in width.writers)

@@ -1,7 +1,7 @@
-"""Which units of a width cost least to lose, and the weights with which the rest stand in for them.
+"""Which units of a width add least loss when removed, and how the readers are refitted to do without them.
 
 This is the optimal brain surgeon of Hassibi and Stork, on whole units and the factored curvature of `readings`. A
-cost is ½ Σ (xᵀDg)² for the change D that removal and repair make to the readers: it compares across a network's layers.
+cost is ½ Σ (xᵀDg)² for the change D that removal and refitting make to the readers, so all layers compare.
 """
 
 import math
@@ -15,7 +15,7 @@ from ...edits import Ranking
 from ..tracing.widths import Values, Width
 from .readings import TINY, Reading
 
-_BLOCKS = 24
+_BLOCKS = 24  # a width is ranked in so many blocks of units, which is much faster than one unit at a time
 
 
 class Ranked(NamedTuple):
@@ -41,7 +41,7 @@ def rank(width: Width, readings: Sequence[Reading], limit: int, ranking: Ranking
         cheapest = alone.topk(min(math.ceil(width.size / _BLOCKS), limit - len(units)), largest=False)
         block = cheapest.indices
         if len(block) > 1:
-            # Each of two twins is cheap only while the other stays.
+            # Of two duplicate units each is cheap only while the other stays, so try the block before taking it.
             cheap = sum(each.remove(block, on_trial=True) for each in readers) <= 2 * cheapest.values[-1]
             block = torch.cat([block[:1], block[1:][cheap[1:]]])
         units += block.tolist()
@@ -63,7 +63,7 @@ def _by_activation(width: Width, readings: Sequence[Reading], limit: int, rankin
 
 
 class _Reader:
-    """The state of the surgery on one reading, with its columns scaled to unit spread."""
+    """The inverse covariance and the weights of one reading as units are removed. Its columns are standardised."""
 
     def __init__(self, reading: Reading, n_units: int) -> None:
         correlation, spread = reading.covariance()

@@ -17,11 +17,11 @@ def find_teachers(root: nn.Module, trace: Trace, twins: Twins, selection: Select
     for copy, originals in [*twins.copies.items()]:
         # The step itself may do the averaging, and has then tied the two together.
         twins.pair(copy, [each for each in originals if trace.ties(matched_places(copy, each))])
-    # What the step does not use may be any part of the model, unless it is a frozen copy.
+    # A module that the step does not use may still belong to the model, unless it is a frozen copy.
     used = {place.module for place, each in trace.tensors.items() if each.used}
     frozen = {copy for copy in twins.copies if not any(each.requires_grad for each in copy.parameters())}
     teachers = [each for each in idle if each in frozen or not used.isdisjoint(each.modules())]
-    # To name only layers of a teacher is to ask for them.
+    # If `include` names only layers of teachers, the user wants those resized.
     named = {
         at.module
         for at, each in trace.tensors.items()
@@ -37,6 +37,7 @@ def _idle_modules(root: nn.Module, trace: Trace) -> list[nn.Module]:
 
     A frozen backbone feeds its head, so it is part of the model. A teacher meets its student only in the loss.
     """
+    # Sets of tensors are bit masks. `linked` gains each weight that reads from a learner or feeds one.
     learning = sum({each.bit for each in trace.tensors.values() if each.learns})
     layers = sum({each.bit for each in trace.tensors.values() if each.made})
     linked = learning

@@ -1,4 +1,4 @@
-"""The activation between two Linear layers of an unknown model, as a function: found by experiment."""
+"""The activation between two Linear layers of an unknown model, identified by feeding values through it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,10 @@ from ...probing.sandbox import own_randomness
 NORMS = (nn.BatchNorm1d, nn.SyncBatchNorm)
 Activation = Callable[[Tensor], Tensor]
 
-_GRID_LIMIT = 16.0
-_GRID_POINTS = 1025
-_CHECKED_POINTS = 256
+# The activation is tabulated at steps of 1/32 over a range beyond which the usual ones are linear.
+_GRID_LIMIT, _GRID_POINTS = 16.0, 1025
+_CHECKED_POINTS = 256  # these are fed again in another order, to see that each is treated alone
+# If the table matches one of these, the function itself is used, which is exact and faster.
 _WELL_KNOWN: tuple[Activation, ...] = (
     torch.relu,
     torch.tanh,
@@ -60,7 +61,7 @@ def discover_layout(
 
     None if what lies there is not one function of each unit alone.
     """
-    # A resumed run does this at another moment, so it must not draw on the numbers that proposals use.
+    # A resumed run does this at another moment, so it must not use up the random numbers of the proposals.
     with torch.no_grad(), own_randomness("layout", writer.weight.device):
         grid = torch.linspace(-_GRID_LIMIT, _GRID_LIMIT, _GRID_POINTS).to(writer.weight)
         points = torch.randperm(_GRID_POINTS)[:_CHECKED_POINTS]
@@ -98,7 +99,7 @@ def _feed(
     answers: list[Tensor] = []
     behind: set[nn.Module] = set()
     waiting: list[Tensor] = []
-    # Zero, but it keeps the outputs in the graph of the inputs, for a step that takes gradients of its own.
+    # A zero that keeps the autograd graph connected, for a step that takes gradients of its own.
     anchor: Tensor | float = 0.0
 
     def write(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""The simplest width: two Linear layers with an element-wise function between them.
+"""Growing and pruning two Linear layers with an element-wise activation between them.
 
-Here the activation is known as a function, so new units can be fitted to the residual and priced against a prior,
-which `network` cannot do for a width of any kind.
+The *writer* is the layer that makes the hidden units, and the *reader* is the layer that takes them in. Since the
+activation is known as a function, new units can be fitted to the residual and valued under a prior on their weights.
+The whole-network engine cannot do that.
 """
 
 import torch
@@ -21,10 +22,10 @@ class LinearPair:
 
     Args:
         layout: What lies between the two.
-        decay: Tells of a penalty of decay * w² / 2 on both layers' weights, in the loss summed over the rows.
-        full_rank: The units that it takes to move each output on its own. Up to so many are priced together,
-            since a narrower layer can fit the training rows and still lose what tells new ones apart.
-        loss_of: Where the reader is the last layer, this spares running the whole module for each nudge.
+        decay: The loss, summed over the rows, includes a penalty of decay * w² / 2 on both layers' weights.
+        full_rank: The units that it takes to move each output independently. Up to so many share their gains, since a
+            narrower layer is a bottleneck that can fit the training rows and still generalise badly.
+        loss_of: The loss as a function of the reader's outputs. It saves running the whole module to get curvatures.
     """
 
     size_unit = "units"
@@ -50,27 +51,26 @@ class LinearPair:
         return len(self.writer.weight)
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
-        layout, insert = self.layout, self._with
         biased = self.writer.bias is not None
         if not priced:
             written, read = probe.trace(self.writer, self.reader)
             unit = (
                 random_units(written.inputs, self.reader.out_features, 1)
                 if init == "random"
-                else residual_unit(written.inputs, read.gradient, layout.activation, biased)
+                else residual_unit(written.inputs, read.gradient, self.layout.activation, biased)
             )
-            return Offer([0.0], lambda _: insert(written.inputs, *unit))
+            return Offer([0.0], lambda _: self._with(written.inputs, *unit))
         if not (loss := self._quadratic(probe)):
             return Offer()
         inputs = loss.sample.inputs
         missing = max(self.full_rank - self.size, 0)
-        gains, units = best_units(loss, limit, missing, biased or bool(layout.norms_before))
+        gains, units = best_units(loss, limit, missing, biased or bool(self.layout.norms_before))
         gains[:missing] = _pooled(gains[:missing])
 
         def take(count: int) -> Edit:
             if init == "random":
-                return insert(inputs, *random_units(inputs, self.reader.out_features, count))
-            return insert(inputs, units.weight[:count], units.bias[:count])
+                return self._with(inputs, *random_units(inputs, self.reader.out_features, count))
+            return self._with(inputs, units.weight[:count], units.bias[:count])
 
         return Offer(gains, take, loss.sample.noise)
 
@@ -79,7 +79,7 @@ class LinearPair:
             return self._priced_removals(probe)
         hidden = probe.trace(self.reader)[0].inputs
         reach = self.reader.weight.detach().abs().sum(0)
-        # With no bias to take over a unit's mean, a constant unit is not idle.
+        # Without a bias that can absorb its mean, even a constant unit is needed.
         variance = hidden.var(0) if self.reader.bias is not None else hidden.square().mean(0)
         values = variance if ranking == "variance" else variance.sqrt() * reach
         order = values.argsort()[:-1].tolist()
@@ -150,7 +150,7 @@ class LinearPair:
 
 
 def _pooled(values: list[float]) -> list[float]:
-    """Each value keeps half of its worth, and shares the other half with all."""
+    """Shrink each estimate halfway to their mean. A negative one counts as zero."""
     worth = [max(value, 0.0) for value in values]
     return [(value + sum(worth) / len(worth)) / 2 for value in worth]
 

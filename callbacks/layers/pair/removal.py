@@ -31,10 +31,10 @@ class Removals(NamedTuple):
 
 
 def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
-    """The `limit` units that cost least to lose, one after another, when the rest stand in for them.
+    """The `limit` units whose removal, one after another, adds least loss once the other weights are refitted.
 
     This is the optimal brain surgeon of Hassibi and Stork, on whole units. A cost is net of the prior's penalty
-    on the unit's `incoming` weights (units, in), and of the margin's share of its complexity penalty.
+    on the unit's `incoming` weights (units, in), and of `PRUNING_MARGIN` times its complexity penalty.
     """
     inverse, count = loss.inverse_gram.clone(), len(incoming)
     squares = loss.centred(loss.sample.hidden).square().T
@@ -43,7 +43,7 @@ def cheapest_units(loss: Quadratic, incoming: Tensor, limit: int) -> Removals:
     spread = (spread / spread.mean(1, keepdim=True)).cpu().double()
     refund = (
         loss.decay * incoming.square().sum(1) / 2
-        + PRUNING_MARGIN * loss.complexity_penalty * loss.present_free_weights
+        + PRUNING_MARGIN * loss.complexity_penalty * loss.present_degrees_of_freedom
     )
     refund = refund.cpu().double()
     outgoing = torch.nn.functional.pad(loss.outgoing.cpu().double(), (0, 0, 0, len(inverse) - count))

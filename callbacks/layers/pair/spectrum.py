@@ -1,4 +1,4 @@
-"""The principal axes of a layer's inputs, a block of neighbours at a time.
+"""The principal components of a layer's inputs, under a block-diagonal approximation of their covariance.
 
 Inputs of different blocks count as uncorrelated, so that the cost follows their number and not its cube.
 """
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_MOST_IN_A_BLOCK = 128
-_ROUNDING = 1e-6
+_MOST_IN_A_BLOCK = 128  # keeps each eigendecomposition cheap
+_ROUNDING = 1e-6  # the relative error of a float32 sum
 
 
 class Spectrum(NamedTuple):
-    """The last block is filled up with inputs that are always zero.
+    """Neighbouring inputs form a block. The last block is padded with inputs that are always zero.
 
     Attributes:
         mean: (blocks, 1, size)
@@ -41,7 +41,7 @@ class Spectrum(NamedTuple):
         return cls(mean.mT, variances.clamp_min(0).to(inputs), axes.to(inputs))
 
     def inverse(self, damping: float | Tensor, centred: bool = True) -> Tensor:
-        """Of the covariance, or else of the second moments, plus `damping`: (blocks, size, size)."""
+        """The inverse (blocks, size, size) of the damped covariance or, if not `centred`, of the second moments."""
         if not centred:  # else rounding could swamp what is left along a large mean
             damping = damping + _ROUNDING * self.mean @ self.mean.mT
         inverse = self.axes / (self.variances[:, None] + damping) @ self.axes.mT

@@ -1,8 +1,8 @@
 """The dimensions of tensors as symbols, so that a trace can tell which must change together.
 
-A dimension starts as an atom. An operation may show that it is the same as another, a product of several (a reshape
-into heads) or several end to end (a concatenation). The atoms that remain, unless something has fixed them, are the
-places where a network can be resized.
+A dimension starts as an *atom*, a symbol with no structure. An operation may show that it equals another, that it is a
+product of several (a reshape into heads), or that it is a concatenation of several. This is unification, as in type
+inference. The atoms that remain, unless an operation has fixed their size, are where a network can be resized.
 """
 
 import math
@@ -137,6 +137,7 @@ _REGROUPED = "they are grouped in two ways that do not fit each other"
 
 
 def _define(atom: Dim, meaning: Dim) -> None:
+    """Make `atom` an alias of `meaning`, which inherits what is known of it."""
     for each in meaning.atoms():
         each.fixed = each.fixed or atom.fixed
         each.traits |= atom.traits

@@ -1,4 +1,4 @@
-"""Finding the widths of any module: trace a step, then prove each width by running the model at other sizes."""
+"""Finding the widths of any module: trace a step, then verify each width by running the model at other sizes."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -16,10 +16,9 @@ from .dims import Dim
 from .tracer import Trace, Traced, hookable, trace
 from .widths import Slot, Values, Width, replacing, select, values_of
 
-_PROOF_ROWS = 3
-_COMPARED_ENTRIES = 2**14
-# Convolutions on a GPU keep only ten bits of their inputs.
-_LEAST_TOLERANCE = 5e-3
+_PROOF_ROWS = 3  # few for speed, but more than the two that BatchNorm maps to ±1
+_COMPARED_ENTRIES = 2**14  # of each output, which bounds the memory
+_LEAST_TOLERANCE = 5e-3  # convolutions on a GPU (TF32) keep only ten bits of their inputs
 
 
 class Finder:
@@ -55,7 +54,7 @@ class Finder:
             self._twins, self._is_judged = twins, False
 
     def judge(self, probe: Probe) -> bool:
-        """Bring `widths` and `skipped` in line with the trace, and say whether they were not."""
+        """Bring `widths` and `skipped` in line with the trace, and say whether they were out of date."""
         if self._is_judged:
             return False
         self._is_judged = True
@@ -79,7 +78,7 @@ class Finder:
 
 @contextmanager
 def _on_its_own(probe: Probe) -> Iterator[None]:
-    # A resumed run does this at another moment, so it must not draw on the numbers that proposals use.
+    # A resumed run does this at another moment, so it must not use up the random numbers of the proposals.
     with torch.no_grad(), own_randomness("finding", probe.module.device):
         yield
 
@@ -107,7 +106,7 @@ def _obstacle(width: Width) -> str:
 
 
 def _overlap(width: Width, others: Sequence[Width]) -> str:
-    """Heads and the units within each are two ways to cut the same rows, of which the first is taken."""
+    """Attention heads and the units within a head divide the same rows of a weight. Only the first is resized."""
     for other in others:
         for slot in (each for each in width.slots if other.atom in each.dim.atoms()):
             if ((width.owners(slot, {}) >= 0) & (other.owners(slot, {}) >= 0)).any():
@@ -116,11 +115,11 @@ def _overlap(width: Width, others: Sequence[Width]) -> str:
 
 
 class Proof:
-    """Two experiments, on a few rows.
+    """Verifies that a width can be resized, by two experiments on a few rows.
 
-    With every unit twice, in a random order, and the readers' weights halved, all that the module computes must stay
-    as it was. That holds under a normalisation, and fails if the units mix, are told apart by their places, or reach
-    the loss by a way that the trace has missed. With a few units fewer, a training step must run.
+    First every unit is duplicated, the units are shuffled, and the readers' weights are halved. All outputs must then
+    stay as they were. That holds under a normalisation. It fails if the units mix, if their order matters, or if they
+    reach the loss by a path that the trace has missed. Second, a training step must run with a few units fewer.
     """
 
     def __init__(self, probe: Probe) -> None:
@@ -130,9 +129,8 @@ class Proof:
         # The same width of each block is tried at once, and one by one only if that fails.
         families: dict[Hashable, list[Width]] = {}
         for width in widths:
-            families.setdefault(tuple((pattern(layer), *rest) for layer, *rest in width.key), []).append(
-                width
-            )
+            key = tuple((pattern(layer), *rest) for layer, *rest in width.key)
+            families.setdefault(key, []).append(width)
         found: dict[Width, str] = {}
         for family in families.values():
             if reason := self._failure(family):
@@ -144,7 +142,7 @@ class Proof:
         if expected["loss"][0].isnan():
             return "the loss of the batch on which they were tried is NaN"
         twice = {width: torch.randperm(2 * width.size) % width.size for width in widths}
-        # Not the same number of each, in case the code needs two widths to be equal.
+        # The widths lose different numbers of units, which exposes code that needs two of them to be equal.
         fewer = {
             width: torch.arange(max(width.size - 1 - turn % 2, min(width.least, width.size)))
             for turn, width in enumerate(widths)
@@ -213,7 +211,7 @@ def _halved(values: Values, widths: Sequence[Width]) -> Values:
 
 
 def _agree(expected: dict[object, list[Tensor]], found: dict[object, list[Tensor]]) -> bool:
-    # A penalty on the weights changes the loss, so that is compared only for want of any module's output.
+    # A penalty on the weights changes the loss, so that is compared only if no module has an output.
     keys = [key for key in expected if key != "loss" and expected[key]] or ["loss"]
     pairs = [pair for key in keys for pair in zip(expected[key], found.get(key, ()), strict=False)]
     tolerance = max([_LEAST_TOLERANCE, *(torch.finfo(old.dtype).eps ** 0.5 for old, _ in pairs)])

@@ -1,7 +1,7 @@
 """What each of torch's basic operations does to the dimensions of its tensors.
 
-The rules are hopeful: an operation that has none is taken to keep the dimensions whose sizes it keeps. A mistake
-costs nothing, since each width is then proved by running the model.
+The rules are optimistic: an operation that has none is taken to keep the dimensions whose sizes it keeps. A mistake
+does no harm, since `finding` then verifies each width by running the model.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class Operand:
     Attributes:
         varies: Whether it depends on the batch.
         integral: Whether it holds whole numbers, as indices do.
-        sources: The parameters and buffers that it was computed from, as a sum of their bits.
+        sources: The parameters and buffers that it was computed from, as a bit mask (see `Traced.bit`).
     """
 
     dims: Shape
@@ -124,7 +124,7 @@ def _alike(call: Call) -> list[Shape]:
         else:
             shapes = [[dim for at, dim in enumerate(each) if at not in axes] for each in shapes]
     if max(map(len, shapes)) > len(sizes):
-        # A sum over whole weights is a penalty, which suits any size.
+        # A weight that is reduced to one number is a penalty term, which works at any size.
         if sizes or any(each.varies for each in call.operands):
             fix([dim for shape in shapes for dim in shape], call.obstacle)
         return []

@@ -30,7 +30,7 @@ class Traced:
         repeated: Whether it is such a second place, which adds no parameters.
         follows: Whether it belongs to a twin, and so has the dimensions of the tensor that it follows.
         learns: Whether it gets a gradient from the loss.
-        bit: A power of two, which stands for it in a set of tensors.
+        bit: A power of two, which stands for it in a bit mask of tensors.
     """
 
     layer: str
@@ -49,10 +49,10 @@ class Trace(NamedTuple):
     """What a step has shown.
 
     Attributes:
-        tensors: Of each parameter and buffer.
+        tensors: What is known of each parameter and buffer.
         inputs: The dimensions of what each submodule was given.
         uses: For each operation that applies weights to activations, those weights and the ones that had made the
-            activations. Both are sums of `Traced.bit`.
+            activations. Both are bit masks.
     """
 
     tensors: dict[Place, Traced]
@@ -76,7 +76,7 @@ def hookable(root: nn.Module) -> list[nn.Module]:
 
 
 class WeightWatch(OperationWatch):
-    """Sees each operation, and knows a parameter behind a view or a cast of it. Make it within a trial."""
+    """Sees each operation, and recognises views and casts of a parameter. Make it within a trial."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
@@ -157,6 +157,8 @@ def _untraced(root: nn.Module) -> dict[Place, Traced]:
 
 
 class _Tracer(WeightWatch):
+    """Gives each tensor of a forward pass symbolic dimensions, and fills in `trace`."""
+
     def __init__(self, root: nn.Module, trace: Trace, batch: Any, twins: Mapping[Place, Place]) -> None:
         super().__init__(root)
         self._found = found = trace.tensors
@@ -222,7 +224,11 @@ class _Tracer(WeightWatch):
         try:
             shapes = follow(call)
             self._note_layer(call, arguments)
-        except (LookupError, TypeError, ValueError):  # someone's own operation, under a name that has a rule
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+        ):  # a custom operation that shares the name of one of torch's
             fix([dim for each in operands for dim in each.dims], call.obstacle)
             shapes = [*map(call.fixed, call.sizes)]
         weights, sources = (

@@ -1,4 +1,7 @@
-"""A width: units that are made, passed on and read together. And the edits that change their number."""
+"""Widths, and the edits that change their number of units.
+
+A width's *writers* are the layers whose outputs its units are, and its *readers* the layers that sum over them.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -43,7 +46,7 @@ class Width:
 
     Attributes:
         atom: Their dimension.
-        slots: All that must follow their number, in the order in which the step uses it.
+        slots: Every tensor axis that has entries for them, in the order in which the step uses the tensors.
     """
 
     atom: Dim
@@ -55,7 +58,7 @@ class Width:
 
     @property
     def own_slots(self) -> list[Slot]:
-        """The slots but for those of a twin."""
+        """The slots, except those of a twin."""
         return [slot for slot in self.slots if not slot.traced.follows]
 
     @property
@@ -79,7 +82,7 @@ class Width:
 
     @property
     def least(self) -> int:
-        """The fewest units to leave. A single channel would pass for one that is broadcast, or normalise to zero."""
+        """The fewest units to leave. A single channel would look like a broadcast one, or normalise to zero."""
         return 1 if self.kind == "heads" else 2
 
     @property
@@ -117,7 +120,7 @@ class Group:
         return min(self.size, max(math.ceil(width.least / self.stride(width)) for width in self))
 
     def size_after(self, edit: Edit) -> int:
-        """The size after `edit`, read from the tensors as they are now. An axis with just these units is best."""
+        """The size after `edit`, read from the present tensors. It prefers an axis that holds only these units."""
         values = {(each.module, each.name): each.value for each in edit}
         slots = (slot for width in self for slot in width.own_slots)
         doubled = {width.atom: 2 * width.size for width in self}
