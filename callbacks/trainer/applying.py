@@ -85,8 +85,10 @@ def _shapes(state: dict[str, Any]) -> list[torch.Size]:
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    """On the CPU, so that a snapshot takes no memory of a GPU, and a callback that holds one pickles without it."""
     return {
-        key: value.clone() if isinstance(value, Tensor) else deepcopy(value) for key, value in state.items()
+        key: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
+        for key, value in state.items()
     }
 
 

@@ -167,7 +167,13 @@ class OperationWatch(TorchDispatchMode):
             return whole()
         definition = torch.DispatchKey.CompositeImplicitAutograd
         if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), definition):
-            return self.composite(whole, partial(operation._op_dk, definition, *args, **kwargs or {}), args)
+
+            def in_parts() -> Any:
+                # A function mode, such as that of `torch.set_default_device`, would call the operation whole again.
+                with torch._C.DisableTorchFunction():
+                    return operation._op_dk(definition, *args, **kwargs or {})
+
+            return self.composite(whole, in_parts, args)
         result = whole()
         arguments = {each.name: each.default_value for each in operation._schema.arguments}
         arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
