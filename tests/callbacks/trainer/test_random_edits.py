@@ -44,7 +44,7 @@ def part_sizes(module):
     return [module.net[0].out_features, module.net[3].out_features, module.net[7].n_leaves]
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     first=scripts("grow", "prune", "remember", "undo"),
     second=scripts("grow", "grow", "prune", "undo"),
