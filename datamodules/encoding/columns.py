@@ -357,8 +357,9 @@ class CategoryColumn(Column):
         from ..reading.cells import factorize, to_arrow  # loads Arrow, which arrays of numbers do without
 
         found, positions = factorize(to_arrow(cells), self.type.words)
-        values = np.array([*self.codes(found), np.nan]).take(positions)
-        report.count("unseen", self.name, np.count_nonzero(values == UNSEEN))
+        values = np.array([*(codes := self.codes(found)), np.nan]).take(positions)
+        if UNSEEN in codes:
+            report.count("unseen", self.name, np.count_nonzero(values == UNSEEN))
         return values
 
     def features(self, at: int) -> Iterator[Feature]:
