@@ -21,8 +21,8 @@ class ArrayDataModule(TabularDataModule):
         y: Labels of any type, or numbers, (rows,).
         sample_weight: A weight for each row, (rows,).
         groups: A value for each row, (rows,). Rows that share one are never parted.
-        validation: ``(X, y)`` of other rows with the same columns, in place of ``val_fraction``.
-        options: Those of ``TabularDataModule``.
+        validation: `(X, y)` of other rows with the same columns, in place of `val_fraction`.
+        options: Those of `TabularDataModule`.
 
     Example:
         >>> data = ArrayDataModule([[n, n % 3] for n in range(50)], ["low"] * 25 + ["high"] * 25)

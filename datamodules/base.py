@@ -1,4 +1,11 @@
-"""The base of every DataModule: split, fit the schema on the training rows, encode, and cut batches."""
+"""The base of every DataModule. Its `setup` takes four steps:
+
+1. `load` gives the raw rows and their labels, as a `Source`.
+2. A `Splitter` chooses the training, validation and test rows.
+3. The `Schema`, which is the encoder and the target, is fitted on the training rows alone. A trained model brings its
+   own, through `use_schema`.
+4. All rows are encoded into one tensor, from which `Batches` are cut.
+"""
 
 import math
 import os
@@ -28,21 +35,21 @@ from .summary import summarise
 from .training_rows import TrainingRows
 from .weights import ClassWeight, row_weights
 
-EVALUATION_BATCH = 4096
+EVALUATION_BATCH = 4096  # large, since scoring keeps no gradients
 
 
 class TabularDataModule(LightningDataModule):
-    """A split of one table, encoded as its training rows suggest. Subclasses write ``load``.
+    """One table, split into training, validation and test rows, and encoded. Subclasses write `load`.
 
     Args:
         batch_size: Rows in a training batch, for each process. By default the model and the row count decide.
         val_fraction: The share of the rows outside the test split that is held out for validation.
         test_fraction: The share of all rows that is held out for testing.
-        fold: Test on this fold, counted from 0, in place of ``test_fraction``.
+        fold: Test on this fold, counted from 0, in place of `test_fraction`.
         n_folds: How many folds there are.
         time: A column of dates or numbers. The latest rows are then held out, and each fold is tested after training
             on earlier rows. By default, a column of dates that the rows are in order of, if there is one and
-            ``test_fraction`` or ``fold`` gives the test rows. False always draws the rows at random.
+            `test_fraction` or `fold` gives the test rows. False always draws the rows at random.
         group: A column, such as a patient's number, whose rows of one value are never parted. It is no feature.
         seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
         class_weight: "balanced", or a weight for each label.
@@ -71,7 +78,7 @@ class TabularDataModule(LightningDataModule):
     train_rows: Rows
     val_rows: Rows
     test_rows: Rows
-    #: What was left out, unreadable or unseen. ``setup`` gives it as a ``DataWarning`` too.
+    #: What was left out, unreadable or unseen. `setup` gives it as a `DataWarning` too.
     report: DataReport
 
     def __init__(
@@ -130,14 +137,15 @@ class TabularDataModule(LightningDataModule):
             self.setup()
 
     def plan_batches(self, batch_size: int, min_steps: int, numbered: bool = False) -> None:
-        """A model's wish for its batch size and the fewest steps in an epoch. The user's ``batch_size`` wins.
+        """Takes the batch size that a model asks for, and the fewest steps of an epoch.
 
-        With ``numbered``, each training batch ends with its rows' positions in ``train_rows``.
+        A `batch_size` that the user gave overrules both. With `numbered`, each training batch ends with its rows'
+        positions in `train_rows`.
         """
         self._plan, self._numbered = (batch_size, min_steps), numbered
 
     def plan_statistics(self, quantile: float | None) -> None:
-        """The quantile that a model's loss predicts, or None for the mean. Derived features then follow it."""
+        """Makes target statistics of the quantile that a model's loss predicts or, with None, of the mean."""
         changed, self._quantile = quantile != self._quantile, quantile
         if changed and self._ready and self._given_schema is None:
             self._prepare()
@@ -177,6 +185,7 @@ class TabularDataModule(LightningDataModule):
         options = {"shuffle": True, "numbered": self._numbered}
         if self.batch_size is None and self._plan is not None:
             return self._batches(self.train_rows, self._plan[0], min_steps=self._plan[1], **options)
+        # For a module that asks for no batch size: the power of two nearest to twice the root of the row count.
         derived = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(len(self.train_rows.x))))))
         return self._batches(self.train_rows, self.batch_size or derived, **options)
 
@@ -193,19 +202,19 @@ class TabularDataModule(LightningDataModule):
         return self.test_dataloader() or self._evaluation_batches(self.train_rows)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Lightning's own walks any nested structure, at a cost that shows in a small step."""
+        """Skips Lightning's walk through nested structures, which is slow beside a small training step."""
         if type(batch) is tuple and all(type(each) is Tensor and each.device == device for each in batch):
             return batch
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
-        """What it takes to tell whether a later split holds out the same rows."""
+        """What a later run needs to make the same split, and to check that it has."""
         if not self._ready:
             return {}
         return {"seed": self.seed, "rules": asdict(self._rules)} | self._guard.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Refuses to hold out rows that the checkpoint's model may have been trained on."""
+        """Splits the table as the checkpoint's run did, and refuses to score rows that it may have trained on."""
         stage = self.trainer.state.fn if self.trainer else None
         if stage is None or stage == "predict":
             return
@@ -234,12 +243,12 @@ class TabularDataModule(LightningDataModule):
         labels = source.labels if labelled.all() else source.labels[labelled]
         task = given.target.task if given else self.task
         task = task or ("classification" if source.categorical_labels else infer_task(labels))
-        groups = np.zeros(len(labelled), np.intp)
+        class_of_row = np.zeros(len(labelled), np.intp)
         if task == "classification":
-            groups[labelled], classes = _number_labels(labels)
+            class_of_row[labelled], classes = _number_labels(labels)
             target = given.target if given else Target.of_classes(source.target_name, classes)
             self.report.notes += target.doubts()
-        self.indices = self._split(groups if task == "classification" else None)
+        self.indices = self._split(class_of_row if task == "classification" else None)
         self.report.dropped["with no label"] += int((~labelled).sum())
         if task == "regression":
             trained_on = source.labels[self.indices["train"]]
@@ -249,7 +258,7 @@ class TabularDataModule(LightningDataModule):
             )
             ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
         else:
-            codes = target.encode(classes).numpy()[groups]
+            codes = target.encode(classes).numpy()[class_of_row]
             ys = [torch.from_numpy(codes[rows]) for rows in self.indices.values()]
         if not given:
             weights = None if source.weights is None else source.weights[self.indices["train"]]
@@ -259,7 +268,7 @@ class TabularDataModule(LightningDataModule):
             self.schema = given
         else:
             encoder = training.fit_encoder(
-                groups,
+                class_of_row,
                 self.report,
                 derive=self.derive_features and self._rules.derives_features,
                 quantile=self._quantile,
@@ -297,7 +306,9 @@ class TabularDataModule(LightningDataModule):
         time = draws_test_rows if self.time is None else self.time
         self.splitter = Splitter(source, time, self.group, self._rules)
         indices = self.splitter.split(classes, fractions, self.fold, self.n_folds, self.seed)
-        if self.splitter.group:  # no held-out row is of a known group, and no new one will be
+        if (
+            self.splitter.group
+        ):  # held-out rows and new rows are of other groups, so it is no use as a feature
             ignore = dict.fromkeys([*source.encoder_options.get("ignore", ()), self.splitter.group])
             source.encoder_options = source.encoder_options | {"ignore": [*ignore]}
         if not len(indices["train"]) and not (self._given_schema and source.given):
@@ -317,7 +328,7 @@ class TabularDataModule(LightningDataModule):
             for block in encoder.feature_blocks(chunk, found):
                 x[place[start : start + len(block)]] = block.numpy()
                 start += len(block)
-        if not self._given_schema:  # how a table's own rows differ from its training rows is no news
+        if not self._given_schema:  # unseen or out-of-range cells are to be expected among held-out rows
             found.cells = defaultdict(Counter, {"unreadable": found.cells["unreadable"]})
         self.report.add(found)
         for at, feature in training.out_of_fold_features(encoder):

@@ -1,4 +1,4 @@
-"""Batches cut from whole tensors."""
+"""Batches that are cut from whole tensors. A DataLoader would gather and collate them row by row."""
 
 import math
 from collections.abc import Iterator
@@ -33,12 +33,12 @@ class Rows(NamedTuple):
 
 
 class Batches:
-    """Yields ``(x, y)``, or ``(x, y, weight)`` where the rows have weights.
+    """Yields `(x, y)`, or `(x, y, weight)` where the rows have weights.
 
     Args:
         rows: The split to go through.
         batch_size: The most rows in one process's batch.
-        shuffle: Reorder the rows by ``seed`` and the epoch, which Lightning sets through ``set_epoch``.
+        shuffle: Reorder the rows by `seed` and the epoch, which Lightning sets through `set_epoch`.
         seed: Fixes the order.
         min_steps: If given, batches are near-equal and an epoch repeats whole passes until it has this many.
         numbered: End each batch with one more tensor: its rows' positions in the split.
@@ -111,7 +111,7 @@ class Batches:
 
     @property
     def sampler(self) -> Self:
-        """Where Lightning looks for ``set_epoch``."""
+        """Where Lightning looks for `set_epoch`."""
         return self
 
     batch_sampler = None  # Lightning reads it wherever it finds `sampler`
@@ -151,11 +151,11 @@ class Batches:
 
 
 def _permutation(count: int, rng: np.random.Generator, device: torch.device) -> Tensor:
-    """A random order, made on `device`. It is the same on every kind of GPU, which torch's own need not be."""
+    """A random order, made on `device`. Unlike that of `torch.randperm`, it is the same on every kind of GPU."""
     if device.type == "cpu":
         return torch.from_numpy(rng.permutation(count))
     keys = torch.arange(count, device=device)
-    for factor in rng.integers(2**63, size=3).tolist():  # a hash of each position; the products wrap round
+    for factor in rng.integers(2**63, size=3).tolist():  # a multiply-xorshift hash of each position
         keys = (keys + 1) * (factor | 1)
         keys ^= keys >> 32
     return keys.argsort(stable=True)
@@ -173,7 +173,7 @@ def _cut(n_rows: int, size: int, world_size: int, *, even: bool) -> list[tuple[i
 
 
 def _fits(tensors: Batch, device: torch.device) -> bool:
-    """Whether the tensors leave half of a GPU's free memory to the model. Other devices share the host's."""
+    """Whether the tensors leave half of a CUDA device's free memory. Other devices share the host's memory."""
     return (
         device.type != "cuda" or 2 * sum(each.nbytes for each in tensors) < torch.cuda.mem_get_info(device)[0]
     )

@@ -1,4 +1,4 @@
-"""A training file, and perhaps validation and test files, read into one ``Source``."""
+"""A training file, and perhaps validation and test files, read into one `Source`."""
 
 import os
 import re
@@ -58,7 +58,7 @@ class Loader:
     def read_training(
         self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
     ) -> None:
-        """``roles`` names the columns to ``ignore`` and those that are ``categorical`` or ``numeric``."""
+        """`roles` names the columns to `ignore` and those that are `categorical` or `numeric`."""
         opened = open_table(source, [target] if target else [], self.how, self.report)
         with opened.explaining_errors():
             self._read_training(opened, target, weight, roles)
@@ -124,6 +124,7 @@ class Loader:
         )
 
     def _name_as_trained(self, opened: Opened) -> None:
+        """Renames the file's columns to those of the training file that they match."""
         assert self.schema
         where = self.schema.encoder.locate(opened.names, opened.label, besides=self.target)
         trained = dict(zip(where, self.schema.encoder.types, strict=True))
@@ -135,7 +136,10 @@ class Loader:
         ]
 
     def _read(self, opened: Opened, features: list[str]) -> None:
-        """Reads by the types that the first rows show, and once more if a sample of the whole file shows others."""
+        """Guesses the columns' types from the first chunk, and reads the file by them while it samples all chunks.
+
+        The file is read a second time only if that sample shows the guess to be wrong.
+        """
         names = [*features, self.target]
         if self.weight and (self.weight != ROW_WEIGHT or opened.weight):
             names.append(self.weight)
@@ -166,32 +170,32 @@ class Loader:
             if len(first) > 1:
                 self.report.dropped = dropped
             rows = self._spool_rows(chunks() if len(first) > 1 else first, types)
-        labels, weights, slips = rows
-        self.report.add(slips)
-        self.report.dropped[f"of totals in {opened.label}"] += slips.dropped.total()
+        labels, weights, problems = rows
+        self.report.add(problems)
+        self.report.dropped[f"of totals in {opened.label}"] += problems.dropped.total()
         refuse_unreadable(types, self.report)
         self.weights += weights
         self.labels.append(self._read_labels(to_arrow(pa.chunked_array(labels)), types[self.target], opened))
         self.types = types | self.types
-        if self.task != "regression":  # each file's labels show for themselves whether they are numbers
+        if self.task != "regression":  # whether labels are numbers is then decided for each file
             del self.types[self.target]
 
     def _spool_rows(
         self, chunks: Iterable[pa.Table], types: dict[str, ColumnType]
     ) -> tuple[list[pa.Array], list[NDArray[np.float64]], DataReport]:
-        """Stores the features of all rows but totals. Returns their labels and weights, and what was amiss."""
+        """Stores the features of all rows but totals. Returns their labels and weights, and a report of problems."""
         totals, labels, weights, report = Totals(by_sums=self._checks_labels), [], [], DataReport()
         for chunk, following in pairwise(chain(chunks, [None])):
             assert chunk is not None
-            cells, slips = arrays_of(chunk), DataReport()
-            typed = read_columns(cells, types, slips)
+            cells, problems = arrays_of(chunk), DataReport()
+            typed = read_columns(cells, types, problems)
             numbers = {name: typed[name] for name, each in types.items() if each.kind == "number"}
             if found := totals.find(cells, numbers, last=following is None):
                 report.dropped["totals"] += len(found)
-                cells, slips = arrays_of(chunk.take(np.delete(np.arange(len(chunk)), found))), DataReport()
-                typed = read_columns(cells, types, slips)
-            del slips.cells["unreadable"][self.target]  # labels are read at the end
-            report.add(slips)
+                cells, problems = arrays_of(chunk.take(np.delete(np.arange(len(chunk)), found))), DataReport()
+                typed = read_columns(cells, types, problems)
+            del problems.cells["unreadable"][self.target]  # labels are read at the end
+            report.add(problems)
             labels.append(cells[self.target])
             if self.weight:
                 weights.append(np.asarray(typed.get(self.weight, np.ones(len(labels[-1]))), np.float64))
@@ -200,7 +204,7 @@ class Loader:
         return labels, weights, report
 
     def _types(self, sample: dict[str, pa.Array], origin: Origin) -> dict[str, ColumnType]:
-        """Decides the columns that are new, and adapts the others to this file."""
+        """Decides the types of new columns. Those that are known keep their kind, in this file's spelling."""
         kinds: dict[str, Kind] = dict.fromkeys(
             [*self.roles["numeric"], *filter(None, [self.weight])], "number"
         )
@@ -261,6 +265,7 @@ class Loader:
 
 
 def fingerprint(path: Path) -> str:
+    """The size and the CRC-32 of a file's bytes, or of all parts in a folder."""
     size = checksum = 0
     for part in parts_of(path) if path.is_dir() else [path]:
         if part != path:  # a subfolder's name holds a column's value

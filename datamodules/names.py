@@ -46,7 +46,7 @@ def find_columns(wanted: Sequence[str], present: Sequence[str]) -> list[int | No
 
 
 def match_columns(wanted: Sequence[str], present: Sequence[str], where: str = "The table") -> list[int]:
-    """``find_columns``, with an error that names those that are not there."""
+    """`find_columns`, with an error that names those that are not there."""
     found = find_columns(wanted, present)
     if missing := [name for name, at in zip(wanted, found, strict=True) if at is None]:
         close = difflib.get_close_matches(missing[0], present, n=1, cutoff=0.7)

@@ -47,12 +47,12 @@ def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
 
 
 def is_plain_number(dtype: Any) -> bool:
-    """As opposed to pandas' own types, which may hold NA."""
+    """Whether it is a numeric type of numpy's. Those of pandas may also hold NA."""
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def is_arrow(rows: Any) -> bool:
-    """The encoder reads an Arrow table as it is, since a frame made of it would only be taken apart again."""
+    """Whether the rows are an Arrow table, which the encoder reads without making a frame of it."""
     return hasattr(type(rows), "itercolumns")
 
 
@@ -105,7 +105,7 @@ def allocate(shape: tuple[int, int], memory_cap_mb: float) -> NDArray[np.float32
     if megabytes <= memory_cap_mb:
         return np.empty(shape, np.float32)
     folder = tempfile.gettempdir()
-    if megabytes > shutil.disk_usage(folder).free / 2**20:  # a full disk under a mapping kills the process
+    if megabytes > shutil.disk_usage(folder).free / 2**20:  # writing past a full disk would end in SIGBUS
         raise ValueError(
             f"The encoded rows need {megabytes:,.0f} MB, more than is free in {folder}; set TMPDIR."
         )
@@ -154,8 +154,8 @@ class Source:
         target_name: What the labels are called.
         weights: One for each row, if any.
         given: Positions of the rows that must form the "val" or "test" split.
-        encoder_options: Passed to ``Encoder.fit``.
-        layout: How the file was written; see ``Schema``.
+        encoder_options: Passed to `Encoder.fit`.
+        layout: How the file was written; see `Schema`.
         origin, fingerprint: Where the rows came from and a digest of them, if they can be loaded again.
         report: What was amiss in reading the rows.
         categorical_labels: The labels' own type says that they are classes.

@@ -19,8 +19,8 @@ class TableDataModule(TabularDataModule):
         path: The file, which may be compressed, or a folder of Parquet parts, or in Python a DataFrame.
         target: The column to predict.
         openml_id: An OpenML data set, in place of a path.
-        val_path: A file of validation rows, in place of ``val_fraction``.
-        test_path: A file of test rows, in place of ``test_fraction``. To score a trained model it needs no ``path``.
+        val_path: A file of validation rows, in place of `val_fraction`.
+        test_path: A file of test rows, in place of `test_fraction`. To score a trained model it needs no `path`.
         ignore: Columns to leave out.
         categorical: Columns to take as categories, whatever they hold.
         numeric: Columns to take as numbers, even if they look like identifiers or codes.
@@ -31,7 +31,7 @@ class TableDataModule(TabularDataModule):
         header: Whether a row names the columns.
         sheet: The name of a workbook's sheet.
         day_first: Whether 01/02/2024 is the first of February.
-        options: Those of ``TabularDataModule``.
+        options: Those of `TabularDataModule`.
 
     Example:
         >>> import pandas as pd
@@ -127,7 +127,7 @@ class TableDataModule(TabularDataModule):
             raise ValueError(f"Nearly every row has its own label in {name!r}; choose another target.")
 
     def _prepare(self) -> None:
-        # A checkpoint may arrive after the file was read, and its model may read the file otherwise.
+        # A checkpoint may be loaded after the file was read. If it has other rules or types, the file is read again.
         reading = self._rules, self._given_schema and self._given_schema.encoder.types
         if reading != self._reading:
             self._reading = reading
@@ -135,7 +135,7 @@ class TableDataModule(TabularDataModule):
         super()._prepare()
 
     def has_trained_rows(self, trained: dict[str, Any]) -> bool:
-        """Whether the file has the cells that this ``state_dict`` records, in order, however it was saved again."""
+        """Whether the file has the cells that this `state_dict` records, in order, however it was saved again."""
         from .loading import fingerprint
         from .new_rows import read_rows
         from .splitting.hashes import cell_hashes
@@ -147,7 +147,7 @@ class TableDataModule(TabularDataModule):
         if "cells" not in trained or (schema := self._given_schema) is None:
             return False
         try:
-            # Most other files are told by their first rows, and need not be read to the end.
+            # A different file is usually recognised by its first rows, and need not be read to the end.
             first = next(read_rows(self.path, schema, report=DataReport(), **self.file_options)).rows[:10]
             if int(trained["first_row"], 16) not in cell_hashes(first, [*first.columns]).tolist():
                 return False

@@ -59,7 +59,7 @@ def _class_weights(
         )
     where = positions(class_weight, classes)
     unknown = [label for label, index in zip(class_weight, where, strict=True) if index < 0]
-    # Spare keys beside a full set are no typing error: a fold may lack a rare class.
+    # Unknown labels are allowed once every class has a weight, since a fold may lack a rare class.
     if unknown and len(set(where) - {-1}) < len(classes):
         raise ValueError(f"class_weight names {quote(unknown)}, but the classes are {quote(classes)}.")
     result = np.ones(len(classes) + 1)

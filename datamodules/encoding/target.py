@@ -13,8 +13,8 @@ from ..reading.spelling import positions
 
 MAX_CLASSES = 2_000
 _LARGEST = 1e32  # of a standardised number, well within float32
-_FAR = 100  # times the usual distance from the median
-_IMBALANCE = 1.5  # the largest class over the smallest
+_FAR = 100  # a mean this many median absolute deviations from the median has been dragged there by outliers
+_IMBALANCE = 1.5  # classes are imbalanced where the largest is more than this many times the smallest
 
 Task = Literal["classification", "regression"]
 
@@ -28,7 +28,8 @@ class Target:
         classes: The user's labels in output order, or None for regression.
         mean, scale: What standardises a number. A constant target has the scale 0, and always comes back as it is.
         floor: The least number that is predicted: 0 where no training row was negative, and else None.
-        center: Subtracted in place of a mean that wild values have dragged so far that float32 would blur the rest.
+        center: The median, where it is subtracted in place of the mean. Outliers can drag the mean so far from the
+            other values that float32 could not tell those apart.
         shares: Each class's share of the training rows, where it is known.
         weighted: Where the training rows had weights, each class's share of those, or else the weighted mean.
         positive, threshold: Of two classes, the one at this position is predicted from this probability up.
@@ -66,7 +67,7 @@ class Target:
 
     @classmethod
     def of_numbers(cls, name: str, labels: NDArray[Any], *, robust: bool = False) -> Self:
-        """`robust` is for a loss that wild values do not move. They then cannot shrink all others to nothing."""
+        """With `robust`, for a loss that ignores outliers, the scale is capped so that they cannot squash the rest."""
         values = _numbers(name, labels)
         size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
         floor = 0.0 if values.min() >= 0 else None
@@ -95,7 +96,7 @@ class Target:
         return 1 if self.classes is None else len(self.classes)
 
     def doubts(self) -> list[str]:
-        """Names the classes that differ only in case or punctuation: one may be a slip of the other."""
+        """Names the classes that differ only in case or punctuation: one may be a typing error."""
         alike: dict[str, list[str]] = {}
         for label in self.classes or ():
             alike.setdefault(fold(str(label)).rstrip(".,;!"), []).append(label)
@@ -184,7 +185,7 @@ class Target:
 
 
 def are_uneven(totals: ArrayLike) -> bool:
-    """Whether, of classes of these sizes, naming the largest for every row would get a flattering accuracy."""
+    """Whether classes of these sizes are imbalanced. Empty ones do not count."""
     sizes = np.asarray(totals)
     return bool(sizes.max() > _IMBALANCE * sizes[sizes > 0].min())
 
@@ -234,7 +235,11 @@ def distinct(labels: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:
 
 
 def infer_task(labels: NDArray[Any]) -> Task:
-    """Numbers are classes when they are two, or whole and few, or a numbering of groups of like size."""
+    """Whether labels are classes or numbers. Text is always classes, and so are two values of any kind.
+
+    Whole numbers that repeat are classes if there are at most 10, or at most 20 that count up from 0 or 1, or at most
+    100 that count up so and are all about equally frequent.
+    """
     if labels.dtype == object and all(type(plain(label)) in (int, float) for label in labels):
         labels = labels.astype(np.float64)
     if labels.dtype.kind not in "iuf":

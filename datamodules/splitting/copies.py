@@ -7,9 +7,9 @@ are copies when all of this holds.
    give the number of other rows that would agree as well, if the columns were independent. These *chance matches*
    must be fewer than one, and few beside the matches that the table's rows do have.
 2. They agree in most of what a row holds. Rows that only share a shop's address are that shop's separate sales.
-3. Such pairs of rows mostly have equal labels. Otherwise they are repeated measurements.
-4. If they differ at all, few rows lie just a little further off. Columns are seldom independent, so a dense table has
-   rows that are nearly equal by nature, and then it also has many that are slightly less so.
+3. Such pairs of rows mostly have equal labels, by Cohen's kappa. Otherwise they are repeated measurements.
+4. If they differ at all, there is a gap between them and their next nearest rows. Columns are seldom independent, so a
+   dense table has rows that are nearly equal by nature. But then it also has many that differ only a little more.
 
 The last two are judged on all pairs that differ in the same number of cells. Copies of copies make one group.
 """
@@ -30,13 +30,15 @@ Codes = NDArray[np.uint16]
 Mask = NDArray[np.bool_]
 
 _MOST_COLUMNS = 64  # a wider table's columns are merged into this many, to bound the time and the memory
-_MOST_KEYS = 8  # the sets of columns that rows are sorted by, to bring copies side by side
-_PAIRS_AT_ONCE = 1 << 15
+_MOST_KEYS = 8  # blocking keys: the sets of columns that rows are sorted by, to bring copies side by side
+_PAIRS_AT_ONCE = 1 << 15  # bounds the memory
 _FALSE_DISCOVERY_RATE = 0.25  # generous, since keeping two rare rows together by mistake costs little
-_LEAST_AGREEING_SHARE = 2 / 3
+_LEAST_AGREEING_SHARE = 2 / 3  # of the columns' summed entropy, for the second condition
 _LEAST_KAPPA = 0.5  # the labels' agreement must be nearer to perfect than to chance
-_ROWS_OF_A_LEVEL = 10  # text that names each distinct row, and comes more often than this, is a category
-_PROBED_PAIRS = 9
+_ROWS_PER_CATEGORY = (
+    10  # where rows repeat more often than this, text that differs between them is a category
+)
+_PROBED_PAIRS = 9  # for the fourth condition, since each costs a pass over the table
 
 
 def copy_groups(rows: Any, labels: Any) -> Indices | None:
@@ -67,7 +69,7 @@ def find_copies(identity: RowIdentity) -> Indices | None:
     for count in np.unique(n_differing)[::-1]:
         alike = pairs[:, n_differing == count]
         if _kappa(labels[alike], counts / len(labels)) > _LEAST_KAPPA:
-            # Pairs that are closer than a gap need none of their own.
+            # Once pairs that differ in more cells have shown a gap, closer pairs need not show one.
             gap_found = gap_found or not count or table.stand_apart(alike)
             accepted += [alike] * gap_found
     return linked_groups(np.concatenate(accepted, axis=1), table.n_rows) if accepted else None
@@ -147,7 +149,7 @@ class _CodedTable:
         return np.asarray(self.n_rows * sets[agree.sum(0)] * np.exp(self._powers @ (log_shares * agree)))
 
     def stand_apart(self, pairs: Indices) -> bool:
-        """Whether, for most of some `pairs`, the rows a little beyond the second are fewer than those up to it."""
+        """The gap test: for most of a few `pairs`, twice their distance must hold fewer than twice as many rows."""
         apart = []
         for first, second in pairs.T[:: math.ceil(pairs.shape[1] / _PROBED_PAIRS)]:
             distances = np.zeros(self.n_rows, np.float32)
@@ -163,16 +165,17 @@ class _CodedTable:
         return np.asarray(self.codes.take(pairs[0], 1) == self.codes.take(pairs[1], 1))
 
     def _evidence_powers(self, columns: list[Any]) -> NDArray[np.float64]:
-        """How many times each column's frequency counts in the chance of a match. That is once, but for two cases."""
+        """The power of each column's frequency in the chance of a match. It is 1, with two exceptions.
+
+        A lone column of measurements gets 2: its own frequencies would explain all its ties, yet measurements seldom
+        tie. Text that names each of a few often repeated rows gets 0, since it is a category.
+        """
         if len(columns) == 1 and has_fractions(columns[0]):
-            return np.full(
-                1, 2.0
-            )  # a lone column's frequencies expect all its ties, but measurements seldom tie
+            return np.full(1, 2.0)
         is_text = np.array([each.dtype.kind not in "biufmM" for each in columns[:_MOST_COLUMNS]])
         names_each = np.count_nonzero(self._counts, axis=1) > 0.9 * len(self._distinct)
-        return np.where(
-            is_text & names_each & (self.n_rows > _ROWS_OF_A_LEVEL * len(self._distinct)), 0.0, 1.0
-        )
+        repeat_often = self.n_rows > _ROWS_PER_CATEGORY * len(self._distinct)
+        return np.where(is_text & names_each & repeat_often, 0.0, 1.0)
 
     def _keys(self) -> Iterator[Indices]:
         """Runs of columns, each just long enough that few rows agree in it by chance. A copy matches in some run."""
@@ -194,7 +197,7 @@ class _CodedTable:
 
 
 def _codes(bits: Hashes, names: list[str]) -> Codes:
-    """The top bits of a product depend on all bits of its factors."""
+    """Multiplicative hashing to 16 bits. It keeps the top ones, which depend on all bits of a product's factors."""
     mixed = bits * name_factors(names)[:, None]
     merged = mixed[:_MOST_COLUMNS]
     for start in range(_MOST_COLUMNS, len(mixed), _MOST_COLUMNS):
@@ -222,6 +225,6 @@ def _sorted_by(hashes: Hashes) -> tuple[Indices, Mask]:
 
 
 def _kappa(labels: Indices, shares: NDArray[np.float64]) -> float:
-    """Cohen's kappa of pairs of labels (2, pairs), with one more pair's worth of doubt: a lone pair shows nothing."""
+    """Cohen's kappa of pairs of labels (2, pairs). One is added to its denominator, so a lone pair proves nothing."""
     by_chance = shares[labels].sum() / 2
     return float(((labels[0] == labels[1]).sum() - by_chance) / (labels.shape[1] - by_chance + 1))

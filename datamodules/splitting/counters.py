@@ -11,9 +11,9 @@ from ..source import Indices
 
 COUNTER = "counts the rows"
 
-_FEWEST_ROWS = 30
-_LEAST_DENSITY = 0.5  # of the whole numbers in its range: rows may have been deleted since they were counted
-_MOST_CHANGES = 0.1  # of the changes of class from one row to the next that a random order would have
+_FEWEST_ROWS = 30  # in a smaller table, a real measurement could pass for a counter
+_LEAST_DENSITY = 0.5  # the share of the numbers in its range that occur, since rows may have been deleted
+_MOST_CHANGES = 0.1  # the classes are sorted if they change this much less often than in a random order
 
 
 def row_counters(encoder: Encoder, sample: Any, classes: Indices, n_rows: int) -> list[str]:

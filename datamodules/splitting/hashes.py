@@ -1,4 +1,4 @@
-"""Hashes of cells and rows. They go by what the cells mean, so they survive a change of file format."""
+"""Hashes of cells and rows. They hash values and not their spelling, so they survive a change of file format."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,15 +14,15 @@ from ..source import Raw, RowStore, column_names, columns_of, is_numeric_array, 
 
 Hashes = NDArray[np.uint64]
 
-_SAMPLE_ROWS = 20_000
-_BLOCK_CELLS = 1 << 17
+_SAMPLE_ROWS = 20_000  # enough to tell which columns are identifiers
+_BLOCK_CELLS = 1 << 17  # hashed at once, which stays in the CPU's cache
 
 
 class RowIdentity:
     """Recognises a table's rows wherever they stand.
 
     Args:
-        ignore: Columns that say nothing of which row it is.
+        ignore: Columns that do not count when rows are compared.
     """
 
     def __init__(self, table: RowStore, labels: NDArray[Any], ignore: Iterable[str] = ()) -> None:
@@ -30,7 +30,7 @@ class RowIdentity:
         self._hashes: dict[tuple[str, ...], Hashes] = {}
 
     def hashes(self, names: Sequence[str]) -> Hashes:
-        """Of these columns and the label."""
+        """For each row, a hash of these columns and its label."""
         if (key := tuple(names)) not in self._hashes:
             of_cells = np.concatenate([cell_hashes(chunk, names) for chunk in self.table.chunks()])
             self._hashes[key] = of_cells + self.label_hashes

@@ -15,14 +15,15 @@ from .splitter import Splitter
 
 State = Mapping[str, Any]
 
-_SKETCH_ROWS = 64
+_SKETCH_ROWS = 64  # estimates an overlap to about a tenth
 
 
 class HeldOutGuard:
-    """Records which rows a run trains on, and holds a later run's splits against that record.
+    """Records which rows a run trains on, and checks a later run's splits against that record.
 
-    The record keeps no row. ``cells`` is a digest of the file's used cells, which is the same however the file is
-    saved again. ``sketch`` is the lowest hashes of the training rows: a sample that shows if another file has them.
+    The record holds no row. "val" and "test" are checksums of those rows' positions. "cells" is a digest of the cells
+    that the model uses, which stays the same however the file is saved again. "sketch" is a bottom-k MinHash sketch:
+    the lowest hashes of the training rows, from which their overlap with another file can be estimated.
 
     Args:
         columns: The names of those that the model uses.
@@ -38,7 +39,7 @@ class HeldOutGuard:
         return {"origin": self._source.origin, "fingerprint": self._source.fingerprint} | splits | self._cells
 
     def is_training_data(self, trained: State) -> bool:
-        """Whether the source is the one that ``trained`` records, changed or not. Rows in memory always may be."""
+        """Whether the source is the one that `trained` records, changed or not. Rows in memory always may be."""
         return (
             trained["origin"] == self._source.origin
             or self._is_unchanged(trained)
@@ -91,7 +92,7 @@ class HeldOutGuard:
         for rows in source.given.values():
             own[rows] = False
         lowest = np.unique(self._hashes[train])
-        # Where rows are often equal by chance, finding some again would show nothing.
+        # Where rows are often equal by chance, finding some in another file would prove nothing, so no sketch is kept.
         telling = len(lowest) > 0.95 * len(train) or len(lowest) > 0.95 * self._splitter.count_originals(
             train
         )
@@ -111,7 +112,7 @@ def _digest(hashes: Hashes) -> str:
 
 
 def _overlap(sketch: list[str], hashes: Hashes) -> tuple[float, float]:
-    """About what share of the sketched rows is among ``hashes``, and what share of ``hashes`` is among those."""
+    """About what share of the sketched rows is among `hashes`, and what share of `hashes` is among those."""
     known = np.array([int(each, 16) for each in sketch], np.uint64)
     low = np.unique(hashes[hashes <= known.max(initial=0)])
     shared = int(np.isin(low, known).sum())

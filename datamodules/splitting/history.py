@@ -1,4 +1,4 @@
-"""Whether a table is a history: its rows were written down as time passed, so new rows will come after them."""
+"""Recognising a table whose rows were recorded as time passed. New rows will come later, so it is split by time."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,11 +12,15 @@ from .hashes import cell_bits
 
 Times = NDArray[np.float64]
 
-_FEWEST_DAYS = 10
-_SAMPLE_ROWS = 200
-_HEAD_ROWS = 5000  # on which a column is tried as the one that the rows were first sorted by
-_MOST_STEPS_BACK = 0.02
-_LEAST_RANK_CORRELATION = 0.9
+_FEWEST_DAYS = 10  # fewer could be in order by chance, and leave little to split
+_SAMPLE_ROWS = 200  # enough to tell whether a column holds dates
+_HEAD_ROWS = (
+    5000  # bounds the time of the rank correlation, and of the search for an order within another column
+)
+_MOST_STEPS_BACK = 0.02  # the share of rows that may be out of order, as late entries are
+_LEAST_RANK_CORRELATION = (
+    0.9  # of the dates with the rows' positions, for a table that is only roughly in order
+)
 
 
 def date_columns(source: Source, rows: Indices) -> list[str]:

@@ -12,9 +12,9 @@ from ..source import Indices
 
 
 def draw(groups: Indices, size: int, rng: np.random.Generator, *, spare: bool) -> Indices:
-    """Ascending positions of ``size`` rows, each group in proportion.
+    """A stratified sample: the ascending positions of `size` rows, with each group in proportion.
 
-    With ``spare`` each group keeps a row back, even if fewer are then drawn. Without, each group's first row
+    With `spare` each group keeps a row back, even if fewer are then drawn. Without, each group's first row
     is drawn before any group's second.
     """
     counts = np.bincount(groups)
@@ -35,7 +35,7 @@ def draw(groups: Indices, size: int, rng: np.random.Generator, *, spare: bool) -
 
 
 def with_rare_groups(groups: Indices, size: int, rng: np.random.Generator) -> Indices:
-    """Ascending positions of ``size`` random rows, and of all rows of small groups: a column may vary only there."""
+    """Ascending positions of `size` random rows, and of all rows of small groups: a column may vary only there."""
     counts = np.bincount(groups)
     chosen = (counts <= size / 4 / len(counts))[groups]
     chosen[rng.permutation(len(groups))[:size]] = True
@@ -45,12 +45,12 @@ def with_rare_groups(groups: Indices, size: int, rng: np.random.Generator) -> In
 def hold_out(
     rows: Indices, classes: Indices, groups: Indices | None, fractions: Mapping[str, float], seed: int
 ) -> tuple[Indices, dict[str, Indices]]:
-    """Parts ``rows`` into those kept and some held-out splits, each a fraction of the rows that are then left.
+    """Parts `rows` into those kept and some held-out splits, each a fraction of the rows that are then left.
 
-    ``classes`` and ``groups`` cover the whole table. No kept row has its number in ``groups`` in common with one
+    `classes` and `groups` cover the whole table. No kept row has its number in `groups` in common with one
     that is held out.
     """
-    if groups is not None:
+    if groups is not None:  # the plain split stands if it happens to part no group
         kept, held = hold_out(rows, classes, None, fractions, seed)
         if not np.isin(groups[np.concatenate([*held.values()])], groups[kept]).any():
             return kept, held
@@ -69,7 +69,7 @@ def shuffled_folds(
 ) -> list[tuple[Indices, Indices]]:
     """The training and test rows of scikit-learn's shuffled (Stratified)KFold. A group counts as its first row.
 
-    ``classes`` and ``groups`` cover the whole table. With fewer groups than folds, each group is a fold.
+    `classes` and `groups` cover the whole table. With fewer groups than folds, each group is a fold.
     """
     from sklearn.model_selection import KFold, StratifiedKFold
 
@@ -89,7 +89,7 @@ def shuffled_folds(
 
 
 def deal(groups: Indices, n_folds: int, seed: int, by: NDArray[Any] | None) -> Indices:
-    """Each row's fold. The groups are shuffled, sorted ``by`` their first row's value, and dealt out in turn."""
+    """Each row's fold. The groups are shuffled, sorted `by` their first row's value, and dealt out in turn."""
     _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
     order = np.random.default_rng(seed).permutation(len(firsts))
     if by is not None:
@@ -102,7 +102,7 @@ def deal(groups: Indices, n_folds: int, seed: int, by: NDArray[Any] | None) -> I
 def hold_out_latest(
     rows: Indices, times: NDArray[np.float64], fractions: Mapping[str, float]
 ) -> tuple[Indices, dict[str, Indices]]:
-    """As ``hold_out``, but the latest rows. Those of one moment stay together, and one with no moment is kept."""
+    """As `hold_out`, but the latest rows. Those of one moment stay together, and one with no moment is kept."""
     held = dict.fromkeys(fractions, rows[:0])
     for name in filter(fractions.get, fractions):
         (start,) = _starts(times[rows], [1 - fractions[name]])
@@ -112,7 +112,7 @@ def hold_out_latest(
 
 
 def latest_folds(rows: Indices, times: NDArray[np.float64], n_folds: int) -> list[tuple[Indices, Indices]]:
-    """Cuts time into ``n_folds`` + 1 stretches. Each but the first is tested on after training on those before it."""
+    """Cuts time into `n_folds` + 1 stretches. Each but the first is tested on after training on those before it."""
     own = times[rows]
     starts = _starts(own, np.arange(1, n_folds + 1) / (n_folds + 1))
     if len(set(starts)) < n_folds:
@@ -124,7 +124,7 @@ def latest_folds(rows: Indices, times: NDArray[np.float64], n_folds: int) -> lis
 
 
 def _starts(times: NDArray[np.float64], shares: Iterable[float]) -> list[float]:
-    """The moments before which about these shares of the rows lie. Neither side of one is empty."""
+    """The moments before which about these shares of the rows lie. Each leaves some rows on both sides."""
     moments, counts = np.unique(times[~np.isnan(times)], return_counts=True)
     if len(moments) < 2:
         raise ValueError("The rows have too few different moments to hold out the latest.")

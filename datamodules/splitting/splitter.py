@@ -21,16 +21,19 @@ from .history import Times, date_columns, is_history, read_times
 from .rules import RowRules
 from .splits import deal, hold_out, hold_out_latest, latest_folds, shuffled_folds
 
-_STRETCHES_OF_TIME = 40
+_STRETCHES_OF_TIME = (
+    40  # for the folds inside a fit: several for each fold, so that each fold spans the history
+)
 _LARGEST_MERGED_SHARE = 0.25  # copies may join groups, but not into one that leaves too little to split
 
 
 class Splitter:
-    """Parts the rows of one source as new rows will differ from them.
+    """Splits the rows of one source.
 
     Args:
         time: A column of dates or numbers; True to look for a column of dates that the rows are in order of.
         group: A column whose rows of one value belong together.
+        rules: The defaults, or those of a stored run.
 
     Attributes:
         identity: Recognises the source's rows.
@@ -88,9 +91,9 @@ class Splitter:
         n_folds: int,
         seed: int,
     ) -> dict[str, Indices]:
-        """The "train", "val" and "test" rows. ``classes`` numbers each row of the source.
+        """The "train", "val" and "test" rows. `classes` numbers each row of the source.
 
-        A split that the source gives stands. A ``fold`` gives the test rows, and ``fractions`` give the rest.
+        A split that the source gives stands. A `fold` gives the test rows, and `fractions` give the rest.
         """
         rows, held = self._rows, dict(self._given)
         in_folds = fold is not None and "test" not in held
@@ -115,22 +118,22 @@ class Splitter:
     def folds(
         self, rows: Indices, classes: Indices | None, n_folds: int, seed: int
     ) -> list[tuple[Indices, Indices]]:
-        """For cross-validation, each fold's training and test rows among ``rows``. Few groups make fewer folds."""
+        """For cross-validation, each fold's training and test rows among `rows`. Few groups make fewer folds."""
         if self.times is not None:
             return latest_folds(rows, self.times, n_folds)
         together = self.together if self._rules.whole_folds else self.groups
         return shuffled_folds(rows, classes, together, n_folds, seed)
 
     def inner_folds(self, rows: Indices, n_folds: int, seed: int, by: Any = None) -> Indices:
-        """A fold inside a fit for each of ``rows``, counted from 0. Few groups make fewer folds.
+        """A fold inside a fit for each of `rows`, counted from 0. Few groups make fewer folds.
 
         Args:
-            by: A value for each of ``rows``, such as its label. Each fold gets its share of every range of them.
+            by: A value for each of `rows`, such as its label. Each fold gets its share of every range of them.
         """
         return deal(self._inner_groups(rows), n_folds, seed, by)
 
     def count_originals(self, rows: Indices) -> int:
-        """How many of ``rows`` are left if each stands for its copies."""
+        """How many of `rows` are left if each stands for its copies."""
         return len(rows) if self.copies is None else len(np.unique(self.copies[rows]))
 
     def describe(self) -> list[str]:
@@ -147,6 +150,7 @@ class Splitter:
         return group_numbers(cells)
 
     def _inner_groups(self, rows: Indices) -> Indices:
+        """What a fold inside a fit takes whole: stretches of time or groups, or else copies, or else single rows."""
         groups = None if self.groups is None or self.together is None else self.together[rows]
         if self.times is not None:
             times = np.nan_to_num(self.times[rows], nan=-np.inf)
@@ -158,7 +162,7 @@ class Splitter:
         return np.arange(len(rows))
 
     def _find_time(self, classes: Indices, fractions: Mapping[str, float], n_folds: int | None) -> None:
-        """Takes the first column by which the table is a history, unless training would then miss a class."""
+        """Takes the first column of dates that the rows are in order of, unless training would then miss a class."""
         rows = self._rows
         for name in date_columns(self._source, rows):
             times = read_times(self._source, name)

@@ -49,7 +49,7 @@ class Parser(LightningArgumentParser):
         return vars(plain.parse_known_args(argv)[0])
 
     def parse_path(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        """jsonargparse would read the file in the locale's encoding."""
+        """Reads a config as UTF-8. jsonargparse would use the locale's encoding."""
         text = keeping_text(presets.read(Path(path)))
         with chdir(Path(path).parent):  # the files that it includes lie beside it
             try:
@@ -108,7 +108,7 @@ class ConfigOrPreset(ActionConfigFile):
 
 
 class _ColumnOption(argparse.Action):
-    """A column's name is text, whatever YAML would make of 007, no or "Price: USD"."""
+    """Passes a column's name on as text. YAML would make something else of 007, no or "Price: USD"."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
         if self.const in MANY_NAMES and value.startswith("[") and value.endswith("]"):

@@ -49,8 +49,8 @@ class RunCheckpoints(Checkpoint):
     """Keeps `last.ckpt`, to resume from, and `best.ckpt`, to use.
 
     While the run lasts, the best is the epoch with the lowest validation loss. When one of our models trains to
-    its end, the finished model takes that place: earlier epochs have a size on trial and a high learning rate,
-    and a few validation rows rank them mostly by chance.
+    its end, the finished model takes that place: earlier epochs are not yet pruned and have a high learning
+    rate, and a few validation rows would rank them mostly by chance.
     """
 
     def __init__(self, config: Config) -> None:

@@ -1,4 +1,4 @@
-"""All that the command prints goes through here, so that a user's text cannot drive the terminal."""
+"""Printing for the command. Control characters in a user's text are escaped, so that a terminal cannot act on them."""
 
 import io
 import logging

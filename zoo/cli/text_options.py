@@ -1,4 +1,4 @@
-"""Labels and column names are text, whatever YAML would make of no, 010 or 2024-01-31."""
+"""Quoting labels and column names in YAML, which would read no as False, 010 as 8, or 2024-01-31 as a date."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _SAFE_LABEL = r"-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|true|false|<<"
 
 
 def keeping_text(text: str, option: str = "") -> str:
-    """The YAML of a config, or of one ``option``, with quotes round its labels and names.
+    """The YAML of a config, or of one `option`, with quotes round its labels and names.
 
     Example:
         >>> keeping_text("{no: 10, 7: 1}", "costs")

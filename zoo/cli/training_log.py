@@ -22,7 +22,7 @@ _OF_POSITIVE_CLASS = ("base_rate", "average_precision", "precision", "recall", "
 
 
 class TrainingLog(EpochLog):
-    """Gives a terminal a bar for the batches too."""
+    """An `EpochLog` that also shows a progress bar for the batches, on a terminal."""
 
     _bar: Progress | None = None
 
@@ -64,7 +64,7 @@ def model_line(model: LightningModule) -> str:
 
 
 def cross_validated_lines(model: LightningModule) -> list[str]:
-    """For a model that judges itself on its training rows, out of fold."""
+    """The out-of-fold scores of a model that has them, such as the ensemble."""
     if not (scores := getattr(model, "cv_scores", None)):
         return []
     headline, *others = _texts(scores, METRICS if "r2" in scores else ["accuracy", "auroc", "log_loss"])

@@ -39,9 +39,8 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.encoder_options = encoder_options
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        self.__dict__.pop(
-            "encoder_", None
-        )  # a failed fit must not leave the last encoder with new column names
+        # A failed fit must not leave the last encoder with new column names.
+        self.__dict__.pop("encoder_", None)
         self.encoder_ = Encoder.fit(training_rows(self, X), **self.encoder_options or {})
         return self
 

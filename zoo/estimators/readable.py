@@ -1,4 +1,4 @@
-"""What a fitted estimator tells of itself: the columns that matter, the data summary, and both in a notebook."""
+"""A fitted estimator's feature importances and data summary, and its view in a notebook."""
 
 from html import escape
 from typing import Any
@@ -21,12 +21,15 @@ _SHOWN_COLUMNS = 10
 
 
 class Readable(BaseEstimator):  # type: ignore[misc]
-    """Keeps a sample of the encoded training rows until the importances are asked for, pickled or saved."""
+    """The importances are measured lazily, to keep a fit quick.
+
+    A sample of the encoded training rows is kept until they are first read, saved or pickled, and is then dropped.
+    """
 
     module_: TabularModule
     history_: list[Change]
     data_summary_: str
-    # The shares, or else the sample to measure them on, or None where a checkpoint had neither.
+    # The importances, or the sample to measure them on, or None for a checkpoint without any: rows are then made up.
     _importances: list[float] | Tensor | None = None
 
     @property
@@ -83,5 +86,5 @@ class Readable(BaseEstimator):  # type: ignore[misc]
 
 
 def _text(text: str) -> str:
-    """As code, in which a notebook does not take dollar signs for a formula."""
+    """Marked as code, so that a notebook does not take dollar signs for a formula."""
     return f"<code>{escape(printable(text))}</code>"

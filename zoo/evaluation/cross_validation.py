@@ -1,4 +1,4 @@
-"""Fitting and scoring models on shared folds, in parallel, with results that the workers do not change."""
+"""Fitting and scoring models on shared folds. The results do not depend on the number of parallel workers."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -147,7 +147,7 @@ def score_folds(
     jobs: Sequence[tuple[BaseEstimator, Table, Fold]], measure: Measure | None, n_jobs: int | None
 ) -> Iterator[Record]:
     """Each job's record, in order, as soon as it is known."""
-    # Limited out here too, so that workers that are threads restore no other limit under each other.
+    # Also limited out here. Else a worker that is a thread would, as it ends, lift the limit for the others.
     with one_thread():
         try:
             parallel = Parallel(n_jobs, return_as="generator")
@@ -158,7 +158,7 @@ def score_folds(
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Sums that are shared between threads round differently with their number."""
+    """Keeps results reproducible: a sum that is shared between threads rounds differently for each number of them."""
     before = torch.get_num_threads()
     with thread_pools().limit(limits=1):
         torch.set_num_threads(1)
@@ -220,7 +220,10 @@ def _weight_argument(model: BaseEstimator) -> str:
 def predictions_of(
     model: Any, test: Table, predicted: Any, *, ranked: bool = False, positive: Any = None
 ) -> Predictions:
-    """If `ranked`, with a classifier's probabilities. A class that it was not trained on gets 0."""
+    """Any estimator's predictions, in the form that the scores take.
+
+    With `ranked`, they include a classifier's probabilities. A class that it was not trained on gets 0.
+    """
     predicted = as_labels(predicted)
     if is_regressor(model):
         return Predictions(test.targets.astype(np.float64), predicted.astype(np.float64), test.weights)
@@ -236,7 +239,7 @@ def predictions_of(
 
 
 def _confidence(model: Any, rows: Raw) -> NDArray[Any]:
-    """(rows, classes), from the finest answer that the classifier gives."""
+    """(rows, classes): the classifier's probabilities, or else its margins, or else 1 for its predicted class."""
     if hasattr(model, "predict_proba"):
         return np.asarray(model.predict_proba(rows))
     if hasattr(model, "decision_function"):

@@ -14,7 +14,7 @@ def rank(
 ) -> dict[str, float | None]:
     """The models' names, best first, each with the p-value of its gap to the best. The best has None.
 
-    The best was chosen on these scores, so its lead is the widest of all gaps. As in the Games-Howell test, the
+    The best was chosen on these scores, so its lead is biased upwards. As in the Games-Howell test, the
     corrected t is therefore looked up in the distribution of the range of this many means. For two models, that
     is the t distribution.
     """

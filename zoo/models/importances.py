@@ -1,4 +1,4 @@
-"""How much each column matters to a model, and the rows that stand in where there are none."""
+"""Permutation importances, measured on real rows or, where there are none, on made-up ones."""
 
 import numpy as np
 import torch
@@ -8,11 +8,14 @@ from torch import Tensor
 from zoo.datamodules import Encoder, sampled
 from zoo.models.base import TabularModule, schema_of
 
-_SHUFFLED_ROWS = 1 << 16  # over all columns
+_SHUFFLED_ROWS = 1 << 16  # over all columns together, which bounds the time on a wide table
 
 
 def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[str, float]:
-    """Each input column's share of the change in the answers when it is shuffled, in encoded rows or made-up ones."""
+    """Each input column's share of the absolute change in the predictions, when one column at a time is shuffled.
+
+    It needs no labels. `sample` holds encoded rows; without it, rows are made up.
+    """
     encoder = schema_of(model).encoder
     count, owners = _sample_size(encoder), encoder.owners
     if sample is None:
@@ -35,7 +38,7 @@ def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[
 def sampled_positions(
     encoder: Encoder, n_rows: int, weight: NDArray[np.float64] | None = None
 ) -> NDArray[np.int64]:
-    """As many of the rows as `shuffled_shares` uses."""
+    """The positions of a sample of the rows, of the size that `shuffled_shares` uses."""
     return sampled(n_rows, _sample_size(encoder), weight)
 
 
@@ -44,7 +47,7 @@ def _sample_size(encoder: Encoder) -> int:
 
 
 def made_up_values(encoder: Encoder, count: int) -> Tensor:
-    """Values (count, columns), drawn for each column alone. Those that training saw missing sometimes are."""
+    """Values (count, columns), drawn independently. A column that had missing cells in training gets a tenth."""
     rng = np.random.default_rng(0)
     values = np.empty((count, len(encoder.columns)))
     for at, column in enumerate(encoder.columns):

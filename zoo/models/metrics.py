@@ -20,13 +20,17 @@ from zoo.models.task import Task
 
 Array = NDArray[Any]
 
-LEAST_PROBABILITY = 1e-15
-_LEAST_PREDICTION = 1e-6  # of the mean target
-_CALIBRATION_BINS = 15
+LEAST_PROBABILITY = 1e-15  # keeps the log loss finite
+_LEAST_PREDICTION = 1e-6  # of the mean target. It keeps the deviance finite.
+_CALIBRATION_BINS = 15  # the usual number for the expected calibration error
 
 
 class Outcomes(NamedTuple):
-    """The weight of the true and false positives and negatives, at each of a series of falling thresholds."""
+    """The weighted confusion matrix at each of a series of falling thresholds.
+
+    `found` and `missed` are the true positives and the false negatives; `false_alarms` and `passed` are the false
+    positives and the true negatives.
+    """
 
     thresholds: Array
     found: Array
@@ -113,7 +117,7 @@ class Predictions:
         )
 
     def outcomes(self, at: int) -> Outcomes:
-        """Of flagging the class `at` by its probability."""
+        """The outcomes of each threshold on the probability of the class `at`."""
         assert self.probabilities is not None
         return Outcomes.sweep(self.probabilities[:, at], self.truth == at, self.weight)
 
@@ -178,7 +182,7 @@ def _calibration_error(rows: Predictions) -> float:
     return float(_share(np.abs(np.bincount(bins, weight * (stated - came_true))).sum(), weight.sum()))
 
 
-def _root_mean_square(rows: Predictions, values: Array) -> float:
+def _rms(rows: Predictions, values: Array) -> float:
     size = float(np.abs(values).max()) or 1.0  # squares of the values themselves may overflow
     return size * math.sqrt(rows.mean(np.square(values / size)))
 
@@ -187,7 +191,7 @@ def _r2(rows: Predictions) -> float:
     if len(rows.truth) < 2:
         return math.nan
     shifted = rows.truth - rows.truth[0]  # so that a constant target has exactly no spread
-    error, spread = (_root_mean_square(rows, each) for each in (rows.errors, shifted - rows.mean(shifted)))
+    error, spread = (_rms(rows, each) for each in (rows.errors, shifted - rows.mean(shifted)))
     return 1 - (error / spread) * (error / spread) if spread else float(not error)
 
 
@@ -196,7 +200,7 @@ def _pinball(rows: Predictions, quantile: float) -> float:
 
 
 def _deviance(rows: Predictions, power: float) -> float:
-    """Tweedie's. It is infinite at a prediction of 0 or less, which therefore counts as a little more than 0."""
+    """The Tweedie deviance. It is infinite at a prediction of 0 or less, so that counts as a little more than 0."""
     y = rows.truth
     if y.min() < 0:
         return math.nan
@@ -253,9 +257,7 @@ METRICS = {
         Metric("deviance", "deviance", _deviance, is_loss=True, in_units=True, level=1.0),
         Metric("share_below", "share below", lambda rows: rows.mean(rows.errors <= 0)),
         Metric("r2", "R²", _r2),
-        Metric(
-            "rmse", "RMSE", lambda rows: _root_mean_square(rows, rows.errors), is_loss=True, in_units=True
-        ),
+        Metric("rmse", "RMSE", lambda rows: _rms(rows, rows.errors), is_loss=True, in_units=True),
     )
 }
 

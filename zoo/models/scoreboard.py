@@ -36,9 +36,8 @@ class Scoreboard:
         if weight is not None:
             columns["weight"] = weight
         for name, values in columns.items():
-            self._columns[name].append(
-                values.detach().clone()
-            )  # a loader or a CUDA graph may reuse its buffer
+            # Copied, since a loader or a CUDA graph may reuse its buffer.
+            self._columns[name].append(values.detach().clone())
 
     def gather(self, loader: Any) -> None:
         """Takes in the rows of all processes, but not those that a `DistributedSampler` repeated to even them out."""
@@ -50,7 +49,7 @@ class Scoreboard:
             self._columns[name] = gather_all_tensors(torch.cat(pieces)[:n_rows])
 
     def drop_class_weights(self, loader: Batches, own: Array | None) -> None:
-        """Counts rows by the `own` weights of all of `loader`'s rows, in every score but the loss."""
+        """Makes every score but the loss count rows by the user's `own` weights, given for all of `loader`'s rows."""
         weight = torch.ones(loader.n_rows) if own is None else torch.from_numpy(own / own.mean()).float()
         shares = Batches(
             Rows(weight, weight), loader.batch_size, rank=loader.rank, world_size=loader.world_size

@@ -1,4 +1,4 @@
-"""Safe output: files that are written whole or not at all, and text that cannot drive a terminal."""
+"""Safe output: files that are written whole or not at all, and text with its control characters escaped."""
 
 from zoo.output.files import spare_inputs, whole_file, write_text
 from zoo.output.text import printable

@@ -88,7 +88,7 @@ def _close_process_group() -> None:
 
 
 def _require_same_rows(cli: ZooCLI) -> None:
-    """Among other rows, those held out might be some that the model has already learnt."""
+    """Refuses to resume on other data, whose held-out rows might be some that the model has already learnt."""
     if cli.checkpoint is None or cli.checkpoint.data_name is None:
         return
     path = getattr(cli.datamodule, "path", None)
@@ -112,7 +112,7 @@ def _root(cli: ZooCLI) -> Path:
 
 @contextmanager
 def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterator[None]:
-    """Adds to whatever ends training early the checkpoint that is left."""
+    """Turns whatever ends training early into an error of one line, which names the checkpoint that is left."""
 
     def last() -> Path | None:
         return saver.last if saver and saver.last.exists() else cli.ckpt_path
@@ -142,6 +142,7 @@ def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisio
         trainer.loggers = []
     best = saver.best if saver and not keeps_last_epoch(trainer) else None
     if decisions:
+        # `last.ckpt` holds the same weights as `best.ckpt` only if the run kept its last epoch.
         same_model = [saver.best] + [saver.last] * (best is None) if saver and trainer.is_global_zero else []
         if best:
             Checkpoint(best).load_into(cli.model)
