@@ -8,9 +8,10 @@ from zoo import estimators as e
 WEIGHTS_AS_REPEATS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
 MINI_BATCHES = "a repeated row lands in several mini-batches, and a weighted one in one"
 NODE_FOLDS = "a repeated row lands in several of a node's random folds, and a weighted one in one"
-SHORT = {"max_epochs": 1, "batch_size": 8, "lr": 0.2}
+# Small and short, but with the optimizer, the rate and the batches that a user gets.
+SHORT = {"max_epochs": 1}
 SMALL_FOREST = {"n_trees": 2, "depth": 2, **SHORT}
-SMALL_ENSEMBLE = {"n_members": 2, "max_epochs": 1, "batch_size": 8, "regularization": 0}
+SMALL_ENSEMBLE = {"n_members": 2, **SHORT}
 
 
 @pytest.mark.parametrize(
@@ -19,9 +20,9 @@ SMALL_ENSEMBLE = {"n_members": 2, "max_epochs": 1, "batch_size": 8, "regularizat
         (e.SoftTreeClassifier(depth=2, **SHORT), MINI_BATCHES),
         (e.SoftTreeRegressor(**SHORT), MINI_BATCHES),
         (e.GALClassifier(**SHORT), MINI_BATCHES),
-        (e.GALRegressor(**SHORT | {"lr": 0.05}), MINI_BATCHES),
+        (e.GALRegressor(**SHORT), MINI_BATCHES),
         (e.MixtureOfExpertsClassifier(**SHORT), MINI_BATCHES),
-        (e.MixtureOfExpertsRegressor(**SHORT | {"lr": 0.02}), MINI_BATCHES),
+        (e.MixtureOfExpertsRegressor(**SHORT), MINI_BATCHES),
         (e.SoftForestClassifier(**SMALL_FOREST), MINI_BATCHES),
         (e.SoftForestRegressor(**SMALL_FOREST), MINI_BATCHES),
         (e.GALEnsembleClassifier(**SMALL_ENSEMBLE), MINI_BATCHES),
