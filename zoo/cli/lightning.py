@@ -175,7 +175,11 @@ class ZooCLI(LightningCLI):
         for callback in self.callbacks:
             if isinstance(callback, ArchitectureCallback):
                 callback.find_target(self.model)  # refuses a wrong pairing before the data is read
-        optimizer, scheduler = (self.plain_config().get(key) for key in ("optimizer", "lr_scheduler"))
+        # Dumping the config takes a quarter of a command's start, so it is done only for these options.
+        config = (
+            self.plain_config() if self.config.get("optimizer") or self.config.get("lr_scheduler") else {}
+        )
+        optimizer, scheduler = config.get("optimizer"), config.get("lr_scheduler")
         if scheduler and not optimizer:
             raise ValueError("--lr_scheduler needs an optimizer to drive, as in --optimizer Adam.")
         if optimizer:
