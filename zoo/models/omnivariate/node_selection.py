@@ -81,7 +81,7 @@ def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
         return torch.arange(2, device=y.device) == 1
     centroids = x.new_zeros(len(mass), x.shape[1]).index_add(0, y, x * weight[:, None]) / mass[:, None]
     centroids -= mass @ centroids / mass.sum()
-    axis = torch.linalg.svd(centroids * mass.sqrt()[:, None], full_matrices=False).Vh[0]
+    axis = torch.linalg.svd((centroids * mass.sqrt()[:, None]).cpu(), full_matrices=False).Vh[0].to(x)
     order = (centroids @ axis).argsort()
     right: Tensor = order.argsort() > (mass[order].cumsum(0)[:-1] - mass.sum() / 2).abs().argmin()
     for _ in range(len(mass)):
