@@ -131,18 +131,17 @@ def test_a_regression_has_no_probabilities(make):
 
 
 def test_sgd_survives_an_overflow_in_its_first_step():
-    model, scaler = (
-        GALNetwork(3, 2, optimizer="sgd"),
-        torch.amp.GradScaler("cpu", 2.0**40, backoff_factor=2.0**-32),
-    )
+    # Rows this heavy make the scaled gradient overflow even in float32, which the first and last layers keep.
+    (x, y), scaler = table(2), torch.amp.GradScaler("cpu", 2.0**127, backoff_factor=2.0**-127)
+    model, rows = GALNetwork(3, 2, optimizer="sgd"), TensorDataset(x, y, torch.full([len(x)], 128.0))
     plugin = MixedPrecision("16-mixed", "cpu", scaler)
     try:
         # This also fills unset memory with NaN.
         trainer = quiet_trainer(plugins=[plugin], deterministic=True, max_epochs=1)
-        trainer.fit(model, DataLoader(TensorDataset(*table(2)), 32))
+        trainer.fit(model, DataLoader(rows, 32))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert scaler.get_scale() < 2.0**40
+    assert scaler.get_scale() < 2.0**127
     assert all(each.isfinite().all() for each in model.parameters())
 
 
