@@ -30,9 +30,9 @@ class Device:
         """A simulated device exists only within this, which gives its `Ledger`."""
         return simulated_device(self.kind) if self.simulated else nullcontext()
 
-    def trainer(self, *callbacks, max_epochs=6, **options):
-        options |= trainer_options(self.kind)
-        return quiet_trainer(*callbacks, max_epochs=max_epochs, limit_train_batches=4, **options)
+    def trainer(self, *callbacks, max_epochs=5, **options):
+        options = {"limit_train_batches": 3} | options | trainer_options(self.kind)
+        return quiet_trainer(*callbacks, max_epochs=max_epochs, **options)
 
 
 META = Device("meta", simulated=True)
@@ -41,6 +41,9 @@ REAL = [Device(kind, simulated=False) for kind in ("cuda", "mps") if getattr(tor
 GPUS = [Device(kind, simulated=True) for kind in ("cuda", "mps")] if CAN_CLAIM_GPUS else REAL
 #: Where no process can claim a GPU, the meta device stands in for one.
 DEVICES = [*GPUS, META] if obstacle_to_claiming_gpus() else GPUS
+SIMULATED_CUDA = [each for each in GPUS if each.simulated and each.kind == "cuda"]
+#: For what runs the same code on every device. The simulated MPS refuses all that the simulated CUDA does.
+STRICTEST = [each for each in DEVICES if each not in SIMULATED_CUDA]
 
 
 def on(devices):

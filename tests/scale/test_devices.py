@@ -3,6 +3,7 @@
 import pickle
 from copy import deepcopy
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +13,18 @@ from torch import nn
 
 from tests.callbacks.support import LAYERS, Foreign, loader, mlp
 from tests.helpers import assert_same_weights, quiet_trainer
-from tests.scale.support import DEVICES, GPUS, META, REAL, Steps, device_tensors, on, table
+from tests.scale.support import (
+    DEVICES,
+    GPUS,
+    META,
+    REAL,
+    SIMULATED_CUDA,
+    STRICTEST,
+    Steps,
+    device_tensors,
+    on,
+    table,
+)
 from zoo import (
     GALEnsemble,
     GALNetwork,
@@ -31,31 +43,38 @@ from zoo.datamodules import ArrayDataModule, Batches, Rows
 from zoo.decisions import choose_threshold, fit_intervals
 from zoo.fitting import fit_quietly
 from zoo.inspection import Overview, explain, export, feature_importances
-from zoo.inspection.exports import onnx_graph
 from zoo.inspection.exports.sample import Sample
 from zoo.models.training import Plan
 
 EAGER = ThresholdPolicy(max_error=0, check_every=1)
 IMPATIENT = ValidationPolicy(check_every=1, min_progress=1)
 small_forest = partial(SoftForest, n_trees=2, depth=1)
+
+
+def deepened(model, max_leaves=4, **pruning):
+    """The limit ends growth early, so that pruning too acts within a short run."""
+    return model, [TreeDeepening(max_leaves=max_leaves), Pruning(**pruning)]
+
+
+def widened(model, max_hidden):
+    return model, [UnitInsertion(max_hidden=max_hidden), Pruning()]
+
+
 GRADIENT = {
-    "tree": lambda: (SoftDecisionTree(balance=0.001), [TreeDeepening(), Pruning()]),
-    "sparse tree": lambda: (SoftDecisionTree(), [TreeDeepening(), Pruning(max_features=1)]),
-    "gal": lambda: (GALNetwork(), [UnitInsertion(), Pruning()]),
-    "mixture": lambda: (
-        HierarchicalMixtureOfExperts(expert_hidden=0, dropout=0.1),
-        [TreeDeepening(), Pruning()],
-    ),
-    "ensemble": lambda: (GALEnsemble(n_members=2, initial_hidden=4), [UnitInsertion(), Pruning()]),
-    "forest": lambda: (small_forest(), [TreeDeepening(), Pruning()]),
+    "tree": lambda: deepened(SoftDecisionTree(balance=0.001)),
+    "sparse tree": lambda: deepened(SoftDecisionTree(), max_features=1),
+    "gal": lambda: widened(GALNetwork(initial_hidden=2), 4),
+    "mixture": lambda: deepened(HierarchicalMixtureOfExperts(expert_hidden=0, dropout=0.1), 3),
+    "ensemble": lambda: widened(GALEnsemble(n_members=2, initial_hidden=4), 8),
+    "forest": lambda: deepened(small_forest(), 8),
 }
 OTHERS = {
     "large tree": lambda: (SoftDecisionTree(depth=7), [Pruning()]),
-    "omnivariate": lambda: (OmnivariateDecisionTree(selection="test"), [TreeDeepening(), Pruning()]),
+    "omnivariate": lambda: deepened(OmnivariateDecisionTree(selection="test"), 2),
     "knn": lambda: (WeightedKNN(condense=True, n_stores=2), [Pruning()]),
 }
 MODELS = GRADIENT | OTHERS
-SIMULATED_CUDA = [each for each in GPUS if each.simulated and each.kind == "cuda"]
+ESTIMATORS = [each for each in estimators.__all__ if each.endswith(("Classifier", "Regressor"))]
 
 
 @pytest.fixture
@@ -81,8 +100,8 @@ def test_a_simulated_device_refuses_what_a_gpu_would(device):
         )
         cuda = lambda: there.long().bincount(there), lambda: there.long() @ there.long()
         mps = there.frexp, lambda: torch.linalg.eigh(there.diag())
-        own = {"cuda": cuda, "mps": (*mps, there.double), "meta": cuda + mps}[device.kind]
-        for fault in everywhere + own:
+        own = {"cuda": (), "mps": (*mps, there.double), "meta": mps}[device.kind]
+        for fault in everywhere + cuda + own:
             with pytest.raises((RuntimeError, TypeError)):
                 fault()
         before = torch.get_rng_state()
@@ -93,18 +112,23 @@ def test_a_simulated_device_refuses_what_a_gpu_would(device):
         assert device_tensors({"held": [there, there.cpu()]}) == [(3,)]
 
 
-@pytest.mark.parametrize(
-    ("name", "task"),
-    [*((name, "classification") for name in MODELS), *((name, "regression") for name in GRADIENT)],
-)
+@pytest.mark.parametrize("name", MODELS)
 @on(DEVICES)
-def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(
-    device, name, task, monkeypatch, deterministic
-):
-    monkeypatch.setattr(GALEnsemble, "plan", lambda *_: Plan(0.1, 150, min_steps=4))  # so that its rounds end
-    (model, callbacks), data = MODELS[name](), ArrayDataModule(*table(task))
-    with device.active():
-        trainer = device.trainer(*callbacks, **deterministic)
+def test_a_classifier_changes_size_on_the_device_and_answers_alike_on_the_cpu(device, name, deterministic):
+    check_fit(device, name, table(n_rows=80 if name == "knn" else 400), deterministic)
+
+
+@pytest.mark.parametrize("name", GRADIENT)
+@on(STRICTEST)
+def test_a_regressor_changes_size_on_the_device_and_answers_alike_on_the_cpu(device, name, deterministic):
+    check_fit(device, name, table("regression"), deterministic)
+
+
+def check_fit(device, name, rows, deterministic):
+    (model, callbacks), data = MODELS[name](), ArrayDataModule(*rows)
+    short_rounds = patch.object(GALEnsemble, "plan", lambda *_: Plan(0.1, 150, min_steps=3))
+    with device.active(), short_rounds:
+        trainer = device.trainer(*callbacks, max_epochs=30, **deterministic)
         trainer.fit(model, data)
         (scores,) = trainer.test(model, data, verbose=False)
         predicted = torch.cat([each.cpu() for each in trainer.predict(model, data)])
@@ -113,6 +137,7 @@ def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(
         assert not device_tensors([model, data, callbacks])
         there = model.to(device.kind).outputs_for(data.test_rows.x)
     assert any(callback.history for callback in callbacks)
+    assert all(callback.finished for callback in callbacks)
     assert np.isfinite(scores["test_loss"]) and len(predicted) == len(there)
     loaded = load_model("model.ckpt")
     torch.testing.assert_close(loaded.outputs_for(data.test_rows.x), there, atol=1e-3, rtol=1e-3)
@@ -120,13 +145,21 @@ def test_a_model_changes_size_on_the_device_and_answers_alike_on_the_cpu(
 
 
 @pytest.mark.parametrize(
-    "name", [each for each in estimators.__all__ if each.endswith(("Classifier", "Regressor"))]
+    ("device", "name"),
+    [
+        (device, name)
+        for device in GPUS
+        for name in ESTIMATORS
+        # A model's two estimators differ only in the loss, so each simulated device takes one of them.
+        if not device.simulated or name.endswith("Classifier") == (device in SIMULATED_CUDA)
+    ],
+    ids=str,
 )
-@on(GPUS)
 def test_an_estimator_trains_on_a_gpu_and_then_needs_none(device, name):
     regresses = name.endswith("Regressor")
     X, y, weight = table("regression" if regresses else "rare class", n_rows=120)
     y, options = (np.exp(y / 2), {"loss": "tweedie"}) if regresses else (y, {"threshold": "f1"})
+    options |= {"n_trees": 2} if "Forest" in name else {}
     estimator = getattr(estimators, name)(accelerator="gpu", max_epochs=2, random_state=0, **options)
     with device.active() as ledger:
         estimator.fit(X, y, sample_weight=weight)
@@ -142,7 +175,7 @@ def test_an_estimator_trains_on_a_gpu_and_then_needs_none(device, name):
 def test_a_seed_fixes_a_fit_on_a_gpu_and_its_generator_is_put_back(device, name, deterministic):
     def fitted():
         model, callbacks = MODELS[name]()
-        options = {"accelerator": device.kind, "max_epochs": 3, "limit_train_batches": 2, **deterministic}
+        options = {"accelerator": device.kind, "max_epochs": 2, "limit_train_batches": 2, **deterministic}
         fit_quietly(model, ArrayDataModule(*table(), seed=0), callbacks, seed=0, **options)
         return model
 
@@ -180,35 +213,36 @@ def test_a_run_that_draws_on_a_gpu_resumes_to_the_weights_of_an_unbroken_one(dev
         lambda: (GALNetwork(), UnitInsertion(growth_policy=IMPATIENT, growth_init="random")),
     ],
 )
-@on(DEVICES)
+@on(STRICTEST)
 def test_the_other_policies_grow_and_resume_with_averaged_weights(device, make):
     def fit(max_epochs, checkpoint=None):
         model, grower = make()
-        trainer = device.trainer(grower, EMAWeightAveraging(), max_epochs=max_epochs)
+        trainer = device.trainer(grower, EMAWeightAveraging(), max_epochs=max_epochs, limit_train_batches=2)
         trainer.fit(model, ArrayDataModule(*table()), ckpt_path=checkpoint)
         trainer.save_checkpoint("model.ckpt")
         return [change.epoch for change in grower.history]
 
     with device.active():
-        before, after = fit(4), fit(6, "model.ckpt")
+        before, after = fit(3), fit(4, "model.ckpt")
     assert before and after[: len(before)] == before
 
 
-@on(DEVICES)
+@on(STRICTEST)
 def test_someone_elses_network_with_batch_norm_is_resized_on_the_device(device):
     module = Foreign(mlp(nn.BatchNorm1d(4), nn.PReLU(4)))
     callbacks = UnitInsertion(layers=LAYERS, price=0), Pruning(layers=LAYERS, price=1e6)
     with device.active():
         for callback in callbacks:
-            device.trainer(callback, max_epochs=4).fit(module, loader(512, batch_size=128))
+            device.trainer(callback, max_epochs=3).fit(module, loader(512, batch_size=128))
     assert all(callback.history for callback in callbacks)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-@on(DEVICES)
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [*((each, "32-true") for each in STRICTEST), *((each, "16-mixed") for each in GPUS)],
+    ids=str,
+)
 def test_someone_elses_convolutions_are_found_and_resized_on_the_device(device, precision):
-    if device is META and precision != "32-true":
-        pytest.skip("torch has no autocast for the meta device")
     convolution = nn.Unflatten(1, (1, 1, 5)), nn.Conv2d(1, 4, (1, 2)), nn.ReLU(), nn.MaxPool2d((1, 2))
     module = Foreign(nn.Sequential(*convolution, nn.Flatten(), nn.Linear(8, 6), nn.SiLU(), nn.Linear(6, 3)))
     callbacks = UnitInsertion(), Pruning(amount=0.5), Pruning(price=1e6)
@@ -223,11 +257,11 @@ def test_someone_elses_convolutions_are_found_and_resized_on_the_device(device, 
 
 
 @pytest.mark.parametrize("name", ["tree", "gal", "mixture", "ensemble", "forest", "omnivariate", "knn"])
-@on(DEVICES)
+@on(STRICTEST)
 def test_a_model_on_the_device_is_inspected_like_its_copy_on_the_cpu(device, name):
-    (model, callbacks), (X, y, _) = MODELS[name](), table("rare class")
+    (model, callbacks), (X, y, _) = MODELS[name](), table("rare class", n_rows=200)
     data = ArrayDataModule(X, y, seed=0)
-    fit_quietly(model, data, callbacks[:1], seed=0, max_epochs=4, limit_train_batches=4)
+    fit_quietly(model, data, callbacks[:1], seed=0, max_epochs=3, limit_train_batches=4)
 
     def findings(model):
         (why,) = explain(model, X[:1])
@@ -250,7 +284,7 @@ def test_a_model_on_the_device_is_inspected_like_its_copy_on_the_cpu(device, nam
 
 
 @pytest.mark.parametrize("name", ["gal", "ensemble"])
-@on(DEVICES)
+@on(STRICTEST)
 def test_intervals_are_fitted_on_the_device_as_on_the_cpu(device, name):
     (model, callbacks), (X, y, weight) = MODELS[name](), table("regression")
     data = ArrayDataModule(X, y, weight)
@@ -265,6 +299,8 @@ def test_intervals_are_fitted_on_the_device_as_on_the_cpu(device, name):
 
 @on([] if any(each.simulated for each in GPUS) else [META, *REAL])
 def test_a_large_tree_on_the_device_is_traced_for_onnx_and_pickles_without_it(device):
+    from zoo.inspection.exports import onnx_graph  # slow to import, and of no use on a claimed GPU
+
     X, y, _ = table()
     model = SoftDecisionTree(depth=7)
     with device.active():
@@ -294,7 +330,7 @@ def test_rows_on_the_device_are_shuffled_there_anew_in_each_pass(device):
 @pytest.mark.parametrize("name", ["gal", "ensemble", "forest", "omnivariate", "knn"])
 @on([each for each in GPUS if each.kind == "cuda"])
 def test_a_table_too_large_for_the_gpu_is_streamed_to_it(device, name, monkeypatch):
-    (model, callbacks), data = MODELS[name](), ArrayDataModule(*table())
+    (model, callbacks), data = MODELS[name](), ArrayDataModule(*table(n_rows=120))
     with device.active(), monkeypatch.context() as patches:
         patches.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
         trainer = device.trainer(*callbacks, max_epochs=2)
@@ -321,7 +357,7 @@ def test_a_step_in_mixed_precision_waits_only_for_the_gradient_scaler(device, na
 @pytest.mark.parametrize(
     "preset", ["soft_tree", "gal", "hme", "omnivariate", "knn", "soft_forest", "gal_ensemble"]
 )
-@on(GPUS)
+@on(SIMULATED_CUDA or REAL)
 def test_a_preset_runs_on_a_gpu(device, preset):
     command = ["fit", "--config", preset, "--data", "IrisDataModule", "--trainer.accelerator", "gpu"]
     briefly = ["--trainer.max_epochs", "2", "--trainer.limit_train_batches", "2"] * device.simulated

@@ -13,18 +13,19 @@ OBSTACLE = obstacle_to_claiming_gpus()
 
 
 @pytest.mark.skipif(OBSTACLE is not None, reason=str(OBSTACLE))
-def test_the_device_tests_pass_as_cuda_and_as_mps(tmp_path):
-    tests = Path(__file__).with_name("test_devices.py")
-    options = [
-        "-v",
-        "--tb=short",
-        "--disable-warnings",
-        "-p",
-        "no:cacheprovider",
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_the_device_tests_pass_on_a_simulated_gpu(kind, tmp_path):
+    tests, name = Path(__file__).with_name("test_devices.py"), f"simulated-{kind}"
+    options = ["-k", name, "-v", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.scale.simulated",
+        tests,
+        *options,
         "--basetemp",
         tmp_path / "runs",
     ]
-    command = [sys.executable, "-m", "tests.scale.simulated", tests, *options]
     result = subprocess.run(command, cwd=tests.parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert {*re.findall(r"\[simulated-(cuda|mps).* PASSED", result.stdout)} == {"cuda", "mps"}
+    assert re.search(f"{name}.* PASSED", result.stdout)

@@ -1,6 +1,7 @@
 """Runs pytest, with the given arguments, in a process whose tensors can claim CUDA and MPS."""
 
 import ctypes
+import gc
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -32,4 +33,6 @@ def built_guard():
 
 ctypes.CDLL(built_guard())
 os.environ["SIMULATED_GPUS"] = "1"
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+gc.set_threshold(200_000)  # searching the imported libraries for cycles would take a fifth of the time
 sys.exit(pytest.main())

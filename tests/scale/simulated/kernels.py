@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from importlib.resources import files
+from typing import NamedTuple
 
 import torch
 import yaml
@@ -20,19 +21,36 @@ _NEVER_DETERMINISTIC = {"histc", "put_", "nll_loss2d_forward", "median.dim", "na
 _LATE_ON_MPS = {"linalg_qr"}
 
 
+class Traits(NamedTuple):
+    """What an operation's signature and tags say. Asking torch for them at each call would double a test's time."""
+
+    name: str
+    writes: bool
+    changes_view: bool
+    draws: bool
+    needs_check: bool
+
+
+@cache
+def traits_of(operation):
+    name, overload = operation.overloadpacket.__name__, operation.__name__.removesuffix(".default")
+    needs_check = (
+        name in _INDEXING | _READ_VALUES | _PRODUCTS
+        or name.startswith("_fused_")
+        or overload in _NEVER_DETERMINISTIC | _missing_on_mps()
+    )
+    tags = torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded
+    return Traits(name, operation._schema.is_mutable, *(tag in operation.tags for tag in tags), needs_check)
+
+
 def makes_host_wait(name, args):
     """A mask's size must be read back, and an index on the host must be sent over."""
     indices = [each for each in args[1] if each is not None] if name in _INDEXING else []
     return name in _READ_VALUES or any(each.dtype == torch.bool or each.is_cpu for each in indices)
 
 
-def refuse_mixing(operation, name, args, kwargs, on_host):
-    if kwargs.get("generator") is not None:
-        raise RuntimeError(f"{operation} on the device was given a CPU generator")
-    if name.startswith("_fused_"):
-        for together in zip(*(each for each in args[:4] if each and isinstance(each, list)), strict=True):
-            if len({(each.dtype, each.is_contiguous()) for each in together}) > 1:
-                raise RuntimeError(f"{operation} needs weights, gradients and moments of one layout")
+def refuse_mixing(operation, name, args, on_host):
+    """Raises if any of the CPU tensors `on_host` may not meet device tensors in this operation."""
     for tensor in on_host:
         takes_numbers = torch.Tag.pointwise in operation.tags or name in _TAKE_A_HOST_NUMBER
         is_index = name in _INDEXING and any(tensor is each for each in args[1])
@@ -44,15 +62,19 @@ def refuse_mixing(operation, name, args, kwargs, on_host):
 
 
 def refuse_missing_kernel(kind, operation, name, args):
-    """The meta device stands in for both kinds of GPU."""
+    """Every device refuses what CUDA does, so that most cases need to run only on MPS, which refuses more."""
     overload = operation.__name__.removesuffix(".default")
     if kind != "cuda" and overload in _missing_on_mps():
         raise NotImplementedError(f"MPS has no {operation}")
-    if kind != "mps" and name in _PRODUCTS and not args[0].is_floating_point():
+    if name in _PRODUCTS and not args[0].is_floating_point():
         raise NotImplementedError(f"CUDA has no {operation} of integers")
     is_weighted_count = name == "bincount" and len(args) > 1 and args[1] is not None
-    if kind != "mps" and (overload in _NEVER_DETERMINISTIC or is_weighted_count):
+    if overload in _NEVER_DETERMINISTIC or is_weighted_count:
         raise RuntimeError(f"CUDA refuses this {operation} under Trainer(deterministic=True)")
+    if name.startswith("_fused_"):
+        for together in zip(*(each for each in args[:4] if each and isinstance(each, list)), strict=True):
+            if len({(each.dtype, each.is_contiguous()) for each in together}) > 1:
+                raise RuntimeError(f"{operation} needs weights, gradients and moments of one layout")
 
 
 @cache

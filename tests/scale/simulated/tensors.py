@@ -10,21 +10,25 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.scale.simulated.kernels import HOST_KERNELS, makes_host_wait, refuse_missing_kernel, refuse_mixing
+from tests.scale.simulated.kernels import (
+    HOST_KERNELS,
+    makes_host_wait,
+    refuse_missing_kernel,
+    refuse_mixing,
+    traits_of,
+)
 
 GENERATOR = torch.Generator()
 _CPU = torch.device("cpu")
+_DEVICES = {"meta": torch.device("meta"), "cuda": torch.device("cuda", 0), "mps": torch.device("mps", 0)}
+_TAKE_PYTHON_VALUES = {
+    *(torch.tensor, torch.as_tensor, torch.unravel_index),
+    *(torch.Tensor.new_tensor, torch.Tensor.__getitem__, torch.Tensor.__setitem__),
+}
 
 
 class OnDevice(torch.Tensor):
-    def __new__(cls, values, device):
-        if device.type == "mps" and values.dtype == torch.float64:
-            raise TypeError("MPS has no float64")
-        tensor = cls._make_wrapper_subclass(
-            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=device
-        )
-        tensor.on_host = values
-        return tensor
+    """Claims to be on the device of its `kind`, and keeps its values in `on_host`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -52,6 +56,17 @@ class OnDevice(torch.Tensor):
         return self.cpu().tolist()
 
 
+def _on_device(values, kind):
+    dtype = values.dtype
+    if dtype is torch.float64 and kind == "mps":
+        raise TypeError("MPS has no float64")
+    tensor = torch.Tensor._make_wrapper_subclass(
+        OnDevice, values.shape, values.stride(), values.storage_offset(), dtype=dtype, device=_DEVICES[kind]
+    )
+    tensor.on_host, tensor.kind = values, kind
+    return tensor
+
+
 class Ledger(TorchDispatchMode):
     def __init__(self, kind):
         super().__init__()
@@ -66,57 +81,69 @@ class Ledger(TorchDispatchMode):
         return _run(operation, args, kwargs or {}, self.waits, self.kind)
 
 
-def _run(operation, args, kwargs, waits, kind=None):
-    there, on_host = {}, []
-
-    def unwrapped(tensor):
-        if type(tensor) is not OnDevice:
-            on_host.append(tensor)
-            return tensor
-        there[id(tensor.on_host)] = tensor
-        return tensor.on_host
-
-    host_args = _map_tensors(unwrapped, args)
-    host_kwargs = {key: _map_tensors(unwrapped, value) for key, value in kwargs.items()}
-    source = next(iter(there.values())).device if there else _CPU
-    target = kwargs.get("device") or source
-    if not there and target.type != kind:
+def _run(operation, args, kwargs, waits, simulated_kind=None):
+    """Checks an operation as the device would, runs it on the CPU, and puts the results where they belong."""
+    there, on_host = [], []
+    host_args = _unwrapped(args, there, on_host)
+    host_kwargs = (
+        dict(zip(kwargs, _unwrapped(kwargs.values(), there, on_host), strict=True)) if kwargs else {}
+    )
+    kind = there[0].kind if there else "cpu"
+    if kwargs.get("device"):
+        kind, host_kwargs["device"] = kwargs["device"].type, _CPU
+    if not there and kind != simulated_kind:
         return operation(*args, **kwargs)
-    name = operation.overloadpacket.__name__
+
+    name, writes, changes_view, draws, needs_check = traits_of(operation)
     if name in ("_to_copy", "copy_"):
-        if (on_host or target == _CPU) and not kwargs.get("non_blocking"):
+        if (on_host or kind == "cpu") and not kwargs.get("non_blocking"):
             waits.append(operation)
-    else:
-        refuse_mixing(operation, name, args, kwargs, on_host if there else [])
-        refuse_missing_kernel(target.type, operation, name, args)
+    elif there and on_host:
+        refuse_mixing(operation, name, args, on_host)
+    if needs_check:
+        refuse_missing_kernel(kind, operation, name, args)
         if makes_host_wait(name, args):
             waits.append(operation)
-    tags = operation.tags
-    if torch.Tag.inplace_view in tags:
+    if changes_view:
         with torch._C._DisableTorchDispatch():
             operation(*args, **kwargs)
-    if "device" in kwargs:
-        host_kwargs["device"] = _CPU
-    kernel = HOST_KERNELS.get(name, operation)
-    if torch.Tag.nondeterministic_seeded in tags and target != _CPU:
+
+    kernel = HOST_KERNELS.get(name, operation._op)
+    if draws and kind != "cpu":
+        if kwargs.get("generator") is not None:
+            raise RuntimeError(f"{operation} on the device was given a CPU generator")
         kernel = _own_generator()(kernel)
     result = kernel(*host_args, **host_kwargs)
-    if target == _CPU or (name == "copy_" and type(args[0]) is not OnDevice):
+    if kind == "cpu" or (name == "copy_" and type(args[0]) is not OnDevice):
         return result
-    written = there if operation._schema.is_mutable else {}
-    device = target if target.type == "meta" else torch.device(target.type, 0)
-    return _map_tensors(
-        lambda each: written[id(each)] if id(each) in written else OnDevice(each, device), result
-    )
+    return _wrapped(result, kind, there if writes else ())
 
 
-def _map_tensors(function, value):
-    """Several times faster than torch's `tree_map`, which would take most of a test's time."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([_map_tensors(function, each) for each in value])
-    return value
+def _unwrapped(values, there, on_host):
+    """`values` as the CPU takes them. Each tensor is noted in `there` or `on_host`.
+
+    This and `_wrapped` are several times faster than torch's `tree_map`, which would take most of a test's time.
+    """
+    found = []
+    for value in values:
+        if type(value) is OnDevice:
+            there.append(value)
+            value = value.on_host
+        elif type(value) is list:
+            value = _unwrapped(value, there, on_host)
+        elif isinstance(value, torch.Tensor):
+            on_host.append(value)
+        found.append(value)
+    return found
+
+
+def _wrapped(result, kind, written):
+    if type(result) in (list, tuple):
+        return type(result)([_wrapped(each, kind, written) for each in result])
+    for tensor in written:
+        if tensor.on_host is result:
+            return tensor
+    return _on_device(result, kind) if isinstance(result, torch.Tensor) else result
 
 
 @contextmanager
@@ -136,6 +163,8 @@ class FromPython(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if function not in _TAKE_PYTHON_VALUES:
+            return function(*args, **kwargs)
         if function is torch.Tensor.new_tensor and isinstance(args[0], OnDevice):
             like = {"dtype": args[0].dtype, "device": args[0].device}
             function, args, kwargs = torch.tensor, args[1:], like | kwargs
