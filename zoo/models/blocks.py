@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from zoo.datamodules import Rows
+from zoo.models.precision import without_autocast
 
 CACHE = 2**18
 """The cells that a core keeps close, for work that passes over them many times."""
@@ -63,7 +64,7 @@ class _EagerSum(torch.autograd.Function):
         values, context.gradients = [], [torch.zeros_like(each) for each in parameters]
         with torch.enable_grad():
             for term in terms:
-                with torch.autocast(term.device.type, enabled=False):
+                with without_autocast(term):
                     gradients = torch.autograd.grad(term, parameters, materialize_grads=True)
                 for total, gradient in zip(context.gradients, gradients, strict=True):
                     total += gradient

@@ -1,5 +1,7 @@
 """What must stay in full precision when the Trainer runs in half."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -9,11 +11,15 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    """Within `with`, mixed precision is off on the device of `like`."""
+    is_on = not like.is_meta and torch.is_autocast_enabled(like.device.type)
+    return torch.autocast(like.device.type, enabled=False) if is_on else nullcontext()
+
+
 def exact_product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product that mixed precision leaves alone."""
-    if left.is_meta or not torch.is_autocast_enabled(left.device.type):
-        return left @ right
-    with torch.autocast(left.device.type, enabled=False):
+    with without_autocast(left):
         return left @ right
 
 
@@ -23,8 +29,5 @@ def exact_affine(bias: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
     The models' first and last layers use it. Half precision would blur the small difference between two columns,
     and round a predicted number to two or three digits.
     """
-    affine = torch.addmm if weight.ndim == 2 else torch.baddbmm
-    if weight.is_meta or not torch.is_autocast_enabled(weight.device.type):
-        return affine(bias, weight, columns)
-    with torch.autocast(weight.device.type, enabled=False):
-        return affine(bias, weight, columns.to(weight))
+    with without_autocast(weight):
+        return (torch.addmm if weight.ndim == 2 else torch.baddbmm)(bias, weight, columns.to(weight))

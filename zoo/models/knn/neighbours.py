@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from zoo.models.blocks import MEMORY, blocks
 from zoo.models.gradient_free import sum_by
-from zoo.models.precision import at_least_float32
+from zoo.models.precision import at_least_float32, without_autocast
 
 Metric = Literal["euclidean", "manhattan"]
 NORMS = {"euclidean": 2, "manhattan": 1}
@@ -69,7 +69,7 @@ class Voting:
     def nearest(self, store: Store, x: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor]:
         """The positions and distances of at most `count` stored rows, (rows, count), nearest first if `ordered`."""
         x, points = at_least_float32(x), at_least_float32(store.points)
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast(x):
             index = _search(x.detach(), points, min(count, len(points)), self.norm, ordered)
         # The search only ranks. Differences give distances that are zero exactly where the rows are equal.
         cells = count * x.shape[1]

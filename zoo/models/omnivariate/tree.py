@@ -30,7 +30,7 @@ from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.omnivariate.node_selection import RULES, Choice, Rule, choose_gate, split_gain
 from zoo.models.omnivariate.splitters import SPLITTERS, UNITS, Gates, Kind
-from zoo.models.precision import at_least_float32
+from zoo.models.precision import at_least_float32, without_autocast
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 
@@ -157,7 +157,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
         def descend(rows: Tensor) -> Tensor:
             return self.router.descend(rows, lambda at: gates.pick(at).go_right(rows[:, None])[:, 0])
 
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        with without_autocast(x):
             return torch.cat([*map(descend, blocks(x, (1 + UNITS) * self.n_features, 2 * CACHE))])
 
     def leaf_outputs(self) -> Tensor:
