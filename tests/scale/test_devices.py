@@ -170,6 +170,15 @@ def test_an_estimator_trains_on_a_gpu_and_then_needs_none(device, name):
         np.testing.assert_array_equal(restored.predict(X), estimator.predict(X))
 
 
+@on(STRICTEST)
+def test_an_omnivariate_tree_takes_more_features_than_rows_on_the_device(device):
+    y = np.arange(40) % 2
+    X = np.random.default_rng(0).normal(size=(40, 60)) + y[:, None]
+    with device.active():
+        device.trainer().fit(model := OmnivariateDecisionTree(kinds=["linear"]), ArrayDataModule(X, y))
+    assert model.n_leaves == 2
+
+
 @pytest.mark.parametrize("name", ["mixture", "ensemble", "forest"])
 @on(GPUS)
 def test_a_seed_fixes_a_fit_on_a_gpu_and_its_generator_is_put_back(device, name, deterministic):

@@ -1,4 +1,4 @@
-"""What the classifiers that learn without gradients share: they read the whole table and stop when settled."""
+"""What the classifiers that learn without gradients share: they read the whole table, and change only by edits."""
 
 import sys
 from abc import abstractmethod
@@ -30,7 +30,7 @@ class GradientFreeModule(TabularModule):
     """
 
     learns_between_checks = False
-    row_multiple = 1
+    row_multiple = 1  # their answers do not depend on the batch
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class GradientFreeModule(TabularModule):
 
     @property
     def row_cells(self) -> int:
-        return 1  # these models cut their own blocks
+        return 1  # these models bound their own memory, so they take large blocks of rows
 
     @property
     def table(self) -> WeightedRows:

@@ -14,34 +14,34 @@ from zoo.callbacks import ArchitectureCallback, Decision, Evidence, Offer, Polic
 from zoo.callbacks.protocols import Resizable
 from zoo.models.knn.neighbours import Store, Voting, point_ids
 
-_SWEEP_BLOCK = 256
-_SPARE_NEIGHBOURS = 16
+_SWEEP_BLOCK = 256  # rows that are searched for at once; the distances among them cost its square
+_SPARE_NEIGHBOURS = 16  # known beyond k, to take the places of dropped ones without a new search
 
 
 def sweep(store: Store, rows: Store, voting: Voting) -> Store:
-    """`store`, and those of `rows` that it gets wrong when their turn comes, in a random order."""
+    """Goes through `rows` in a random order, and adds to `store` each one that the store so far gets wrong."""
     known = len(store)
     for turn in torch.randperm(len(rows)).to(rows.labels.device).split(_SWEEP_BLOCK):
         block = rows[turn]
         store += block[_missed(store, block, voting)]
-    # Rows too close for the search to tell apart stay wrong though stored, and must not come in again.
+    # Rows too close for the search to tell apart stay wrong even when stored. They must not be added twice.
     ids = point_ids(store.points)
     return store[:known] + store[known:][~torch.isin(ids[known:], ids[:known])]
 
 
 def _missed(store: Store, block: Store, voting: Voting) -> Tensor:
-    """Goes through a block in order. Each row that is stored becomes a neighbour of the rows after it."""
-    wrong, reach = np.ones(len(block), bool), np.full(len(block), np.inf)
+    """Which rows of a block to store. Each one that is stored becomes a neighbour of the rows after it."""
+    wrong, nearest = np.ones(len(block), bool), np.full(len(block), np.inf)
     if len(store):
         index, distances = voting.nearest(store, block.points, voting.k)
         wrong = ~_right(store, index, distances, block.labels, voting).all(1).cpu().numpy()
-        reach = distances[:, 0].cpu().numpy()
+        nearest = distances[:, 0].cpu().numpy()
     if wrong.any():
         labels, between = block.labels.cpu().numpy(), torch.cdist(block.points, block.points, voting.norm)
         for row, gaps in enumerate(between.cpu().numpy()):
             if wrong[row]:
-                closer = row + 1 + np.flatnonzero(gaps[row + 1 :] < reach[row + 1 :])
-                wrong[closer], reach[closer] = labels[closer] != labels[row], gaps[closer]
+                closer = row + 1 + np.flatnonzero(gaps[row + 1 :] < nearest[row + 1 :])
+                wrong[closer], nearest[closer] = labels[closer] != labels[row], gaps[closer]
     return torch.from_numpy(wrong).to(block.labels.device)
 
 
@@ -53,6 +53,7 @@ def unneeded(store: Store, rows: Store, voting: Voting) -> list[int]:
     index, distances = voting.nearest(store, rows.points, voting.k + _SPARE_NEIGHBOURS)
     right = _right(store, index[:, : voting.k], distances[:, : voting.k], rows.labels, voting)
     listed = index.flatten()
+    # For each stored row, the rows that have it among their neighbours.
     listers = (listed.argsort() // index.shape[1]).split(listed.bincount(minlength=len(store)).tolist())
     kept = torch.ones(len(store), dtype=torch.bool, device=index.device)
     dropped: list[int] = []

@@ -2,8 +2,8 @@
 
     P(c | x) ∝ Σ weight_i / distance(x, x_i) ** power       over those of the k nearest stored rows i of class c
 
-Five neighbours often agree by chance, so the vote is blended with the classes' overall shares, in the proportion that
-best predicts stored rows from the others. Where rows repeat, an exact match gets a proportion of its own.
+A few neighbours often agree by chance, so the vote is shrunk towards the classes' overall shares. The amount, called
+the *blend*, maximises the leave-one-out likelihood. A query that equals a stored row has a blend of its own.
 
 By default every row is stored, in one epoch. With `condense`, each epoch sweeps the table in a random order and
 stores the rows that the store's nearest neighbour or its vote gets wrong, until a sweep stores nothing. `Pruning`
@@ -15,6 +15,7 @@ several stores win some of that back.
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,11 +28,14 @@ from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
 
-MOST_STORES = 100
+_MOST_STORES = 100  # so that an absurd checkpoint cannot exhaust the memory
 _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
-_LEFT_OUT_ROWS, _PAIRS = 2048, 2**26  # at least so many rows are left out, and more while that is cheap
-_BLENDS = 200
-_TRUSTING_ROWS = 2  # the vote counts as right on so many more rows, so that a handful cannot overrule it
+_LEFT_OUT_ROWS = 2048  # at least so many are left out to choose the blend,
+_LEFT_OUT_PAIRS = 2**26  # and more while the search is cheap, since a rare class needs them
+_BLENDS = np.linspace(0, 1, 200, endpoint=False) ** 2  # finest near 0, where the loss is steepest
+_TRUSTING_ROWS = (
+    2  # imagined rows on which the vote was right, so that a handful of real ones cannot overrule it
+)
 
 
 class WeightedKNN(GradientFreeModule):
@@ -86,9 +90,9 @@ class WeightedKNN(GradientFreeModule):
         self.power = at_least("power", power, 0)
         self.metric = one_of("metric", metric, NORMS)
         self.condense = condense
-        if not 1 <= n_stores <= (MOST_STORES if condense else 1):
+        if not 1 <= n_stores <= (_MOST_STORES if condense else 1):
             raise ValueError(
-                f"n_stores must be 1, or up to {MOST_STORES} with condense=True, not {n_stores!r}."
+                f"n_stores must be 1, or up to {_MOST_STORES} with condense=True, not {n_stores!r}."
             )
         self.n_stores, self.calibrate = n_stores, calibrate
         self.build(n_features, n_outputs)
@@ -123,8 +127,6 @@ class WeightedKNN(GradientFreeModule):
     @property
     def stores(self) -> list[Store]:
         rows = Store(self.points, self.labels, self.weights)
-        if len(self.store_sizes) == 1:  # slicing would show in the time for one row
-            return [rows]
         return [rows[start:stop] for start, stop in pairwise([0, *accumulate(self.store_sizes)])]
 
     @property
@@ -160,15 +162,15 @@ class WeightedKNN(GradientFreeModule):
         ]
 
     def _best_blends(self, rows: Store, class_shares: Tensor) -> Tensor:
-        """The parts of `class_shares`, (2,), under which left-out rows are likeliest: new points, then known ones.
+        """The blends (2,) for a new point and for a stored one, by leave-one-out likelihood.
 
-        A point is left out with all its labels for the first, and one of its repeats at a time for the second.
+        For the first, a point is left out with all its copies. For the second, the other copies vote on each one.
         """
         ids = point_ids(rows.points)
         if not ids.any():
             return class_shares[:0]
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        left_out = order[: max(_LEFT_OUT_ROWS, _PAIRS // len(rows))].to(rows.labels.device)
+        left_out = order[: max(_LEFT_OUT_ROWS, _LEFT_OUT_PAIRS // len(rows))].to(rows.labels.device)
         count = self.k + int(ids.bincount().max())
         index, distances = self.voting.nearest(rows, rows.points[left_out], count)
         itself = ids[index] == ids[left_out, None]
@@ -205,7 +207,7 @@ class WeightedKNN(GradientFreeModule):
 
     def _merged_rows(self) -> Store:
         rows = Store(*self.table).merged()
-        # In units of the lightest row and without the last bits, a weight of n is exactly n copies of a row.
+        # Weights are rounded to 18 bits, in units of the lightest row, so that a weight of n equals n copies exactly.
         weights = rows.weights.cpu()  # MPS has no frexp
         mantissa, exponent = (weights / weights.min().maximum(weights.max() * 2**-40)).frexp()
         rounded = (mantissa * 2**18).round().ldexp(exponent - 18)
@@ -224,7 +226,7 @@ class WeightedKNN(GradientFreeModule):
 
 
 def _likeliest_blend(votes: Tensor, base_rates: Tensor, weights: Tensor) -> Tensor:
-    """The best part of the base rate, (1,), from what it and the vote give each row's true class, (rows,)."""
-    blends = torch.linspace(0, 1, _BLENDS + 1).to(votes)[:-1, None].square()
+    """The best blend (1,), from the probabilities (rows,) that the vote and the base rate give the true classes."""
+    blends = votes.new_tensor(_BLENDS)[:, None]
     fit = votes.lerp(base_rates.to(votes), blends).clamp_min(_LEAST_SHARE).log() @ weights.to(votes)
     return blends[(fit + _TRUSTING_ROWS * (1 - blends[:, 0]).log()).argmax()]

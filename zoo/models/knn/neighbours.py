@@ -19,9 +19,11 @@ from zoo.models.precision import at_least_float32, without_autocast
 Metric = Literal["euclidean", "manhattan"]
 NORMS = {"euclidean": 2, "manhattan": 1}
 
-_GROUPS = 500
-_GPU_CELLS = 16 * MEMORY  # so that a block's arithmetic outlasts the host's calls
-_FEW_CELLS = 2**15  # a search this small costs less than checking its rounding
+_GROUPS = 500  # of stored rows, for `_lowest_columns`; the best number is about √(k × stored rows)
+_LEAST_GROUP = 5  # stored rows; with smaller groups a plain `topk` is faster
+_CPU_BLOCK_ROWS = 64  # queries at once, so that their scores stay in the cache
+_GPU_CELLS = 16 * MEMORY  # so that a block's arithmetic takes longer than the host's calls
+_FEW_CELLS = 2**15  # a search this small costs less in float64 than checking float32's rounding would
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Store:
         return Store(*(torch.cat([own, getattr(other, name)]) for name, own in vars(self).items()))
 
     def merged(self) -> "Store":
-        """Each pair of point and label once, with the sum of its weights, in an order that only the rows decide."""
+        """Each pair of point and label once, with the sum of its weights. The result does not depend on row order."""
         _, ids = (point_ids(self.points) * (self.labels.max() + 1) + self.labels).unique(return_inverse=True)
         first = _first_of_each(ids)
         return Store(self.points[first], self.labels[first], sum_by(ids, self.weights, len(first)))
@@ -62,10 +64,6 @@ class Voting:
     norm: int
     n_classes: int
 
-    def shares(self, store: Store, x: Tensor) -> Tensor:
-        """Each class's share of the vote, (rows, classes)."""
-        return self.tally(store, *self.nearest(store, x, self.k, ordered=False))
-
     def nearest(self, store: Store, x: Tensor, count: int, ordered: bool = True) -> tuple[Tensor, Tensor]:
         """The positions and distances of at most `count` stored rows, (rows, count), nearest first if `ordered`."""
         x, points = at_least_float32(x), at_least_float32(store.points)
@@ -79,6 +77,7 @@ class Voting:
         )
 
     def tally(self, store: Store, index: Tensor, distances: Tensor) -> Tensor:
+        """Each class's share of the vote, (rows, classes), from the neighbours that `nearest` gives."""
         # Always added in the same order, or rounding would settle a tied vote differently each time.
         index, order = index.sort(1)
         distances = distances.gather(1, order)
@@ -102,7 +101,10 @@ def _first_of_each(ids: Tensor) -> Tensor:
 
 
 def _search(x: Tensor, points: Tensor, count: int, norm: int, ordered: bool) -> Tensor:
-    """Ranks in double precision. On a CPU, single precision first settles the rows where it cannot be wrong."""
+    """The positions of the nearest `points`, as float64 ranks them.
+
+    On a CPU, float32 is twice as fast. It goes first, and only the queries with a near tie are repeated in float64.
+    """
     widest = torch.float32 if x.is_mps else torch.float64
     if not x.is_cpu or torch.compiler.is_exporting() or len(x) * points.numel() < _FEW_CELLS:
         return _lowest_scores(x.to(widest), points.to(widest), count, norm)[1]
@@ -116,18 +118,17 @@ def _search(x: Tensor, points: Tensor, count: int, norm: int, ordered: bool) -> 
 
 
 def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Tensor, Tensor]:
-    """A score is the Manhattan distance, or the squared Euclidean one less the query's squared length."""
+    """The lowest scores and their positions. A score is the L1 distance, or ‖x − point‖² − ‖x‖², which ranks alike."""
     lengths = torch.linalg.vector_norm(points, norm, -1) ** norm
-    # A slope just above the rounding error: of equally near rows the earlier wins, whatever the batch.
+    # Each position adds a little more than the rounding error, so the earlier of equally near rows always wins.
     slope = 16 * torch.finfo(torch.float64).eps * lengths.mean()
     offsets = slope * torch.arange(len(points), dtype=x.dtype, device=x.device)
     if norm == 2:
         # With one more column, a single product gives the scores.
         x, points = pad(-2 * x, (0, 1), value=1.0), torch.cat([points, (lengths + offsets)[:, None]], 1)
     lowest, places, spent = [], [], None
-    # On a CPU a small store counts as a larger one, so that a block's scores stay in the cache.
-    cells, budget = (max(len(points), 2**16), MEMORY) if x.is_cpu else (len(points), _GPU_CELLS)
-    for block in blocks(x, cells, budget):
+    budget = min(MEMORY, _CPU_BLOCK_ROWS * len(points)) if x.is_cpu else _GPU_CELLS
+    for block in blocks(x, len(points), budget):
         if norm == 2:
             # Fresh memory for each block would cost about as much as the product.
             scores = spent = torch.mm(block, points.T, out=None if spent is None else spent[: len(block)])
@@ -139,9 +140,9 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
 
 
 def _lowest_columns(scores: Tensor, count: int) -> Tensor:
-    """`topk`, on only those groups of columns that hold the lowest minima."""
+    """`topk` of the lowest, up to twice as fast: they must lie in the `count` groups with the lowest minima."""
     group = scores.shape[1] // _GROUPS
-    if group < 5 or count > _GROUPS // 8:
+    if group < _LEAST_GROUP or count > _GROUPS // 8:
         return scores.topk(count, largest=False).indices
     columns = torch.arange(scores.shape[1], device=scores.device)
     grouped = group * _GROUPS

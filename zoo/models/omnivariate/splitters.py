@@ -1,12 +1,13 @@
 """The three kinds of gate in an omnivariate tree, each fitted to several weightings of the same rows at once.
 
 A splitter takes `x` (rows, features), `right` (rows,), which says where each row should go, and `weights`
-(fits, rows), which are zero on a fit's held-out rows.
+(fits, rows). Each fit is one fold of a cross-validation, with zeros on its held-out rows. The last fit has all rows.
 """
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
@@ -17,13 +18,13 @@ from zoo.models.training import minimise
 Kind = Literal["univariate", "linear", "nonlinear"]
 
 UNITS = 10
+"""The hidden units of a nonlinear gate. The shapes of stored trees depend on it."""
 
 _TINY = 1e-12
-_RIDGE_ROWS = 1.0, 10.0, 1e2, 1e3, 1e4, 1e5
-_CLEARLY_BETTER = 0.95
-_STEPS = 100
-_LEARNING_RATE = 0.2
-_DECAY = 0.3
+_RIDGES = np.logspace(0, 5, 21)  # in rows; a coarser grid loses accuracy on wide tables
+_LEAST_RIDGE = 1e-4  # of the rows' weight, so that float32 can solve for the discriminant
+_STEPS, _LEARNING_RATE = 100, 0.2  # of full-batch Adam: enough for a gate to find the parity of three columns
+_WEIGHT_DECAY = 0.3  # on the summed loss, which makes it a normal prior of variance about 3
 
 
 class Gates(NamedTuple):
@@ -61,7 +62,7 @@ def univariate(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     for columns in blocks(x.T, 2 * weights.numel()):
         values, order = columns.contiguous().sort()
         below, surplus = (each[:, order[:, :-1]].cumsum(2) for each in (weights, excess))
-        # The fall in impurity, but for a factor. Rounding must not make an empty side look good.
+        # Proportional to the fall in impurity. The floor keeps rounding from making an empty side look good.
         merit = surplus.square() / (below * (total - below)).clamp_min(1e-6 * total.square())
         merit, place = (merit * (values.diff() > 0)).max(2, keepdim=True)
         cut = values.expand(len(weights), -1, -1).gather(2, place)
@@ -69,7 +70,7 @@ def univariate(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     table = torch.cat(best, 1)
     feature = table[..., 0].argmax(1)
     _, cut, surplus = table[torch.arange(len(table)), feature].T
-    # Halfway between the nearest of the fit's own rows on either side.
+    # The threshold lies halfway between the fit's own nearest rows on either side, if a float lies between them.
     values, own = x.T[feature], weights > 0
     low = values.where(own & (values <= cut[:, None]), values.amin()).amax(1)
     high = values.where(own & (values > cut[:, None]), values.amax()).amin(1)
@@ -90,7 +91,9 @@ def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
         centred = z - torch.where(right[:, None], means[1][fit], means[0][fit])
         scatter.append((centred.T * weight) @ centred)
     total = weights.sum(1, keepdim=True)
-    ridge = (_ridge_rows(z, right, weights[-1]) + 1e-4 * total[..., None]) * torch.eye(z.shape[1]).to(z)
+    ridge = (_best_ridge(z, right, weights[-1]) + _LEAST_RIDGE * total[..., None]) * torch.eye(z.shape[1]).to(
+        z
+    )
     direction = total * torch.linalg.solve(torch.stack(scatter) + ridge, means[1] - means[0])
     bias = (masses[1] / masses[0]).log() - (direction * (means[0] + means[1])).sum(1) / 2
     return to_raw(Gates.linear(direction, bias))
@@ -110,7 +113,7 @@ def nonlinear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
         logits = torch.baddbmm(offset, output, units).squeeze(1)
         return binary_cross_entropy_with_logits(logits, target, weights, reduction="sum")
 
-    minimise((hidden, bias, output, offset), loss_at, _STEPS, _LEARNING_RATE, _DECAY)
+    minimise((hidden, bias, output, offset), loss_at, _STEPS, _LEARNING_RATE, _WEIGHT_DECAY)
     weight = pad(hidden.view(fits, UNITS, width), (0, 0, 1, 0))
     return to_raw(Gates(weight, torch.cat([offset[:, 0], bias.view(fits, UNITS)], 1), output[:, 0]))
 
@@ -127,23 +130,26 @@ def _mean(x: Tensor, weights: Tensor) -> Tensor:
     return weights @ x / (weights.sum(-1, keepdim=True) + _TINY)
 
 
-def _ridge_rows(z: Tensor, right: Tensor, weight: Tensor) -> float:
-    """The weakest ridge that no other clearly beats, by generalised cross-validation of a regression on the side."""
+def _best_ridge(z: Tensor, right: Tensor, weight: Tensor) -> float:
+    """By generalised cross-validation of a ridge regression on `right`, which has the discriminant's direction."""
     z, side, weight = (each.cpu().double() for each in (z, right, weight))
     z, side = z * weight.sqrt()[:, None], (side - _mean(side, weight)) * weight.sqrt()
     variances, axes = torch.linalg.eigh(z.T @ z)
-    inverses = 1 / (variances.clamp_min(0) + z.new_tensor(_RIDGE_ROWS)[:, None])
+    inverses = 1 / (variances.clamp_min(0) + z.new_tensor(_RIDGES)[:, None])
     residuals = side - (inverses * (side @ z @ axes)) @ axes.T @ z.T
     errors = residuals.square().sum(1) / (weight.sum() - 1 - inverses @ variances).clamp_min(_TINY).square()
-    return _RIDGE_ROWS[int((_CLEARLY_BETTER * errors <= errors.min()).int().argmax())]
+    return float(_RIDGES[int(errors.argmin())])
 
 
 def _normalised(x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Gates], Gates]]:
-    """Centred rows of unit scale, in no more dimensions than rows, and the way back for gates fitted to them."""
+    """The rows, centred and of unit scale, and a function that converts gates on them to gates on `x`.
+
+    A table with more features than rows is also projected onto the span of its rows, which loses nothing.
+    """
     centre = _mean(x, weight)
     scale = _mean((x - centre).square(), weight).mean().sqrt() + _TINY
     z = (x - centre) / scale
-    basis = torch.linalg.qr(z.T).Q if len(z) < z.shape[1] else None
+    basis = torch.linalg.qr(z.T.cpu()).Q.to(z) if len(z) < z.shape[1] else None  # MPS may lack QR
 
     def to_raw(gates: Gates) -> Gates:
         raw = (gates.weight if basis is None else gates.weight @ basis.T) / scale

@@ -4,14 +4,14 @@
     linear        right if  w · x + b > 0
     nonlinear     right if  v · tanh(W x + c) + b > 0
 
-The first epoch counts the classes, and `TreeDeepening` adds a level before each later one. At a node, the classes
-are parted into two groups and each kind of gate is cross-validated on telling them apart (`node_selection`). A split
-gains the nats by which two leaves code the labels better than one, with each row routed by a fold that did not see
-it. Each leaf draws its own sample from the whole table, so deep nodes are fitted as well as the root. `Pruning` merges
-sibling leaves that gain too little on the training rows.
+The first epoch counts the classes, and `TreeDeepening` adds a level before each later one. At each leaf,
+`node_selection` chooses a gate by cross-validation, and measures how much likelier it makes the held-out labels. Each
+leaf draws its own sample from the whole table, so deep nodes are fitted as well as the root. `Pruning` merges sibling
+leaves that gain too little on the training rows.
 
-A gate parts its own training rows better than it will part new ones. So a leaf answers from the rows that it can
-expect: each class of its parent, shared out as the folds routed the rows that they had not seen.
+A gate separates its own training rows better than new ones, so the class counts in its leaves are too pure. A leaf
+therefore predicts from *expected* counts: each class of its parent is divided between the two children in the
+proportion in which the cross-validation sent that class's held-out rows left and right.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ from zoo.models.trees.topology import Topology
 
 KINDS = tuple(SPLITTERS)
 
-_UNMET = 1e-3
+_PSEUDO_COUNT = 1e-3  # rows; it matters only for a class that has no rows at all
 _GATE_TENSORS = "gate_weight", "gate_bias", "gate_output", "gate_kind", "gate_rule"
 
 
@@ -50,7 +50,7 @@ class _Split(NamedTuple):
 
 class OmnivariateDecisionTree(GradientFreeModule):
     """A hard tree in which each gate is a threshold on one feature, a linear discriminant or a small perceptron,
-    whichever cross-validation at that node prefers. A leaf answers with the class shares that new rows will have there.
+    whichever cross-validation at that node prefers. A leaf predicts the class shares expected of new rows there.
 
     Args:
         n_features: The width of a row. By default the DataModule gives it.
@@ -161,9 +161,9 @@ class OmnivariateDecisionTree(GradientFreeModule):
             return torch.cat([*map(descend, blocks(x, (1 + UNITS) * self.n_features, 2 * CACHE))])
 
     def leaf_outputs(self) -> Tensor:
-        """Log class shares, (leaves, classes). Each leaf counts one more row, spread like the whole table."""
+        """Log class shares, (leaves, classes). They are smoothed with one row that has the overall shares."""
         counts = at_least_float32(self.expected_counts)
-        overall = counts.sum(0) + 1e-3
+        overall = counts.sum(0) + _PSEUDO_COUNT
         smoothed = counts + overall / overall.sum()
         return (smoothed / smoothed.sum(1, keepdim=True)).log()
 
@@ -194,7 +194,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
-        """Every gate is fitted, since none can learn later. Each leaf draws its own sample from the whole table."""
+        """Offers a finished gate for each leaf that gains by one, since gates do not learn after they are added."""
         arrived = self.leaf_of(self.table.x)
         members = arrived.argsort(stable=True).split(arrived.bincount(minlength=self.n_leaves).tolist())
         ready = (self.leaf_open & ((self.leaf_counts > 0).sum(1) > 1)).tolist()
@@ -238,7 +238,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
         counts = self._count(choice.gate.go_right(x)[0].long(), 2, y, weight)
         errors = counts.sum() - counts.sum(0).max()
         value = choice.gain * len(rows) / len(sample) if priced else float(errors)
-        # The policies that put no price on a split go by the fit to the training rows alone.
+        # A policy without a price splits until the training rows are fitted, so its leaves keep their plain counts.
         expected = self._expected_in_children(leaf, choice.held_out, counts) if priced else counts
         return _Split(value if counts.sum(1).all() else 0.0, leaf, choice, counts, expected)
 
@@ -260,9 +260,9 @@ class OmnivariateDecisionTree(GradientFreeModule):
         ]
 
     def _expected_in_children(self, leaf: int, held_out: Tensor, counts: Tensor) -> Tensor:
-        """(2, classes). A class that the folds did not meet goes as all rows do."""
+        """(2, classes). A class that is missing from the sample is divided as all rows are."""
         held_out = pad(held_out, (0, self.n_outputs - held_out.shape[1]))
-        held_out = held_out + _UNMET * counts.sum(1, keepdim=True) / counts.sum()
+        held_out = held_out + _PSEUDO_COUNT * counts.sum(1, keepdim=True) / counts.sum()
         return self.expected_counts[leaf] * (held_out / held_out.sum(0)).to(self.leaf_counts)
 
     def _count(self, leaves: Tensor, n_leaves: int, y: Tensor, weight: Tensor) -> Tensor:
@@ -270,7 +270,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
 
 def _sample(y: Tensor, most_rows: int) -> Tensor:
-    """Random rows, among them some of at least two classes."""
+    """The positions of `most_rows` random rows, and of one more if those are all of one class."""
     order = torch.randperm(len(y)).to(y.device)
     other = (y[order] != y[order[0]]).int().argmax()
     return torch.cat([order[:most_rows], order[other][None]]) if other >= most_rows else order[:most_rows]
