@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.callbacks import ArchitectureCallback, ExactResume, Probe, Score
+from zoo.callbacks import ExactResume, Probe, Score
 from zoo.callbacks.checkpointing.loading import resize_on_load
 from zoo.callbacks.migrations import CHECKPOINT_KEY, FORMAT, migrate, migrate_weights
 from zoo.callbacks.trainer.applying import align_averages
@@ -34,6 +34,8 @@ from zoo.models.scoreboard import Scoreboard, own_weights
 from zoo.models.task import Task
 
 _LEAST_BLOCK_ROWS = 256  # in smaller blocks, reading the weights would cost more than the rows do
+_LEAST_ROW_CELLS = 64  # a small model's inputs and temporaries fill the cache too
+_GPU_BLOCK_ROWS = 16_384  # enough for the arithmetic to take longer than the host's calls
 
 Batch = Sequence[Tensor]
 """`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""
@@ -53,8 +55,8 @@ class TabularModule(LightningModule, ABC):
     size_unit: ClassVar[str]
     #: Whether `out_of_fold_outputs` can stand in for held-out rows.
     has_folds: ClassVar[bool] = False
-    #: `outputs_for` pads a batch to the rows that a CPU kernel takes at once. Leftover rows would go through other
-    #: instructions, and a row's last digits would then depend on the batch that it is in.
+    #: `outputs_for` pads a batch to a multiple of this. A CPU's vector instructions round differently from those for
+    #: the leftover rows, so a row's last digits would otherwise depend on the batch that it is in.
     row_multiple: ClassVar[int] = 32
 
     def __init__(self) -> None:
@@ -65,14 +67,6 @@ class TabularModule(LightningModule, ABC):
         self._scoreboard: Scoreboard | None = None
         self.register_load_state_dict_pre_hook(migrate_weights)  # type: ignore[no-untyped-call]
         resize_on_load(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes the running hook's name on the module some forty times a step. With
-        # `optimizer_zero_grad`, skipping nn.Module's search for parameters saves nearly a tenth of a small fit.
-        if (value is None or type(value) is str) and name in self.__dict__:
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
 
     @abstractmethod
     def build(self, n_features: int, n_outputs: int) -> None:
@@ -105,13 +99,13 @@ class TabularModule(LightningModule, ABC):
     def block_rows(self) -> int:
         """How many rows to take at once: on a CPU, as many as stay in its cache."""
         if self.device.type != "cpu":
-            return 16_384
-        return max(_LEAST_BLOCK_ROWS, block_size(max(64, self.row_cells), CACHE))
+            return _GPU_BLOCK_ROWS
+        return max(_LEAST_BLOCK_ROWS, block_size(max(_LEAST_ROW_CELLS, self.row_cells), CACHE))
 
     def rows_of(self, batch: Batch) -> Rows:
         """A batch with features of this model's dtype, and targets and weights of shape (rows,)."""
         x, *rest = batch
-        columns = [each if each is None else _one_a_row(each, len(x)) for each in rest]
+        columns = [each if each is None else _as_vector(each, len(x)) for each in rest]
         return Rows(self._as_input(x), *columns)
 
     def row_losses(self, x: Tensor, y: Tensor) -> Tensor:
@@ -155,11 +149,11 @@ class TabularModule(LightningModule, ABC):
         ).numpy()
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
-        """The outputs for `data.train_rows`, each from a part that has not learnt it. See `has_folds`."""
+        """The outputs for `data.train_rows`, each from a member that was not trained on it. See `has_folds`."""
         raise NotImplementedError
 
     def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
-        """`outputs_for` raw rows. Cells that are amiss go to `report`, or without one raise one `DataWarning`."""
+        """`outputs_for` raw rows. Bad or unseen cells go to `report`, or else into one `DataWarning`."""
         size = self._predicted_rows
         step = min(size * max(1, encoder.block_rows // size), block_size(encoder.n_features))
         return over_raw_rows(self.outputs_for, rows, encoder, report, step)
@@ -178,7 +172,7 @@ class TabularModule(LightningModule, ABC):
         finally:
             if was_training:
                 self.train()
-        return _cat(outputs)[: len(x)]
+        return torch.cat(outputs)[: len(x)]
 
     @property
     def _predicted_rows(self) -> int:
@@ -186,9 +180,8 @@ class TabularModule(LightningModule, ABC):
 
     def configure_callbacks(self) -> Sequence[Callback]:
         present = callbacks_of(self.trainer)
-        resumes = any(isinstance(each, ExactResume | ArchitectureCallback) for each in present)
-        limits = any(isinstance(each, ThreadLimit) for each in present)
-        return [kind() for kind, there in ((ExactResume, resumes), (ThreadLimit, limits)) if not there]
+        needed = ExactResume, ThreadLimit
+        return [kind() for kind in needed if not any(isinstance(each, kind) for each in present)]
 
     def prepare_data(self) -> None:
         # Before the DataModule's setup, so that it does not fit a schema only to drop it.
@@ -320,7 +313,7 @@ def over_raw_rows(
 ) -> Tensor:
     """`function` of the encoded `rows`. They are encoded `step` at a time, so a large table is never copied whole."""
     found = DataReport() if report is None else report
-    result = _cat([*map(function, encoder.feature_blocks(as_raw(rows), found, step))])
+    result = torch.cat([*map(function, encoder.feature_blocks(as_raw(rows), found, step))])
     if report is None:
         found.warn()
     return result
@@ -344,17 +337,15 @@ def schema_of(model: TabularModule) -> Schema:
 
 
 def joined(batches: Sequence[Rows]) -> Rows:
+    """The rows of all batches. A lone batch, which may be the whole table, is not copied."""
+    if len(batches) == 1:
+        return batches[0]
     x, y, weight = zip(*batches, strict=True)
-    return Rows(_cat(x), _cat(y), None if weight[0] is None else _cat(weight))
+    return Rows(torch.cat(x), torch.cat(y), None if weight[0] is None else torch.cat(weight))
 
 
-def _cat(pieces: Sequence[Tensor]) -> Tensor:
-    """A lone piece, which may be the whole table, is not copied."""
-    return pieces[0] if len(pieces) == 1 else torch.cat([*pieces])
-
-
-def _one_a_row(values: Tensor, n_rows: int) -> Tensor:
-    """Any other shape would be broadcast against the outputs, and give a wrong loss without a word."""
+def _as_vector(values: Tensor, n_rows: int) -> Tensor:
+    """Any other shape would be broadcast against the outputs, and silently give a wrong loss."""
     if values.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
             f"A batch of {n_rows} rows needs one target and weight a row, not {tuple(values.shape)}."

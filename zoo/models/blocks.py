@@ -15,7 +15,7 @@ from zoo.datamodules import Rows
 from zoo.models.precision import without_autocast
 
 CACHE = 2**18
-"""The cells that a core keeps close, for work that passes over them many times."""
+"""About the floats that fit a core's L2 cache, for work that passes over them many times."""
 
 MEMORY = 2**22
 """The cells that a temporary tensor may take, where the only aim is to bound the memory."""
@@ -40,9 +40,9 @@ def blocks(x: Tensor, cells_each: int, budget: int = MEMORY) -> Sequence[Tensor]
 def mean_over_blocks(
     mean_loss: Callable[..., Tensor], rows: Rows, most_rows: int, parameters: Sequence[Tensor]
 ) -> Tensor:
-    """`mean_loss(*rows)` for a loss in which the rows do not interact, in memory that does not grow with them.
+    """`mean_loss(*rows)` by gradient accumulation over blocks, so that the memory does not grow with the rows.
 
-    The gradient reaches `parameters` alone, and a hook on one of them fires for each block too.
+    The rows must not interact. The gradient reaches `parameters` alone, and their hooks fire for each block too.
     """
     count = math.ceil(len(rows.x) / most_rows)
     blocks = zip(

@@ -1,4 +1,4 @@
-"""How much less a weighted table tells than as many unweighted rows."""
+"""The design effect of survey sampling: how much less weighted rows tell than as many unweighted ones."""
 
 import torch
 from torch import Tensor
@@ -25,8 +25,8 @@ def design_effect(task: Task, outputs: Tensor, rows: Rows) -> float:
         return 1.0
     slopes, weight = task.score_derivatives(outputs.T[None], rows.y)[0][0].T.cpu(), rows.weight.cpu()
     x, slopes, weight = (each[weight > 0].double() for each in (rows.x.cpu(), slopes, weight))
-    # A model fits its heaviest rows too well. So each row's variance is not its own squared slope, but the power
-    # of its weight that fits all rows best.
+    # A model overfits its heaviest rows, so their own gradients understate their variance. The variance is instead
+    # taken as a power of the weight, whose exponent comes from a regression over all rows on a log-log scale.
     log_weight, log_square = weight.log() - weight.log().mean(), (slopes.square().sum(1) + _TINY).log()
     variance = weight ** (log_weight @ log_square / (log_weight.square().sum() + _TINY)).clamp(-1, 0)
     weighted = slopes * weight[:, None]

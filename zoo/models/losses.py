@@ -6,11 +6,12 @@ Under each, outputs are still standardised numbers that mix linearly, and a scor
     absolute    |d|                                        twice that, at τ = ½
     Tweedie     ∫ from o to y of (y − u) / V(u) du         o = zero + (start − zero) exp(score)
 
-g is straight where ordinary targets lie, and a logarithm beyond. Any rising g leaves the best prediction at the same
-quantile (Gneiting 2011), and this one keeps a few wild values from setting the scale of every step and price.
+Here y is the target and o the output. g is linear where ordinary targets lie, and logarithmic beyond. Any increasing g
+leaves the best prediction at the same quantile (Gneiting 2011), and this one keeps a few outliers from setting the
+scale of every step and price.
 
-V(u) = ((u − zero) / (start − zero))^p is the variance at u, and `zero` is where the user's 0 lies. So the Tweedie loss
-is half the deviance, scaled to equal half the squared error near the mean. Poisson is p = 1.
+V(u) = ((u − zero) / (start − zero))^p is the variance at u. `zero` is the user's 0 after standardising, and `start` the
+mean. So the Tweedie loss is half the deviance, scaled to equal half the squared error near the mean. Poisson is p = 1.
 """
 
 import math
@@ -29,25 +30,26 @@ from zoo.models.task import Regression
 
 LossName = Literal["squared", "absolute", "quantile", "poisson", "tweedie"]
 
-_MEDIAN, _USUAL_POWER = 0.5, 1.5
-_STRAIGHT = 4.0  # units
-_TAME_SHARE = 0.9
+_MEDIAN = 0.5
+_DEFAULT_POWER = 1.5  # halfway from Poisson to gamma, as in LightGBM
+_LINEAR_UNITS = 4.0  # how far g is linear: normal targets almost never lie further out
+_WINSORISED_AT = 0.9  # the quantile at which distances are capped, so that a tenth may be outliers
 _LEAST_SHARE = 1e-6  # of the mean: float32 cannot tell less from zero
-_LEAST_LEAF_SHARE = 1e-3
-_LONGEST_LEAF_STEP = 4.0  # as a factor
-_MEASURED_ROWS = 1_000_000
+_LEAST_LEAF_SHARE = 1e-3  # of the mean, so that a leaf of zeros has a finite score and can still learn
+_LONGEST_LEAF_STEP = 4.0  # as a factor; a Newton step from a mean near zero overshoots
+_MEASURED_ROWS = 1_000_000  # more would only make the quantiles slower to find
 
 
 @dataclass(frozen=True)
 class Pinball(Regression):
-    """`height` times the loss that is least at the `quantile`.
+    """The pinball loss of the `quantile`, times `height`.
 
-    It bends only where a miss changes sign. The searches take the mean curvature, as it is for normal misses.
+    Its second derivative is zero almost everywhere, so `curvature` is its expectation under normal residuals.
 
     Attributes:
-        start, unit: The targets' quantile, and a spread of theirs that wild values do not move.
+        start, unit: The targets' quantile, and their winsorised root mean square distance from the median.
         spread: The dispersion over the mean loss.
-        reach: The most units that a target lies from the start.
+        reach: The furthest that a target lies from `start`, in units. It bounds the outputs.
     """
 
     quantile: float = _MEDIAN
@@ -67,31 +69,33 @@ class Pinball(Regression):
         start, distances = _quantile(y, weight, self.quantile), (y - _quantile(y, weight, _MEDIAN)).abs()
         if not (off := distances * weight > 0).any():
             return replace(self, start=start)
-        tamed = distances.clamp_max(_quantile(distances[off], weight[off], _TAME_SHARE))
-        unit = float(tamed.square() @ weight / weight.sum()) ** 0.5
+        capped = distances.clamp_max(_quantile(distances[off], weight[off], _WINSORISED_AT))
+        unit = float(capped.square() @ weight / weight.sum()) ** 0.5
         return replace(self, start=start, unit=unit, reach=float((y - start).abs().max()) / unit)
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         scores = at_least_float32(raw)
-        logs = (scores.abs() / _STRAIGHT - 1).clamp(0.0, math.log1p(self.reach))
-        return self.start + scores.clamp(-_STRAIGHT, _STRAIGHT) * logs.exp() * self.unit
+        logs = (scores.abs() / _LINEAR_UNITS - 1).clamp(0.0, math.log1p(self.reach))
+        return self.start + scores.clamp(-_LINEAR_UNITS, _LINEAR_UNITS) * logs.exp() * self.unit
 
     def leaf_values(self, means: Tensor) -> Tensor:
         units = (means - self.start) / self.unit
-        return units.clamp(-_STRAIGHT, _STRAIGHT) * (1 + (units.abs() / _STRAIGHT).clamp_min(1).log())
+        return units.clamp(-_LINEAR_UNITS, _LINEAR_UNITS) * (
+            1 + (units.abs() / _LINEAR_UNITS).clamp_min(1).log()
+        )
 
     def link_slope(self, outputs: Tensor) -> Tensor:
-        return ((outputs - self.start).abs() / _STRAIGHT).clamp_min(self.unit)
+        return ((outputs - self.start).abs() / _LINEAR_UNITS).clamp_min(self.unit)
 
     def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         miss = self.leaf_values(y) - self.leaf_values(outputs)
-        return miss * self._pull(miss)
+        return miss * self._signed_weight(miss)
 
     def dispersion(self, loss: Tensor) -> Tensor:
         return loss.detach() * self.spread
 
     def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return self._pull(y - predicted) / (self.noise * self.link_slope(predicted))
+        return self._signed_weight(y - predicted) / (self.noise * self.link_slope(predicted))
 
     def curvature(self, predicted: Tensor) -> Tensor:
         rate = self.height / self.noise / self.link_slope(predicted)
@@ -103,8 +107,8 @@ class Pinball(Regression):
     def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
         return torch.full_like(sums, self.start)
 
-    def _pull(self, miss: Tensor) -> Tensor:
-        # Halfway at a tie, where a target of few values would otherwise be pushed off its own value.
+    def _signed_weight(self, miss: Tensor) -> Tensor:
+        # At a tie this is the middle subgradient. Either end would push the prediction off a discrete target.
         return (miss.detach().sign() / 2 + (self.quantile - _MEDIAN)) * self.height
 
 
@@ -117,8 +121,8 @@ class Tweedie(Regression):
     """The loss for a target that is never negative, and whose variance follows its mean to the `power`.
 
     Attributes:
-        zero, start, top: The user's 0, the mean and the largest target. Past that the exponential goes on straight.
-        spread: The base rate's Pearson dispersion over its loss. The deviance understates it for rare counts.
+        zero, start, top: The user's 0, the mean and the largest target. Beyond `top` the link is linear.
+        spread: The constant model's Pearson dispersion over its loss, which alone understates it for rare counts.
     """
 
     power: float = 1.0
@@ -178,7 +182,7 @@ class Tweedie(Regression):
 
     @property
     def _unit(self) -> float:
-        """Scores span about 1, also where the target's logarithm spans far less."""
+        """Scales the scores to span about 1, also for a target that varies little beside its mean."""
         return max(self._level, 1.0)
 
     @property
@@ -219,7 +223,7 @@ class Loss(nn.Module):
             "absolute": Pinball(1, height=2.0),
             "quantile": Pinball(1, quantile=share, spread=spread),
             "poisson": Tweedie(1),
-            "tweedie": Tweedie(1, power=tweedie_power or _USUAL_POWER),
+            "tweedie": Tweedie(1, power=tweedie_power or _DEFAULT_POWER),
         }
         return cls(name, tasks[name]) if name in tasks else None
 
@@ -246,16 +250,14 @@ class Loss(nn.Module):
             )
 
     def fit(self, target: Target, y: Tensor, weight: Tensor | None) -> None:
-        """Measures once: the weights that are then learnt rest on it."""
+        """Measures the targets, but only in the first fit: the weights that are learnt then depend on the result."""
         self.check(target, y)
         if not self.is_fitted:
             some = slice(None, None, math.ceil(len(y) / _MEASURED_ROWS))
             y = y[some].double()
             weight = torch.ones_like(y) if weight is None else weight[some].double()
-            self.task, self.is_fitted = (
-                self.task.fitted(y, weight, -target.origin / (target.scale or 1.0)),
-                True,
-            )
+            self.task = self.task.fitted(y, weight, -target.origin / (target.scale or 1.0))
+            self.is_fitted = True
 
     def get_extra_state(self) -> Tensor:
         values = (getattr(self.task, name) for name in self.task.measured)

@@ -1,8 +1,9 @@
 """Classification or regression: the one place that knows the likelihood.
 
-A model's *outputs* are (rows, n_outputs): log-probabilities of the classes, or one standardised number. Their
-*means* are the class probabilities, or the same number. A row's loss depends on only one of them, that of its
-*true class*; in regression that is the only one. The true class's mean is called `predicted` below.
+A model's last layer gives unconstrained *scores*. The `link` turns them into *outputs* (rows, n_outputs), which are
+log-probabilities of the classes, or one standardised number. Their *means* are the class probabilities, or the same
+number. A row's loss depends on only one of these, that of its *true class*; in regression that is the only one. The
+true class's mean is called `predicted` below.
 """
 
 from abc import ABC, abstractmethod
@@ -14,9 +15,9 @@ from torch.nn.functional import nll_loss, normalize, one_hot
 
 from zoo.models.precision import at_least_float32, exact_product
 
-_PSEUDO_ROWS = 0.2
-_LEAST_PROBABILITY = 1e-8
-_LEAST_NOISE = 1e-12
+_PSEUDO_ROWS = 0.2  # keeps a leaf that almost no row reaches from getting an extreme value
+_LEAST_PROBABILITY = 1e-8  # keeps the logarithm and its derivatives finite in float32
+_LEAST_NOISE = 1e-12  # the same for a regression that fits its rows exactly
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Task(ABC):
 
     Args:
         n_outputs: The number of classes, or 1 for regression.
-        noise: How much of `losses` is one nat. A search sets it to the `dispersion` of the model as it stands.
+        noise: What `losses` is divided by to give nats. A search for splits sets it to the model's `dispersion`.
 
     Example:
         >>> Task.of(1).losses(torch.tensor([[3.0]]), torch.tensor([1.0]))
@@ -42,7 +43,7 @@ class Task(ABC):
 
     @property
     def statistic(self) -> str:
-        """What the best constant for some rows is, in words. If the mean, it is the average of their `targets`."""
+        """The statistic of the targets that minimises this loss, in words."""
         return "mean"
 
     # Outputs and their loss
@@ -68,18 +69,18 @@ class Task(ABC):
         """Each row's error, (rows,): 1 for a wrong class, or for a number twice its loss."""
 
     def dispersion(self, loss: Tensor) -> Tensor | float:
-        """How much of `losses` is one nat, for a model whose mean loss is `loss`."""
+        """The estimate of `noise` for a model whose mean loss is `loss`: for the squared error, the variance."""
         return 1.0
 
     @abstractmethod
     def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """A random gradient for `outputs`. Sent back to any sum, its mean square is the curvature there, in nats."""
+        """A random gradient for `outputs`. Backpropagated, its mean square estimates the Fisher information."""
 
     # Several parts side by side: leaves, experts or trees
 
-    @abstractmethod
     def leaf_means(self, leaf_values: Tensor) -> Tensor:
-        """`mean(link(leaf_values))`, for (leaves, n_outputs)."""
+        """The means of constant leaves, from their scores (leaves, n_outputs)."""
+        return self.mean(self.link(leaf_values))
 
     def mix(self, path_prob: Tensor, leaf_values: Tensor) -> Tensor:
         """The outputs of constant leaves (leaves, n_outputs), weighted by `path_prob` (leaves, rows)."""
@@ -92,7 +93,7 @@ class Task(ABC):
 
     @abstractmethod
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
-        """The mixture of `outputs` over their first dimension."""
+        """The outputs of a mixture of the parts along the first dimension. It is their means that are averaged."""
 
     @abstractmethod
     def true_class(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -108,16 +109,16 @@ class Task(ABC):
 
     @abstractmethod
     def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The slope and the curvature of the loss in each score behind `outputs` (parts, n_outputs, rows)."""
+        """The loss's gradient and Hessian diagonal in the scores behind `outputs` (parts, n_outputs, rows)."""
 
-    # The likelihood in nats, as a function of means, which mix linearly over the leaves
+    # For the soft tree's search: the log-likelihood as a function of means, which mix linearly over the leaves
 
     @abstractmethod
     def targets(self, y: Tensor) -> Tensor:
         """Vectors (..., rows, n_outputs) whose average is the best mean."""
 
     def working_targets(self, means: Tensor, targets: Tensor) -> Tensor:
-        """What `average` and `misfit` should take as the `targets` of rows that now get these `means`."""
+        """The working response, as in iteratively reweighted least squares, of rows that now get these `means`."""
         return targets
 
     def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
@@ -149,11 +150,11 @@ class Task(ABC):
 
     @abstractmethod
     def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
-        """Better means for a leaf, from the gradient of the log-likelihood and the weight that reaches it."""
+        """A leaf's means after a step of expectation maximisation, from their gradient and the leaf's weight."""
 
     @abstractmethod
     def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
-        """The nats to be won on rows whose `targets` sum to `observed`, and whose means to `expected`."""
+        """The nats that their own constant would gain, on rows with these sums of `targets` and of means."""
 
     @abstractmethod
     def leaf_values(self, means: Tensor) -> Tensor:
@@ -180,9 +181,6 @@ class Classification(Task):
 
     def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
         return torch.randn_like(outputs).sign() * (outputs / 2).exp()
-
-    def leaf_means(self, leaf_values: Tensor) -> Tensor:
-        return at_least_float32(leaf_values).softmax(-1)
 
     def mixture_losses(self, path_prob: Tensor, leaf_values: Tensor, y: Tensor) -> Tensor:
         return -self.from_mean((path_prob * self.leaf_means(leaf_values).index_select(-1, y)).sum(0))
@@ -233,7 +231,7 @@ class Classification(Task):
 
 
 class Regression(Task):
-    """Half the squared error: the Gaussian likelihood, of variance `noise`. `losses` has others that build on it."""
+    """Half the squared error: the Gaussian likelihood, of variance `noise`. losses.py builds others on it."""
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         return at_least_float32(raw)
@@ -261,9 +259,6 @@ class Regression(Task):
         noise = max(float(self.dispersion(self.losses(outputs, y).mean())), _LEAST_NOISE)
         return torch.randn_like(outputs).sign() * replace(self, noise=noise).curvature(outputs) ** 0.5
 
-    def leaf_means(self, leaf_values: Tensor) -> Tensor:
-        return self.link(leaf_values)
-
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:
         return (log_shares.exp() * outputs).sum(0)
 
@@ -278,9 +273,8 @@ class Regression(Task):
 
     def score_derivatives(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         rate = self.link_slope(outputs)
-        return self.slope(outputs, y) * rate * -self.noise, rate.square() * self.curvature(
-            outputs
-        ) * self.noise
+        slope, curvature = self.slope(outputs, y), self.curvature(outputs)
+        return slope * rate * -self.noise, rate.square() * curvature * self.noise
 
     def targets(self, y: Tensor) -> Tensor:
         return y[..., None]

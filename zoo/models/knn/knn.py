@@ -33,9 +33,7 @@ _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
 _LEFT_OUT_ROWS = 2048  # at least so many are left out to choose the blend,
 _LEFT_OUT_PAIRS = 2**26  # and more while the search is cheap, since a rare class needs them
 _BLENDS = np.linspace(0, 1, 200, endpoint=False) ** 2  # finest near 0, where the loss is steepest
-_TRUSTING_ROWS = (
-    2  # imagined rows on which the vote was right, so that a handful of real ones cannot overrule it
-)
+_TRUSTING_ROWS = 2  # imagined rows on which the vote was right, so that a few real ones cannot overrule it
 
 
 class WeightedKNN(GradientFreeModule):

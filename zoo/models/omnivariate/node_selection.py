@@ -21,9 +21,7 @@ RULES: tuple[Rule, ...] = ("accuracy", "test")
 
 _ALPHA = 0.05  # the usual level of significance, for the F test
 _LEAST_GROUP_FOR_TEST = 50  # rows; each of the F test's fits sees only half of them
-_PRIOR_ROWS = (
-    4.0  # the weight of the prior on a leaf's class shares: weak, but a leaf of a few rows gains nothing
-)
+_PRIOR_ROWS = 4.0  # the weight of the prior on class shares, so that a leaf of a few rows gains little
 _LEAST_SHARE_OF_GAIN = 0.1  # of the best kind's; with a rare class, a gate can be accurate and gain nothing
 
 

@@ -1,10 +1,10 @@
-"""The rows of a model that is the head of someone else's module, and so never sees a batch of its own.
+"""Training rows for a tree that is the head of someone else's module, and so never sees a batch of its own.
 
-If the host calls the model's `training_step`, they are what it passes. Otherwise the targets are read from the
-gradient g of the host's loss in the model's outputs. A class is the one that g favours most. A number is the output
-less g / c, where c is the loss's mean curvature, as in gradient boosting. That is the very target under any
-multiple of the squared error, and a Newton step towards it under another loss. The model's priors then shape only
-the candidates, since the loss is not its own.
+A search for splits needs inputs and targets. If the host calls the tree's `training_step`, they are what it passes.
+Otherwise the targets are inferred from the gradient g of the host's loss in the tree's outputs, as pseudo-residuals
+are in gradient boosting. A row's class is the one whose gradient is lowest. A row's number is its output minus g / c,
+where c is the loss's mean curvature. That is exactly the target under any multiple of the squared error, and a Newton
+step towards it under another loss. The tree's priors then shape only the candidates, since the loss is not its own.
 """
 
 import math
@@ -16,11 +16,11 @@ from zoo.callbacks import Probe
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule, joined
 
-_MOST_TRIES = 24
+_MOST_TRIES = 24  # of a span; widening it fourfold each time covers targets of any likely scale
 
 
 def rows_from_host(model: TabularModule, probe: Probe) -> tuple[Rows, float]:
-    """The model's inputs and targets on the probe's batches, and how much of the host's loss is one of its own."""
+    """The model's inputs and targets on the probe's batches, and the host's loss as a multiple of its own."""
     if passed := _passed_batches(model, probe):
         return joined(passed), 1.0
     (trace,) = probe.trace(model)
@@ -45,9 +45,10 @@ def _passed_batches(model: TabularModule, probe: Probe) -> list[Rows]:
 
 
 def _mean_curvature(model: TabularModule, probe: Probe, mean_slope: float) -> float:
-    """How the mean gradient changes across a span of the outputs as wide as a typical miss.
+    """A finite difference of the mean gradient, across a span of the outputs as wide as a typical residual.
 
-    A loss such as the absolute error has no curvature at a point, but has some across such a span.
+    The absolute error has no curvature at a point, but has some across such a span. The span and the curvature depend
+    on each other, so they are found by iteration.
     """
 
     def gradient_at(shift: float) -> float:

@@ -1,6 +1,8 @@
 """From gate logits to the probability of reaching each leaf, for trees of any shape.
 
-Nodes come first and rows last in every tensor, so that picking nodes copies whole lines of memory.
+A leaf's *path probability* is the product of the gates' probabilities along its path from the root. The index tables
+that compute it are built once for each shape of the tree. Nodes come first and rows last in every tensor, so that
+picking nodes copies contiguous memory.
 """
 
 import math
@@ -19,7 +21,7 @@ from zoo.models.trees.topology import Topology
 
 T = TypeVar("T")
 
-_MOST_HALVINGS = 120  # of a probability, within what float32 can hold
+_MOST_LOG2_ODDS = 120  # float32 overflows at 128
 
 
 class Router(nn.Module):
@@ -100,7 +102,7 @@ def both_sides(logits: Tensor) -> Tensor:
 
     1 - sigmoid would round a small one to zero. Both come from the odds, in less time than two sigmoids take.
     """
-    odds = (logits.detach() * -math.log2(math.e)).clamp_max_(_MOST_HALVINGS).exp2_()
+    odds = (logits.detach() * -math.log2(math.e)).clamp_max_(_MOST_LOG2_ODDS).exp2_()
     right = (odds + 1).reciprocal_()
     return torch.stack([odds.mul_(right), right])
 
@@ -131,6 +133,7 @@ class _PathProduct:
         self._leaves = indices([path[-1] if path else 0 for path in self._paths])
         self._lone = indices([leaf for leaf, path in enumerate(paths) if not path])
 
+        # The leaves under each edge, in the form that `embedding_bag` sums over.
         under: list[list[int]] = [[] for _ in range(2 * n_gates)]
         for leaf, path in enumerate(paths):
             for edge in path:
@@ -172,14 +175,18 @@ class _PathProduct:
 
 
 class _PathsByTree(_PathProduct):
-    """The same, with a line for each of `_slots`."""
+    """The same for a forest, with each tree padded to equally many leaves, as `_slots` lists them."""
 
     def _wanted(self, topology: Topology) -> list[tuple[int, ...]]:
         return [topology.leaf_paths[leaf] for leaves in _padded_trees(topology) for leaf in leaves]
 
 
 class _Differentiable(torch.autograd.Function):
-    """A logit scales the leaves to its right at the rate 1 - p, and those to its left at the rate -p."""
+    """The path product, with its gradient written out, which saves autograd a node for each level.
+
+    With p = sigmoid(logit), a leaf's log-probability has the slope 1 - p in the logit of a gate at which its path
+    goes right, and -p where it goes left.
+    """
 
     @staticmethod
     def forward(context: Any, logits: Tensor, paths: _PathProduct, log: bool) -> Tensor:

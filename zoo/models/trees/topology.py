@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 ROOT = -1
-MAX_DEPTH = 256
-MAX_INITIAL_LEAVES = 2**16
+# Both limits only keep an absurd option or checkpoint from exhausting the memory.
+MAX_DEPTH, MAX_INITIAL_LEAVES = 256, 2**16
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Topology:
         }
 
     def unsplit(self, leaves: Collection[int]) -> list[int]:
+        """The leaves that remain leaves when these are split."""
         return sorted({*range(self.n_leaves)} - {*leaves})
 
     def split(self, leaves: Sequence[int]) -> "Topology":
@@ -121,9 +122,8 @@ class Topology:
         number = {old: new for new, old in enumerate(gates)}
 
         def incoming(path: tuple[int, ...]) -> int:
-            return next(
-                (2 * number[edge // 2] + edge % 2 for edge in path[::-1] if edge // 2 in number), ROOT
-            )
+            kept = (edge for edge in reversed(path) if edge // 2 in number)
+            return next((2 * number[edge // 2] + edge % 2 for edge in kept), ROOT)
 
         return Topology(
             tuple(incoming(self.gate_paths[gate]) for gate in gates),
