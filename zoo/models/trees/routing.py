@@ -5,7 +5,6 @@ that compute it are built once for each shape of the tree. Nodes come first and 
 picking nodes copies contiguous memory.
 """
 
-import math
 from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate, chain, groupby, zip_longest
@@ -20,8 +19,6 @@ from zoo.models.precision import at_least_float32, exact_product
 from zoo.models.trees.topology import Topology
 
 T = TypeVar("T")
-
-_MOST_LOG2_ODDS = 120  # float32 overflows at 128
 
 
 class Router(nn.Module):
@@ -97,20 +94,10 @@ class Router(nn.Module):
         return table
 
 
-def both_sides(logits: Tensor) -> Tensor:
-    """The probabilities of going left and right, (2, ...), without gradients.
-
-    1 - sigmoid would round a small one to zero. Both come from the odds, in less time than two sigmoids take.
-    """
-    odds = (logits.detach() * -math.log2(math.e)).clamp_max_(_MOST_LOG2_ODDS).exp2_()
-    right = (odds + 1).reciprocal_()
-    return torch.stack([odds.mul_(right), right])
-
-
-def _smooth_sides(logits: Tensor, log: bool) -> Tensor:
-    """`both_sides` or their logarithms, in operations that can be differentiated and exported."""
+def both_sides(logits: Tensor, log: bool = False) -> Tensor:
+    """The probabilities (2, ...) of going left and right, or their logs. 1 - sigmoid would round a small one to 0."""
     signed = torch.stack([-logits, logits])
-    return logsigmoid(signed) if log else signed.sigmoid()
+    return logsigmoid(signed) if log else signed.sigmoid_()
 
 
 class _PathProduct:
@@ -149,7 +136,7 @@ class _PathProduct:
             return lone if torch.compiler.is_exporting() else lone + logits.sum()
         if torch.compiler.is_exporting():
             # ONNX cannot write in place. This takes each path's first edge, then its second, and so on.
-            sides = _smooth_sides(logits, log).index_select(1, self._order)
+            sides = both_sides(logits, log).index_select(1, self._order)
             edges = pad(sides.flatten(0, 1), (0, 0, 0, 1), value=certain)
             turns = zip_longest(*self._paths, fillvalue=edges.shape[0] - 1)
             factors = (edges.index_select(0, torch.tensor(turn)) for turn in turns)
@@ -190,7 +177,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, paths: _PathProduct, log: bool) -> Tensor:
-        sides = _smooth_sides(logits, log) if log else both_sides(logits)
+        sides = both_sides(logits, log)
         path_prob = paths.multiply_down(sides, log)
         context.save_for_backward(logits, sides, path_prob)
         context.paths, context.log = paths, log
