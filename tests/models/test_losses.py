@@ -174,8 +174,11 @@ def test_the_report_sets_the_loss_beside_its_own_baseline():
     expected = [
         mean_pinball_loss(y, each, alpha=0.8) for each in (model.predict(X), 0 * y + np.quantile(y, 0.8))
     ]
-    assert next(iter(overview.comparison.items())) == ("pinball loss", pytest.approx(expected, rel=1e-3))
-    assert "training 0.8 quantile" in overview.baseline
+    assert next(iter(overview.scorecard.comparison.items())) == (
+        "pinball loss",
+        pytest.approx(expected, rel=1e-3),
+    )
+    assert "training 0.8 quantile" in overview.scorecard.baseline
 
 
 def test_one_validation_row_is_scored():
