@@ -82,7 +82,7 @@ def univariate(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
 
 
 def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
-    """Fisher's linear discriminant, with a ridge on the pooled covariance."""
+    """Fisher's linear discriminant. The pooled covariance is shrunk to the identity, as by `ridge` more rows."""
     z, to_raw = _normalised(x, weights[-1])
     sides = weights * ~right, weights * right
     masses, means = [side.sum(1) + _TINY for side in sides], [_mean(z, side) for side in sides]
@@ -91,10 +91,9 @@ def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
         centred = z - torch.where(right[:, None], means[1][fit], means[0][fit])
         scatter.append((centred.T * weight) @ centred)
     total = weights.sum(1, keepdim=True)
-    ridge = (_best_ridge(z, right, weights[-1]) + _LEAST_RIDGE * total[..., None]) * torch.eye(z.shape[1]).to(
-        z
-    )
-    direction = total * torch.linalg.solve(torch.stack(scatter) + ridge, means[1] - means[0])
+    ridge = _best_ridge(z, right, weights[-1]) + _LEAST_RIDGE * total
+    scatters = torch.stack(scatter) + ridge[..., None] * torch.eye(z.shape[1]).to(z)
+    direction = (total + ridge) * torch.linalg.solve(scatters, means[1] - means[0])
     bias = (masses[1] / masses[0]).log() - (direction * (means[0] + means[1])).sum(1) / 2
     return to_raw(Gates.linear(direction, bias))
 
