@@ -15,7 +15,7 @@ from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.profile import Profile
 from .encoding.scaling import Floats
 from .encoding.target import Target
-from .heavy_rows import truncated_weights
+from .heavy_rows import sampled, truncated_weights
 from .names import find_columns
 from .report import DataReport
 from .source import Indices, Raw, Source, whole_columns
@@ -58,25 +58,25 @@ class TrainingRows:
 
         ``classes`` has the class number of each row of the source. ``quantile`` is as in ``TrainingLabels``.
         """
-        table, sampled = self._source.table, np.arange(len(self._rows))
-        if len(sampled) > 10_000:
+        table, chosen = self._source.table, np.arange(len(self._rows))
+        if len(chosen) > 10_000:
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(self._rows[:1]).shape[1])))
-            sampled = with_rare_groups(classes[self._rows], most, np.random.default_rng(self._seed))
-        sample = table.take(self._rows[sampled])
+            chosen = with_rare_groups(classes[self._rows], most, np.random.default_rng(self._seed))
+        sample = table.take(self._rows[chosen])
         encoder = Encoder.fit(
             sample,
-            weights=None if self.weights is None else self.weights[sampled],
+            weights=None if self.weights is None else self.weights[chosen],
             report=report,
-            sampled=len(sampled) / len(self._rows) if derive else None,
+            sampled=len(chosen) / len(self._rows) if derive else None,
             **self._source.encoder_options,
         )
         if self._target.classes:
-            encoder = self._without_counters(encoder, sample, classes[self._rows[sampled]], report)
+            encoder = self._without_counters(encoder, sample, classes[self._rows[chosen]], report)
         if not derive or not (keyed := [each for each in encoder.columns if each.may_derive]):
             return encoder
         cells = self._cells(keyed)
         many = {each.name: each.type for each in keyed if each.categories}
-        if many and len(sampled) < len(self._rows):  # the sample lacks some of their categories
+        if many and len(chosen) < len(self._rows):  # the sample lacks some of their categories
             whole = Encoder.fit(cells[[*many]], categorical=many, types=many, sampled=1)
             refitted = {each.name: each for each in whole.columns}
             encoder = replace(
@@ -84,16 +84,13 @@ class TrainingRows:
             )
         self._read(cells, [each for each in encoder.columns if each.may_derive])
         return derive_features(
-            encoder, self._values, replace(self._labels, quantile=quantile), sample, sampled
+            encoder, self._values, replace(self._labels, quantile=quantile), sample, chosen
         )
 
     def fit_profile(self, encoder: Encoder) -> Profile:
-        """On a systematic sample of the shuffled rows, in which a row occurs in proportion to its weight."""
-        order = np.random.default_rng(self._seed).permutation(len(self._rows))
-        weights = np.ones(len(order)) if self.weights is None else self.weights[order]
-        reached = weights.cumsum()
-        count = min(len(order), Profile.rows_needed(len(encoder.columns)))
-        drawn = order[reached.searchsorted((np.arange(count) + 0.5) / count * reached[-1])]
+        """On a sample in which a row occurs in proportion to its weight."""
+        count = min(len(self._rows), Profile.rows_needed(len(encoder.columns)))
+        drawn = sampled(len(self._rows), count, self.weights)
         sample = self._source.table.take(np.sort(self._rows[drawn]))
         return Profile.fit(encoder.columns, encoder.values(sample, DataReport()).numpy())
 
