@@ -136,7 +136,7 @@ def test_nothing_matters_to_a_constant_target():
     model = estimators.GALRegressor(max_epochs=1).fit(X, [3.0] * len(X))
     overview = Overview(model, held_out=(X, [3.0] * len(X)))
     assert overview.importances == {}
-    assert overview.scorecard.comparison == {"RMSE": (0, 0), "mean absolute error": (0, 0)}
+    assert overview.scorecard.comparison == {"RMSE": (0, 0), "MAE": (0, 0)}
 
 
 def test_the_command_explains_a_network(capsys):

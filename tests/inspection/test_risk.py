@@ -33,7 +33,7 @@ def test_the_scores_are_those_of_the_rare_class_beside_its_base_rate(rare):
     usual = np.full(len(rows), np.mean(data.raw("train")[1] == "fraud"))
     for name, measure in {
         "average precision": metrics.average_precision_score,
-        "AUC": metrics.roc_auc_score,
+        "AUROC": metrics.roc_auc_score,
         "log loss": metrics.log_loss,
     }.items():
         assert overview.scorecard.comparison[name] == pytest.approx(

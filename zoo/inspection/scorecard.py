@@ -19,7 +19,6 @@ from zoo.models.soft_tree.hard_tree import HardTree
 
 _BINS = 10  # deciles, as is usual for a calibration plot
 _COVERAGES = 0.5, 0.8, 0.9, 0.95
-_HEADINGS = {"auroc": "AUC", "mae": "mean absolute error"}
 
 
 class Labelled(NamedTuple):
@@ -105,7 +104,7 @@ class Scorecard:
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
-        """By their headings, the scores that are defined on these rows, the most telling first."""
+        """By their labels, the scores that are defined on these rows, the most telling first."""
         if self.target.classes:
             of_labels = ["accuracy", "balanced_accuracy"]
             names = ["average_precision", "auroc", "log_loss", "calibration_error"]
@@ -117,8 +116,7 @@ class Scorecard:
             metrics = [
                 each for each in (*metrics_of(self._model.task), METRICS["mae"]) if each.name not in hidden
             ]
-        defined = (each for each in metrics if not math.isnan(each(self.answers)))
-        return {_HEADINGS.get(each.name, each.label): each for each in defined}
+        return {each.label: each for each in metrics if not math.isnan(each(self.answers))}
 
     @cached_property
     def comparison(self) -> dict[str, tuple[float, float]]:
