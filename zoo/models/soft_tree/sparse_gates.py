@@ -1,9 +1,12 @@
-"""Taking columns out of a soft tree's gates.
+"""Taking columns out of a soft tree's gates, so that a person can read them.
 
-A gate is judged as a weighted logistic regression, each row weighted by its stake in going the right way.
-Columns leave one at a time, each the one that the others can best make up for (the optimal brain surgeon).
-A column of categories counts once. A new gate reads every column, and loses a share of them each epoch. A removed
-weight stays exactly zero, also after a resume or a reload.
+With the rest of the tree held fixed, a gate is a weighted logistic regression. A row's *stake* is what it gains by
+going right rather than left: its sign is the row's label, and its size the row's weight. Columns are removed by
+backward elimination with the optimal brain surgeon (Hassibi and Stork 1993): each step drops the column that the others
+can best make up for, and adjusts the others. All features of one column, such as its categories, go together.
+
+A new gate reads every column, and loses a share of them each epoch. A removed weight stays exactly zero, also after a
+resume or a reload.
 """
 
 import math
@@ -27,17 +30,17 @@ from zoo.models.trees.routing import both_sides
 RIDGE = 0.02
 """The penalty in nats on a squared weight of a sparse gate: slight, so that the gate can grow sharp."""
 
-_MOST_FOR_NEWTON = 256  # features; a wider gate first drops its smallest weights
-_NEWTON_STEPS = 3
-_TERM_PRICE = 0.3
-_CERTAIN = 15.0
-_LEAST_STAKE = 0.01
+_MOST_FOR_NEWTON = 256  # features, as a step costs their cube; a wider gate first drops its smallest weights
+_NEWTON_STEPS = 3  # the gate starts near its optimum, and trains on afterwards
+_TERM_PRICE = 0.3  # nats; a category's term that is worth less only clutters the printed rule
+_MOST_LOGIT = 15.0  # keeps both sides' probabilities, which the stakes are divided by, above zero
+_LEAST_STAKE = 0.01  # of the largest; rows with less hardly move the fit, and are left out for speed
 _LEAST_CURVATURE = 0.003  # keeps a step finite where the gate is sure of every row
-_LEAST_MASS = 0.02  # of the heaviest row's
-_SLOPE = 8.0  # logits for each standard deviation
-_PSEUDO_ROWS = 0.5
-_FACTOR = 2.5
-_EPOCHS_A_STEP = 8
+_LEAST_MASS = 0.02  # of the heaviest row's; a row with less is not counted as reaching the gate
+_STUMP_SLOPE = 8.0  # logits for each standard deviation: nearly a hard cut, but with a gradient left
+_PSEUDO_ROWS = 0.5  # shrinks a stump's leaves to their parent, so that no class gets a probability of zero
+_NARROWING = 2.5  # the most by which a step divides a gate's width, so that training can recover
+_EPOCHS_PER_STEP = 8  # left in the run for each narrowing step; with fewer, the steps are larger
 
 
 @dataclass
@@ -53,14 +56,14 @@ class SparsePolicy(CostPolicy):
 
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         excess = len(evidence.costs("features"))
-        time_for = min(evidence.epochs_left, 1e6) // _EPOCHS_A_STEP
+        steps_left = min(evidence.epochs_left, 1e6) // _EPOCHS_PER_STEP
         # A new gate needs one epoch to learn, and one more after it has been narrowed.
-        self.holds_growth = bool(excess and time_for) or evidence.epochs_left < 2
+        self.holds_growth = bool(excess and steps_left) or evidence.epochs_left < 2
         if excess:
             ratio = 1 + excess / self.max_features
-            steps = max(1, min(math.ceil(math.log(ratio, _FACTOR)), time_for))
+            steps = max(1, min(math.ceil(math.log(ratio, _NARROWING)), steps_left))
             yield self._narrowing(excess, round(self.max_features * ratio ** (1 - 1 / steps)))
-        if not excess or not time_for:
+        if not excess or not steps_left:
             yield from super().decide(evidence)
 
     def conclude(self, evidence: Evidence) -> Iterator[Decision]:
@@ -98,7 +101,7 @@ def gate_widths(tree: GatedTree) -> list[int]:
 
 
 def offer_thinning(tree: GatedTree, probe: Probe, max_features: int) -> Offer:
-    """Each change takes one more column off the most that a gate reads, down to `max_features`. They are unpriced."""
+    """Each offered change lowers the widest gate's columns by one, down to `max_features`. They have no price."""
     widest = max(gate_widths(tree), default=0)
     return Offer(
         [0.0] * (widest - max_features), lambda count: _thinning(tree, probe, widest - count, max_features)
@@ -106,10 +109,11 @@ def offer_thinning(tree: GatedTree, probe: Probe, max_features: int) -> Offer:
 
 
 @torch.no_grad()
-def _thinning(tree: GatedTree, probe: Probe, most: int, at_last: int) -> Edit:
+def _thinning(tree: GatedTree, probe: Probe, most: int, final: int) -> Edit:
+    """The edit that leaves no gate more than `most` columns, on the way to `final`."""
     x, y, weight = tree.sampled_rows(probe) if probe.module is tree else rows_from_host(tree, probe)[0]
     gate_weight, gate_bias, leaves = *tree.gate_tensors, tree.leaf_tensors[0].detach().clone()
-    logits = at_least_float32(tree.gate_logits(x.to(gate_weight))).clamp(-_CERTAIN, _CERTAIN)
+    logits = at_least_float32(tree.gate_logits(x.to(gate_weight))).clamp(-_MOST_LOGIT, _MOST_LOGIT)
     mass = tree.router.forward(logits) * (
         probe.n_rows / len(x) * (1 if weight is None else weight.to(logits))
     )
@@ -124,8 +128,8 @@ def _thinning(tree: GatedTree, probe: Probe, most: int, at_last: int) -> Edit:
     for at in (at for at, width in enumerate(gate_widths(tree)) if width > most):
         source[at] = NEW  # the optimizer's momentum would move a weight off zero
         twins, stump = twin_leaves.get(at, []), None
-        if at_last == 1 and twins:
-            # One column can seldom stand in for an oblique cut, and two leaves can follow any other.
+        if final == 1 and twins:
+            # One column seldom imitates an oblique cut. Above two leaves, a new cut and new leaves do better.
             stump = _purest_stump(gates[at], x, targets, mass[twins].sum(0), owners)
         if stump and most == 1:
             gates[at], leaves[twins] = stump.gate, tree.task.leaf_values(stump.means)
@@ -133,7 +137,7 @@ def _thinning(tree: GatedTree, probe: Probe, most: int, at_last: int) -> Edit:
             affected = stakes[at].abs() > _LEAST_STAKE * stakes[at].abs().max()
             rows = _Rows(x[affected], stakes[at, affected])
             gates[at] = _thinned(gates[at], rows, owners, most, stump.column if stump else -1)
-            if most == at_last:
+            if most == final:
                 gates[at] = _tidied(gates[at], rows, encoder)
     return [
         TensorEdit(tree, "gate_weight", gates[:, :-1].to(gate_weight), source),
@@ -143,7 +147,7 @@ def _thinning(tree: GatedTree, probe: Probe, most: int, at_last: int) -> Edit:
 
 
 def _stakes(tree: GatedTree, logits: Tensor, mass: Tensor, y: Tensor) -> Tensor:
-    """(gates, rows): in the chance of the true class, or in squared error as a share of the mean one."""
+    """Each row's stake at each gate, (gates, rows): in true-class probability, or in loss relative to the mean."""
     losses = tree.task.leaf_losses(tree.leaf_tensors[0], y).to(mass)
     rewards = (
         (-losses).exp() if tree.n_outputs > 1 else -losses / (4 * (mass * losses).sum() / mass.sum() + 1e-6)
@@ -167,7 +171,7 @@ def _thinned(gate: Tensor, rows: _Rows, owners: Tensor, most: int, spared: int) 
 
 
 def _tidied(gate: Tensor, rows: _Rows, encoder: Encoder) -> Tensor:
-    """Without the terms for categories and missing cells that hardly matter, such as one of "yes" and "no"."""
+    """`gate` without the terms for categories and missing cells that hardly matter, such as "no" beside "yes"."""
     terms = torch.tensor([0 if each.role == "value" else at + 1 for at, each in enumerate(encoder.features)])
     while 1 < (count := int(gate[:-1].count_nonzero())) < _MOST_FOR_NEWTON:
         gate = _dropped(gate, rows, terms, max(1, count // 3), spared=0, most_cost=_TERM_PRICE)
@@ -223,5 +227,5 @@ def _purest_stump(gate: Tensor, x: Tensor, targets: Tensor, mass: Tensor, owners
             alone = torch.zeros_like(gate)
             alone[own], alone[-1] = gate[own], -parts[cut : cut + 2].mean()
             means = overall + torch.stack([sums[cut], -sums[cut]]) / (sides[:, cut] + _PSEUDO_ROWS)
-            best, stump = gain, _Stump(column, alone * _SLOPE / parts.std(), means)
+            best, stump = gain, _Stump(column, alone * _STUMP_SLOPE / parts.std(), means)
     return stump
