@@ -8,25 +8,25 @@ from zoo import estimators as e
 WEIGHTS_AS_REPEATS = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
 MINI_BATCHES = "a repeated row lands in several mini-batches, and a weighted one in one"
 NODE_FOLDS = "a repeated row lands in several of a node's random folds, and a weighted one in one"
-# Small and short, but with the optimizer, the rate and the batches that a user gets.
-SHORT = {"max_epochs": 1}
-SMALL_FOREST = {"n_trees": 2, "depth": 2, **SHORT}
-SMALL_ENSEMBLE = {"n_members": 2, **SHORT}
+# All run under their default optimizers. A batch size makes an epoch one pass, which on the checks' tiny tables is
+# a few steps. That is enough for the classifiers, but the regressors need a default epoch to reach the R² asked for.
+ONE_EPOCH = {"max_epochs": 1}
+ONE_PASS = {"max_epochs": 1, "batch_size": 16}
 
 
 @pytest.mark.parametrize(
     ("estimator", "reason"),
     [
-        (e.SoftTreeClassifier(depth=2, **SHORT), MINI_BATCHES),
-        (e.SoftTreeRegressor(**SHORT), MINI_BATCHES),
-        (e.GALClassifier(**SHORT), MINI_BATCHES),
-        (e.GALRegressor(**SHORT), MINI_BATCHES),
-        (e.MixtureOfExpertsClassifier(**SHORT), MINI_BATCHES),
-        (e.MixtureOfExpertsRegressor(**SHORT), MINI_BATCHES),
-        (e.SoftForestClassifier(**SMALL_FOREST), MINI_BATCHES),
-        (e.SoftForestRegressor(**SMALL_FOREST), MINI_BATCHES),
-        (e.GALEnsembleClassifier(**SMALL_ENSEMBLE), MINI_BATCHES),
-        (e.GALEnsembleRegressor(**SMALL_ENSEMBLE), MINI_BATCHES),
+        (e.SoftTreeClassifier(depth=2, **ONE_PASS), MINI_BATCHES),
+        (e.SoftTreeRegressor(**ONE_EPOCH), MINI_BATCHES),
+        (e.GALClassifier(**ONE_PASS), MINI_BATCHES),
+        (e.GALRegressor(**ONE_EPOCH), MINI_BATCHES),
+        (e.MixtureOfExpertsClassifier(**ONE_PASS), MINI_BATCHES),
+        (e.MixtureOfExpertsRegressor(**ONE_EPOCH), MINI_BATCHES),
+        (e.SoftForestClassifier(n_trees=2, depth=2, **ONE_PASS), MINI_BATCHES),
+        (e.SoftForestRegressor(n_trees=2, depth=2, **ONE_EPOCH), MINI_BATCHES),
+        (e.GALEnsembleClassifier(n_members=2, **ONE_PASS), MINI_BATCHES),
+        (e.GALEnsembleRegressor(n_members=2, **ONE_EPOCH), MINI_BATCHES),
         (e.OmnivariateTreeClassifier(kinds=["univariate", "linear"]), NODE_FOLDS),
         (e.WeightedKNNClassifier(), None),
         (e.TableEncoder(), None),
