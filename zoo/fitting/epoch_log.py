@@ -15,14 +15,19 @@ _STRETCH = 1.6  # each line ends this many times further into the run than the o
 
 
 class EpochLog(Callback):
-    """Prints one line for each stretch of epochs. The stretches grow geometrically, so that any run fits a screen.
+    """Prints how the model is trained, and then one line for each stretch of epochs.
 
-    It must come before the callbacks that grow and prune, so that it prints the size that the scores belong to.
+    The stretches grow geometrically, so that any run fits a screen. It must come before the callbacks that grow and
+    prune, so that it prints the size that the scores belong to.
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_epoch = self._next_epoch = trainer.current_epoch
         self._n_printed = [len(each.history) for each in architecture_callbacks(trainer)]
+        # The command's --optimizer replaces this method, and the model's recipe with it.
+        as_planned = isinstance(pl_module, TabularModule) and "configure_optimizers" not in vars(pl_module)
+        if as_planned and trainer.is_global_zero and (recipe := getattr(pl_module, "recipe", None)):
+            print(f"Training: {recipe}", flush=True)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch - self._first_epoch >= (self._next_epoch - self._first_epoch) * _STRETCH:
