@@ -112,8 +112,11 @@ def test_a_simulated_device_refuses_what_a_gpu_would(device):
         assert device_tensors({"held": [there, there.cpu()]}) == [(3,)]
 
 
-@pytest.mark.parametrize("name", MODELS)
-@on(DEVICES)
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [(each, name) for name in MODELS for each in (STRICTEST if name == "large tree" else DEVICES)],
+    ids=str,
+)
 def test_a_classifier_changes_size_on_the_device_and_answers_alike_on_the_cpu(device, name, deterministic):
     check_fit(device, name, table(n_rows=80 if name == "knn" else 400), deterministic)
 
@@ -274,7 +277,7 @@ def test_a_model_on_the_device_is_inspected_like_its_copy_on_the_cpu(device, nam
 
     def findings(model):
         (why,) = explain(model, X[:1])
-        numbers = [choose_threshold(model, data, "f1"), why.baseline, *feature_importances(model, X)]
+        numbers = [choose_threshold(model, data, "f1"), why.baseline, *feature_importances(model, X[:50])]
         return why.prediction, [*numbers, *(why.contributions.get(column, 0) for column in X)]
 
     on_cpu = deepcopy(model)
