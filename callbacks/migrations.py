@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 FORMAT = 3
 CHECKPOINT_KEY = "growzoo"
@@ -125,15 +125,13 @@ def _gather_bin_slopes(weights: State) -> None:
 
 
 def _add_plain_inputs(weights: State) -> None:
-    """GAL and the mixture read the features as they were. With no groups, their scales are never fitted."""
+    """GAL and the mixture read the features as they were."""
     first = weights.get("hidden.weight", weights.get("experts.hidden_weight"))
-    if first is None or any(key.startswith("inputs.") for key in weights):
-        return
-    n_features = first.shape[-1] or weights["experts.weight"].shape[-1]  # experts may have no hidden layer
-    constants = {"low": -1e30, "high": 1e30, "centre": 0.0, "slope": 1.0, "scale": 1.0, "kind": 0.0}
-    weights |= {f"inputs.{name}": torch.full((n_features,), value) for name, value in constants.items()}
-    weights["inputs.source"] = torch.arange(float(n_features))
-    weights["inputs.group"], weights["inputs.features"] = torch.zeros(0), torch.zeros(n_features, 0)
+    if first is not None and not any(key.startswith("inputs.") for key in weights):
+        n_features = (
+            first.shape[-1] or weights["experts.weight"].shape[-1]
+        )  # experts may have no hidden layer
+        weights |= _input_layer(n_features, torch.arange(n_features))
 
 
 # From format 2 to 3
@@ -173,6 +171,58 @@ def _restart_optimizer(checkpoint: State) -> None:
         snapshot["moments"] = [{} for _ in snapshot["moments"]]
 
 
+def _input_layer(n_features: int, source: Tensor, **given: Tensor) -> State:
+    """The state of `zoo.models.inputs.Inputs` in format 3. The kinds are 0 for a number, 1 a flag and 2 a ramp."""
+    plain = {"low": -1e30, "high": 1e30, "centre": 0, "slope": 1, "scale": 1, "spread": 1, "kind": 0}
+    entries: State = {"source": source, "group": source, **plain, **given}
+    layer = {
+        f"inputs.{name}": torch.zeros_like(source, dtype=torch.float32) + each
+        for name, each in entries.items()
+    }
+    return layer | {"inputs.components": torch.zeros(0, n_features), "inputs.peaks": torch.zeros(0)}
+
+
+def _bypass_inputs(weights: State) -> None:
+    """The soft tree had no input layer."""
+    if "gate_weight" in weights:
+        _fill(weights, **_input_layer(weights["gate_weight"].shape[1], torch.zeros(0)))
+
+
+def _convert_scaled_inputs(weights: State) -> None:
+    """The layer of GAL and the mixture lacked only the components and the spreads."""
+    if "inputs.features" in weights:
+        _fill(weights, **_input_layer(len(weights.pop("inputs.features")), weights["inputs.source"]))
+
+
+def _convert_forest_bins(weights: State) -> None:
+    """A ramp was clamp(x * slope + offset, 0, 1) - mean. `coarse` marked the flags and the ramps."""
+    if "bins.slope" not in weights:
+        return
+    names = "source", "slope", "offset", "mean", "coarse"
+    source, slope, offset, mean, coarse = (weights.pop(f"bins.{name}") for name in names)
+    n_features, low = len(coarse) - len(slope), -offset / slope
+    features = _input_layer(n_features, torch.arange(n_features).to(slope), kind=coarse[:n_features])
+    bounds = {"low": low, "high": low + 1 / slope, "centre": low + mean / slope}
+    ramps = _input_layer(n_features, source, slope=slope, kind=2 * coarse[n_features:], **bounds)
+    weights |= {key: torch.cat([features[key], ramps[key]]) for key in features}
+
+
+def _convert_ensemble_inputs(weights: State) -> None:
+    """An input was scale * clamp(x, low, high) + shift, and groups were those of the features."""
+    if "inputs.contrasts" not in weights:
+        return
+    components, source, group, _ = (
+        weights.pop(f"inputs.{name}") for name in ("contrasts", "source", "group", "derived")
+    )
+    low, high, slope, shift, spread, peaks = (
+        weights.pop(f"inputs.{name}")[:, 0] for name in ("low", "high", "scale", "shift", "spread", "center")
+    )
+    kind = torch.where((high < 1e4) & (source < components.shape[1]), 2, slope > 1)
+    terms = {"low": low, "high": high, "centre": -shift / slope, "slope": slope, "spread": spread}
+    weights |= _input_layer(components.shape[1], source, kind=kind, group=group[source], **terms)
+    weights |= {"inputs.components": components, "inputs.peaks": peaks}
+
+
 _MIGRATIONS: dict[int, list[Step]] = {
     1: [_fill_callback_states, _fill_header_1, _move_hard_leaves],
     2: [_fill_twins, _fill_header_2, _restart_optimizer],
@@ -180,10 +230,11 @@ _MIGRATIONS: dict[int, list[Step]] = {
 """For each earlier format, the steps that take a checkpoint to the next."""
 
 _WEIGHT_MIGRATIONS: dict[str, list[Step]] = {
-    "SoftDecisionTree": [_add_tree_state],
-    "SoftForest": [_gather_bin_slopes],
-    "GALNetwork": [_add_plain_inputs],
-    "HierarchicalMixtureOfExperts": [_add_plain_inputs],
+    "SoftDecisionTree": [_add_tree_state, _bypass_inputs],
+    "SoftForest": [_gather_bin_slopes, _convert_forest_bins],
+    "GALEnsemble": [_convert_ensemble_inputs],
+    "GALNetwork": [_add_plain_inputs, _convert_scaled_inputs],
+    "HierarchicalMixtureOfExperts": [_add_plain_inputs, _convert_scaled_inputs],
     "OmnivariateDecisionTree": [_add_calibration],
     "WeightedKNN": [_add_calibration],
 }

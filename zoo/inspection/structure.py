@@ -86,7 +86,7 @@ def _forest(model: SoftForest) -> Iterator[str]:
     topology = model.topology
     roots = [gate for gate, path in enumerate(topology.gate_paths) if not path]
     yield _sizes(model)
-    yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.bins.n_bins} bins"
+    yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.inputs.n_ramps} bins"
     for at, root in enumerate(roots):
         depths = [len(path) for path in topology.leaf_paths if path and path[0] // 2 == root]
         yield f"tree {at}: {len(depths)} leaves, depth {max(depths)}"
@@ -99,7 +99,7 @@ def _ensemble(model: GALEnsemble) -> Iterator[str]:
     yield _sizes(model)
     yield (
         f"{members} networks of {layers} hidden layers, which read "
-        f"{wording.counted(len(model.inputs.source), 'inputs')} made from the features"
+        f"{wording.counted(model.n_inputs, 'inputs')} made from the features"
     )
 
 

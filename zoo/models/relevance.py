@@ -20,7 +20,7 @@ The same measurement gives the optimizer, `optimizers.shampoo`, the inputs' seco
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -33,17 +33,14 @@ from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, weighted_mean
-from zoo.models.bins import ROWS_A_BIN, FullPrecision, bin_edges
-from zoo.models.blocks import blocks
+from zoo.models.inputs import RAMP, ROWS_PER_BIN, Inputs, InputsModule
 from zoo.models.optimizers.shampoo import Shampoo
 from zoo.models.precision import at_least_float32
-from zoo.models.training import GradientModule, Plan
+from zoo.models.training import Plan
 
 _MOST_BINS_IN_ALL = 256
 _RAMP_SPAN = 0.5  # beside a standardised feature's 1, so that a bend starts out less trusted than a line
 _ROWS_A_RAMP = 10  # with fewer, the ramps start at a lower scale
-_UNBOUNDED = 1e30  # finite, since weight averaging may blend it
-_NUMBER, _FLAG, _RAMP = range(3)
 _ROWS_A_SAMPLED_ROW, _MOST_SEARCHED_ROWS = 6, 65_536
 # A group of few weights leans on the others of its kind, and a kind on the scale 1, as if by so many weights.
 _PSEUDO_WEIGHTS = 2.0
@@ -65,117 +62,25 @@ _STEPS_A_PASS, _MOST_BATCH_GROWTH = 64, 4
 _ROWS_A_STEP = 1000
 
 
-class ScaledInputs(FullPrecision):
-    """Maps rows (rows, features) to their features and then their ramps, each times its scale, (rows, inputs).
+def likeliest_scale(inputs: Inputs, spent: Tensor, decided: Tensor, by_chance: bool) -> Tensor:
+    """From each input's λ ‖W‖² and its k, (inputs,). All fall further if the model fits only `by_chance`."""
 
-    Args:
-        n_features: The width of a row. There are no ramps until `fit` or a state dict gives some.
+    def pooled(by: Tensor) -> Sequence[Tensor]:
+        index = by.round().long()
+        sums = spent.new_zeros(int(index.max()) + 1, 2)
+        sums.index_add_(0, index, torch.stack([spent * inputs.scale.square(), decided], 1))
+        return sums[index].unbind(1)
 
-    Attributes:
-        source, low, high, centre, slope, scale: An input is (x[source], held within low and high, less centre)
-            times slope and scale. All are floats, (inputs,), since weight averaging would truncate integers.
-        group, kind: The inputs that share a scale, and whether each is a number, a flag or a ramp.
-
-    Example:
-        >>> x = torch.linspace(-1, 1, 100)[:, None]
-        >>> ScaledInputs.fit(x, most_bins=4, owners=torch.tensor([0]))(x).shape
-        torch.Size([100, 5])
-    """
-
-    source: Tensor
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    slope: Tensor
-    scale: Tensor
-    group: Tensor
-    kind: Tensor
-    features: Tensor
-
-    def __init__(self, n_features: int) -> None:
-        super().__init__()
-        usual = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "centre": 0, "slope": 1, "scale": 1, "kind": _NUMBER}
-        for name, value in usual.items():
-            self.register_buffer(name, torch.full((n_features,), float(value)))
-        for name in ("source", "group"):
-            self.register_buffer(name, torch.arange(float(n_features)))
-        self.register_buffer("features", torch.zeros(n_features, 0))  # only its shape is read
-
-    @classmethod
-    def fit(cls, x: Tensor, most_bins: int | None, owners: Tensor, rows_a_ramp: int = 0) -> Self:
-        """With ramps for the training rows `x`, unless those are fewer than `rows_a_ramp` for each.
-
-        `owners` (features,) gives the column that each feature is from.
-        """
-        sample, edges, two_valued = bin_edges(x, most_bins, _MOST_BINS_IN_ALL)
-        if len(x) < rows_a_ramp * sum(len(each[1:]) for each in edges):
-            edges = [each[:0] for each in edges]
-        n_features, counts = len(edges), torch.tensor([len(each[1:]) for each in edges])
-        low, high = torch.cat([each[:-1] for each in edges]), torch.cat([each[1:] for each in edges])
-        source, self = torch.repeat_interleave(counts), cls(n_features)
-        self.kind[two_valued] = _FLAG
-        self.group[two_valued] = (n_features + owners[two_valued]).to(self.group)
-        sums = [
-            block.index_select(1, source).clamp_min_(low).clamp_max_(high).sum(0)
-            for block in blocks(sample, len(low))
-        ]
-        ramps = {
-            "source": source,
-            "low": low,
-            "high": high,
-            "centre": torch.stack(sums).sum(0) / len(sample),
-            # A feature's ramps together then span the same, however many there are.
-            "slope": _RAMP_SPAN / (high - low) / counts[source].sqrt(),
-            "scale": torch.full_like(low, min(1.0, len(x) / _ROWS_A_RAMP / max(1, len(low))) ** 0.5),
-            "group": source + n_features + len(owners) + int(owners.max()),
-            "kind": torch.full_like(low, _RAMP),
-        }
-        for name, values in ramps.items():
-            setattr(self, name, torch.cat([getattr(self, name), values.to(low)]))
-        return self
-
-    @property
-    def n_features(self) -> int:
-        return len(self.features)
-
-    @property
-    def width(self) -> int:
-        return len(self.scale)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.width == self.n_features:
-            return x * self.scale.to(x)
-        # With the rows last, picking features copies whole lines of memory.
-        picked = x.T.to(self.scale).contiguous().index_select(0, self.source.round().long())
-        # One clamp between two tensors takes four times as long as these two.
-        picked.clamp_min_(self.low[:, None]).clamp_max_(self.high[:, None]).sub_(self.centre[:, None])
-        return picked.mul_((self.slope * self.scale)[:, None]).T.to(x)
-
-    def by_feature(self, weights: Tensor) -> Tensor:
-        """How strongly `weights` (..., inputs) read each feature, its ramps included, (..., features)."""
-        squares = (weights.to(self.scale) * self.scale).square()
-        sums = squares.new_zeros(*squares.shape[:-1], self.n_features)
-        return sums.index_add_(-1, self.source.round().long(), squares).sqrt()
-
-    def likeliest_scale(self, spent: Tensor, decided: Tensor, by_chance: bool) -> Tensor:
-        """From each input's λ ‖W‖² and its k, (inputs,). All fall further if the model fits only `by_chance`."""
-
-        def pooled(by: Tensor) -> Sequence[Tensor]:
-            index = by.round().long()
-            sums = spent.new_zeros(int(index.max()) + 1, 2)
-            sums.index_add_(0, index, torch.stack([spent * self.scale.square(), decided], 1))
-            return sums[index].unbind(1)
-
-        squares, count = pooled(self.kind)
-        # A geometric mean with 1, since an arithmetic one would keep a kind that is all noise from fading.
-        of_kind = (squares / count).nan_to_num(1.0) ** (count / (count + _PSEUDO_WEIGHTS))
-        squares, count = pooled(self.group)
-        scale = ((squares + _PSEUDO_WEIGHTS * of_kind) / (count + _PSEUDO_WEIGHTS)).sqrt()
-        # The next layer makes up for half of any shrinking, so that goes twice as far.
-        change = scale / self.scale
-        change = change.minimum(change.square()).clamp(1 / _LONGEST_MOVE, _LONGEST_MOVE)
-        scale = (self.scale * change).clamp(_LEAST_SCALE, _MOST_SCALE) / (_FALL_BY_CHANCE if by_chance else 1)
-        return scale.where(scale.isfinite(), self.scale)
+    squares, count = pooled(inputs.kind)
+    # A geometric mean with 1, since an arithmetic one would keep a kind that is all noise from fading.
+    of_kind = (squares / count).nan_to_num(1.0) ** (count / (count + _PSEUDO_WEIGHTS))
+    squares, count = pooled(inputs.group.round() * (RAMP + 1) + inputs.kind)
+    scale = ((squares + _PSEUDO_WEIGHTS * of_kind) / (count + _PSEUDO_WEIGHTS)).sqrt()
+    # The next layer makes up for half of any shrinking, so that goes twice as far.
+    change = scale / inputs.scale
+    change = change.minimum(change.square()).clamp(1 / _LONGEST_MOVE, _LONGEST_MOVE)
+    scale = (inputs.scale * change).clamp(_LEAST_SCALE, _MOST_SCALE) / (_FALL_BY_CHANCE if by_chance else 1)
+    return scale.where(scale.isfinite(), inputs.scale)
 
 
 class Measured(NamedTuple):
@@ -187,7 +92,7 @@ class Measured(NamedTuple):
     pace: float
 
 
-class RelevanceModule(GradientModule):
+class RelevanceModule(InputsModule):
     """A model whose first layers read `inputs`. Their scales are set in rounds, while there is a prior.
 
     Args:
@@ -218,23 +123,20 @@ class RelevanceModule(GradientModule):
     def shifted_outputs(self, inputs: Tensor, shift: Tensor) -> Tensor:
         """The outputs, with `shift` (..., rows) added to the sums that the first of `input_weights` make."""
 
-    @property
-    def n_features(self) -> int:
-        return self.inputs.n_features
-
-    @property
-    def n_inputs(self) -> int:
-        return self.inputs.width
-
     def build_inputs(self, n_features: int, n_outputs: int) -> int:
         """Makes `inputs`, and gives their number."""
-        self.inputs = ScaledInputs(n_features)
-        if data := self._datamodule():
+        self.inputs = inputs = self.fitted_inputs(n_features, self.most_bins, _MOST_BINS_IN_ALL)
+        if inputs.n_ramps and (data := self._datamodule()):
+            rows_per_ramp, is_ramp = len(data.train_rows.x) / inputs.n_ramps, inputs.is_kind(RAMP)
             # Many classes take many units, each of which reads every ramp. Few rows then fit them to noise.
-            rows_a_ramp = ROWS_A_BIN if n_outputs > 2 and self.most_bins is None else 0
-            owners = data.schema.encoder.owners
-            self.inputs = ScaledInputs.fit(data.train_rows.x, self.most_bins, owners, rows_a_ramp)
-        return self.inputs.width
+            if n_outputs > 2 and self.most_bins is None and rows_per_ramp < ROWS_PER_BIN:
+                self.inputs = self.fitted_inputs(n_features, 0, 0)
+                return self.inputs.width
+            # A feature's ramps together then span the same, however many there are.
+            counts = inputs.sum_by_value(is_ramp.float())[inputs.source.long()]
+            inputs.slope *= torch.where(is_ramp, _RAMP_SPAN / counts.sqrt(), 1.0)
+            inputs.scale[is_ramp] = min(1.0, rows_per_ramp / _ROWS_A_RAMP) ** 0.5
+        return inputs.width
 
     def sample_rows_for(self, n_rows: int) -> int:
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
@@ -289,7 +191,7 @@ class RelevanceModule(GradientModule):
     @property
     def _sets_scales(self) -> bool:
         learning = all(each.requires_grad for each in self.input_weights)
-        return bool(self.schedule == "rounds" and self.regularization and learning and len(self.inputs.group))
+        return bool(self.schedule == "rounds" and self.regularization and learning)
 
     def _measure(self, rows: Rows, rescales: bool) -> Measured:
         task, inputs = self.task, self.inputs(rows.x)
@@ -344,8 +246,8 @@ class RelevanceModule(GradientModule):
         spent *= max(0.0, 1 - max(n_decided * self.design_effect / self.n_rows, of_chance))
         if self.n_outputs > 2:
             spent *= max(1.0, _MANY_CLASS_SLACK + share)
-        return self.inputs.likeliest_scale(
-            spent.to(self.inputs.scale), decided.to(self.inputs.scale), by_chance
+        return likeliest_scale(
+            self.inputs, spent.to(self.inputs.scale), decided.to(self.inputs.scale), by_chance
         )
 
 

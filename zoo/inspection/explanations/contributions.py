@@ -35,7 +35,7 @@ from zoo.inspection.explanations.attribution import Attribution, by_column
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
 from zoo.inspection.explanations.explanation import Counterfactual, Explanation, Risk, Step
 from zoo.inspection.explanations.gates import GateAttribution
-from zoo.inspection.explanations.gradients import IntegratedGradients, input_layer
+from zoo.inspection.explanations.gradients import IntegratedGradients, has_input_layer
 from zoo.inspection.explanations.shapley import SampledShapley
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
@@ -165,7 +165,11 @@ def _background(schema: Schema, rows: Any, report: DataReport | None) -> Tensor:
 def _attribution(model: TabularModule, background: Tensor) -> Attribution:
     if isinstance(model, SoftDecisionTree):
         return GateAttribution(model, background)
-    return IntegratedGradients(model, background) if input_layer(model) else SampledShapley(model, background)
+    return (
+        IntegratedGradients(model, background)
+        if has_input_layer(model)
+        else SampledShapley(model, background)
+    )
 
 
 def _class_of(target: Target, label: Any, purpose: str) -> int:

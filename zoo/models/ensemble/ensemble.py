@@ -20,7 +20,7 @@ from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import Batch
 from zoo.models.ensemble.folds import Folds, OutOfFold
-from zoo.models.ensemble.inputs import Inputs
+from zoo.models.ensemble.inputs import ensemble_inputs
 from zoo.models.ensemble.networks import Kept, Live, Networks
 from zoo.models.ensemble.rounds import (
     LEAST_ROUNDS,
@@ -32,10 +32,11 @@ from zoo.models.ensemble.rounds import (
     epoch_plan,
 )
 from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.inputs import Inputs, InputsModule
 from zoo.models.losses import LossName
 from zoo.models.optimizers.muon import StackedMuon
 from zoo.models.scoreboard import own_weights, scores_of
-from zoo.models.training import GradientModule, Plan
+from zoo.models.training import Plan
 
 _CPU_MEMBERS, _GPU_MEMBERS = 8, 16
 _JUDGING_ROWS = 100_000
@@ -48,7 +49,7 @@ _MOST_EPOCHS_IN_FIRST_ROUND = 14
 _FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 4.0, 2.0, 0.6
 
 
-class GALEnsemble(GradientModule):
+class GALEnsemble(InputsModule):
     """outputs = link(prior + the mean over members of Σ blend_p · part_p(x))
 
     Each member is a ReLU network that trains on all folds but its own. It trains in rounds, with ever less
@@ -114,16 +115,19 @@ class GALEnsemble(GradientModule):
         self.build(n_features, n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = self.inputs(x)
+        inputs = self.inputs(x).T
         scores = torch.stack([part(inputs) for part in self.parts]).mean(1)
         return self.task.link(self.prior + (self.blend[:, None, None] * scores).sum(0).T)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
         dropout = min(0.5, self._holding_back.dropout * self.regularization) if self.training else 0.0
-        inputs = self.inputs(x, dropout)
+        inputs = self.inputs(x).T
+        if dropout:
+            present = nn.functional.dropout(inputs.new_ones(self._n_groups, len(x)), dropout)
+            inputs *= present.index_select(0, self.inputs.group.round().long())
         if self._holding_back.smooth:
-            inputs[len(self.inputs.group) :] = 0
+            inputs[self.inputs.n_values :] = 0
         outputs = self.task.link(self.live.networks(inputs) + self.prior[:, None], 1)
         losses = self.task.true_class_losses(self.task.true_class(outputs, y), y)
         return (losses if weight is None else losses * weight).mean()
@@ -145,7 +149,7 @@ class GALEnsemble(GradientModule):
         return self._given_members or (_GPU_MEMBERS if self.plans_for_gpu else _CPU_MEMBERS)
 
     def _start(self, inputs: Inputs, prior: Tensor, members: int, width: int) -> None:
-        n_features, n_inputs = len(inputs.group), len(inputs.source)
+        n_features, n_inputs = inputs.n_values, inputs.width
         networks = Networks.draw(members, self.n_layers, width, inputs.spread[:n_features], len(prior))
         # The first round does not train the weights of ramps and bumps, so they start at zero.
         networks = networks._replace(first=nn.functional.pad(networks.first, (0, n_inputs - n_features)))
@@ -153,10 +157,6 @@ class GALEnsemble(GradientModule):
         self.live, self.kept = Live(networks), Kept()
         self.prior, self.blend = nn.Buffer(prior), nn.Buffer(torch.ones(1))
         self.blend_to_beat, self.gain = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.zeros(()))
-
-    @property
-    def n_features(self) -> int:
-        return self.inputs.n_features
 
     @property
     def n_members(self) -> int:
@@ -178,7 +178,7 @@ class GALEnsemble(GradientModule):
 
     @property
     def row_cells(self) -> int:
-        return max(math.prod(self.live.first.shape[:2]), len(self.inputs.source))
+        return max(math.prod(self.live.first.shape[:2]), self.n_inputs)
 
     # Growing and pruning
 
@@ -305,7 +305,7 @@ class GALEnsemble(GradientModule):
                     "GALEnsemble grows and prunes between its rounds. Leave out the callbacks' every_n_steps and start."
                 )
             width = min([self.initial_hidden, *self.limits(UnitInsertion, "max_hidden")])
-            inputs = Inputs.fit(rows.x, rows.y, data.schema.encoder.features)
+            inputs = ensemble_inputs(rows.x, rows.y, data.schema.encoder.features)
             self._start(inputs, self._base_rate(rows), max(2, members), width)
 
     def _base_rate(self, rows: Rows) -> Tensor:
@@ -347,6 +347,7 @@ class GALEnsemble(GradientModule):
         self._fold_of_row = self._folds.of_rows.to(self.device)
         self._weights_by_fold = (1 - torch.eye(self.n_members, device=self.device)) / (1 - 1 / self.n_members)
         self._judged_step = self._planned_epoch = -1
+        self._n_groups = round(float(self.inputs.group.max())) + 1
         if self.global_step:  # the checkpoint may have been saved between a round's last step and its judging
             self._judge()
 

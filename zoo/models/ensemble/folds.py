@@ -11,8 +11,8 @@ from torch import Tensor
 from zoo.datamodules import Rows, TabularDataModule, effective_rows
 from zoo.models.base import weighted_mean
 from zoo.models.blocks import CACHE, MEMORY, block_size
-from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Networks
+from zoo.models.inputs import Inputs
 from zoo.models.task import Task
 from zoo.models.threads import thread_pools
 
@@ -90,7 +90,7 @@ class OutOfFold(NamedTuple):
         turns = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
         pieces = []
         for block in self.by_fold.split(turns, 1):
-            read = inputs(self.x.index_select(0, block.flatten()).to(device))
+            read = inputs(self.x.index_select(0, block.flatten()).to(device)).T
             pieces.append(
                 torch.stack([each(read.unflatten(1, block.shape).transpose(0, 1)) for each in parts])
             )

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from zoo.models.ensemble.folds import OutOfFold
-from zoo.models.ensemble.inputs import Inputs
 from zoo.models.ensemble.networks import Networks
+from zoo.models.inputs import Inputs
 
 # The shares of the summed strength that the weakest units and inputs may take with them.
 _SHARES = 1e-4, 1e-3, 1e-2, 0.1
@@ -51,7 +51,7 @@ def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold)
 
 def _strengths(parts: Sequence[Networks], inputs: Inputs) -> tuple[Tensor, Sequence[Tensor]]:
     """Of each member's inputs over all parts, and of each part's units."""
-    of_inputs, of_units = zip(*(part.strengths(inputs.spread[:, 0]) for part in parts), strict=True)
+    of_inputs, of_units = zip(*(part.strengths(inputs.spread) for part in parts), strict=True)
     return torch.stack(of_inputs).sum(0), of_units
 
 

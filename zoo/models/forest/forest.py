@@ -28,10 +28,10 @@ from zoo.callbacks.protocols import Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, joined, weighted_mean
-from zoo.models.bins import Bins
 from zoo.models.blocks import blocks
 from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
+from zoo.models.inputs import NUMBER
 from zoo.models.precision import at_least_float32, exact_affine, exact_product
 from zoo.models.training import Plan
 from zoo.models.trees.linear import LinearTrees, Whitening
@@ -40,6 +40,7 @@ from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 
 MAX_LEAVES = 2**16
+_MOST_BINS_IN_ALL = 768
 
 _LR, _WHITENING = 0.04, Whitening(8.0, 7.0, prior_rows=200)
 _LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 256, 2048, 32_768
@@ -117,17 +118,13 @@ class SoftForest(LinearTrees):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        data = self._datamodule()
-        self.bins = Bins.fit(data.train_rows.x, self.most_bins) if data else Bins(n_features)
+        self.inputs = self.fitted_inputs(n_features, self.most_bins, _MOST_BINS_IN_ALL)
         topology = self.starting_topology(self.initial_depth, self.initial_trees)
-        inputs, bound = len(self.bins.coarse), math.sqrt(3 / max(n_features, 1))
+        inputs, bound = self.n_inputs, math.sqrt(3 / max(n_features, 1))
         self.router = Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, inputs).uniform_(-bound, bound))
         self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
         self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
-
-    def gate_logits(self, x: Tensor) -> Tensor:
-        return exact_affine(self.gate_bias, self.gate_weight, self.bins(x).T)
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
@@ -138,7 +135,7 @@ class SoftForest(LinearTrees):
         return self.task.link(self.router.blend_by_tree(logits, values * self.leaf_scale), 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = self.tree_outputs(self.bins(x))
+        outputs = self.tree_outputs(self.inputs(x))
         return self.task.blend(outputs.new_full((), -math.log(self.n_trees)), outputs).T
 
     @property
@@ -154,10 +151,10 @@ class SoftForest(LinearTrees):
         return Rows(x, y, by_tree if weight is None else by_tree * weight[:, None])
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-        inputs = self.bins(x)
+        inputs = self.inputs(x)
         if self.training and (rate := self.dropout_rate):
             # Other numbers are spared: small differences between them may be all that parts two classes.
-            kept = 1 - rate * self.bins.coarse
+            kept = 1 - rate * ~self.inputs.is_kind(NUMBER)
             inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
         outputs = self.task.true_class(self.tree_outputs(inputs), y)
         return weighted_mean(self.task.true_class_losses(outputs, y), None if weight is None else weight.t())
@@ -165,7 +162,7 @@ class SoftForest(LinearTrees):
     def penalty(self) -> Tensor:
         weight = at_least_float32(self.gate_weight)
         selecting, plain = exact_product(self.router.table(_gate_precisions, weight), weight.square())
-        use = self.bins.by_feature(selecting)
+        use = self.inputs.sum_by_value(selecting)
         gates = ((use * _tightening(use.detach())).sum() + torch.sum(plain)) / 2
         # Towards their mean, so that a tight prior leaves the base rate and not even odds.
         spread = (self.leaf_values - self.leaf_values.mean(0)).square().sum() * self.leaf_scale**2
@@ -176,12 +173,7 @@ class SoftForest(LinearTrees):
         batch_size = min(most, max(_LEAST_BATCH, n_rows // batches))
         if self.whitens:
             return Plan(_LR, batch_size, _STEPS)
-        # Under Adam a feature's bins move together, so many of them would add up to too long a step.
-        lr = _LR * min(1, math.sqrt(_BINS_AT_FULL_RATE / max(1, self.bins.most_for_a_feature)))
-        return Plan(lr, batch_size, _ADAM_STEPS)
-
-    def gate_inputs(self, x: Tensor) -> Tensor:
-        return self.bins.forward(x)
+        return Plan(_LR, batch_size, _ADAM_STEPS)
 
     def build_tables(self, like: Tensor) -> None:
         self.router.prepare(like, by_tree=True)
@@ -192,12 +184,8 @@ class SoftForest(LinearTrees):
         return _WHITENING
 
     @property
-    def n_features(self) -> int:
-        return self.bins.n_features
-
-    @property
     def row_cells(self) -> int:
-        return max(self.n_leaves, len(self.bins.coarse))
+        return max(self.n_leaves, self.n_inputs)
 
     @property
     def block_rows(self) -> int:
@@ -240,7 +228,7 @@ class SoftForest(LinearTrees):
         # Before the growth step, so that it prices splits under the new prior, and before a checkpoint is saved.
         if self._out_of_bag and self.trainer.is_last_batch and not self._settling:
             excess = self._out_of_bag.overconfidence(
-                lambda x: self.tree_outputs(self.bins(self._as_input(x)))
+                lambda x: self.tree_outputs(self.inputs(self._as_input(x)))
             )
             self._prior_factor *= max(
                 1.0, self.trainer.strategy.broadcast(excess) / _TOLERATED_OVERCONFIDENCE
@@ -284,13 +272,13 @@ class SoftForest(LinearTrees):
         if self.dropout is not None:
             return self.dropout
         share = self._unexplained or 0.0  # a log loss falls far faster than the errors do, hence its root
-        by_rows = _DROPOUT_AT_AN_INPUT_A_ROW * len(self.bins.coarse) / max(1, self.n_rows)
+        by_rows = _DROPOUT_AT_AN_INPUT_A_ROW * self.n_inputs / max(1, self.n_rows)
         return min(_MOST_DROPOUT, by_rows * (math.sqrt(share) if self.n_outputs > 1 else share))
 
 
 def _uniform_like(matrix: Tensor) -> Tensor:
     """Independent within each row, which is all that dropout needs, from one draw a row and one a column."""
-    return (torch.rand_like(matrix[:, :1]) + torch.rand_like(matrix[0])).frac_()
+    return (torch.rand_like(matrix[0])[:, None] + torch.rand_like(matrix[:, 0])).frac_().T
 
 
 def _gate_precisions(topology: Topology, like: Tensor) -> Tensor:
@@ -317,7 +305,7 @@ class ForestSearch(LeafSearch[SoftForest]):
 
     def __init__(self, forest: SoftForest, probe: Probe) -> None:
         super().__init__(forest, probe)
-        self.inputs = forest.bins(self.x)
+        self.inputs = forest.inputs(self.x)
         outputs = torch.cat([*map(forest.tree_outputs, self.inputs.split(forest.block_rows))], -1)
         self.measure_noise(self.task.true_class_losses(self.task.true_class(outputs, self.y), self.y).mean(0))
         self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'

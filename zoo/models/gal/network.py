@@ -164,7 +164,7 @@ class GALNetwork(RelevanceModule):
     def growth_policy(self, price: float) -> GainPolicy:
         # On few rows the standard error hides real progress, and a GPU's first round leaves the next little to show.
         # Without ramps, a bend may take several units before any of them pays.
-        straight = self.inputs.width == self.n_features
+        straight = not self.inputs.n_ramps
         doubtful = self.n_rows <= _ROWS_TO_TRUST_A_STALL or self.plans_for_gpu or straight
         return GainPolicy(price, patience=2 if doubtful else 1)
 

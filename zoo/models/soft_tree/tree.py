@@ -20,6 +20,7 @@ from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.models.base import Batch, schema_of, weighted_mean
+from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
@@ -86,7 +87,7 @@ class SoftDecisionTree(LinearTrees):
 
     def build(self, n_features: int, n_outputs: int) -> None:
         topology, bound = self.starting_topology(self.initial_depth), math.sqrt(6 / (n_features + 1))
-        self.router = Router(topology)
+        self.inputs, self.router = Inputs(n_features, bypass=True), Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, n_features).uniform_(-bound, bound))
         self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
         self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
@@ -97,7 +98,7 @@ class SoftDecisionTree(LinearTrees):
             # A zero gets no gradient, unless its whole gate is still blank.
             kept = weight != 0
             weight = weight * (kept | ~kept.any(1, keepdim=True))
-        return exact_affine(self.gate_bias, weight, x.T)
+        return exact_affine(self.gate_bias, weight, self.inputs(x).T)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.task.mix(self.path_probabilities(x), self.leaf_values)
@@ -143,10 +144,6 @@ class SoftDecisionTree(LinearTrees):
     @property
     def whitening(self) -> Whitening:
         return _WHITENING[self.n_outputs == 1]
-
-    @property
-    def n_features(self) -> int:
-        return self.gate_weight.shape[1]
 
     @property
     def gate_prior_weight(self) -> float:

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from zoo.callbacks import Edit, TreeDeepening, reslice
+from zoo.models.inputs import InputsModule
 from zoo.models.precision import at_least_float32
-from zoo.models.training import GradientModule
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 
 
-class GatedTree(GradientModule):
+class GatedTree(InputsModule):
     """One or more binary trees. Gate g sends a row right with probability sigmoid(logit_g), and else left.
 
     Attributes:

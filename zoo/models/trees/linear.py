@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.models.optimizers.whitening import WhitenedAdam, spread_rows
+from zoo.models.precision import exact_affine
 from zoo.models.training import Plan
 from zoo.models.trees.gated import GatedTree
 
@@ -49,9 +50,8 @@ class LinearTrees(GatedTree):
         # A subclass may have parameters that belong to no node.
         return self.chooses_optimizer and self._datamodule() is not None and len([*self.parameters()]) == 3
 
-    def gate_inputs(self, x: Tensor) -> Tensor:
-        """(rows, features) to what the gates read, (rows, inputs)."""
-        return x
+    def gate_logits(self, x: Tensor) -> Tensor:
+        return exact_affine(self.gate_bias, self.gate_weight, self.inputs(x).T)
 
     def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
         if not (self.whitens and (data := self._datamodule())):
@@ -62,5 +62,5 @@ class LinearTrees(GatedTree):
             {"params": [self.gate_bias], "lr": lr},
             {"params": [self.leaf_values], "lr": lr * whitening.leaf_rate},
         ]
-        inputs = self.gate_inputs(spread_rows(data.train_rows.x).to(self.device))
+        inputs = self.inputs(spread_rows(data.train_rows.x).to(self.device))
         return WhitenedAdam(groups, inputs, whitening.prior_rows / len(data.train_rows.x))
