@@ -1,7 +1,7 @@
 """What each tuned number of a model is worth: its scores with that number set to a plain value.
 
     python -m benchmarks.ablation --data-dir DIR --model gal --results FILE
-    python -m benchmarks.ablation --data-dir DIR --model gal --results FILE --set "relevance._LONGEST_MOVE=4"
+    python -m benchmarks.ablation --data-dir DIR --model gal --results FILE --set "relevance._LARGEST_CHANGE=4"
 
 Without `--set`, it runs the model's entries in `benchmarks.plain_values`. A setting names constants of `zoo.models`,
 separated by semicolons. To judge a change of the code, give the old code's results as `--baseline`.
@@ -76,7 +76,8 @@ def fit(model: str, collection: str, name: str, seed: int, data_dir: Path) -> di
 def constants_set(setting: str) -> Iterator[None]:
     with ExitStack() as stack:
         for name, _, value in (each.partition("=") for each in setting.split(";") if each):
-            stack.enter_context(patch(f"zoo.models.{name.strip()}", ast.literal_eval(value.strip())))
+            package = "zoo" if name.strip().startswith("callbacks.") else "zoo.models"
+            stack.enter_context(patch(f"{package}.{name.strip()}", ast.literal_eval(value.strip())))
         yield
 
 

@@ -91,7 +91,7 @@ def _fill_callback_states(checkpoint: State) -> None:
 
 def _fill_header_1(checkpoint: State) -> None:
     header = checkpoint.get(CHECKPOINT_KEY, {})
-    _fill(header, plans_for_gpu=False, unexplained=None)
+    _fill(header, plans_for_gpu=False)
     if schema := header.get("schema"):
         _fill(schema, intervals=None)
         for column in schema["encoder"]["columns"]:

@@ -10,7 +10,6 @@ from zoo import GALNetwork, HierarchicalMixtureOfExperts
 from zoo.callbacks import UnitInsertion, load_resized
 from zoo.datamodules import ArrayDataModule
 from zoo.estimators import GALRegressor, MixtureOfExpertsRegressor
-from zoo.models.relevance import ScaledInputs
 
 kinds = pytest.mark.parametrize("kind", [GALNetwork, HierarchicalMixtureOfExperts])
 
@@ -20,15 +19,6 @@ def wave(n_rows, n_noise=5):
     rng = np.random.default_rng(0)
     X = rng.uniform(-1, 1, (n_rows, 2 + n_noise))
     return X, np.sin(12 * X[:, 0]) + X[:, 1] + 0.1 * rng.normal(size=n_rows)
-
-
-def test_a_ramp_is_centred_rises_across_its_bin_and_is_flat_outside():
-    x = torch.linspace(-2, 2, 401)[:, None]
-    inputs = ScaledInputs.fit(x, 4, torch.tensor([0]))(x)
-    torch.testing.assert_close(inputs[:, :1], x)
-    torch.testing.assert_close(inputs[:, 1:].mean(0), torch.zeros(4), atol=1e-5, rtol=0)
-    rising = inputs[:, 1:].diff(dim=0) > 1e-6
-    assert rising.any(1).all() and rising.sum(0).tolist() == pytest.approx([100] * 4, abs=2)
 
 
 @pytest.mark.parametrize("estimator", [GALRegressor, MixtureOfExpertsRegressor])

@@ -216,7 +216,9 @@ class InputsModule(GradientModule):
             return Inputs(n_features)
         sample = evenly_spaced(data.train_rows.x, SAMPLE_ROWS)
         inputs, numbers = Inputs.of(sample, data.schema.encoder.features)
-        by_default = default_bins(len(data.train_rows.x), len(numbers), _FEWEST_BINS, most_ramps)
+        by_default = default_bins(
+            round(len(data.train_rows.x) * self.informative_share), len(numbers), _FEWEST_BINS, most_ramps
+        )
         inputs.add_ramps(sample, numbers, by_default if bins is None else bins)
         inputs.centre_on(sample)
         return inputs

@@ -1,9 +1,10 @@
 """What the models that learn by gradient descent share: the objective, the optimizer and its schedule."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -22,21 +23,18 @@ from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
 from zoo.models.blocks import mean_over_blocks
 from zoo.models.design_effect import design_effect
 from zoo.models.losses import Loss, LossName, Pinball
+from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
 from zoo.models.task import Task
 
+__all__ = ["MOST_SAMPLED_ROWS", "GradientModule", "Plan"]
+
 _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
-_WARM_UP_STEPS = 3
-_MEASURED_ROWS = 2048
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How a model would like to be trained on a table. An epoch takes at least `min_steps` steps."""
-
-    lr: float
-    batch_size: int
-    min_steps: int
-    betas: tuple[float, float] = (0.9, 0.99)
+_MEASURED_ROWS = 2048  # enough for the second moments of the inputs
+MOST_SAMPLED_ROWS = 65_536  # bounds the time of any measurement
+_ROWS_PER_EVENT = (
+    10  # beyond so many for each row of a rare class, rows of the common one add little evidence
+)
+_EVENTS_PER_BATCH = 3  # then 95% of the batches have at least one
 
 
 class GradientModule(TabularModule):
@@ -55,6 +53,7 @@ class GradientModule(TabularModule):
         plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
 
     Attributes:
+        recipe: How the current or the last fit trains the model. `recipe_for` tells it beforehand.
         plans_for_gpu: Whether `plan` should suit a device on which a large step takes no longer than a small one.
     """
 
@@ -77,15 +76,17 @@ class GradientModule(TabularModule):
         self.loss = Loss.named(loss, quantile, tweedie_power)
         self.plan_for = one_of("plan_for", plan_for, ("cpu", "gpu", None))
         self.plans_for_gpu = plan_for == "gpu"
+        self.recipe: Plan | None = None
         self.n_rows = 0
         self.design_effect = 1.0
-        self._asked_for_numbers = False
+        self._asked_for_positions = False
         self._step_loss: Tensor | None = None
         self._loss_sum: Tensor | None = None
         self._n_steps = 0
 
     @abstractmethod
-    def plan(self, n_rows: int) -> Plan: ...
+    def plan(self, n_rows: int) -> Plan:
+        """How the model would like to be trained on so many rows, if the user's options leave that open."""
 
     @abstractmethod
     def penalty(self) -> Tensor:
@@ -96,10 +97,25 @@ class GradientModule(TabularModule):
         # Not through super(), which a compiler cannot trace in a property.
         return Task.of(self.n_outputs) if self.loss is None else self.loss.task
 
-    @property
-    def chooses_optimizer(self) -> bool:
-        """A rate that the user gives is Adam's: under the models' own optimizers it would mean something else."""
-        return self.optimizer_name is None and self.lr is None and self.schedule == "rounds"
+    def recipe_for(self, n_rows: int, batch_size: int | None = None) -> Plan:
+        """How the model will be trained on so many rows, and in batches of that size if the user has chosen one.
+
+        A rate, an optimizer or a constant schedule is a request for standard training, so it replaces Shampoo by Adam
+        or SGD. Nothing else changes the optimizer: not the table, and not the callbacks.
+        """
+        plan = self.plan(n_rows)
+        if plan.optimizer == "shampoo" and (
+            self.optimizer_name or self.lr is not None or self.schedule == "constant"
+        ):
+            plan = plain_plan(n_rows, self.n_inputs, self.plans_for_gpu)
+        if plan.optimizer != "adam":
+            # Shampoo and Muon take a full step on any batch. Without a row of the rare class it would be a random one.
+            least = math.ceil(_EVENTS_PER_BATCH * _ROWS_PER_EVENT / self.informative_share)
+            plan = replace(plan, batch_size=max(plan.batch_size, min(least, MOST_GPU_BATCH)))
+        if batch_size:
+            plan = plan.with_batch_size(batch_size, n_rows)
+        lr = plan.lr if self.lr is None else self.lr
+        return replace(plan, lr=lr, optimizer=self.optimizer_name or plan.optimizer, schedule=self.schedule)
 
     @property
     def prior_strength(self) -> float:
@@ -120,6 +136,24 @@ class GradientModule(TabularModule):
         """How wide the table is: inputs / (inputs + effective rows), from 0 to 1."""
         return self.n_inputs / (self.n_inputs + n_rows / self.design_effect)
 
+    @property
+    def informative_share(self) -> float:
+        """The share of the rows that count as evidence. Where a class is rare, most rows of the other add none."""
+        shares = self.schema and self.schema.target.shares
+        return min(1.0, _ROWS_PER_EVENT * (1 - max(shares)) or 1.0) if shares else 1.0
+
+    def base_scores(self, n_outputs: int) -> Tensor:
+        """The scores (n_outputs,) that give the classes' shares of the training rows, from which a model starts.
+
+        From even odds, a model would spend its first rounds and its weights on learning that a class is rare. For a
+        number, a score of zero is already the best constant.
+        """
+        if n_outputs < 2 or (data := self._datamodule()) is None:
+            return torch.zeros(n_outputs)
+        task = Task.of(n_outputs)
+        scores = task.leaf_values(task.mean(task.constant_for(data.train_rows.y, data.train_rows.weight)))
+        return scores[0].to(torch.get_default_dtype())
+
     def limits(self, kind: type[Callback], option: str) -> list[int]:
         """The values of a size limit among the Trainer's callbacks of that `kind`. `build` stays within them."""
         callbacks = callbacks_of(self.trainer) if self._datamodule() else []
@@ -128,22 +162,22 @@ class GradientModule(TabularModule):
     def noise_of(self, loss: Tensor, n_rows: int) -> Tensor | float:
         """How much of a mean training `loss` is one nat: for the squared error, the variance of the noise.
 
-        On a wide table the training error understates it. The prior would then weaken and the error fall further,
-        until the rows were learnt by heart. So this is a geometric mean of that error, counted once a row, and of
-        the standardised target's variance of 1, counted once an input. A model with folds has better evidence.
+        On a wide table the training error understates that variance. The prior would then weaken and the error fall
+        further, until the rows were memorised. So the estimate is shrunk, geometrically, towards the standardised
+        target's variance of 1, by `input_share`. A model with folds guards against this by its out-of-fold loss.
         """
         return self.task.dispersion(loss) ** (1 if self.has_folds else 1 - self.input_share(n_rows))
 
     @property
-    def numbers_rows(self) -> bool:
+    def needs_positions(self) -> bool:
         """Whether each training batch ends with its rows' positions. Only our DataModules can give them."""
         return self.has_folds
 
-    def is_numbered(self, batch: Batch) -> bool:
-        return self._asked_for_numbers and len(batch) > 2 and not batch[-1].is_floating_point()
+    def has_positions(self, batch: Batch) -> bool:
+        return self._asked_for_positions and len(batch) > 2 and not batch[-1].is_floating_point()
 
     def rows_of(self, batch: Batch) -> Rows:
-        return super().rows_of(batch[:-1] if self.is_numbered(batch) else batch)
+        return super().rows_of(batch[:-1] if self.has_positions(batch) else batch)
 
     def training_rows(self, batch: Batch) -> Rows:
         """What `batch_loss` takes."""
@@ -167,9 +201,8 @@ class GradientModule(TabularModule):
         return loss
 
     def on_before_backward(self, loss: Tensor) -> None:
-        # Kept on the device until the epoch ends: a step neither logs nor waits for the host.
-        # A sum, since a list of small tensors would pin the holes that a step's large ones leave in the heap.
-        # Not in `training_step`, which a compiler would trace anew for each count.
+        # The loss stays on the device until the epoch ends, so that a step never waits for the host. It is summed,
+        # since a list of small tensors would fragment the heap. In `training_step` the count would force recompiling.
         if self._step_loss is not None:
             self._loss_sum = self._step_loss + (0 if self._loss_sum is None else self._loss_sum)
             self._step_loss, self._n_steps = None, self._n_steps + 1
@@ -195,20 +228,30 @@ class GradientModule(TabularModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
         self.n_rows = self._count_rows()
-        optimizer = self.make_optimizer(self.plan(self.n_rows))
+        if self._datamodule() is None:
+            self.recipe = self.recipe_for(
+                self.n_rows, getattr(self.trainer.train_dataloader, "batch_size", None)
+            )
+        assert self.recipe is not None
+        optimizer = self.make_optimizer(self.recipe)
         if self.schedule == "constant":
             return optimizer
-        scheduler = RoundSchedule(optimizer, self.trainer)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": self.make_schedule(optimizer), "interval": "step"},
+        }
 
-    def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
-        lr = plan.lr if self.lr is None else self.lr
-        if self.optimizer_name == "sgd":
+    def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
+        if recipe.optimizer == "sgd":
             # Not fused: that kernel reads unset momentum if the first step overflows in half precision.
-            return torch.optim.SGD(self.parameters(), lr, momentum=0.9)
-        betas = plan.betas if self.schedule == "rounds" else (0.9, 0.999)
+            return torch.optim.SGD(self.parameters(), recipe.lr, momentum=0.9)
+        # A round is too short for Adam's usual memory of a thousand steps.
+        betas = 0.9, 0.99 if recipe.schedule == "rounds" else 0.999
         # Lightning cannot clip for a fused optimizer under mixed precision.
-        return torch.optim.Adam(self.parameters(), lr, betas, fused=not self.trainer.gradient_clip_val)
+        return torch.optim.Adam(self.parameters(), recipe.lr, betas, fused=not self.trainer.gradient_clip_val)
+
+    def make_schedule(self, optimizer: torch.optim.Optimizer) -> RoundSchedule:
+        return RoundSchedule(optimizer, self.trainer)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         # Optimizer.zero_grad spends far longer in its profiler and compiler wrappers than on a few tensors.
@@ -229,11 +272,12 @@ class GradientModule(TabularModule):
 
     @contextmanager
     def measuring(self) -> Iterator[Rows | None]:
-        """A sample of the training rows, on which the model may run without a trace. None for a stream."""
+        """A sample of the training rows, on which the model may run with no side effect. None for a stream."""
         with own_randomness(f"scales {self.current_epoch}", self.device), torch.no_grad():
-            probe = RowSample(self.trainer, self.trainer.train_dataloader, _MEASURED_ROWS, 0).probe()
+            count = min(round(_MEASURED_ROWS / self.informative_share), MOST_SAMPLED_ROWS)
+            probe = RowSample(self.trainer, self.trainer.train_dataloader, count, 0).probe()
             with probe.trial() if probe else nullcontext():
-                yield probe and self.sampled_rows(probe)
+                yield self.sampled_rows(probe) if probe else None
 
     def on_validation_start(self) -> None:
         self._require_finite()
@@ -270,9 +314,9 @@ class GradientModule(TabularModule):
 
     def _plan_batches(self, training: bool = True) -> None:
         if (data := self._datamodule()) and self.trainer.state.fn == "fit":
-            plan = self.plan(len(data.train_rows.x))
-            self._asked_for_numbers = training and self.numbers_rows
-            data.plan_batches(plan.batch_size, plan.min_steps, numbered=self._asked_for_numbers)
+            self.recipe = plan = self.recipe_for(len(data.train_rows.x), data.batch_size)
+            self._asked_for_positions = training and self.needs_positions
+            data.plan_batches(plan.batch_size, plan.min_steps, numbered=self._asked_for_positions)
 
     def _count_rows(self) -> int:
         """The rows of the Trainer's loader, whether one of ours or a DataLoader."""
@@ -296,21 +340,3 @@ class GradientModule(TabularModule):
             raise FloatingPointError(
                 f"The loss stopped being finite in epoch {self.current_epoch}. Try a lower lr."
             )
-
-
-@torch.enable_grad()
-def minimise(
-    tensors: Iterable[Tensor], loss_at: Callable[[int], Tensor], steps: int, lr: float, decay: float = 0.0
-) -> None:
-    """A short run of Adam on a candidate part's `tensors`, in place. The rate falls to zero over the second half."""
-    parameters = [each.requires_grad_() for each in tensors]
-    optimizer = torch.optim.Adam(parameters, lr, (0.8, 0.95), weight_decay=decay, fused=True)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / _WARM_UP_STEPS, 2 * (1 - step / steps))
-        for parameter, gradient in zip(
-            parameters, torch.autograd.grad(loss_at(step), parameters), strict=True
-        ):
-            parameter.grad = gradient.contiguous()
-        optimizer.step()
-    for parameter in parameters:
-        parameter.requires_grad_(False).grad = None

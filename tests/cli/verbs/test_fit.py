@@ -34,6 +34,7 @@ def screen_lines(out, width=80):
 def test_the_main_job_tells_its_story_on_one_screen(zoo, line, unit, accuracy):
     out = zoo(f"fit --config {line}")
     assert screen_lines(out) <= 24
+    assert ("\nTraining: " in out) == (not line.startswith(("omnivariate", "knn")))
     assert out.startswith("Rows: ") and "\r" not in out and "\x1b" not in out
     assert re.search(rf"^epochs? \S+ +\d+ {unit} +loss \S+ +val accuracy \S+ +grew \d+", out, re.MULTILINE)
     assert float(re.search(r"^Test accuracy (\S+)", out, re.MULTILINE)[1]) > accuracy

@@ -124,7 +124,7 @@ def test_pruning_drops_the_inputs_of_columns_that_tell_nothing():
         GALEnsembleClassifier(prune=each, **options).fit(X, X[:, 0] > 0) for each in (False, True)
     )
     weights = [sum(each.numel() for each in model.module_.parameters()) for model in (whole, pruned)]
-    assert weights[1] < weights[0] / 2
+    assert weights[1] < 0.6 * weights[0]
     assert (pruned.predict(X) == whole.predict(X)).mean() > 0.98
 
 

@@ -8,9 +8,10 @@ from tests.helpers import apply
 from zoo.callbacks import load_resized
 from zoo.datamodules import ArrayDataModule, Rows
 from zoo.models.ensemble.folds import Folds, OutOfFold
-from zoo.models.ensemble.inputs import Inputs
+from zoo.models.ensemble.inputs import ensemble_inputs
 from zoo.models.ensemble.networks import Kept, Networks
 from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.inputs import Inputs
 from zoo.models.task import Task
 
 
@@ -24,7 +25,7 @@ def networks(width, layers=3, n_inputs=5, n_outputs=2):
 
 
 def features(*roles):
-    return [SimpleNamespace(column=at, role=role) for at, role in enumerate(roles)]
+    return [SimpleNamespace(column=at, role=role, derived=False) for at, role in enumerate(roles)]
 
 
 def test_widening_and_reordering_keep_the_scores():
@@ -44,7 +45,7 @@ def test_each_row_is_scored_by_the_member_of_its_fold_however_uneven_the_folds()
     part, inputs = networks(3), Inputs(5)
     rows = OutOfFold.draw(Rows(x, torch.arange(50)), Folds(fold, 4, 50), 30, Task.of(2), torch.zeros(2))
     assert len(rows.y.unique()) == 30
-    torch.testing.assert_close(rows.scores(inputs, part)[0], part(inputs(x))[fold[rows.y], :, rows.y])
+    torch.testing.assert_close(rows.scores(inputs, part)[0], part(inputs(x).T)[fold[rows.y], :, rows.y])
 
 
 def test_units_that_nothing_reads_have_no_strength():
@@ -78,8 +79,8 @@ def test_the_blend_finds_each_factor_but_none_below_zero_nor_a_slight_one_of_an_
 def test_a_small_difference_between_two_numbers_is_an_input_only_where_it_tells_of_the_target(telling):
     size, shape = torch.randn(2, 500)
     x = torch.stack([size + 0.05 * shape, size - 0.05 * shape], 1)
-    inputs = Inputs.fit(x, ((shape if telling else size) > 0).long(), features("value", "value"))
-    closest = torch.cat([shape[None], inputs(x)]).corrcoef()[0, 1:].abs().max()
+    inputs = ensemble_inputs(x, ((shape if telling else size) > 0).long(), features("value", "value"))
+    closest = torch.cat([shape[None], inputs(x).T]).corrcoef()[0, 1:].abs().max()
     assert closest > 0.95 if telling else closest < 0.3
 
 
@@ -88,20 +89,20 @@ def test_a_column_gets_an_input_for_each_value_only_where_the_target_jumps_about
     day = torch.arange(6000) % 150
     x = torch.stack([torch.randn(6000), day / 50], 1)
     y = (torch.randn(150)[day] if rough else day / 50) + torch.randn(6000)
-    inputs = Inputs.fit(x, y, features("value", "value"))
+    inputs = ensemble_inputs(x, y, features("value", "value"))
     assert ((inputs.source == 1).sum() > 150) == rough
-    torch.testing.assert_close(inputs(x).mean(1), torch.zeros(len(inputs.source)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(inputs(x).mean(0), torch.zeros(len(inputs.source)), atol=1e-3, rtol=0)
 
     stays, before = torch.rand(len(inputs.source)) < 0.5, inputs(x)
     apply(inputs.keeping(stays))
-    torch.testing.assert_close(inputs(x), before[stays])
+    torch.testing.assert_close(inputs(x), before[:, stays])
 
 
 def test_a_member_drops_inputs_by_its_own_weights_alone():
     """Ranking them over all members would let each fold's rows choose what the member that they judge reads."""
     x = torch.randint(2, (400, 2)).float()
     inputs, drawn = (
-        Inputs.fit(x, x[:, 0], features("value", "value")),
+        ensemble_inputs(x, x[:, 0], features("value", "value")),
         networks(1, 2, n_inputs=2, n_outputs=1),
     )
     strong = torch.tensor([[1e-3, 1.0], [1, 1e-3], [1, 1e-3], [1, 1e-3]])

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.patterns import spirals
 from tests.helpers import apply, quiet_trainer
 from zoo import SoftForest
-from zoo.callbacks import Probe, Pruning, TreeDeepening
+from zoo.callbacks import Probe, Pruning, TreeDeepening, load_resized
 from zoo.datamodules import ArrayDataModule, IrisDataModule
 from zoo.estimators import SoftForestClassifier
 from zoo.models import blocks
@@ -111,7 +111,7 @@ def test_it_finds_an_interaction_among_columns_of_noise():
     forest.fit(X[:1000], y[:1000])
     module = forest.module_
     use = [
-        module.bins.by_feature(module.gate_weight[module.topology.part(tree)[1]].detach().square().sum(0))
+        module.inputs.sum_by_value(module.gate_weight[module.topology.part(tree)[1]].detach().square().sum(0))
         for tree in module.topology.trees
     ]
     selecting, plain = (float(each[:2].sum() / each.sum()) for each in use)
@@ -150,16 +150,15 @@ def test_the_weights_stay_in_proportion_to_the_table():
     assert (small, large) == (0, forest.n_leaves)
 
 
-def test_dropout_follows_the_noise_in_the_labels_and_survives_a_resume():
-    X, rates = np.random.default_rng(0).normal(size=(2, 300, 6)), []
+def test_the_prior_follows_the_noise_in_the_labels_and_survives_a_resume():
+    X, factors = np.random.default_rng(0).normal(size=(2, 300, 20)), []
 
     for labels in (X[0, :, 0] > 0, X[1, :, 0] > 0):
-        forest, trainer = SoftForest(n_trees=2, depth=2), quiet_trainer(max_epochs=2)
+        forest, trainer = SoftForest(depth=2), quiet_trainer(max_epochs=4)
         trainer.fit(forest, ArrayDataModule(X[0], labels))
         trainer.save_checkpoint("forest.ckpt")
-        rates.append(forest.dropout_rate)
         reloaded = SoftForest.load_from_checkpoint("forest.ckpt", weights_only=True)
-        reloaded.n_rows = forest.n_rows
-        assert reloaded.dropout_rate == forest.dropout_rate
-    clean, noisy = rates
-    assert clean < noisy / 3
+        assert reloaded.penalty() == forest.penalty()
+        factors.append(forest.penalty() / load_resized(SoftForest(), forest.state_dict()).penalty())
+    clean, noisy = factors
+    assert clean < noisy / 2

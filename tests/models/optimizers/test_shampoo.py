@@ -1,6 +1,5 @@
-"""The optimizer of GAL and the mixture."""
+"""The optimizer of GAL, the mixture and the trees."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +8,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.callbacks.layers.pair.spectrum import Spectrum
-from zoo.datamodules import ArrayDataModule
 from zoo.models.optimizers.shampoo import Shampoo
 
 
@@ -26,14 +24,14 @@ def left_after(make_optimizer, x, y, units):
     return float((layer(x).detach() - y).square().mean() / y.square().mean())
 
 
-@pytest.mark.parametrize("units", [1, 3])
-def test_it_tells_apart_inputs_that_are_nearly_alike_where_adam_cannot(units):
+@pytest.mark.parametrize(("units", "diagonal"), [(1, False), (3, False), (3, True)])
+def test_it_tells_apart_inputs_that_are_nearly_alike_where_adam_cannot(units, diagonal):
     torch.manual_seed(0)
     x = torch.randn(500, 1) + 0.02 * torch.randn(500, 6)
     y = 30 * x.diff()[:, :units]
 
     def shampoo(weight):
-        optimizer = Shampoo([{"params": [weight], "side": "inputs"}], 0.05)
+        optimizer = Shampoo([{"params": [weight], "units": -2, "whitened": True, "diagonal": diagonal}], 0.05)
         optimizer.adapt(Spectrum.of(x, torch.ones(len(x))).inverse(1e-5, centred=False), pace=1.0)
         return optimizer
 
@@ -41,22 +39,12 @@ def test_it_tells_apart_inputs_that_are_nearly_alike_where_adam_cannot(units):
     assert left_after(lambda weight: torch.optim.Adam([weight], 0.05), x, y, units) > 0.5
 
 
-@pytest.mark.parametrize("side", ["inputs", "outputs", "other"])
-def test_a_gradient_of_zero_moves_nothing(side):
+@pytest.mark.parametrize("units", [-2, -1, None])
+def test_a_gradient_of_zero_moves_nothing(units):
     weight = nn.Parameter(torch.ones(2, 3, 4))
     weight.grad = torch.zeros_like(weight)
-    Shampoo([{"params": [weight], "side": side}], 0.05).step()
+    Shampoo([{"params": [weight], "units": units}], 0.05).step()
     assert (weight == 1).all()
-
-
-@pytest.mark.parametrize(
-    ("options", "kind"),
-    [({}, Shampoo), ({"optimizer": "adam"}, torch.optim.Adam), ({"schedule": "constant"}, torch.optim.Adam)],
-)
-def test_it_is_the_default_in_rounds_alone(options, kind):
-    X, trainer = np.random.default_rng(0).normal(size=(50, 2)), quiet_trainer(max_steps=1)
-    trainer.fit(GALNetwork(**options), ArrayDataModule(X, X[:, 0]))
-    assert type(trainer.optimizers[0]) is kind
 
 
 def test_small_batches_of_unscaled_features_are_learnt():

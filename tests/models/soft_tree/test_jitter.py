@@ -25,7 +25,8 @@ class NewLevelGradients(Callback):
 
 
 def deepen(balance, **options):
-    tree = SoftDecisionTree(balance=balance, schedule="constant", lr=0.01, regularization=0)
+    # Not Adam, whose fused kernel rounds the last few weights of a tensor differently, and so parts two siblings.
+    tree = SoftDecisionTree(balance=balance, schedule="constant", optimizer="sgd", lr=0.01, regularization=0)
     watcher = NewLevelGradients()
     deepening = TreeDeepening("validation", max_depth=2, **options)
     quiet_trainer(deepening, watcher, max_epochs=8).fit(tree, WineDataModule(batch_size=64))

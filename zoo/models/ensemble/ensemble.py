@@ -1,11 +1,40 @@
-"""Networks that are trained side by side, each without one fold of the rows, by which it is then judged."""
+"""An ensemble of small networks that cross-validates itself, and grows for as long as its out-of-fold loss falls.
+
+**The model.** There are M *members*. The training rows are dealt into M folds, and member m never trains on fold m.
+Each member is a weighted sum of P ReLU networks, its *parts*, which all read the same inputs z (`ensemble.inputs`):
+
+    score_m(x) = Σ_p blend_p · network_mp(z(x))
+    outputs(x) = link(prior + mean over m of score_m(x))
+
+`prior` is the score of the base rate, and the link is log-softmax for classes and the identity for a number. The
+members are computed side by side, as batched matrix products (`networks`).
+
+**The objective.** Only each member's last part, the *live* one, learns. Over the n training rows, it minimises
+
+    mean over the rows outside fold m of loss(link(prior + network_m(z)), y)  +  λ σ² / √n · Σ_j ‖W_mj‖
+
+The second term is a group lasso: W_mj are the first layer's weights on input j, so whole inputs drop out. σ² is the
+variance of the residuals for a number, and 1 for classes. Columns are also hidden at random (dropout), and the
+optimizer, Muon, decays the weights. The live part is trained as a whole model, and not on the other parts' residuals.
+
+**A fit** goes in rounds (`rounds`), and the learning rate falls to zero at the end of each.
+
+1. The first round sees no ramps, so it fits a smooth function. The second is regularised as strongly as a noisy table
+   needs, and each later one less. Each goes on from the weights of the one before.
+2. After a round, every row is scored by the member that left it out. The `blend` is set to the non-negative factors
+   that minimise this out-of-fold loss, as in stacking (`folds`). A round that has only fitted noise gets a factor of
+   zero, and if all do, the model predicts the base rate.
+3. If the round lowered that loss, `UnitInsertion` freezes a copy of the live part as one more *kept* part, and may
+   widen the live one. This is a snapshot ensemble over the strengths of regularisation.
+4. When the gains have become small, `Pruning` drops the parts with a factor of zero, and then the units and the inputs
+   that make no difference out of fold (`thinning`).
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from zoo.callbacks import Offer, Probe, UnitInsertion
@@ -35,27 +64,26 @@ from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.inputs import Inputs, InputsModule
 from zoo.models.losses import LossName
 from zoo.models.optimizers.muon import StackedMuon
+from zoo.models.precision import exact_affine
+from zoo.models.recipe import Plan
 from zoo.models.scoreboard import own_weights, scores_of
-from zoo.models.training import Plan
 
-_CPU_MEMBERS, _GPU_MEMBERS = 8, 16
-_JUDGING_ROWS = 100_000
-_PRUNING_ROWS = 8192
-# The live part doubles, up to this width, after a round that gained this much for each weight of a hidden layer.
-# The first gain, over the base rate, says nothing of the width that is needed.
-_WIDEST_ROUND, _NATS_A_WEIGHT = 48, 0.5
-_MOST_EPOCHS_IN_FIRST_ROUND = 14
-# Of the biases' rate. Muon's steps are spread over a whole matrix, and Adam's are taken by each weight.
+_CPU_MEMBERS, _GPU_MEMBERS = 8, 16  # more are more accurate, and on a GPU cost little time
+_JUDGING_ROWS, _PRUNING_ROWS = 100_000, 8192  # samples that bound the time of the out-of-fold measurements
+# The live part doubles, up to this width, after a round that gained this many nats for each weight of a hidden layer.
+_WIDEST_ROUND, _NATS_PER_WEIGHT = 48, 0.5
+_MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limit on epochs
+_MANY_CLASSES = (
+    256  # from here a softmax is faster, up to twice, with the classes last in memory than with the rows
+)
+# Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix.
 _FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 4.0, 2.0, 0.6
 
 
 class GALEnsemble(InputsModule):
-    """outputs = link(prior + the mean over members of Σ blend_p · part_p(x))
+    """Networks that each leave out one fold of the rows, and grow while their out-of-fold loss falls.
 
-    Each member is a ReLU network that trains on all folds but its own. It trains in rounds, with ever less
-    regularisation. Its last part is `live` and learning, and the others are what earlier rounds left and were `kept`.
-    After a round, the blend is fitted to the rows' out-of-fold scores. If that lowers their loss, `UnitInsertion` keeps
-    a copy of the live part, and widens it for another round. `Pruning` thins the result.
+    Train it with the callbacks `UnitInsertion` and `Pruning`. The module's docstring gives the model and its objective.
 
     Each fit starts from fresh weights, unless it resumes a checkpoint, and needs one of `zoo.datamodules`.
 
@@ -75,6 +103,8 @@ class GALEnsemble(InputsModule):
     Attributes:
         cv_scores: The scores of the training rows, each predicted by the one member that left it out. They are
             taken when a fit ends or saves a checkpoint.
+        blend: Each part's factor. `blend_to_beat` has those from before this round, and `gain` the nats by which
+            the round has lowered the out-of-fold loss.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -103,13 +133,13 @@ class GALEnsemble(InputsModule):
         tweedie_power: float | None = None,
         plan_for: Literal["cpu", "gpu"] | None = None,
     ) -> None:
-        super().__init__("adam", lr, "rounds", regularization, loss, quantile, tweedie_power, plan_for)
+        super().__init__(None, lr, "rounds", regularization, loss, quantile, tweedie_power, plan_for)
         self.save_hyperparameters()
         self._given_members = n_members if n_members is None else at_least("n_members", n_members, 2)
         self.n_layers = at_least("n_layers", n_layers, 2)
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
         self.cv_scores: dict[str, float] = {}
-        self._holding_back = Regularisation.of_round(0, 0)
+        self._round_regularisation = Regularisation.of_round(0, 0)
         self._judged_step, self._cv_loss = -1, math.nan
         self._unscored: tuple[OutOfFold, Tensor] | None = None
         self.build(n_features, n_outputs)
@@ -121,22 +151,28 @@ class GALEnsemble(InputsModule):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
-        dropout = min(0.5, self._holding_back.dropout * self.regularization) if self.training else 0.0
+        dropout = min(0.5, self._round_regularisation.dropout * self.regularization) if self.training else 0.0
         inputs = self.inputs(x).T
         if dropout:
             present = nn.functional.dropout(inputs.new_ones(self._n_groups, len(x)), dropout)
             inputs *= present.index_select(0, self.inputs.group.round().long())
-        if self._holding_back.smooth:
+        if self._round_regularisation.smooth:
             inputs[self.inputs.n_values :] = 0
-        outputs = self.task.link(self.live.networks(inputs) + self.prior[:, None], 1)
-        losses = self.task.true_class_losses(self.task.true_class(outputs, y), y)
+        live, task = self.live.networks, self.task
+        offset, units = live.offset + self.prior[:, None], live.last_units(inputs)
+        if self.n_outputs < _MANY_CLASSES:
+            outputs = task.link(exact_affine(offset, live.output, units), 1)
+            losses = task.true_class_losses(task.true_class(outputs, y), y)
+        else:
+            outputs = task.link(exact_affine(offset.mT, units.mT, live.output.mT))
+            losses = task.losses(outputs.flatten(0, 1), y.repeat(self.n_members)).view(-1, len(y))
         return (losses if weight is None else losses * weight).mean()
 
     def penalty(self) -> Tensor:
         """A group lasso: each member pays for each input that it reads."""
         first = self.live.first
         lengths = (first * first).sum(1).add(1e-8).sqrt()
-        return lengths.sum() * (self._holding_back.lasso * math.sqrt(self.n_rows) / self.n_members)
+        return lengths.sum() * (self._round_regularisation.lasso * math.sqrt(self.n_rows) / self.n_members)
 
     # Shapes
 
@@ -151,7 +187,7 @@ class GALEnsemble(InputsModule):
     def _start(self, inputs: Inputs, prior: Tensor, members: int, width: int) -> None:
         n_features, n_inputs = inputs.n_values, inputs.width
         networks = Networks.draw(members, self.n_layers, width, inputs.spread[:n_features], len(prior))
-        # The first round does not train the weights of ramps and bumps, so they start at zero.
+        # The first round does not train the weights of the ramps, so they start at zero.
         networks = networks._replace(first=nn.functional.pad(networks.first, (0, n_inputs - n_features)))
         self.inputs = inputs
         self.live, self.kept = Live(networks), Kept()
@@ -194,8 +230,9 @@ class GALEnsemble(InputsModule):
         live = self.live.networks
         if limit < live.width:
             return Offer()
+        # The first round's gain is over the base rate, and says nothing of the width that is needed.
         earned = (
-            self.kept.widths and live.width < _WIDEST_ROUND and self.gain > _NATS_A_WEIGHT * live.width**2
+            self.kept.widths and live.width < _WIDEST_ROUND and self.gain > _NATS_PER_WEIGHT * live.width**2
         )
         width = min(limit, 2 * live.width) if earned else live.width
         wider = live.widened(width, self.inputs.spread)
@@ -247,7 +284,7 @@ class GALEnsemble(InputsModule):
 
     @torch.inference_mode(False)
     def _update_cv_scores(self) -> None:
-        """Only when someone can read them, since on a small table they take as long as ten steps.
+        """Computes the scores of the last judging. That is put off until they are needed, since it is slow.
 
         No row's score may gain from a choice that it helped to make. So the blend is cross-fitted, and pruning, which
         chooses on all rows, can lower the scores but not raise them.
@@ -287,8 +324,7 @@ class GALEnsemble(InputsModule):
     # Training
 
     def plan(self, n_rows: int) -> Plan:
-        shares = self.schema and self.schema.target.shares
-        return epoch_plan(n_rows, self.plans_for_gpu, (1 - max(shares) or 1.0) if shares else 1.0)
+        return epoch_plan(n_rows, self.plans_for_gpu)
 
     @property
     def trains_in_blocks(self) -> bool:
@@ -306,21 +342,12 @@ class GALEnsemble(InputsModule):
                 )
             width = min([self.initial_hidden, *self.limits(UnitInsertion, "max_hidden")])
             inputs = ensemble_inputs(rows.x, rows.y, data.schema.encoder.features)
-            self._start(inputs, self._base_rate(rows), max(2, members), width)
+            self._start(inputs, self.base_scores(self.n_outputs), max(2, members), width)
 
-    def _base_rate(self, rows: Rows) -> Tensor:
-        weight = torch.ones(len(rows.y)) if rows.weight is None else rows.weight
-        if self.n_outputs == 1:
-            best = self.task.best_constant((rows.y * weight).sum()[None], weight.sum())
-            return self.task.leaf_values(best).to(torch.get_default_dtype())
-        totals = rows.y.bincount(weight, self.n_outputs).clamp_min(1e-3)
-        return (totals / totals.sum()).log().to(torch.get_default_dtype())
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        self.trainer.fit_loop.setup_data()
-        self.n_rows = self._count_rows()
-        lr, live = self.plan(self.n_rows).lr if self.lr is None else self.lr, self.live.networks
-        optimizer = StackedMuon(
+    def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
+        """A group's weight decay is its "decay" times that of the round."""
+        lr, live = recipe.lr, self.live.networks
+        return StackedMuon(
             [
                 {
                     "params": [live.first],
@@ -335,11 +362,12 @@ class GALEnsemble(InputsModule):
                     "decay": 1 / _HIDDEN_RATE,
                 },
                 {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0},
-                {"params": [live.bias, live.offset], "lr": lr},
+                {"params": [live.bias, live.offset], "lr": lr, "decay": 0.0},
             ]
         )
-        scheduler = RestartSchedule(optimizer, self.trainer, self._rounds)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def make_schedule(self, optimizer: torch.optim.Optimizer) -> RestartSchedule:
+        return RestartSchedule(optimizer, self.trainer, self._rounds)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -355,13 +383,13 @@ class GALEnsemble(InputsModule):
         # Not at the epoch's start, a hook that Lightning skips after some resumes.
         if self._planned_epoch != self.current_epoch:
             self._planned_epoch = self.current_epoch
-            self._holding_back = Regularisation.of_round(
+            self._round_regularisation = Regularisation.of_round(
                 self._rounds.at(self.current_epoch)[0], self.n_rows, self.n_features
             )
-            passes_a_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
-            decay = self._holding_back.step_decay(passes_a_step) * self.regularization
+            passes_per_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
+            decay = self._round_regularisation.step_decay(passes_per_step) * self.regularization
             for group in self.trainer.optimizers[0].param_groups:
-                if "decay" in group:
+                if "decay" in group:  # which an optimizer of the user's has not
                     group["weight_decay"] = decay * group["decay"]
 
     def training_rows(self, batch: Batch) -> Rows:
@@ -426,7 +454,7 @@ class GALEnsemble(InputsModule):
     @property
     def _epoch_steps(self) -> int:
         self.trainer.fit_loop.setup_data()
-        return max(1, math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches))
+        return int(RunLength.of(self.trainer).epoch_steps)
 
     @property
     def _rounds(self) -> Rounds:

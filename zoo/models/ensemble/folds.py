@@ -16,9 +16,9 @@ from zoo.models.inputs import Inputs
 from zoo.models.task import Task
 from zoo.models.threads import thread_pools
 
-_OVERSHOOT_NATS = 4.0
-_PRECISION_NATS = 0.01
-_LEAST_SHARE = 0.1
+_OVERSHOOT_NATS = 4.0  # the penalty on the square by which the blend's factors sum to more than 1
+_PRECISION_NATS = 0.01  # to which the blend is fitted
+_LEAST_SHARE = 0.1  # of the blend, under which a kept part is not worth its time in each prediction
 
 
 class Folds(NamedTuple):
@@ -125,11 +125,11 @@ class OutOfFold(NamedTuple):
     def best_blend(self, parts: Tensor) -> Tensor:
         """The factors, none negative, that give the sum of `parts` (parts, rows, outputs) the least loss.
 
-        An earlier part gets none if its share would be so small that it is not worth its time in each prediction.
+        A kept part whose factor would be very small gets zero, and the others are fitted again without it.
         """
         nats = self.nats_per_loss(parts.mean(0))
-        # The solver's first step takes the curvature to be 1. In nats it is about the number of rows.
-        scale = 1 / self.n_rows
+        # The solver's first step takes the curvature to be 1. In nats it is about the loss of all rows.
+        scale = 1 / max(1.0, nats * float(self.loss(parts.mean(0))))
         parts = parts.mT.contiguous()  # with the rows last, a softmax is several times as fast
 
         def objective(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from zoo.callbacks.edits import EXTRA_STATE, Edit, TensorEdit
 from zoo.models.precision import exact_affine
 
-_FIRST_SUM_SD = 0.5
-_BIAS_SD = 0.3
+_FIRST_SUM_SD, _BIAS_SD = 0.5, 0.3  # of a new unit: small, but enough for the units to start out different
 
 
 class Networks(NamedTuple):
@@ -34,6 +33,11 @@ class Networks(NamedTuple):
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Scores (M, outputs, rows). All members read `inputs` (inputs, rows), or each its own (M, inputs, rows)."""
+        return exact_affine(self.offset, self.output, self.last_units(inputs))
+
+    def last_units(self, inputs: Tensor) -> Tensor:
+        """The values of the last hidden layer, (M, H, rows)."""
+        units: Tensor
         first_bias, *biases = self.bias.unbind()
         inputs = inputs.to(self.first.dtype)
         if inputs.ndim == 2:  # the first layers are then one product
@@ -43,7 +47,7 @@ class Networks(NamedTuple):
             units = exact_affine(first_bias, self.first, inputs).relu_()
         for weight, bias in zip(self.hidden.unbind(), biases, strict=True):
             units = bias.baddbmm(weight, units).relu_()
-        return exact_affine(self.offset, self.output, units)
+        return units
 
     @classmethod
     def draw(cls, members: int, layers: int, width: int, spread: Tensor, n_outputs: int) -> Self:

@@ -13,58 +13,52 @@ from zoo.callbacks import RoundSchedule
 from zoo.callbacks.policies import Decision, Evidence, Policy
 from zoo.callbacks.policies.base import PRUNING_MARGIN
 from zoo.callbacks.scheduling.run_length import RunLength
-from zoo.models.training import Plan
+from zoo.models.recipe import MOST_GPU_BATCH, Plan
 
 _LR = 0.08
-# Both an epoch's steps and a batch's rows go by the root of the table's rows.
-_STEPS_A_ROOT, _FEWEST_STEPS, _MOST_STEPS = 0.75, 22, 80
-_ROWS_A_ROOT, _FEWEST_ROWS, _MOST_ROWS = 4.5, 256, 2048
-_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS = 24, 32_768
-_FEWEST_MINORITY_ROWS = 2  # in a batch, on average
+# The steps of an epoch and the rows of a batch both grow with the square root of the table's rows, within these limits.
+_STEPS_PER_SQRT_ROWS, _STEPS = 0.75, (22, 80)
+_BATCH_PER_SQRT_ROWS, _GPU_BATCH_PER_SQRT_ROWS, _BATCH = 4.5, 24, (256, 2048)
 
-LEAST_ROUNDS = 3
-# A pattern in several columns at once may only show under the weaker regularisation of a later round.
+LEAST_ROUNDS = 3  # the smooth one, the strongly regularised one, and one more
+# Growth goes on this long whatever the gains: an interaction may only show under a later round's weaker regularisation.
 _ROUNDS_OF_PATIENCE = 4
-_LENGTHS = 1, 1, 1, 2, 2, 3
-_WARM_UP_SHARE = 0.05
-# Beyond a small table, each time that the rows grow by this factor spares one round's regularisation.
-_SMALL_TABLE, _ROWS_AN_EASING = 3000, 5
+_LENGTHS = 1, 1, 1, 2, 2, 3  # of the rounds, in epochs: with less regularisation there is more to learn
+_WARM_UP_SHARE = 0.05  # of a round, so that a restart does not undo the last one
+# A large table needs less regularisation. Beyond this size, each such factor in the rows counts as one more round.
+_SMALL_TABLE, _ROWS_FACTOR_PER_ROUND = 3000, 5
+# The second round's lasso, dropout and weight decay, and the factors by which each later round divides them.
+_LASSO, _DROPOUT, _DECAY = (0.12, 3.5), (0.2, 2.8), (4.2, 2.2)
+_FIRST_LASSO_SHARE, _FIRST_DECAY = 0.2, 1.5  # the first round has no ramps, and so needs less of both
 # With about as many features as rows a network can fit any labels, and only a strong lasso finds the few that matter.
-_LASSO, _LASSO_PER_FEATURE_PER_ROW = 0.12, 8
-_FIRST_LASSO_SHARE = 0.2  # the first round has no ramps, and so far fewer inputs to choose among
-_MOST_PASSES_A_STEP = 1 / 6
-# On random labels, a round's gain is zero or about chi-squared with one degree. The first growth must clear that too.
-_CHANCE_NATS = 4
+_LASSO_PER_FEATURE_PER_ROW = 8
+_MOST_PASSES_PER_STEP = 1 / 6  # see `step_decay`
 # The summed loss has a standard error of about the root of the rows. To earn another round, a round must gain this
 # share of it, and this many times more for each later one, which costs more and gains less.
 _LEAST_PROGRESS, _RISE = 0.3, 3
 
 
-def epoch_plan(n_rows: int, for_gpu: bool, minority_share: float = 1.0) -> Plan:
-    """Few and large steps, which Muon makes good use of, in a whole number of passes over the rows.
-
-    `minority_share` is that of the rows outside the largest class. Muon takes a full step on any batch, so one that
-    has none of them would be a step in a random direction.
-    """
+def epoch_plan(n_rows: int, for_gpu: bool) -> Plan:
+    """Few and large steps, which Muon makes good use of, in a whole number of passes over the rows."""
     root = math.sqrt(n_rows)
-    rows_a_root, most_rows = (_GPU_ROWS_A_ROOT, _GPU_MOST_ROWS) if for_gpu else (_ROWS_A_ROOT, _MOST_ROWS)
-    fewest_rows = min(_FEWEST_MINORITY_ROWS / minority_share, _GPU_MOST_ROWS)
-    steps = min(max(_STEPS_A_ROOT * root, _FEWEST_STEPS), _MOST_STEPS)
-    batches = max(1, n_rows / max(rows_a_root * root, _FEWEST_ROWS, fewest_rows))
+    per_root, most_rows = (
+        (_GPU_BATCH_PER_SQRT_ROWS, MOST_GPU_BATCH) if for_gpu else (_BATCH_PER_SQRT_ROWS, _BATCH[1])
+    )
+    steps = min(max(_STEPS_PER_SQRT_ROWS * root, _STEPS[0]), _STEPS[1])
+    batches = max(1, n_rows / max(per_root * root, _BATCH[0]))
     passes = max(1, round(steps / batches))
-    steps_a_pass = round(steps / passes)
-    batch_size = min(math.ceil(n_rows / steps_a_pass), max(most_rows, math.ceil(fewest_rows)))
-    return Plan(_LR, batch_size, min_steps=passes * steps_a_pass)
+    steps_per_pass = round(steps / passes)
+    return Plan(_LR, min(math.ceil(n_rows / steps_per_pass), most_rows), passes * steps_per_pass, "muon")
 
 
 class Regularisation(NamedTuple):
-    """What holds the networks back in one round.
+    """How strongly the networks are regularised in one round.
 
     Attributes:
-        lasso: The penalty on the length of each input's weights, in nats over the root of the rows.
+        lasso: λ, the weight of the group lasso in the objective that `ensemble` states.
         dropout: The share of a row's columns that are hidden.
         decay: The weight decay of one pass over the rows.
-        smooth: Whether the ramps and bumps are hidden.
+        smooth: Whether the ramps are hidden.
     """
 
     lasso: float
@@ -75,15 +69,16 @@ class Regularisation(NamedTuple):
     @classmethod
     def of_round(cls, index: int, n_rows: int, n_features: int = 0) -> "Regularisation":
         """A smooth function first. Then from what suits a noisy table of this size, down to almost none."""
-        lasso = _LASSO * (1 + _LASSO_PER_FEATURE_PER_ROW * n_features / max(n_rows, 1))
+        for_width = 1 + _LASSO_PER_FEATURE_PER_ROW * n_features / max(n_rows, 1)
         if index == 0:
-            return cls(lasso=lasso * _FIRST_LASSO_SHARE, dropout=0.0, decay=1.5, smooth=True)
-        eased = index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_AN_EASING)
-        return cls(lasso=lasso / 3.5**eased, dropout=0.2 / 2.8**eased, decay=4.2 / 2.2**eased)
+            return cls(_LASSO[0] * for_width * _FIRST_LASSO_SHARE, 0.0, _FIRST_DECAY, smooth=True)
+        easings = index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_FACTOR_PER_ROUND)
+        lasso, dropout, decay = (start / factor**easings for start, factor in (_LASSO, _DROPOUT, _DECAY))
+        return cls(lasso * for_width, dropout, decay)
 
-    def step_decay(self, passes_a_step: float) -> float:
-        """The weight decay of a step. On a table of only a few batches, it would otherwise wipe the weights out."""
-        return self.decay * min(passes_a_step, _MOST_PASSES_A_STEP)
+    def step_decay(self, passes_per_step: float) -> float:
+        """The weight decay of a step. It is capped, or on a table of a few batches it would wipe out the weights."""
+        return self.decay * min(passes_per_step, _MOST_PASSES_PER_STEP)
 
 
 @dataclass(frozen=True)
@@ -151,7 +146,7 @@ class OutOfFoldGrowth(Policy):
         progress = _LEAST_PROGRESS * _RISE ** (ended - _ROUNDS_OF_PATIENCE) * math.sqrt(evidence.n_rows)
         if ended >= _ROUNDS_OF_PATIENCE and gain <= max(self.price, progress):
             yield Decision("finish")
-        elif gain > self.price + (0 if evidence.history else _CHANCE_NATS):
+        elif gain > self.price:
             yield Decision("grow", f"the last round gained {gain:.1f} nats out of fold")
 
 

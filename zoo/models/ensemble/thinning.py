@@ -11,7 +11,7 @@ from zoo.models.ensemble.folds import OutOfFold
 from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
 
-# The shares of the summed strength that the weakest units and inputs may take with them.
+# Each version drops the weakest units and inputs that together hold this share of `Networks.strengths`.
 _SHARES = 1e-4, 1e-3, 1e-2, 0.1
 
 
@@ -27,7 +27,7 @@ def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold)
     """The sum of `parts`, then without ever more weak units and inputs, and last the base rate.
 
     Each member gives up its own weakest inputs, and an input goes once no member reads it. A ranking that the members
-    shared would be feature selection on all rows, and would flatter their out-of-fold loss.
+    shared would be feature selection on all rows, and would bias their out-of-fold loss downwards.
     """
     of_inputs, of_units = _strengths(parts, inputs)
     versions, staying = [parts], [torch.ones_like(inputs.source, dtype=torch.bool)]

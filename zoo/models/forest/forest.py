@@ -1,17 +1,18 @@
 """A forest of soft trees, trained side by side.
 
-    z        = x and its bins                          a bin is a ramp, so a linear gate can bend along a feature
+    z        = the inputs: x and its ramps             so a linear gate can bend along a feature (`zoo.models.inputs`)
     π_l(x)   = Π sigmoid(±(w_g · z + b_g))             over the gates on the path to leaf l
     s_t(x)   = Σ π_l(x) v_l                            over the leaves of tree t: it blends scores, not probabilities
     P(y | x) = mean over t of softmax(s_t(x))          for a number, the mean of s_t(x)
 
-Each tree has its own loss and its own prior. No one prior suits every table, so some trees are held tighter than
-others, and every other tree selects features: it is pushed off those that the selecting trees hardly use. That wins on
-columns of noise, and loses where many columns each say a little.
+Each tree minimises its own loss, under Gaussian priors on its gates and leaves. Every other tree selects
+features: its prior is tighter on those that these trees hardly use. That wins where most columns are noise, and the
+plain trees win where many columns each say a little.
 
-The forest starts large, and leans on its prior, on dropout and on averaging. After each round, all priors are tightened
-as far as the trees are overconfident on rows that they left out (`out_of_bag`). On noise it keeps its leaves, and they
-all come to give the base rate. Its predicted gains fall short of the realised ones, which include further training.
+The forest starts large, and is regularised by its priors, by dropout of its inputs and by averaging.
+Each tree also leaves out a fold of the rows.
+After each round the priors are tightened as far as the trees are overconfident there (`out_of_bag`), so on pure noise
+all leaves come to give the base rate. `ForestSearch` finds the leaves to split and to merge.
 """
 
 import math
@@ -33,36 +34,29 @@ from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
 from zoo.models.inputs import NUMBER
 from zoo.models.precision import at_least_float32, exact_affine, exact_product
-from zoo.models.training import Plan
-from zoo.models.trees.linear import LinearTrees, Whitening
+from zoo.models.recipe import Plan, batch_size_for
+from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 
 MAX_LEAVES = 2**16
-_MOST_BINS_IN_ALL = 768
 
-_LR, _WHITENING = 0.04, Whitening(8.0, 7.0, prior_rows=200)
-_LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 256, 2048, 32_768
-_BATCHES, _GPU_BATCHES = 32, 12  # in a pass over a large table
-_STEPS, _ADAM_STEPS = 40, 200
-_BINS_AT_FULL_RATE = 12
-_LEAF_PRECISION = 0.005
-_GATE_PRECISION, _SPREAD_OVER_TREES, _MOST_TIGHTENING = 2.0, 6.0, 30.0
+_MOST_RAMPS = 768
+_LR, _BATCH, _STEPS = 0.06, (256, 2048), 40  # small batches, whose noise makes the trees differ
+_GATE_PRECISION, _LEAF_PRECISION = (
+    3.0,
+    0.005,
+)  # the gates' prior regularises, and the leaves' only keeps them finite
 # Overconfidence may cost this share of the base rate's loss. At k times as much, the priors get k times as tight.
-_TOLERATED_OVERCONFIDENCE = 0.01
-_MEASURED_ROWS = 2048
-_LOGITS_A_VALUE = 3.0
-_DROPOUT_AT_AN_INPUT_A_ROW, _MOST_DROPOUT = 2.5, 0.3
+_TOLERATED_OVERCONFIDENCE = 0.005
+_LOGITS_PER_VALUE = 3.0  # a class's logit has further to go than a standardised number
+_MOST_TIGHTENING = 30.0  # so that a feature that was dropped early can come back
+_MOST_DROPOUT = 0.3
 
-# Of what noise would gain on a small sample of the table. Training on all the rows makes good the rest.
-_LEAST_OPTIMISM_SHARE = 0.25
-_ALTERNATIONS = 2
-# Neighbouring leaves share rows, so their Newton steps would overshoot together.
-_DAMPING = 0.5
-_MOST_LEAVES_A_TREE = 512
+_MOST_LEAVES_PER_TREE = 512  # beyond which a step takes too long
 # Training holds about a dozen copies of the weights. Beyond a floor, they must stay small beside the table.
-_WEIGHTS_A_TREE, _CELLS_A_WEIGHT = 2**16, 64
+_WEIGHTS_PER_TREE, _CELLS_PER_WEIGHT = 2**16, 64
 _TINY = 1e-8
 
 
@@ -77,8 +71,8 @@ class SoftForest(LinearTrees):
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
         dropout: The chance that training leaves a bin or a two-valued feature out of a row. By default, higher
-            the fewer rows there are for each of a gate's inputs, and the less the first epoch explains.
-        optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
+            the fewer rows there are for each of a gate's inputs.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default Shampoo; see `recipe_for`.
         lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -91,6 +85,8 @@ class SoftForest(LinearTrees):
         >>> forest.n_leaves, forest(torch.zeros(5, 4)).shape
         (8, torch.Size([5, 3]))
     """
+
+    leaf_rate = 3.0  # each leaf is one of many in a blend, so it must move far to have an effect
 
     def __init__(
         self,
@@ -108,7 +104,6 @@ class SoftForest(LinearTrees):
         self.initial_depth = at_least("depth", depth, 0)
         self.most_bins = bins if bins is None else at_least("bins", bins, 0)
         self.dropout = dropout
-        self._unexplained: float | None = None
         self._prior_factor, self._settling = 1.0, False
         self._out_of_bag: OutOfBag | None = None
         if dropout is not None and not 0 <= dropout < 1:
@@ -118,34 +113,34 @@ class SoftForest(LinearTrees):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        self.inputs = self.fitted_inputs(n_features, self.most_bins, _MOST_BINS_IN_ALL)
+        self.inputs = self.fitted_inputs(n_features, self.most_bins, _MOST_RAMPS)
         topology = self.starting_topology(self.initial_depth, self.initial_trees)
         inputs, bound = self.n_inputs, math.sqrt(3 / max(n_features, 1))
         self.router = Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, inputs).uniform_(-bound, bound))
         self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
-        self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
+        self.leaf_values = nn.Parameter(
+            self.base_scores(n_outputs).repeat(topology.n_leaves, 1) / _LOGITS_PER_VALUE
+        )
 
     def tree_outputs(self, inputs: Tensor) -> Tensor:
         """Each tree's outputs (trees, n_outputs, rows), for rows with their bins."""
-        logits, values = (
-            exact_affine(self.gate_bias, self.gate_weight, inputs.T),
-            at_least_float32(self.leaf_values),
-        )
-        return self.task.link(self.router.blend_by_tree(logits, values * self.leaf_scale), 1)
+        logits = exact_affine(self.gate_bias, self.gate_weight, inputs.T)
+        scores = at_least_float32(self.leaf_values) * self.leaf_scale
+        return self.task.link(self.router.blend_by_tree(logits, scores), 1)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.tree_outputs(self.inputs(x))
         return self.task.blend(outputs.new_full((), -math.log(self.n_trees)), outputs).T
 
     @property
-    def numbers_rows(self) -> bool:
+    def needs_positions(self) -> bool:
         return self.schedule == "rounds" and self.regularization > 0
 
     def training_rows(self, batch: Batch) -> Rows:
         """Where the trees leave rows out, each has weights of its own, (rows, trees)."""
         x, y, weight = self.rows_of(batch)
-        if self._out_of_bag is None or not self.is_numbered(batch):
+        if self._out_of_bag is None or not self.has_positions(batch):
             return Rows(x, y, weight)
         by_tree = self._out_of_bag.weights(batch[-1])
         return Rows(x, y, by_tree if weight is None else by_tree * weight[:, None])
@@ -161,27 +156,19 @@ class SoftForest(LinearTrees):
 
     def penalty(self) -> Tensor:
         weight = at_least_float32(self.gate_weight)
-        selecting, plain = exact_product(self.router.table(_gate_precisions, weight), weight.square())
+        selecting, plain = exact_product(self.router.table(_gates_by_prior, weight), weight.square())
         use = self.inputs.sum_by_value(selecting)
-        gates = ((use * _tightening(use.detach())).sum() + torch.sum(plain)) / 2
+        gates: Tensor = ((use * _tightening(use.detach())).sum() + plain.sum()) * (_GATE_PRECISION / 2)
         # Towards their mean, so that a tight prior leaves the base rate and not even odds.
         spread = (self.leaf_values - self.leaf_values.mean(0)).square().sum() * self.leaf_scale**2
         return (gates + spread * (_LEAF_PRECISION / 2)) * (self._prior_factor / self.n_trees)
 
     def plan(self, n_rows: int) -> Plan:
-        batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
-        batch_size = min(most, max(_LEAST_BATCH, n_rows // batches))
-        if self.whitens:
-            return Plan(_LR, batch_size, _STEPS)
-        return Plan(_LR, batch_size, _ADAM_STEPS)
+        return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
 
     def build_tables(self, like: Tensor) -> None:
         self.router.prepare(like, by_tree=True)
-        self.router.table(_gate_precisions, like)
-
-    @property
-    def whitening(self) -> Whitening:
-        return _WHITENING
+        self.router.table(_gates_by_prior, like)
 
     @property
     def row_cells(self) -> int:
@@ -199,8 +186,8 @@ class SoftForest(LinearTrees):
 
     @property
     def leaf_scale(self) -> float:
-        """Scores are this many times the stored values, so that logits move faster than gates under Adam."""
-        return _LOGITS_A_VALUE if self.n_outputs > 1 else 1.0
+        """Scores are this many times the stored values."""
+        return _LOGITS_PER_VALUE if self.n_outputs > 1 else 1.0
 
     @torch.no_grad()
     def propose_splits(self, probe: Probe, *, max_depth: int, jitter: float, priced: bool) -> Offer:
@@ -216,8 +203,8 @@ class SoftForest(LinearTrees):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        data = self._datamodule() if self.numbers_rows else None
-        self._out_of_bag = data and OutOfBag(data, self.task, self.n_trees, self.device)
+        data = self._datamodule() if self.needs_positions else None
+        self._out_of_bag = OutOfBag(data, self.task, self.n_trees, self.device) if data else None
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -227,77 +214,52 @@ class SoftForest(LinearTrees):
         super().on_train_batch_end(outputs, batch, batch_idx)
         # Before the growth step, so that it prices splits under the new prior, and before a checkpoint is saved.
         if self._out_of_bag and self.trainer.is_last_batch and not self._settling:
-            excess = self._out_of_bag.overconfidence(
-                lambda x: self.tree_outputs(self.inputs(self._as_input(x)))
-            )
-            self._prior_factor *= max(
-                1.0, self.trainer.strategy.broadcast(excess) / _TOLERATED_OVERCONFIDENCE
-            )
+            own = self._out_of_bag.overconfidence(lambda x: self.tree_outputs(self.inputs(self._as_input(x))))
+            self._prior_factor *= max(1.0, self.trainer.strategy.broadcast(own) / _TOLERATED_OVERCONFIDENCE)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         self._settling = any(each.in_last_epoch for each in round_schedules(self.trainer))
         if self._out_of_bag and self._settling:  # nothing more will be measured
             self._out_of_bag.return_rows()
-        # Once, after the first epoch: later, what the forest has memorised would pass for explained.
-        if self._unexplained is None:
-            if not (self.whitens and (data := self._datamodule())):
-                self._unexplained = 1.0
-            elif self.current_epoch:
-                self._unexplained = self._unexplained_share(data.train_rows)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[CHECKPOINT_KEY] |= {"unexplained": self._unexplained, "prior_factor": self._prior_factor}
+        checkpoint[CHECKPOINT_KEY]["prior_factor"] = self._prior_factor
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._unexplained = checkpoint[CHECKPOINT_KEY]["unexplained"]
         self._prior_factor = checkpoint[CHECKPOINT_KEY]["prior_factor"]
-
-    def _unexplained_share(self, rows: Rows) -> float:
-        """The forest's loss as a share of the best constant's."""
-        some, task = slice(None, None, math.ceil(len(rows.y) / _MEASURED_ROWS)), self.task
-        y, outputs = rows.y[some], self.outputs_for(rows.x[some])
-        weight = None if rows.weight is None else rows.weight[some]
-        own, base = (
-            float(weighted_mean(task.losses(each, y), weight))
-            for each in (outputs, task.constant_for(y, weight).expand_as(outputs))
-        )
-        return own / base if own < base else 1.0
 
     @property
     def dropout_rate(self) -> float:
-        """`dropout`, or its default at this point of the run."""
+        """`dropout`, or by default the number of inputs for each row."""
         if self.dropout is not None:
             return self.dropout
-        share = self._unexplained or 0.0  # a log loss falls far faster than the errors do, hence its root
-        by_rows = _DROPOUT_AT_AN_INPUT_A_ROW * self.n_inputs / max(1, self.n_rows)
-        return min(_MOST_DROPOUT, by_rows * (math.sqrt(share) if self.n_outputs > 1 else share))
+        return min(_MOST_DROPOUT, self.n_inputs / max(1, self.n_rows * self.informative_share))
 
 
 def _uniform_like(matrix: Tensor) -> Tensor:
-    """Independent within each row, which is all that dropout needs, from one draw a row and one a column."""
+    """Uniform numbers from only one draw for each row and one for each column. Each row's are independent."""
     return (torch.rand_like(matrix[0])[:, None] + torch.rand_like(matrix[:, 0])).frac_().T
 
 
-def _gate_precisions(topology: Topology, like: Tensor) -> Tensor:
-    """(2, gates): each gate's precision, in the first line if its tree selects features and else in the second."""
+def _gates_by_prior(topology: Topology, like: Tensor) -> Tensor:
+    """(2, gates): a 1 in the first row for the gates of trees that select features, and in the second for the rest."""
     roots = [path[0] // 2 if path else gate for gate, path in enumerate(topology.gate_paths)]
-    trees, ranks = torch.tensor(roots, dtype=torch.long).unique(return_inverse=True)
-    precisions = _GATE_PRECISION * _SPREAD_OVER_TREES ** ((2 * ranks + 1) / len(trees) - 1)
-    return torch.stack([(1 - ranks % 2) * precisions, ranks % 2 * precisions]).to(like)
+    odd = torch.tensor(roots, dtype=torch.long).unique(return_inverse=True)[1] % 2
+    return torch.stack([1 - odd, odd]).to(like)
 
 
 def _tightening(use: Tensor) -> Tensor:
-    """1 for a feature that is used at least as much as those that carry the gates, and more for the others."""
-    use = use + 1e-8
-    carrying = use.square().sum() / use.sum()
-    return (carrying / use).clamp(1.0, _MOST_TIGHTENING)
+    """The factor on each feature's prior: how many times less it is used than the features that the gates rely on."""
+    use = use + _TINY
+    typical = use.square().sum() / use.sum()  # the mean use, weighted by use
+    return (typical / use).clamp(1.0, _MOST_TIGHTENING)
 
 
 class ForestSearch(LeafSearch[SoftForest]):
-    """What splitting a leaf or merging twins would do to its tree's loss, to second order, in that tree's nats.
+    """What splitting a leaf or merging two sibling leaves would do to its tree's loss, to second order, in nats.
 
     Both change the tree's scores by `u * step`, for some `u` over the rows and `step` over the outputs, and so its
     loss by `step · (u g) + step² · (u² h) / 2`, with g and h the loss's slope and curvature.
@@ -309,8 +271,8 @@ class ForestSearch(LeafSearch[SoftForest]):
         outputs = torch.cat([*map(forest.tree_outputs, self.inputs.split(forest.block_rows))], -1)
         self.measure_noise(self.task.true_class_losses(self.task.true_class(outputs, self.y), self.y).mean(0))
         self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'
-        self.rows_a_sample = probe.n_rows / len(self.y)
-        weight = self.weight / self.rows_a_sample
+        self.rows_per_sample = probe.n_rows / len(self.y)
+        weight = self.weight / self.rows_per_sample
         if (
             probe.module is forest
             and (own := joined([*map(forest.training_rows, probe.batches)]).weight) is not None
@@ -323,9 +285,10 @@ class ForestSearch(LeafSearch[SoftForest]):
     def room(self, priced: bool) -> int:
         forest = self.model
         cells = self.probe.n_rows * forest.n_features
-        most_weights = max(_WEIGHTS_A_TREE * forest.n_trees, cells // _CELLS_A_WEIGHT)
+        most_weights = max(_WEIGHTS_PER_TREE * forest.n_trees, cells // _CELLS_PER_WEIGHT)
         return (
-            min(_MOST_LEAVES_A_TREE * forest.n_trees, most_weights // self.inputs.shape[1]) - forest.n_leaves
+            min(_MOST_LEAVES_PER_TREE * forest.n_trees, most_weights // self.inputs.shape[1])
+            - forest.n_leaves
         )
 
     def fit_splits(self, leaves: Tensor) -> Splits:
@@ -354,7 +317,7 @@ class ForestSearch(LeafSearch[SoftForest]):
             slope, curvature = self._sums(tree, u)
             step = (values[right] - values[left]) * self.model.leaf_scale
             above = [own_gates[gate] for gate in twins.gates]
-            costs[above, 1] = (step * slope + step.square() * curvature / 2).sum(1) * self.rows_a_sample
+            costs[above, 1] = (step * slope + step.square() * curvature / 2).sum(1) * self.rows_per_sample
             merged.update(zip(above, twins.merged, strict=True))
         return costs, merged
 
@@ -372,31 +335,29 @@ class ForestSearch(LeafSearch[SoftForest]):
     def _fit_gates(self, tree: int, path_prob: Tensor) -> tuple[Tensor, ...]:
         """For each leaf: the gain, the gate's weight and bias, and the step from the leaf to its right child.
 
-        Alternates between the direction along which the slope varies most, and the Newton step for that direction.
+        The gate takes the direction in which the loss's slope varies most, along a random mix of the outputs. The
+        children then take one Newton step.
         """
         inputs, mass = self.inputs.to(path_prob), path_prob.sum(-1, keepdim=True) + _TINY
         shares = path_prob / mass
         step = torch.randn(len(path_prob), self.model.n_outputs).to(inputs)
-        # With one number or two classes, a step has only one direction to take.
-        for _ in range(_ALTERNATIONS if self.model.n_outputs > 2 else 1):
-            pull = -step @ self.slope[tree]
-            weight = pull.sub_(_row_sums(shares, pull)).mul_(shares) @ inputs
-            weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
-            logits = weight @ inputs.T
-            bias = -_row_sums(shares, logits)
-            sharpen = 2 * (_row_sums(shares, logits.add_(bias).square()) + 0.01).rsqrt()
-            u = logits.mul_(sharpen).sigmoid_().mul_(2).sub_(1).mul_(path_prob)
-            slope, curvature = self._sums(tree, u)
-            # A prior of sd 2 on the step keeps it where the second-order picture holds.
-            curvature = curvature + 0.25
-            step = -slope / curvature
+        pull = -step @ self.slope[tree]
+        weight = pull.sub_(_row_sums(shares, pull)).mul_(shares) @ inputs
+        weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
+        logits = weight @ inputs.T
+        bias = -_row_sums(shares, logits)
+        sharpen = 2 * (_row_sums(shares, logits.add_(bias).square()) + 0.01).rsqrt()
+        u = logits.mul_(sharpen).sigmoid_().mul_(2).sub_(1).mul_(path_prob)
+        slope, curvature = self._sums(tree, u)
+        # A prior of sd 2 on the step keeps it where the second-order picture holds.
+        curvature = curvature + 0.25
+        step = -slope / curvature
         weight, bias = sharpen * weight, sharpen * bias
         # What one free weight would gain from noise alone; the gate has as many as it has inputs, or rows.
         by_chance = (u.square() @ self.slope[tree].square().T / curvature).mean(-1) / 2
         free = 1 / (1 / (inputs.shape[1] + step.shape[-1]) + 1 / mass.squeeze(-1))
-        share = max(_LEAST_OPTIMISM_SHARE, min(1.0, 2 / self.rows_a_sample))
-        gains = (slope.square() / curvature).sum(-1) / 2 - share * by_chance * free
-        return gains * self.rows_a_sample, weight, bias, step * _DAMPING
+        gains = (slope.square() / curvature).sum(-1) / 2 - by_chance * free
+        return gains * self.rows_per_sample, weight, bias, step
 
 
 def _row_sums(shares: Tensor, values: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ _MOST_ROWS_OF_EVIDENCE = 65_536
 class ForestPolicy(GainPolicy):
     """The gain rule, under which a round must lower the loss by several standard errors.
 
-    A forest has the weights to go on lowering it by one a round long after it has stopped learning anything new.
-    On a very large table the bar keeps pace with the rows, so that the number of rounds does not grow with them.
+    A forest has so many weights that its training loss keeps falling by a standard error in each round, by
+    overfitting, long after its predictions have stopped improving. On a very large table any gain is many standard
+    errors, so there the bar rises with the root of the rows, and the number of rounds stays bounded.
     """
 
     state_keys = GainPolicy.state_keys

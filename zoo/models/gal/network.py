@@ -1,13 +1,13 @@
 """The GAL ("grow and learn") network: one hidden layer whose width the callbacks decide.
 
-    z         = x and its bins, each scaled by how far the rows support it (`zoo.models.relevance`)
+    z         = the inputs: x and its ramps (`zoo.models.inputs`), each with a learnt scale (`zoo.models.relevance`)
     outputs   = link(V f(W z + b) + c)          link: log-softmax for classes, nothing for a number
-    objective = mean loss + λ (‖W‖² + ‖V‖²) / 2 rows
+    objective = mean loss + λ (‖W‖² + ‖V‖²) / (2 rows)
 
-The prior's precision λ is higher the more features a unit sums, on a small table, and for a number. It is only where
-the scales start from. Units are found and removed by the search that
-serves any network, in `zoo.callbacks.layers`. With fewer units than classes a network can fit its training rows
-and still lose what tells new rows apart, so the units up to one a class pool their gains, and come and go together.
+The prior's precision λ only sets where the scales start. Units are found and removed by the search that serves any
+pair of dense layers, in `zoo.callbacks.layers.pair`. With fewer units than classes, the hidden layer is a bottleneck:
+it may fit the training rows and still lose what tells new rows apart. So the units up to one for each class are judged
+by their mean gain, and are added and removed together.
 """
 
 from functools import partial
@@ -24,8 +24,8 @@ from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.precision import exact_affine
+from zoo.models.recipe import Plan, batch_size_for
 from zoo.models.relevance import RelevanceModule
-from zoo.models.training import Plan
 
 MAX_INITIAL_HIDDEN = 65_536
 
@@ -36,13 +36,16 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": torch.relu,
 }
 
-_PRECISION_PER_INPUT = 0.03
-_FEW_ROWS, _FEW_ROWS_FOR_TWO_CLASSES = 300, 1200
-_MAX_PRECISION = 5.0
-# A standardised number spans less than logits do.
-_REGRESSION_PRECISION = 4.0
+_LR, _BATCH, _STEPS = (
+    0.06,
+    (2048, 4096),
+    12,
+)  # a small network's step is cheap, and mostly overhead on fewer rows
+_PRECISION_PER_INPUT = 0.03  # keeps the prior variance of a unit's sum the same for any number of features
+_FEW_ROWS = 450  # on a table of this size the prior is twice as tight
+_MOST_PRECISION = 5.0  # under a tighter prior, no signal could get started
+_REGRESSION_PRECISION = 4.0  # a standardised number spans less than logits do
 _FIRST_WEIGHTS = 0.3  # small, since a round has few steps in which to unlearn them
-_ROWS_TO_TRUST_A_STALL = 2000
 
 
 class GALNetwork(RelevanceModule):
@@ -55,7 +58,7 @@ class GALNetwork(RelevanceModule):
         activation: The hidden units' function.
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
-        optimizer: "adam", or "sgd" with momentum 0.9. By default `optimizers.shampoo` in rounds, and else Adam.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default Shampoo; see `recipe_for`.
         lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -95,6 +98,7 @@ class GALNetwork(RelevanceModule):
         units = min([self.initial_hidden, *self.limits(UnitInsertion, "max_hidden")])
         self.hidden = uniform_linear(self.build_inputs(n_features, n_outputs), units, bound)
         self.output = uniform_linear(units, n_outputs, units**-0.5)
+        assign(self.output, "bias", self.base_scores(n_outputs))
 
     @property
     def n_outputs(self) -> int:
@@ -138,15 +142,7 @@ class GALNetwork(RelevanceModule):
         return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self.precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
-        if self.chooses_optimizer:
-            return self.shampoo_plan(n_rows, lr=0.06, batch_size=2048, steps=(12, 30))
-        return Plan(
-            # Adam moves every weight at about this rate, so a unit's sum moves further the more inputs it has.
-            lr=min(0.06, 0.5 / max(self.n_features, 1) ** 0.5),
-            batch_size=min(max(512, n_rows // 256), 4096),
-            min_steps=max(20, min(n_rows // 20, 30), min(n_rows // 200, 200)),
-            betas=(0.8, 0.98),
-        )
+        return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)
@@ -157,16 +153,20 @@ class GALNetwork(RelevanceModule):
     @property
     def precision(self) -> float:
         """Of the Gaussian prior on a weight: tighter the more inputs a unit sums, and on a small table."""
-        few_rows = _FEW_ROWS_FOR_TWO_CLASSES if self.n_outputs == 2 else _FEW_ROWS
-        precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * (1 + few_rows / max(self.n_rows, 1))
-        return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MAX_PRECISION)
+        precision = (
+            _PRECISION_PER_INPUT
+            * max(self.n_features - 1, 1)
+            * (1 + _FEW_ROWS / max(self.n_rows * self.informative_share, 1))
+        )
+        return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MOST_PRECISION)
 
     def growth_policy(self, price: float) -> GainPolicy:
-        # On few rows the standard error hides real progress, and a GPU's first round leaves the next little to show.
-        # Without ramps, a bend may take several units before any of them pays.
-        straight = not self.inputs.n_ramps
-        doubtful = self.n_rows <= _ROWS_TO_TRUST_A_STALL or self.plans_for_gpu or straight
-        return GainPolicy(price, patience=2 if doubtful else 1)
+        """A second stalled round is allowed where one may hide progress.
+
+        Without ramps, a bend may take several units before any of them pays. And under a GPU's plan, the first round
+        leaves the next little to show.
+        """
+        return GainPolicy(price, patience=1 if self.inputs.n_ramps and not self.plans_for_gpu else 2)
 
     def _pair(self, probe: Probe) -> LinearPair:
         full_rank = self.n_outputs if self.n_outputs > 2 else 1

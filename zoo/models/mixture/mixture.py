@@ -1,6 +1,6 @@
 """The hierarchical mixture of experts of Jordan and Jacobs (1994): a soft tree whose leaves are small networks.
 
-    z        = x and its bins, each scaled by how far the rows support it (`zoo.models.relevance`)
+    z        = the inputs: x and its ramps (`zoo.models.inputs`), each with a learnt scale (`zoo.models.relevance`)
     π_e(x)   = Π sigmoid(±gate_g(z))                   over the gates on the path to expert e
     P(y | x) = Σ_e π_e(x) softmax(expert_e(z))         for a number, Σ_e π_e(x) expert_e(z)
 
@@ -18,9 +18,10 @@ from zoo.callbacks import GainPolicy, Offer, Probe
 from zoo.callbacks.protocols import Ranking
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
+from zoo.models.optimizers.short_fit import minimise
 from zoo.models.precision import at_least_float32
+from zoo.models.recipe import Plan, batch_size_for
 from zoo.models.relevance import RelevanceModule
-from zoo.models.training import Plan, minimise
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import Cut, LeafSearch, Splits
@@ -29,20 +30,21 @@ from zoo.models.trees.topology import Topology
 MOST_DEPTH = 10
 MOST_HIDDEN = 1024
 
-# The precisions of the Gaussian priors on a weight.
-_GATE_PRECISION = 0.2
-_EXPERT_PRECISION = 0.5
-# A row tells less with two classes, and a standardised number spans less than logits do.
-_TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 2.0, 12.0
+_LR, _BATCH, _STEPS = 0.1, (1024, 4096), 10
+# The precisions of the Gaussian priors on a weight. A row tells less with two classes than with more, and a
+# standardised number spans less than logits do.
+_EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.0, 12.0
+_GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sharp
+
 _CERTAIN = 30.0  # a gate with this logit sends a row one way
 
-_LEAST_STEPS, _MOST_STEPS, _ROWS_A_STEP = 10, 150, 1000
-_BATCH = 256
-_LEARNING_RATE = 0.03
-_SHARPNESS = 5.0
-_LINEAR_TRIES, _LEAST_LINEAR_STEPS = 4, 25
+# The trial fit of a split. It is short, but takes more steps on a large table, where a small gain can be real.
+_TRIAL_LR, _TRIAL_BATCH = 0.03, 256
+_LEAST_STEPS, _MOST_STEPS, _ROWS_PER_STEP = 10, 150, 1000
+_LINEAR_TRIES, _LEAST_LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
+_SHARPNESS = 5.0  # the sd of a new gate's logit, so that its two experts see different rows
 _HELD_OUT_SHARE = 0.25
-_MOST_CUTS = 64
+_MOST_CUTS = 64  # each one is priced afresh, which takes time
 _TINY = 1e-20
 
 
@@ -59,7 +61,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
             Alpaydın 2021).
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
-        optimizer: "adam", or "sgd" with momentum 0.9. By default `optimizers.shampoo` in rounds, and else Adam.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default Shampoo; see `recipe_for`.
         lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -106,6 +108,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         self.router, width = Router(topology), self.build_inputs(n_features, n_outputs)
         self.gates = Perceptrons(topology.n_gates, width, gate_hidden, 1, torch.tanh)
         self.experts = Perceptrons(topology.n_leaves, width, expert_hidden, n_outputs, torch.relu)
+        self.experts.bias.data += self.base_scores(n_outputs)[:, None]
 
     @property
     def n_outputs(self) -> int:
@@ -175,18 +178,13 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
 
     def penalties(self, gates: Weights, experts: Weights) -> tuple[Tensor, Tensor]:
         """Minus the log prior of each gate and of each expert."""
-        return squares(gates) * (max(_GATE_PRECISION, self.precision / 4) / 2), squares(experts) * (
-            self.precision / 2
-        )
+        return squares(gates) * (_GATE_SHARE * self.precision / 2), squares(experts) * (self.precision / 2)
 
     def penalty(self) -> Tensor:
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
 
     def plan(self, n_rows: int) -> Plan:
-        if self.chooses_optimizer:
-            return self.shampoo_plan(n_rows, lr=0.1, batch_size=1024, steps=(10, 150))
-        steps = max(20, round(1.2 * min(n_rows, 10**5) ** 0.5))
-        return Plan(lr=0.03, batch_size=min(4096, max(256, n_rows // 64)), min_steps=steps)
+        return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
 
     def growth_policy(self, price: float) -> GainPolicy:
         """Linear experts may need a second split before the first one pays."""
@@ -292,17 +290,17 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
             return change + model.prior_strength * penalty
 
         least = _LEAST_STEPS if model.experts.n_hidden else _LEAST_LINEAR_STEPS
-        steps = min(max(least, self.probe.n_rows // _ROWS_A_STEP), _MOST_STEPS)
+        steps = min(max(least, self.probe.n_rows // _ROWS_PER_STEP), _MOST_STEPS)
         held_out = torch.randperm(len(self.y), device=leaves.device)[: int(_HELD_OUT_SHARE * len(self.y))]
         fitting = self.weight.index_fill(0, held_out, 0) / (1 - _HELD_OUT_SHARE)
         # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
         reach = log_path_prob.exp() + 1e-3
-        draws = (reach * fitting + _TINY).multinomial(steps * _BATCH, replacement=True)
-        weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / _BATCH
-        batches = [*zip(draws.split(_BATCH, 1), weights.split(_BATCH, 1), strict=True)]
+        draws = (reach * fitting + _TINY).multinomial(steps * _TRIAL_BATCH, replacement=True)
+        weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / _TRIAL_BATCH
+        batches = [*zip(draws.split(_TRIAL_BATCH, 1), weights.split(_TRIAL_BATCH, 1), strict=True)]
         every = torch.arange(len(leaves), device=leaves.device)[:, None]
         self._aim(named(tensors)[0], self.inputs[batches[0][0]])
-        minimise(tensors, objective, steps, _LEARNING_RATE)
+        minimise(tensors, objective, steps, _TRIAL_LR)
         by_row = [changes((each[one] for each in tensors), one[None], held_out[None]) for one in every]
         gains: Tensor = torch.cat(by_row) * self.weight[held_out] / -_HELD_OUT_SHARE
         return gains.sum(1) - gains.square().sum(1).sqrt()

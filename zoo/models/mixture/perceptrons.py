@@ -22,6 +22,7 @@ class Perceptrons(nn.Module):
     """
 
     weight: nn.Parameter
+    bias: nn.Parameter
     hidden_weight: nn.Parameter
 
     def __init__(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
 
 from zoo.models.blocks import blocks
-from zoo.models.training import minimise
+from zoo.models.optimizers.short_fit import minimise
 
 Kind = Literal["univariate", "linear", "nonlinear"]
 

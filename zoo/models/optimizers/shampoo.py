@@ -1,29 +1,30 @@
-"""An optimizer for networks of one hidden layer, which needs a third of Adam's steps.
+"""The optimizer of GAL, the mixture, the soft tree and the forest. It needs about a third of Adam's steps.
 
 Neighbouring ramps are nearly the same input, and hidden units learn nearly the same thing. Adam moves each weight
-on its own, so it takes many steps to tell either apart. Here weights (units, inputs) with gradient G move by
+on its own, so it takes many steps to tell either apart. This optimizer preconditions a whole matrix from both sides.
+Weights (units, inputs) with the gradient G move by
 
     L^(-1/2) momentum(G M)        L = the running mean of G M Gᵀ
 
-M is the inverse of the inputs' second moments, which the model measures. L is one of the two factors of Shampoo
-(Gupta, Koren and Singer 2018). Output weights have the same L over their units, and no M. All else follows Adam.
+M whitens the inputs: it is the inverse of their second moments, which the model measures on a sample of its rows.
+L is the left factor of Shampoo (Gupta, Koren and Singer 2018). For the many gates of a tree only its diagonal is
+kept, which gives each gate a step size of its own. Output weights have an L and no M, and the rest follows Adam.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.callbacks.layers.pair.spectrum import times_blocks
 from zoo.models.precision import at_least_float32
 
 _MOMENTUM = 0.8
-# A step's length, in units of the rate: of one unit's sum, of one unit's outgoing weights, and of a lone weight.
-_STRIDES = {"inputs": 5.0, "outputs": 5.0, "other": 1.0}
-_MOST_UNITS = 256  # beyond them, L would cost more than the steps that it saves
-_NODES = 0.15, 0.7, 3.0
+_UNIT_STEP = 5.0  # how far a unit's weights move together, where a lone weight moves by the learning rate
+_MOST_UNITS = 256  # beyond them, a full L would cost more than the steps that it saves
+_NODES = 0.15, 0.7, 3.0  # of the quadrature in `_inverse_root`
 _TINY = 1e-30
 
 
@@ -31,20 +32,27 @@ class Shampoo(torch.optim.Optimizer):
     """Takes steps of about the same length along every axis of the inputs and of the units.
 
     Args:
-        groups: Each has a "side": "inputs" for weights (..., units, inputs), "outputs" for weights
-            (..., outputs, units), or "other".
+        groups: Besides "params", each may set "units", the dimension of its tensors that runs over the units: -2 for
+            incoming weights and -1 for outgoing ones. "whitened" marks the weights that read the inputs, and
+            "diagonal" those whose units are preconditioned one by one.
         lr: The rate, which means about what it does for Adam.
 
     Example:
         >>> layer = torch.nn.Linear(3, 2)
-        >>> optimizer = Shampoo([{"params": [layer.weight], "side": "inputs"}, {"params": [layer.bias]}], 0.05)
+        >>> optimizer = Shampoo.of(layer, 0.05, {"params": [layer.weight], "units": -2, "whitened": True})
         >>> optimizer.adapt(whitening=torch.eye(3)[None], pace=1.0)
     """
 
-    whitening: Tensor | None = None  # not under a parameter, whose state an edit may drop
+    whitening: Tensor | None = None  # not in a parameter's state, which a resize may drop
 
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
-        super().__init__(groups, {"lr": lr, "side": "other", "pace": 1.0})
+        super().__init__(groups, {"lr": lr, "units": None, "whitened": False, "diagonal": False, "pace": 1.0})
+
+    @classmethod
+    def of(cls, module: nn.Module, lr: float, *matrices: dict[str, Any]) -> Self:
+        """For the groups `matrices`, and one more that has all other parameters of `module`."""
+        taken = {weight for group in matrices for weight in group["params"]}
+        return cls([*matrices, {"params": [each for each in module.parameters() if each not in taken]}], lr)
 
     def adapt(self, whitening: Tensor, pace: float) -> None:
         """Go on with M, as its blocks (count, size, size), and at the share `pace` of the scheduled rate."""
@@ -63,21 +71,22 @@ class Shampoo(torch.optim.Optimizer):
         loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                side = group["side"]
-                whitening = self.whitening if side == "inputs" else None
+                whitening = self.whitening if group["whitened"] else None
+                rate = group["lr"] * group["pace"] * (_UNIT_STEP if group["units"] else 1)
                 for weight in (each for each in group["params"] if each.grad is not None):
-                    move = _move(at_least_float32(weight.grad), self.state[weight], side, whitening)
-                    weight.sub_(move, alpha=group["lr"] * group["pace"] * _STRIDES[side])
+                    weight.sub_(
+                        _move(at_least_float32(weight.grad), self.state[weight], group, whitening), alpha=rate
+                    )
         return loss
 
 
-def _move(gradient: Tensor, state: dict[str, Any], side: str, whitening: Tensor | None) -> Tensor:
-    gradient = gradient.mT if side == "outputs" else gradient
+def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whitening: Tensor | None) -> Tensor:
+    gradient = gradient.mT if group["units"] == -1 else gradient
     whitened = gradient if whitening is None else times_blocks(gradient, whitening.to(gradient))
-    jointly = side != "other" and 1 < gradient.shape[-2] <= _MOST_UNITS
+    jointly = group["units"] and not group["diagonal"] and 1 < gradient.shape[-2] <= _MOST_UNITS
     if jointly:
         square = whitened @ gradient.mT
-    elif side == "other":
+    elif not group["units"]:
         square = gradient * gradient
     else:
         square = (whitened * gradient).sum(-1, keepdim=True).abs_()
@@ -92,7 +101,7 @@ def _move(gradient: Tensor, state: dict[str, Any], side: str, whitening: Tensor 
     ahead = whitened.lerp(state["momentum"].lerp_(whitened, news), _MOMENTUM)
     square = state["square"].lerp_(square, news)
     move: Tensor = _inverse_root(square) @ ahead if jointly else ahead * (square + _TINY).rsqrt_()
-    return move.mT if side == "outputs" else move
+    return move.mT if group["units"] == -1 else move
 
 
 def _inverse_root(squares: Tensor) -> Tensor:

@@ -11,10 +11,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.optimizers.whitening import principal_axes
+from zoo.models.inputs import evenly_spaced
 
-_AXES = 64
+_AXES, _SAMPLE_ROWS = 64, 2048  # the strongest axes hold most of the correlation, and so many rows show them
 _ROUNDING = 1e-5  # of a sum of squares: what the centring may leave of it by mistake
+
+
+def principal_axes(x: Tensor, most: int) -> Tensor:
+    """The directions (features, axes) along which the rows `x` are largest, the least of them first.
+
+    They are exact for at most `most` features, and else come from two steps of subspace iteration.
+    """
+    rows = evenly_spaced(x, _SAMPLE_ROWS).cpu().contiguous()
+    basis = torch.eye(min(most, x.shape[1]), dtype=rows.dtype)
+    if x.shape[1] > most:
+        basis = torch.randn(x.shape[1], most, dtype=rows.dtype, generator=torch.Generator().manual_seed(0))
+        for _ in range(2):
+            basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
+        rows = rows @ basis
+    turn: Tensor = torch.linalg.eigh((rows.T @ rows / len(rows)).double()).eigenvectors
+    return (basis @ turn.to(basis)).to(x.device)
 
 
 class Coordinates:
@@ -25,7 +41,7 @@ class Coordinates:
     """
 
     def __init__(self, x: Tensor) -> None:
-        self._axes = principal_axes(x - x.mean(0), _AXES)[1]
+        self._axes = principal_axes(x - x.mean(0), _AXES)
         self._squares = self._axes.square()
         self._n_axes = n_axes = self._axes.shape[1]
         self._left = (1 - self._squares.sum(1)).clamp_min(_ROUNDING) if n_axes < x.shape[1] else None

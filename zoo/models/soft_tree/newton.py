@@ -32,9 +32,7 @@ _MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well bef
 _DIRECTIONS = 12  # of each kind
 _RIDGE_PER_FEATURE = 0.25
 _LEAST_SPREAD = 1e-6
-_DISCRIMINANT_STARTS = 2
-# The sd of a start's logit. A discriminant starts soft enough to turn; a blind cut was chosen for where it is.
-_SOFT, _SHARP = 4.0, 16.0
+_START_SHARPNESS = 8.0  # the sd of a new gate's logit: sharp enough to keep its cut, and soft enough to turn
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ def _newton_step(space: Tensor, x: Tensor, pull: Tensor, curvature: Tensor, prec
 
 
 def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: int) -> tuple[Tensor, Tensor]:
-    """The best cuts along discriminants, and the best along an axis or a random direction.
+    """The best cut along a discriminant, and the best along an axis or a random direction.
 
     Args:
         sample: Each leaf's rows, weighted by path probability, in random order. Cuts pass through the first.
@@ -217,15 +215,13 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: in
     misfit, threshold = task.misfit(*sides.split(sizes, -1)).sum(0).max(-1)
 
     n_fitted = fitted.shape[1]
-    best_fitted = misfit[:, :n_fitted].topk(min(n_fitted, _DISCRIMINANT_STARTS)).indices
+    best_fitted = misfit[:, :n_fitted].argmax(1, keepdim=True)
     best = torch.cat([best_fitted, n_fitted + misfit[:, n_fitted:].argmax(1, keepdim=True)], 1)
     leaf = torch.arange(len(best))[:, None]
     threshold = threshold[leaf, best]
     gates = directions[leaf, best]
     gates[..., -1] = -thresholds[leaf, best, threshold]
-    gates /= spread[leaf, best]
-    gates[:, :-1] *= _SOFT
-    gates[:, -1] *= _SHARP
+    gates *= _START_SHARPNESS / spread[leaf, best]
     observed, expected, mass = sides[:, leaf, best, threshold].split(sizes, -1)
     return gates, task.average(means * mass + observed - expected, mass)
 

@@ -1,16 +1,17 @@
 """What splitting a soft tree's leaves would buy, and what cutting its subtrees would cost.
 
-Each leaf with loss left to explain draws rows, favouring those that the tree gets wrong. Many hard cuts through them
-are screened, and the best few are refined by Newton steps for the gate and EM steps for the children (`newton`). Then
+For each leaf that has loss left, rows are drawn by importance sampling, which favours those that the tree gets wrong.
+Many hard cuts through them are screened. The best two are refined, by Newton steps for the gate and EM steps for its
+children (`newton`). The gain of a split is then an estimate of its rise in log-likelihood on new rows:
 
-    gain = rise in log-likelihood − s O − C − D (O + a) − b D⁴ C − overlap − flattery
+    gain = rise on the training rows − s O − C − D (O + a) − overlap − sampling optimism
 
-O is the gate's optimism, and C that of the children less the parent's. The share s is under 1, since a frozen tree
-hides what a split gains once the gates above it adapt. O and C miss the optimism of having picked the best of many
-cuts and groupings of the classes, which a and b stand for. They count by the unexplained share D = (the tree's loss /
-one leaf's loss)², which stays near 1 on random labels and fades on a table that the tree explains. s, a and b were set
-by trial. The overlap is what better splits have already taken from the rows that they share, and the flattery
-is how much more the drawn rows rise than all the rows do.
+- O is the gate's optimism: how much better it fits the training rows than it would new ones. C is that of the two
+  children, less the parent's. The share s is under 1, because a split gains more once the gates above it can adapt.
+- O leaves out the optimism of having picked the best of many cuts, for which O + a stands in. That matters most on
+  noise, so it is weighted by D = (the tree's loss / a single leaf's loss)², which is near 1 on random labels.
+- The overlap is the part of the rise that better splits, which share rows with this one, have already taken.
+- The sampling optimism is how much more the drawn rows gain than all rows do.
 
 A cut costs the log-likelihood that it loses, less the optimism of the gates and leaves that go. Cuts are priced again
 after each set of free ones, so two parts that do the same job are not both dropped.
@@ -32,15 +33,14 @@ from zoo.models.trees.routing import Router
 from zoo.models.trees.search import Cut, LeafSearch, Splits, Twins, draw_rows
 from zoo.models.trees.topology import ROOT, Topology
 
-_OPTIMISM_SHARE, _CUT_OPTIMISM, _GROUPING_OPTIMISM = 0.7, 4.0, 2.5  # s, a and b
-_NEWTON_STEPS = 5
-# For each leaf. A small tree screens twice as many, since one miss may end its growth.
-_CUTS, _SMALL_TREE = 256, 16
+_OPTIMISM_SHARE, _CUT_OPTIMISM = 0.7, 4.0  # s and a
+_NEWTON_STEPS = 5  # training refines the gate further
+_CUTS = 512  # screened for each leaf
 _LEAST_REGULARIZATION = 0.01  # with none, a gate that parts its rows has no optimum
 _LEAST_LOSS = 3.0  # nats, under which a leaf is not searched
-_LEAST_ROWS = 400
+_LEAST_ROWS = 400  # drawn for a leaf, if so many reach it
 # With fewer, what looks like a gain on a sample of the table is mostly chance.
-_SAMPLED_ROWS_A_LEAF = 16
+_SAMPLED_ROWS_PER_LEAF = 16
 # The far side of a gate must keep some probability, or its prediction there could not be recovered.
 _CERTAIN = 20.0
 
@@ -64,7 +64,6 @@ class TreeSearch(LeafSearch[GatedTree]):
         self.measure_noise(self.task.losses(self.task.from_mean(self.predictions), self.y))
         columns = x.new_ones(len(x), 1) if regression else self.task.targets(self.y).to(x)
         prior = max(tree.prior_strength, _LEAST_REGULARIZATION) * prior_weight
-        self.cuts = _CUTS * (2 if tree.n_leaves <= _SMALL_TREE else 1)
         coordinates = Coordinates(x)
         x, squares = pad(x, (0, 1), value=1), coordinates.turn(x).square_()
         rows = x, squares, self.y[None], self.weight[None], columns
@@ -73,7 +72,7 @@ class TreeSearch(LeafSearch[GatedTree]):
 
     def room(self, priced: bool) -> int:
         if priced and self.probe.n_sampled < self.probe.n_rows:
-            return self.probe.n_sampled // _SAMPLED_ROWS_A_LEAF - self.model.n_leaves
+            return self.probe.n_sampled // _SAMPLED_ROWS_PER_LEAF - self.model.n_leaves
         return self.model.n_leaves
 
     def fit_splits(self, leaves: Tensor) -> Splits | None:
@@ -91,7 +90,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         unexplained = sample.unexplained_share(sample.log_likelihood(self.predicted))
         found = [
             self._best_stumps(some, *draw_rows(path_prob[some] * importance, n_rows), unexplained)
-            for some in blocks(leaves, max(n_rows * self.cuts, n_rows * sample.squares.shape[1], len(self.y)))
+            for some in blocks(leaves, max(n_rows * _CUTS, n_rows * sample.squares.shape[1], len(self.y)))
         ]
         gains, *stumps = map(torch.cat, zip(*found, strict=True))
         leaves, gains, (rises, gates, children) = Splits(leaves, gains, tuple(stumps)).ranked()
@@ -99,8 +98,8 @@ class TreeSearch(LeafSearch[GatedTree]):
             return None
         alone, in_turn = self._rises(leaves, gates, children)
         # Where training sees more rows than the search, it mends a split that suits only the drawn ones.
-        flattery = (rises - alone).clamp_min(0) * sample.coverage
-        gains = gains - flattery - (alone - in_turn).clamp_min(0)
+        of_sampling = (rises - alone).clamp_min(0) * sample.coverage
+        gains = gains - of_sampling - (alone - in_turn).clamp_min(0)
         return Splits(leaves, gains, (gates[:, :-1], gates[:, -1:], self.task.leaf_values(children)))
 
     def _best_stumps(
@@ -111,9 +110,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         sample, means = self.sample.pick(rows, boost), self.means[leaves, None]
         mass, own = sample.weight * path_prob, sample.predict(means)
 
-        gates, children = starting_stumps(
-            replace(sample, weight=mass), self.predictions[rows], means, self.cuts
-        )
+        gates, children = starting_stumps(replace(sample, weight=mass), self.predictions[rows], means, _CUTS)
         shift = pad(torch.ones_like(gates[..., :1]), (gates.shape[-1] - 1, 0))
         stumps = Stumps(sample, before - path_prob * own, path_prob, gates, children, last_step=shift)
         for _ in range(_NEWTON_STEPS):
@@ -122,7 +119,6 @@ class TreeSearch(LeafSearch[GatedTree]):
         fit, of_gate, of_children = stumps.fit_and_optimism()
         of_leaves = of_children - sample.leaf_optimism(before, path_prob, means)
         of_search = unexplained * (of_gate + _CUT_OPTIMISM)
-        of_search = of_search + unexplained**4 * _GROUPING_OPTIMISM * of_leaves.clamp_min(0)
         rises = fit - sample.log_likelihood(before)
         gains = rises - _OPTIMISM_SHARE * of_gate - of_leaves - of_search
         gains, best = gains.where(gains.isfinite(), -torch.inf).max(1)

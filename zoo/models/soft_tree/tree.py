@@ -15,35 +15,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks import Offer, Policy, Probe, Pruning
+from zoo.callbacks import Offer, Policy, Probe
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
-from zoo.models.base import Batch, schema_of, weighted_mean
+from zoo.models.base import schema_of, weighted_mean
 from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
+from zoo.models.recipe import Plan, batch_size_for
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
 from zoo.models.soft_tree.search import TreeSearch
 from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, offer_thinning
-from zoo.models.training import Plan
-from zoo.models.trees.linear import LinearTrees, Whitening
+from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router
 
-_LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08
-_LEAST_BATCH, _MOST_BATCH, _MOST_GPU_BATCH = 1024, 4096, 32_768
-_BATCHES, _GPU_BATCHES = 64, 32  # in a pass over a large table
-# A number is fitted by blending leaves, not by parting them: it takes softer gates, and finer steps.
-_REGRESSION_PRIOR = 2.0
+_LR, _REGRESSION_LR = (
+    0.16,
+    0.07,
+)  # a number is fitted by blending leaves, which takes finer steps than parting them
+_BATCH, _STEPS = (1024, 4096), 20
+_LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08  # see `_leaf_ridge`
+_REGRESSION_PRIOR = 3.0  # on the gates, since blending needs soft ones
 # Where many classes overlap, a leaf has few rows for each. Softer gates then let neighbouring leaves share theirs.
 _PRIOR_PER_NAT = 1.5
-# Each is for classes, and then for a number. A pace is the rate and the fewest steps in an epoch.
-_WHITENED_PACE = (0.2, 20), (0.1, 20)
-_ADAM_PACE = (1.27, 20), (0.35, 40)
-_WHITENING = Whitening(4.0, 1.0, prior_rows=8000), Whitening(2.0, 1.0, prior_rows=200)
-_FEWEST_STEPS = 12
-_FEW_CLASSES = 12  # mixing them all is quicker than picking out each row's own
-_ROWS_FOR_HARD_LEAVES = 16_384
+_FEW_CLASSES = 12  # up to which mixing all classes is quicker than picking out each row's own
+_ROWS_FOR_HARD_LEAVES = 16_384  # enough for a mean in each leaf
 
 
 class SoftDecisionTree(LinearTrees):
@@ -54,7 +51,7 @@ class SoftDecisionTree(LinearTrees):
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
         depth: The depth of the complete tree to start with, within the limits of `TreeDeepening`.
         balance: The weight of the penalty on gates that send most of their rows one way.
-        optimizer: "adam", or "sgd" with momentum 0.9. By default an Adam that sees whitened inputs.
+        optimizer: "adam", or "sgd" with momentum 0.9. By default Shampoo; see `recipe_for`.
         lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
         regularization: Scales the prior's penalty. 0 switches it off.
@@ -79,7 +76,7 @@ class SoftDecisionTree(LinearTrees):
         self.save_hyperparameters()
         self.initial_depth = at_least("depth", depth, 0)
         self.balance = at_least("balance", balance, 0)
-        self.sparse, self._class_prior = False, 1.0
+        self.sparse = False
         self.max_features: int | None = None
         # With the checksum of the weights that they are for.
         self._hard_leaves: tuple[int, Tensor] | None = None
@@ -90,7 +87,7 @@ class SoftDecisionTree(LinearTrees):
         self.inputs, self.router = Inputs(n_features, bypass=True), Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, n_features).uniform_(-bound, bound))
         self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
-        self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
+        self.leaf_values = nn.Parameter(self.base_scores(n_outputs).repeat(topology.n_leaves, 1))
 
     def gate_logits(self, x: Tensor) -> Tensor:
         weight: Tensor = self.gate_weight
@@ -122,37 +119,20 @@ class SoftDecisionTree(LinearTrees):
         return leaves.add(gate_penalty(self.gate_weight), alpha=self.gate_prior_weight)
 
     def plan(self, n_rows: int) -> Plan:
-        lr, steps = (_WHITENED_PACE if self.whitens else _ADAM_PACE)[self.n_outputs == 1]
-        if not self.whitens:
-            # Adam moves every weight by about the rate, and so a logit by the rate times the root of the width.
-            lr /= math.sqrt(self.n_features + 1)
-        if n_rows < 2 * _LEAST_BATCH:
-            for_classes = min(max(steps, self.n_outputs), max(_FEWEST_STEPS, math.isqrt(n_rows)))
-            return Plan(lr, n_rows, for_classes if self.n_outputs > 1 else steps)
-        batches, most = (_GPU_BATCHES, _MOST_GPU_BATCH) if self.plans_for_gpu else (_BATCHES, _MOST_BATCH)
-        return Plan(lr, min(most, max(_LEAST_BATCH, n_rows // batches)), steps)
+        lr = _REGRESSION_LR if self.n_outputs == 1 else _LR
+        return Plan(lr, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
 
     @property
     def whitens(self) -> bool:
-        """Not for sparse gates, whose zeros it would move, nor for classes on few rows, where Adam errs less."""
-        if self.sparse or not super().whitens or not (data := self._datamodule()):
-            return False
-        if self.n_outputs > 1 and len(data.train_rows.x) < 2 * _LEAST_BATCH:
-            return False
-        return not self.limits(Pruning, "max_features")
-
-    @property
-    def whitening(self) -> Whitening:
-        return _WHITENING[self.n_outputs == 1]
+        """Whitening mixes the inputs, and so would move the zeros of sparse gates."""
+        return not self.sparse
 
     @property
     def gate_prior_weight(self) -> float:
-        return _REGRESSION_PRIOR if self.n_outputs == 1 else self._class_prior
-
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        if self.curve and self.schedule == "rounds":
-            self._class_prior = max(1.0, _PRIOR_PER_NAT * self.curve[-1].get("train_loss", 0.0))
+        if self.n_outputs == 1:
+            return _REGRESSION_PRIOR
+        last_loss = self.curve[-1].get("train_loss", 0.0) if self.curve and self.schedule == "rounds" else 0.0
+        return max(1.0, _PRIOR_PER_NAT * last_loss)
 
     @property
     def _leaf_ridge(self) -> float:

@@ -1,66 +1,61 @@
-"""The base of the soft tree and the forest, and the choice of their optimizer."""
-
-from abc import abstractmethod
-from typing import Any, NamedTuple
+"""The base of the soft tree and the forest: linear gates over constant leaves, and how they are trained."""
 
 import torch
 from torch import Tensor
 
-from zoo.models.optimizers.whitening import WhitenedAdam, spread_rows
-from zoo.models.precision import exact_affine
-from zoo.models.training import Plan
+from zoo.callbacks.layers.pair.spectrum import Spectrum
+from zoo.models.base import Batch
+from zoo.models.optimizers.shampoo import Shampoo
+from zoo.models.precision import at_least_float32, exact_affine
+from zoo.models.recipe import Plan
 from zoo.models.trees.gated import GatedTree
 
-
-class Whitening(NamedTuple):
-    """How a model trains under `WhitenedAdam`.
-
-    Attributes:
-        weight_rate, leaf_rate: The rates of the gates' weights and of the leaves, as multiples of the biases'.
-        prior_rows: The rows that hold a gate about as firmly as its prior does. Whitening is damped by their share.
-    """
-
-    weight_rate: float
-    leaf_rate: float
-    prior_rows: int
+# Whitening is damped by a floor plus these rows' share of the table, up to a feature's own variance. About so many rows
+# hold a gate as firmly as its prior does, and in a direction that the prior decides, long steps would only fit noise.
+_LEAST_DAMPING, _PRIOR_ROWS, _MOST_DAMPING = 0.02, 200, 1.0
 
 
 class LinearTrees(GatedTree):
-    """Linear gates over constant leaves. Where it can see its table, it trains with `WhitenedAdam` by default.
+    """Trees whose gates are linear in the `inputs`, and whose leaves are constants.
 
     Attributes:
         gate_weight, gate_bias, leaf_values: (gates, inputs), (gates, 1) and (leaves, n_outputs).
+        leaf_rate: The learning rate of the leaves under Shampoo, as a multiple of the plan's.
     """
 
     gate_weight: torch.nn.Parameter
     gate_bias: torch.nn.Parameter
     leaf_values: torch.nn.Parameter
+    leaf_rate = 1.0
 
     @property
-    @abstractmethod
-    def whitening(self) -> Whitening: ...
+    def whitens(self) -> bool:
+        """Whether Shampoo may whiten the gates' inputs."""
+        return True
 
     @property
     def n_outputs(self) -> int:
         return self.leaf_values.shape[1]
 
-    @property
-    def whitens(self) -> bool:
-        """Whether it trains with `WhitenedAdam`, which needs far fewer steps than Adam."""
-        # A subclass may have parameters that belong to no node.
-        return self.chooses_optimizer and self._datamodule() is not None and len([*self.parameters()]) == 3
-
     def gate_logits(self, x: Tensor) -> Tensor:
         return exact_affine(self.gate_bias, self.gate_weight, self.inputs(x).T)
 
-    def make_optimizer(self, plan: Plan) -> torch.optim.Optimizer:
-        if not (self.whitens and (data := self._datamodule())):
-            return super().make_optimizer(plan)
-        lr, whitening = plan.lr, self.whitening
-        groups: list[dict[str, Any]] = [
-            {"params": [self.gate_weight], "lr": lr * whitening.weight_rate, "whitened": True},
-            {"params": [self.gate_bias], "lr": lr},
-            {"params": [self.leaf_values], "lr": lr * whitening.leaf_rate},
-        ]
-        inputs = self.inputs(spread_rows(data.train_rows.x).to(self.device))
-        return WhitenedAdam(groups, inputs, whitening.prior_rows / len(data.train_rows.x))
+    def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
+        if recipe.optimizer != "shampoo":
+            return super().make_optimizer(recipe)
+        gates = {"params": [self.gate_weight], "units": -2, "diagonal": True, "whitened": True}
+        leaves = {"params": [self.leaf_values], "lr": recipe.lr * self.leaf_rate}
+        return Shampoo.of(self, recipe.lr, gates, leaves)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        optimizer = self.trainer.optimizers[0]
+        # The inputs never change, so they are measured once.
+        if batch_idx == 0 and isinstance(optimizer, Shampoo) and optimizer.whitening is None and self.whitens:
+            with self.measuring() as rows:
+                if rows is None:
+                    return
+                inputs = at_least_float32(self.inputs(rows.x))
+            damping = min(_LEAST_DAMPING + _PRIOR_ROWS / self.n_rows, _MOST_DAMPING)
+            whitening = Spectrum.of(inputs, torch.ones_like(inputs[:, 0])).inverse(damping, centred=False)
+            optimizer.adapt(self.trainer.strategy.broadcast(whitening.cpu()).to(self.device), pace=1.0)
