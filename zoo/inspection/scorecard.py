@@ -184,7 +184,7 @@ class Scorecard:
             target = target.with_base_rate(target.encode(labels), weights)
         if target.classes:
             return torch.tensor(target.base_rate, dtype=torch.float64)
-        return self._model.task.best_constant(target.encode(target.base_rate or []), torch.ones(1))
+        return self._model.task.constant_for(target.encode(target.base_rate or []), None)[0]
 
     def _beside_truth(self, expected: Tensor) -> Predictions:
         (_, labels, weights), target = self._held_out, self.target

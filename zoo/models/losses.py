@@ -104,8 +104,8 @@ class Pinball(Regression):
     def working_targets(self, means: Tensor, targets: Tensor) -> Tensor:
         return means + self.slope(means, targets) / self.curvature(means)
 
-    def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
-        return torch.full_like(sums, self.start)
+    def constant_for(self, y: Tensor, weight: Tensor | None) -> Tensor:
+        return at_least_float32(y).new_full((1, 1), self.start)
 
     def _signed_weight(self, miss: Tensor) -> Tensor:
         # At a tie this is the middle subgradient. Either end would push the prediction off a discrete target.

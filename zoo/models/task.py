@@ -121,14 +121,10 @@ class Task(ABC):
         """The working response, as in iteratively reweighted least squares, of rows that now get these `means`."""
         return targets
 
-    def best_constant(self, sums: Tensor, mass: Tensor) -> Tensor:
-        """The means of a lone leaf, from the weighted sum of all rows' `targets` and their weight."""
-        return self.average(sums, mass)
-
     def constant_for(self, y: Tensor, weight: Tensor | None) -> Tensor:
         """The outputs (1, n_outputs) of the best model that gives all these rows one answer."""
         weight = torch.ones(len(y), device=y.device) if weight is None else at_least_float32(weight)
-        return self.from_mean(self.best_constant(self._target_sums(y, weight)[None], weight.sum()))
+        return self.from_mean(self.average(self._target_sums(y, weight)[None], weight.sum()))
 
     def _target_sums(self, y: Tensor, weight: Tensor) -> Tensor:
         return (weight * y).sum(0, keepdim=True)

@@ -81,8 +81,7 @@ class Sample:
 
     def unexplained_share(self, log_likelihood: Tensor) -> float:
         """From 0 for a tree that explains these rows, to 1 for one that does no better than a single leaf."""
-        sums = self.weight @ self.targets
-        single = self.predict(self.task.best_constant(sums, self.weight.sum(1, keepdim=True)))
+        single = self.predict(self.task.mean(self.task.constant_for(self.y[0], self.weight[0])))
         return min(1.0, float(log_likelihood / self.log_likelihood(single)) ** 2)
 
     def precision(self, gates: Tensor) -> Tensor:
