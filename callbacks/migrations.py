@@ -112,9 +112,16 @@ def _add_tree_state(weights: State) -> None:
     _fill(weights, _extra_state=torch.zeros(2, dtype=torch.float64))
 
 
-def _add_calibration(weights: State) -> None:
-    """With no values, the kNN and the omnivariate tree give their plain votes."""
-    _fill(weights, **{"calibration.values": torch.zeros(0)})
+def _name_blends(weights: State) -> None:
+    """The kNN's blends were `calibration.values`. Before that it had none, and gave its plain vote."""
+    _fill(weights, blends=weights.pop("calibration.values", torch.zeros(0)))
+
+
+def _name_expected_counts(weights: State) -> None:
+    """The omnivariate tree's were `calibration.values`. Where those are missing or empty, it used its plain counts."""
+    stored = weights.pop("calibration.values", torch.zeros(0))
+    if "leaf_counts" in weights:
+        _fill(weights, expected_counts=stored if stored.numel() else weights["leaf_counts"].clone())
 
 
 def _gather_bin_slopes(weights: State) -> None:
@@ -235,8 +242,8 @@ _WEIGHT_MIGRATIONS: dict[str, list[Step]] = {
     "GALEnsemble": [_convert_ensemble_inputs],
     "GALNetwork": [_add_plain_inputs, _convert_scaled_inputs],
     "HierarchicalMixtureOfExperts": [_add_plain_inputs, _convert_scaled_inputs],
-    "OmnivariateDecisionTree": [_add_calibration],
-    "WeightedKNN": [_add_calibration],
+    "OmnivariateDecisionTree": [_name_expected_counts],
+    "WeightedKNN": [_name_blends],
 }
 """For each model and its subclasses, the steps that update its state dict, oldest first. All run on every load."""
 

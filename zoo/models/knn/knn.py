@@ -23,7 +23,6 @@ from zoo.callbacks import Edit, Offer, Probe, TensorEdit
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
-from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
@@ -54,7 +53,7 @@ class WeightedKNN(GradientFreeModule):
     Attributes:
         points, labels, weights: The stored rows, one store after another.
         class_shares: Each class's share of the training weight.
-        calibration: The part that `class_shares` have in the blend: for a new point, and last for a stored one.
+        blends: The weight of `class_shares` for a new point and for a stored one. Empty for the plain vote.
 
     Example:
         >>> from zoo.datamodules import ArrayDataModule
@@ -70,6 +69,7 @@ class WeightedKNN(GradientFreeModule):
     labels: Tensor
     weights: Tensor
     class_shares: Tensor
+    blends: Tensor
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class WeightedKNN(GradientFreeModule):
         self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
         self.register_buffer("weights", torch.zeros(0))
         self.register_buffer("class_shares", torch.ones(n_outputs) / n_outputs)
-        self.calibration = Calibration()
+        self.register_buffer("blends", torch.zeros(0))
         self.store_sizes: list[int] = []
 
     def get_extra_state(self) -> Tensor:
@@ -138,10 +138,10 @@ class WeightedKNN(GradientFreeModule):
 
     def _blended_vote(self, store: Store, x: Tensor) -> Tensor:
         index, distances = self.voting.nearest(store, x, self.k, ordered=False)
-        shares, blends = self.voting.tally(store, index, distances), self.calibration.values
-        if not self.calibration.measured:
+        shares = self.voting.tally(store, index, distances)
+        if not self.blends.numel():
             return shares
-        blend = torch.where(distances.amin(1, keepdim=True) > 0, blends[0], blends[-1])
+        blend = torch.where(distances.amin(1, keepdim=True) > 0, self.blends[0], self.blends[-1])
         return shares + (self.class_shares - shares) * blend
 
     def grower(self) -> Condensing | None:
@@ -156,7 +156,7 @@ class WeightedKNN(GradientFreeModule):
         return [
             *self._holding(stores),
             TensorEdit(self, "class_shares", shares),
-            TensorEdit(self.calibration, "values", blend),
+            TensorEdit(self, "blends", blend),
         ]
 
     def _best_blends(self, rows: Store, class_shares: Tensor) -> Tensor:

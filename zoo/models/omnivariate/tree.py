@@ -26,7 +26,6 @@ from zoo.callbacks import Edit, Offer, Probe, TensorEdit, TreeDeepening, reslice
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
 from zoo.models.blocks import CACHE, blocks
-from zoo.models.calibration import Calibration
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.omnivariate.node_selection import RULES, Choice, Rule, choose_gate, split_gain
 from zoo.models.omnivariate.splitters import SPLITTERS, UNITS, Gates, Kind
@@ -38,6 +37,7 @@ KINDS = tuple(SPLITTERS)
 
 _PSEUDO_COUNT = 1e-3  # rows; it matters only for a class that has no rows at all
 _GATE_TENSORS = "gate_weight", "gate_bias", "gate_output", "gate_kind", "gate_rule"
+_LEAF_TENSORS = "leaf_counts", "expected_counts", "leaf_open"
 
 
 class _Split(NamedTuple):
@@ -63,7 +63,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
     Attributes:
         gate_weight, gate_bias, gate_output: The gates, as `Gates` describes them.
         leaf_counts: The training weight of each class in each leaf, (leaves, classes).
-        calibration: Its values are the `expected_counts`.
+        expected_counts: What `leaf_counts` would be had no gate seen the rows. The leaves predict from these.
         leaf_open: False for a leaf that was tried and gained nothing, (leaves,).
 
     Example:
@@ -83,6 +83,7 @@ class OmnivariateDecisionTree(GradientFreeModule):
     gate_kind: Tensor
     gate_rule: Tensor
     leaf_counts: Tensor
+    expected_counts: Tensor
     leaf_open: Tensor
 
     def __init__(
@@ -111,8 +112,8 @@ class OmnivariateDecisionTree(GradientFreeModule):
         self.register_buffer("gate_kind", torch.zeros(0, dtype=torch.long))
         self.register_buffer("gate_rule", torch.zeros(0, dtype=torch.long))
         self.register_buffer("leaf_counts", torch.zeros(1, n_outputs))
+        self.register_buffer("expected_counts", torch.zeros(1, n_outputs))
         self.register_buffer("leaf_open", torch.ones(1, dtype=torch.bool))
-        self.calibration = Calibration()
 
     @property
     def n_features(self) -> int:
@@ -144,11 +145,6 @@ class OmnivariateDecisionTree(GradientFreeModule):
         """The rule that chose each gate's kind."""
         return [RULES[index] for index in self.gate_rule.tolist()]
 
-    @property
-    def expected_counts(self) -> Tensor:
-        """What `leaf_counts` would be had no gate seen the rows, (leaves, classes)."""
-        return self.calibration.values if self.calibration.measured else self.leaf_counts
-
     def leaf_of(self, x: Tensor) -> Tensor:
         """The leaf that each row reaches, (rows,)."""
         x = at_least_float32(x)
@@ -178,9 +174,10 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
     def start(self) -> Edit:
         x, y, weight = self.table
+        counts = self._count(self.leaf_of(x), self.n_leaves, y, weight)
         return [
-            TensorEdit(self, "leaf_counts", self._count(self.leaf_of(x), self.n_leaves, y, weight)),
-            TensorEdit(self.calibration, "values", weight[:0]),
+            TensorEdit(self, "leaf_counts", counts),
+            TensorEdit(self, "expected_counts", counts.clone()),
             TensorEdit(self, "leaf_open", torch.ones_like(self.leaf_open)),
         ]
 
@@ -215,18 +212,15 @@ class OmnivariateDecisionTree(GradientFreeModule):
 
         def take(count: int) -> Edit:
             left, right = ([pair[side] for _, pair in ranked[:count]] for side in (0, 1))
-            counts, still_open = self.leaf_counts.clone(), self.leaf_open.clone()
-            expected = self.expected_counts.clone()
-            counts[left] += counts[right]
-            expected[left] += expected[right]
-            still_open[left] = False
+            merged = {name: self.get_buffer(name).clone() for name in _LEAF_TENSORS}
+            for counts in merged["leaf_counts"], merged["expected_counts"]:
+                counts[left] += counts[right]
+            merged["leaf_open"][left] = False
             topology, gates, leaves = self.topology.cut([self.topology.leaf_edges[leaf] for leaf in right])
             return [
                 self.router.reshape(topology),
                 *(reslice(self, name, keep=gates) for name in _GATE_TENSORS),
-                reslice(self, "leaf_counts", keep=leaves, value=counts),
-                TensorEdit(self.calibration, "values", expected[leaves]),
-                reslice(self, "leaf_open", keep=leaves, value=still_open),
+                *(reslice(self, name, keep=leaves, value=value) for name, value in merged.items()),
             ]
 
         return Offer([cost for cost, _ in ranked], take)
@@ -250,12 +244,11 @@ class OmnivariateDecisionTree(GradientFreeModule):
             torch.tensor([RULES.index(choice.rule) for choice in choices]),
         )
         keep = self.topology.unsplit(leaves)
-        expected = torch.cat([self.expected_counts[keep], *(split.expected for split in splits)])
         return [
             self.router.reshape(self.topology.split(leaves)),
             *(reslice(self, name, append=new) for name, new in zip(_GATE_TENSORS, new_gates, strict=True)),
             reslice(self, "leaf_counts", keep=keep, append=torch.cat([split.counts for split in splits])),
-            TensorEdit(self.calibration, "values", expected),
+            reslice(self, "expected_counts", keep=keep, append=torch.cat([each.expected for each in splits])),
             reslice(self, "leaf_open", keep=keep, append=torch.ones(2 * len(leaves)), value=still_open),
         ]
 
