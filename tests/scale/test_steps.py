@@ -26,7 +26,7 @@ MODELS = {
     "deep tree": (lambda: SoftDecisionTree(depth=8), 135),
     "gal": (GALNetwork, 110),
     "mixture": (HierarchicalMixtureOfExperts, 160),
-    "forest": (SoftForest, 135),
+    "forest": (SoftForest, 160),
     "ensemble": (GALEnsemble, 150),
 }
 
