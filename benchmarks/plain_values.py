@@ -29,7 +29,7 @@ PLAIN_VALUES: dict[str, list[str]] = {
         "mixture.mixture._SHARPNESS=1",
     ],
     "soft_tree": [
-        "soft_tree.tree._REGRESSION_LR=0.16",
+        "soft_tree.tree._REGRESSION_LR=0.2",
         "soft_tree.tree._REGRESSION_PRIOR=1",
         "soft_tree.tree._PRIOR_PER_NAT=0",
         "soft_tree.tree._WIDE_LEAF_RIDGE=0",
@@ -41,7 +41,7 @@ PLAIN_VALUES: dict[str, list[str]] = {
         "forest.forest._MOST_TIGHTENING=1.0",
         "forest.forest._MOST_DROPOUT=0",
         "forest.forest._TOLERATED_OVERCONFIDENCE=1e9",
-        "forest.forest.SoftForest.leaf_rate=1",
+        "forest.forest._LEAF_RATE=1",
         "forest.policy._STANDARD_ERRORS=1",
         "trees.linear._PRIOR_ROWS=0",
     ],

@@ -14,9 +14,8 @@ from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
 from .protocols import Deepenable, HasGrowthPolicy
 
-_MOST_TRIALS = (
-    15  # the "validation" policy shares the epochs among its trials, so each needs a fair part of the run
-)
+# The "validation" policy shares the epochs among its trials, so each needs a fair part of the run.
+_MOST_TRIALS = 15
 
 
 class TreeDeepening(ArchitectureCallback[Deepenable]):

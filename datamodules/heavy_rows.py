@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from .source import Indices
 
-_LEAST_RATIO = (
-    20  # of a truncated weight to the mean, so that ordinary weights on a small table stay as they are
-)
+# Of a truncated weight to the mean, so that ordinary weights on a small table stay as they are.
+_LEAST_RATIO = 20
 
 
 def effective_rows(weight: NDArray[Any]) -> float:

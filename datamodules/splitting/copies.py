@@ -35,9 +35,8 @@ _PAIRS_AT_ONCE = 1 << 15  # bounds the memory
 _FALSE_DISCOVERY_RATE = 0.25  # generous, since keeping two rare rows together by mistake costs little
 _LEAST_AGREEING_SHARE = 2 / 3  # of the columns' summed entropy, for the second condition
 _LEAST_KAPPA = 0.5  # the labels' agreement must be nearer to perfect than to chance
-_ROWS_PER_CATEGORY = (
-    10  # where rows repeat more often than this, text that differs between them is a category
-)
+# Where rows repeat more often than this, text that differs between them is a category.
+_ROWS_PER_CATEGORY = 10
 _PROBED_PAIRS = 9  # for the fourth condition, since each costs a pass over the table
 
 

@@ -14,13 +14,11 @@ Times = NDArray[np.float64]
 
 _FEWEST_DAYS = 10  # fewer could be in order by chance, and leave little to split
 _SAMPLE_ROWS = 200  # enough to tell whether a column holds dates
-_HEAD_ROWS = (
-    5000  # bounds the time of the rank correlation, and of the search for an order within another column
-)
+# Bounds the time of the rank correlation, and of the search for an order within another column.
+_HEAD_ROWS = 5000
 _MOST_STEPS_BACK = 0.02  # the share of rows that may be out of order, as late entries are
-_LEAST_RANK_CORRELATION = (
-    0.9  # of the dates with the rows' positions, for a table that is only roughly in order
-)
+# Of the dates with the rows' positions, for a table that is only roughly in order.
+_LEAST_RANK_CORRELATION = 0.9
 
 
 def date_columns(source: Source, rows: Indices) -> list[str]:

@@ -21,9 +21,8 @@ from .history import Times, date_columns, is_history, read_times
 from .rules import RowRules
 from .splits import deal, hold_out, hold_out_latest, latest_folds, shuffled_folds
 
-_STRETCHES_OF_TIME = (
-    40  # for the folds inside a fit: several for each fold, so that each fold spans the history
-)
+# For the folds inside a fit: several for each fold, so that each fold spans the history.
+_STRETCHES_OF_TIME = 40
 _LARGEST_MERGED_SHARE = 0.25  # copies may join groups, but not into one that leaves too little to split
 
 

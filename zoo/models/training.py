@@ -31,9 +31,8 @@ __all__ = ["MOST_SAMPLED_ROWS", "GradientModule", "Plan"]
 _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
 _MEASURED_ROWS = 2048  # enough for the second moments of the inputs
 MOST_SAMPLED_ROWS = 65_536  # bounds the time of any measurement
-_ROWS_PER_EVENT = (
-    10  # beyond so many for each row of a rare class, rows of the common one add little evidence
-)
+# Beyond so many for each row of a rare class, rows of the common one add little evidence.
+_ROWS_PER_EVENT = 10
 _EVENTS_PER_BATCH = 3  # then 95% of the batches have at least one
 
 

@@ -16,9 +16,8 @@ from .readings import TINY, Reading
 
 _BUDGET_TOLERANCE = 0.005  # a step that ends more than this share below the budget is a last resort
 _LARGE_OVERSHOOT = 0.05  # an order that ends more than this share below it is planned again
-_LEAST_SAVING = (
-    0.04  # a cut that saves a smaller share of the cost is not worth the measurement that follows it
-)
+# A cut that saves a smaller share of the cost is not worth the measurement that follows it.
+_LEAST_SAVING = 0.04
 
 
 @dataclass

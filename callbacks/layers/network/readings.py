@@ -26,10 +26,8 @@ from ..tracing.widths import Slot, Width
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
 MOST_COLUMNS = 4096
-_ROWS_PER_COLUMN, _LEAST_ROWS = (
-    8,
-    8192,
-)  # positions to sample, for a well-conditioned covariance of the inputs
+# Positions to sample, for a well-conditioned covariance of the inputs.
+_ROWS_PER_COLUMN, _LEAST_ROWS = 8, 8192
 _SKETCH = 128  # the columns of the random projection that stands in for the covariance of the gradient
 # Least squares on the columns is regularised by this much for each column per effective row, and at least by that.
 _RIDGE, _LEAST_RIDGE = 0.1, 0.003

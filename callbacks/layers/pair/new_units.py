@@ -18,24 +18,19 @@ from .layout import Activation
 from .quadratic import Quadratic
 from .spectrum import times_blocks
 
-_LEAST_CANDIDATES, _MOST_CANDIDATES = (
-    16,
-    128,
-)  # half the layer's width within these bounds, which limit the time
+# Half the layer's width within these bounds, which limit the time.
+_LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
 _DRAWS_PER_CANDIDATE = 2  # screening a random unit is cheaper than fitting one
 # A unit's sharpness is the sd of its pre-activation. This range goes from nearly linear to nearly a step.
 _SHARPNESS = 0.3, 3.0
 _SHARPEST_ON_ONE_INPUT = 8.0  # with one or two inputs a sharp unit often points the right way by chance
-_FILLER_SHARPNESS = (
-    2.0,
-    2.0,
-)  # for the random units that fill a bottleneck: sharp enough to differ from each other
+# For the random units that fill a bottleneck: sharp enough to differ from each other.
+_FILLER_SHARPNESS = 2.0, 2.0
 _DIRECTION_NOISE = 0.07  # separates candidates that were drawn from the same two rows
 _LEAST_SPREAD = 0.05  # keeps the weights finite along a direction in which the rows hardly vary
 _STEPS, _STEP_LENGTH = 5, 0.5  # a few long steps of ascent are enough, since training goes on to fit the unit
-_DAMPING = (
-    0.003  # training could not reach the huge weights that exploit a slight difference between two units
-)
+# Training could not reach the huge weights that exploit a slight difference between two units.
+_DAMPING = 0.003
 _TINY = 1e-12
 # One unit for a policy with no price: the best of a small pool, each trained by a short run of Adam.
 _UNPRICED_CANDIDATES, _UNPRICED_STEPS, _UNPRICED_RATE = 4, 40, 0.05

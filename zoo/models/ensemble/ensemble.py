@@ -73,9 +73,8 @@ _JUDGING_ROWS, _PRUNING_ROWS = 100_000, 8192  # samples that bound the time of t
 # The live part doubles, up to this width, after a round that gained this many nats for each weight of a hidden layer.
 _WIDEST_ROUND, _NATS_PER_WEIGHT = 48, 0.5
 _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limit on epochs
-_MANY_CLASSES = (
-    256  # from here a softmax is faster, up to twice, with the classes last in memory than with the rows
-)
+# From here a softmax is faster, up to twice, with the classes last in memory than with the rows.
+_MANY_CLASSES = 256
 # Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix.
 _FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 4.0, 2.0, 0.6
 

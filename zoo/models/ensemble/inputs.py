@@ -29,19 +29,16 @@ from zoo.models.inputs import (
     evenly_spaced,
 )
 
-_FEWEST_BINS, _MOST_RAMPS = (
-    20,
-    800,
-)  # more than other models take, since the lasso drops those that do not help
+# More than other models take, since the lasso drops those that do not help.
+_FEWEST_BINS, _MOST_RAMPS = 20, 800
 # A larger input needs a smaller weight, and so pays less of the lasso. These favour steps over straight lines.
 _NUMBER_SCALE, _FLAG_SCALE, _TRIANGLE_SCALE = 0.5, 1.4, 3.0
 # Of a component, where a feature's is 1. Below the least, it would magnify rounding errors.
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
 _MOST_ANALYSED, _ROWS_PER_ANALYSED = 256, 5  # numbers: more would be slow, or give components that are noise
 _COMPONENT_ALPHA = 0.05  # the chance that a table of noise gets any component
-_COMPONENT_SDS = (
-    4.0  # where a component is clipped, since a row that breaks the correlation lies very far out
-)
+# Where a component is clipped, since a row that breaks the correlation lies very far out.
+_COMPONENT_SDS = 4.0
 _MOST_TRIANGLES = 400  # one for each day of a year
 _LEAST_ROUGHNESS = 3.0  # times what chance gives
 

@@ -44,10 +44,9 @@ MAX_LEAVES = 2**16
 
 _MOST_RAMPS = 768
 _LR, _BATCH, _STEPS = 0.06, (256, 2048), 40  # small batches, whose noise makes the trees differ
-_GATE_PRECISION, _LEAF_PRECISION = (
-    3.0,
-    0.005,
-)  # the gates' prior regularises, and the leaves' only keeps them finite
+_LEAF_RATE = 3.0  # each leaf is one of many in a blend, so it must move far to have an effect
+# The gates' prior regularises, and the leaves' only keeps them finite.
+_GATE_PRECISION, _LEAF_PRECISION = 3.0, 0.005
 # Overconfidence may cost this share of the base rate's loss. At k times as much, the priors get k times as tight.
 _TOLERATED_OVERCONFIDENCE = 0.005
 _LOGITS_PER_VALUE = 3.0  # a class's logit has further to go than a standardised number
@@ -85,8 +84,6 @@ class SoftForest(LinearTrees):
         >>> forest.n_leaves, forest(torch.zeros(5, 4)).shape
         (8, torch.Size([5, 3]))
     """
-
-    leaf_rate = 3.0  # each leaf is one of many in a blend, so it must move far to have an effect
 
     def __init__(
         self,
@@ -165,6 +162,10 @@ class SoftForest(LinearTrees):
 
     def plan(self, n_rows: int) -> Plan:
         return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
+
+    @property
+    def relative_rates(self) -> tuple[float, float]:
+        return 1.0, _LEAF_RATE
 
     def build_tables(self, like: Tensor) -> None:
         self.router.prepare(like, by_tree=True)

@@ -36,11 +36,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": torch.relu,
 }
 
-_LR, _BATCH, _STEPS = (
-    0.06,
-    (2048, 4096),
-    12,
-)  # a small network's step is cheap, and mostly overhead on fewer rows
+# A small network's step is cheap, and mostly overhead on fewer rows.
+_LR, _BATCH, _STEPS = 0.06, (2048, 4096), 12
 _PRECISION_PER_INPUT = 0.03  # keeps the prior variance of a unit's sum the same for any number of features
 _FEW_ROWS = 450  # on a table of this size the prior is twice as tight
 _MOST_PRECISION = 5.0  # under a tighter prior, no signal could get started

@@ -33,7 +33,7 @@ MOST_HIDDEN = 1024
 _LR, _BATCH, _STEPS = 0.1, (1024, 4096), 10
 # The precisions of the Gaussian priors on a weight. A row tells less with two classes than with more, and a
 # standardised number spans less than logits do.
-_EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.0, 12.0
+_EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
 _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sharp
 
 _CERTAIN = 30.0  # a gate with this logit sends a row one way

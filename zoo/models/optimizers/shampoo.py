@@ -22,6 +22,7 @@ from zoo.callbacks.layers.pair.spectrum import times_blocks
 from zoo.models.precision import at_least_float32
 
 _MOMENTUM = 0.8
+_DIAGONAL_MEMORY = 0.95  # of a diagonal L, so that a gate's steps shrink as its gradient does
 _UNIT_STEP = 5.0  # how far a unit's weights move together, where a lone weight moves by the learning rate
 _MOST_UNITS = 256  # beyond them, a full L would cost more than the steps that it saves
 _NODES = 0.15, 0.7, 3.0  # of the quadrature in `_inverse_root`
@@ -99,7 +100,8 @@ def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whiten
     # Until there are enough steps to forget, both averages are plain means.
     news = max(1 - _MOMENTUM, 1 / state["steps"])
     ahead = whitened.lerp(state["momentum"].lerp_(whitened, news), _MOMENTUM)
-    square = state["square"].lerp_(square, news)
+    memory = _DIAGONAL_MEMORY if group["diagonal"] else _MOMENTUM
+    square = state["square"].lerp_(square, max(1 - memory, 1 / state["steps"]))
     move: Tensor = _inverse_root(square) @ ahead if jointly else ahead * (square + _TINY).rsqrt_()
     return move.mT if group["units"] == -1 else move
 

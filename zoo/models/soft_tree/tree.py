@@ -30,10 +30,9 @@ from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, 
 from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router
 
-_LR, _REGRESSION_LR = (
-    0.16,
-    0.07,
-)  # a number is fitted by blending leaves, which takes finer steps than parting them
+# A number is fitted by blending leaves, which takes finer steps than parting them.
+_LR, _REGRESSION_LR = 0.2, 0.1
+_GATE_RATE, _REGRESSION_GATE_RATE = 0.8, 0.4  # and most of all for the gates, which should stay soft
 _BATCH, _STEPS = (1024, 4096), 20
 _LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08  # see `_leaf_ridge`
 _REGRESSION_PRIOR = 3.0  # on the gates, since blending needs soft ones
@@ -87,7 +86,7 @@ class SoftDecisionTree(LinearTrees):
         self.inputs, self.router = Inputs(n_features, bypass=True), Router(topology)
         self.gate_weight = nn.Parameter(torch.empty(topology.n_gates, n_features).uniform_(-bound, bound))
         self.gate_bias = nn.Parameter(torch.zeros(topology.n_gates, 1))
-        self.leaf_values = nn.Parameter(self.base_scores(n_outputs).repeat(topology.n_leaves, 1))
+        self.leaf_values = nn.Parameter(torch.zeros(topology.n_leaves, n_outputs))
 
     def gate_logits(self, x: Tensor) -> Tensor:
         weight: Tensor = self.gate_weight
@@ -121,6 +120,10 @@ class SoftDecisionTree(LinearTrees):
     def plan(self, n_rows: int) -> Plan:
         lr = _REGRESSION_LR if self.n_outputs == 1 else _LR
         return Plan(lr, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
+
+    @property
+    def relative_rates(self) -> tuple[float, float]:
+        return (_REGRESSION_GATE_RATE if self.n_outputs == 1 else _GATE_RATE), 1.0
 
     @property
     def whitens(self) -> bool:

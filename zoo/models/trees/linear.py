@@ -1,5 +1,7 @@
 """The base of the soft tree and the forest: linear gates over constant leaves, and how they are trained."""
 
+from abc import abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -20,13 +22,16 @@ class LinearTrees(GatedTree):
 
     Attributes:
         gate_weight, gate_bias, leaf_values: (gates, inputs), (gates, 1) and (leaves, n_outputs).
-        leaf_rate: The learning rate of the leaves under Shampoo, as a multiple of the plan's.
     """
 
     gate_weight: torch.nn.Parameter
     gate_bias: torch.nn.Parameter
     leaf_values: torch.nn.Parameter
-    leaf_rate = 1.0
+
+    @property
+    @abstractmethod
+    def relative_rates(self) -> tuple[float, float]:
+        """The learning rates of the gates' weights and of the leaves under Shampoo, as multiples of the plan's."""
 
     @property
     def whitens(self) -> bool:
@@ -43,8 +48,9 @@ class LinearTrees(GatedTree):
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         if recipe.optimizer != "shampoo":
             return super().make_optimizer(recipe)
-        gates = {"params": [self.gate_weight], "units": -2, "diagonal": True, "whitened": True}
-        leaves = {"params": [self.leaf_values], "lr": recipe.lr * self.leaf_rate}
+        gate_lr, leaf_lr = (recipe.lr * each for each in self.relative_rates)
+        gates = {"params": [self.gate_weight], "lr": gate_lr, "units": -2, "diagonal": True, "whitened": True}
+        leaves = {"params": [self.leaf_values], "lr": leaf_lr}
         return Shampoo.of(self, recipe.lr, gates, leaves)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
