@@ -25,7 +25,7 @@ from zoo.models.metrics import Predictions
 _MOST_FITTED_ROWS, _MOST_FITTED_CELLS, _MOST_CALIBRATING_ROWS = 16_384, 2_000_000, 50_000  # bound the time
 _TAIL = 0.05  # the share of errors beyond each half-width, so that a 90% interval has a factor near 1
 _SMOOTHING = 0.1  # rounds the corner of the pinball loss, in log units, so that L-BFGS can minimise it
-# Of the median one. Smaller errors, and those of the other sign, have no usable logarithm..
+# Of the median one. Smaller errors, and those of the other sign, have no usable logarithm.
 _LEAST_ERROR = 0.05
 _ROWS_PER_KNOT, _MOST_KNOTS = 200, 12  # so that each knot has about ten errors in each tail
 _KNOT_PRECISION = 4.0  # of the prior on a step between knots, which expects about half a log unit

@@ -6,7 +6,7 @@
     P(y | x) = mean over t of softmax(s_t(x))          for a number, the mean of s_t(x)
 
 Each tree minimises its own loss, under Gaussian priors on its gates and leaves. Every other tree selects
-features: its prior is tighter on those that these trees hardly use. That wins where most columns are noise, and the
+features: its prior is tighter on those that it hardly uses. That wins where most columns are noise, and the
 plain trees win where many columns each say a little.
 
 The forest starts large, and is regularised by its priors, by dropout of its inputs and by averaging.
@@ -153,9 +153,12 @@ class SoftForest(LinearTrees):
 
     def penalty(self) -> Tensor:
         weight = at_least_float32(self.gate_weight)
-        selecting, plain = exact_product(self.router.table(_gates_by_prior, weight), weight.square())
-        use = self.inputs.sum_by_value(selecting)
-        gates: Tensor = ((use * _tightening(use.detach())).sum() + plain.sum()) * (_GATE_PRECISION / 2)
+        by_tree = exact_product(self.router.table(_gates_of_trees, weight), weight.square())
+        # Each tree selects by its own weights. Those of the others would tell it of the rows that it leaves out.
+        use = self.inputs.sum_by_value(by_tree[::2])
+        gates: Tensor = ((use * _tightening(use.detach())).sum() + by_tree[1::2].sum()) * (
+            _GATE_PRECISION / 2
+        )
         # Towards their mean, so that a tight prior leaves the base rate and not even odds.
         spread = (self.leaf_values - self.leaf_values.mean(0)).square().sum() * self.leaf_scale**2
         return (gates + spread * (_LEAF_PRECISION / 2)) * (self._prior_factor / self.n_trees)
@@ -169,7 +172,7 @@ class SoftForest(LinearTrees):
 
     def build_tables(self, like: Tensor) -> None:
         self.router.prepare(like, by_tree=True)
-        self.router.table(_gates_by_prior, like)
+        self.router.table(_gates_of_trees, like)
 
     @property
     def row_cells(self) -> int:
@@ -245,17 +248,16 @@ def _uniform_like(matrix: Tensor) -> Tensor:
     return (torch.rand_like(matrix[0])[:, None] + torch.rand_like(matrix[:, 0])).frac_().T
 
 
-def _gates_by_prior(topology: Topology, like: Tensor) -> Tensor:
-    """(2, gates): a 1 in the first row for the gates of trees that select features, and in the second for the rest."""
-    roots = [path[0] // 2 if path else gate for gate, path in enumerate(topology.gate_paths)]
-    odd = torch.tensor(roots, dtype=torch.long).unique(return_inverse=True)[1] % 2
-    return torch.stack([1 - odd, odd]).to(like)
+def _gates_of_trees(topology: Topology, like: Tensor) -> Tensor:
+    """(trees, gates): a 1 where a gate belongs to a tree. Trees without a gate are left out."""
+    roots = torch.tensor([path[0] // 2 if path else gate for gate, path in enumerate(topology.gate_paths)])
+    return (roots.unique()[:, None] == roots).to(like)
 
 
 def _tightening(use: Tensor) -> Tensor:
     """The factor on each feature's prior: how many times less it is used than the features that the gates rely on."""
     use = use + _TINY
-    typical = use.square().sum() / use.sum()  # the mean use, weighted by use
+    typical = use.square().sum(-1, keepdim=True) / use.sum(-1, keepdim=True)  # the mean use, weighted by use
     return (typical / use).clamp(1.0, _MOST_TIGHTENING)
 
 

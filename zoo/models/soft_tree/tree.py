@@ -30,9 +30,9 @@ from zoo.models.soft_tree.sparse_gates import RIDGE, SparsePolicy, gate_widths, 
 from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router
 
-# A number is fitted by blending leaves, which takes finer steps than parting them.
+# A number is fitted by blending leaves, which takes finer steps than parting them, above all for the gates.
 _LR, _REGRESSION_LR = 0.2, 0.1
-_GATE_RATE, _REGRESSION_GATE_RATE = 0.8, 0.4  # and most of all for the gates, which should stay soft
+_GATE_RATE, _REGRESSION_GATE_RATE = 0.8, 0.4
 _BATCH, _STEPS = (1024, 4096), 20
 _LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08  # see `_leaf_ridge`
 _REGRESSION_PRIOR = 3.0  # on the gates, since blending needs soft ones
