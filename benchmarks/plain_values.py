@@ -10,6 +10,7 @@ _RELEVANCE = [
     "relevance._FALL_BY_CHANCE=1",
     "relevance._PRIOR_DAMPING=0",
     "relevance._LEAST_PACE=1",
+    "relevance._LEAST_RATE_SHARE=1; relevance._ROWS_PER_STEP=1000000000",
 ]
 
 PLAIN_VALUES: dict[str, list[str]] = {

@@ -36,7 +36,7 @@ from zoo.models.base import Batch, weighted_mean
 from zoo.models.inputs import RAMP, ROWS_PER_BIN, Inputs, InputsModule
 from zoo.models.optimizers.shampoo import Shampoo
 from zoo.models.precision import at_least_float32
-from zoo.models.recipe import Plan
+from zoo.models.recipe import Plan, batch_size_for
 from zoo.models.training import MOST_SAMPLED_ROWS
 
 _MOST_RAMPS = 256  # few, since these models are meant to be fast
@@ -53,6 +53,7 @@ _CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
 _LEAST_DAMPING, _PRIOR_DAMPING, _MOST_DAMPING = 0.001, 60.0, 1.0
 # A number that is fitted closely needs steps as fine as its residuals. With no floor, an exact fit would never end.
 _PACE_PER_NOISE_SD, _LEAST_PACE = 1.5, 0.04
+_LARGE_TABLE, _LEAST_RATE_SHARE, _ROWS_PER_STEP = 20_000, 0.5, 1000  # see `shampoo_plan`
 _LEAST_NOISE = 1e-12
 
 
@@ -136,6 +137,15 @@ class RelevanceModule(InputsModule):
     def sample_rows_for(self, n_rows: int) -> int:
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
         return min(int(n_rows * _SEARCHED_SHARE), MOST_SAMPLED_ROWS)
+
+    def shampoo_plan(self, n_rows: int, lr: float, batch: tuple[int, int], steps: tuple[int, int]) -> Plan:
+        """From the rate for a small table, and the limits of a batch and of a round's steps.
+
+        A large table can be fitted more finely, so it gets more steps at a lower rate.
+        """
+        lr *= min(1.0, max(_LEAST_RATE_SHARE, (_LARGE_TABLE / max(n_rows, 1)) ** 0.25))
+        min_steps = min(max(n_rows // _ROWS_PER_STEP, steps[0]), steps[1])
+        return Plan(lr, batch_size_for(n_rows, batch, self.plans_for_gpu), min_steps, "shampoo")
 
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         if recipe.optimizer != "shampoo":

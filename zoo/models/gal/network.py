@@ -24,7 +24,7 @@ from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
 from zoo.models.precision import exact_affine
-from zoo.models.recipe import Plan, batch_size_for
+from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
 
 MAX_INITIAL_HIDDEN = 65_536
@@ -37,7 +37,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 # A small network's step is cheap, and mostly overhead on fewer rows.
-_LR, _BATCH, _STEPS = 0.06, (2048, 4096), 12
+_LR, _BATCH, _STEPS = 0.06, (2048, 4096), (12, 30)
 _PRECISION_PER_INPUT = 0.03  # keeps the prior variance of a unit's sum the same for any number of features
 _FEW_ROWS = 450  # on a table of this size the prior is twice as tight
 _MOST_PRECISION = 5.0  # under a tighter prior, no signal could get started
@@ -139,7 +139,7 @@ class GALNetwork(RelevanceModule):
         return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self.precision / 2)
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
+        return self.shampoo_plan(n_rows, _LR, _BATCH, _STEPS)
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)

@@ -20,7 +20,7 @@ from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
 from zoo.models.optimizers.short_fit import minimise
 from zoo.models.precision import at_least_float32
-from zoo.models.recipe import Plan, batch_size_for
+from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
@@ -30,7 +30,7 @@ from zoo.models.trees.topology import Topology
 MOST_DEPTH = 10
 MOST_HIDDEN = 1024
 
-_LR, _BATCH, _STEPS = 0.1, (1024, 4096), 10
+_LR, _BATCH, _STEPS = 0.1, (1024, 4096), (10, 150)
 # The precisions of the Gaussian priors on a weight. A row tells less with two classes than with more, and a
 # standardised number spans less than logits do.
 _EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
@@ -184,7 +184,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
+        return self.shampoo_plan(n_rows, _LR, _BATCH, _STEPS)
 
     def growth_policy(self, price: float) -> GainPolicy:
         """Linear experts may need a second split before the first one pays."""
