@@ -251,7 +251,8 @@ def _uniform_like(matrix: Tensor) -> Tensor:
 def _gates_of_trees(topology: Topology, like: Tensor) -> Tensor:
     """(trees, gates): a 1 where a gate belongs to a tree. Trees without a gate are left out."""
     roots = torch.tensor([path[0] // 2 if path else gate for gate, path in enumerate(topology.gate_paths)])
-    return (roots.unique()[:, None] == roots).to(like)
+    trees: Tensor = roots.unique()
+    return (trees[:, None] == roots).to(like)
 
 
 def _tightening(use: Tensor) -> Tensor:
