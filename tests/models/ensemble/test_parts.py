@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.helpers import apply
+from zoo import GALEnsemble
 from zoo.callbacks import load_resized
 from zoo.datamodules import ArrayDataModule, Rows
 from zoo.models.ensemble.folds import Folds, OutOfFold
@@ -46,6 +47,17 @@ def test_each_row_is_scored_by_the_member_of_its_fold_however_uneven_the_folds()
     rows = OutOfFold.draw(Rows(x, torch.arange(50)), Folds(fold, 4, 50), 30, Task.of(2), torch.zeros(2))
     assert len(rows.y.unique()) == 30
     torch.testing.assert_close(rows.scores(inputs, part)[0], part(inputs(x).T)[fold[rows.y], :, rows.y])
+
+
+@pytest.mark.parametrize("n_classes", [3, 1000])
+def test_the_live_loss_is_each_members_weighted_cross_entropy_for_few_classes_and_for_many(n_classes):
+    model = GALEnsemble(5, n_classes, n_members=4).eval()
+    apply(model.live.replaced_by(networks(6, layers=2, n_outputs=n_classes)))
+    model.prior.normal_()
+    x, y, weight = torch.randn(7, 5), torch.randint(n_classes, (7,)), torch.rand(4, 7)
+    scores = model.live.networks(x.T) + model.prior[:, None]
+    losses = torch.nn.functional.cross_entropy(scores, y.expand(4, -1), reduction="none")
+    torch.testing.assert_close(model.batch_loss(x, y, weight), (losses * weight).mean())
 
 
 def test_units_that_nothing_reads_have_no_strength():

@@ -408,9 +408,8 @@ class GALEnsemble(InputsModule):
 
     def on_train_epoch_end(self) -> None:
         self._require_finite()
-        if (
-            self._has_finished
-        ):  # the last step's loss is of a pruned model under dropout, and says nothing of training
+        # The last step's loss is of a pruned model under dropout, and says nothing of training.
+        if self._has_finished:
             self._loss_sum, self._n_steps = None, 0
         ended = self._rounds.just_ended(self.current_epoch + 1)
         is_last = self.trainer.should_stop or RunLength.of(self.trainer).epochs_left <= 1
@@ -428,9 +427,8 @@ class GALEnsemble(InputsModule):
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._fold_of_row = self._weights_by_fold = torch.zeros(
-            0
-        )  # they would stay on the device, and be pickled
+        # They would stay on the device, and be pickled.
+        self._fold_of_row = self._weights_by_fold = torch.zeros(0)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._update_cv_scores()

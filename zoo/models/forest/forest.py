@@ -9,10 +9,10 @@ Each tree minimises its own loss, under Gaussian priors on its gates and leaves.
 features: its prior is tighter on those that it hardly uses. That wins where most columns are noise, and the
 plain trees win where many columns each say a little.
 
-The forest starts large, and is regularised by its priors, by dropout of its inputs and by averaging.
-Each tree also leaves out a fold of the rows.
-After each round the priors are tightened as far as the trees are overconfident there (`out_of_bag`), so on pure noise
-all leaves come to give the base rate. `ForestSearch` finds the leaves to split and to merge.
+The forest starts large, and is regularised by its priors, by dropout of its inputs and by averaging. Each tree also
+leaves out a fold of the rows. After each round the priors are tightened as far as the trees are overconfident there
+(`out_of_bag`), so on pure noise all leaves come to give the base rate. `ForestSearch` finds the leaves to split and
+to merge.
 """
 
 import math
