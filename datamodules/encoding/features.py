@@ -60,6 +60,12 @@ class Feature(ABC):
         """The origin and the unit in ``feature = (reading - origin) / unit``."""
         return 0.0, 1.0
 
+    @property
+    def magnitude(self) -> float:
+        """How large the numbers are from which the reading is computed. Its rounding error is relative to this."""
+        origin, unit = self.standardisation
+        return abs(origin) + unit
+
     @abstractmethod
     def formula(self, quote: Quote, brief: bool = False) -> str:
         """The reading as a rule writes it. A ``brief`` one is for a picture, and may leave out constants."""
@@ -250,6 +256,7 @@ class Season(_Cyclic):
 class Hour(_Cyclic):
     role, mean, sd = "hour", 12.0, 7.0
     function, meaning = "hour", "is on the column's own clock, with its fraction"
+    magnitude = 24 * 1e5  # an hour is the last digits of a count of days since 1970
 
     def read(self, values: Tensor) -> Tensor:
         return torch.where(values.isnan(), self.mean, (values - values.floor()) * 24)

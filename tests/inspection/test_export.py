@@ -202,3 +202,19 @@ def test_derived_features_reach_every_export_the_rules_and_the_explanations():
         each in text for each in ("[at is a Sunday]", "hour(at)", "effect(shop) is: s", "days(at) stops at")
     )
     assert any(each.counterfactual for each in explain(model, rows[:5], toward=float(np.median(y))))
+
+
+@pytest.mark.parametrize("suffix", [".py", ".json"])
+@pytest.mark.parametrize("hour", [1, 5, 11, 16, 20])
+def test_a_row_on_the_very_hour_of_a_question_goes_one_way_in_the_tree_and_its_export(hour, suffix):
+    rows = pd.DataFrame({"at": pd.date_range("2023-03-01", periods=300, freq="5h")})
+    tree = (
+        SoftTreeClassifier(max_epochs=1, grow=False, prune=False).fit(rows, rows["at"].dt.hour > 11).module_
+    )
+    (feature,) = (each for each in tree.schema.encoder.features if each.role == "hour")
+    tree.gate_weight.data[0] = tree.gate_weight.new_tensor(
+        [each == feature for each in tree.schema.encoder.features]
+    )
+    tree.gate_bias.data[0] = (feature.mean - hour) / feature.sd
+    assert (tree.to_hard_tree().apply(rows) == (rows["at"].dt.hour > hour)).all()
+    assert export(tree, f"tree{suffix}", rows).difference < 1e-6

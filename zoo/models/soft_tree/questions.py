@@ -133,6 +133,6 @@ def _weighted_sum(used: dict[Feature, float], bias: float, tolerance: float) -> 
         if weight := shortest(used[feature] / unit / scale, allowed / math.sqrt(len(used)) / unit):
             terms[feature] = weight
             limit += weight * origin
-            magnitude += abs(weight) * (abs(origin) + unit)
+            magnitude += abs(weight) * feature.magnitude
     slack = float(f"1e{math.ceil(math.log10(magnitude or 1)) - _EXACT_DIGITS}")
     return Sum(terms, shortest(limit, allowed), slack), scale < 0
