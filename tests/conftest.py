@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -12,6 +14,24 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Each new Trainer would search all installed packages for plug-ins, which takes as long as a small fit.
 registry.entry_points = cache(registry.entry_points)
+
+# An estimator without a random_state asks the system for a seed, and a test would then pass or fail by chance.
+ENTROPY, default_rng = random.Random(0), np.random.default_rng
+np.random.default_rng = lambda seed=None: default_rng(ENTROPY.getrandbits(32) if seed is None else seed)
+
+
+def seed_all():
+    """GROWZOO_TEST_SEED tries the tests on other draws."""
+    for seed in ENTROPY.seed, random.seed, np.random.seed, torch.manual_seed:
+        seed(int(os.environ.get("GROWZOO_TEST_SEED", 0)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture is the same whichever test first asks for it."""
+    if fixturedef.scope != "function":
+        seed_all()
+    return (yield)
 
 
 def pytest_collection_finish():
@@ -24,7 +44,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test starts seeded, in an empty folder, and leaves the environment as it was."""
     environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    seed_all()
     yield
     os.environ.clear()
     os.environ.update(environment)
