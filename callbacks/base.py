@@ -165,7 +165,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         self.samples.follow(trainer, self)
         for optimizer in trainer.optimizers:
             guard_fresh_slices(optimizer)
-        if loop_stage(trainer) == "between epochs" and _schedule_is_done(trainer):
+        if loop_stage(trainer) == "between epochs" and round_schedules(trainer).done:
             trainer.should_stop = True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -216,7 +216,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
             name = self.target.size_unit + (f"/{self.part_name}" if self.part_name else "")
             pl_module.log(name, float(size), prog_bar=True, sync_dist=trainer.world_size > 1)
         self._hold_off_early_stopping(trainer)
-        if _schedule_is_done(trainer):
+        if round_schedules(trainer).done:
             trainer.should_stop = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -317,11 +317,7 @@ def _overlap(first: Resizer, second: Resizer) -> bool:
     return not first.layers or not second.layers or not first.layers.isdisjoint(second.layers)
 
 
-def _schedule_is_done(trainer: Trainer) -> bool:
-    return any(each.done for each in round_schedules(trainer))
-
-
 def _is_last_batch_of_run(trainer: Trainer) -> bool:
     length = RunLength.of(trainer)
     ends_last_epoch = trainer.is_last_batch and length.epoch + 1 == length.max_epochs
-    return ends_last_epoch or length.step >= length.max_steps or _schedule_is_done(trainer)
+    return ends_last_epoch or length.step >= length.max_steps or round_schedules(trainer).done

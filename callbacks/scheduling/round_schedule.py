@@ -61,10 +61,12 @@ class RoundSchedule(LRScheduler):
         super().step(epoch)
 
     def finish(self) -> None:
+        """Begin the last decay now, unless it has begun."""
         self.finish_step = min(self.finish_step, self.last_epoch)
 
     @property
     def done(self) -> bool:
+        """Whether the decay that `finish` began is over, so that the run should stop."""
         return self.last_epoch >= self.finish_step + self.finishing_steps
 
     @property
@@ -77,7 +79,7 @@ class RoundSchedule(LRScheduler):
         step = self.last_epoch
         into_finish = step - min(self.finish_step, self.latest_finish)
         if into_finish >= 0:
-            factor = max(0.0, 1 - into_finish / self.finishing_steps)
+            factor = max(0.0, 1 - into_finish / max(self.finishing_steps, 1))
         else:
             factor = min(1.0, self.floor + (1 - step % self.epoch_steps / self.epoch_steps) / _FALLING_SHARE)
         return [rate * factor for rate in self.base_lrs]
@@ -92,16 +94,30 @@ class RoundSchedule(LRScheduler):
         super().load_state_dict(state_dict)
         stored, own = self.epoch_steps, self._length.epoch_steps
         if stored != own and max(stored, own) < math.inf:
-            self.last_epoch, self.finish_step = (
-                round(self.last_epoch * own / stored),
-                self.finish_step * own / stored,
-            )
+            self.last_epoch = round(self.last_epoch * own / stored)
+            self.finish_step = self.finish_step * own / stored
         self._plan(own if own < math.inf else stored)
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
 
 
-def round_schedules(trainer: Trainer) -> list[RoundSchedule]:
-    return [
-        each.scheduler for each in trainer.lr_scheduler_configs if isinstance(each.scheduler, RoundSchedule)
-    ]
+class RoundSchedules(list[RoundSchedule]):
+    """The round schedules of a Trainer, one for each optimizer that has one. Without any, every answer is False."""
+
+    @property
+    def finishing(self) -> bool:
+        """Whether the callbacks have settled the model's size."""
+        return any(each.finish_step < math.inf for each in self)
+
+    @property
+    def in_last_epoch(self) -> bool:
+        return any(each.in_last_epoch for each in self)
+
+    @property
+    def done(self) -> bool:
+        return any(each.done for each in self)
+
+
+def round_schedules(trainer: Trainer) -> RoundSchedules:
+    schedulers = (each.scheduler for each in trainer.lr_scheduler_configs)
+    return RoundSchedules(each for each in schedulers if isinstance(each, RoundSchedule))

@@ -5,13 +5,14 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.callbacks.support import LAYERS, Foreign, Record, fit, loader
 from zoo.callbacks import RoundSchedule, UnitInsertion
+from zoo.callbacks.scheduling.round_schedule import round_schedules
 
 STEPS = 10
 
 
-def in_rounds(module):
+def in_rounds(module, finishing_epochs=2):
     optimizer = torch.optim.SGD(module.parameters(), 0.01)
-    schedule = RoundSchedule(optimizer, module.trainer, finishing_epochs=2)
+    schedule = RoundSchedule(optimizer, module.trainer, finishing_epochs)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
@@ -35,6 +36,22 @@ def test_the_run_ends_when_growth_does_whatever_the_limit():
     short, long = (rates(UnitInsertion(LAYERS, price=1e9), max_epochs=limit) for limit in (20, 40))
     assert len(short) == 4  # a round of progress, a stalled one, and two to finish
     assert short.equal(long)
+
+
+def test_the_trainer_s_schedules_tell_how_near_the_end_is():
+    def answers(trainer, _):
+        schedules = round_schedules(trainer)
+        return schedules.finishing, schedules.in_last_epoch, schedules.done
+
+    record = Record("on_train_epoch_end", answers)
+    rates(UnitInsertion(LAYERS, price=1e9), record, max_epochs=20)
+    assert record.seen[1:] == [(False, False, False), (True, True, False), (True, True, True)]
+    assert answers(fit(Foreign(), max_epochs=1), None) == (False, False, False)
+
+
+def test_with_no_finishing_epochs_the_run_reaches_its_limit():
+    module = Foreign(optimizers=lambda module: in_rounds(module, finishing_epochs=0))
+    assert fit(module, max_epochs=2).current_epoch == 2
 
 
 def test_a_run_that_is_resumed_with_another_batch_size_keeps_its_place_in_epochs():
