@@ -1,7 +1,5 @@
 """Rows in, tensors out."""
 
-from typing import TYPE_CHECKING, Any
-
 from .arrays import ArrayDataModule
 from .base import TabularDataModule
 from .batches import Batches, Rows
@@ -14,6 +12,7 @@ from .builtin import (
     VehicleDataModule,
     WineDataModule,
 )
+from .encoding.calendar import WEEKDAYS
 from .encoding.columns import UNSEEN, Column
 from .encoding.encoder import Encoder
 from .encoding.features import Feature
@@ -23,6 +22,7 @@ from .encoding.schema import Schema
 from .encoding.target import Target, Task, as_labels, distinct, has_label
 from .heavy_rows import effective_rows, sampled
 from .names import match_columns, plain, quote
+from .new_rows import read_rows
 from .reading.spelling import MISSING, NO_VALUE, category_key, local_clock, positions
 from .report import DataReport, DataWarning
 from .source import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
@@ -30,13 +30,11 @@ from .splitting.copies import copy_groups
 from .table import TableDataModule
 from .weights import ClassWeight, checked_weights
 
-if TYPE_CHECKING:
-    from .new_rows import read_rows
-
 __all__ = [
     "MISSING",
     "NO_VALUE",
     "UNSEEN",
+    "WEEKDAYS",
     "ArrayDataModule",
     "Batches",
     "BreastCancerDataModule",
@@ -81,11 +79,3 @@ __all__ = [
     "sampled",
     "take",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "read_rows":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .new_rows import read_rows  # loads pandas and Arrow, which training on arrays does without
-
-    return read_rows

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .base import TabularDataModule
 from .encoding.target import as_labels, declares_classes
@@ -81,8 +82,6 @@ def _with_validation(source: Source, rows: Raw, X: Any, y: Any) -> Source:
     if isinstance(rows, np.ndarray):
         joined: Raw = np.concatenate([rows, np.asarray(more)])
     else:
-        import pandas as pd
-
         joined = pd.concat([rows, pd.DataFrame(more).iloc[:, where].set_axis(rows.columns, axis=1)])
         declared = [name for name, kind in rows.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
         joined = joined.astype(dict.fromkeys(declared, "category"))

@@ -3,6 +3,8 @@
 from importlib.resources import files
 from typing import ClassVar
 
+import pandas as pd
+
 from .base import TabularDataModule
 from .source import MemoryTable, Source
 
@@ -13,8 +15,6 @@ class _BuiltIn(TabularDataModule):
     _name: ClassVar[str]
 
     def load(self) -> Source:
-        import pandas as pd
-
         if (shipped := files(__package__) / "data" / f"{self._name}.csv.gz").is_file():
             with shipped.open("rb") as file:
                 frame = pd.read_csv(file, compression="gzip")

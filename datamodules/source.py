@@ -6,18 +6,18 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from .names import quote
+from .reading.cells import CATEGORIES, to_arrow, trimmed_categories
 from .report import DataReport
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Raw: TypeAlias = "NDArray[Any] | pd.DataFrame"
+Raw: TypeAlias = NDArray[Any] | pd.DataFrame
 Indices: TypeAlias = NDArray[np.intp]
 
 
@@ -51,15 +51,10 @@ def is_plain_number(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def is_arrow(rows: Any) -> bool:
-    """Whether the rows are an Arrow table, which the encoder reads without making a frame of it."""
-    return hasattr(type(rows), "itercolumns")
-
-
 def column_names(rows: Any) -> list[str]:
     if isinstance(rows, np.ndarray):
         return [f"x{index}" for index in range(rows.shape[1])]
-    given = rows.column_names if is_arrow(rows) else rows.columns.tolist()
+    given = rows.column_names if isinstance(rows, pa.Table) else rows.columns.tolist()
     names = [str(name).strip() for name in given]
     if len(set(names)) < len(names):
         repeated = [name for name, count in Counter(names).items() if count > 1]
@@ -68,28 +63,23 @@ def column_names(rows: Any) -> list[str]:
 
 
 def columns_of(rows: Any) -> list[Any]:
-    if is_arrow(rows):
+    if isinstance(rows, pa.Table):
         return list(rows.columns)
     return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]
 
 
-def take(rows: Raw, which: Indices | slice) -> Raw:
-    if is_arrow(rows) and not isinstance(which, slice):
-        return rows.take(which)
-    return rows[which] if isinstance(rows, np.ndarray) or is_arrow(rows) else rows.iloc[which]
+def take(rows: Raw | pa.Table, which: Indices | slice) -> Raw:
+    if isinstance(rows, pa.Table):
+        return rows[which] if isinstance(which, slice) else rows.take(which)
+    return rows[which] if isinstance(rows, np.ndarray) else rows.iloc[which]
 
 
-def whole_columns(table: "RowStore", names: list[str]) -> "pd.DataFrame":
+def whole_columns(table: "RowStore", names: list[str]) -> pd.DataFrame:
     """Some columns of all of a table's rows. A file's categories come trimmed."""
-    import pandas as pd
-    import pyarrow as pa
-
-    from .reading.cells import CATEGORIES, to_arrow, trimmed_categories
-
     pieces = []
     for chunk in table.chunks():
         where = [*map(column_names(chunk).index, names)]
-        if is_arrow(chunk):
+        if isinstance(chunk, pa.Table):
             cells = [to_arrow(chunk[at]) for at in where]
             cells = [trimmed_categories(each) if each.type == CATEGORIES else each for each in cells]
             piece = pa.table(cells, names).to_pandas(use_threads=False)

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .base import TabularDataModule
+from .loading import Loader, fingerprint
+from .new_rows import read_rows
+from .reading.opened import FileOptions
 from .report import DataReport
 from .source import Source
+from .splitting.hashes import cell_hashes
 
 
 class TableDataModule(TabularDataModule):
@@ -90,9 +94,6 @@ class TableDataModule(TabularDataModule):
         )
 
     def load(self) -> Source:
-        from .loading import Loader, fingerprint
-        from .reading.opened import FileOptions
-
         held_out = {"val": self.val_path, "test": self.test_path}
         held_out = {split: each for split, each in held_out.items() if each is not None}
         loader = Loader(FileOptions(**self.file_options, rules=self._rules), self.task, self._given_schema)
@@ -136,10 +137,6 @@ class TableDataModule(TabularDataModule):
 
     def has_trained_rows(self, trained: dict[str, Any]) -> bool:
         """Whether the file has the cells that this `state_dict` records, in order, however it was saved again."""
-        from .loading import fingerprint
-        from .new_rows import read_rows
-        from .splitting.hashes import cell_hashes
-
         if not isinstance(self.path, Path) or not self.path.exists():
             return False
         if trained.get("fingerprint") == fingerprint(self.path):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from .encoding.columns import Column
@@ -23,9 +23,6 @@ from .splitting.counters import COUNTER, row_counters
 from .splitting.hashes import Hashes
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
 FIT_ROWS = 100_000
@@ -127,10 +124,10 @@ class TrainingRows:
         report.left_out |= counters
         return replace(encoder, columns=kept, left_out=encoder.left_out | counters)
 
-    def _cells(self, columns: list[Column]) -> "pd.DataFrame":
+    def _cells(self, columns: list[Column]) -> pd.DataFrame:
         return whole_columns(self._source.table, [each.name for each in columns]).iloc[self._rows]
 
-    def _read(self, cells: "pd.DataFrame", columns: list[Column]) -> None:
+    def _read(self, cells: pd.DataFrame, columns: list[Column]) -> None:
         names = [each.name for each in columns]
         values = Encoder(tuple(names), tuple(columns), {}).values(cells, DataReport()).numpy()
         self._values = dict(zip(names, np.ascontiguousarray(values.T), strict=True))

@@ -10,11 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..reading.cells import factorize, merge_spellings, to_arrow
 from ..reading.spelling import (
     LARGE_DIGITS,
     MISSING,
@@ -25,6 +28,7 @@ from ..reading.spelling import (
     category_key,
     category_keys,
     is_short_code,
+    label_key,
 )
 from ..report import DataReport
 from ..source import is_plain_number
@@ -173,12 +177,10 @@ class NumberColumn(Column):
         if not len(values):
             return "empty"
         # Most columns repeat their values, so each is kept once, with the weight of all its rows.
-        ordered = np.sort(values)
-        ends = np.concatenate([[0], np.flatnonzero(ordered[1:] != ordered[:-1]) + 1, [len(ordered)]])
-        totals = (
-            ends[1:] - ends[:-1] if weights is None else np.add.reduceat(weights[values.argsort()], ends[:-1])
-        )
-        ordered = ordered[ends[:-1]].clip(-LARGEST, LARGEST)
+        ordered, totals = np.unique(values, return_counts=True)
+        if weights is not None:
+            totals = np.add.reduceat(weights[values.argsort()], totals.cumsum() - totals)
+        ordered = ordered.clip(-LARGEST, LARGEST)
         low, high = float(ordered[0]), float(ordered[-1])
         # Values that differ by a few rounding errors are equal: standardising would blow up that noise.
         constant = high - low <= max(4 * np.spacing(abs(high)), 1 / LARGEST)
@@ -313,16 +315,22 @@ class CategoryColumn(Column):
 
     @classmethod
     def fit(
-        cls, name: str, found: list[str], codes: NDArray[np.intp], *, forced: bool, sampled: float | None
+        cls, name: str, cells: pa.Array, read_as: ColumnType, *, forced: bool, sampled: float | None
     ) -> Self | str:
         """The column that these training cells make, or the reason to leave it out.
 
+        Letter case and spacing are ignored, unless nothing else tells the cells apart, as in AA, Aa and aa.
+
         Args:
-            found, codes: The different texts, and each cell's position among them, or -1 if it is missing.
             forced: The user has declared it categorical.
             sampled: The share of the training rows that these are, if target statistics will follow. Then even
                 the categories that are too rare for a flag are kept.
         """
+        found, codes = factorize(cells, read_as.words)
+        keys = [each if read_as.cased_codes and is_short_code(each) else category_key(each) for each in found]
+        if len({keys[at] for at in np.unique(codes[codes >= 0])}) == 1:
+            keys = [*map(label_key, found)]
+        found, codes = merge_spellings(found, codes, keys)
         counts = np.bincount(codes[codes >= 0], minlength=len(found))
         found, counts = [text for text, count in zip(found, counts, strict=True) if count], counts[counts > 0]
         present = int(counts.sum())
@@ -343,6 +351,12 @@ class CategoryColumn(Column):
             return cls(name, missing, ranked, max(1, n_flags))
         return cls(name, missing, ranked[:n_flags]) if n_flags else "only rare categories"
 
+    def with_variants(self, written: set[str]) -> Self:
+        """Records those of the texts that are other ways to write a category or a missing cell."""
+        others = sorted(written.difference(self.categories, MISSING))
+        known = self.read(pa.array(others, pa.string()), DataReport()) != UNSEEN
+        return replace(self, variants=tuple(compress(others, known)))
+
     @property
     def flagged(self) -> tuple[str, ...]:
         return self.categories[: self.n_flags]
@@ -354,8 +368,6 @@ class CategoryColumn(Column):
         return ColumnType(self.kind, PLAIN, words, len(set(short)) < len(short))
 
     def read(self, cells: Any, report: DataReport) -> Floats:
-        from ..reading.cells import factorize, to_arrow  # loads Arrow, which arrays of numbers do without
-
         found, positions = factorize(to_arrow(cells), self.type.words)
         values = np.array([*(codes := self.codes(found)), np.nan]).take(positions)
         if UNSEEN in codes:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.stats import binom, norm
 
 from ..report import DataReport
 from ..source import Indices, Raw
@@ -101,8 +102,6 @@ def _least_kept(evidence: list[float]) -> float:
     best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and if
     their false discovery rate is under a half.
     """
-    from scipy.stats import binom, norm
-
     ranked, count = np.sort(evidence)[::-1], len(evidence)
     ranks, chances = np.arange(1, count + 1), norm.sf(ranked)
     surprising = binom.sf(ranks - 1, count, chances) * count < norm.sf(_LEAST_EVIDENCE)

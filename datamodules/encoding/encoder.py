@@ -3,27 +3,29 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..names import MAX_COLUMNS, check_limit, match_columns, quote
+from ..reading.cells import dictionary_encoded, to_arrow
+from ..reading.column_types import Origin, decide_types, identifies_rows, read_values, refuse_unreadable
 from ..reading.spelling import ColumnType, Kind
 from ..report import DataReport, reporting
-from ..source import Raw, as_raw, column_names, columns_of, is_arrow, is_numeric_array, is_plain_number, take
-from .columns import UNINFORMATIVE, CategoryColumn, Column, NumberColumn
+from ..source import Raw, as_raw, column_names, columns_of, is_numeric_array, is_plain_number, take
+from .columns import COLUMN_KINDS, UNINFORMATIVE, CategoryColumn, Column, NumberColumn
 from .expansion import Expansion, in_blocks
 from .features import Feature
 from .scaling import Floats
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 MAX_FEATURES = 50_000
 BLOCK_CELLS = 1 << 18  # 2 MB of float64 values, which stay in a processor's cache
+_MANY_NUMBERS = 20  # from so many columns on, a frame gives them up faster as one matrix than one by one
 
 
 @dataclass(frozen=True)
@@ -85,9 +87,7 @@ class Encoder:
         if is_numeric_array(rows) and not categorical:
             fitted |= {name: NumberColumn.fit(name, each, weights) for name, each in cells.items()}
         else:
-            from .cell_values import fit_columns
-
-            fitted |= fit_columns(
+            fitted |= _fit_columns(
                 cells, weights, kinds, types or {}, declared=not isinstance(rows, np.ndarray), sampled=sampled
             )
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
@@ -105,11 +105,20 @@ class Encoder:
 
     def with_variants(self, chunks: Iterable[Any]) -> Self:
         """Records ``CategoryColumn.variants`` from these pieces of the training table."""
-        if not any(isinstance(column, CategoryColumn) for column in self.columns):
+        written: dict[str, set[str]] = {each.name: set() for each in self.columns if each.categories}
+        if not written:
             return self
-        from .cell_values import with_variants
-
-        return replace(self, columns=with_variants(self.columns, chunks))
+        for chunk in chunks:
+            for name, cells in zip(column_names(chunk), columns_of(chunk), strict=True):
+                if name in written:
+                    written[name].update(
+                        dictionary_encoded(to_arrow(cells)).dictionary.drop_null().to_pylist()
+                    )
+        columns = (
+            each.with_variants(written[each.name]) if isinstance(each, CategoryColumn) else each
+            for each in self.columns
+        )
+        return replace(self, columns=tuple(columns))
 
     @property
     def types(self) -> dict[str, ColumnType]:
@@ -165,22 +174,17 @@ class Encoder:
 
     def values(self, rows: Any, report: DataReport | None = None) -> Tensor:
         """Raw rows to float64 (rows, columns), as ``Column`` defines a value. ``report`` is as in ``transform``."""
-        rows = rows if is_arrow(rows) else as_raw(rows)
+        rows = rows if isinstance(rows, pa.Table) else as_raw(rows)
         where = self.locate(rows.shape[1] if isinstance(rows, np.ndarray) else column_names(rows))
         if self._all_numbers and hasattr(rows, "iloc") and all(map(is_plain_number, set(rows.dtypes))):
             rows = rows.to_numpy(np.float64)  # taking a frame apart by columns costs far more
-        if self._all_numbers and is_numeric_array(rows):
-            in_order = where is self._training_positions and len(where) == rows.shape[1]
-            values = (rows if in_order else rows.take(where, axis=1)).astype(np.float64, order="C")
-            if (strays := self._strays(values)).any():
-                with reporting(report) as report:
-                    self._count_strays(values, strays, report)
-        else:
-            from .cell_values import column_values
-
-            with reporting(report) as report:
-                values = column_values(self.columns, rows, where, report).T
-                self._count_strays(values, self._strays(values), report)
+        with reporting(report) as report:
+            if self._all_numbers and is_numeric_array(rows):
+                in_order = where is self._training_positions and len(where) == rows.shape[1]
+                values = (rows if in_order else rows.take(where, axis=1)).astype(np.float64, order="C")
+            else:
+                values = self._read_columns(rows, where, report).T
+            self._count_strays(values, report)
         return torch.from_numpy(values)
 
     def locate(
@@ -215,10 +219,8 @@ class Encoder:
             raise ValueError(f"The rows have {names} columns, but training had {len(self.input_names)}.")
         return self._training_positions
 
-    def frame(self, values: Tensor) -> "pd.DataFrame":
+    def frame(self, values: Tensor) -> pd.DataFrame:
         """The inverse of ``values``: the used columns as numbers, dates and text. Any other category is "(other)"."""
-        import pandas as pd
-
         pairs = zip(self.columns, values.cpu().double().numpy().T, strict=True)
         return pd.DataFrame({column.name: column.cells(own) for column, own in pairs})
 
@@ -263,19 +265,80 @@ class Encoder:
         low, high = np.array([each.expected_range for each in self.columns]).T.copy()
         return low, high, np.array([not each.flag_missing for each in self.columns])
 
-    def _strays(self, values: Floats) -> NDArray[np.bool_]:
-        """The values beyond the training range, and the missing ones in columns that had none."""
-        low, high, never_missing = self._expected
-        return (values < low) | (values > high) | (np.isnan(values) & never_missing)
+    def _read_columns(self, rows: Any, where: list[int], report: DataReport) -> Floats:
+        """The values (columns, rows) of the used columns, which stand ``where`` in ``rows``."""
+        values, to_parse = np.empty((len(self.columns), len(rows))), {}
+        if together := self._many_numbers(rows, where):
+            values[together] = rows.take([where[at] for at in together], axis=1).to_numpy(np.float64).T
+            others = sorted({*range(len(self.columns))}.difference(together))
+            cells = dict(
+                zip(others, columns_of(rows.take([where[at] for at in others], axis=1)), strict=True)
+            )
+        else:
+            cells = dict(enumerate(map(columns_of(rows).__getitem__, where)))
+        for at, each in cells.items():
+            if (own := self.columns[at].read(each, report)) is None:
+                to_parse[self.columns[at].name] = to_arrow(each)
+            else:
+                values[at] = own
+        if to_parse:  # together, since one column may show the decimal mark of all
+            types = decide_types(to_parse, Origin(), {}, self.types)
+            for at, column in enumerate(self.columns):
+                if column.name in to_parse:
+                    values[at] = read_values(column.name, to_parse[column.name], types[column.name], report)
+            refuse_unreadable(types, report)
+        return values
 
-    def _count_strays(self, values: Floats, strays: NDArray[np.bool_], report: DataReport) -> None:
+    def _many_numbers(self, rows: Any, where: list[int]) -> list[int]:
+        """The columns that a frame holds as plain numbers, if they are many."""
+        numbers = [at for at, each in enumerate(self.columns) if each.kind == "number"]
+        if len(numbers) < _MANY_NUMBERS or not hasattr(rows, "iloc"):
+            return []
+        dtypes = rows.dtypes.tolist()
+        return [at for at in numbers if is_plain_number(dtypes[where[at]])]
+
+    def _count_strays(self, values: Floats, report: DataReport) -> None:
+        """Counts the values beyond the training range, and the missing ones in columns that had none."""
+        low, high, never_missing = self._expected
+        strays = (values < low) | (values > high) | (np.isnan(values) & never_missing)
         report.n_rows += len(values)
-        for at in np.flatnonzero(strays.any(0)):
+        for at in np.flatnonzero(strays.any(0)) if strays.any() else ():
             column, gaps = self.columns[at], np.isnan(values[:, at])
             report.count("missing", column.name, (strays[:, at] & gaps).sum())
             report.count("beyond", column.name, beyond := (strays[:, at] & ~gaps).sum())
             if beyond and isinstance(column, NumberColumn):
                 column.refuse_bare_percentages(values[:, at])
+
+
+def _fit_columns(
+    cells: Mapping[str, Any],
+    weights: Floats | None,
+    kinds: Mapping[str, Kind],
+    types: Mapping[str, ColumnType],
+    *,
+    declared: bool,
+    sampled: float | None,
+) -> dict[str, Column | str]:
+    """Each column, or the reason to leave it out. ``kinds`` are the user's, and ``types`` were decided on reading."""
+    arrays = {name: to_arrow(each) for name, each in cells.items()}
+    types = {
+        name: each
+        for name, each in types.items()
+        if (each.kind == "category") == (kinds.get(name, each.kind) == "category")
+    }
+    types, report = decide_types(arrays, Origin(declared=declared), kinds, types), DataReport()
+    fitted: dict[str, Column | str] = {}
+    for name, array in arrays.items():
+        if (column := types[name]).kind == "category":
+            fitted[name] = CategoryColumn.fit(name, array, column, forced=name in kinds, sampled=sampled)
+            continue
+        values = read_values(name, array, column, report)
+        if column.kind == "number" and name not in kinds and identifies_rows(name, values):
+            fitted[name] = "identifier"
+        else:
+            fitted[name] = COLUMN_KINDS[column.kind].fit(name, values, weights, column.spelling)
+    refuse_unreadable(types, report)
+    return fitted
 
 
 def _has_own_names(names: Sequence[str]) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
@@ -218,16 +219,12 @@ def has_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
         return np.ones(len(labels), dtype=bool)
     if labels.dtype.kind == "f":
         return np.asarray(~np.isnan(labels))
-    import pandas as pd
-
     return ~pd.isna(labels)
 
 
 def distinct(labels: NDArray[Any]) -> tuple[list[Any], NDArray[np.intp]]:
     """The different labels, and each row's position among them."""
     if labels.dtype == object:
-        import pandas as pd
-
         codes, found = pd.factorize(labels, use_na_sentinel=False)
     else:
         found, codes = np.unique(labels, return_inverse=True)

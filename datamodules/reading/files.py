@@ -16,10 +16,14 @@ from ..names import MAX_COLUMNS, check_limit, find_columns
 from ..report import DataReport
 from ..source import as_raw, column_names
 from .archives import ARCHIVE_ERRORS, format_suffix
+from .arff import open_arff
 from .cells import MIXED, as_written, is_text, to_arrow
 from .column_types import Origin
+from .delimited import open_delimited
 from .json_records import JSON_START, open_json
 from .opened import CHUNK_CELLS, FileOptions, Opened, read_head
+from .parquet import open_parquet, open_parts
+from .workbook import open_sheet
 
 
 def open_table(source: Any, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
@@ -37,30 +41,19 @@ def open_table(source: Any, expected: Collection[str], options: FileOptions, rep
 
 
 def _open_path(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
-    """Each format's reader is imported only when it is needed."""
     if path.is_dir():
-        from .parquet import open_parts
-
         return open_parts(path)
     if not path.stat().st_size:
         raise ValueError("it is empty")
     suffix = format_suffix(path)
     if suffix in (".parquet", ".pq"):
-        from .parquet import open_parquet
-
         return open_parquet(path)
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-        from .workbook import open_sheet
-
         return open_sheet(path, expected, options, report)
     if suffix == ".arff":
-        from .arff import open_arff
-
         return open_arff(path, options)
     if suffix in (".json", ".jsonl", ".ndjson") or JSON_START.match(read_head(path)):
         return open_json(path, options)
-    from .delimited import open_delimited
-
     return open_delimited(path, expected, options, report)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import charset_normalizer
 import pyarrow as pa
 
 from ..splitting.rules import RowRules
@@ -88,8 +89,6 @@ def read_head(path: Path) -> bytes:
 
 
 def find_encoding(head: bytes) -> str:
-    import charset_normalizer  # slow to load, and only text files need it
-
     matches = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf)
     if not matches:
         raise ValueError(

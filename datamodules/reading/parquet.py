@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet
 
 from .archives import is_packed, open_bytes, parts_of
@@ -28,8 +29,6 @@ def open_parquet(path: Path) -> Opened:
 
 def open_parts(folder: Path) -> Opened:
     """Subfolders named as in year=2024 give a column each."""
-    import pyarrow.dataset as ds
-
     if (folder / "_delta_log").exists():
         raise ValueError("it is a Delta table, whose folder also holds deleted rows; export it as Parquet")
     files = [*map(str, parts_of(folder))]

@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from ..encoding.target import as_labels
 from ..source import Indices, MemoryTable, as_raw
@@ -101,9 +103,6 @@ def find_exact_copies(identity: RowIdentity) -> Indices | None:
 
 def linked_groups(pairs: Indices, count: int) -> Indices:
     """A number for each of `count` items, which those share that `pairs` (2, pairs) link directly or through others."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     links = coo_array((np.ones(pairs.shape[1], bool), (pairs[0], pairs[1])), shape=(count, count))
     return connected_components(links.tocsr(), directed=False)[1].astype(np.intp)
 

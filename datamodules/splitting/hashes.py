@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..encoding.target import distinct
+from ..reading.cells import as_written, factorize, is_number, to_arrow
+from ..reading.column_types import identifies_rows
 from ..reading.spelling import category_key
 from ..source import Raw, RowStore, column_names, columns_of, is_numeric_array, take
 
@@ -69,9 +71,6 @@ def has_fractions(cells: Any) -> bool:
 
 
 def _is_identifier(name: str, cells: Any) -> bool:
-    from ..reading.cells import as_written, to_arrow
-    from ..reading.column_types import identifies_rows
-
     if cells.dtype.kind in "biufmM":
         return cells.dtype.kind in "iuf" and identifies_rows(name, np.asarray(cells, np.float64))
     first = as_written(to_arrow(cells.iloc[:2000] if hasattr(cells, "iloc") else cells[:2000]))
@@ -102,8 +101,6 @@ def cell_bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
 
 
 def _column_bits(cells: Any) -> Hashes:
-    from ..reading.cells import factorize, is_number, to_arrow
-
     if is_number(cells := to_arrow(cells)):
         return _number_bits(np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)))
     found, codes = factorize(cells)

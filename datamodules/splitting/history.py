@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import spearmanr
 
+from ..reading.cells import to_arrow
+from ..reading.column_types import Origin, decide_types, read_values
 from ..report import DataReport
 from ..source import Indices, Source, column_names, columns_of, is_numeric_array, whole_columns
 from .hashes import cell_bits
@@ -50,8 +53,6 @@ def is_history(source: Source, rows: Indices, times: Times, strictly: bool = Fal
     Unless `strictly`, it is enough that they are in order with a few exceptions, or by rank correlation, or within
     each value of some other column, as in a table that lists one shop's days after another's.
     """
-    from scipy.stats import spearmanr
-
     rows = rows[~np.isnan(times[rows])]
     days = np.floor(times[rows])  # within a day, rows often stand in another order
     if len(np.unique(days)) < _FEWEST_DAYS:
@@ -73,9 +74,6 @@ def _goes_one_way(steps: Times) -> bool:
 
 
 def _read(source: Source, name: str, cells: Any, numbers: bool) -> Times | None:
-    from ..reading.cells import to_arrow
-    from ..reading.column_types import Origin, decide_types, read_values
-
     array, types = to_arrow(cells), source.encoder_options.get("types", {})
     column = decide_types({name: array}, Origin(declared=False), {}, types)[name]
     readable = column.kind == "date" or (numbers and column.kind == "number")
