@@ -3,10 +3,8 @@
 import os
 import re
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +51,6 @@ class Loader:
         self.target = schema.target.name if schema else ""
         self.layout: dict[str, Any] = schema.layout if schema else {}
         self.categorical_labels = False
-        self._checks_labels = how.rules.checks_labels
 
     def read_training(
         self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
@@ -136,72 +133,51 @@ class Loader:
         ]
 
     def _read(self, opened: Opened, features: list[str]) -> None:
-        """Guesses the columns' types from the first chunk, and reads the file by them while it samples all chunks.
-
-        The file is read a second time only if that sample shows the guess to be wrong.
-        """
+        """Reads the file twice: for a sample of all its chunks, which decides the types, and then by those types."""
         names = [*features, self.target]
         if self.weight and (self.weight != ROW_WEIGHT or opened.weight):
             names.append(self.weight)
         where = match_columns(names, opened.names, opened.label)
         names, where = [name for _, name in sorted(zip(where, names, strict=True))], sorted(where)
-        origin, start, dropped = origin_of(opened, self.how), len(self.spool), self.report.dropped.copy()
-        samples: list[pa.Table] = []
 
         def chunks() -> Iterator[pa.Table]:
-            samples.clear()
-            for number, chunk in enumerate(data_chunks(opened, self.report, keep_gaps=False)):
-                chunk = chunk.select(where).rename_columns(names)
-                samples.append(chunk.take(np.arange(0, len(chunk), 10 * number + 1)) if number else chunk)
-                yield chunk
+            for chunk in data_chunks(opened, self.report, keep_gaps=False):
+                yield chunk.select(where).rename_columns(names)
 
-        stream, rows = chunks(), None
-        if not (first := [*islice(stream, 2)]):
+        dropped = self.report.dropped.copy()
+        # The whole first chunk, and ever fewer rows of the later ones, so that the sample stays small.
+        samples = [chunk.take(np.arange(0, len(chunk), 10 * at + 1)) for at, chunk in enumerate(chunks())]
+        self.report.dropped = dropped  # the second pass counts them again
+        if not samples:
             raise ValueError(f"{opened.label} has no rows.")
-        if len(first) > 1:
-            with suppress(ValueError):  # later rows may settle what the first leave open
-                guessed = self._types(arrays_of(first[0]), origin)
-                rows = self._spool_rows(chain(first, stream), guessed)
-            deque(stream, maxlen=0)
-        sample = arrays_of(pa.concat_tables(samples))
-        types = self._types(sample, origin)
-        if rows is None or not _read_alike(sample, guessed, types):
-            self.spool.truncate(start)
-            if len(first) > 1:
-                self.report.dropped = dropped
-            rows = self._spool_rows(chunks() if len(first) > 1 else first, types)
-        labels, weights, problems = rows
-        self.report.add(problems)
-        self.report.dropped[f"of totals in {opened.label}"] += problems.dropped.total()
+        types = self._types(arrays_of(pa.concat_tables(samples)), origin_of(opened, self.how))
+        labels = self._spool_rows(chunks(), types, opened.label)
         refuse_unreadable(types, self.report)
-        self.weights += weights
-        self.labels.append(self._read_labels(to_arrow(pa.chunked_array(labels)), types[self.target], opened))
+        self.labels.append(self._read_labels(labels, types[self.target], opened))
         self.types = types | self.types
         if self.task != "regression":  # whether labels are numbers is then decided for each file
             del self.types[self.target]
 
-    def _spool_rows(
-        self, chunks: Iterable[pa.Table], types: dict[str, ColumnType]
-    ) -> tuple[list[pa.Array], list[NDArray[np.float64]], DataReport]:
-        """Stores the features of all rows but totals. Returns their labels and weights, and a report of problems."""
-        totals, labels, weights, report = Totals(by_sums=self._checks_labels), [], [], DataReport()
+    def _spool_rows(self, chunks: Iterable[pa.Table], types: dict[str, ColumnType], file: str) -> pa.Array:
+        """Stores the features and weights of all rows but totals, and returns the cells of their labels."""
+        totals, labels = Totals(by_sums=self.how.rules.checks_labels), []
         for chunk, following in pairwise(chain(chunks, [None])):
             assert chunk is not None
             cells, problems = arrays_of(chunk), DataReport()
             typed = read_columns(cells, types, problems)
             numbers = {name: typed[name] for name, each in types.items() if each.kind == "number"}
             if found := totals.find(cells, numbers, last=following is None):
-                report.dropped["totals"] += len(found)
+                self.report.dropped[f"of totals in {file}"] += len(found)
                 cells, problems = arrays_of(chunk.take(np.delete(np.arange(len(chunk)), found))), DataReport()
                 typed = read_columns(cells, types, problems)
             del problems.cells["unreadable"][self.target]  # labels are read at the end
-            report.add(problems)
+            self.report.add(problems)
             labels.append(cells[self.target])
             if self.weight:
-                weights.append(np.asarray(typed.get(self.weight, np.ones(len(labels[-1]))), np.float64))
+                self.weights.append(np.asarray(typed.get(self.weight, np.ones(len(labels[-1]))), np.float64))
             absent = pa.nulls(len(labels[-1]))
             self.spool.append(pa.table({name: typed.get(name, absent) for name in self.features}))
-        return labels, weights, report
+        return to_arrow(pa.chunked_array(labels))
 
     def _types(self, sample: dict[str, pa.Array], origin: Origin) -> dict[str, ColumnType]:
         """Decides the types of new columns. Those that are known keep their kind, in this file's spelling."""
@@ -243,15 +219,15 @@ class Loader:
             values, unreadable = read_numbers(self.target, cells, column.spelling)
             self.task = self.task or infer_task(values[~np.isnan(values)])
             if self.task == "regression":
-                if unreadable and self._checks_labels:
+                if unreadable and self.how.rules.checks_labels:
                     raise ValueError(
                         f"The target {self.target!r} holds numbers, but {len(unreadable):,} cell(s) of {opened.label} "
                         f"such as {unreadable[0][:40]!r} are not. Correct or empty them, or set task=classification."
                     )
                 return values
-            if self._checks_labels:
+            if self.how.rules.checks_labels:
                 found, codes = merge_spellings(found, codes, _number_keys(found, codes, values))
-        elif self._checks_labels:
+        elif self.how.rules.checks_labels:
             found, codes = merge_spellings(found, codes, [*map(label_key, found)])
         whole = opened.hand_made and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", label) for label in found)
         labels: list[Any] = [*map(int if whole else str, found)]
@@ -274,19 +250,6 @@ def fingerprint(path: Path) -> str:
             while block := file.read(1 << 20):
                 size, checksum = size + len(block), zlib.crc32(block, checksum)
     return f"{size}:{checksum:08x}"
-
-
-def _read_alike(
-    sample: dict[str, pa.Array], first: dict[str, ColumnType], second: dict[str, ColumnType]
-) -> bool:
-    differing = {name: sample[name] for name in first if first[name] != second[name]}
-    try:
-        one, other = (
-            pa.table(read_columns(differing, each, DataReport())).to_pandas() for each in (first, second)
-        )
-    except ValueError:
-        return False
-    return bool(one.equals(other))
 
 
 def _number_keys(found: list[str], codes: Indices, values: NDArray[np.float64]) -> list[float | str]:

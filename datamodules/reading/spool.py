@@ -37,11 +37,6 @@ class Spool:
         self._chunks.append(chunk if self._n_bytes <= IN_MEMORY_BYTES else self._write(chunk))
         self._starts.append(len(self) + len(chunk))
 
-    def truncate(self, n_rows: int) -> None:
-        """Forgets the chunks after these rows."""
-        kept = self._starts.index(n_rows) + 1
-        del self._starts[kept:], self._chunks[kept - 1 :]
-
     def chunks(self) -> Iterator[pa.Table]:
         return map(self._table, range(len(self._starts) - 1))
 
