@@ -1,16 +1,15 @@
 """Weka's ARFF, dense or sparse, with its declared types, date formats and row weights."""
 
 import datetime as dt
-import io
 import re
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 
-from .archives import open_bytes
+from .archives import text_lines
 from .cells import to_arrow
-from .opened import ROW_WEIGHT, FileOptions, Opened, find_encoding, read_head
+from .opened import ROW_WEIGHT, FileOptions, Opened
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{}]|[^\s,{}%]+""")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
@@ -22,20 +21,18 @@ _DATE_FIELDS |= {"Z": "%z", "X": "%z", "z": "%Z"}
 
 
 def open_arff(path: Path, options: FileOptions) -> Opened:
-    encoding = options.encoding or find_encoding(read_head(path))
-    with io.TextIOWrapper(open_bytes(path), encoding) as file:
-        lines = ((number, _tokens(line.removeprefix("\ufeff"))) for number, line in enumerate(file, 1))
-        attributes: list[tuple[str, list[str]]] = []
-        for _, tokens in lines:
-            if (keyword := tokens[0].lower() if tokens else "") == "@data":
-                break
-            if keyword == "@attribute":
-                attributes.append((_unquoted(tokens[1]).strip(), tokens[2:]))
-        if not attributes:
-            raise ValueError("it declares no @attribute")
-        # What a sparse row leaves out is zero, which for a nominal attribute is its first value.
-        zeros = [kind[1] if kind[0] == "{" else "0" for _, kind in attributes]
-        rows = [_row(number, tokens, zeros) for number, tokens in lines if tokens]
+    lines = ((number, _tokens(line)) for number, line in enumerate(text_lines(path, options.encoding), 1))
+    attributes: list[tuple[str, list[str]]] = []
+    for _, tokens in lines:
+        if (keyword := tokens[0].lower() if tokens else "") == "@data":
+            break
+        if keyword == "@attribute":
+            attributes.append((_unquoted(tokens[1]).strip(), tokens[2:]))
+    if not attributes:
+        raise ValueError("it declares no @attribute")
+    # What a sparse row leaves out is zero, which for a nominal attribute is its first value.
+    zeros = [kind[1] if kind[0] == "{" else "0" for _, kind in attributes]
+    rows = [_row(number, tokens, zeros) for number, tokens in lines if tokens]
     names = [name for name, _ in attributes]
     columns = [_column(name, kind, [row[at] for row in rows]) for at, (name, kind) in enumerate(attributes)]
     if weighted := any(row[-1] != "1" for row in rows):
@@ -76,12 +73,10 @@ def _column(name: str, kind: list[str], tokens: list[str]) -> pa.Array:
             if strange := set(text.unique().to_pylist()) - {None, *map(_unquoted, kind[1:-1])}:
                 raise ValueError(f"{name!r} holds {min(strange)!r}, which it does not declare")
             return text.dictionary_encode()
-        case "numeric" | "real" | "integer":
-            return (
-                text.cast(pa.float64())
-                if kind[0].lower() != "integer"
-                else to_arrow(pd.to_numeric(text.to_pandas()))
-            )
+        case "numeric" | "real":
+            return text.cast(pa.float64())
+        case "integer":
+            return to_arrow(pd.to_numeric(text.to_pandas()))
         case "date":
             form = _strptime_format(_unquoted(kind[1])) if kind[1:] else "ISO8601"
             moments = pd.to_datetime(text.to_pandas(), format=form, utc=True, errors="coerce")

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain, dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,9 @@ from clevercsv.dialect import SimpleDialect
 
 from ..names import MAX_COLUMNS, check_limit, fold
 from ..report import DataReport
-from .archives import open_bytes
+from .archives import HEAD_BYTES, find_encoding, open_bytes, read_head, text_lines
 from .header import HEAD_ROWS, Row, find_header, lacks_last_cells, numeric_columns, usual_width
-from .opened import CHUNK_CELLS, HEAD_BYTES, FileOptions, Opened, find_encoding, read_head
+from .opened import CHUNK_CELLS, FileOptions, Opened
 
 # A tie goes to the first, since the later ones also occur inside cells.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
@@ -31,21 +31,19 @@ _SNIFFED_CHARACTERS = 1 << 13  # CleverCSV is slow, so it sees only the start
 
 def open_delimited(path: Path, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:
     file = _TextFile(path, expected, options, report)
-    doubt = ""
-    if file.encoding != "utf-8" and not options.encoding:
-        report.notes.append(
-            doubt := f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong."
-        )
-    return Opened(
+    opened = Opened(
         path.name,
         file.names,
         file.chunks,
-        True,
-        file.has_header,
-        file.separator,
+        hand_made=True,
+        has_header=file.has_header,
+        separator=file.separator,
         blank_tail=file.blank_tail,
-        doubt=doubt,
     )
+    if file.encoding != "utf-8" and not options.encoding:
+        opened.doubt = f"{path.name} was read as {file.encoding}; set encoding if its text looks wrong."
+        report.notes.append(opened.doubt)
+    return opened
 
 
 class _ShortRow(Exception):
@@ -173,6 +171,7 @@ class _TextFile:
         return len([*takewhile(is_blank, range(len(self.names) - 1, 0, -1))])
 
     def _chunks(self) -> Iterator[pa.Table]:
+        """From Arrow's fast reader, and after the first short row from Python's."""
         done, comments = 0, self.report.dropped["of comments"]
         try:
             for chunk in self._arrow_chunks():
@@ -238,34 +237,28 @@ class _TextFile:
     def _rows(self) -> Iterator[Row]:
         width, n_short = len(self.names), 0
         numeric = numeric_columns(self._first_rows, width)
-        with self._lines() as lines:
-            reader = _split(self._watching_ends(lines), self.dialect, skip_spaces=self._padded)
-            for row in reader:
-                if len(row) == width:
-                    yield row
-                elif not self._is_remark(text := self.separator.join(row)):
-                    cut_short = not (self._line_ended or n_short) or "\n" in row[-1]
-                    # Between runs of spaces, any cell may be the one that is missing.
-                    if cut_short or self.separator == " " or not lacks_last_cells(row, width, numeric):
-                        self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
-                    n_short += 1
-                    yield [*row, *[""] * (width - len(row))]
+        reader = _split(self._lines(), self.dialect, skip_spaces=self._padded)
+        for row in reader:
+            if len(row) == width:
+                yield row
+            elif not self._is_remark(text := self.separator.join(row)):
+                cut_short = not (self._line_ended or n_short) or "\n" in row[-1]
+                # Between runs of spaces, any cell may be the one that is missing.
+                if cut_short or self.separator == " " or not lacks_last_cells(row, width, numeric):
+                    self._refuse_uneven(self._skipped_lines + reader.line_num, len(row), text)
+                n_short += 1
+                yield [*row, *[""] * (width - len(row))]
         note = (
             f"{n_short:,} row(s) of {self.path.name} have too few cells; their last ones are taken as empty."
         )
         if n_short and note not in self.report.notes:
             self.report.notes.append(note)
 
-    def _watching_ends(self, lines: Iterable[str]) -> Iterator[str]:
-        for line in lines:
+    def _lines(self) -> Iterator[str]:
+        """Those below the header."""
+        for line in islice(text_lines(self.path, self.encoding), self._skipped_lines, None):
             self._line_ended = line.endswith(("\n", "\r"))
             yield line
-
-    @contextmanager
-    def _lines(self) -> Iterator[Iterator[str]]:
-        encoding = self.encoding.replace("utf-8", "utf-8-sig")
-        with io.TextIOWrapper(open_bytes(self.path), encoding, newline="") as file:
-            yield islice(file, self._skipped_lines, None)
 
     def _is_remark(self, text: str) -> bool:
         remark = bool(_NOT_A_ROW.fullmatch(text))
@@ -277,7 +270,7 @@ class _TextFile:
         separators = len(self.names) - 1
         for piece in (piece for column in chunk.columns for piece in column.chunks):
             if np.frombuffer(piece.buffers()[2] or b"", np.uint8).min(initial=255) > ord("\r"):
-                continue
+                continue  # its bytes hold no line break
             for cell in piece.filter(pc.match_substring_regex(piece, "[\r\n]")).to_pylist():
                 if cell.count(self.separator) >= separators:
                     self._check_quotes()
@@ -288,23 +281,23 @@ class _TextFile:
                         )
 
     def _check_quotes(self) -> None:
+        """Raises ValueError at a quote that is never closed. This takes a pass over the file, so it is done once."""
         if self._quotes_checked:
             return
         self._quotes_checked = True
-        with self._lines() as lines:
-            reader, start = _split(lines, self.dialect, strict=True), 0
-            while True:
-                try:
-                    next(reader)
-                except StopIteration:
-                    return
-                except csv.Error:
-                    if reader.line_num > start + 1:
-                        raise ValueError(
-                            f"a quote on line {self._skipped_lines + start + 1} is never closed; "
-                            'remove it, or write it twice inside a quoted cell, as in """call"'
-                        ) from None
-                start = reader.line_num
+        reader, start = _split(self._lines(), self.dialect, strict=True), 0
+        while True:
+            try:
+                next(reader)
+            except StopIteration:
+                return
+            except csv.Error:
+                if reader.line_num > start + 1:
+                    raise ValueError(
+                        f"a quote on line {self._skipped_lines + start + 1} is never closed; "
+                        'remove it, or write it twice inside a quoted cell, as in """call"'
+                    ) from None
+            start = reader.line_num
 
     def _refuse_uneven(self, line: int, cells: int, text: str) -> None:
         if "\n" in text:

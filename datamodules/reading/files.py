@@ -15,13 +15,13 @@ import pyarrow.compute as pc
 from ..names import MAX_COLUMNS, check_limit, find_columns
 from ..report import DataReport
 from ..source import as_raw, column_names
-from .archives import ARCHIVE_ERRORS, format_suffix
+from .archives import ARCHIVE_ERRORS, PARQUET_SUFFIXES, format_suffix, read_head
 from .arff import open_arff
 from .cells import MIXED, as_written, is_text, to_arrow
 from .column_types import Origin
 from .delimited import open_delimited
 from .json_records import JSON_START, open_json
-from .opened import CHUNK_CELLS, FileOptions, Opened, read_head
+from .opened import CHUNK_CELLS, FileOptions, Opened
 from .parquet import open_parquet, open_parts
 from .workbook import open_sheet
 
@@ -46,7 +46,7 @@ def _open_path(path: Path, expected: Collection[str], options: FileOptions, repo
     if not path.stat().st_size:
         raise ValueError("it is empty")
     suffix = format_suffix(path)
-    if suffix in (".parquet", ".pq"):
+    if suffix in PARQUET_SUFFIXES:
         return open_parquet(path)
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
         return open_sheet(path, expected, options, report)

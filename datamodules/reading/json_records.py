@@ -3,7 +3,6 @@
 Arrow's reader is not used: it refuses a word among numbers, and turns times with an offset into UTC.
 """
 
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -14,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..names import MAX_COLUMNS, check_limit
-from .archives import open_bytes
+from .archives import text_lines
 from .cells import to_arrow
-from .opened import FileOptions, Opened, find_encoding, read_head
+from .opened import FileOptions, Opened
 
 #: How such a file starts, whatever its name. A CSV would have quotes round such a cell.
 JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"]*"\s*:')
@@ -24,8 +23,7 @@ _FORM = "write one object for each row, as pandas does with to_json(orient='reco
 
 
 def open_json(path: Path, options: FileOptions) -> Opened:
-    with io.TextIOWrapper(open_bytes(path), options.encoding or find_encoding(read_head(path))) as file:
-        records = [*_records(file.read().removeprefix("\ufeff"))]
+    records = [*_records("".join(text_lines(path, options.encoding)))]
     if not all(isinstance(each, dict) for each in records):
         raise ValueError(f"it holds values that are no objects; {_FORM}")
     if len(records) == 1 and all(isinstance(each, dict | list) for each in records[0].values()):

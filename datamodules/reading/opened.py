@@ -1,24 +1,17 @@
 """What every format is opened as, and the options that say how a file is written."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
-import charset_normalizer
 import pyarrow as pa
 
 from ..splitting.rules import RowRules
-from .archives import open_bytes
 
-HEAD_BYTES = 1 << 20
 CHUNK_CELLS = 1 << 20
 #: The name given to weights that a format keeps apart from its columns.
 ROW_WEIGHT = "row weight"
-# In order of preference: the library's own ranking often takes valid UTF-8 for something else.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 @dataclass(frozen=True)
@@ -77,21 +70,3 @@ class Opened:
             if not self.doubt or "set encoding" in str(error):
                 raise
             raise ValueError(f"{error} {self.doubt}") from None
-
-
-def read_head(path: Path) -> bytes:
-    """The file's first whole lines."""
-    with open_bytes(path) as file:
-        head: bytes = file.read(HEAD_BYTES)
-    if len(head) < HEAD_BYTES or b"\0" in head[:4]:  # the whole file, or wide characters
-        return head
-    return head[: max(map(head.rfind, b"\n\r")) + 1] or head
-
-
-def find_encoding(head: bytes) -> str:
-    matches = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf)
-    if not matches:
-        raise ValueError(
-            "give a CSV, TSV, Parquet, Excel, JSON Lines or ARFF file; if it is text, set encoding"
-        )
-    return min((match.encoding for match in matches), key=_ENCODINGS.index).replace("_", "-")

@@ -62,6 +62,7 @@ CONTAINERS = {
         bz2.compress(JSON_LINES.replace(',"note":null', "").encode()), "t.ndjson.bz2"
     ),
     "json array": lambda: write(ROWS.to_json(orient="records", indent=1), "t.json"),
+    "parquet as Dask named it": lambda: saved("to_parquet", "t.parq"),
     "partitioned parquet": lambda: saved("to_parquet", "t", partition_cols=["year"]),
 }
 
@@ -140,6 +141,12 @@ def test_rows_that_lack_their_empty_last_cells(expected):
     lines = [line.rstrip(",") for line in expected.to_csv(index=False).splitlines()]
     data = assert_has_rows(write("\n".join(lines) + "\n"), expected)
     assert "their last ones are taken as empty" in data.summary()[-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "UTF8"])
+def test_a_byte_order_mark_is_no_part_of_the_first_cell(encoding):
+    text = "\ufeff" + ROWS[["area", "status"]].to_csv(index=False, header=False, sep=" ")
+    assert loaded(write(text), "last", encoding=encoding).raw()[0].column1.tolist() == ROWS.area.tolist()
 
 
 def test_a_short_row_late_in_a_long_file(monkeypatch):
