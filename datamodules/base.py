@@ -25,13 +25,12 @@ from zoo.callbacks.migrations import migrate_data_state
 from .batches import Batches, Rows
 from .encoding.schema import Schema
 from .encoding.target import Target, Task, distinct, has_label, infer_task
-from .names import plain
+from .names import plain, quote
 from .report import DataReport
 from .source import Indices, Raw, Source, allocate
 from .splitting.held_out import HeldOutGuard
 from .splitting.rules import RowRules
 from .splitting.splitter import Splitter
-from .summary import summarise
 from .training_rows import TrainingRows
 from .weights import ClassWeight, row_weights
 
@@ -127,6 +126,7 @@ class TabularDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if not self._ready:
             self._prepare()
+            self._ready = True
             self.report.warn()
 
     def use_schema(self, schema: Schema) -> None:
@@ -168,7 +168,23 @@ class TabularDataModule(LightningDataModule):
     def summary(self) -> list[str]:
         """What was understood: the rows, the task, each column's kind, and what was left out and why."""
         self.setup()
-        return summarise(self.schema, self.source, self.indices, self.splitter.describe(), self.report)
+        target = self.schema.target
+        train, val, test = (len(rows) for rows in self.indices.values())
+        rows = f"Rows: {train + val + test:,} ({train:,} to train, {val:,} to validate, {test:,} to test)"
+        if weightless := len(self.source.labels) - train - val - test - self.report.dropped["with no label"]:
+            rows += f", and {weightless:,} of weight zero"
+        task = f"Task: {target.task} of {target.name!r}, "
+        if target.classes is None:
+            task += f"mean {target.mean:.4g}, sd {target.scale:.4g}"
+        else:
+            task += f"{len(target.classes)} classes: {quote(target.classes, 8)}"
+        return [
+            rows,
+            task,
+            *self.splitter.describe(),
+            *self.schema.encoder.describe(self.report),
+            *self.report.lines(),
+        ]
 
     @property
     def feature_names(self) -> list[str]:
@@ -200,12 +216,6 @@ class TabularDataModule(LightningDataModule):
     def predict_dataloader(self) -> Batches | list[Batches]:
         """The test rows, or the training rows where none are held out."""
         return self.test_dataloader() or self._evaluation_batches(self.train_rows)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """Skips Lightning's walk through nested structures, which is slow beside a small training step."""
-        if type(batch) is tuple and all(type(each) is Tensor and each.device == device for each in batch):
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
         """What a later run needs to make the same split, and to check that it has."""
@@ -240,30 +250,28 @@ class TabularDataModule(LightningDataModule):
         labelled = has_label(source.labels)
         if not labelled.any():
             raise ValueError(f"No row has a value for the target {source.target_name!r}.")
-        labels = source.labels if labelled.all() else source.labels[labelled]
+        self.report.dropped["with no label"] += int((~labelled).sum())
+        labels = source.labels[labelled]
         task = given.target.task if given else self.task
         task = task or ("classification" if source.categorical_labels else infer_task(labels))
         class_of_row = np.zeros(len(labelled), np.intp)
         if task == "classification":
-            class_of_row[labelled], classes = _number_labels(labels)
-            target = given.target if given else Target.of_classes(source.target_name, classes)
+            class_of_row[labelled] = distinct(labels)[1]
+            target = given.target if given else Target.of_classes(source.target_name, labels)
             self.report.notes += target.doubts()
         self.indices = self._split(class_of_row if task == "classification" else None)
-        self.report.dropped["with no label"] += int((~labelled).sum())
+        train = self.indices["train"]
         if task == "regression":
-            trained_on = source.labels[self.indices["train"]]
             robust = self._quantile is not None
             target = (
-                given.target if given else Target.of_numbers(source.target_name, trained_on, robust=robust)
+                given.target
+                if given
+                else Target.of_numbers(source.target_name, source.labels[train], robust=robust)
             )
-            ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
-        else:
-            codes = target.encode(classes).numpy()[class_of_row]
-            ys = [torch.from_numpy(codes[rows]) for rows in self.indices.values()]
+        ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
         if not given:
-            weights = None if source.weights is None else source.weights[self.indices["train"]]
-            target = target.with_base_rate(ys[0], weights)
-        training = TrainingRows(source, self.indices["train"], target, ys[0], self.splitter, self.seed)
+            target = target.with_base_rate(ys[0], None if source.weights is None else source.weights[train])
+        training = TrainingRows(source, train, target, ys[0], self.splitter, self.seed)
         if given:
             self.schema = given
         else:
@@ -279,7 +287,6 @@ class TabularDataModule(LightningDataModule):
         self._guard = HeldOutGuard(source, self.indices, self.splitter, [*self.schema.encoder.types])
         if source.given and not given:
             self.report.notes += self._guard.check_given(self._guard.state(), source.given)
-        self._ready = True
 
     def _check_options(self) -> None:
         for name, valid, expected in (
@@ -306,9 +313,7 @@ class TabularDataModule(LightningDataModule):
         time = draws_test_rows if self.time is None else self.time
         self.splitter = Splitter(source, time, self.group, self._rules)
         indices = self.splitter.split(classes, fractions, self.fold, self.n_folds, self.seed)
-        if (
-            self.splitter.group
-        ):  # held-out rows and new rows are of other groups, so it is no use as a feature
+        if self.splitter.group:  # new rows are of other groups, so it is no use as a feature
             ignore = dict.fromkeys([*source.encoder_options.get("ignore", ()), self.splitter.group])
             source.encoder_options = source.encoder_options | {"ignore": [*ignore]}
         if not len(indices["train"]) and not (self._given_schema and source.given):
@@ -347,11 +352,3 @@ class TabularDataModule(LightningDataModule):
                 rank=trainer.global_rank, world_size=trainer.world_size, device=trainer.strategy.root_device
             )
         return Batches(rows, batch_size, seed=self.seed, **options)
-
-
-def _number_labels(labels: NDArray[Any]) -> tuple[Indices, NDArray[Any]]:
-    """Each row's position among the different labels, and those labels, of the type that they came in."""
-    found, numbers = distinct(labels)
-    a_row_of_each = np.empty(len(found), np.intp)
-    a_row_of_each[numbers] = np.arange(len(labels))
-    return numbers, labels[a_row_of_each]

@@ -112,21 +112,6 @@ class TableDataModule(TabularDataModule):
             source.origin, source.fingerprint = str(self.path), fingerprint(self.path)
         return source
 
-    def setup(self, stage: str | None = None) -> None:
-        fitting = not self._ready and self._given_schema is None
-        super().setup(stage)
-        if not fitting:
-            return
-        name, y = self.schema.target.name, self.train_rows.y
-        if y.min() == y.max():
-            self._ready = False
-            raise ValueError(
-                f"The target {name!r} is the same in every training row: there is nothing to learn."
-            )
-        if self.classes and len(self.classes) > max(20, 0.9 * len(y)):
-            self._ready = False
-            raise ValueError(f"Nearly every row has its own label in {name!r}; choose another target.")
-
     def _prepare(self) -> None:
         # A checkpoint may be loaded after the file was read. If it has other rules or types, the file is read again.
         reading = self._rules, self._given_schema and self._given_schema.encoder.types
@@ -134,6 +119,15 @@ class TableDataModule(TabularDataModule):
             self._reading = reading
             vars(self).pop("source", None)
         super()._prepare()
+        if self._given_schema is not None:
+            return
+        name, y = self.schema.target.name, self.train_rows.y
+        if y.min() == y.max():
+            raise ValueError(
+                f"The target {name!r} is the same in every training row: there is nothing to learn."
+            )
+        if self.classes and len(self.classes) > max(20, 0.9 * len(y)):
+            raise ValueError(f"Nearly every row has its own label in {name!r}; choose another target.")
 
     def has_trained_rows(self, trained: dict[str, Any]) -> bool:
         """Whether the file has the cells that this `state_dict` records, in order, however it was saved again."""
@@ -149,6 +143,7 @@ class TableDataModule(TabularDataModule):
             if int(trained["first_row"], 16) not in cell_hashes(first, [*first.columns]).tolist():
                 return False
             self._prepare()
+            self._ready = True
         except ValueError:
             return False
         return bool(self.state_dict().get("cells") == trained["cells"])

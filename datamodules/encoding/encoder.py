@@ -16,11 +16,11 @@ from ..names import MAX_COLUMNS, check_limit, match_columns, quote
 from ..reading.cells import dictionary_encoded, to_arrow
 from ..reading.column_types import Origin, decide_types, identifies_rows, read_values, refuse_unreadable
 from ..reading.spelling import ColumnType, Kind
-from ..report import DataReport, reporting
+from ..report import DataReport, listed, reporting
 from ..source import Raw, as_raw, column_names, columns_of, is_numeric_array, is_plain_number, take
 from .columns import COLUMN_KINDS, UNINFORMATIVE, CategoryColumn, Column, NumberColumn
 from .expansion import Expansion, in_blocks
-from .features import Feature
+from .features import DerivedFeature, Feature
 from .scaling import Floats
 
 MAX_FEATURES = 50_000
@@ -141,6 +141,28 @@ class Encoder:
     @property
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.features]
+
+    def describe(self, report: DataReport) -> list[str]:
+        """The lines on the columns in the summary of a fit. Those that ``report`` leaves out are not named again."""
+        groups: dict[str, list[str]] = {kind.heading: [] for kind in COLUMN_KINDS.values()}
+        for column in self.columns:
+            groups[column.heading].append(
+                f"{column.name} ({len(column.categories)})" if column.categories else column.name
+            )
+        derived: dict[str, dict[str, None]] = {}
+        for feature in self.features:
+            if isinstance(feature, DerivedFeature):
+                derived.setdefault(feature.column_name, {})[feature.summary] = None
+        groups |= {
+            "Derived": [f"{name} ({', '.join(parts)})" for name, parts in derived.items()],
+            "Missing cells filled and flagged": [
+                column.name for column in self.columns if column.flag_missing
+            ],
+            "Not used": [
+                f"{name} ({why})" for name, why in self.left_out.items() if name not in report.left_out
+            ],
+        }
+        return [listed(title, names) for title, names in groups.items() if names]
 
     def transform(self, rows: Any, report: DataReport | None = None) -> Tensor:
         """A frame (matched by name) or an array (by position) to float32 features (rows, n_features).
