@@ -20,15 +20,14 @@ from .encoding.intervals import Intervals
 from .encoding.scaling import Scaling
 from .encoding.schema import Schema
 from .encoding.target import Target, Task, as_labels, distinct, has_label
-from .heavy_rows import effective_rows, sampled
+from .loading import read_rows
 from .names import match_columns, plain, quote
-from .new_rows import read_rows
 from .reading.spelling import MISSING, NO_VALUE, category_key, local_clock, positions
 from .report import DataReport, DataWarning
 from .source import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
 from .splitting.copies import copy_groups
 from .table import TableDataModule
-from .weights import ClassWeight, checked_weights
+from .weights import ClassWeight, checked_weights, effective_rows, sampled
 
 __all__ = [
     "MISSING",

@@ -1,14 +1,15 @@
-"""A training file, and perhaps validation and test files, read into one `Source`."""
+"""Files into rows: `Loader` reads labelled files into one `Source`, and `read_rows` streams a file to predict on."""
 
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -17,15 +18,15 @@ from .encoding.schema import Schema
 from .encoding.target import Task, distinct, has_label, infer_task
 from .names import match_columns, quote, resolve_columns
 from .reading.archives import parts_of
-from .reading.cells import factorize, merge_spellings, to_arrow
+from .reading.cells import as_written, factorize, merge_spellings, to_arrow
 from .reading.column_types import Origin, decide_types, is_key_name, read_columns, refuse_unreadable
 from .reading.files import arrays_of, data_chunks, open_like, open_table, origin_of
 from .reading.numbers import read_numbers
-from .reading.opened import ROW_WEIGHT, FileOptions, Opened
+from .reading.opened import CHUNK_CELLS, ROW_WEIGHT, FileOptions, Opened
 from .reading.spelling import MISSING, ColumnType, Kind, label_key, positions
 from .reading.spool import Spool
 from .reading.totals import Totals
-from .report import DataReport
+from .report import DataReport, reporting
 from .source import Indices, Source
 from .weights import checked_weights
 
@@ -58,31 +59,26 @@ class Loader:
         """`roles` names the columns to `ignore` and those that are `categorical` or `numeric`."""
         opened = open_table(source, [target] if target else [], self.how, self.report)
         with opened.explaining_errors():
-            self._read_training(opened, target, weight, roles)
-
-    def _read_training(
-        self, opened: Opened, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
-    ) -> None:
-        if target is None:
-            raise ValueError(
-                f"Set target to the column to predict. {opened.label} has {quote(opened.names, 30)}."
-            )
-        self.target = _resolve_one(target, opened)
-        self.weight = _resolve_one(weight, opened) if weight else opened.weight
-        if self.weight == self.target:
-            raise ValueError(f"{self.target!r} cannot be both the target and the weight.")
-        if self.schema:
-            self._name_as_trained(opened)
-        self.features = [
-            name for name in opened.names if name not in (self.target, self.weight, opened.weight)
-        ]
-        for role, names in roles.items():
-            self.roles[role] = [name for name in _resolve(names, opened) if name in self.features]
-        columns = [name for name in opened.names if name != opened.weight]
-        self.layout = {"columns": columns, "target": self.target, "header": opened.has_header}
-        if not opened.has_header:
-            self.report.notes.append(f"{opened.label} has no header: its columns are column1, column2...")
-        self._read(opened, self.features)
+            if target is None:
+                raise ValueError(
+                    f"Set target to the column to predict. {opened.label} has {quote(opened.names, 30)}."
+                )
+            self.target = _resolve_one(target, opened)
+            self.weight = _resolve_one(weight, opened) if weight else opened.weight
+            if self.weight == self.target:
+                raise ValueError(f"{self.target!r} cannot be both the target and the weight.")
+            if self.schema:
+                self._name_as_trained(opened)
+            self.features = [
+                name for name in opened.names if name not in (self.target, self.weight, opened.weight)
+            ]
+            for role, names in roles.items():
+                self.roles[role] = [name for name in _resolve(names, opened) if name in self.features]
+            columns = [name for name in opened.names if name != opened.weight]
+            self.layout = {"columns": columns, "target": self.target, "header": opened.has_header}
+            if not opened.has_header:
+                self.report.notes.append(f"{opened.label} has no header: its columns are column1, column2...")
+            self._read(opened, self.features)
 
     def read_held_out(self, split: str, source: Any, target: str | None) -> None:
         start = len(self.spool)
@@ -238,6 +234,59 @@ class Loader:
                 for each, at in zip(labels, positions(labels, known), strict=True)
             ]
         return np.array([*labels, None], dtype=object)[codes]
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of a file.
+
+    Attributes:
+        rows: The columns that the model uses, for ``Encoder.transform``.
+        kept: The columns asked for, as written.
+    """
+
+    rows: pd.DataFrame
+    kept: pd.DataFrame
+
+
+def read_rows(
+    source: Any,
+    schema: Schema,
+    keep: Collection[str] = (),
+    *,
+    report: DataReport | None = None,
+    **options: Any,
+) -> Iterator[Chunk]:
+    """Streams a file or frame to predict on, row for row, each column as the kind that it had in training.
+
+    Args:
+        source: A path or a DataFrame.
+        schema: A trained model's.
+        keep: Columns to carry along, such as ids.
+        report: Collects what was amiss. Without one, that is a ``DataWarning`` after the last chunk.
+        options: Any of ``separator``, ``decimal``, ``encoding``, ``header``, ``sheet`` and ``day_first``.
+    """
+    how, trained = FileOptions(**options, rules=schema.rules), schema.encoder.types
+    with reporting(report) as report:
+        opened = open_like(source, schema.layout, [*trained], how, report)
+        with opened.explaining_errors():
+            where = schema.encoder.locate(opened.names, opened.label)
+            where_kept = match_columns([*keep], opened.names, opened.label)
+        most = max(1, 4 * CHUNK_CELLS // schema.encoder.n_features)  # a few columns can make many features
+        types = None
+        for whole in data_chunks(opened, report, keep_gaps=True):
+            columns = arrays_of(whole.select(where).rename_columns([*trained]))
+            types = types or decide_types(columns, origin_of(opened, how), {}, trained)
+            for start in range(0, len(whole), most):
+                cells = {name: each.slice(start, most) for name, each in columns.items()}
+                frame = pa.table(read_columns(cells, types, report)).to_pandas()
+                refuse_unreadable(types, report)
+                kept = {
+                    name: as_written(to_arrow(whole[at].slice(start, most))).fill_null("").to_pandas()
+                    for name, at in zip(keep, where_kept, strict=True)
+                }
+                yield Chunk(frame, pd.DataFrame(kept, index=frame.index))
+        if types is None:
+            raise ValueError(f"{opened.label} has no rows.")
 
 
 def fingerprint(path: Path) -> str:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .base import TabularDataModule
-from .loading import Loader, fingerprint
-from .new_rows import read_rows
+from .loading import Loader, fingerprint, read_rows
 from .reading.opened import FileOptions
 from .report import DataReport
 from .source import Source

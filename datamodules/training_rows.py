@@ -15,7 +15,6 @@ from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.profile import Profile
 from .encoding.scaling import Floats
 from .encoding.target import Target
-from .heavy_rows import sampled, truncated_weights
 from .names import find_columns
 from .report import DataReport
 from .source import Indices, Raw, Source, whole_columns
@@ -23,6 +22,7 @@ from .splitting.counters import COUNTER, row_counters
 from .splitting.hashes import Hashes
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
+from .weights import sampled, truncated_weights
 
 FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
 FIT_ROWS = 100_000
@@ -114,9 +114,8 @@ class TrainingRows:
         self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport
     ) -> Encoder:
         """Leaves out row counters, unless the user has declared them `numeric` or has given an unnamed array."""
-        numeric = find_columns(
-            [*map(str, self._source.encoder_options.get("numeric", ()))], encoder.input_names
-        )
+        declared = [*map(str, self._source.encoder_options.get("numeric", ()))]
+        numeric = find_columns(declared, encoder.input_names)
         found = row_counters(encoder, sample, classes, len(self._source.labels)) if encoder.named else []
         counters = {name: COUNTER for name in found if encoder.input_names.index(name) not in numeric}
         if not counters or not (kept := tuple(each for each in encoder.columns if each.name not in counters)):

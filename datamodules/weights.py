@@ -1,5 +1,7 @@
-"""Row weights, from the user's own and from class weights."""
+"""Row weights: the user's own, class weights, and a sample and a limit for rows whose weights are very uneven."""
 
+import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +14,9 @@ from .reading.spelling import positions
 from .source import Indices
 
 ClassWeight = Literal["balanced"] | dict[Any, float] | None
+
+# A weight may always be this many times the mean, so that ordinary weights on a small table are not truncated.
+_LEAST_RATIO = 20
 
 
 def checked_weights(weights: Any, count: int, what: str) -> NDArray[np.float64]:
@@ -65,3 +70,61 @@ def _class_weights(
     result = np.ones(len(classes) + 1)
     result[where] = checked_weights(list(class_weight.values()), len(where), "class_weight")
     return result[:-1]
+
+
+def effective_rows(weight: NDArray[Any]) -> float:
+    """Kish's effective sample size, (Σw)² / Σw²: how many rows of equal weight would tell as much as these."""
+    scaled = weight / weight.max()
+    return float(scaled.sum() ** 2 / np.square(scaled).sum())
+
+
+def sampled(n_rows: int, count: int, weight: NDArray[np.float64] | None = None) -> NDArray[np.int64]:
+    """The positions of up to `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
+    rng = np.random.default_rng(0)
+    if weight is None or not weight.any():
+        return rng.choice(n_rows, min(n_rows, count), replace=False)
+    # Systematic sampling, which follows the weights far more closely than independent draws do. They are truncated,
+    # or one huge weight would leave a sample of one row.
+    order = rng.permutation(n_rows)
+    passed = np.minimum(weight[order], _limit(weight[weight > 0])).cumsum()
+    return rng.permutation(order[passed.searchsorted((np.arange(count) + 0.5) / count * passed[-1])])
+
+
+def truncated_weights(
+    weights: NDArray[np.float64], classes: Indices, feature_hashes: Callable[[], NDArray[np.uint64]]
+) -> NDArray[np.float64]:
+    """`weights`, with none above √n times the mean of its class's n rows (Ionides 2008).
+
+    A model would learn a heavier row by heart, and little else. Each class has its own limit, so weights that only
+    balance the classes stay. Rows with the same features are scaled alike, so a table of counts keeps its shares.
+    `feature_hashes` gives one hash a row, and is called only if some weight is over its limit.
+
+    Example:
+        >>> weights, rows = np.r_[1e6, np.ones(899)], np.arange(900, dtype=np.uint64)
+        >>> truncated_weights(weights, np.zeros(900, int), lambda: rows)[:2].round().tolist()
+        [31.0, 1.0]
+    """
+    counted = np.flatnonzero(weights > 0)
+    by_class = counted[np.argsort(classes[counted], kind="stable")]
+    factors = np.ones(len(weights))
+    for rows in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
+        factors[rows] = np.minimum(1, _limit(weights[rows]) / weights[rows])
+    if (factors == 1).all():
+        return weights
+    alike = np.unique(feature_hashes(), return_inverse=True)[1]
+    least = np.ones(len(weights))
+    np.minimum.at(least, alike, factors)
+    return weights * least[alike]
+
+
+def _limit(weights: NDArray[np.float64]) -> float:
+    """The largest c that is at most the allowed ratio times the mean of min(weights, c)."""
+    count = len(weights)
+    share = max(math.sqrt(count), _LEAST_RATIO) / max(count, 1)  # of the total, for one row
+    if share >= 1 or weights.max() <= share * weights.sum():
+        return math.inf
+    # With the k heaviest rows at the limit, c = share (k c + the sum of the rest).
+    k = np.arange(1, math.ceil(1 / share))
+    ascending = np.sort(weights)
+    limits = share * ascending.cumsum()[count - 1 - k] / (1 - share * k)
+    return float(limits[(limits >= ascending[count - 1 - k]).argmax()])

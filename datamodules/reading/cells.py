@@ -53,7 +53,7 @@ def _from_objects(cells: NDArray[Any]) -> pa.Array:
     if types <= {str, np.str_} or types in ({bool}, {float}):
         return pa.array(cells, mask=gaps)
     written = pa.array(
-        [None if gap else _written(cell) for cell, gap in zip(cells, gaps, strict=True)], pa.string()
+        [None if gap else cell_text(cell) for cell, gap in zip(cells, gaps, strict=True)], pa.string()
     )
     if types == {int} and pc.max(pc.utf8_length(written)).as_py() < 19:
         return pa.array(cells, mask=gaps)
@@ -72,7 +72,8 @@ def _from_objects(cells: NDArray[Any]) -> pa.Array:
     return pa.StructArray.from_arrays([number, moment, written], fields=list(MIXED), mask=pa.array(gaps))
 
 
-def _written(cell: Any) -> str:
+def cell_text(cell: Any) -> str:
+    """A sheet stores 7 as 7.0, which is written as 7."""
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 

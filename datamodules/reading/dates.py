@@ -129,13 +129,10 @@ def _are_product_codes(text: pa.Array) -> bool:
 def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:
     """Whether dates such as 01/02/2024 put the day first. ``expected`` stands if there are none."""
     text = text.filter(pc.match_substring_regex(text, f"^{_YEAR_LAST}"))
-    proof = {
-        order: text.filter(pc.match_substring_regex(text, pattern))
-        for order, pattern in ((True, _DAY_LEADS), (False, _MONTH_LEADS))
-    }
+    proof = {True: count(text, _DAY_LEADS), False: count(text, _MONTH_LEADS)}
     if expected is None and len(text):
-        if len(proof[True]) or len(proof[False]):
-            expected = len(proof[True]) > len(proof[False])
+        if any(proof.values()):
+            expected = proof[True] > proof[False]
         elif count(text, r"^\d+\.") == len(text):  # nobody writes month.day.year
             expected = True
         else:
@@ -143,7 +140,8 @@ def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | N
                 f"The dates in {name!r}, such as {text[0].as_py()!r}, may put the day or the month first; "
                 "set day_first to true or false."
             )
-    if expected is not None and len(against := proof[not expected]):
+    if expected is not None and proof[not expected]:
+        against = text.filter(pc.match_substring_regex(text, _MONTH_LEADS if expected else _DAY_LEADS))
         raise ValueError(
             f"{name!r} is read with the {'day' if expected else 'month'} first, but holds "
             f"{against[0].as_py()!r}; spell all its dates one way, and say which with day_first."

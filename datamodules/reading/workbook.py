@@ -17,7 +17,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from ..names import fold, quote
 from ..report import DataReport
 from .archives import format_suffix, open_bytes
-from .cells import to_arrow
+from .cells import cell_text, to_arrow
 from .header import HEAD_ROWS, find_header
 from .opened import FileOptions, Opened
 
@@ -112,14 +112,7 @@ def _refuse_stray_cell(content: bytes, title: str) -> None:
 
 
 def _head(cells: NDArray[Any]) -> list[list[str]]:
-    """A sheet stores 7 as 7.0."""
-    return [
-        [
-            "" if cell is None else str(cell).removesuffix(".0" if isinstance(cell, float) else "")
-            for cell in row
-        ]
-        for row in cells[:HEAD_ROWS]
-    ]
+    return [["" if cell is None else cell_text(cell) for cell in row] for row in cells[:HEAD_ROWS]]
 
 
 def _column(cells: NDArray[Any]) -> pa.Array:

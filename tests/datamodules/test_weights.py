@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zoo.datamodules.heavy_rows import effective_rows, sampled, truncated_weights
+from zoo.datamodules.weights import effective_rows, sampled, truncated_weights
 
 
 def truncated(weights, classes=None, hashes=None):
