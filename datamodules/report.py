@@ -10,7 +10,7 @@ from zoo.output import printable
 
 Problem = Literal["unreadable", "missing", "unseen", "beyond"]
 
-_MANY_ROWS = 5
+_MANY_ROWS = 5  # from so many rows on, a single missing cell deserves no warning
 _TITLES: dict[Problem, str] = {
     "unreadable": "Unreadable cells, taken as missing",
     "missing": "Missing cells in columns that had none in training",
@@ -39,6 +39,7 @@ class DataReport:
         left_out: The columns that hold something but are not used, each with its reason.
         dropped: The number of rows or lines that were left out, for each reason.
         notes: Choices made in reading a file, such as of its sheet.
+        n_read, n_rows: How many cells of each column were parsed as numbers or dates, and how many rows encoded.
 
     Example:
         >>> from zoo.datamodules import Encoder
@@ -89,7 +90,7 @@ class DataReport:
         return Counter({name: count for name, count in gaps.items() if count > 1 or self.n_rows < _MANY_ROWS})
 
     def warn(self) -> None:
-        """Raises one ``DataWarning`` with all the lines, if there are any."""
+        """Issues one ``DataWarning`` with all the lines, if there are any."""
         if (self.cells or self.left_out or self.dropped or self.notes) and (lines := self.lines()):
             message = "\n".join(map(printable, lines))
             warnings.warn(message, DataWarning, stacklevel=1)

@@ -79,7 +79,7 @@ class TrainingRows:
             encoder = replace(
                 encoder, columns=tuple(refitted.get(each.name, each) for each in encoder.columns)
             )
-        self._read(cells, [each for each in encoder.columns if each.may_derive])
+        self._keep_values(cells, [each for each in encoder.columns if each.may_derive])
         return derive_features(
             encoder, self._values, replace(self._labels, quantile=quantile), sample, chosen
         )
@@ -95,7 +95,7 @@ class TrainingRows:
         """Each statistic's position among the features, and what these rows get in its place."""
         if len(self._rows) and (keyed := [each for each in encoder.columns if each.statistics]):
             if not self._values:
-                self._read(self._cells(keyed), keyed)
+                self._keep_values(self._cells(keyed), keyed)
             yield from out_of_fold_features(encoder, self._values, self._labels)
 
     @cached_property
@@ -126,7 +126,8 @@ class TrainingRows:
     def _cells(self, columns: list[Column]) -> pd.DataFrame:
         return whole_columns(self._source.table, [each.name for each in columns]).iloc[self._rows]
 
-    def _read(self, cells: pd.DataFrame, columns: list[Column]) -> None:
+    def _keep_values(self, cells: pd.DataFrame, columns: list[Column]) -> None:
+        """Holds these columns' values for all training rows, since derived features are measured on them."""
         names = [each.name for each in columns]
         values = Encoder(tuple(names), tuple(columns), {}).values(cells, DataReport()).numpy()
         self._values = dict(zip(names, np.ascontiguousarray(values.T), strict=True))

@@ -34,7 +34,7 @@ def row_weights(
     class_weight: ClassWeight,
     classes: list[Any] | None,
 ) -> list[Tensor | None]:
-    """Weights of mean 1 for the training, validation and test rows.
+    """Weights of mean 1 for the training, validation and test rows, from each split's `own` weights and labels.
 
     Class weights shape the loss, so they reach validation too, but never the test score.
     """

@@ -55,7 +55,7 @@ def derive_features(
         for at, feature in out_of_fold_features(encoder, values, labels):
             x[:, at] = feature[sampled]
         ys = np.array([labels.column(output)[sampled] for output in labels.outputs])
-        unexplained = _residuals(x, ys, [values[name][sampled] for name in dates])
+        residuals = _ridge_residuals(x, ys, [values[name][sampled] for name in dates])
         plain = [
             at
             for at, each in enumerate(encoder.features)
@@ -63,8 +63,8 @@ def derive_features(
         ]
         numbers = x.T[plain[:_MOST_PARTNERS]]
         for name, column in dates.items():
-            columns[name], unexplained = _with_date_parts(
-                column, values[name], labels, sampled, unexplained, numbers, len(dates)
+            columns[name], residuals = _with_date_parts(
+                column, values[name], labels, sampled, residuals, numbers, len(dates)
             )
     return replace(encoder, columns=tuple(columns.values()))
 
@@ -98,9 +98,9 @@ def _unflagged(values: Floats, n_flags: int) -> Floats:
 def _least_kept(evidence: list[float]) -> float:
     """The least of the columns' `evidence` that earns a statistic, allowing for multiple comparisons.
 
-    Among many columns of noise some pass any fixed bar, and would make every score on the same rows too good. So the
-    best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and if
-    their false discovery rate is under a half.
+    Among many columns of noise some pass any fixed threshold, and would make every score on the same rows too good.
+    So the best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and
+    if their false discovery rate is under a half.
     """
     ranked, count = np.sort(evidence)[::-1], len(evidence)
     ranks, chances = np.arange(1, count + 1), norm.sf(ranked)
@@ -110,8 +110,8 @@ def _least_kept(evidence: list[float]) -> float:
     )
 
 
-def _bar(n_trials: int) -> float:
-    """The evidence that one of so many trials needs. By chance the best of them has about √(2 ln n)."""
+def _evidence_needed(n_trials: int) -> float:
+    """Corrects for multiple comparisons: by chance, the best of n trials has about √(2 ln n)."""
     return math.sqrt(_LEAST_EVIDENCE**2 + 2 * math.log(n_trials))
 
 
@@ -166,7 +166,7 @@ def _with_date_parts(
     values: Floats,
     labels: TrainingLabels,
     sampled: Indices,
-    unexplained: Floats,
+    residuals: Floats,
     numbers: NDArray[Any],
     n_dates: int,
 ) -> tuple[Column, Floats]:
@@ -180,7 +180,7 @@ def _with_date_parts(
 
     Args:
         values: The column's, for all training rows. The others are for the ``sampled`` rows.
-        unexplained: The residuals (outputs, rows).
+        residuals: (outputs, rows), the part of the targets that is still unexplained.
         numbers: Other columns (columns, rows), whose effects may differ on weekends.
         n_dates: How many columns of dates the table has.
     """
@@ -206,18 +206,18 @@ def _with_date_parts(
         if not possible:
             continue
         slots = np.where(own.isnan().numpy(), 0, slots + 1)
-        smoothing, evidence = SlotMeans(slots, folds, weights, 0).best_smoothing([*unexplained], same_day)
-        if evidence <= _bar(n_dates):
+        smoothing, evidence = SlotMeans(slots, folds, weights, 0).best_smoothing([*residuals], same_day)
+        if evidence <= _evidence_needed(n_dates):
             if name == "weekday":
                 partners, weekend = [*numbers, np.nan_to_num(values[sampled] % 1)], slots > 5
                 found = (
-                    _interaction(each, weekend, unexplained, folds, weights, same_day) for each in partners
+                    _interaction(each, weekend, residuals, folds, weights, same_day) for each in partners
                 )
-                if any(each > _bar(n_dates * len(partners)) for each in found):
+                if any(each > _evidence_needed(n_dates * len(partners)) for each in found):
                     parts.append(name)
             continue
-        sums = np.array([np.bincount(slots, each) for each in unexplained])
-        unexplained = unexplained - (sums / (np.bincount(slots) + smoothing))[:, slots]
+        sums = np.array([np.bincount(slots, each) for each in residuals])
+        residuals = residuals - (sums / (np.bincount(slots) + smoothing))[:, slots]
         if name == "weekday" or name == "hour" or name == "season":
             parts.append(name)
         else:
@@ -225,17 +225,16 @@ def _with_date_parts(
             statistics += _statistics(name, values, size, first - 1, labels)[0]
     lower, upper = max(column.scaling.lower, np.nanmin(values)), min(column.scaling.upper, np.nanmax(values))
     scaling = replace(column.scaling, lower=float(lower), upper=float(upper))
-    return replace(
-        column, scaling=scaling, held=True, parts=tuple(parts), statistics=tuple(statistics)
-    ), unexplained
+    derived = replace(column, scaling=scaling, held=True, parts=tuple(parts), statistics=tuple(statistics))
+    return derived, residuals
 
 
 def _interaction(
     number: Floats, flag: NDArray[np.bool_], ys: Floats, folds: Indices, weights: Floats, clusters: Indices
 ) -> float:
     """The evidence that a flag changes a number's effect, as when a weekend has as many trips but no rush hour."""
-    edges = np.quantile(np.sort(number), np.linspace(0, 1, _BINS, endpoint=False))  # quicker once sorted
-    bins = (number >= np.unique(edges)[:, None]).sum(0, dtype=np.uint8).astype(np.intp)
+    edges = np.unique(np.quantile(number, np.linspace(0, 1, _BINS, endpoint=False)))
+    bins = edges.searchsorted(number, side="right")
     means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
     held_out = SlotMeans(2 * bins + flag, folds, weights, 0)
     return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
@@ -248,7 +247,7 @@ def _usual_range(days: Floats) -> tuple[int, int]:
     return math.floor(days.min()), math.floor(days.max())
 
 
-def _residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
+def _ridge_residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
     """Of ``ys`` (outputs, rows), after a ridge regression on ``x`` and on a piecewise-linear trend, a piece a year."""
     ys = ys - ys.mean(1, keepdims=True)
     x, rounded = x - x.mean(0), ys.astype(np.float32)  # a product with float64 would copy all of x

@@ -124,12 +124,10 @@ class SlotQuantiles(SlotMeans):
         return (by_slot - overall) * weight, weight
 
     def deviations(self, y: Floats) -> tuple[Floats, Floats]:
-        overall, by_slot = map(
-            np.array, zip(*self._quantiles(y, self._slots.max() + 1, range(N_FOLDS)), strict=True)
-        )
-        return y - overall[self._folds], (
-            by_slot[self._folds, self._slots] - overall[self._folds]
-        ) * self.weight
+        by_fold = self._quantiles(y, self._slots.max() + 1, range(N_FOLDS))
+        overall, by_slot = map(np.array, zip(*by_fold, strict=True))
+        effects = by_slot[self._folds, self._slots] - overall[self._folds]
+        return y - overall[self._folds], effects * self.weight
 
     def _gains(self, own: Floats, sums: Floats) -> Gains:
         def pinball(misses: Floats) -> Floats:

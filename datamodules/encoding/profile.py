@@ -78,10 +78,7 @@ def _quantiles(columns: Sequence[Column], cells: Floats) -> Floats:
     ordered = np.sort(cells)  # missing cells come last
     places = ((np.arange(_QUANTILES) + 0.5) * cells.shape[1] / _QUANTILES).astype(int)
     quantiles: Floats = ordered.take(places, 1)
-    means = quantiles.copy()
-    for step in (-2, -1, 1):
-        means += ordered.take(places + step, 1, mode="clip")
-    means /= 4
+    means = np.mean([ordered.take(places + step, 1, mode="clip") for step in (0, -2, -1, 1)], 0)
     whole = np.array([isinstance(column, NumberColumn) and column.whole for column in columns])
     means[whole] = means[whole].round()
     gappy = np.isnan(ordered[:, -1])

@@ -67,9 +67,9 @@ class Scaling:
             return cls(center - CLIP * spread, center + CLIP * spread, center, spread)
         # A stray 1e30 would set the scale even after the logarithm, so cut far beyond the bulk.
         second_largest = float(sizes[sizes.searchsorted(sizes[-1]) - 1])
-        reach = min(10 * min(bulk, second_largest) / unit, 1e5)
-        shift, scale = _moments(np.sign(units) * np.log1p(np.abs(units).clip(max=reach)), weights)
-        return cls(median - reach * unit, median + reach * unit, median, unit, True, shift, scale)
+        limit = min(10 * min(bulk, second_largest) / unit, 1e5)
+        shift, scale = _moments(np.sign(units) * np.log1p(np.abs(units).clip(max=limit)), weights)
+        return cls(median - limit * unit, median + limit * unit, median, unit, True, shift, scale)
 
     def invert(self, feature: float) -> float:
         """The value, before clipping, that gives this feature."""

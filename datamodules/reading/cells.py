@@ -5,7 +5,6 @@ import numbers
 import unicodedata
 from collections.abc import Collection, Hashable, Sequence
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -226,9 +225,4 @@ def spread_sample(cells: pa.Array, size: int = 1000) -> pa.Array:
     cells = cells.drop_null() if cells.null_count else cells
     if len(cells) <= size:
         return cells
-    return cells.take(_spread_positions(len(cells), size))
-
-
-@lru_cache(maxsize=8)
-def _spread_positions(n_cells: int, size: int) -> pa.Array:
-    return pa.array(np.sort(np.random.default_rng(0).choice(n_cells, size, replace=False)))
+    return cells.take(np.sort(np.random.default_rng(0).choice(len(cells), size, replace=False)))

@@ -177,11 +177,8 @@ def real_words(cells: pa.Array, *, declared: bool) -> tuple[str, ...]:
     if pa.types.is_dictionary(cells.type):
         return tuple(each for each in MISSING if each and each in found)
     others = found - {*MISSING, None}
-    codes = all(re.fullmatch(r"[A-Z]{2,6}", each) for each in others) and not others & {
-        "TRUE",
-        "FALSE",
-        "YES",
-    }
+    are_truths = others & {"TRUE", "FALSE", "YES"}
+    codes = not are_truths and all(re.fullmatch(r"[A-Z]{2,6}", each) for each in others)
     words = ("NA", "N/A", "n/a", "NULL", "null") if declared or found & {None, ""} else ("NA",) * codes
     return tuple(each for each in words if each in found and others)
 
@@ -196,6 +193,7 @@ def _read(name: str, cells: pa.Array, column: ColumnType, report: DataReport) ->
 
 
 def _decide(name: str, cells: pa.Array, origin: Origin, kind: Kind | None, *, dates: bool) -> ColumnType:
+    """The type of a new column. ``kind`` is the user's, if any, and ``dates`` says whether text may be dates."""
     if kind != "category" and (kind or not pa.types.is_dictionary(cells.type)):
         if is_number(cells) or (kind and pa.types.is_boolean(cells.type)):
             return ColumnType("number")

@@ -107,6 +107,7 @@ def _with_last_cells(rows: list[Row], later: Iterable[Row], expected: Collection
 def _split(
     lines: Iterable[str], dialect: SimpleDialect, *, strict: bool = False, skip_spaces: bool = True
 ) -> Any:
+    """A ``csv.reader`` of the lines. A space as the separator stands for any run of spaces and tabs."""
     if dialect.delimiter == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
     escape = dialect.escapechar or None

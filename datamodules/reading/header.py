@@ -20,7 +20,7 @@ _UNIT = re.compile(
 
 
 class Header(NamedTuple):
-    """Without a header the names are column1, column2...
+    """Where a table starts, and its column names. Without a header they are column1, column2...
 
     Attributes:
         start: The position of the first data row.

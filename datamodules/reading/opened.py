@@ -64,6 +64,7 @@ class Opened:
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
+        """Adds the ``doubt`` to the message of any ValueError."""
         try:
             yield
         except ValueError as error:

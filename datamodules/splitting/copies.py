@@ -215,11 +215,8 @@ def _in_blocks(pairs: Indices) -> list[Indices]:
 
 def _sorted_by(hashes: Hashes) -> tuple[Indices, Mask]:
     """An order that puts equal hashes side by side, and whether each equals the next in it."""
-    # Each position takes the place of its hash's last bits, since a sort is several times as fast as an argsort.
-    shift = np.uint64(len(hashes).bit_length())
-    packed = np.sort(hashes >> shift << shift | np.arange(len(hashes), dtype=np.uint64))
-    kept = packed >> shift
-    return (packed - (kept << shift)).astype(np.intp), kept[1:] == kept[:-1]
+    order = hashes.argsort(kind="stable")
+    return order, np.diff(hashes[order]) == 0
 
 
 def _kappa(labels: Indices, shares: NDArray[np.float64]) -> float:

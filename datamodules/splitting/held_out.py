@@ -93,13 +93,11 @@ class HeldOutGuard:
             own[rows] = False
         lowest = np.unique(self._hashes[train])
         # Where rows are often equal by chance, finding some in another file would prove nothing, so no sketch is kept.
-        telling = len(lowest) > 0.95 * len(train) or len(lowest) > 0.95 * self._splitter.count_originals(
-            train
-        )
+        distinctive = len(lowest) > 0.95 * self._splitter.count_originals(train)
         return {
             "cells": _digest(self._hashes[own]),
             "first_row": f"{cell_hashes(source.table.take(np.arange(1)), self._columns)[0]:x}",
-            "sketch": [f"{each:x}" for each in lowest[: _SKETCH_ROWS * telling].tolist()],
+            "sketch": [f"{each:x}" for each in lowest[:_SKETCH_ROWS].tolist() if distinctive],
         }
 
     def _is_unchanged(self, trained: State) -> bool:

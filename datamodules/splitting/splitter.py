@@ -49,7 +49,7 @@ class Splitter:
         self._source, self._rows, self._rules = source, np.flatnonzero(free), rules
         if not free.any():  # files that are only scored need neither column
             time, group = False, None
-        self._doubts = list[str]()
+        self._doubts: list[str] = []
         self.time: str | None = None
         self.times: Times | None = None
         self.group = self._named(group) if group else None
