@@ -1,4 +1,4 @@
-import subprocess
+import re
 import sys
 from pathlib import Path
 
@@ -88,15 +88,8 @@ def test_rows_that_were_trained_on_are_never_passed_off_as_held_out(trained):
     assert score(TableDataModule("other.csv", "kind"))[0]["loss"] > 0
 
 
-UNDER_A_CAP = """
-import re
-from zoo.datamodules import TableDataModule
-for path in ("small.parquet", "large.parquet"):
-    data = TableDataModule(path, "y", memory_cap_mb=16)
-    print(sum(len(y) for _, y in data.train_dataloader()))
-    private = int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
-    print(private)
-"""
+def private_megabytes():
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -105,9 +98,8 @@ def test_a_table_beyond_the_cap_stays_out_of_private_memory():
     frame = pd.DataFrame(cells).add_prefix("x").assign(y=cells[:, 0] % 2)
     frame[:50_000].to_parquet("small.parquet")
     frame.to_parquet("large.parquet")
-    output = subprocess.run(
-        [sys.executable, "-c", UNDER_A_CAP], capture_output=True, text=True, check=True
-    ).stdout
-    _, before, rows, after = map(int, output.split())
-    assert rows == 288_000
-    assert after - before < 80
+    TableDataModule("small.parquet", "y", memory_cap_mb=16).setup()  # fills the libraries' caches and pools
+    before = private_megabytes()
+    data = TableDataModule("large.parquet", "y", memory_cap_mb=16)
+    assert sum(len(y) for _, y in data.train_dataloader()) == 288_000
+    assert private_megabytes() - before < 80

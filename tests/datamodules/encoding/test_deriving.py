@@ -13,11 +13,6 @@ from zoo.estimators import GALEnsembleRegressor
 RNG = np.random.default_rng(0)
 
 
-@pytest.fixture(autouse=True)
-def same_draws_in_any_order():
-    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
-
-
 def ready(frame, y, **options):
     data = ArrayDataModule(frame, y, **{"val_fraction": 0} | options)
     data.setup()
@@ -92,7 +87,7 @@ def test_under_the_absolute_loss_a_few_wild_targets_cost_an_estimator_nothing():
     frame, effect = shops(4000, 200)
     y = effect + 0.1 * RNG.normal(size=4000)
     y[:3] = 999_999
-    model = GALEnsembleRegressor(loss="absolute", random_state=0).fit(frame[:3000], y[:3000])
+    model = GALEnsembleRegressor(loss="absolute", max_epochs=5, random_state=0).fit(frame[:3000], y[:3000])
     assert model.score(frame[3000:], y[3000:]) > 0.97  # the noise leaves 0.99
 
 

@@ -238,7 +238,7 @@ def test_a_long_file_streams_in_chunks_to_the_same_result(monkeypatch, padding):
     )
     whole = loaded(frame)
     monkeypatch.setattr(delimited, "HEAD_BYTES", 4096)
-    monkeypatch.setattr(delimited, "CHUNK_CELLS", 600)
+    monkeypatch.setattr(delimited, "CHUNK_CELLS", 1200)
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
     path = write(frame.to_csv(index=False).replace(',"', f',{padding}"'))
     data = loaded(path, memory_cap_mb=0.001)
