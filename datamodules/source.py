@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, TypeAlias, TypeGuard, cast
 
 import numpy as np
 import pandas as pd
@@ -68,10 +68,11 @@ def columns_of(rows: Any) -> list[Any]:
     return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]
 
 
-def take(rows: Raw | pa.Table, which: Indices | slice) -> Raw:
-    if isinstance(rows, pa.Table):
-        return rows[which] if isinstance(which, slice) else rows.take(which)
-    return rows[which] if isinstance(rows, np.ndarray) else rows.iloc[which]
+def take(rows: Raw, which: Indices | slice) -> Raw:
+    """Some rows of an array, a frame or an Arrow table."""
+    if isinstance(rows, pa.Table) and not isinstance(which, slice):
+        return cast(Raw, rows.take(which))
+    return rows.iloc[which] if hasattr(rows, "iloc") else rows[which]
 
 
 def whole_columns(table: "RowStore", names: list[str]) -> pd.DataFrame:

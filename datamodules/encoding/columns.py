@@ -177,9 +177,11 @@ class NumberColumn(Column):
         if not len(values):
             return "empty"
         # Most columns repeat their values, so each is kept once, with the weight of all its rows.
-        ordered, totals = np.unique(values, return_counts=True)
-        if weights is not None:
-            totals = np.add.reduceat(weights[values.argsort()], totals.cumsum() - totals)
+        ordered, counts = np.unique(values, return_counts=True)
+        starts = counts.cumsum() - counts
+        totals = (
+            counts.astype(float) if weights is None else np.add.reduceat(weights[values.argsort()], starts)
+        )
         ordered = ordered.clip(-LARGEST, LARGEST)
         low, high = float(ordered[0]), float(ordered[-1])
         # Values that differ by a few rounding errors are equal: standardising would blow up that noise.
