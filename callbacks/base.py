@@ -1,7 +1,7 @@
 """The base of the callbacks that resize a model. `take_growth_steps` is the rule by which they take turns.
 
 A *growth step* is a pause in training at which a callback measures the model on a sample of rows, shows the numbers to
-its policy (growth_step.py), and carries out what the policy decides (acting.py). What it remembers is in state.py.
+its policy, and carries out what the policy decides (growth_step.py). What it remembers is in state.py.
 """
 
 from abc import ABC, abstractmethod
@@ -11,37 +11,36 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 
-from .acting import carry_out
 from .cost import ParameterCount
 from .edits import Offer, Ranking
 from .growth_step import GrowthStep
 from .options import at_least
-from .parts import Part
 from .policies import Decision, Policy
 from .probing.probe import Probe
+from .probing.sampling import RowSample, Sampleable
 from .probing.sandbox import own_randomness
-from .protocols import Resizable, Resizer
-from .samples import Samples
+from .protocols import HasSampleSize, Part, Resizable, Resizer
 from .scheduling.round_schedule import round_schedules
 from .scheduling.run_length import RunLength
 from .scheduling.timing import Timing
-from .state import ResizingState, one_for_each_part
+from .state import ResizingState, one_for_each_part, resizing_callbacks
 from .trainer.applying import align_averages
 from .trainer.early_stopping import on_last_patience, renew_patience
-from .trainer.internals import callbacks_of, loop_stage
+from .trainer.internals import loop_stage, validation_loaders
 from .trainer.optimizer_state import guard_fresh_slices
 from .trainer.unsupported import refuse_optimizers, refuse_set_up
+
+_DEFAULT_ROWS = 8192  # a mean over so many rows has a standard error of about 1% of their sd
 
 TargetT = TypeVar("TargetT", bound=Resizable)
 
 
 def architecture_callbacks(trainer: Trainer) -> "list[ArchitectureCallback[Any]]":
     """The Trainer's architecture callbacks in acting order: pruning first, so it never sees untrained parts."""
-    found = [each for each in callbacks_of(trainer) if isinstance(each, ArchitectureCallback)]
-    return sorted(found, key=lambda each: each.grows)
+    return [each for each in resizing_callbacks(trainer) if isinstance(each, ArchitectureCallback)]
 
 
 def take_growth_steps(trainer: Trainer) -> None:
@@ -53,7 +52,7 @@ def take_growth_steps(trainer: Trainer) -> None:
     if length.epochs_left <= 0:  # the extra epoch in which SWA only measures BatchNorm statistics
         return
 
-    # Each measures what its last change has gained. It reuses that measurement unless another callback acts first.
+    # Each measures what its last change has gained, and reuses that loss unless another callback acts before it.
     steps = {each: each._begin_step(trainer) for each in due}
     progress = [(len(each.history), each.finished) for each in callbacks]
     due = [each for each in due if not each.waits(trainer)]
@@ -91,7 +90,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         history: The changes made so far.
         finished: Whether the policy has settled on a size.
         twins: The copies of the model, such as an EMA teacher, that are resized with it.
-        samples: The rows on which it measures, during a fit.
+        samples: During a fit, the "train" rows on which it measures, and the "validation" rows if the policy needs any.
 
     Example:
         >>> from zoo.callbacks import GainPolicy
@@ -111,7 +110,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
     ) -> None:
         super().__init__(policy, part, timing or Timing())
         self.sample_rows = at_least("sample_rows", sample_rows, 2)
-        self.samples = Samples()
+        self.samples: dict[str, RowSample] = {}
 
     # What a subclass decides
 
@@ -158,11 +157,11 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._verified = False
+        self._verified = self._announced = False
         self._logged_size: int | None = None
         self.timing.plan(trainer)
-        self.samples = Samples()
-        self.samples.follow(trainer, self)
+        self.samples = {}
+        self._follow_loaders(trainer)
         for optimizer in trainer.optimizers:
             guard_fresh_slices(optimizer)
         if loop_stage(trainer) == "between epochs" and round_schedules(trainer).done:
@@ -184,7 +183,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
             take_growth_steps(trainer)
         if not self.finished:
             self.timing.watch_rate(trainer)
-        self.samples.observe("train", batch)
+        self.samples["train"].observe(batch)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.twins.forget_learners()
@@ -202,8 +201,8 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
     def on_validation_batch_start(
         self, trainer: Trainer, _: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if dataloader_idx == 0:
-            self.samples.observe("validation", batch)
+        if dataloader_idx == 0 and "validation" in self.samples:
+            self.samples["validation"].observe(batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The Trainer keeps the last logged value, and logging it again would slow a short epoch down.
@@ -241,7 +240,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
-        self.samples = Samples()
+        self.samples = {}
 
     # A growth step
 
@@ -264,9 +263,11 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         step: GrowthStep | None = None,
     ) -> None:
         with self._own_randomness(trainer):
-            if step := step or self._new_step(trainer, last):
+            if step := step or self._new_step(trainer):
+                if last:
+                    step.epochs_left = 0
                 for decision in rule(step):
-                    carry_out(trainer, self, step, decision)
+                    step.carry_out(decision)
                 self._has_measured |= step.has_measured
 
     def _conclude(self, trainer: Trainer) -> None:
@@ -282,17 +283,36 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
                 if step and step.would_change(self.policy):
                     renew_patience(trainer)
 
-    def _new_step(self, trainer: Trainer, last: bool = False) -> GrowthStep | None:
-        """None while a stream has not yet given the sample any rows."""
-        if not (probes := self.samples.probes(trainer, self)):
+    def _new_step(self, trainer: Trainer) -> GrowthStep | None:
+        """None while a stream has not yet given a sample any rows."""
+        self._follow_loaders(trainer)
+        probes = {split: probe for split, sample in self.samples.items() if (probe := sample.probe())}
+        if len(probes) < len(self.samples):
             return None
+        if self.resizer.verbose and not self._announced:
+            self._announced = True
+            sample = self.samples["train"]
+            rank_zero_info(f"Measuring on {sample} for {self.state_key}; sample_rows sets how many.")
         self.resizer.prepare(probes["train"])
-        growing = any(
-            each is not self and each.grows and not each.finished and _overlap(each.resizer, self.resizer)
-            for each in architecture_callbacks(trainer)
-        )
-        passed, left = self.timing.periods(trainer)
-        return GrowthStep(trainer, self, probes, passed, 0 if last else left, growing)
+        return GrowthStep(trainer, self, probes)
+
+    def _follow_loaders(self, trainer: Trainer) -> None:
+        """Sample the Trainer's present loaders, which it may reload between epochs."""
+        loaders = {"train": trainer.train_dataloader}
+        if self.policy.needs_validation:
+            if not (validation := validation_loaders(trainer)):
+                raise ValueError(
+                    f"{type(self).__name__} with {type(self.policy).__name__} needs validation data. "
+                    "Give it some, or use growth_policy='gain'."
+                )
+            loaders["validation"] = validation[0]
+        for split, loader in loaders.items():
+            old = self.samples.get(split)
+            if old is None or (old.loader is not loader and not old.is_stream):
+                rows = self.sample_rows or _default_rows(trainer, self.resizer)
+                self.samples[split] = RowSample(
+                    trainer, loader, rows, self.seed, exact=bool(self.sample_rows)
+                )
 
     def _waits_for_twins(self, length: RunLength) -> bool:
         """Whether a copy of the model may still turn out to be a twin, by being updated.
@@ -312,9 +332,13 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         return own_randomness(key, trainer.strategy.root_device)
 
 
-def _overlap(first: Resizer, second: Resizer) -> bool:
-    """Whether the two may resize the same layers. They are assumed to if either's are unknown."""
-    return not first.layers or not second.layers or not first.layers.isdisjoint(second.layers)
+def _default_rows(trainer: Trainer, resizer: Resizer) -> int:
+    module, loader, rows = trainer.lightning_module, trainer.train_dataloader, _DEFAULT_ROWS
+    if isinstance(module, HasSampleSize):
+        rows = max(rows, module.sample_rows_for(loader.n_rows if isinstance(loader, Sampleable) else 0))
+    batch_size = getattr(loader, "batch_size", None) or float("inf")
+    trained_rows = RunLength.of(trainer).steps * batch_size * trainer.accumulate_grad_batches
+    return int(min(rows, resizer.most_sampled_rows(trained_rows)))
 
 
 def _is_last_batch_of_run(trainer: Trainer) -> bool:

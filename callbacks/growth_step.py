@@ -1,56 +1,49 @@
-"""The evidence that a policy reads at one growth step. It is measured on demand, and kept until the model changes."""
+"""One growth step: the evidence that a policy reads, and the carrying out of what it decides."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar, get_args
 
 from lightning.pytorch import Trainer
 
 from .edits import Edit, Offer, Ranking
 from .history import Change
-from .policies import Decision, Policy
+from .options import one_of
+from .policies.base import Action, Decision, Policy
 from .probing.probe import Probe, Score
-from .protocols import MayNotTrain, Resizer
+from .protocols import MayNotTrain
 from .scheduling.round_schedule import round_schedules
+from .state import ResizingState, one_for_each_part, resizing_callbacks
+from .trainer.applying import apply_edit, restore_snapshot, take_snapshot
+from .trainer.early_stopping import demote_checkpoints
 
 _MOST_FORECAST_EPOCHS = 1000  # ends the forecast for a run that has no limit
 
 T = TypeVar("T")
 
 
-class Proposer(Protocol):
-    """What a growth step needs of the callback that takes it."""
-
-    resizer: Resizer
-    history: list[Change]
-
-    def propose_growth(self, probe: Probe) -> Offer: ...
-
-    def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer: ...
-
-
 class GrowthStep:
-    """Implements `Evidence`. Every rank measures, and all take rank 0's numbers, so they decide alike."""
+    """Implements `Evidence`. Each number is measured when it is first read, and kept until the model changes.
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        callback: Proposer,
-        probes: dict[str, Probe],
-        epoch: int,
-        epochs_left: float,
-        others_growing: bool,
-    ) -> None:
+    Every rank measures, and all take rank 0's numbers, so they decide alike.
+    """
+
+    def __init__(self, trainer: Trainer, callback: ResizingState, probes: dict[str, Probe]) -> None:
         self._trainer = trainer
         self._callback = callback
         self._probes = probes
         self.probe = probe = probes["train"]
         self._known: dict[Hashable, Any] = {}
         self.has_measured = False
-        self.epoch = epoch
-        self.epochs_left = epochs_left
-        self.others_growing = others_growing
+        self.epoch, self.epochs_left = callback.timing.periods(trainer)
+        self.others_growing = any(
+            each is not callback
+            and each.grows
+            and not each.finished
+            and each.resizer.overlaps(callback.resizer)
+            for each in resizing_callbacks(trainer)
+        )
         self.step = trainer.global_step
         self.in_rounds = bool(round_schedules(trainer))
         self.n_rows = probe.n_rows
@@ -60,9 +53,7 @@ class GrowthStep:
         self.history = callback.history
         self.cost_unit = callback.resizer.cost.unit
 
-    def forget(self) -> None:
-        """Call after the model has changed."""
-        self._known.clear()
+    # The evidence
 
     @property
     def size(self) -> int:
@@ -74,9 +65,8 @@ class GrowthStep:
 
     def model_cost_after(self, decision: Decision) -> int:
         offer, cost = self._offer_for(decision), self._callback.resizer.cost
-        return self._agreed(
-            ("cost", decision), lambda: cost.after(offer, min(decision.count, len(offer.values)))
-        )
+        count = min(decision.count, len(offer.values))
+        return self._agreed(("cost", decision), lambda: cost.after(offer, count))
 
     @property
     def total_loss(self) -> float:
@@ -102,26 +92,7 @@ class GrowthStep:
         return self._agreed(("costs", ranking), lambda: self._removals(ranking).values)
 
     def validation_after(self, decision: Decision) -> Score:
-        return self._agreed(decision, lambda: self._probes["validation"].score(self.edit_for(decision)))
-
-    def offers(self, decision: Decision) -> bool:
-        """Whether there is anything to grow or prune as `decision` says."""
-        return decision.count > 0 and bool(
-            self.gains if decision.action == "grow" else self.costs(decision.ranking)
-        )
-
-    def edit_for(self, decision: Decision) -> Edit:
-        offer = self._offer_for(decision)
-        return offer.take(min(decision.count, len(offer.values))) if offer.values else ()
-
-    def gain_of(self, decision: Decision) -> float:
-        if decision.action == "grow":
-            return sum(self.gains[: decision.count])
-        return -sum(self.costs(decision.ranking)[: decision.count])
-
-    def noise_of(self, decision: Decision) -> float:
-        """How much of `total_loss` is one nat of `gain_of`."""
-        return self._agreed(("noise", decision), lambda: self._offer_for(decision).noise)
+        return self._agreed(decision, lambda: self._probes["validation"].score(self._edit_for(decision)))
 
     def would_change(self, policy: Policy) -> bool:
         """Whether `policy` would change the model in the epochs to come, if the evidence stayed the same.
@@ -140,6 +111,77 @@ class GrowthStep:
                 if decision.action != "remember":
                     return decision.action != "finish"
         return False
+
+    # Acting on a decision
+
+    def carry_out(self, decision: Decision) -> None:
+        action = one_of("A decision's action", decision.action, get_args(Action))
+        if action == "finish":
+            self._callback.finished = True
+        elif action == "remember":
+            self._callback.snapshot = take_snapshot(self._trainer)
+        elif action == "undo":
+            self._undo(decision)
+            self._known.clear()
+        elif decision.count > 0 and (
+            values := self.gains if action == "grow" else self.costs(decision.ranking)
+        ):
+            worth = sum(values[: decision.count])
+            self._resize(decision, worth if action == "grow" else -worth)
+            self._known.clear()
+
+    def _resize(self, decision: Decision, gain: float) -> None:
+        callback, edit, size_before = self._callback, self._edit_for(decision), self.size
+        if not callback.resizer.accepts(self.probe, edit):
+            return
+        in_nats = callback.policy.priced and decision.ranking != "features"
+        if in_nats:
+            noise = self._trainer.strategy.broadcast(self._offer_for(decision).noise)
+            callback.loss_before_change = self.total_loss, noise
+        apply_edit(self._trainer, edit, callback.twins)
+        if not callback.grows:  # else ckpt_path="best" would take the pruning back
+            demote_checkpoints(self._trainer)
+        callback.resizer.after_edit(undone=False)
+        self._record(callback, decision, size_before, gain if in_nats else None)
+
+    def _undo(self, decision: Decision) -> None:
+        """The snapshot is of the whole model, so this also takes back what other callbacks have done since."""
+        trainer, callback, size_before = self._trainer, self._callback, self.size
+        if callback.snapshot is None:
+            raise ValueError(f"{type(callback.policy).__name__} asked to 'undo' before any 'remember'.")
+        others = {
+            each: each.resizer.size
+            for each in one_for_each_part(trainer)
+            if each.part_name != callback.part_name
+        }
+        restore_snapshot(trainer, callback.snapshot, callback.twins)
+        callback.resizer.after_edit(undone=True)
+        for other, its_size in others.items():
+            if other.target is not callback.target and other.resizer.size != its_size:
+                self._record(other, Decision("undo", f"with {callback.state_key}"), its_size)
+                other.finished = False
+        for each in resizing_callbacks(trainer):
+            each.loss_before_change = None
+        self._record(callback, decision, size_before)
+
+    def _record(
+        self, callback: ResizingState, decision: Decision, before: int, gain: float | None = None
+    ) -> None:
+        """Add a change from the size `before` to the callback's history and to the Trainer's logs."""
+        size, unit, epoch = callback.resizer.size, callback.resizer.size_unit, self._trainer.current_epoch
+        callback.history.append(Change(epoch, decision.action, before, size, unit, decision.reason, gain))
+        metrics = {"size": size, "size_change": size - before, "predicted_gain": gain}
+        named = {
+            f"{callback.state_key}/{name}": float(each) for name, each in metrics.items() if each is not None
+        }
+        for logger in self._trainer.loggers:
+            logger.log_metrics(named | {"epoch": epoch}, self._trainer.global_step)
+
+    # Offers
+
+    def _edit_for(self, decision: Decision) -> Edit:
+        offer = self._offer_for(decision)
+        return offer.take(min(decision.count, len(offer.values))) if offer.values else ()
 
     def _offer_for(self, decision: Decision) -> Offer:
         return self._growth() if decision.action == "grow" else self._removals(decision.ranking)

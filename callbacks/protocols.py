@@ -4,15 +4,18 @@ A target is a model, a submodule or an adapter round one. It implements `Deepena
 any of the optional protocols below them. A proposal changes nothing, and may draw from torch's global generator,
 which is forked and seeded for it. Gains and costs are in nats of loss, summed over the training rows.
 
-The callbacks reach a target through a `Resizer`, which has an answer to every question. The one protocol that stands
-elsewhere is `Scorable`, in probing/probe.py, by which a module scores its own batches.
+The callbacks reach a target through a `Resizer`, the interface that `Part` gives such a target and `Network` any
+other module. The one protocol that stands elsewhere is `Scorable`, in probing/probe.py, by which a module scores its
+own batches.
 """
 # ruff: noqa: B027  (the empty methods of Resizer are its defaults)
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import Trainer
 from torch import nn
@@ -24,6 +27,7 @@ from .policies import Policy
 from .probing.probe import Probe
 
 GrowthInit = Literal["residual", "random"]
+T = TypeVar("T")
 
 
 class Resizable(Protocol):
@@ -184,6 +188,10 @@ class Resizer(ABC):
     ) -> Offer:
         """The policy's `goal` for the model's cost, or its `removal_bar`, tells which removals it is going to take."""
 
+    def overlaps(self, other: "Resizer") -> bool:
+        """Whether the two may resize the same layers. They are assumed to if either's are unknown."""
+        return not self.layers or not other.layers or not self.layers.isdisjoint(other.layers)
+
     def least_cost(self) -> int:
         """A lower bound on the cost that pruning can reach."""
         return 0
@@ -204,3 +212,55 @@ class Resizer(ABC):
 
     def after_edit(self, undone: bool) -> None:
         """Runs after each edit, and after an undo."""
+
+
+class Part(Resizer):
+    """The resizer of a `target` that implements `Deepenable`, `Widenable` or `Prunable`."""
+
+    def __init__(self, target: Any, cost: Cost) -> None:
+        self._target, self._cost = target, cost
+        self.size_unit = target.size_unit
+
+    @property
+    def cost(self) -> Cost:
+        return self._cost
+
+    @property
+    def size(self) -> int:
+        return int(self._target.size)
+
+    @property
+    def layers(self) -> set[nn.Module]:
+        return set(self._target.modules()) if isinstance(self._target, nn.Module) else set()
+
+    def offer_units(self, probe: Probe, widening: Widening) -> Offer:
+        if (room := widening.room("", self.size)) <= 0:
+            return Offer()
+        offer: Offer = self._target.propose_units(
+            probe, limit=room, init=widening.init, priced=widening.priced
+        )
+        if widening.budget == float("inf"):
+            return offer
+        counts = range(1, len(offer.values) + 1)
+        affordable = bisect_right(counts, widening.budget, key=partial(self.cost.after, offer))
+        return replace(offer, values=offer.values[:affordable])
+
+    def offer_removals(
+        self, probe: Probe, ranking: Ranking, goal: int | None = None, bar: float = 0
+    ) -> Offer:
+        prunable = isinstance(self._target, Prunable)
+        return self._target.propose_removals(probe, ranking=ranking) if prunable else Offer()
+
+
+def find_part(root: nn.Module, protocol: type[T], path: str | None = None) -> T | None:
+    """The submodule at `path`, or else the only outermost one, that implements `protocol`."""
+    found: dict[str, T] = {}
+    for name, module in root.named_modules():
+        nested = any(outer == "" or name.startswith(f"{outer}.") for outer in found)
+        if path in (None, name) and not nested and isinstance(module, protocol):
+            found[name] = module
+    if len(found) > 1:
+        raise ValueError(
+            f"{type(root).__name__} has several parts that could be resized: name one of {[*found]}."
+        )
+    return next(iter(found.values()), None)

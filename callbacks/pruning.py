@@ -12,11 +12,10 @@ from .layers.network.named import NamedWidth
 from .layers.network.network import Network
 from .layers.network.selection import Selection
 from .options import at_least
-from .parts import find_part
 from .policies import BudgetPolicy, CostPolicy, Policy
 from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
-from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer
+from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer, find_part
 from .scheduling.round_schedule import round_schedules
 from .scheduling.run_length import RunLength
 from .scheduling.timing import Timing

@@ -1,5 +1,6 @@
 """What a resizing callback remembers of a run, and how that reaches a checkpoint or the parent process."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict
 from inspect import signature
@@ -11,8 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from .checkpointing.exact_resume import ExactResume
 from .checkpointing.loading import adopt_next_shapes, resize_on_load
+from .edits import Offer, Ranking
 from .history import Change
 from .policies import Policy
+from .probing.probe import Probe
 from .protocols import Resizer
 from .scheduling.timing import Timing
 from .trainer.internals import averaged_copies, callbacks_of
@@ -30,9 +33,11 @@ class ResizingState(ExactResume):
     """
 
     grows: ClassVar[bool] = True
+    # `ArchitectureCallback` supplies these.
     target: Any
     resizer: Resizer
-    sample_rows: int | None
+    propose_growth: Callable[[Probe], Offer]
+    propose_removals: Callable[[Probe, Ranking], Offer]
 
     def __init__(self, policy: Policy, part: str | None, timing: Timing) -> None:
         self.part_name = part
@@ -128,7 +133,12 @@ class ResizingState(ExactResume):
         adopt_next_shapes(trainer.lightning_module)
 
 
+def resizing_callbacks(trainer: Trainer) -> list[ResizingState]:
+    """In the order in which they act: pruning first, so that it never sees untrained parts."""
+    found = (each for each in callbacks_of(trainer) if isinstance(each, ResizingState))
+    return sorted(found, key=lambda each: each.grows)
+
+
 def one_for_each_part(trainer: Trainer) -> list[ResizingState]:
     """One callback for each resized part: where a part is both grown and pruned, the one that grows it."""
-    found = (each for each in callbacks_of(trainer) if isinstance(each, ResizingState))
-    return list({each.part_name: each for each in sorted(found, key=lambda each: each.grows)}.values())
+    return list({each.part_name: each for each in resizing_callbacks(trainer)}.values())

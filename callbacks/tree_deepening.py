@@ -8,11 +8,10 @@ from lightning.pytorch import LightningModule
 from .base import ArchitectureCallback
 from .edits import Offer
 from .options import at_least, choose, one_of
-from .parts import find_part
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, TrialPolicy
 from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
-from .protocols import Deepenable, HasGrowthPolicy
+from .protocols import Deepenable, HasGrowthPolicy, find_part
 
 # The "validation" policy shares the epochs among its trials, so each needs a fair part of the run.
 _MOST_TRIALS = 15

@@ -13,11 +13,10 @@ from .layers.network.named import NamedWidth
 from .layers.network.network import Network
 from .layers.network.selection import Selection
 from .options import at_least, choose, one_of
-from .parts import find_part
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, ValidationPolicy
 from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
-from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening
+from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening, find_part
 from .scheduling.timing import Timing
 
 _MOST_UNITS = 256  # stops growth that was given no limit before it makes every step slow

@@ -5,11 +5,10 @@ import math
 from torch import nn
 
 from ...edits import Offer, Ranking
-from ...parts import Part
 from ...policies import GainPolicy, Policy
 from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
-from ...protocols import Widening
+from ...protocols import Part, Widening
 from ...trainer.internals import uncompiled_path
 from ...trainer.twins import Twins
 from ..pair.layout import Layout, discover_layout, is_per_unit
