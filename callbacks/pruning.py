@@ -96,7 +96,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         self.price = at_least("price", price, 0)
         self.layers = layers
         self.part = part
-        self._selection = Selection.checked(layers, include, exclude, equal_widths)
+        self._selection = Selection(layers, include, exclude, equal_widths)
         self._has_default_policy = policy is None
         if policy is None:
             policy = CostPolicy(price)

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule
 
 from .base import ArchitectureCallback
 from .edits import Offer
-from .options import at_least, choose, one_of
+from .options import at_least, one_of
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, TrialPolicy
-from .policies.base import DEFAULT_PRICE
+from .policies.base import DEFAULT_PRICE, choose
 from .probing.probe import Probe
 from .protocols import Deepenable, HasGrowthPolicy, find_part
 

@@ -12,9 +12,9 @@ from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
 from .layers.network.selection import Selection
-from .options import at_least, choose, one_of
+from .options import at_least, one_of
 from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, ValidationPolicy
-from .policies.base import DEFAULT_PRICE
+from .policies.base import DEFAULT_PRICE, choose
 from .probing.probe import Probe
 from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening, find_part
 from .scheduling.timing import Timing
@@ -27,8 +27,8 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
 
     A model that implements `Widenable` says how it grows. In any other module it finds every width that can grow
     safely. By default it takes, before each epoch, all growth that gains more than `price`. For one layer the rule is
-    `GainPolicy`, in policies/grow_or_stop.py, which stops when the training loss no longer falls. For a whole
-    network it is `WideningPolicy`, in policies/widening.py.
+    `GainPolicy`, which stops when the training loss no longer falls, and for a whole network it is `WideningPolicy`.
+    Both are in policies/grow_or_stop.py.
 
     Args:
         layers: One width alone: the layer that makes its units and the layer that reads them, by name.
@@ -81,7 +81,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         self.max_hidden = at_least("max_hidden", max_hidden, 1)
         self.max_params = at_least("max_params", max_params, 1)
         self.price = price
-        self._selection = Selection.checked(layers, include, exclude, equal_widths)
+        self._selection = Selection(layers, include, exclude, equal_widths)
         policies = {
             "gain": GainPolicy(at_least("price", price, 0)),
             "threshold": ThresholdPolicy(),

@@ -1,13 +1,14 @@
 """What a policy sees and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 from ..edits import Ranking
 from ..history import Change
+from ..options import one_of
 from ..probing.probe import Score
 
 DEFAULT_PRICE = 2.0
@@ -169,3 +170,7 @@ class Policy(ABC):
     def _kept(self, state: dict[str, Any]) -> list[str]:
         # `state_keys` is not inherited, since a subclass may add attributes.
         return [key for key in vars(type(self)).get("state_keys", state) if key in state]
+
+
+def choose(policy: str | Policy, named: Mapping[str, Policy]) -> Policy:
+    return policy if isinstance(policy, Policy) else named[one_of("growth_policy", policy, named)]

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..options import at_least
 from .base import Decision, Evidence, Policy
 
 
@@ -13,8 +14,8 @@ class BudgetPolicy(Policy):
     """Prune the module to a budget in a few cuts, each of which removes the same fraction of it.
 
     It makes fewer cuts if the run is too short to train after them, and removes whatever is still due when the run
-    ends. While another callback grows the same layers, it waits for half of the run. It also waits for a warm-up of
-    the learning rate, but no longer than that.
+    ends. It waits while another callback grows the same layers, and while the learning rate warms up, but not
+    beyond the middle of the run.
 
     Args:
         amount: The share of the module's parameters to remove.
@@ -40,8 +41,7 @@ class BudgetPolicy(Policy):
             raise ValueError(
                 f"amount is the share of the parameters to remove, under 1, not {self.amount!r}."
             )
-        if self.max_params is not None and not self.max_params >= 1:
-            raise ValueError(f"max_params must be at least 1, not {self.max_params!r}.")
+        at_least("max_params", self.max_params, 1)
 
     def goal_for(self, model_cost: int) -> int:
         """`amount` is a share of the cost at the first cut, after which the goal stays fixed."""
@@ -65,6 +65,7 @@ class BudgetPolicy(Policy):
 
     def _cut(self, evidence: Evidence, cuts_left: int) -> Iterator[Decision]:
         self.goal = goal = self.goal_for(evidence.model_cost)
+        # Geometric interpolation: each of the cuts that are left divides the cost by the same factor.
         target: float = goal ** (1 / cuts_left) * evidence.model_cost ** (1 - 1 / cuts_left)
 
         def enough(count: int) -> bool:

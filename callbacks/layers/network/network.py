@@ -11,20 +11,19 @@ from ...cost import Cost, ParameterCount
 from ...edits import Edit, Offer, Ranking
 from ...policies import Policy
 from ...policies.base import DEFAULT_PRICE
-from ...policies.widening import WideningPolicy
+from ...policies.grow_or_stop import WideningPolicy
 from ...probing.probe import Probe
 from ...protocols import Deepenable, Resizer, Widening
 from ...trainer.twins import Twins
 from ..tracing.finding import Finder, Proof, pattern
 from ..tracing.widths import Group, Tally, Width
 from . import surgeon
-from .adapters import Adapters
 from .candidates import offer_units
 from .cuts import Cuts
 from .portable import Configs
 from .readings import measure
 from .report import describe, warn_of_saving
-from .selection import Selection
+from .selection import Adapters, Selection
 from .teachers import find_teachers
 
 # The second-order estimate holds only near the present weights, so one cut takes at most this share of a width.

@@ -8,9 +8,8 @@ from torch import nn
 from ...checkpointing.pretrained import pretrained_models
 from ..tracing.finding import Finder, pattern
 from ..tracing.widths import Width, WidthKey
-from .adapters import Adapters
 from .portable import widths_within
-from .selection import Selection
+from .selection import Adapters, Selection
 
 
 def describe(

@@ -1,30 +1,22 @@
-"""Which widths of a module the user has asked for."""
+"""Which widths of a module the user has asked for, and which belong to an adapter such as LoRA."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Self
 
-from ...options import globs
+from torch import nn
+
 from ...trainer.internals import uncompiled_path
-from ..tracing.widths import Width
+from ..tracing.widths import Slot, Width
 
 Names = str | Sequence[str] | None
 
 
-@dataclass(frozen=True)
 class Selection:
     """The callbacks' options of the same names, which choose the widths to resize."""
 
-    layers: tuple[str, str] | None
-    include: tuple[str, ...]
-    exclude: tuple[str, ...]
-    equal_widths: bool
-
-    @classmethod
-    def checked(
-        cls, layers: tuple[str, str] | None, include: Names, exclude: Names, equal_widths: bool
-    ) -> Self:
+    def __init__(
+        self, layers: tuple[str, str] | None, include: Names, exclude: Names, equal_widths: bool
+    ) -> None:
         is_pair = isinstance(layers, tuple | list) and len(layers) == 2
         if layers is not None and not (is_pair and all(isinstance(each, str) for each in layers)):
             raise ValueError(
@@ -33,7 +25,10 @@ class Selection:
             )
         if layers and (include or exclude or equal_widths):
             raise ValueError("layers names one width, and takes none of include, exclude and equal_widths.")
-        return cls(layers, globs("include", include), globs("exclude", exclude), equal_widths)
+        self.layers = layers
+        self.include = _globs("include", include)
+        self.exclude = _globs("exclude", exclude)
+        self.equal_widths = equal_widths
 
     @property
     def name(self) -> str | None:
@@ -62,3 +57,40 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(
         fnmatchcase(name, each + tail) for each in map(uncompiled_path, patterns) for tail in ("", ".*")
     )
+
+
+def _globs(option: str, value: Names) -> tuple[str, ...]:
+    found = (value,) if isinstance(value, str) else tuple(value or ())
+    if not all(isinstance(each, str) for each in found):
+        raise ValueError(f"{option} takes names of layers, in which * stands for anything, not {value!r}.")
+    return found
+
+
+class Adapters:
+    """The layers that peft has added to `root`. They are saved apart from the model, with a config of their own.
+
+    Whatever the method, peft keeps an adapter's layers in dicts, under the adapter's name.
+
+    Attributes:
+        hosts: For the name of each of their layers, the name of the layer that the adapter is attached to.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        names = {name for each in root.modules() for name in getattr(each, "peft_config", None) or ()}
+        self.hosts: dict[str, str] = {}
+        for path, holder in root.named_modules():
+            if isinstance(holder, nn.ModuleDict | nn.ParameterDict) and names & {*holder.keys()}:
+                host = uncompiled_path(path.rpartition(".")[0])
+                self.hosts |= {uncompiled_path(name): host for name, _ in holder.named_modules(prefix=path)}
+
+    def base_slots(self, width: Width) -> list[Slot]:
+        """The slots in the base model. There are none if the width lies within an adapter, as LoRA's rank does."""
+        return [slot for slot in width.own_slots if slot.traced.layer not in self.hosts]
+
+    def are_named(self, width: Width, patterns: Sequence[str]) -> bool:
+        """Whether a pattern names the adapter's own layers, and not just a module that holds the adapter."""
+        return any(
+            matches(writer, [each]) and not matches(self.hosts[writer], [each])
+            for writer in width.writers
+            for each in patterns
+        )
