@@ -1,7 +1,7 @@
 """Handling a batch of unknown structure: tensors in any nest of tuples, lists, dicts and dataclasses."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ def tensors_within(value: Any) -> Iterator[Tensor]:
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_within(each)
     elif is_dataclass(value):
-        yield from tensors_within(getattr(value, "__dict__", None))
+        slots = {each.name: getattr(value, each.name, None) for each in fields(value)}
+        yield from tensors_within(getattr(value, "__dict__", slots))
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
@@ -44,16 +45,10 @@ def joined(batches: Sequence[Any]) -> Any:
     return map_tensors(batches[0], lambda _: next(tensors))
 
 
-def dealt(batch: Any, count: int) -> list[Any]:
-    """The rows of a batch, dealt out in turn into `count` batches. The inverse of `joined`, but for the order."""
+def some_rows(batch: Any, rows: slice) -> Any:
+    """A batch of those `rows`. What does not have an entry for each row stays whole."""
     n_rows = count_rows(batch)
-
-    def share(start: int) -> Any:
-        return map_tensors(
-            batch, lambda each: each[start::count].contiguous() if each.shape[:1] == (n_rows,) else each
-        )
-
-    return [*map(share, range(count))]
+    return map_tensors(batch, lambda each: each[rows].contiguous() if each.shape[:1] == (n_rows,) else each)
 
 
 def spaced(tensor: Tensor, most: int) -> Tensor:

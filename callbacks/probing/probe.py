@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from traceback import walk_stack
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -18,7 +17,7 @@ from torch.utils import checkpoint
 
 from ..edits import Edit, assign
 from ..trainer.internals import without_recomputation
-from .batches import copied, count_rows, dealt
+from .batches import copied, count_rows, some_rows
 from .sandbox import own_randomness, sandbox
 
 _GROUPS = 16  # the means of so many groups estimate the sd of a row's loss to about a fifth
@@ -56,7 +55,7 @@ class NoLossError(ValueError):
 
 
 @dataclass(frozen=True)
-class Trace:
+class LayerTrace:
     """What passed through a layer, as (rows, features), with leading dimensions flattened into rows.
 
     `gradient` is that of the loss summed over the sampled rows, with respect to `outputs`.
@@ -152,9 +151,11 @@ class Probe:
             if isinstance(self.module, Scorable):
                 return float(torch.cat([*map(self.module.batch_row_losses, self.batches)]).std(correction=0))
             with suppress(Exception):  # a batch that cannot be cut, such as a graph
-                count = math.ceil(_GROUPS / len(self.batches))
-                counts = (max(1, min(count, size // 2)) for size in self.batch_sizes)
-                return self._spread_between([*chain(*map(dealt, self.batches, counts))])
+                groups = []
+                for batch, size in zip(self.batches, self.batch_sizes, strict=True):
+                    count = max(1, min(math.ceil(_GROUPS / len(self.batches)), size // 2))
+                    groups += [some_rows(batch, slice(start, None, count)) for start in range(count)]
+                return self._spread_between(groups)
             return self._spread_between(self.batches)
 
     def _spread_between(self, groups: Sequence[Any]) -> float:
@@ -180,8 +181,8 @@ class Probe:
         return Score(self._mean(losses), self._mean(errors))
 
     @torch.enable_grad()
-    def trace(self, *layers: nn.Module) -> list[Trace]:
-        """One `Trace` for each layer. A layer that runs several times a step gives rows for each call."""
+    def trace(self, *layers: nn.Module) -> list[LayerTrace]:
+        """One `LayerTrace` for each layer. A layer that runs several times a step gives rows for each call."""
         calls: list[tuple[nn.Module, Tensor, Tensor]] = []
         pieces: dict[nn.Module, list[tuple[Tensor, ...]]] = {layer: [] for layer in layers}
 
@@ -200,7 +201,7 @@ class Probe:
                 gradients = torch.autograd.grad(loss, outputs, materialize_grads=True)
                 for (layer, *tensors), gradient in zip(calls, gradients, strict=True):
                     pieces[layer].append(tuple(map(_as_rows, (*tensors, gradient))))
-        return [Trace(*map(_joined, zip(*pieces[layer], strict=True))) for layer in layers]
+        return [LayerTrace(*map(_joined, zip(*pieces[layer], strict=True))) for layer in layers]
 
     @cached_property
     def _recomputes(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...edits import Place
-from ...probing.batches import count_rows, is_close, map_tensors, spaced, tensors_within
+from ...probing.batches import is_close, some_rows, spaced, tensors_within
 from ...probing.probe import Probe
 from ...probing.sandbox import own_randomness
 from .dims import Dim
@@ -49,7 +49,7 @@ class Finder:
         shapes = ((place.tensor.shape, each.dims) for place, each in self.trace.tensors.items())
         is_current = all([*shape] == [dim.size for dim in dims] for shape, dims in shapes)
         if not (self.trace.tensors and is_current and twins == self._twins):
-            with _on_its_own(probe):
+            with _without_side_effects(probe):
                 self.trace = trace(probe, self._ends_fixed, twins)
             self._twins, self._is_judged = twins, False
 
@@ -58,7 +58,7 @@ class Finder:
         if self._is_judged:
             return False
         self._is_judged = True
-        with _on_its_own(probe):
+        with _without_side_effects(probe):
             keys = {width: width.key for width in _candidates(self.trace.tensors)}
             unseen = {
                 width: _obstacle(width) or self._objection(width)
@@ -77,7 +77,7 @@ class Finder:
 
 
 @contextmanager
-def _on_its_own(probe: Probe) -> Iterator[None]:
+def _without_side_effects(probe: Probe) -> Iterator[None]:
     # A resumed run does this at another moment, so it must not use up the random numbers of the proposals.
     with torch.no_grad(), own_randomness("finding", probe.module.device):
         yield
@@ -158,9 +158,8 @@ class Proof:
     @cached_property
     def _batch(self) -> object:
         batch = self._probe.batches[0]
-        rows = (count_rows(batch),)
         with suppress(Exception):  # a batch that cannot be cut, such as a graph
-            few = map_tensors(batch, lambda each: each[:_PROOF_ROWS] if each.shape[:1] == rows else each)
+            few = some_rows(batch, slice(_PROOF_ROWS))
             with self._probe.trial(keep_modes=True):
                 self._probe.batch_loss(few)
             with self._probe.trial():
@@ -175,7 +174,7 @@ class Proof:
     @contextmanager
     def trial(self, values: Values) -> Iterator[Callable[[], list[Tensor]]]:
         """A trial in which some tensors have other `values`. Gives a function for a sample of every output."""
-        with _on_its_own(self._probe):
+        with _without_side_effects(self._probe):
             batch = self._batch
             with self._probe.trial(replacing(values)):
                 yield lambda: [*tensors_within(self._record(batch, partial(spaced, most=_COMPARED_ENTRIES)))]

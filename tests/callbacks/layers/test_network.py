@@ -1,6 +1,7 @@
 """Callbacks that find their own widths: which they take, when they act, and what they leave whole."""
 
 import copy
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 from tests.callbacks.families import FAMILIES
 from tests.callbacks.support import LAYERS, Foreign, Record, Script, fit, loader, mlp, rows, sizes
@@ -218,6 +220,19 @@ def test_concatenations_slices_and_einsum_are_followed():
     module = Foreign(Dense())
     fit(module, Pruning(price=1e9, start=0), max_steps=2)
     assert (module.net.second.weight.shape, module.net.gated.weight.shape) == ((4, 9), (10, 8))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_residual_stream_is_recognised_when_the_batch_is_a_dataclass(slots):
+    class Residual(Foreign):
+        def loss(self, batch):
+            stream = self.net[0](batch.x)
+            return functional.cross_entropy(self.net[2](stream + self.net[1](stream)), batch.y)
+
+    batch = make_dataclass("Batch", ["x", "y"], slots=slots)(*rows())
+    module = Residual(nn.ModuleList([nn.Linear(5, 6), nn.Linear(6, 6), nn.Linear(6, 3)]))
+    with pytest.raises(ValueError, match="residual channels are pruned, but not grown"):
+        fit(module, UnitInsertion(), train=DataLoader([batch], None), max_steps=1)
 
 
 def test_a_layer_that_shows_no_width_is_named():
