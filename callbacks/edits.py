@@ -1,6 +1,6 @@
 """Edits, which give a module's tensors new values and shapes, and offers, which rank the edits that are possible."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -165,6 +165,11 @@ def _refresh_sizes(module: nn.Module, name: str, old: Tensor, new: Tensor) -> No
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that `module` holds directly."""
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+
+def submodules(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The `modules`, and all that lie within them."""
+    return {each for module in modules for each in module.modules()}
 
 
 def state_edit(root: nn.Module, state: dict[str, Any]) -> Edit:

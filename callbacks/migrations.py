@@ -135,9 +135,8 @@ def _add_plain_inputs(weights: State) -> None:
     """GAL and the mixture read the features as they were."""
     first = weights.get("hidden.weight", weights.get("experts.hidden_weight"))
     if first is not None and not any(key.startswith("inputs.") for key in weights):
-        n_features = (
-            first.shape[-1] or weights["experts.weight"].shape[-1]
-        )  # experts may have no hidden layer
+        # Experts may have no hidden layer.
+        n_features = first.shape[-1] or weights["experts.weight"].shape[-1]
         weights |= _input_layer(n_features, torch.arange(n_features))
 
 

@@ -129,10 +129,8 @@ class Pretrained:
         built = _build(self.model, changes, with_buffers=True, same_kernels=same_kernels)
         # A tensor that is not saved, such as a table of sinusoids, would not come back as it has been resized.
         recomputed = (key.rpartition(".") for key in unsaved_keys(self.model))
-        now, unsaved = (
-            self.shapes(),
-            [(self._live[path], name) for path, _, name in recomputed if path in self._live],
-        )
+        unsaved = [(self._live[path], name) for path, _, name in recomputed if path in self._live]
+        now = self.shapes()
         if (
             built is None
             or self._shapes_of(built) != now
@@ -147,9 +145,8 @@ class Pretrained:
                     {key: each for key, each in vars(fresh).items() if key not in _MODULE_ATTRIBUTES}
                 )
                 for name, buffer in fresh.named_buffers(recurse=False):
-                    if (live, name) not in self.described and isinstance(
-                        old := getattr(live, name, None), Tensor
-                    ):
+                    old = getattr(live, name, None)
+                    if (live, name) not in self.described and isinstance(old, Tensor):
                         setattr(live, name, buffer.to(old))
                 # An attribute may refer to the built module, as a bound method does.
                 object.__setattr__(fresh, "__dict__", vars(live))

@@ -8,18 +8,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..edits import successor
+from ..edits import submodules, successor
 
 WITH_GENERATOR = ("cuda", "mps")
 """The accelerators that draw from a random generator of their own."""
-# `_plain_execution` changes settings of the whole process, so threads take turns.
+# A sandbox changes settings of the whole process, so threads take turns.
 _SWITCHES = threading.RLock()
 _DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _COPIED = _DICTS | {list, set, deque}
@@ -48,9 +48,13 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
                 vars(module).update(dict.fromkeys(_SILENCED, _ignore), toggled_optimizer=_untoggled)
         for stepper in steppers:
             _disarm(stepper)
-        stack.enter_context(_silent_loggers(root.trainer))
+        stack.callback(setattr, root.trainer, "loggers", root.trainer.loggers)
+        root.trainer.loggers = [DummyLogger() for _ in root.trainer.loggers]
         stack.enter_context(_SWITCHES)
-        stack.enter_context(_plain_execution())
+        # A fused transformer layer would skip hooks, and compiled code would recompile for each trial.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
 
@@ -66,12 +70,11 @@ def is_hookable_leaf(module: nn.Module) -> bool:
     return not [*module.children()] and not isinstance(module, torch.jit.ScriptModule)
 
 
-def _reachable_modules(root: nn.Module) -> list[nn.Module]:
+def _reachable_modules(root: nn.Module) -> set[nn.Module]:
     """The submodules, and those that `root` keeps in plain lists and dicts, as is common for metrics."""
     holders = [value for value in vars(root).values() if type(value) in (list, tuple, dict)]
     held = [each for value in holders for each in (value.values() if isinstance(value, dict) else value)]
-    tops = [root, *(each for each in held if isinstance(each, nn.Module))]
-    return list(dict.fromkeys(module for top in tops for module in top.modules()))
+    return submodules([root, *(each for each in held if isinstance(each, nn.Module))])
 
 
 def _disposable(value: Any) -> Any:
@@ -97,28 +100,6 @@ def swapped_attributes(owners: Iterable[object], copy: Callable[[Any], Any]) -> 
     finally:
         for owner, attributes in originals:
             object.__setattr__(owner, "__dict__", attributes)
-
-
-@contextmanager
-def _silent_loggers(trainer: Trainer) -> Iterator[None]:
-    loggers = trainer.loggers
-    trainer.loggers = [DummyLogger() for _ in loggers]
-    try:
-        yield
-    finally:
-        trainer.loggers = loggers
-
-
-@contextmanager
-def _plain_execution() -> Iterator[None]:
-    """No compiled code, which would recompile for each trial, and no fused transformer layer, which skips hooks."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 def _steppers(root: LightningModule) -> list[Any]:

@@ -71,8 +71,8 @@ def _restrain(
     start: Tensor,
     second_before: Tensor | None,
 ) -> None:
-    fresh, reach = state["fresh"].bool(), _LONGEST_STEP * group["lr"]
-    torch.where(fresh, parameter.clamp(start - reach, start + reach), parameter, out=parameter)
+    fresh, limit = state["fresh"].bool(), _LONGEST_STEP * group["lr"]
+    torch.where(fresh, parameter.clamp(start - limit, start + limit), parameter, out=parameter)
     decay = group["betas"][1] if "betas" in group else group.get("alpha")
     if (second := _second_moment(state)) is not None and second_before is not None and decay is not None:
         # Raise the second moment to what a long run of gradients like this step's would have left.

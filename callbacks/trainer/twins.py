@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..checkpointing.loading import resize_on_load
-from ..edits import Edit, Place, own_tensors
+from ..edits import Edit, Place, TensorEdit, own_tensors, submodules
 from ..probing.batches import spaced
 from .internals import averaged_copies, callbacks_of
 
@@ -38,10 +38,7 @@ class Twins:
     def attach(self, root: LightningModule) -> None:
         """Name the submodules of `root`, and the modules that it or a callback holds without registering them."""
         self._named = dict(root.named_modules())
-        known = {
-            *root.modules(),
-            *(each for copy in averaged_copies(root.trainer) for each in copy.modules()),
-        }
+        known = submodules([root, *averaged_copies(root.trainer)])
         for owner in (root, *callbacks_of(root.trainer)):
             for name, value in vars(owner).items():
                 held = value if type(value) in (list, tuple) else [value]
@@ -56,10 +53,10 @@ class Twins:
         """Find the copies of learning modules, among the `idle` submodules of `root` and the modules outside it."""
         inside = {*root.modules()}
         learning: dict[tuple[torch.Size, ...], list[nn.Module]] = {}
-        resting = {each for module in idle for each in module.modules()}
+        resting = submodules(idle)
         for module in (each for each in root.modules() if each not in resting and [*each.parameters()]):
             learning.setdefault(_shapes(module), []).append(module)
-        taken = {each for twin, _ in self.pairs() for each in twin.modules()}
+        taken = submodules(twin for twin, _ in self.pairs())
         # Parents come before their children, so the largest copies are taken.
         for module in self._named.values():
             if (module in resting or module not in inside) and module not in taken:
@@ -78,7 +75,7 @@ class Twins:
                 del self.copies[copy]
 
     def look(self) -> None:
-        """Make a twin of each copy whose weights have changed."""
+        """Count each copy whose weights have changed since `watch` as a twin."""
         for copy, originals in [*self.copies.items()]:
             if not torch.equal(_entries(copy), self._first_seen[copy]):
                 self.pair(copy, originals)
@@ -104,22 +101,21 @@ class Twins:
     def mirrored(self, edit: Edit) -> Edit:
         """`edit` for the twins too. Each keeps its difference from the original, as Lightning's averages do."""
         places = self.places()
-        by_place: dict[Place, list[int]] = {}
-        for at, change in enumerate(edit):
-            by_place.setdefault(Place(change.module, change.name), []).append(at)
+        by_place: dict[Place, list[TensorEdit]] = {}
+        for change in edit:
+            by_place.setdefault(Place(change.module, change.name), []).append(change)
         added = []
         for own, its in places.items():
             lag = None
-            for change in map(edit.__getitem__, by_place.get(its, ())):
+            for change in by_place.get(its, ()):
                 value = change.value.to(own.tensor)
                 if change.source is not None:
                     lag = change.carry(own.tensor - its.tensor.to(own.tensor) if lag is None else lag)
                     value = value + lag
                 added.append(replace(change, module=own.module, name=own.name, value=value))
-        # An undo brings a twin's own earlier values.
-        return [
-            *added,
-            *(each for each in edit if each.source is None or (each.module, each.name) not in places),
+        # An edit with no `source` is an undo, which brings a twin's own earlier values. Other edits of a twin give way.
+        return added + [
+            each for each in edit if each.source is None or (each.module, each.name) not in places
         ]
 
     def names(self, modules: Iterable[nn.Module]) -> list[str]:
@@ -133,7 +129,7 @@ class Twins:
 
 
 def matched_places(twin: nn.Module, original: nn.Module) -> Iterator[tuple[Place, Place]]:
-    """Their weights in order, as the user's `zip` pairs them, and their buffers if those are alike too."""
+    """Pairs their weights by position, as an EMA update does, and their buffers too if those have the same names."""
     yield from zip(_weights(twin), _weights(original), strict=False)
     own, its = _places(twin, parameters=False), _places(original, parameters=False)
     if [each.name for each in own] == [each.name for each in its]:

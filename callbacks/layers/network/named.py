@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from ...edits import Offer, Ranking
+from ...edits import Offer, Ranking, submodules
 from ...policies import GainPolicy, Policy
 from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
@@ -102,7 +102,7 @@ class NamedWidth(Network):
 
     def _modules_given(self, width: Width) -> list[nn.Module]:
         """The innermost modules that the units pass through on their way to the reader."""
-        apart = {each for teacher in self.teachers for each in teacher.modules()}
+        apart = submodules(self.teachers)
         return [
             module
             for module, dims in self._finder.trace.inputs.items()

@@ -1,14 +1,14 @@
 """The adapter that makes any module widenable and prunable: all its widths compete, by loss for their cost."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ...checkpointing.pretrained import update_configs
 from ...cost import Cost, ParameterCount
-from ...edits import Edit, Offer, Ranking
+from ...edits import Edit, Offer, Ranking, submodules
 from ...policies import Policy
 from ...policies.base import DEFAULT_PRICE
 from ...policies.grow_or_stop import WideningPolicy
@@ -119,9 +119,9 @@ class Network(Resizer):
             return "not asked for"
         if self.growing and width.kind != "units":
             return f"{width.kind} are pruned, but not grown"
-        if _lies_in(width, any, [each for each in self.root.modules() if isinstance(each, Deepenable)]):
+        if width.modules & submodules(each for each in self.root.modules() if isinstance(each, Deepenable)):
             return "a tree reads or makes them"
-        if _lies_in(width, all, self.teachers):
+        if width.modules <= submodules(self.teachers):
             return "they are a teacher's"
         base = self._adapters.base_slots(width)
         if not base and not self._adapters.are_named(width, self.selection.patterns):
@@ -140,10 +140,8 @@ class Network(Resizer):
         sizes = {slot.dim.size for slot in width.slots if slot.reads and width.kind != "heads"}
         # A copy of all this width's layers, such as an EMA teacher, reads its own units and not these.
         copies = self._twins.copies
-        is_copied = _lies_in(width, all, [each for originals in copies.values() for each in originals])
-        apart = {
-            each for module in (*self.teachers, *(copies if is_copied else ())) for each in module.modules()
-        }
+        is_copied = width.modules <= submodules(each for originals in copies.values() for each in originals)
+        apart = submodules([*self.teachers, *(copies if is_copied else ())])
         for place, traced in self._finder.trace.tensors.items():
             unused = isinstance(place.tensor, nn.Parameter) and not (traced.used or traced.tied)
             if unused and place.module not in apart and sizes & {*place.tensor.shape}:
@@ -251,9 +249,3 @@ class Network(Resizer):
         # A budget says what size the user can afford, so any real gain is then worth its cost.
         bar = 0.0 if widening.budget < math.inf else widening.price / DEFAULT_PRICE * _SHARE_PER_PARAMETER
         return offer_units(probe, self.cost, rooms, widening.budget, bar)
-
-
-def _lies_in(width: Width, quantifier: Callable[[list[bool]], bool], modules: Sequence[nn.Module]) -> bool:
-    """Whether `any` or `all` of the width's tensors belong to `modules`."""
-    within = {each for module in modules for each in module.modules()}
-    return quantifier([slot.place.module in within for slot in width.own_slots])

@@ -172,7 +172,7 @@ def _outputs(
 
 def widths_within(model: nn.Module, widths: Iterable[Width]) -> list[Width]:
     modules = {*model.modules()}
-    return [width for width in widths if any(slot.place.module in modules for slot in width.own_slots)]
+    return [width for width in widths if width.modules & modules]
 
 
 def _axes(width: Width, described: Shapes) -> set[tuple[nn.Module, str, int]]:

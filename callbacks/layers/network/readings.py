@@ -9,7 +9,7 @@ A convolution is such a product on patches, and a grouped one or a batched layer
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ _SKETCH = 128  # the columns of the random projection that stands in for the cov
 # Least squares on the columns is regularised by this much for each column per effective row, and at least by that.
 _RIDGE, _LEAST_RIDGE = 0.1, 0.003
 _ROUNDING = 1e-3  # a variance under this share of a column's mean square may be only rounding error
+_GEOMETRY = "stride", "padding", "dilation"
 TINY = 1e-30
 
 
@@ -46,7 +47,7 @@ class Reading:
         gram: Σ w x xᵀ over the rows, (stack, columns, columns), for row weights w.
         total: Σ w x, (stack, columns).
         weight, weight_squared: Σ w and Σ w², (stack,).
-        sketch: A matrix R, (stack, out, some), for which R Rᵀ is about Σ g gᵀ.
+        sketch: A random projection R of the gradients, (stack, out, `_SKETCH`), for which R Rᵀ is about Σ g gᵀ.
         energy: Σ g², (stack,).
         rows: The number of rows.
         slopes: Σ x gᵀ on each half of the rows, (2, stack, columns, out), if asked for.
@@ -72,7 +73,7 @@ class Reading:
         self.columns = columns
 
     def add(self, x: Tensor, gradient: Tensor, coverage: float, with_slopes: bool) -> None:
-        """Take in rows (stack, rows, in) and their gradients (stack, rows, out), each standing for `coverage`."""
+        """Take in inputs (stack, rows, in) and their gradients (stack, rows, out). Each stands for `coverage` rows."""
         x = x.index_select(2, self.columns.flatten())
         # The square root keeps a few badly fitted rows from dominating.
         weights = gradient.norm(dim=2, keepdim=True).sqrt() * coverage
@@ -200,7 +201,8 @@ def measure(
     return {
         width: readings
         for width, readings in found.items()
-        if 0 < sum(float(each.energy.sum() + each.gram.sum() * 0) for each in readings) < math.inf
+        if 0 < sum(float(each.energy.sum()) for each in readings) < math.inf
+        and all(each.gram.sum().isfinite() for each in readings)
     }
 
 
@@ -292,12 +294,8 @@ def _matrix_product(place: Place, x: Tensor, matrix: Tensor, swapped: bool, outp
         chosen = _some(inputs.shape[1], most, x.device)
         return inputs[:, chosen], gradient[:, chosen], inputs.shape[1] / len(chosen)
 
-    view = partial(_strided, *layout)
+    view = methodcaller("as_strided", *layout)
     return _Product(place, layout, view, rows, matrix.shape[-2], 1, False, None, output)
-
-
-def _strided(size: Sequence[int], stride: Sequence[int], offset: Any, weight: Tensor) -> Tensor:
-    return weight.as_strided(size, stride, offset)
 
 
 def _convolution(place: Place, arguments: dict[str, Any], output: Tensor) -> _Product:
@@ -331,6 +329,3 @@ def _patches(field: Tensor, kernel: Sequence[int], arguments: dict[str, Any]) ->
     for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), 2):
         field = field.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
     return field
-
-
-_GEOMETRY = "stride", "padding", "dilation"

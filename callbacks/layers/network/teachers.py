@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from ...checkpointing.pretrained import pretrained_models
+from ...edits import submodules
 from ...trainer.twins import Twins, matched_places
 from ..tracing.tracer import Trace
 from .selection import Selection, matches
@@ -27,7 +28,7 @@ def find_teachers(root: nn.Module, trace: Trace, twins: Twins, selection: Select
         for at, each in trace.tensors.items()
         if each.made and matches(each.layer, selection.patterns)
     }
-    if named <= {each for teacher in teachers for each in teacher.modules()}:
+    if named <= submodules(teachers):
         return [each for each in teachers if named.isdisjoint(each.modules())]
     return teachers
 

@@ -78,10 +78,10 @@ class LinearPair:
         if ranking == "loss":
             return self._priced_removals(probe)
         hidden = probe.trace(self.reader)[0].inputs
-        reach = self.reader.weight.detach().abs().sum(0)
+        outgoing_norm = self.reader.weight.detach().abs().sum(0)
         # Without a bias that can absorb its mean, even a constant unit is needed.
         variance = hidden.var(0) if self.reader.bias is not None else hidden.square().mean(0)
-        values = variance if ranking == "variance" else variance.sqrt() * reach
+        values = variance if ranking == "variance" else variance.sqrt() * outgoing_norm
         order = values.argsort()[:-1].tolist()
 
         def take(count: int) -> Edit:

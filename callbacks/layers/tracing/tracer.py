@@ -224,11 +224,8 @@ class _Tracer(WeightWatch):
         try:
             shapes = follow(call)
             self._note_layer(call, arguments)
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-        ):  # a custom operation that shares the name of one of torch's
+        except (LookupError, TypeError, ValueError):
+            # A custom operation that shares the name of one of torch's.
             fix([dim for each in operands for dim in each.dims], call.obstacle)
             shapes = [*map(call.fixed, call.sizes)]
         weights, sources = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...cost import Cost
 from ...edits import NEW, Edit, Place, TensorEdit
@@ -60,6 +60,11 @@ class Width:
     def own_slots(self) -> list[Slot]:
         """The slots, except those of a twin."""
         return [slot for slot in self.slots if not slot.traced.follows]
+
+    @property
+    def modules(self) -> set[nn.Module]:
+        """The modules that hold its tensors, except those of a twin."""
+        return {slot.place.module for slot in self.own_slots}
 
     @property
     def writers(self) -> list[str]:
