@@ -1,7 +1,7 @@
 """Edits, which give a module's tensors new values and shapes, and offers, which rank the edits that are possible."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -112,6 +112,27 @@ def reslice(
         new = torch.cat([new, append.detach().to(old)], dim)
         source = torch.cat([source, torch.full((append.shape[dim],), NEW)])
     return TensorEdit(module, name, new, source, dim)
+
+
+def for_followers(edit: Edit, followers: Mapping[Place, Place]) -> list[TensorEdit]:
+    """The same edit for tensors that follow the edited ones, as a moving average does. Call it before applying.
+
+    `followers` has, for each such tensor, the one that it follows. Each keeps its difference from that one, so it
+    also gets the edit's refitting of the surviving weights.
+    """
+    by_place: dict[Place, list[TensorEdit]] = {}
+    for change in edit:
+        by_place.setdefault(Place(change.module, change.name), []).append(change)
+    found = []
+    for own, its in followers.items():
+        lag = None
+        for change in by_place.get(its, ()):
+            value = change.value
+            if change.source is not None and value.is_floating_point():
+                lag = change.carry(own.tensor - its.tensor.to(own.tensor) if lag is None else lag)
+                value = value.to(lag) + lag
+            found.append(replace(change, module=own.module, name=own.name, value=value))
+    return found
 
 
 def assign(module: nn.Module, name: str, value: Any) -> None:

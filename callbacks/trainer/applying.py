@@ -1,7 +1,6 @@
 """How an edit reaches a live Trainer: parameters, optimizer state, averaged weights and the DDP wrapper."""
 
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from ..checkpointing.loading import load_resized
-from ..edits import EXTRA_STATE, Edit, TensorEdit, assign, state_edit
+from ..edits import Edit, Place, TensorEdit, assign, for_followers, state_edit
 from .early_stopping import renew_patience
 from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
 from .optimizer_state import carry_state, guard_fresh_slices
@@ -27,17 +26,24 @@ def apply_edit(trainer: Trainer, edit: Edit, twins: Twins | None = None) -> None
     twins = twins or Twins()
     models = root, *averaged_copies(trainer), *(twin for twin, _ in twins.pairs() if twin not in paths)
     ties = [tie for each in models for tie in _ties(each)]
-    for change in twins.mirrored(_from_rank_zero(trainer, edit, paths)):
-        for copy in averaged_copies(trainer) if change.module in paths else ():
-            _edit_average(copy.get_submodule(paths[change.module]), change)
-        _edit_live(trainer, change)
+    edit = twins.mirrored(_from_rank_zero(trainer, edit, paths))
+    averages = {
+        Place(copy.get_submodule(paths[each.module]), each.name): Place(each.module, each.name)
+        for copy in averaged_copies(trainer)
+        for each in edit
+        if each.module in paths
+    }
+    for change in [*for_followers(edit, averages), *edit]:
+        _apply(trainer, change)
     for holders in ties:
         _tie_again(trainer, holders)
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, LBFGS):
             reset_lbfgs(optimizer)
         guard_fresh_slices(optimizer)
-    _rewrap(trainer)
+    if isinstance(trainer.strategy, DDPStrategy):  # its gradient buckets have the old shapes
+        trainer.strategy.model = root
+        trainer.strategy.configure_ddp()
     renew_patience(trainer)
     if is_compiled(root):
         # Code for the old shapes is of no more use, and torch.compile gives up once it holds eight versions.
@@ -100,7 +106,7 @@ def _from_rank_zero(trainer: Trainer, edit: Edit, paths: dict[nn.Module, str]) -
     return [TensorEdit(trainer.lightning_module.get_submodule(path), *rest) for path, *rest in portable]
 
 
-def _edit_live(trainer: Trainer, change: TensorEdit) -> None:
+def _apply(trainer: Trainer, change: TensorEdit) -> None:
     old = getattr(change.module, change.name, None)
     if isinstance(old, Tensor) and old.shape == change.value.shape:
         # In place, so that tied weights stay tied.
@@ -120,41 +126,20 @@ def _edit_live(trainer: Trainer, change: TensorEdit) -> None:
             optimizer.state[new] = state
 
 
-def _ties(root: nn.Module) -> list[list[tuple[nn.Module, str]]]:
+def _ties(root: nn.Module) -> list[list[Place]]:
     """The places of each parameter that has several."""
-    holders: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    holders: dict[Tensor, list[Place]] = {}
     for module in root.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            holders.setdefault(parameter, []).append((module, name))
+            holders.setdefault(parameter, []).append(Place(module, name))
     return [each for each in holders.values() if len(each) > 1]
 
 
-def _tie_again(trainer: Trainer, holders: list[tuple[nn.Module, str]]) -> None:
+def _tie_again(trainer: Trainer, holders: list[Place]) -> None:
     """Restore a tie that an edit has broken, by giving every place the parameter that the optimizer now holds."""
-    held = {
-        each
-        for optimizer in trainer.optimizers
-        for group in optimizer.param_groups
-        for each in group["params"]
-    }
-    tensors = [getattr(*holder) for holder in holders]
-    kept = next((each for each in tensors if each in held), tensors[0])
-    for holder, tensor in zip(holders, tensors, strict=True):
-        if tensor.shape == kept.shape:
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    held = {each for group in groups for each in group["params"]}
+    kept = next((each.tensor for each in holders if each.tensor in held), holders[0].tensor)
+    for holder in holders:
+        if holder.tensor.shape == kept.shape:
             setattr(*holder, kept)
-
-
-def _edit_average(module: nn.Module, change: TensorEdit) -> None:
-    if change.name != EXTRA_STATE and change.source is not None and change.value.is_floating_point():
-        # The average keeps its difference from the live weights, so it also gets the edit's refitting of them.
-        average = getattr(module, change.name)
-        lag = average - getattr(change.module, change.name).to(average)
-        change = replace(change, value=change.value.to(average) + change.carry(lag))
-    assign(module, change.name, change.value)
-
-
-def _rewrap(trainer: Trainer) -> None:
-    strategy = trainer.strategy
-    if isinstance(strategy, DDPStrategy):
-        strategy.model = trainer.lightning_module
-        strategy.configure_ddp()

@@ -5,7 +5,6 @@ Only what happens to them tells the two apart: a twin's weights change although 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..checkpointing.loading import resize_on_load
-from ..edits import Edit, Place, TensorEdit, own_tensors, submodules
+from ..edits import Edit, Place, for_followers, own_tensors, submodules
 from ..probing.batches import spaced
 from .internals import averaged_copies, callbacks_of
 
@@ -99,24 +98,11 @@ class Twins:
         return {own: its for twin, original in self.pairs() for own, its in matched_places(twin, original)}
 
     def mirrored(self, edit: Edit) -> Edit:
-        """`edit` for the twins too. Each keeps its difference from the original, as Lightning's averages do."""
+        """`edit`, with the twins following their originals."""
         places = self.places()
-        by_place: dict[Place, list[TensorEdit]] = {}
-        for change in edit:
-            by_place.setdefault(Place(change.module, change.name), []).append(change)
-        added = []
-        for own, its in places.items():
-            lag = None
-            for change in by_place.get(its, ()):
-                value = change.value.to(own.tensor)
-                if change.source is not None:
-                    lag = change.carry(own.tensor - its.tensor.to(own.tensor) if lag is None else lag)
-                    value = value + lag
-                added.append(replace(change, module=own.module, name=own.name, value=value))
-        # An edit with no `source` is an undo, which brings a twin's own earlier values. Other edits of a twin give way.
-        return added + [
-            each for each in edit if each.source is None or (each.module, each.name) not in places
-        ]
+        # Only an undo, whose changes have no `source`, sets a twin directly: to its own earlier values.
+        direct = [each for each in edit if each.source is None or (each.module, each.name) not in places]
+        return for_followers(edit, places) + direct
 
     def names(self, modules: Iterable[nn.Module]) -> list[str]:
         wanted = {*modules}
