@@ -315,9 +315,10 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
                 )
 
     def _waits_for_twins(self, length: RunLength) -> bool:
-        """Whether a copy of the model may still turn out to be a twin, by being updated.
+        """Whether it is too soon to tell if a copy of the model is a frozen teacher or a moving average of it.
 
-        That takes one step, or for some an epoch. The wait is an epoch if the run can spare one.
+        An average shows itself by its first update, which may come after a step or only after an epoch. So the wait is
+        the first epoch, unless the user has timed the growth steps or the run is too short: then it is the first step.
         """
         self.twins.look()
         timed = self.timing.start is not None or self.timing.every_n_steps

@@ -154,7 +154,7 @@ class Policy(ABC):
         return 0.0
 
     def goal_for(self, model_cost: int) -> int:
-        """The cost that a model which now has `model_cost` is to end with."""
+        """For a `budgeted` policy, the cost to prune to, given the model's present cost."""
         return model_cost
 
     def waits_for_warm_up(self, epoch: int, epochs_left: float) -> bool:

@@ -65,7 +65,7 @@ def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: fl
 def _best_first(
     shares: dict[Width, Tensor], counts: dict[Group, int], widened: Tally
 ) -> list[tuple[float, float, Group]]:
-    """For each unit that a group may get: the share that it explains for its cost, that share, and the group."""
+    """For each unit that a group may get: its share of the gradient divided by its cost, that share, and the group."""
     prices = {group: widened.change(group, 1) for group in counts}
     explained = {group: sum(float(shares[width].sum()) for width in group) for group in counts}
     overall = sum(explained.values()) / sum(prices[group] * count for group, count in counts.items())

@@ -110,6 +110,6 @@ class Cuts:
             count //= 2
         if count and offer.model_costs[count - 1] > (1 - _LEAST_SAVING) * self.cost.total():
             count = 0
-        return replace(
-            offer, values=losses[:count] + [max(loss, bar) for loss in losses[count:]], noise=noise
-        )
+        # The removals that were not confirmed are offered at no less than `bar`, so the policy leaves them.
+        confirmed, others = losses[:count], [max(loss, bar) for loss in losses[count:]]
+        return replace(offer, values=confirmed + others, noise=noise)

@@ -191,7 +191,7 @@ class Network(Resizer):
     # Keeping a Hugging Face config true
 
     def accepts(self, probe: Probe, edit: Edit) -> bool:
-        """False if a config cannot describe some group's new size. That group waits until the model has changed."""
+        """False if a config cannot describe some group's new size. It is then left out of offers until an edit."""
         if self._configs is None:
             return True
         failed = self._configs.failures(

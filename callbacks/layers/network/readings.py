@@ -29,7 +29,7 @@ MOST_COLUMNS = 4096
 # Positions to sample, for a well-conditioned covariance of the inputs.
 _ROWS_PER_COLUMN, _LEAST_ROWS = 8, 8192
 _SKETCH = 128  # the columns of the random projection that stands in for the covariance of the gradient
-# Least squares on the columns is regularised by this much for each column per effective row, and at least by that.
+# The ridge on the columns' correlations is _LEAST_RIDGE + _RIDGE * columns / effective rows.
 _RIDGE, _LEAST_RIDGE = 0.1, 0.003
 _ROUNDING = 1e-3  # a variance under this share of a column's mean square may be only rounding error
 _GEOMETRY = "stride", "padding", "dilation"
@@ -37,7 +37,9 @@ TINY = 1e-30
 
 
 class Reading:
-    """The statistics of one reader's inputs from some units of one width. Each tensor's first axis is the stack.
+    """The statistics of one reader's inputs from some units of one width.
+
+    The *stack* axis counts the reader's matrices: the groups of a convolution, the members of a batched layer, or 1.
 
     Attributes:
         matrix: Views a contiguous copy of the weight, or a plain clone if not `convolves`, as (stack, in, out).
@@ -133,7 +135,7 @@ class _Product:
     Attributes:
         key: Tells the weight's matrices apart, where a call takes just one of them.
         rows: Given the gradient at `output` and the most rows to take, gives inputs, gradients and their coverage.
-        spread: How many of the matrix's inputs each entry along the weight's reading axis has.
+        inputs_per_channel: The matrix's inputs for each input channel of the weight: a convolution's kernel size, or 1.
     """
 
     place: Place
@@ -141,7 +143,7 @@ class _Product:
     matrix: Callable[[Tensor], Tensor]
     rows: Callable[[Tensor, int], tuple[Tensor, Tensor, float]]
     n_inputs: int
-    spread: int
+    inputs_per_channel: int
     convolves: bool
     bias: Place | None
     output: Tensor
@@ -179,7 +181,8 @@ def measure(
         if (key := (call.place, call.key)) not in by_matrix:
             by_matrix[key] = []
             for width, slot in readers[call.place]:
-                owners = width.owners(slot, sizes or {}).repeat_interleave(call.spread)[: call.n_inputs]
+                owners = width.owners(slot, sizes or {})
+                owners = owners.repeat_interleave(call.inputs_per_channel)[: call.n_inputs]
                 parts = [Reading(slot, call, *part) for part in _parts(owners.to(call.output.device))]
                 by_matrix[key] += parts
                 found[width] += parts
@@ -318,8 +321,8 @@ def _convolution(place: Place, arguments: dict[str, Any], output: Tensor) -> _Pr
         ]
         return both[transposed], both[not transposed], count / len(chosen[0])
 
-    spread = 1 if transposed else kernel.numel()
-    return _Product(place, None, matrix, rows, x.shape[1] // groups * spread, spread, True, None, output)
+    patch = 1 if transposed else kernel.numel()
+    return _Product(place, None, matrix, rows, x.shape[1] // groups * patch, patch, True, None, output)
 
 
 def _patches(field: Tensor, kernel: Sequence[int], arguments: dict[str, Any]) -> Tensor:

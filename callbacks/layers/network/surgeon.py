@@ -63,7 +63,12 @@ def _by_activation(width: Width, readings: Sequence[Reading], limit: int, rankin
 
 
 class _Reader:
-    """The inverse covariance and the weights of one reading as units are removed. Its columns are standardised."""
+    """One reading, updated by Gaussian elimination as units are removed. Its columns are standardised.
+
+    Attributes:
+        inverse: The inverse of the columns' correlation matrix.
+        effect: Each column's outgoing weights times the gradient's sketch, which is how much it matters to the loss.
+    """
 
     def __init__(self, reading: Reading, n_units: int) -> None:
         correlation, spread = reading.covariance()

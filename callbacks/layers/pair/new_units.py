@@ -126,7 +126,8 @@ def _choose(loss: Quadratic, candidates: Units, limit: int, least: int) -> tuple
     curvature = nn.functional.pad(loss.curvature, (0, 0, 0, count), value=1.0)
     row_weights = curvature.mean(1)
     damping = _DAMPING * loss.centred(values).square().T @ loss.sample.curvature + _TINY
-    # Half of the penalty is the fit's optimism, which grows if only a sample is used. Half is added loss on new rows.
+    # Half of the penalty is for the optimism of the training loss, which grows if only a sample of the rows is used.
+    # The other half is for the loss that the noise in the fitted weights adds on new rows.
     penalty = loss.complexity_penalty * (loss.sample.coverage + 1) / 2
     worth: list[float] = []
     chosen: list[int] = []

@@ -23,8 +23,9 @@ class LinearPair:
     Args:
         layout: What lies between the two.
         decay: The loss, summed over the rows, includes a penalty of decay * w² / 2 on both layers' weights.
-        full_rank: The units that it takes to move each output independently. Up to so many share their gains, since a
-            narrower layer is a bottleneck that can fit the training rows and still generalise badly.
+        full_rank: The units that it takes to move each output independently. A narrower layer is a bottleneck
+            that can fit the training rows and still generalise badly, so the gains of units up to this number are
+            shrunk towards their mean: a strong one then brings the weak ones in with it.
         loss_of: The loss as a function of the reader's outputs. It saves running the whole module to get curvatures.
     """
 

@@ -14,7 +14,7 @@ class Removals(NamedTuple):
 
     Attributes:
         outgoing: The reader's weights beforehand, (units, out), then a row of zeros for a bias.
-        stand_ins: For each removal, the weights on the rows of `outgoing` that cancel the unit's activation.
+        stand_ins: For each removal, 1 for the unit, and minus the coefficients of its regression on those that remain.
     """
 
     units: list[int]
