@@ -1,10 +1,9 @@
-"""Scenarios for two gloo processes on loopback. As a script, it runs those of `strategy="ddp"` in one pair."""
+"""Scenarios for two gloo processes on loopback. `run_scenarios` runs those of `strategy="ddp"` as one rank."""
 
 import importlib
 import os
 import socket
-import sys
-from pathlib import Path
+import warnings
 
 import torch
 from lightning.pytorch import Callback, seed_everything
@@ -180,12 +179,16 @@ GROWING = [
     network,
 ]
 
-if __name__ == "__main__":
-    rank = int(os.environ.get("LOCAL_RANK", 0))
+
+def run_scenarios(rank, folder, environment):
+    """With LOCAL_RANK set, as under torchrun, Lightning takes the process for one of a pair that is already running."""
+    os.environ.update(environment, LOCAL_RANK=str(rank))
+    os.chdir(folder)
+    warnings.simplefilter("ignore")
     results = {}
     for scenario in [*GROWING, scores, resumed, sharded_optimizer]:
         seed_everything(0, verbose=False)
         torch.manual_seed(rank)  # so that nothing agrees by luck
         results[scenario.__name__] = scenario()
-    torch.save(results, Path(sys.argv[1], f"rank{rank}.pt"))
+    torch.save(results, f"rank{rank}.pt")
     torch.distributed.barrier()

@@ -1,12 +1,10 @@
 """Two processes, as `ddp` and as `ddp_spawn`."""
 
+import multiprocessing
 import os
 import pickle
-import signal
 import socket
-import subprocess
-import sys
-from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
@@ -40,18 +38,27 @@ def loopback():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ddp")
-    command = [sys.executable, "-m", distributed.__name__, str(folder)]
-    environment = os.environ | loopback() | {"PYTHONPATH": str(ROOT)}
-    with (folder / "log").open("w") as log:
-        pair = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
-        )
+    """Where a pair of processes has run all scenarios. They are forked, which spares two imports of torch."""
+    folder, environment, fork = (
+        tmp_path_factory.mktemp("ddp"),
+        loopback(),
+        multiprocessing.get_context("fork"),
+    )
+    pair = [
+        fork.Process(target=distributed.run_scenarios, args=(rank, folder, environment)) for rank in (0, 1)
+    ]
     try:
-        assert pair.wait(600) == 0, (folder / "log").read_text()[-4000:]
+        for each in pair:
+            each.start()
+        # The first to end is checked first, since its failure would leave the other waiting.
+        ended = wait([each.sentinel for each in pair], 600)
+        for each in sorted(pair, key=lambda each: each.sentinel not in ended):
+            each.join(60)
+            assert each.exitcode == 0
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(pair.pid, signal.SIGKILL)
+        for each in pair:
+            if each.is_alive():
+                each.kill()
     return folder
 
 
