@@ -1,6 +1,9 @@
 """What the inspection functions take: a trained module, or a fitted estimator."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from copy import deepcopy
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import torch
 
 from zoo.models.base import TabularModule
 
@@ -8,6 +11,7 @@ if TYPE_CHECKING:
     from zoo.estimators.base import ZooEstimator
 
 Fitted: TypeAlias = "TabularModule | ZooEstimator"
+Model = TypeVar("Model", bound=TabularModule)
 
 
 def module_of(model: Fitted) -> TabularModule:
@@ -25,3 +29,8 @@ def module_of(model: Fitted) -> TabularModule:
         )
     check_is_fitted(model)
     return model.module_
+
+
+def frozen_copy(model: Model, dtype: torch.dtype) -> Model:
+    """A copy on the CPU, in eval mode, whose weights take no gradients. It shares the schema, which may be large."""
+    return deepcopy(model, {id(model.schema): model.schema}).to("cpu", dtype).eval().requires_grad_(False)

@@ -4,8 +4,6 @@ The answer is linear in each gate's probability, so the gates' Shapley values ag
 computed exactly. A gate's logit is a sum over the columns, which then share the gate's value.
 """
 
-from copy import deepcopy
-
 import torch
 from torch import Tensor
 
@@ -16,6 +14,7 @@ from zoo.inspection.explanations.attribution import (
     quadrature,
     through_sigmoid,
 )
+from zoo.inspection.fitted import frozen_copy
 from zoo.models.blocks import CACHE, block_size
 from zoo.models.soft_tree import SoftDecisionTree
 
@@ -25,9 +24,7 @@ class GateAttribution(CentredAttribution):
 
     def __init__(self, model: SoftDecisionTree, background: Tensor) -> None:
         super().__init__(model, background)
-        self.tree = (
-            deepcopy(model, {id(model.schema): model.schema}).to("cpu", torch.float64).requires_grad_(False)
-        )
+        self.tree = frozen_copy(model, torch.float64)
         self._gates = self._gate_shares(background)
 
     def _shares(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Shares:

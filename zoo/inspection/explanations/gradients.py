@@ -20,6 +20,7 @@ from zoo.inspection.explanations.attribution import (
     quadrature,
     through_sigmoid,
 )
+from zoo.inspection.fitted import frozen_copy
 from zoo.models.base import TabularModule
 from zoo.models.inputs import Inputs, InputsModule
 
@@ -39,16 +40,12 @@ class IntegratedGradients(CentredAttribution):
 
     def __init__(self, model: TabularModule, background: Tensor) -> None:
         super().__init__(model, background)
-        self._rest = deepcopy(model, {id(model.schema): model.schema}).to("cpu", torch.float32)
-        self._rest.eval().requires_grad_(False)
-        self._layer, self._rest.inputs = (
-            cast(Inputs, self._rest.inputs),
-            deepcopy(cast(Inputs, self._rest.inputs)),
-        )
-        vars(self._rest.inputs)["forward"] = lambda inputs: inputs
+        self._rest = frozen_copy(model, torch.float32)
+        self._layer = deepcopy(cast(Inputs, self._rest.inputs))
+        vars(self._rest.inputs)["forward"] = lambda inputs: inputs  # so that the copy starts after that layer
         self._mean_row = background.mean(0, keepdim=True)
         self._centre = self._layer(background).mean(0, keepdim=True)
-        # `_by_feature` measures a component from the mean row.
+        # Inputs that read a principal component start at the mean row, from which `_by_feature` measures them.
         of_components = self._layer.source.round() >= self._layer.n_features
         self._centre[:, of_components] = self._layer(self._mean_row)[:, of_components]
         self._centre_outputs = self._rest(self._centre)
@@ -77,9 +74,8 @@ class IntegratedGradients(CentredAttribution):
             inputs = self._centre.add(change, alpha=share).requires_grad_()
             score = _score(self._rest(inputs), asked).sum()
             slopes.add_(torch.autograd.grad(score, inputs)[0], alpha=weight)
-        return by_column(
-            self.schema.encoder, _by_feature(self._layer, slopes.mul_(change), x - self._mean_row)
-        )
+        parts = _by_feature(self._layer, slopes.mul_(change), x - self._mean_row)
+        return by_column(self.schema.encoder, parts)
 
 
 def _score(outputs: Tensor, asked: Tensor) -> Tensor:
@@ -95,6 +91,5 @@ def _by_feature(layer: Inputs, parts: Tensor, moved: Tensor) -> Tensor:
     own, joint = layer.sum_by_value(parts).tensor_split([layer.n_features], 1)
     # A component is a weighted sum of features, and its part goes to them by how far each moved it.
     distances = moved @ layer.components.T
-    return own + moved * (
-        torch.where(distances.abs() > _LEAST_DISTANCE, joint / distances, 0) @ layer.components
-    )
+    per_unit = torch.where(distances.abs() > _LEAST_DISTANCE, joint / distances, 0)
+    return own + moved * (per_unit @ layer.components)

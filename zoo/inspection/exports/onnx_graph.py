@@ -16,12 +16,14 @@ import onnx
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from onnx.helper import make_tensor_value_info
 from onnxscript import opset20
 from torch import Tensor, nn
 
 from zoo.datamodules import UNSEEN, Column, Encoder, Feature, Schema, Target
 from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn
 from zoo.inspection.exports.sample import Answers, Sample, spellings
+from zoo.inspection.fitted import frozen_copy
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
 
@@ -35,12 +37,10 @@ class _FromValues(nn.Module):
     def __init__(self, model: TabularModule) -> None:
         super().__init__()
         self.schema = schema_of(model)
-        # The copy shares no Trainer, and may be moved and cast.
-        self.model = deepcopy(model).to("cpu", torch.float32)
+        self.model = frozen_copy(model, torch.float32)
+        target = self.schema.target
         # As tensors, since the exporter would round plain numbers to float32.
-        self.scale, self.mean = torch.tensor(
-            [self.schema.target.scale, self.schema.target.origin], dtype=torch.float64
-        )
+        self.scale, self.mean = torch.tensor([target.scale, target.origin], dtype=torch.float64)
 
     def forward(self, values: Tensor) -> Tensor:
         expected = self.model.task.mean(self.model(self.schema.encoder.expand(values)))
@@ -59,11 +59,12 @@ def write(model: TabularModule, sample: Sample) -> bytes:
     graph = proto.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # stack traces, which hold local paths
-    nodes = [*_read_cells(graph, schema.encoder, sample), *graph.node, *_name_answers(graph, schema)]
-    nodes = [deepcopy(node) for node in nodes]
-    del graph.node[:]
-    graph.node.extend(nodes)
-    if any(node.domain == "ai.onnx.ml" for node in nodes):
+    traced = deepcopy([*graph.node])
+    del graph.node[:]  # a graph lists its nodes in the order in which they run
+    _read_cells(graph, schema.encoder, sample)
+    graph.node.extend(traced)
+    _name_answers(graph, schema.target)
+    if any(node.domain == "ai.onnx.ml" for node in graph.node):
         proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
     names = _input_names(schema.encoder)
     columns = [
@@ -91,9 +92,8 @@ def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
     metadata, cells = session.get_modelmeta().custom_metadata_map, sample.inputs(schema.encoder)
     if len(session.get_inputs()[0].shape) == 2:
         unused = np.full(len(sample.values), np.nan)
-        feed = {
-            "rows": np.stack([cells.get(name, unused) for name in json.loads(metadata["feature_names"])], 1)
-        }
+        names = json.loads(metadata["feature_names"])
+        feed = {"rows": np.stack([cells.get(name, unused) for name in names], 1)}
     else:
         feed = {column["input"]: cells[column["name"]] for column in json.loads(metadata["columns"])}
     outputs = session.run(None, feed)
@@ -158,58 +158,49 @@ def _input_names(encoder: Encoder) -> dict[str, str]:
     return names
 
 
-def _constant(graph: onnx.GraphProto, name: str, value: Any) -> str:
-    name = f"{_PREFIX}constant {name}"  # torch names a value after its operation, such as floor
-    graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
-    return name
+def _add(graph: onnx.GraphProto, operation: str, inputs: list[Any], *outputs: str, **attributes: Any) -> str:
+    """Appends a node, and returns the name of its first output, which is made up unless it is given.
+
+    An input is the name of a value in the graph, or else a constant.
+    """
+    own, names = f"{_PREFIX}added {len(graph.node)}", []
+    for at, each in enumerate(inputs):
+        names.append(each if isinstance(each, str) else f"{own} constant {at}")
+        if not isinstance(each, str):
+            graph.initializer.append(numpy_helper.from_array(np.asarray(each), names[-1]))
+    graph.node.append(helper.make_node(operation, names, outputs or [own], **attributes))
+    return str(graph.node[-1].output[0])
 
 
-def _read_cells(graph: onnx.GraphProto, encoder: Encoder, sample: Sample) -> list[onnx.NodeProto]:
-    """Replaces the graph's input by the user's, and returns the nodes that lead from those to it."""
+def _read_cells(graph: onnx.GraphProto, encoder: Encoder, sample: Sample) -> None:
+    """Replaces the graph's input by the user's, and adds the nodes that lead from those to it."""
     values, names = graph.input.pop().name, _input_names(encoder)
     if not names:
         shape: list[str | int] = ["batch", len(encoder.input_names)]
-        graph.input.append(helper.make_tensor_value_info("rows", TensorProto.DOUBLE, shape))
-        used = _constant(
-            graph, "used columns", [encoder.input_names.index(each.name) for each in encoder.columns]
-        )
-        return [helper.make_node("Gather", ["rows", used], [values], axis=1)]
-    nodes, pieces, axis = [], [], _constant(graph, "column axis", [1])
-    for at, column in enumerate(encoder.columns):
-        cells, piece = names[column.name], f"{_PREFIX}column {at}"
-        graph.input.append(helper.make_tensor_value_info(cells, _INPUT_TYPES[column.kind], ["batch"]))
+        graph.input.append(make_tensor_value_info("rows", TensorProto.DOUBLE, shape))
+        used = [encoder.input_names.index(column.name) for column in encoder.columns]
+        _add(graph, "Gather", ["rows", used], values, axis=1)
+        return
+    pieces = []
+    for column in encoder.columns:
+        cells = names[column.name]
+        graph.input.append(make_tensor_value_info(cells, _INPUT_TYPES[column.kind], ["batch"]))
         if isinstance(column, CategoryColumn):
-            nodes += _look_up(graph, cells, f"{piece} value", _codes(column, sample))
-            cells = f"{piece} value"
-        nodes.append(helper.make_node("Unsqueeze", [cells, axis], [piece]))
-        pieces.append(piece)
-    return [*nodes, helper.make_node("Concat", pieces, [values], axis=1)]
+            cells = _look_up(graph, cells, _codes(column, sample))
+        pieces.append(_add(graph, "Unsqueeze", [cells, [1]]))
+    _add(graph, "Concat", pieces, values, axis=1)
 
 
-def _look_up(
-    graph: onnx.GraphProto, cells: str, values: str, codes: dict[str, float]
-) -> list[onnx.NodeProto]:
-    """The nodes from a column's text to its values. They ignore spaces round a cell, as the model does."""
-    parts, counts, padded, trimmed, found = (
-        f"{values} {step}" for step in ("parts", "counts", "padded", "trimmed", "found")
-    )
+def _look_up(graph: onnx.GraphProto, cells: str, codes: dict[str, float]) -> str:
+    """Turns a column's text into its values. Spaces round a cell are ignored, as the model ignores them."""
     # ONNX cannot trim text, but a split with maxsplit=0 does. It gives no part for a blank cell, hence the padding.
-    pads = _constant(graph, f"{values} pads", [0, 0, 0, 1])
-    first = _constant(graph, f"{values} first", 0)
-    table: dict[str, Any] = {
-        "keys_strings": [*codes],
-        "values_floats": [*codes.values()],
-        "default_float": UNSEEN,
-    }
-    return [
-        helper.make_node("StringSplit", [cells], [parts, counts], maxsplit=0),
-        helper.make_node("LabelEncoder", [parts], [found], domain="ai.onnx.ml", **table),
-        helper.make_node(
-            "Pad", [found, pads, _constant(graph, f"{values} blank", np.float32(codes[""]))], [padded]
-        ),
-        helper.make_node("Gather", [padded, first], [trimmed], axis=1),
-        helper.make_node("Cast", [trimmed], [values], to=TensorProto.DOUBLE),
-    ]
+    split = f"{_PREFIX}parts of {cells}", f"{_PREFIX}counts of {cells}"
+    parts = _add(graph, "StringSplit", [cells], *split, maxsplit=0)
+    table = {"keys_strings": [*codes], "values_floats": [*codes.values()], "default_float": UNSEEN}
+    found = _add(graph, "LabelEncoder", [parts], domain="ai.onnx.ml", **table)
+    padded = _add(graph, "Pad", [found, [0, 0, 0, 1], np.float32(codes[""])])
+    first = _add(graph, "Gather", [padded, 0], axis=1)
+    return _add(graph, "Cast", [first], to=TensorProto.DOUBLE)
 
 
 def _codes(column: CategoryColumn, sample: Sample) -> dict[str, float]:
@@ -222,44 +213,25 @@ def _codes(column: CategoryColumn, sample: Sample) -> dict[str, float]:
     return codes if is_word else {"None": np.nan} | codes
 
 
-def _name_answers(graph: onnx.GraphProto, schema: Schema) -> list[onnx.NodeProto]:
-    """Replaces the graph's output by the user's, and returns the nodes that lead to those."""
-    answer, classes = graph.output.pop().name, schema.target.classes
+def _name_answers(graph: onnx.GraphProto, target: Target) -> None:
+    """Replaces the graph's output by the user's, and adds the nodes that lead to those."""
+    answer, classes = graph.output.pop().name, target.classes
     if not classes:
-        graph.output.append(helper.make_tensor_value_info("prediction", TensorProto.DOUBLE, ["batch"]))
-        if schema.target.floor is None:
-            return [helper.make_node("Identity", [answer], ["prediction"])]
-        return [
-            helper.make_node("Max", [answer, _constant(graph, "floor", schema.target.floor)], ["prediction"])
-        ]
+        graph.output.append(make_tensor_value_info("prediction", TensorProto.DOUBLE, ["batch"]))
+        floored = answer if target.floor is None else _add(graph, "Max", [answer, target.floor])
+        _add(graph, "Identity", [floored], "prediction")
+        return
     alike = len({*map(type, classes)}) == 1 and np.asarray(classes).dtype.kind in "bif"
     labels = np.asarray(classes) if alike else np.array([*map(str, classes)], object)
+    graph.output.append(make_tensor_value_info("probabilities", TensorProto.FLOAT, ["batch", len(classes)]))
     graph.output.append(
-        helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["batch", len(classes)])
+        make_tensor_value_info("label", helper.np_dtype_to_tensor_dtype(labels.dtype), ["batch"])
     )
-    graph.output.append(
-        helper.make_tensor_value_info("label", helper.np_dtype_to_tensor_dtype(labels.dtype), ["batch"])
-    )
-    return [
-        helper.make_node("Identity", [answer], ["probabilities"]),
-        *_choose_class(graph, schema.target, answer, f"{_PREFIX}best class"),
-        helper.make_node(
-            "Gather", [_constant(graph, "class labels", labels), f"{_PREFIX}best class"], ["label"]
-        ),
-    ]
-
-
-def _choose_class(
-    graph: onnx.GraphProto, target: Target, probabilities: str, chosen: str
-) -> list[onnx.NodeProto]:
+    _add(graph, "Identity", [answer], "probabilities")
     if target.positive is None or target.threshold is None:
-        return [helper.make_node("ArgMax", [probabilities], [chosen], axis=1, keepdims=0)]
-    positive = _constant(graph, "positive class", target.positive)
-    other = _constant(graph, "other class", 1 - target.positive)
-    threshold = _constant(graph, "threshold", np.float32(target.threshold))
-    risk, flagged = f"{_PREFIX}risk", f"{_PREFIX}flagged"
-    return [
-        helper.make_node("Gather", [probabilities, positive], [risk], axis=1),
-        helper.make_node("GreaterOrEqual", [risk, threshold], [flagged]),
-        helper.make_node("Where", [flagged, positive, other], [chosen]),
-    ]
+        chosen = _add(graph, "ArgMax", [answer], axis=1, keepdims=0)
+    else:
+        risk = _add(graph, "Gather", [answer, target.positive], axis=1)
+        flagged = _add(graph, "GreaterOrEqual", [risk, np.float32(target.threshold)])
+        chosen = _add(graph, "Where", [flagged, target.positive, 1 - target.positive])
+    _add(graph, "Gather", [labels, chosen], "label")

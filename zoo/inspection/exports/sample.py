@@ -59,17 +59,13 @@ class Sample:
     def of(cls, encoder: Encoder, rows: Any) -> Self:
         if not len(rows := as_raw(rows)):
             raise ValueError("There are no rows to try the export on. Give some, or leave them out.")
-        values, names, columns = (
-            encoder.values(rows, DataReport()).numpy(),
-            column_names(rows),
-            columns_of(rows),
-        )
+        names, columns = column_names(rows), columns_of(rows)
         is_array = isinstance(rows, np.ndarray)
         cells, headers = {}, {}
         for name, at in zip(encoder.types, encoder.locate(len(names) if is_array else names), strict=True):
             cells[name] = pd.Series(columns[at]).tolist()
             headers[name] = columns[at].name if not is_array and fold(names[at]) == fold(name) else name
-        return cls(rows, values, cells, headers)
+        return cls(rows, encoder.values(rows, DataReport()).numpy(), cells, headers)
 
     @classmethod
     def made_up(cls, encoder: Encoder) -> Self:
@@ -87,7 +83,7 @@ class Sample:
 
     def restore_cells(self, schema: Schema, data: TableDataModule) -> None:
         """Rows of a DataModule have been parsed. This finds them in its files by their values, and takes their text."""
-        waiting = defaultdict(list)
+        waiting = defaultdict(list)  # the rows that are not yet found, by the hash of their values
         for at, key in enumerate(_hashes(self.values).tolist()):
             waiting[key].append(at)
         for path in (each for each in (data.test_path, data.val_path, data.path) if isinstance(each, Path)):
@@ -113,10 +109,8 @@ class Sample:
                 inputs[column.name] = np.array([*map(_text, cells)], object)
                 continue
             inputs[column.name] = values.copy()
-            for cell, value in zip(cells, values.tolist(), strict=True):
-                if not _is_plain(cell, value):
-                    self.converted[column.name] = cell, value
-                    break
+            if unread := [pair for pair in zip(cells, values.tolist(), strict=True) if not _is_plain(*pair)]:
+                self.converted[column.name] = unread[0]
         return inputs
 
 

@@ -183,16 +183,15 @@ def write(tree: HardTree, sample: Sample) -> str:
         category_key=textwrap.indent(inspect.getsource(category_key), "    "),
     )
     tables = {
-        "predict.categories": {each.name: dict.fromkeys(each.categories) for each in categorical},
-        "predict.keys": {
+        "categories": {each.name: dict.fromkeys(each.categories) for each in categorical},
+        "keys": {
             each.name: {key: each.categories[at] for key, at in each.keys.items()} for each in categorical
         },
-        "predict.effects": effect_tables(tree),
+        "effects": effect_tables(tree),
     }
-    constants = "".join(f"{name} = {table!r}\n" for name, table in tables.items() if name in head)
-    constants += "".join(
-        f"predict.{name} = {value!r}\n" for name, value in tree.schema.target.threshold_record().items()
-    )
+    attributes = {name: table for name, table in tables.items() if f"predict.{name}" in head}
+    attributes |= tree.schema.target.threshold_record()
+    constants = "".join(f"predict.{name} = {value!r}\n" for name, value in attributes.items())
     return f"{head}\n{body}\n\n\n{constants}"
 
 
@@ -212,9 +211,8 @@ def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
                     raise
             refused.add(name)
             given = parsed[name].iloc[at]
-            row[sample.headers[name]] = given = (
-                given.isoformat() if isinstance(given, pd.Timestamp) else given
-            )
+            given = given.isoformat() if isinstance(given, pd.Timestamp) else given
+            row[sample.headers[name]] = given
             sample.converted.setdefault(name, (sample.cells[name][at], np.nan if pd.isna(given) else given))
 
     answers = [*map(answers_for, range(len(parsed)))]

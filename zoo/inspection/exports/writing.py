@@ -6,7 +6,7 @@ file's content, and `run` answers for a `Sample` from that content alone, as a u
 
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -120,13 +120,11 @@ def export_sampled(
             f"{path} was not written: it answers otherwise on {strays} of {len(gaps)} sample rows."
         )
     agreement = score(target, of_model[0].predictions, of_file[0].predictions)
-    done = Export(path, len(samples[0].values), float(gaps.max()), agreement, given is None)
-    if given is not None:
-        scores = {} if labels is None else _scores(target, labels, weights, of_model[0], of_file[0])
-        done = replace(done, scores=scores, converted=given.converted)
+    scores = _scores(target, labels, weights, of_model[0], of_file[0]) if given and labels is not None else {}
     with whole_file(path) as partial:
         partial.write_bytes(content)
-    return done
+    n_rows, converted = len(samples[0].values), given.converted if given else {}
+    return Export(path, n_rows, float(gaps.max()), agreement, given is None, scores, converted)
 
 
 def _format(suffix: str, model: TabularModule) -> ModuleType:
@@ -168,8 +166,6 @@ def _scores(
         else Predictions.of_labels(target, labels, each.predictions, weights)
         for each in (of_model, of_file)
     )
-    metrics = map(
-        METRICS.__getitem__, ("accuracy", "log_loss", "average_precision") if target.classes else ("r2",)
-    )
-    scores = {metric.label: (metric(model), metric(file)) for metric in metrics}
+    names = ("accuracy", "log_loss", "average_precision") if target.classes else ("r2",)
+    scores = {METRICS[name].label: (METRICS[name](model), METRICS[name](file)) for name in names}
     return {label: pair for label, pair in scores.items() if not math.isnan(pair[0])}
