@@ -3,6 +3,7 @@ import warnings
 import matplotlib as mpl
 import numpy as np
 import pytest
+from rich.cells import cell_len
 from matplotlib.patches import FancyBboxPatch, PathPatch
 
 import zoo
@@ -10,7 +11,7 @@ from tests.helpers import quiet_trainer
 from tests.inspection.tables import with_random_gates
 from zoo.datamodules import ArrayDataModule
 from zoo.inspection import Overview
-from zoo.inspection.plots.style import cells, fonts_for, label, render
+from zoo.inspection.plots.style import fonts_for, label, render
 
 
 def test_edges_are_as_wide_as_their_traffic(classifier):
@@ -70,6 +71,6 @@ def test_a_character_that_no_font_has_is_named_for_png_only():
 
 def test_long_names_keep_both_ends():
     assert label("customer_lifetime_value_in_2024", 16) == "customer_l…_2024"
-    assert cells(label("收" * 40, 16)) <= 16
+    assert cell_len(label("收" * 40, 16)) <= 16
     assert label("שם") == "\u200eשם\u200e"
     assert label("a\nb") == "a b"

@@ -54,10 +54,6 @@ def quiet_libraries() -> Iterator[None]:
         logging.disable(earlier)
 
 
-def printable_lines(text: object) -> str:
-    return "\n".join(map(printable, str(text).split("\n")))
-
-
 def say(*lines: str) -> None:
     """Print each line. A terminal gets long ones broken between words."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize

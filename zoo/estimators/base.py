@@ -41,6 +41,7 @@ from zoo.models.base import TabularModule, schema_of
 from zoo.models.losses import LossName
 from zoo.models.metrics import METRICS, Predictions
 from zoo.models.training import GradientModule
+from zoo.output import printable
 
 T = TypeVar("T")
 
@@ -193,6 +194,8 @@ class ZooEstimator(Readable):
         if sample_weight_val is not None:
             data.source = _with_validation_weights(data.source, sample_weight_val)
         decisions.check(module, data)
+        if self.verbose:
+            print(*map(printable, data.summary()), sep="\n", flush=True)
         fit_quietly(module, data, callbacks, seed=seed, verbose=self.verbose, **self._trainer_options())
         decisions.apply(module, data)
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]

@@ -15,7 +15,7 @@ from zoo.fitting import model_size
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import sampled_positions, shuffled_shares
 from zoo.models.scoreboard import own_weights
-from zoo.output import printable
+from zoo.output import printable, printable_lines
 
 _SHOWN_COLUMNS = 10
 
@@ -51,7 +51,7 @@ class Readable(BaseEstimator):  # type: ignore[misc]
 
     def _recall(self, importances: list[float], data_summary: str) -> None:
         self._importances = importances or None
-        self.data_summary_ = "\n".join(map(printable, data_summary.split("\n")))
+        self.data_summary_ = printable_lines(data_summary)
 
     def __getstate__(self) -> Any:
         if isinstance(sample := self._importances, Tensor):
@@ -66,7 +66,7 @@ class Readable(BaseEstimator):  # type: ignore[misc]
         schema = schema_of(self.module_)
         shares = zip(schema.encoder.input_names, self.feature_importances_, strict=True)
         ranked = sorted((each for each in shares if each[1]), key=lambda each: -each[1])
-        if rest := ranked[_SHOWN_COLUMNS + 1 :] and ranked[_SHOWN_COLUMNS:]:
+        if len(rest := ranked[_SHOWN_COLUMNS:]) > 1:
             ranked[_SHOWN_COLUMNS:] = [(f"{len(rest):,} others", sum(share for _, share in rest))]
         rows = "".join(
             f'<tr><td>{_text(name)}</td><td>{share:.1%}</td><td><meter value="{share:.4f}"></meter></td></tr>'

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from zoo.callbacks import Change, architecture_callbacks
-from zoo.datamodules import TabularDataModule
 from zoo.models.base import TabularModule
-from zoo.output import printable
+from zoo.output import counted
 
 _EPOCH_SCORES = {"train_loss": "loss", "val_accuracy": "val accuracy", "val_r2": "val R²"}
 _ACTIONS = {"grow": "grew", "undo": "undid", "prune": "pruned"}
@@ -54,12 +53,6 @@ class EpochLog(Callback):
         print("  ".join([f"{epochs:<14}{size:>11}", *scores, _summed(changes)]).rstrip(), flush=True)
 
 
-class SummaryAndEpochLog(EpochLog):
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(data := trainer.datamodule, TabularDataModule):  # type: ignore[attr-defined]
-            print(*map(printable, data.summary()), sep="\n", flush=True)
-
-
 def _summed(changes: Sequence[Change]) -> str:
     """As in "grew 12, pruned 3"."""
     parts = []
@@ -72,6 +65,5 @@ def _summed(changes: Sequence[Change]) -> str:
 
 def model_size(model: LightningModule) -> str:
     if isinstance(model, TabularModule):
-        singular = "leaf" if model.size_unit == "leaves" else model.size_unit.removesuffix("s")
-        return f"{model.size:,} {singular if model.size == 1 else model.size_unit}"
-    return f"{sum(each.numel() for each in model.parameters()):,} parameters"
+        return counted(model.size, model.size_unit)
+    return counted(sum(each.numel() for each in model.parameters()), "parameters")

@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment  # type:
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.probing.sandbox import seeded
 from zoo.callbacks.trainer.internals import leave_signals_alone
-from zoo.fitting.epoch_log import SummaryAndEpochLog
+from zoo.fitting.epoch_log import EpochLog
 
 MAX_EPOCHS = 150  # only a safeguard: a fit ends by itself once the model's size is settled
 
@@ -40,9 +40,9 @@ def fit_quietly(
     """Train `module` in place on one device, and leave it on the CPU, in eval mode and free of its Trainer.
 
     A module that takes its sizes from the data ends as it would after `seed_everything(seed)` and
-    `Trainer.fit`, provided that `data` has the same seed. `verbose` prints the data summary and an `EpochLog`.
+    `Trainer.fit`, provided that `data` has the same seed. `verbose` prints an `EpochLog`.
     """
-    callbacks = [SummaryAndEpochLog(), *callbacks] if verbose else callbacks
+    callbacks = [EpochLog(), *callbacks] if verbose else callbacks
     options: dict[str, Any] = {
         "logger": False,
         "enable_checkpointing": False,

@@ -32,7 +32,7 @@ from zoo.models.importances import made_up_values
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree
-from zoo.output import spare_inputs, whole_file
+from zoo.output import counted, printable, spare_inputs, whole_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -123,7 +123,7 @@ class Overview:
 
     @property
     def title(self) -> str:
-        size = wording.counted(self.model.size, self.model.size_unit)
+        size = counted(self.model.size, self.model.size_unit)
         return f"{type(self.model).__name__} with {size}, predicting {wording.name(self.schema.target.name)}"
 
     @property
@@ -131,7 +131,7 @@ class Overview:
         """What is lacking, and why."""
         if self.data is None and self._given is None:
             guessed = "effects" if self._noted_shares else "importances and effects"
-            reason = wording.one_line(self._why_no_data)
+            reason = printable(self._why_no_data)
             return [f"Row counts and scores are lacking, and {guessed} rest on made-up rows. {reason}"]
         return [] if self.scorecard else ["Scores are lacking: no rows were held out."]
 
@@ -206,7 +206,7 @@ class Overview:
     def data_summary(self) -> list[str]:
         """What the fit made of its rows and columns."""
         lines = self.data.summary() if self.data is not None else self._noted_summary.splitlines()
-        return [*map(wording.one_line, lines)]
+        return [*map(printable, lines)]
 
     def description(self) -> str:
         """A soft tree's rules, or another model's structure."""
@@ -214,7 +214,7 @@ class Overview:
 
     def changes(self) -> list[str]:
         """Each change of the architecture, with its reason."""
-        return [wording.one_line(str(change)) for change in self.history]
+        return [printable(str(change)) for change in self.history]
 
     def __str__(self) -> str:
         listed = [
@@ -223,7 +223,7 @@ class Overview:
             for name, share in self.importances.items()
         ]
         if rest := [*self.importances.values()][_LISTED_COLUMNS:]:
-            listed[_LISTED_COLUMNS:] = [f"  {sum(rest):6.1%}  {wording.counted(len(rest), 'others')}"]
+            listed[_LISTED_COLUMNS:] = [f"  {sum(rest):6.1%}  {counted(len(rest), 'others')}"]
         sections = [
             self.title,
             self.description(),
@@ -284,10 +284,10 @@ class Overview:
         sections["What matters"] = html.importances(self.importances, self.effects)
         sections |= html.fit_sections(card) if card else {}
         if self.model.curve:
-            changes = html.folded(wording.counted(len(self.history), "changes"), self.changes(), always=True)
+            changes = html.folded(counted(len(self.history), "changes"), self.changes(), always=True)
             sections["Growth"] = html.image(self.figure("history"), "Loss and size by epoch") + changes
         lines = self.description().split("\n")
-        description = html.folded(wording.counted(len(lines), "lines"), lines)
+        description = html.folded(counted(len(lines), "lines"), lines)
         if self.tree:
             sections["Tree"] = html.image(self.figure("tree"), "The tree as a diagram", scrolls=True)
             description += html.note(card.headline) if card else ""

@@ -13,6 +13,7 @@ from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
+from zoo.output import counted
 
 _MOST_SHARES = 4  # of the classes in a leaf's comment, which must fit on its line
 
@@ -88,7 +89,7 @@ def _comment(tree: HardTree, leaf: int, tallies: NDArray[Any] | None, weights: N
     target = tree.schema.target
     if tallies is None:
         return _odds(target, tree.leaves[leaf], None) if target.classes else ""
-    rows = wording.counted(int(tallies[leaf].sum()), "rows")
+    rows = counted(int(tallies[leaf].sum()), "rows")
     if not (target.classes and tallies[leaf].any()):
         return rows
     if weights is None:

@@ -16,6 +16,7 @@ from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import METRICS, Array, Metric, Predictions, main_metric, metrics_of, score
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree.hard_tree import HardTree
+from zoo.output import counted
 
 _BINS = 10  # deciles, as is usual for a calibration plot
 _COVERAGES = 0.5, 0.8, 0.9, 0.95
@@ -82,7 +83,7 @@ class Scorecard:
         self._outputs = model.outputs_for_raw(held_out.rows, self._schema.encoder, DataReport())
         self.answers = self._beside_truth(model.task.mean(self._outputs))
         weighted = "" if held_out.weights is None else "weighted "
-        self.rows_text = wording.counted(len(held_out.labels), f"{weighted}{kind} rows")
+        self.rows_text = counted(len(held_out.labels), f"{weighted}{kind} rows")
 
     @cached_property
     def main_scores(self) -> dict[str, float]:

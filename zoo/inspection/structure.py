@@ -17,6 +17,7 @@ from zoo.models.mixture import HierarchicalMixtureOfExperts
 from zoo.models.mixture.perceptrons import Perceptrons
 from zoo.models.omnivariate import OmnivariateDecisionTree
 from zoo.models.trees.topology import Topology
+from zoo.output import counted
 
 _NAMED_COLUMNS = 3
 
@@ -40,7 +41,7 @@ def _neighbours(model: WeightedKNN) -> Iterator[str]:
         classes = shares(
             schema_of(model).target, store.labels.bincount(minlength=model.n_outputs).cpu().numpy()
         )
-        yield f"store {at}: {wording.counted(len(store), 'rows')}: {classes}"
+        yield f"store {at}: {counted(len(store), 'rows')}: {classes}"
 
 
 @structure.register
@@ -67,7 +68,7 @@ def _omnivariate(model: OmnivariateDecisionTree) -> Iterator[str]:
 @structure.register
 def _mixture(model: HierarchicalMixtureOfExperts) -> Iterator[str]:
     def kind(n_hidden: int) -> str:
-        return f"have {wording.counted(n_hidden, 'hidden units')}" if n_hidden else "are linear"
+        return f"have {counted(n_hidden, 'hidden units')}" if n_hidden else "are linear"
 
     def reads(group: Perceptrons, at: int) -> str:
         return _mostly(model, model.inputs.by_feature(group.weights[f"{group.first}weight"][at]))
@@ -86,7 +87,7 @@ def _forest(model: SoftForest) -> Iterator[str]:
     topology = model.topology
     roots = [gate for gate, path in enumerate(topology.gate_paths) if not path]
     yield _sizes(model)
-    yield f"{wording.counted(model.n_trees, 'trees')}, whose gates also read {model.inputs.n_ramps} bins"
+    yield f"{counted(model.n_trees, 'trees')}, whose gates also read {model.inputs.n_ramps} bins"
     for at, root in enumerate(roots):
         depths = [len(path) for path in topology.leaf_paths if path and path[0] // 2 == root]
         yield f"tree {at}: {len(depths)} leaves, depth {max(depths)}"
@@ -99,16 +100,14 @@ def _ensemble(model: GALEnsemble) -> Iterator[str]:
     yield _sizes(model)
     yield (
         f"{members} networks of {layers} hidden layers, which read "
-        f"{wording.counted(model.n_inputs, 'inputs')} made from the features"
+        f"{counted(model.n_inputs, 'inputs')} made from the features"
     )
 
 
 def _sizes(model: TabularModule) -> str:
     weights = sum(each.numel() for each in model.parameters())
     sizes = (model.n_features, "features"), (model.size, model.size_unit), (model.n_outputs, "outputs")
-    return (
-        f"{' -> '.join(wording.counted(*size) for size in sizes)}; {wording.counted(weights, 'parameters')}"
-    )
+    return f"{' -> '.join(counted(*size) for size in sizes)}; {counted(weights, 'parameters')}"
 
 
 def _outline(topology: Topology, gate: Callable[[int], str], leaf: Callable[[int], str]) -> Iterator[str]:

@@ -24,11 +24,6 @@ def name(value: Any) -> str:
     return value if is_word and value not in _KEYWORDS + _FUNCTIONS else repr(value)
 
 
-def one_line(text: str) -> str:
-    """Text from a file, with spaces for whatever a terminal would act on."""
-    return "".join(each if each.isprintable() else " " for each in text)
-
-
 def rounded(value: float) -> str:
     """Four significant digits, or all those before the point. Rules use `all_digits` instead."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
@@ -39,12 +34,6 @@ def percent(share: float) -> str:
     if 0 < share < 1e-4:
         return "<0.01%"
     return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
-
-
-def counted(count: int, unit: str) -> str:
-    """`unit` is in the plural."""
-    singular = "leaf" if unit == "leaves" else unit.removesuffix("s")
-    return f"{count:,} {singular if count == 1 else unit}"
 
 
 def risk_class(target: Target) -> int | None:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from zoo.cli.arguments import VerbParser, column_names
-from zoo.cli.terminal import complain, printable_lines
+from zoo.cli.terminal import complain
+from zoo.output import printable_lines
 
 _FILE_OPTIONS = {
     "separator": str,

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from zoo.cli.arguments import VerbParser
-from zoo.cli.terminal import printable_lines
-from zoo.output import spare_inputs
+from zoo.output import printable_lines, spare_inputs
 
 
 def run(argv: list[str]) -> None:

@@ -20,7 +20,7 @@ from zoo.cli.lightning import OTHER_TABLE_SUFFIXES, SPLIT_OPTIONS, ZooCLI
 from zoo.cli.terminal import complain, say
 from zoo.datamodules import DataReport, Schema, TableDataModule, TabularDataModule, read_rows
 from zoo.models.base import TabularModule
-from zoo.output import printable, spare_inputs, whole_file
+from zoo.output import counted, printable, spare_inputs, whole_file
 
 _EXAMPLES = """
 zoo predict --ckpt_path runs/version_0/best.ckpt --data.path new.csv --output predictions.csv
@@ -88,7 +88,7 @@ def run(argv: list[str]) -> None:
             for start in range(0, len(x), block):
                 writer.write(x[start : start + block], kept.iloc[start : start + block])
     if output:
-        say(*report.lines(), f"Wrote {writer.n_rows:,} prediction{'s' * (writer.n_rows != 1)} to {output}")
+        say(*report.lines(), f"Wrote {counted(writer.n_rows, 'predictions')} to {output}")
     else:
         complain("note", *report.lines())
 

@@ -1,7 +1,8 @@
 """`zoo show`"""
 
 from zoo.cli.arguments import VerbParser
-from zoo.cli.terminal import printable_lines, say
+from zoo.cli.terminal import say
+from zoo.output import printable_lines
 
 
 def run(argv: list[str]) -> None:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from zoo.inspection import wording
+from zoo.output import counted
 
 _LISTED = 5  # contributions that fit on a line; the others are summed
 
@@ -187,5 +188,5 @@ def _terms(contributions: dict[str, float]) -> str:
     ranked = sorted(contributions.items(), key=lambda item: -abs(item[1]))
     terms = [f"{wording.name(name)} {part:+.3g}" for name, part in ranked[:_LISTED]]
     if rest := ranked[_LISTED:]:
-        terms.append(f"{wording.counted(len(rest), 'others')} {sum(part for _, part in rest):+.3g}")
+        terms.append(f"{counted(len(rest), 'others')} {sum(part for _, part in rest):+.3g}")
     return ", ".join(terms) or "no column differs"

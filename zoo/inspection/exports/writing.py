@@ -24,7 +24,7 @@ from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import METRICS, Predictions, score
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.output import whole_file
+from zoo.output import counted, whole_file
 
 # Up to 1% of the rows may differ by over 0.001, since one on the very boundary of a hard gate may fall either way.
 _MOST_STRAYS, _STRAY = 0.01, 1e-3
@@ -61,7 +61,7 @@ class Export:
     converted: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        rows = wording.counted(self.n_rows, "made-up rows" if self.made_up else "rows")
+        rows = counted(self.n_rows, "made-up rows" if self.made_up else "rows")
         source = "model" if self.path.suffix.lower() == ".onnx" else "hard tree"
         lines = [
             f"Wrote {self.path}. On {rows}, its agreement with the model is {self.agreement:.3f}, and it differs "

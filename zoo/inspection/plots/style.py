@@ -11,6 +11,7 @@ import matplotlib as mpl
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
+from rich.cells import cell_len
 
 from zoo.fitting import ignoring
 
@@ -88,21 +89,16 @@ def class_colour(index: int) -> Any:
 
 
 def label(value: Any, most: int = 36) -> str:
-    """A user's text on one line of at most `most` cells, cut in the middle, since names often differ at the end."""
+    """A user's text on one line, at most `most` letters wide. It is cut in the middle: names often differ at the end."""
     text = "".join(each if each.isprintable() or each == _LEFT_TO_RIGHT else " " for each in str(value))
     keep = len(text)
     shown = text
-    while cells(shown) > most:
+    while cell_len(shown) > most:
         keep = min(keep - 1, most)
         shown = f"{text[: keep - keep // 3]}…{text[len(text) - keep // 3 :]}"
     # Without the marks, an Arabic or Hebrew name would turn the whole formula round.
     turns = any(unicodedata.bidirectional(each) in ("R", "AL") for each in shown)
     return f"{_LEFT_TO_RIGHT}{shown}{_LEFT_TO_RIGHT}" if turns else shown
-
-
-def cells(text: str) -> int:
-    """A text's width, where a Chinese, Japanese or Korean character takes two cells."""
-    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
 
 
 @cache

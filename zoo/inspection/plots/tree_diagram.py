@@ -32,6 +32,7 @@ from zoo.inspection.plots.style import (
 from zoo.inspection.rules import answer
 from zoo.models.soft_tree.hard_tree import HardTree, Node, Split
 from zoo.models.soft_tree.questions import Question
+from zoo.output import counted
 
 _MOST_TIPS = 64  # a larger tree is cut off at the depth that keeps it legible
 _MOST_LINES, _LINE_CHARACTERS = 5, 26  # in a question's box
@@ -150,7 +151,7 @@ def _amounts(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray
 
 
 def _note(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | None, tip: _Box) -> str:
-    notes = [] if tallies is None else [wording.counted(int(tallies[tip.leaves].sum()), "rows")]
+    notes = [] if tallies is None else [counted(int(tallies[tip.leaves].sum()), "rows")]
     if tree.schema.target.classes and len(tip.leaves) == 1 and notes != ["0 rows"]:
         shares = _amounts(tree, tallies if weights is None else weights, tip)
         if weights is None and (at := wording.risk_class(tree.schema.target)) is not None:
