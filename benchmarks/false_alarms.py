@@ -15,7 +15,7 @@ from zoo.evaluation import (
     mcnemar_test,
     paired_t_test,
 )
-from zoo.evaluation.ranking import rank
+from zoo.evaluation.significance import rank
 
 N_ROWS = 100
 N_TABLES = 500

@@ -28,7 +28,7 @@ from benchmarks.rivals import with_dates_as_numbers
 from benchmarks.suite import MODELS, estimator_for
 from zoo import cli
 from zoo.checkpoints import load_model
-from zoo.cli.lightning import build
+from zoo.cli.lightning import ZooCLI
 from zoo.datamodules import DataWarning, TableDataModule
 from zoo.decisions import choose_threshold, fit_intervals
 from zoo.estimators import load
@@ -108,7 +108,8 @@ def through_trainer(preset: str, table: pd.DataFrame) -> Steps:
 
     def prepared(target: str = "sold", loss: str = "", then: Any = None, **split: str) -> Callable[[], Any]:
         arguments = f"--config {preset} --data IrisDataModule --seed_everything false {loss and '--model.loss'} {loss}"
-        model, _, callbacks = build(arguments.split())
+        cli = ZooCLI("fit", arguments.split())
+        model, callbacks = cli.model, cli.callbacks
 
         def fit() -> dict[str, Any]:
             seed_everything(0, verbose=False)

@@ -15,7 +15,7 @@ from zoo import GALNetwork, SoftDecisionTree
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
 from zoo.checkpoints import load_model
 from zoo.cli import VERBS, presets
-from zoo.cli.lightning import build
+from zoo.cli.lightning import ZooCLI
 from zoo.datamodules import IrisDataModule
 from zoo.estimators import GALClassifier, SoftTreeClassifier
 
@@ -37,7 +37,7 @@ def test_a_preset_opens_with_its_command_and_restates_no_default(name):
     text = presets.find(name).read_text()
     command = shlex.split(text.splitlines()[0].removeprefix("# "))
     assert command[:2] == ["zoo", "fit"] and name in command
-    build(command[2:])
+    ZooCLI("fit", command[2:])
     config = yaml.safe_load(text)
     assert "max_epochs" not in config.get("trainer", {})
     for spec in filter(None, [config.get("model"), *config.get("trainer", {}).get("callbacks", [])]):

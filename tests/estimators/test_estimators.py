@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from tests.helpers import assert_same_weights, quiet_trainer
 from zoo import GALNetwork
 from zoo import estimators as e
-from zoo.cli.lightning import build
+from zoo.cli.lightning import ZooCLI
 from zoo.datamodules import ArrayDataModule, DataWarning
 from zoo.estimators.module import ModuleClassifier
 
@@ -62,7 +62,8 @@ def loans():
     ],
 )
 def test_an_estimator_is_its_preset_in_a_trainer_and_leaves_no_trace(preset, cls, capfd):
-    module, _, callbacks = build(["--config", preset, "--data", "WineDataModule"])
+    cli = ZooCLI("fit", ["--config", preset, "--data", "WineDataModule"])
+    module, callbacks = cli.model, cli.callbacks
     seed_everything(7)
     quiet_trainer(*callbacks, max_epochs=4).fit(
         module, ArrayDataModule(X, Y, val_fraction=0, test_fraction=0)

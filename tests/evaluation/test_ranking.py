@@ -5,7 +5,7 @@ from sklearn.svm import LinearSVC
 
 from zoo.evaluation import Scores, cross_validate, t_test_of_scores
 from zoo.evaluation.measures import auroc
-from zoo.evaluation.ranking import rank
+from zoo.evaluation.significance import rank
 from zoo.models.metrics import is_imbalanced
 
 

@@ -161,3 +161,9 @@ def test_bad_scores_are_refused(a, b, message):
         f_test_of_scores(a, b)
     with pytest.raises(ValueError, match=message):
         t_test_of_scores(a, b, 5)
+
+
+def test_the_t_test_allows_for_the_fewer_folds_of_a_table_of_few_distinct_rows():
+    X, y = np.random.default_rng(0).normal(size=(8, 5)).repeat(20, 0), np.arange(8.0).repeat(20) % 2
+    verdict = paired_t_test(DummyClassifier(), GaussianNB(), X, y, n_folds=10)
+    assert len(verdict.scores_a) == 8

@@ -3,8 +3,8 @@ import warnings
 import matplotlib as mpl
 import numpy as np
 import pytest
-from rich.cells import cell_len
 from matplotlib.patches import FancyBboxPatch, PathPatch
+from rich.cells import cell_len
 
 import zoo
 from tests.helpers import quiet_trainer

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,65 +30,56 @@ _SPLIT_OPTIONS = ("data.test_fraction", "data.fold", "data.n_folds", "data.seed"
 _OUTPUT_CALLBACKS = (Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar)
 
 
-class Comparison(NamedTuple):
-    """What `zoo compare` runs.
+class Comparison:
+    """What `zoo compare` runs. `options` are those of `zoo fit`: they choose the data, and apply to each config.
 
-    In `table` the classes are numbered, since not every estimator takes every type of label. `inputs` are the values
-    that may name a file to read, and `device` says where presets and configs train.
+    Attributes:
+        table: The rows of `data`. Its classes are numbered, since not every estimator takes every type of label.
+        inputs: The values that may name a file to read.
+        devices: Lines that say where the presets and configs train.
     """
 
-    models: dict[str, BaseEstimator]
-    data: TabularDataModule
-    table: Table
-    inputs: list[object]
-    device: list[str]
+    def __init__(self, names: list[str], options: list[str]) -> None:
+        if len(set(names)) < len(names):
+            raise ValueError(f"Name each model once, not {' '.join(names)}.")
+        classes = {name: made for name in names if (made := _estimator(name)) is not None}
+        configs = {name: ZooCLI("fit", ["--config", name, *options]) for name in names if name not in classes}
+        # Where all models are other libraries', any preset serves to parse the data's options.
+        first, *others = [*configs.values()] or [ZooCLI("fit", ["--config", "knn", *options])]
+        first.refuse(
+            [*_SPLIT_OPTIONS, "ckpt_path"], "compare trains anew, on the folds of --seeds and --folds"
+        )
+        first.refuse(THRESHOLD_OPTIONS, "compare judges each model by --metric, with no threshold")
+        if any(_rows_chosen(other) != _rows_chosen(first) for other in others):
+            raise ValueError("The configs name different data. Choose it once, with --data or --data.path.")
+        self.data = data = _tabular(first.datamodule)
+        self.table = _table(data)
+        self.models = {
+            name: _of_config(configs[name], data) if name in configs else _adapted(name, classes[name], data)
+            for name in names
+        }
+        self.inputs = [*names, *(each for cli in (first, *others) for each in cli.inputs)]
+        trainers = (cli.make_trainer(logger=False, devices=1, strategy="auto") for cli in configs.values())
+        self.devices = sorted({*map(device_line, trainers)})
 
+    def metric_of_loss(self) -> str | None:
+        """The metric of the one loss that all presets and configs train under, unless that is the usual one."""
+        modules = [each.module for each in self.models.values() if isinstance(each, ModuleRegressor)]
+        losses = [getattr(module, "loss", None) for module in modules]
+        metrics = {each.metric if isinstance(each, Loss) else None for each in losses}
+        return metrics.pop() if len(metrics) == 1 else None
 
-def prepare(names: list[str], options: list[str]) -> Comparison:
-    """`options` are those of `zoo fit`. They choose the data, and apply to each preset and config."""
-    if len(set(names)) < len(names):
-        raise ValueError(f"Name each model once, not {' '.join(names)}.")
-    estimators = {name: made for name in names if (made := _estimator(name)) is not None}
-    configs = {name: ZooCLI("fit", ["--config", name, *options]) for name in names if name not in estimators}
-    first, *others = [*configs.values()] or [ZooCLI("fit", ["--config", "knn", *options])]
-    first.refuse([*_SPLIT_OPTIONS, "ckpt_path"], "compare trains anew, on the folds of --seeds and --folds")
-    first.refuse(THRESHOLD_OPTIONS, "compare judges each model by --metric, with no threshold")
-    if any(_rows_chosen(other) != _rows_chosen(first) for other in others):
-        raise ValueError("The configs name different data. Choose it once, with --data or --data.path.")
-    data = _tabular(first.datamodule)
-    table = _table(data)
-    models = {
-        name: _of_config(configs[name], data) if name in configs else _adapted(name, estimators[name], data)
-        for name in names
-    }
-    inputs = [*names, *(each for cli in (first, *others) for each in cli.inputs)]
-    device = {
-        device_line(cli.make_trainer(logger=False, devices=1, strategy="auto")) for cli in configs.values()
-    }
-    return Comparison(models, data, table, inputs, sorted(device))
-
-
-def metric_of_loss(models: dict[str, BaseEstimator]) -> str | None:
-    """The metric of the one loss that all presets and configs train under, unless that is the usual one."""
-    losses = [
-        getattr(each.module, "loss", None) for each in models.values() if isinstance(each, ModuleRegressor)
-    ]
-    metrics = {each.metric if isinstance(each, Loss) else None for each in losses}
-    return metrics.pop() if len(metrics) == 1 else None
-
-
-def folds_of(data: TabularDataModule, table: Table, seeds: list[int] | None, n_folds: int) -> list[Fold]:
-    """Folds that part the rows as the DataModule does. Those in time are the same for any seed, so one will do."""
-    used, splitter = data.positions(), data.splitter
-    classes = None
-    if data.classes is not None:
-        classes = np.zeros(len(data.source.labels), np.intp)
-        classes[used] = table.targets
-    return [
-        Fold(seed, *map(used.searchsorted, sides))
-        for seed in checked_seeds(seeds or (SEEDS if splitter.times is None else SEEDS[:1]))
-        for sides in splitter.folds(used, classes, n_folds, seed)
-    ]
+    def folds(self, seeds: list[int] | None, n_folds: int) -> list[Fold]:
+        """Folds that part the rows as the DataModule does. Those in time are the same for any seed, so one will do."""
+        used, splitter, classes = self.data.positions(), self.data.splitter, None
+        if self.data.classes is not None:
+            classes = np.zeros(len(self.data.source.labels), np.intp)
+            classes[used] = self.table.targets
+        return [
+            Fold(seed, *map(used.searchsorted, sides))
+            for seed in checked_seeds(seeds or (SEEDS if splitter.times is None else SEEDS[:1]))
+            for sides in splitter.folds(used, classes, n_folds, seed)
+        ]
 
 
 def _estimator(name: str) -> BaseEstimator | None:
@@ -148,9 +139,8 @@ def _table(data: TabularDataModule) -> Table:
 
 def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
     own = cli.datamodule if isinstance(cli.datamodule, TabularDataModule) else data
-    trainer_options = {
-        name: cli.config.trainer[name] for name in (*TRAINING_OPTIONS, "accelerator", "max_time")
-    }
+    kept = (*TRAINING_OPTIONS, "accelerator", "max_time")
+    trainer_options = {name: cli.config.trainer[name] for name in kept}
     if cli.config.get("lr_scheduler"):
         trainer_options["barebones"] = False  # it may watch a logged value
     model = (ModuleRegressor if data.classes is None else ModuleClassifier)(

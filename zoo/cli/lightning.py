@@ -239,12 +239,6 @@ class ZooCLI(LightningCLI):
         return "data.val_path" in self.given or "data.test_path" in self.given
 
 
-def build(argv: Sequence[str]) -> tuple[LightningModule, LightningDataModule, list[Callback]]:
-    """The untrained model, the data and the callbacks that `zoo fit` would make of a command line."""
-    cli = ZooCLI("fit", argv)
-    return cli.model, cli.datamodule, cli.callbacks
-
-
 def _trainer_defaults(verb: str) -> dict[str, Any]:
     # One device, unless torchrun has started more.
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -89,9 +89,8 @@ class Table:
         return repeated_folds(self.targets, seeds, n_folds, stratify=stratify, groups=groups)
 
     def take(self, which: NDArray[np.intp]) -> "Table":
-        return Table(
-            take(self.rows, which), self.targets[which], None if self.weights is None else self.weights[which]
-        )
+        weights = None if self.weights is None else self.weights[which]
+        return Table(take(self.rows, which), self.targets[which], weights)
 
 
 def cross_validate(

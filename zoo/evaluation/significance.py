@@ -1,7 +1,7 @@
-"""Tests of whether two models differ by more than chance."""
+"""Tests of whether two models differ by more than chance, and a ranking of several."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtr, chdtrc, fdtrc, stdtr
+from scipy.stats import studentized_range
 from sklearn.base import BaseEstimator
 
 from zoo.datamodules import distinct, quote
@@ -131,6 +132,7 @@ def paired_t_test(
     """
     _check_alpha(alpha)
     first, second = _score_pair(a, b, X, y, range(random_state, random_state + n_repeats), n_folds, n_jobs)
+    n_folds = len(first.records) // n_repeats  # a table of few distinct rows gets fewer than were asked for
     return t_test_of_scores(first["score"], second["score"], n_folds, alpha, first.step)
 
 
@@ -213,6 +215,24 @@ def t_test_of_scores(
     statistic = mean / error if error else mean and math.copysign(math.inf, mean)
     p_value = 2 * float(stdtr(len(a) - 1, -abs(statistic)))
     return Verdict("corrected paired t test", statistic, p_value, alpha, a, b)
+
+
+def rank(
+    scores: Mapping[str, Scores], n_folds: int, by: str = "score", is_loss: bool = False
+) -> dict[str, float | None]:
+    """The models' names, best first, each with the p-value of its gap to the best. The best has None.
+
+    The best was chosen on these scores, so its lead is biased upwards. As in the Games-Howell test, the
+    corrected t is therefore looked up in the distribution of the range of this many means. For two models, that
+    is the t distribution.
+    """
+    best, *others = sorted(scores, key=lambda name: scores[name].mean(by) * (1 if is_loss else -1))
+    p_values: dict[str, float | None] = {best: None}
+    step, degrees = 0.0 if is_loss else scores[best].step, len(scores[best].records) - 1
+    for name in others:
+        t = t_test_of_scores(scores[best][by], scores[name][by], n_folds, step=step).statistic
+        p_values[name] = float(studentized_range.sf(abs(t) * math.sqrt(2), len(scores), degrees))
+    return p_values
 
 
 def _score_pair(

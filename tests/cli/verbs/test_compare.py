@@ -120,6 +120,14 @@ def test_copies_of_a_row_do_not_flatter_even_with_an_id_or_an_ignored_column_of_
     assert models["knn"]["mean"] < 0.65 and printed.count("Left out: ") == 1
 
 
+def test_fewer_groups_than_folds_are_a_fold_each(compare):
+    pd.read_csv("loans.csv").assign(bank=["A", "B"] * 120).to_csv("loans.csv", index=False)
+    printed, models = compare(f"{DUMMY} {LINEAR} {LOANS} --data.target status --data.group bank")
+    best, other = models.values()
+    expected = t_test_of_scores(scores_of(best, "auroc"), scores_of(other, "auroc"), n_folds=2, step=1 / 119)
+    assert "2 folds" in printed and other["p_value"] == pytest.approx(expected.p_value)
+
+
 def test_regression(compare):
     printed, models = compare(f"gal sklearn.linear_model.Ridge {LOANS} --data.target limit")
     assert "R²" in printed

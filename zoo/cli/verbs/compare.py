@@ -39,19 +39,20 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     from joblib import parallel_config
     from sklearn.dummy import DummyClassifier, DummyRegressor
 
-    from zoo.cli.comparison import folds_of, metric_of_loss, prepare
+    from zoo.cli.comparison import Comparison
     from zoo.datamodules import DataWarning
     from zoo.evaluation.cross_validation import cross_validate, last_step
     from zoo.evaluation.folds import N_FOLDS
     from zoo.evaluation.measures import measure, named_metric, record_key, usual_metrics
-    from zoo.evaluation.ranking import rank
+    from zoo.evaluation.significance import rank
 
-    models, data, table, inputs, device = prepare(options.models, fit_options)
-    spare_inputs(options.output, inputs)
-    n_folds, has_classes = N_FOLDS if options.folds is None else options.folds, data.classes is not None
-    folds = folds_of(data, table, options.seeds, n_folds)
-    target = data.schema.target
-    wanted = options.metric or metric_of_loss(models)
+    comparison = Comparison(options.models, fit_options)
+    spare_inputs(options.output, comparison.inputs)
+    models, data, table = comparison.models, comparison.data, comparison.table
+    target, has_classes = data.schema.target, data.classes is not None
+    folds = comparison.folds(options.seeds, N_FOLDS if options.folds is None else options.folds)
+    n_folds = len(folds) // len({fold.seed for fold in folds})  # few groups give fewer than were asked for
+    wanted = options.metric or comparison.metric_of_loss()
     asked = named_metric(wanted, target, table) if wanted else None
     listed = [*usual_metrics(target, table), *filter(None, [asked])]
     metrics = {record_key(each): each for each in listed}
@@ -62,7 +63,7 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
         raise ValueError(f"{bare[0]} gives no probabilities, so it has no log loss. Choose another --metric.")
     what = f"{target.n_outputs} classes" if has_classes else "regression"
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
-    say(title, *data.splitter.describe(), *data.report.lines(), *device)
+    say(title, *data.splitter.describe(), *data.report.lines(), *comparison.devices)
 
     def size_and_scores(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
@@ -108,14 +109,9 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     say(baseline, caption)
     if options.output:
         means = {key: base_rate.mean(key) for key in columns}
-        saved = {
-            "target": target.name,
-            "task": target.task,
-            "ranked_by": by,
-            "models": details,
-            "base_rate": means,
-        }
-        write_results(options.output, [title, "", markdown_table(*rows), baseline, "", caption], saved)
+        saved = {"target": target.name, "task": target.task, "ranked_by": by, "models": details}
+        blocks = [title, "", markdown_table(*rows), baseline, "", caption]
+        write_results(options.output, blocks, saved | {"base_rate": means})
 
 
 def _quiet_worker(ignored: type[Warning]) -> None:

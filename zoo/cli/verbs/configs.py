@@ -9,7 +9,5 @@ def run(argv: list[str]) -> None:
     parser.add_argument("name", nargs="?", help="the preset to print")
     if name := parser.parse_args(argv).name:
         print(presets.read(presets.find(name)), end="")
-        return
-    width = max(map(len, presets.names()))
-    for name in presets.names():
-        print(f"{name:<{width}}  {presets.description(presets.find(name))}")
+    else:
+        print(presets.listing())

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zoo import configs
 from zoo.cli import presets
 from zoo.cli.arguments import VerbParser
 from zoo.cli.results import counting_fits, format_p, markdown_table, print_table, write_results
@@ -14,13 +13,12 @@ if TYPE_CHECKING:
     from zoo.evaluation import Scores
     from zoo.evaluation.studies import Findings, Study
 
-_FOLDER = Path(configs.__file__).parent / "studies"
 _ONE_DECIMAL = ("size", "nodes", "speedup")
 _STAR = "* marks a mean that is more than one of the reference's sd from the reference's."
 
 
 def run(argv: list[str]) -> None:
-    studies = {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
+    studies = presets.names(presets.STUDIES)
     parser = VerbParser("reproduce")
     parser.add_argument("study", nargs="?", help=f"A YAML file, or one of: {', '.join(studies)}.")
     parser.add_argument("--sets", nargs="+", help="Only these of the study's data sets.")
@@ -33,16 +31,9 @@ def run(argv: list[str]) -> None:
     parser.add_cross_validation_options()
     options = parser.parse_args(argv)
     if options.study is None:
-        for name, path in studies.items():
-            print(f"{name:<14} {presets.description(path)}")
+        print(presets.listing(presets.STUDIES))
         return
-    path = Path(options.study) if Path(options.study).is_file() else studies.get(options.study, Path())
-    if not path.is_file():
-        raise ValueError(
-            f"{options.study!r} is neither a file nor a study. The studies are: {', '.join(studies)}."
-        )
-
-    journal_path = options.journal.expanduser()
+    path, journal_path = presets.find(options.study, presets.STUDIES), options.journal.expanduser()
     spare_inputs(journal_path, [path])
     spare_inputs(options.output, [path, journal_path])
     if options.output and options.output.expanduser().resolve() == journal_path.resolve():
@@ -79,17 +70,15 @@ def run(argv: list[str]) -> None:
 
 def study_tables(study: "Study", findings: dict[str, "Findings"]) -> list[list[list[str]]]:
     """Our cells beside the reference's, then the F tests. A table is a header and its rows."""
-    headings = [
-        [heading, "reference"] if study.reference else [heading] for heading in study.columns.values()
-    ]
-    cells = [["set", "arm", *(heading for pair in headings for heading in pair)]]
+    per_column = 2 if study.reference else 1
+    headings = [cell for heading in study.columns.values() for cell in (heading, "reference")[:per_column]]
+    cells = [["set", "arm", *headings]]
     tests = [["set", " minus ".join(study.f_test), "5x2cv F", "p", "reference p"]]
     for name, (arms, verdict) in findings.items():
         for arm, scores in arms.items():
             published = study.reference.get(name, {}).get(arm, {})
             pairs = [_cell_pair(scores, key, published.get(key)) for key in study.columns]
-            shown = [cell for pair in pairs for cell in pair[: 2 if study.reference else 1]]
-            cells.append([name, arm, *shown])
+            cells.append([name, arm, *(cell for pair in pairs for cell in pair[:per_column])])
         if verdict:
             numbers = [f"{verdict.difference:+.3f}", f"{verdict.statistic:.2f}", format_p(verdict.p_value)]
             tests.append([name, *numbers, str(study.reference_p.get(name, ""))])

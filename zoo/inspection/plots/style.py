@@ -89,7 +89,7 @@ def class_colour(index: int) -> Any:
 
 
 def label(value: Any, most: int = 36) -> str:
-    """A user's text on one line, at most `most` letters wide. It is cut in the middle: names often differ at the end."""
+    """A user's text on one line, up to `most` letters wide. Names often differ at the end, so the middle is cut."""
     text = "".join(each if each.isprintable() or each == _LEFT_TO_RIGHT else " " for each in str(value))
     keep = len(text)
     shown = text
