@@ -33,6 +33,7 @@ DATAMODULES: dict[str, type[TabularDataModule]] = {
     if name.endswith("DataModule") and name not in ("TabularDataModule", "ArrayDataModule")
 }
 """The DataModules that plain options can build."""
+FILE_OPTIONS = ("path", "val_path", "test_path")
 CONFIG_KEY = "growzoo_config"
 """Where a checkpoint of `zoo fit` keeps the run's configuration."""
 ESTIMATOR_KEY = "growzoo_estimator"
@@ -126,9 +127,8 @@ class Checkpoint:
     def resizers(self) -> dict[str, dict[str, Any]]:
         """The state of each architecture callback, by its state key."""
         with self.blamed():
-            return {
-                key: state for key, state in self.contents.get("callbacks", {}).items() if "history" in state
-            }
+            states = self.contents.get("callbacks", {})
+            return {key: state for key, state in states.items() if "history" in state}
 
     @property
     def data_name(self) -> str | None:
@@ -142,7 +142,7 @@ class Checkpoint:
     @property
     def files(self) -> list[Any]:
         """This file, and those that its run read its rows from."""
-        return [self.path, *filter(None, map(self.data_options.get, ("path", "val_path", "test_path")))]
+        return [self.path, *filter(None, map(self.data_options.get, FILE_OPTIONS))]
 
     def datamodule(self) -> TabularDataModule:
         """The training data, split and encoded as it was."""

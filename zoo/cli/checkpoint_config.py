@@ -5,7 +5,7 @@ from typing import Any
 
 import zoo
 from zoo import callbacks
-from zoo.checkpoints.reading import CONFIG_KEY, Checkpoint, configured_callbacks
+from zoo.checkpoints.reading import CONFIG_KEY, FILE_OPTIONS, Checkpoint, configured_callbacks
 from zoo.cli.decisions import THRESHOLD_OPTIONS
 
 Config = dict[str, Any]
@@ -17,7 +17,6 @@ TRAINING_OPTIONS = (
     *("limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
     *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
 )
-FILE_OPTIONS = ("path", "val_path", "test_path")
 _SCHEMA_OPTIONS = ("task", "ignore", "categorical", "numeric")
 
 

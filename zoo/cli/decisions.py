@@ -74,9 +74,8 @@ def decision_lines(model: LightningModule, data: Any, split: str) -> list[str]:
     x, truth = data.test_rows.x, data.source.labels[data.indices["test"]]
     outputs = model.outputs_for(x)
     rows = Predictions.of_labels(target, truth, target.predict(outputs), own_weights(data, "test"))
+    scores = interval_scores(model.schema, x, outputs, rows, [_REPORTED_COVERAGE])
     return [
         f"{coverage:.0%} intervals cover {covered:.1%} of these rows, and are {width:.4g} wide on average"
-        for coverage, (covered, width) in interval_scores(
-            model.schema, x, outputs, rows, [_REPORTED_COVERAGE]
-        ).items()
+        for coverage, (covered, width) in scores.items()
     ]

@@ -19,8 +19,9 @@ import zoo
 from zoo.callbacks import ArchitectureCallback
 from zoo.callbacks.checkpointing.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
+from zoo.checkpoints.reading import FILE_OPTIONS
 from zoo.cli import VERBS, presets
-from zoo.cli.checkpoint_config import FILE_OPTIONS, Config, recorded_config, require_agreement
+from zoo.cli.checkpoint_config import Config, recorded_config, require_agreement
 from zoo.cli.decisions import THRESHOLD_OPTIONS, add_threshold_options
 from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
 from zoo.cli.text_options import arguments_keeping_text
@@ -175,27 +176,15 @@ class ZooCLI(LightningCLI):
         for callback in self.callbacks:
             if isinstance(callback, ArchitectureCallback):
                 callback.find_target(self.model)  # refuses a wrong pairing before the data is read
-        # Dumping the config takes a quarter of a command's start, so it is done only for these options.
-        config = (
-            self.plain_config() if self.config.get("optimizer") or self.config.get("lr_scheduler") else {}
-        )
-        optimizer, scheduler = config.get("optimizer"), config.get("lr_scheduler")
-        if scheduler and not optimizer:
+        if self.config.get("optimizer"):
+            self._replace_optimizer()
+        elif self.config.get("lr_scheduler"):
             raise ValueError("--lr_scheduler needs an optimizer to drive, as in --optimizer Adam.")
-        if optimizer:
-            if isinstance(self.model, GradientModule):
-                self.model.optimizer_name = (
-                    "adam"  # for its plan: the model's own optimizer needs fewer steps
-                )
-            # Lightning's own CLI would make it now, before the data has given the model its parameters.
-            self.model.configure_optimizers = partial(_configure_optimizers, self.model, optimizer, scheduler)
 
     def make_trainer(self, *callbacks: Callback, **overrides: Any) -> Trainer:
-        options = (
-            self.config_init.trainer.as_dict() | {"enable_progress_bar": self.has_progress_bar} | overrides
-        )
+        options = self.config_init.trainer.as_dict() | {"enable_progress_bar": self.has_progress_bar}
         try:
-            trainer = Trainer(**options | {"callbacks": [*callbacks, *self.callbacks]})
+            trainer = Trainer(**options | overrides | {"callbacks": [*callbacks, *self.callbacks]})
         except (MisconfigurationException, RuntimeError, TypeError, ImportError) as error:
             raise ValueError(error) from error
         if not options["plugins"]:
@@ -221,6 +210,12 @@ class ZooCLI(LightningCLI):
     def plain_config(self) -> Config:
         config: Config = yaml.safe_load(self.config_text())
         return config
+
+    def _replace_optimizer(self) -> None:
+        if isinstance(self.model, GradientModule):
+            self.model.optimizer_name = "adam"  # for its plan, which has more steps than the model's own
+        # Lightning's own CLI would make it now, before the data has given the model its parameters.
+        self.model.configure_optimizers = partial(_configure_optimizers, self.model, self.plain_config())
 
     def _parse(self, argv: Sequence[str], ckpt_path: str | None) -> None:
         base: Config = {"data": {"class_path": TABLE}}
@@ -252,8 +247,7 @@ def _trainer_defaults(verb: str) -> dict[str, Any]:
     return defaults | ({"max_epochs": MAX_EPOCHS} if verb == "fit" else {})
 
 
-def _configure_optimizers(model: LightningModule, optimizer: Config, scheduler: Config | None) -> Any:
-    made = instantiate_class(model.parameters(), optimizer)
-    return LightningCLI.configure_optimizers(
-        model, made, instantiate_class(made, scheduler) if scheduler else None
-    )
+def _configure_optimizers(model: LightningModule, config: Config) -> Any:
+    optimizer = instantiate_class(model.parameters(), config["optimizer"])
+    scheduler = instantiate_class(optimizer, config["lr_scheduler"]) if config.get("lr_scheduler") else None
+    return LightningCLI.configure_optimizers(model, optimizer, scheduler)

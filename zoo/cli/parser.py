@@ -75,9 +75,9 @@ class Parser(LightningArgumentParser):
 
     def _suggest_option(self, wrong: str) -> str:
         options = [*self.get_defaults().keys()]
-        return (
-            _suggest(wrong.lstrip("-"), options) if options else "Choose the class first, as with --config."
-        )
+        if not options:
+            return "Choose the class first, as with --config."
+        return _suggest(wrong.lstrip("-"), options)
 
 
 def first_cause(error: BaseException) -> str:
@@ -92,9 +92,8 @@ def _suggest(wrong: str, known: Iterable[str], most: int = 16) -> str:
     by_ending = {name.rpartition(".")[2]: name for name in known}
     if close := get_close_matches(wrong.rpartition(".")[2], by_ending, n=1, cutoff=0.75):
         return f"Did you mean {by_ending[close[0]]}?"
-    return (
-        f"Choose from: {', '.join([*by_ending.values()][:most])}{', ...' if len(by_ending) > most else '.'}"
-    )
+    listed = ", ".join([*by_ending.values()][:most])
+    return f"Choose from: {listed}{', ...' if len(by_ending) > most else '.'}"
 
 
 class ConfigOrPreset(ActionConfigFile):

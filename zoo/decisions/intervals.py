@@ -25,7 +25,7 @@ from zoo.models.metrics import Predictions
 _MOST_FITTED_ROWS, _MOST_FITTED_CELLS, _MOST_CALIBRATING_ROWS = 16_384, 2_000_000, 50_000  # bound the time
 _TAIL = 0.05  # the share of errors beyond each half-width, so that a 90% interval has a factor near 1
 _SMOOTHING = 0.1  # rounds the corner of the pinball loss, in log units, so that L-BFGS can minimise it
-# Of the median one. Smaller errors, and those of the other sign, have no usable logarithm.
+# As a share of the median error. Smaller errors, and those of the other sign, are raised to it to have a logarithm.
 _LEAST_ERROR = 0.05
 _ROWS_PER_KNOT, _MOST_KNOTS = 200, 12  # so that each knot has about ten errors in each tail
 _KNOT_PRECISION = 4.0  # of the prior on a step between knots, which expects about half a log unit
@@ -38,11 +38,11 @@ def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
     """Gives `predict_interval` to a regression model that was trained on `data`."""
     schema = shared_schema(model, data)
     if schema.target.classes:
-        schema.require_intervals("")
+        schema.require_intervals("")  # raises the error for a classifier
     held, train = HeldOut.of(model, data), data.train_rows
     most = min(_MOST_FITTED_ROWS, 1 + _MOST_FITTED_CELLS // model.n_features)
     calibrating = _shuffled(len(held.y))
-    if held.x is train.x:
+    if held.x is train.x:  # out of fold: some rows fit the half-widths, and the others calibrate them
         some, calibrating = calibrating.tensor_split([min(most, len(held.y) // 2)])
         outputs = held.outputs[some]
     else:
@@ -83,9 +83,8 @@ def calibrated(
     errors = errors - errors.clamp(-intervals.rounding, intervals.rounding)
     ratios = (errors / intervals.half_widths(x, outputs)).amax(1).numpy()
     weight = weight if weight is not None and weight.any() else np.ones(len(y))
-    ratios, weight, predicted = (
-        each[weight > 0] for each in (ratios, weight, outputs[:, 0].double().numpy())
-    )
+    kept = weight > 0
+    ratios, weight, predicted = ratios[kept], weight[kept], outputs[:, 0].double().numpy()[kept]
     n_rows, n_effective = len(weight), effective_rows(weight)
     edges = _band_edges(predicted, round(_ROWS_PER_BAND * n_rows / n_effective))
     band = np.searchsorted(edges, predicted)

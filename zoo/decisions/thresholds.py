@@ -55,7 +55,7 @@ class ThresholdRule:
             ):
                 raise ValueError(f"costs must give each label a number above 0, not {costs!r}.")
         elif isinstance(threshold, str):
-            _merit_of(threshold)
+            _merit_of(threshold)  # refuses a name that it does not know
         elif not _is_between(threshold, 0, 1):
             raise ValueError(f"A threshold must lie between 0 and 1, not {threshold!r}.")
 
@@ -87,6 +87,7 @@ class ThresholdRule:
             # Rounded, so that rows which differ only by rounding stay on one side in any precision.
             outcomes = Outcomes.sweep(risk.round(6), (rows.y == positive).numpy(), rows.weight)
             best = self._merits(outcomes, schema.target, positive).argmax()
+            # The threshold goes halfway between the last probability that it flags and the first that it does not.
             edges = [1 + 1e-6, *outcomes.thresholds[1:], -1e-6]
             threshold = float(edges[best] + edges[best + 1]) / 2
         else:

@@ -90,19 +90,14 @@ def default_of(cls: type, name: str, text: str = "") -> Any:
 @cache
 def documented_parameters(cls: type) -> dict[str, str]:
     """What the docstrings of a class and of its bases say of each name."""
-    pages = (
-        docstring_parser.google.parse(base.__doc__ or "") for base in reversed(cls.__mro__) if _is_ours(base)
-    )
+    ours = (base for base in reversed(cls.__mro__) if base.__module__.startswith("zoo."))
+    pages = (docstring_parser.google.parse(base.__doc__ or "") for base in ours)
     return {
         name: " ".join((entry.description or "").split())
         for page in pages
         for entry in page.params
         for name in entry.arg_name.split(", ")
     }
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("zoo.")
 
 
 @cache
@@ -178,16 +173,12 @@ class ZooEstimator(Readable):
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
         decisions = self._build(Decisions)
-        options = self._options_for(TabularDataModule) | {
-            "test_fraction": 0,
-            "task": self._task,
-            "seed": seed,
-        }
+        options = self._options_for(TabularDataModule)
+        options.update(test_fraction=0, task=self._task, seed=seed)
         if not (decisions.needs_validation(module) or any(map(_needs_validation, callbacks))):
             options["val_fraction"] = 0
-        labels = (
-            y if len(getattr(y, "shape", ())) == 1 else targets
-        )  # a pandas Series gives the target its name
+        # A pandas Series is passed on as it is, to give the target its name.
+        labels = y if len(getattr(y, "shape", ())) == 1 else targets
         validation = None if X_val is None else (X_val, y_val)
         data = ArrayDataModule(rows, labels, sample_weight, groups=groups, validation=validation, **options)
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
@@ -241,10 +232,8 @@ class ZooEstimator(Readable):
         }
 
     def _trainer_options(self) -> dict[str, Any]:
-        return {
-            "max_epochs": int(at_least("max_epochs", self.max_epochs, 1)),
-            "accelerator": self.accelerator,
-        }
+        max_epochs = int(at_least("max_epochs", self.max_epochs, 1))
+        return {"max_epochs": max_epochs, "accelerator": self.accelerator}
 
     def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
         self.module_ = module

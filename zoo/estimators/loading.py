@@ -1,7 +1,6 @@
 """A checkpoint as a fitted estimator."""
 
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from zoo.callbacks import Policy, policies
 from zoo.checkpoints.reading import CONFIG_KEY, ESTIMATOR_KEY, Checkpoint, configured_callbacks
 from zoo.datamodules import Schema, as_labels
 from zoo.datamodules.names import resolve_columns
+from zoo.estimators import models
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor
 from zoo.models.base import schema_of
 
@@ -33,8 +33,9 @@ def load(path: str | os.PathLike[str]) -> ZooEstimator:
     module = checkpoint.model
     encoder, target = (schema := schema_of(module)).encoder, schema.target
     with checkpoint.blamed():
-        kinds = _estimators_under(ZooClassifier if target.classes else ZooRegressor)
-        estimator = next(each for each in kinds if getattr(each, "_model", None) is type(module))()
+        task = ZooClassifier if target.classes else ZooRegressor
+        kinds = (each for each in vars(models).values() if getattr(each, "_model", None) is type(module))
+        estimator: ZooEstimator = next(each for each in kinds if issubclass(each, task))()
         saved = checkpoint.contents.get(ESTIMATOR_KEY)
         options = checkpoint.model_options | (saved or _trained_with(checkpoint, schema))
         estimator.set_params(**{name: options[name] for name in estimator.get_params() if name in options})
@@ -71,11 +72,8 @@ def _callback_options(checkpoint: Checkpoint) -> dict[str, Any]:
     options: dict[str, Any] = used.get("Pruning", {}) | (growth or {})
     if isinstance(policy := options.pop("growth_policy", None), dict):
         policy = _our_policy(policy)
-    return (
-        options
-        | {"grow": growth is not None, "prune": "Pruning" in used}
-        | ({"growth_policy": policy} if policy else {})
-    )
+    options |= {"grow": growth is not None, "prune": "Pruning" in used}
+    return options | ({"growth_policy": policy} if policy else {})
 
 
 def _our_policy(spec: dict[str, Any]) -> Policy | None:
@@ -95,10 +93,3 @@ def _encoder_options(data: dict[str, Any], schema: Schema) -> dict[str, list[str
         for role in ("ignore", "categorical", "numeric")
         if data.get(role)
     }
-
-
-def _estimators_under(base: Any) -> Iterator[type[ZooEstimator]]:
-    for child in base.__subclasses__():
-        if child.__module__.startswith("zoo."):
-            yield child
-            yield from _estimators_under(child)

@@ -13,13 +13,8 @@ from numpy.typing import NDArray
 from zoo.callbacks import Change
 from zoo.callbacks.options import one_of
 from zoo.checkpoints import Checkpoint
-from zoo.datamodules import (
-    DataReport,
-    TableDataModule,
-    TabularDataModule,
-    sampled,
-    take,
-)
+from zoo.checkpoints.reading import FILE_OPTIONS
+from zoo.datamodules import DataReport, TableDataModule, TabularDataModule, sampled, take
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
@@ -31,7 +26,6 @@ from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.output import counted, printable, spare_inputs, whole_file
 
 if TYPE_CHECKING:
@@ -90,11 +84,10 @@ class Overview:
             self.history, self._noted_summary = history or model.history_, model.data_summary_
             self._noted_shares = model.feature_importances_.tolist()
         self._given = None if held_out is None else Labelled.checked(*held_out)
-        model = self.model
-        self.schema = schema_of(model)
-        self.tree: HardTree | None = model.to_hard_tree() if isinstance(model, SoftDecisionTree) else None
+        self.schema = schema_of(self.model)
+        self.tree = self.model.to_hard_tree() if isinstance(self.model, SoftDecisionTree) else None
         self._why_no_data = "No data was given: name some rows as held_out=(X, y)."
-        self._inputs: list[object] = [getattr(data, name, None) for name in ("path", "val_path", "test_path")]
+        self._inputs: list[object] = [getattr(data, name, None) for name in FILE_OPTIONS]
         if data is not None:
             data.use_schema(self.schema)
             data.setup()
@@ -116,7 +109,7 @@ class Overview:
             overview = cls(model, data, history)
         except (ValueError, OSError) as error:
             overview = cls(model, None, history)
-            overview._why_no_data = f"{error}"
+            overview._why_no_data = str(error)
         overview._noted_shares, overview._noted_summary = checkpoint.findings
         overview._inputs += [data_path, *checkpoint.files]
         return overview
@@ -310,10 +303,8 @@ class Overview:
     @cached_property
     def _training_leaves(self) -> NDArray[np.intp]:
         assert self.tree and self.data
-        leaves = np.concatenate(
-            [self.tree.apply(chunk, DataReport()) for chunk in self.data.source.table.chunks()]
-        )
-        return leaves[self.data.indices["train"]]
+        leaves = [self.tree.apply(chunk, DataReport()) for chunk in self.data.source.table.chunks()]
+        return np.concatenate(leaves)[self.data.indices["train"]]
 
     @property
     def _held_out_split(self) -> Literal["test", "val"] | None:
@@ -326,9 +317,8 @@ def training_data(
 ) -> TabularDataModule:
     """The data of a checkpoint's fit, set up. Raises ValueError if it cannot be had as it was."""
     options = checkpoint.data_options
-    if checkpoint.data_name is None or (
-        "path" in options and not (options["path"] or options.get("openml_id"))
-    ):
+    was_a_frame = "path" in options and not (options["path"] or options.get("openml_id"))
+    if checkpoint.data_name is None or was_a_frame:
         raise ValueError("The model was trained on rows in memory, which a checkpoint does not keep.")
     data = checkpoint.datamodule()
     if isinstance(data, TableDataModule) and data.path is not None:

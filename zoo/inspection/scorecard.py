@@ -204,10 +204,8 @@ def binned(predicted: Array, observed: Array, weight: Array | None) -> Bins:
     stated, seen = (np.bincount(bins, weight * each) / totals for each in (predicted, observed))
     # The effective sample size of Korn and Graubard is a row's variance over that of the weighted mean. Where both
     # are 0, Kish's stands in.
+    counts = np.square(totals) / np.bincount(bins, np.square(weight))
     squares = weight * np.square(observed - seen[bins])
-    spread, counts = (
-        np.bincount(bins, weight * squares),
-        np.square(totals) / np.bincount(bins, np.square(weight)),
-    )
+    spread = np.bincount(bins, weight * squares)
     np.divide(np.bincount(bins, squares) * totals, spread, out=counts, where=spread > 0)
     return Bins(stated, seen, counts)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,7 @@ from zoo.cli.arguments import VerbParser, column_names
 from zoo.cli.terminal import complain
 from zoo.output import printable_lines
 
-_FILE_OPTIONS = {
-    "separator": str,
-    "decimal": str,
-    "encoding": str,
-    "sheet": str,
-    "header": bool,
-    "day_first": bool,
-}
+_FILE_OPTIONS = ("separator", "decimal", "encoding", "sheet", "header", "day_first")
 
 
 def run(argv: list[str]) -> None:
@@ -43,10 +35,9 @@ def run(argv: list[str]) -> None:
         "--toward", help="The label that a change must reach, or the number that it must cross."
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
-    for name, kind in _FILE_OPTIONS.items():
-        parser.add_argument(
-            f"--data.{name}", dest=name, type=_truth if kind is bool else kind, help="As for zoo fit."
-        )
+    for name in _FILE_OPTIONS:
+        kind = _truth if name in ("header", "day_first") else str
+        parser.add_argument(f"--data.{name}", dest=name, type=kind, help="As for zoo fit.")
     options = parser.parse_with_checkpoint(argv)
 
     from zoo.checkpoints import Checkpoint
@@ -70,24 +61,22 @@ def run(argv: list[str]) -> None:
             "The checkpoint does not record how its rows were distributed, so the average is over rows made up from "
             "each column's range. Name real ones with --background."
         )
-    explainer = Explainer(checkpoint.model, background, options.label, freeze, options.toward, True, report)
-    before = "[\n" if options.format == "json" else ""
+    explainer = Explainer(checkpoint.model, background, options.label, freeze, options.toward, report=report)
     if options.path:
         chunks, spans = read(options.path), options.rows
     else:
         data = training_data(checkpoint)
         chunks, spans = data.source.table.chunks(), options.rows or first_held_out(data)
     blocks = numbered_blocks(chunks, spans)
+    as_json = options.format == "json"
+    before, between, after = ("[\n", ",\n", "\n]") if as_json else ("", "\n\n", "")
     # Chosen rows are all found first, so that a wrong number prints nothing but its error.
     for numbers, rows in [*blocks] if spans else blocks:
-        explanations = explainer.explain(rows)
-        for number, each in zip(numbers, explanations, strict=True):
-            if options.format == "json":
-                sys.stdout.write(before + json.dumps({"row": number, **each.to_dict()}))
-            else:
-                sys.stdout.write(f"{before}Row {number}: {printable_lines(each)}")
-            before = ",\n" if options.format == "json" else "\n\n"
-    print("\n]" if options.format == "json" else "")
+        for number, each in zip(numbers, explainer.explain(rows), strict=True):
+            text = json.dumps({"row": number, **each.to_dict()}) if as_json else f"Row {number}: {each}"
+            print(before + printable_lines(text), end="")
+            before = between
+    print(after)
     complain("note", *report.lines())
 
 

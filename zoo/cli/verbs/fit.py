@@ -49,11 +49,8 @@ def run(argv: list[str]) -> None:
     saves = leaves_files and options.enable_checkpointing is not False
     saver = RunCheckpoints(cli.plain_config()) if saves else None
     default_logger, root = options.logger in (None, True), _root(cli)
-    log = (
-        None
-        if cli.has_progress_bar or options.barebones or options.enable_progress_bar is False
-        else TrainingLog()
-    )
+    silent = options.barebones or options.enable_progress_bar is False
+    log = None if silent or cli.has_progress_bar else TrainingLog()
     trainer = cli.make_trainer(
         *filter(None, [saver, log]),
         default_root_dir=root,
@@ -123,10 +120,8 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
     except FloatingPointError as error:
         kept = f"The last good checkpoint is {last()}." if last() else "No checkpoint was written."
         raise FloatingPointError(f"{error} {kept}") from error
-    except MisconfigurationException as error:
-        raise ValueError(error) from error
-    except RuntimeError as error:
-        if not str(error).startswith("Early stopping conditioned on"):
+    except (MisconfigurationException, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not str(error).startswith("Early stopping conditioned on"):
             raise
         raise ValueError(error) from error
     except (KeyboardInterrupt, SIGTERMException):  # the latter would exit with the code of success
@@ -135,6 +130,7 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
 
 
 def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisions: Decisions | None) -> None:
+    """Takes the model to use, gives it its threshold or intervals, and prints its scores."""
     idle = cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step")
     lines = ["That run had finished, so nothing more was trained."] if idle else []
     if trainer.strategy.launcher and not torch.distributed.is_initialized():

@@ -98,12 +98,10 @@ class CentredAttribution(Attribution):
         """Each class takes a pass of its own. With many, each uses a sample that is stratified by its probability."""
         n_rows = len(self.background)
         count = min(n_rows, max(_FEWEST_ROWS, n_rows * _BACKGROUND_PASSES // self.model.n_outputs))
-        rows = self.background_outputs[:, output].argsort()[
-            (2 * torch.arange(count) + 1) * n_rows // (2 * count)
-        ]
-        return self._shares(
-            self.background[rows], self.background_outputs[rows], torch.full((count,), output)
-        )
+        middles = (2 * torch.arange(count) + 1) * n_rows // (2 * count)  # of `count` equal strata
+        rows = self.background_outputs[:, output].argsort()[middles]
+        asked = torch.full((count,), output)
+        return self._shares(self.background[rows], self.background_outputs[rows], asked)
 
 
 def through_sigmoid(own: Shares, theirs: Shares) -> Tensor:

@@ -87,8 +87,8 @@ class Explainer:
         label: Any,
         freeze: Collection[str],
         toward: Any,
-        counterfactuals: bool,
-        report: DataReport | None,
+        counterfactuals: bool = True,
+        report: DataReport | None = None,
     ) -> None:
         freeze = [freeze] if isinstance(freeze, str) else [*freeze]
         if (freeze or toward is not None) and not isinstance(model, SoftDecisionTree):
@@ -154,9 +154,8 @@ def _background(schema: Schema, rows: Any, report: DataReport | None) -> Tensor:
     """The encoded background. Without rows or a profile, each column is made up alone, from its range or categories."""
     encoder = schema.encoder
     if rows is None:
-        return encoder.expand(
-            schema.profile.sample() if schema.profile else made_up_values(encoder, _MADE_UP_ROWS)
-        )
+        values = schema.profile.sample() if schema.profile else made_up_values(encoder, _MADE_UP_ROWS)
+        return encoder.expand(values)
     if not len(rows := as_raw(rows)):
         raise ValueError("The background has no rows. Give at least one, or leave it out.")
     return encoder.transform(take(rows, np.sort(sampled(len(rows), MOST_BACKGROUND_ROWS))), report)
@@ -165,11 +164,9 @@ def _background(schema: Schema, rows: Any, report: DataReport | None) -> Tensor:
 def _attribution(model: TabularModule, background: Tensor) -> Attribution:
     if isinstance(model, SoftDecisionTree):
         return GateAttribution(model, background)
-    return (
-        IntegratedGradients(model, background)
-        if has_input_layer(model)
-        else SampledShapley(model, background)
-    )
+    if has_input_layer(model):
+        return IntegratedGradients(model, background)
+    return SampledShapley(model, background)
 
 
 def _class_of(target: Target, label: Any, purpose: str) -> int:
@@ -192,7 +189,7 @@ def _paths(tree: SoftDecisionTree, x: Tensor, mean_row: Tensor, leaves: list[int
     """Each row's steps to its leaf. A gate's logit is linear, so a column's share of it is exact."""
     passing = [(row, edge) for row, leaf in enumerate(leaves) for edge in tree.topology.leaf_paths[leaf]]
     rows, edges = torch.tensor(passing, dtype=torch.long).reshape(-1, 2).T
-    gates, signs = edges // 2, edges % 2 * 2 - 1
+    gates, signs = edges // 2, edges % 2 * 2 - 1  # gate g has the edges 2g, to the left, and 2g + 1
     logits, usual = signs * tree.gate_logits(x)[gates, rows], signs * tree.gate_logits(mean_row)[gates, 0]
     encoder = schema_of(tree).encoder
     parts = _named(
@@ -213,6 +210,7 @@ def _paths(tree: SoftDecisionTree, x: Tensor, mean_row: Tensor, leaves: list[int
 
 
 def _named(encoder: Encoder, parts: Tensor) -> list[dict[str, float]]:
+    """Each row's parts by their columns' names, without those that are 0."""
     names = [column.name for column in encoder.columns]
     return [dict(compress(zip(names, row, strict=True), row)) for row in parts.tolist()]
 
@@ -238,6 +236,7 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
     if toward is not None:
         goal = _class_of(target, toward, "to go toward")
         wanted[wanted[:, goal].clone()] = torch.arange(len(target.classes)) == goal
+    # 0 or minus infinity, which mask the log-probabilities that they are added to.
     pro, contra = wanted.log()[:, None], (~wanted).log()[:, None]
     if target.positive is not None and target.threshold is not None:
         lift = torch.zeros(2)  # makes the two classes level at the threshold

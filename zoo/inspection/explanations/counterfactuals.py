@@ -44,6 +44,7 @@ class Options(NamedTuple):
         parts: What each adds to each gate's logit, (options, gates).
         level: A number's scaled value, in which distances are measured.
         ordered: Whether it is a number or a date, and not a category.
+        tried_first: Whether it is one of the few that step 1 tries.
     """
 
     column: Tensor
@@ -142,9 +143,8 @@ class CounterfactualSearch:
 
     def _cheapest_flip(self, rows: Tensor, margins: Tensor) -> Tensor:
         """One option a row, from the `margins` (rows, tries) of the first tries."""
-        distance = self._distance(rows, self.tries.expand(len(rows), -1)).masked_fill(
-            margins <= _CLEAR_MARGIN, torch.inf
-        )
+        distance = self._distance(rows, self.tries.expand(len(rows), -1))
+        distance[margins <= _CLEAR_MARGIN] = torch.inf
         # Of the tries that move one column one way, only the nearest is worth refining.
         columns = self.options.column[self.tries]
         ways = 2 * columns + (self.tries > self._nearest[rows][:, columns])
@@ -233,8 +233,7 @@ def _options(model: SoftDecisionTree, encoder: Encoder, free: list[int]) -> Opti
         table[: len(own), at] = torch.from_numpy(own)
     features, pieces = encoder.expand(table).to(model.dtype), []
     for at, own in zip(free, values, strict=True):
-        column, count = encoder.columns[at], len(own)
-        owned = torch.tensor([index for index, each in enumerate(encoder.features) if each.column == at])
+        column, count, owned = encoder.columns[at], len(own), (encoder.owners == at).nonzero()[:, 0]
         level, parts = features[:count, owned[0]], features[:count, owned] @ model.gate_weight[:, owned].T
         first = torch.full((count,), not column.scaling)
         first[torch.linspace(0, count - 1, max(2, _FIRST_TRIES // len(free))).round().long()] = True

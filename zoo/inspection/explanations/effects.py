@@ -106,9 +106,8 @@ def effect(
     encoder, target = schema.encoder, schema.target
     at, column = next(each for each in enumerate(encoder.columns) if each[1].name == name)
     tried = np.append(_values_to_try(column, values[:, at].numpy()), [np.nan] * column.flag_missing)
-    means = means_with(
-        model, values[sampled(len(values), _ROWS, weight)], [at], torch.from_numpy(tried)[:, None]
-    )
+    sample = values[sampled(len(values), _ROWS, weight)]
+    means = means_with(model, sample, [at], torch.from_numpy(tried)[:, None])
     curves = (means.numpy() if target.classes else target.decode(means)).mean(1, dtype=np.float64)
     if not target.classes:
         return Effect(column, tried, curves[:, 0], wording.name(target.name), False)

@@ -175,9 +175,8 @@ def _label(prediction: Any, probability: float | None) -> str:
 
 
 def _answer(prediction: Any, probability: float | None) -> str:
-    return _label(prediction, probability) + (
-        "" if probability is None else f" (probability {probability:.3f})"
-    )
+    chance = "" if probability is None else f" (probability {probability:.3f})"
+    return _label(prediction, probability) + chance
 
 
 def _cell(value: Any) -> str:

@@ -38,6 +38,5 @@ def feature_importances(
     if len(rows := as_raw(rows)) < 2:
         raise ValueError(f"Shuffling a column takes at least 2 rows, not {len(rows)}.")
     weight = None if sample_weight is None else checked_weights(sample_weight, len(rows), "sample_weight")
-    return shuffled_shares(
-        module, encoder.transform(take(rows, sampled_positions(encoder, len(rows), weight)), report)
-    )
+    sample = take(rows, sampled_positions(encoder, len(rows), weight))
+    return shuffled_shares(module, encoder.transform(sample, report))

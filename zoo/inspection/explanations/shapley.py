@@ -26,9 +26,10 @@ class SampledShapley(Attribution):
     def __init__(self, model: TabularModule, background: Tensor) -> None:
         super().__init__(model, background)
         answers = self.answers(self.background_outputs)
-        order = _representative_first(background, answers.float()).repeat(
-            math.ceil(_ORDERS / len(background))
-        )
+        repeats = math.ceil(
+            _ORDERS / len(background)
+        )  # so that a small background has a start for each order
+        order = _representative_first(background, answers.float()).repeat(repeats)
         groups = [order[at::_ORDERS] for at in range(_ORDERS)]
         self._starts, self._turns = order[:_ORDERS].tolist(), _turns(len(self.schema.encoder.columns))
         # A start weighs as much as the background rows that walk from it, so that its own answer cancels.
@@ -54,16 +55,13 @@ class SampledShapley(Attribution):
         """What each column changes at its turn, (rows, columns, asked), for the `asked` (rows, asked) outputs."""
         stops, cells = torch.arange(1, len(turns)), x.shape[1] + self.model.n_outputs
         between = torch.empty(len(x), len(stops), asked.shape[1], dtype=torch.float64)
-        for run in (
-            block_slices(len(stops), cells) if len(stops) else ()
-        ):  # one very wide row may not fit a block
+        # The stops are taken in runs, since one very wide row may not fit a block at all of its stops.
+        for run in block_slices(len(stops), cells) if len(stops) else ():
             taken = turns[self.schema.encoder.owners] < stops[run, None]
             for rows in block_slices(len(x), len(taken) * cells):
                 mixed = torch.where(taken, x[rows, None], self.background[start])
-                found = self.answers(self.model.outputs_for(mixed.flatten(0, 1))).unflatten(
-                    0, mixed.shape[:2]
-                )
-                between[rows, run] = found.take_along_dim(asked[rows, None], 2)
+                found = self.answers(self.model.outputs_for(mixed.flatten(0, 1)))
+                between[rows, run] = found.unflatten(0, mixed.shape[:2]).take_along_dim(asked[rows, None], 2)
         first = self.answers(self.background_outputs[start, None])[0, asked]
         last = self.answers(outputs).gather(1, asked)
         return between.diff(dim=1, prepend=first[:, None], append=last[:, None])[:, turns]
@@ -71,9 +69,8 @@ class SampledShapley(Attribution):
 
 def _representative_first(rows: Tensor, answers: Tensor) -> Tensor:
     """An order whose first few rows represent all: each lowers their energy distance to all the most."""
-    traits = torch.cat(
-        [normalize((each - each.mean(0)).flatten(), dim=0).view_as(each) for each in (rows, answers)], 1
-    )
+    scaled = [normalize((each - each.mean(0)).flatten(), dim=0).view_as(each) for each in (rows, answers)]
+    traits = torch.cat(scaled, 1)  # the features and the answers count alike
     distances = torch.cdist(traits, traits)
     to_all, to_first, first = distances.mean(1), torch.zeros(len(rows)), []
     for count in range(1, min(_ORDERS, len(rows)) + 1):

@@ -14,18 +14,19 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from zoo.callbacks import Change
-from zoo.datamodules import Column, DataReport, Raw, match_columns, sampled
+from zoo.datamodules import Column, DataReport, match_columns, sampled
 from zoo.datamodules.encoding.columns import DateColumn, NumberColumn
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
+from zoo.inspection.scorecard import Labelled
 from zoo.models.base import TabularModule, schema_of
 
-_MARKS = {
-    "grow": ("^", class_colour(2)),
-    "prune": ("v", class_colour(3)),
-    "undo": ("X", class_colour(4)),
-    "narrow gates": ("o", FAINT),
-    "prune inputs": ("o", FAINT),
+_MARKS = {  # the marker, its colour and its size
+    "grow": ("^", class_colour(2), 6),
+    "prune": ("v", class_colour(3), 6),
+    "undo": ("X", class_colour(4), 6),
+    "narrow gates": ("o", FAINT, 3),
+    "prune inputs": ("o", FAINT, 3),
 }
 _LOSSES = {"train_loss": "training", "val_loss": "validation", "cv_loss": "out of fold"}
 _GRID = 160  # cells along an axis
@@ -47,17 +48,10 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
     steps = [(record["epoch"], record["size"]) for record in model.curve]
     steps.append((steps[-1][0] + 1, steps[-1][1]))
     sizes.step(*zip(*steps, strict=True), where="post", color=INK, linewidth=1.2)
-    for action, (marker, colour) in _MARKS.items():
-        if made := [
-            (change.epoch, change.size_after) for change in changes if _kind(change, model) == action
-        ]:
+    for action, (marker, colour, size) in _MARKS.items():
+        if made := [(each.epoch, each.size_after) for each in changes if _kind(each, model) == action]:
             sizes.plot(
-                *zip(*made, strict=True),
-                marker,
-                color=colour,
-                label=action,
-                clip_on=False,
-                markersize=3 if marker == "o" else 6,
+                *np.transpose(made), marker, color=colour, label=action, clip_on=False, markersize=size
             )
     for epoch in {change.epoch for change in changes if change.size_after != change.size_before}:
         losses.axvline(epoch, color=LINE, linewidth=0.6, zorder=0)
@@ -72,9 +66,7 @@ def history(model: TabularModule, changes: Sequence[Change]) -> Figure:
 
 
 @styled
-def regions(
-    model: TabularModule, names: Sequence[str], sample: tuple[Raw, NDArray[Any], Any] | None
-) -> Figure:
+def regions(model: TabularModule, names: Sequence[str], sample: Labelled | None) -> Figure:
     """The model's answer over two columns, with the others held at typical values. A sample of rows is drawn on top."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
@@ -87,10 +79,8 @@ def regions(
     for at, column in enumerate(columns):
         if column.flag_missing:  # a strip of its own, at the end of the axis
             width = 1 if column.categories else np.ptp(edges[at]) * _MISSING_STRIP
-            edges[at], middles[at] = (
-                np.append(edges[at], edges[at][-1] + width),
-                np.append(middles[at], np.nan),
-            )
+            edges[at] = np.append(edges[at], edges[at][-1] + width)
+            middles[at] = np.append(middles[at], np.nan)
     centers = torch.meshgrid([*map(torch.from_numpy, middles)], indexing="xy")
     grid = torch.stack(centers, 2).flatten(0, 1)
     typical = torch.tensor([[column.typical for column in encoder.columns]], dtype=torch.float64)
@@ -102,9 +92,8 @@ def regions(
         palette = np.array([to_rgb(class_colour(at)) for at in range(target.n_outputs)])
         chosen = target.choose(expected.flatten(0, 1)).reshape(*expected.shape[:2], 1)
         certainty, classes = expected.gather(2, chosen)[..., 0].numpy(), chosen[..., 0].numpy()
-        mesh = axes.pcolormesh(
-            *edges, 1 - (1 - palette[classes]) * 0.45 * certainty[..., None], rasterized=True
-        )
+        tints = 1 - (1 - palette[classes]) * 0.45 * certainty[..., None]  # paler where the model is less sure
+        mesh = axes.pcolormesh(*edges, tints, rasterized=True)
         dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in palette[:_MOST_NAMES]]
         texts = [label(each, 24) for each in target.classes[:_MOST_NAMES]]
         axes.legend(dots, texts, title=label(target.name, 24), loc="upper left", bbox_to_anchor=(1, 1))
@@ -112,12 +101,11 @@ def regions(
         mesh = axes.pcolormesh(*edges, target.decode(expected[..., 0]), rasterized=True, cmap="viridis")
         figure.colorbar(mesh, label=label(target.name), extend="both")
     if sample is not None:
-        rng = np.random.default_rng(0)
-        shown = sampled(len(sample[1]), _MOST_POINTS, sample[2])
-        points, y = (
-            encoder.values(sample[0], DataReport())[:, pair].numpy()[shown],
-            target.encode(sample[1][shown]),
-        )
+        rng, (rows, labels, weights) = np.random.default_rng(0), sample
+        shown = sampled(len(labels), _MOST_POINTS, weights)
+        points = encoder.values(rows, DataReport())[:, pair].numpy()[shown]
+        y = target.encode(labels[shown])
+        # Rows of one category are jittered, and those with a missing cell are spread over its strip.
         points += rng.uniform(-0.3, 0.3, points.shape) * [bool(column.categories) for column in columns]
         for at, (start, end) in enumerate(each[-2:] for each in edges):
             if columns[at].flag_missing:

@@ -65,7 +65,7 @@ meter {{ width: 100% }}
 
 def page(title: str, notes: Iterable[str], sections: Mapping[str, str]) -> str:
     """`sections` maps each heading to what one of the functions below gives."""
-    body = [f"<p>{escape(note)}</p>" for note in notes]
+    body = [*map(note, notes)]
     body += [f"<h2>{heading}</h2>\n<section>{content}</section>" for heading, content in sections.items()]
     return _PAGE.format(title=escape(title), body="\n".join(body))
 

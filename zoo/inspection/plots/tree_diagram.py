@@ -128,10 +128,11 @@ def _lines(question: Question) -> list[str]:
 
 
 def _typeset(part: str) -> str:
+    """A piece of a question, with mathematical signs in place of Python's."""
     sign, _, rest = part.partition(" ")
-    return (
-        f"{({'<=': '≤', '-': '−'}).get(sign, sign)} {rest.replace(' * ', ' × ', sign in ('+', '-'))}".rstrip()
-    )
+    rest = rest.replace(" * ", " × ", 1) if sign in ("+", "-") else rest
+    sign = {"<=": "≤", "-": "−"}.get(sign, sign)
+    return f"{sign} {rest}".rstrip()
 
 
 def _weight(text: str) -> str:
@@ -145,7 +146,8 @@ def _width(text: str, bold: bool = False) -> float:
         return 1.03 * text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
 
-def _amounts(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray[Any]:
+def _shares(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray[Any]:
+    """The classes' shares of the rows that reach a tip or, with no such rows, its own probabilities."""
     source = tallies if tallies is not None and tallies[tip.leaves].any() else tree.leaves
     return np.asarray(source[tip.leaves].sum(0) / source[tip.leaves].sum())
 
@@ -153,7 +155,7 @@ def _amounts(tree: HardTree, tallies: NDArray[Any] | None, tip: _Box) -> NDArray
 def _note(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | None, tip: _Box) -> str:
     notes = [] if tallies is None else [counted(int(tallies[tip.leaves].sum()), "rows")]
     if tree.schema.target.classes and len(tip.leaves) == 1 and notes != ["0 rows"]:
-        shares = _amounts(tree, tallies if weights is None else weights, tip)
+        shares = _shares(tree, tallies if weights is None else weights, tip)
         if weights is None and (at := wording.risk_class(tree.schema.target)) is not None:
             notes.insert(0, f"risk {wording.percent(shares[at])}")
         else:
@@ -198,11 +200,10 @@ def _draw_bar(axes: Axes, tree: HardTree, tallies: NDArray[Any] | None, tip: _Bo
     """The class shares, or how high the leaf's number stands among the others."""
     axes.add_patch(Rectangle((tip.x, tip.y - 7), _BAR, 14, fc=PAPER, ec=LINE, linewidth=0.5))
     if tree.schema.target.classes:
-        shares = _amounts(tree, tallies, tip)
+        shares = _shares(tree, tallies, tip)
     else:
-        shares = 0.05 + 0.95 * (tree.leaves[tip.leaves].mean(0) - tree.leaves.min()) / (
-            np.ptp(tree.leaves) or 1
-        )
+        height = (tree.leaves[tip.leaves].mean(0) - tree.leaves.min()) / (np.ptp(tree.leaves) or 1)
+        shares = 0.05 + 0.95 * height  # so that the lowest leaf still shows a bar
     start = tip.x
     for index in np.argsort(-shares)[: np.count_nonzero(shares >= 0.005)]:
         axes.add_patch(Rectangle((start, tip.y - 7), _BAR * shares[index], 14, fc=class_colour(index), lw=0))
