@@ -1,4 +1,4 @@
-"""Taking rows, or anything else, a block at a time.
+"""Bounding work and memory: taking rows, or anything else, a block at a time, or only a sample of them.
 
 A caller says how many cells (numbers) its widest temporary tensor holds for each item, and what a block must fit.
 """
@@ -19,6 +19,14 @@ CACHE = 2**18
 
 MEMORY = 2**22
 """The cells that a temporary tensor may take, where the only aim is to bound the memory."""
+
+SMALL_SAMPLE, LARGE_SAMPLE = 2048, 65_536
+"""The rows that show a mean or a covariance well enough, and the most on which anything is measured."""
+
+
+def evenly_spaced(x: Tensor, most_rows: int) -> Tensor:
+    """At most so many rows, from all over `x`."""
+    return x[:: math.ceil(len(x) / most_rows)]
 
 
 def block_size(cells_each: int, budget: int = MEMORY) -> int:

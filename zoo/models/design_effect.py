@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from zoo.datamodules import Rows
+from zoo.models.precision import TINY
 from zoo.models.task import Task
-
-_TINY = 1e-12
 
 
 def design_effect(task: Task, outputs: Tensor, rows: Rows) -> float:
@@ -27,8 +26,8 @@ def design_effect(task: Task, outputs: Tensor, rows: Rows) -> float:
     x, slopes, weight = (each[weight > 0].double() for each in (rows.x.cpu(), slopes, weight))
     # A model overfits its heaviest rows, so their own gradients understate their variance. The variance is instead
     # taken as a power of the weight, whose exponent comes from a regression over all rows on a log-log scale.
-    log_weight, log_square = weight.log() - weight.log().mean(), (slopes.square().sum(1) + _TINY).log()
-    variance = weight ** (log_weight @ log_square / (log_weight.square().sum() + _TINY)).clamp(-1, 0)
+    log_weight, log_square = weight.log() - weight.log().mean(), (slopes.square().sum(1) + TINY).log()
+    variance = weight ** (log_weight @ log_square / (log_weight.square().sum() + TINY)).clamp(-1, 0)
     weighted = slopes * weight[:, None]
     by_features = torch.zeros_like(weighted).index_add_(0, x.unique(dim=0, return_inverse=True)[1], weighted)
     uncancelled = (by_features.square().sum() / weighted.square().sum()).clamp_max(1)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from zoo.datamodules import Encoder, sampled
 from zoo.models.base import TabularModule, schema_of
-
-_SHUFFLED_ROWS = 1 << 16  # over all columns together, which bounds the time on a wide table
+from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE
 
 
 def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[str, float]:
@@ -43,7 +42,8 @@ def sampled_positions(
 
 
 def _sample_size(encoder: Encoder) -> int:
-    return min(2048, max(128, _SHUFFLED_ROWS // len(encoder.columns)))
+    """Fewer rows on a wide table, where each is predicted once for each column."""
+    return min(SMALL_SAMPLE, max(128, LARGE_SAMPLE // len(encoder.columns)))
 
 
 def made_up_values(encoder: Encoder, count: int) -> Tensor:

@@ -15,7 +15,6 @@ The soft tree bypasses the layer, so that its rules stay readable. The ensemble 
 `ensemble.inputs` explains. `zoo.datamodules.encoding` describes how a table's columns become features.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -24,14 +23,13 @@ from torch import Tensor, nn
 
 from zoo.callbacks.edits import Edit, reslice
 from zoo.datamodules import Feature
-from zoo.models.blocks import CACHE, blocks
+from zoo.models.blocks import CACHE, LARGE_SAMPLE, blocks, evenly_spaced
 from zoo.models.precision import exact_product
 from zoo.models.training import GradientModule
 
 NUMBER, FLAG, RAMP = range(3)
 """The kinds of input. A flag is a feature with at most two values, such as one level of a category."""
 
-SAMPLE_ROWS = 32_768  # enough to place the bins
 ROWS_PER_BIN = 30  # by default, over the bins of all features together
 _FEWEST_BINS, MOST_BINS = 6, 48  # for one feature: enough for a bend, and as fine as still lowers the error
 _NARROWEST_BIN = 2**-7  # a narrower one would magnify rounding errors
@@ -214,7 +212,7 @@ class InputsModule(GradientModule):
         """With `bins` for each number, or by default `default_bins`. Without a DataModule there are none."""
         if (data := self._datamodule()) is None:
             return Inputs(n_features)
-        sample = evenly_spaced(data.train_rows.x, SAMPLE_ROWS)
+        sample = evenly_spaced(data.train_rows.x, LARGE_SAMPLE)
         inputs, numbers = Inputs.of(sample, data.schema.encoder.features)
         by_default = default_bins(
             round(len(data.train_rows.x) * self.informative_share), len(numbers), _FEWEST_BINS, most_ramps
@@ -228,11 +226,6 @@ def default_bins(n_rows: int, n_numbers: int, fewest: int, most_ramps: int) -> i
     """The bins for each number: more on more rows, within `most_ramps` in all, which bounds the time of a step."""
     n_numbers = max(1, n_numbers)
     return min(max(fewest, n_rows // (ROWS_PER_BIN * n_numbers)), MOST_BINS, most_ramps // n_numbers)
-
-
-def evenly_spaced(x: Tensor, most_rows: int) -> Tensor:
-    """At most so many rows, from all over `x`."""
-    return x[:: math.ceil(len(x) / most_rows)]
 
 
 def _edges(column: Tensor, n_bins: int) -> Tensor:

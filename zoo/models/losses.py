@@ -37,7 +37,6 @@ _WINSORISED_AT = 0.9  # the quantile at which distances are capped, so that a te
 _LEAST_SHARE = 1e-6  # of the mean: float32 cannot tell less from zero
 _LEAST_LEAF_SHARE = 1e-3  # of the mean, so that a leaf of zeros has a finite score and can still learn
 _LONGEST_LEAF_STEP = 4.0  # as a factor; a Newton step from a mean near zero overshoots
-_MEASURED_ROWS = 1_000_000  # more would only make the quantiles slower to find
 
 
 @dataclass(frozen=True)
@@ -253,9 +252,8 @@ class Loss(nn.Module):
         """Measures the targets, but only in the first fit: the weights that are learnt then depend on the result."""
         self.check(target, y)
         if not self.is_fitted:
-            some = slice(None, None, math.ceil(len(y) / _MEASURED_ROWS))
-            y = y[some].double()
-            weight = torch.ones_like(y) if weight is None else weight[some].double()
+            y = y.double()
+            weight = torch.ones_like(y) if weight is None else weight.double()
             self.task = self.task.fitted(y, weight, -target.origin / (target.scale or 1.0))
             self.is_fitted = True
 

@@ -1,9 +1,15 @@
-"""What must stay in full precision when the Trainer runs in half."""
+"""The limits of floating point, and what must stay in full precision when the Trainer runs in half."""
 
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+
+TINY = 1e-12
+"""Keeps a quotient or a logarithm finite, and is too small to change any other."""
+
+CERTAIN_LOGIT = 20.0
+"""Sends a row one way at a gate, while float32 still holds the probability of the other."""
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:

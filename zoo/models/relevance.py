@@ -33,11 +33,11 @@ from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, weighted_mean
+from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.inputs import RAMP, ROWS_PER_BIN, Inputs, InputsModule
-from zoo.models.optimizers.shampoo import Shampoo
-from zoo.models.precision import at_least_float32
+from zoo.models.optimizers.shampoo import Shampoo, whitening_of
+from zoo.models.precision import TINY, at_least_float32
 from zoo.models.recipe import Plan, batch_size_for
-from zoo.models.training import MOST_SAMPLED_ROWS
 
 _MOST_RAMPS = 256  # few, since these models are meant to be fast
 _RAMP_SPAN = 0.5  # beside a standardised feature's 1, so that a bend starts out less trusted than a line
@@ -49,12 +49,11 @@ _MULTICLASS_SLACK = 0.5  # the evidence overstates the right prior where many cl
 _LEAST_SCALE, _MOST_SCALE = 0.05, 4.0  # so that a faded input can recover, and none loses its prior
 # On noise, each degree of freedom explains up to about one nat. If the model does no better, the scales are divided.
 _CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
-# Whitening is damped by a floor plus this multiple of the prior's precision for a row, up to a feature's variance.
-_LEAST_DAMPING, _PRIOR_DAMPING, _MOST_DAMPING = 0.001, 60.0, 1.0
+# Whitening is damped by a floor plus this multiple of the prior's precision for a row.
+_LEAST_DAMPING, _PRIOR_DAMPING = 0.001, 60.0
 # A number that is fitted closely needs steps as fine as its residuals. With no floor, an exact fit would never end.
 _PACE_PER_NOISE_SD, _LEAST_PACE = 1.5, 0.04
 _LARGE_TABLE, _LEAST_RATE_SHARE, _ROWS_PER_STEP = 20_000, 0.5, 1000  # see `shampoo_plan`
-_LEAST_NOISE = 1e-12
 
 
 def _next_scale(inputs: Inputs, energy: Tensor, freedom: Tensor, by_chance: bool) -> Tensor:
@@ -136,7 +135,7 @@ class RelevanceModule(InputsModule):
 
     def sample_rows_for(self, n_rows: int) -> int:
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
-        return min(int(n_rows * _SEARCHED_SHARE), MOST_SAMPLED_ROWS)
+        return min(int(n_rows * _SEARCHED_SHARE), LARGE_SAMPLE)
 
     def shampoo_plan(self, n_rows: int, lr: float, batch: tuple[int, int], steps: tuple[int, int]) -> Plan:
         """From the rate for a small table, and the limits of a batch and of a round's steps.
@@ -190,15 +189,13 @@ class RelevanceModule(InputsModule):
             weighted_mean(task.losses(each, rows.y), rows.weight) for each in (outputs, constant)
         )
         residual, noise = (
-            max(float(each), _LEAST_NOISE)
-            for each in (task.dispersion(loss), self.noise_of(loss, self.n_rows))
+            max(float(each), TINY) for each in (task.dispersion(loss), self.noise_of(loss, self.n_rows))
         )
         slopes *= math.sqrt(residual / noise)
         spectrum = Spectrum.of(at_least_float32(inputs), slopes.square().sum(0))
         # Along an axis that the prior decides rather than the rows, longer steps would only fit noise sooner.
         damping = _LEAST_DAMPING + _PRIOR_DAMPING * self.prior_strength * self.precision * noise / self.n_rows
-        damping = min(damping, _MOST_DAMPING)
-        whitening, scale = spectrum.inverse(damping, centred=False), self.inputs.scale
+        whitening, scale = whitening_of(spectrum, damping), self.inputs.scale
         share = float((1 - loss / base_loss).nan_to_num().clamp(0, 1))
         if rescales:
             explained = float(base_loss - loss) * self.n_rows / (noise * self.design_effect)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss, normalize, one_hot
 
-from zoo.models.precision import at_least_float32, exact_product
+from zoo.models.precision import TINY, at_least_float32, exact_product
 
 _PSEUDO_ROWS = 0.2  # keeps a leaf that almost no row reaches from getting an extreme value
 _LEAST_PROBABILITY = 1e-8  # keeps the logarithm and its derivatives finite in float32
-_LEAST_NOISE = 1e-12  # the same for a regression that fits its rows exactly
 
 
 @dataclass(frozen=True)
@@ -252,7 +251,7 @@ class Regression(Task):
         return 2 * loss.detach()
 
     def curvature_draw(self, outputs: Tensor, y: Tensor) -> Tensor:
-        noise = max(float(self.dispersion(self.losses(outputs, y).mean())), _LEAST_NOISE)
+        noise = max(float(self.dispersion(self.losses(outputs, y).mean())), TINY)
         return torch.randn_like(outputs).sign() * replace(self, noise=noise).curvature(outputs) ** 0.5
 
     def blend(self, log_shares: Tensor, outputs: Tensor) -> Tensor:

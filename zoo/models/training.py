@@ -20,17 +20,15 @@ from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
-from zoo.models.blocks import mean_over_blocks
+from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE, mean_over_blocks
 from zoo.models.design_effect import design_effect
 from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
 from zoo.models.task import Task
 
-__all__ = ["MOST_SAMPLED_ROWS", "GradientModule", "Plan"]
+__all__ = ["GradientModule", "Plan"]
 
 _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many that the prior hardly matters
-_MEASURED_ROWS = 2048  # enough for the second moments of the inputs
-MOST_SAMPLED_ROWS = 65_536  # bounds the time of any measurement
 # Beyond so many for each row of a rare class, rows of the common one add little evidence.
 _ROWS_PER_EVENT = 10
 _EVENTS_PER_BATCH = 3  # then 95% of the batches have at least one
@@ -273,7 +271,7 @@ class GradientModule(TabularModule):
     def measuring(self) -> Iterator[Rows | None]:
         """A sample of the training rows, on which the model may run with no side effect. None for a stream."""
         with own_randomness(f"scales {self.current_epoch}", self.device), torch.no_grad():
-            count = min(round(_MEASURED_ROWS / self.informative_share), MOST_SAMPLED_ROWS)
+            count = min(round(SMALL_SAMPLE / self.informative_share), LARGE_SAMPLE)
             probe = RowSample(self.trainer, self.trainer.train_dataloader, count, 0).probe()
             with probe.trial() if probe else nullcontext():
                 yield self.sampled_rows(probe) if probe else None

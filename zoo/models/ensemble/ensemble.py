@@ -48,6 +48,7 @@ from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import Batch
+from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import ensemble_inputs
 from zoo.models.ensemble.networks import Kept, Live, Networks
@@ -69,7 +70,7 @@ from zoo.models.recipe import Plan
 from zoo.models.scoreboard import own_weights, scores_of
 
 _CPU_MEMBERS, _GPU_MEMBERS = 8, 16  # more are more accurate, and on a GPU cost little time
-_JUDGING_ROWS, _PRUNING_ROWS = 100_000, 8192  # samples that bound the time of the out-of-fold measurements
+_PRUNING_ROWS = 8192  # fewer than judge a round, since every thinner version is scored on them
 # The live part doubles, up to this width, after a round that gained this many nats for each weight of a hidden layer.
 _WIDEST_ROUND, _NATS_PER_WEIGHT = 48, 0.5
 _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limit on epochs
@@ -270,7 +271,7 @@ class GALEnsemble(InputsModule):
             return
         self._judged_step = self.global_step
         with torch.inference_mode(False):
-            rows = self._out_of_fold(_JUDGING_ROWS)
+            rows = self._out_of_fold(LARGE_SAMPLE)
             parts = rows.scores(self.inputs, *self.parts)
             blend = parts.new_tensor(self.trainer.strategy.broadcast(rows.best_blend(parts).tolist()))
             scores, before = (

@@ -13,6 +13,7 @@ from zoo.models.base import weighted_mean
 from zoo.models.blocks import CACHE, MEMORY, block_size
 from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
+from zoo.models.precision import TINY
 from zoo.models.task import Task
 from zoo.models.threads import thread_pools
 
@@ -104,7 +105,7 @@ class OutOfFold(NamedTuple):
 
     def nats_per_loss(self, scores: Tensor) -> float:
         """What a unit of mean loss comes to over all training rows, near these scores."""
-        return self.n_rows / max(float(self.task.dispersion(self.loss(scores))), 1e-12)
+        return self.n_rows / max(float(self.task.dispersion(self.loss(scores))), TINY)
 
     def cost(self, before: Tensor, after: Tensor) -> float:
         """The nats by which a change of the scores raises the loss, plus a standard error, so that luck is no gain."""

@@ -18,16 +18,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from zoo.datamodules import Feature
-from zoo.models.inputs import (
-    FLAG,
-    MOST_BINS,
-    RAMP,
-    ROWS_PER_BIN,
-    SAMPLE_ROWS,
-    Inputs,
-    default_bins,
-    evenly_spaced,
-)
+from zoo.models.blocks import LARGE_SAMPLE, evenly_spaced
+from zoo.models.inputs import FLAG, MOST_BINS, RAMP, ROWS_PER_BIN, Inputs, default_bins
 
 # More than other models take, since the lasso drops those that do not help.
 _FEWEST_BINS, _MOST_RAMPS = 20, 800
@@ -45,11 +37,11 @@ _LEAST_ROUGHNESS = 3.0  # times what chance gives
 
 def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature]) -> Inputs:
     """For the training rows `x` (rows, features) and their targets."""
-    sample = evenly_spaced(x, SAMPLE_ROWS)
+    sample = evenly_spaced(x, LARGE_SAMPLE)
     inputs, numbers = Inputs.of(sample, features)
     inputs.slope = torch.where(inputs.is_kind(FLAG), _FLAG_SCALE, _NUMBER_SCALE)
 
-    inputs.components, means = _telling_components(sample, evenly_spaced(y, SAMPLE_ROWS), numbers)
+    inputs.components, means = _telling_components(sample, evenly_spaced(y, LARGE_SAMPLE), numbers)
     added, bounds = torch.arange(len(means)), {"low": means - _COMPONENT_SDS, "high": means + _COMPONENT_SDS}
     inputs.add(len(features) + added, **bounds, slope=_NUMBER_SCALE, group=inputs.group.max() + 1 + added)
 
@@ -92,7 +84,7 @@ def _roughest(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[int, Tensor
     n_values = min(_MOST_TRIANGLES, len(x) // ROWS_PER_BIN)
     if n_values <= 2 * MOST_BINS:
         return None
-    x, y = (evenly_spaced(each, 4 * SAMPLE_ROWS) for each in (x, y))
+    x, y = (evenly_spaced(each, 2 * LARGE_SAMPLE) for each in (x, y))
     target = (y if y.is_floating_point() else y == y.mode().values).double()
     best, least = None, _LEAST_ROUGHNESS
     for feature in numbers:

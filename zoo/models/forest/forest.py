@@ -40,8 +40,6 @@ from zoo.models.trees.routing import Router
 from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 
-MAX_LEAVES = 2**16
-
 _MOST_RAMPS = 768
 _LR, _BATCH, _STEPS = 0.06, (256, 2048), 40  # small batches, whose noise makes the trees differ
 _LEAF_RATE = 3.0  # each leaf is one of many in a blend, so it must move far to have an effect
@@ -105,8 +103,6 @@ class SoftForest(LinearTrees):
         self._out_of_bag: OutOfBag | None = None
         if dropout is not None and not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and under 1, not {dropout!r}.")
-        if math.log2(n_trees) + depth > math.log2(MAX_LEAVES):
-            raise ValueError(f"{n_trees} trees of depth {depth} have more than {MAX_LEAVES:,} leaves.")
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:

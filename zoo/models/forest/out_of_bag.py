@@ -12,11 +12,11 @@ from torch import Tensor
 
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.datamodules import Rows, TabularDataModule
+from zoo.models.blocks import SMALL_SAMPLE
 from zoo.models.task import Task
 from zoo.models.trees.search import draw_rows
 
 _LEAST_FOLDS = 8  # so that a forest of few trees does not lose a large share of its rows
-_MEASURED_ROWS = 1024
 _BLENDS = 21
 _CHANCE_NATS = 1.0  # what choosing the best blend gains by luck, with room to spare
 
@@ -34,7 +34,7 @@ class OutOfBag:
             # Rows that the base rate gets wrong are favoured, or the sample might lack a rare class.
             importance = weight * (losses + losses.mean()) * (folds < n_trees)
             (some,), (boost,) = draw_rows(
-                importance[None], min(_MEASURED_ROWS, int(importance.count_nonzero()))
+                importance[None], min(SMALL_SAMPLE, int(importance.count_nonzero()))
             )
         self._task, self._constant, self._folds = task, constant.to(device), folds.to(device)
         self._sample = Rows(*(each.to(device) for each in (x[some], y[some], weight[some] * boost)))

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from zoo.callbacks import Evidence, GainPolicy
+from zoo.models.blocks import LARGE_SAMPLE
 
 _STANDARD_ERRORS = 3.5
-_MOST_ROWS_OF_EVIDENCE = 65_536
 
 
 @dataclass
@@ -21,6 +21,6 @@ class ForestPolicy(GainPolicy):
     state_keys = GainPolicy.state_keys
 
     def _made_progress(self, evidence: Evidence) -> bool:
-        errors = _STANDARD_ERRORS * math.sqrt(max(1.0, evidence.n_rows / _MOST_ROWS_OF_EVIDENCE))
+        errors = _STANDARD_ERRORS * math.sqrt(max(1.0, evidence.n_rows / LARGE_SAMPLE))
         bar = self.best_loss - (errors * evidence.standard_error if evidence.in_rounds else 0.0)
         return super()._made_progress(evidence) and evidence.total_loss <= bar

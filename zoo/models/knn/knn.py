@@ -23,14 +23,16 @@ from zoo.callbacks import Edit, Offer, Probe, TensorEdit
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
+from zoo.models.blocks import SMALL_SAMPLE
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
 
 _MOST_STORES = 100  # so that an absurd checkpoint cannot exhaust the memory
 _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
-_LEFT_OUT_ROWS = 2048  # at least so many are left out to choose the blend,
-_LEFT_OUT_PAIRS = 2**26  # and more while the search is cheap, since a rare class needs them
+_LEFT_OUT_PAIRS = (
+    2**26
+)  # rows are left out to choose the blend while the search is cheap: a rare class needs many
 _BLENDS = np.linspace(0, 1, 200, endpoint=False) ** 2  # finest near 0, where the loss is steepest
 _TRUSTING_ROWS = 2  # imagined rows on which the vote was right, so that a few real ones cannot overrule it
 
@@ -168,7 +170,7 @@ class WeightedKNN(GradientFreeModule):
         if not ids.any():
             return class_shares[:0]
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        left_out = order[: max(_LEFT_OUT_ROWS, _LEFT_OUT_PAIRS // len(rows))].to(rows.labels.device)
+        left_out = order[: max(SMALL_SAMPLE, _LEFT_OUT_PAIRS // len(rows))].to(rows.labels.device)
         count = self.k + int(ids.bincount().max())
         index, distances = self.voting.nearest(rows, rows.points[left_out], count)
         itself = ids[index] == ids[left_out, None]

@@ -19,10 +19,10 @@ from zoo.callbacks.protocols import Ranking
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
 from zoo.models.optimizers.short_fit import minimise
-from zoo.models.precision import at_least_float32
+from zoo.models.precision import CERTAIN_LOGIT, TINY, at_least_float32
 from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
-from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import Cut, LeafSearch, Splits
 from zoo.models.trees.topology import Topology
@@ -36,16 +36,11 @@ _LR, _BATCH, _STEPS = 0.1, (1024, 4096), (10, 150)
 _EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
 _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sharp
 
-_CERTAIN = 30.0  # a gate with this logit sends a row one way
-
-# The trial fit of a split. It is short, but takes more steps on a large table, where a small gain can be real.
+# The trial fit of a split, which takes as many steps as a round of training.
 _TRIAL_LR, _TRIAL_BATCH = 0.03, 256
-_LEAST_STEPS, _MOST_STEPS, _ROWS_PER_STEP = 10, 150, 1000
-_LINEAR_TRIES, _LEAST_LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
-_SHARPNESS = 5.0  # the sd of a new gate's logit, so that its two experts see different rows
+_LINEAR_TRIES, _LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
 _HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64  # each one is priced afresh, which takes time
-_TINY = 1e-20
 
 
 class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
@@ -152,7 +147,9 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         if self.training and self.dropout:
             draw = torch.rand_like(logits)
             logits = torch.where(
-                draw < self.dropout, torch.where(draw < self.dropout / 2, _CERTAIN, -_CERTAIN), logits
+                draw < self.dropout,
+                torch.where(draw < self.dropout / 2, CERTAIN_LOGIT, -CERTAIN_LOGIT),
+                logits,
             )
         return self.router.forward(logits, log=True)
 
@@ -252,7 +249,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
     def price_cuts(
         self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        router, logits = Router(topology), self.logits[gates].clamp(-_CERTAIN, _CERTAIN)
+        router, logits = Router(topology), self.logits[gates].clamp(-CERTAIN_LOGIT, CERTAIN_LOGIT)
         means = self.task.mean(self.outputs[leaves])
         return self.shut_each_gate(router, logits, router(logits), lambda rows: means[:, rows])[0], {}
 
@@ -289,13 +286,12 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
             change: Tensor = (changes(tensors, every, rows) * weight).sum()
             return change + model.prior_strength * penalty
 
-        least = _LEAST_STEPS if model.experts.n_hidden else _LEAST_LINEAR_STEPS
-        steps = min(max(least, self.probe.n_rows // _ROWS_PER_STEP), _MOST_STEPS)
+        steps = max(model.plan(self.probe.n_rows).min_steps, 0 if model.experts.n_hidden else _LINEAR_STEPS)
         held_out = torch.randperm(len(self.y), device=leaves.device)[: int(_HELD_OUT_SHARE * len(self.y))]
         fitting = self.weight.index_fill(0, held_out, 0) / (1 - _HELD_OUT_SHARE)
         # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
         reach = log_path_prob.exp() + 1e-3
-        draws = (reach * fitting + _TINY).multinomial(steps * _TRIAL_BATCH, replacement=True)
+        draws = (reach * fitting + TINY).multinomial(steps * _TRIAL_BATCH, replacement=True)
         weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / _TRIAL_BATCH
         batches = [*zip(draws.split(_TRIAL_BATCH, 1), weights.split(_TRIAL_BATCH, 1), strict=True)]
         every = torch.arange(len(leaves), device=leaves.device)[:, None]
@@ -309,6 +305,6 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""
         gates["weight"].normal_()
         logits = self.model.gates.forward(x, gates)
-        scale = _SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
+        scale = NEW_GATE_SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
         gates["weight"].mul_(scale)
         gates["bias"].copy_(-logits[..., :2].mean(2, keepdim=True) * scale)

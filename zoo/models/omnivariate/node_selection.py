@@ -15,6 +15,7 @@ from torch import Tensor
 from zoo.models.gradient_free import sum_by
 from zoo.models.omnivariate.f_test import combined_f
 from zoo.models.omnivariate.splitters import SPLITTERS, Gates, Kind
+from zoo.models.precision import TINY
 
 Rule = Literal["accuracy", "test"]
 RULES: tuple[Rule, ...] = ("accuracy", "test")
@@ -101,7 +102,7 @@ def split_gain(counts: Tensor) -> Tensor:
     likelihood charges each leaf for its own shares, so a split of pure noise gains less than zero.
     """
     together = counts.sum(-2, keepdim=True)
-    prior = (together / together.sum(-1, keepdim=True)).clamp_min(1e-12) * _PRIOR_ROWS
+    prior = (together / together.sum(-1, keepdim=True)).clamp_min(TINY) * _PRIOR_ROWS
 
     def log_beta(alpha: Tensor) -> Tensor:
         return alpha.lgamma().sum(-1) - alpha.sum(-1).lgamma()

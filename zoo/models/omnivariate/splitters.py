@@ -14,13 +14,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
 
 from zoo.models.blocks import blocks
 from zoo.models.optimizers.short_fit import minimise
+from zoo.models.precision import TINY
 
 Kind = Literal["univariate", "linear", "nonlinear"]
 
 UNITS = 10
 """The hidden units of a nonlinear gate. The shapes of stored trees depend on it."""
 
-_TINY = 1e-12
 _RIDGES = np.logspace(0, 5, 21)  # in rows; a coarser grid loses accuracy on wide tables
 _LEAST_RIDGE = 1e-4  # of the rows' weight, so that float32 can solve for the discriminant
 _STEPS, _LEARNING_RATE = 100, 0.2  # of full-batch Adam: enough for a gate to find the parity of three columns
@@ -85,7 +85,7 @@ def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
     """Fisher's linear discriminant. The pooled covariance is shrunk to the identity, as by `ridge` more rows."""
     z, to_raw = _normalised(x, weights[-1])
     sides = weights * ~right, weights * right
-    masses, means = [side.sum(1) + _TINY for side in sides], [_mean(z, side) for side in sides]
+    masses, means = [side.sum(1) + TINY for side in sides], [_mean(z, side) for side in sides]
     scatter = []
     for fit, weight in enumerate(weights):
         centred = z - torch.where(right[:, None], means[1][fit], means[0][fit])
@@ -126,7 +126,7 @@ SPLITTERS: dict[Kind, Callable[[Tensor, Tensor, Tensor], Gates]] = {
 
 
 def _mean(x: Tensor, weights: Tensor) -> Tensor:
-    return weights @ x / (weights.sum(-1, keepdim=True) + _TINY)
+    return weights @ x / (weights.sum(-1, keepdim=True) + TINY)
 
 
 def _best_ridge(z: Tensor, right: Tensor, weight: Tensor) -> float:
@@ -136,7 +136,7 @@ def _best_ridge(z: Tensor, right: Tensor, weight: Tensor) -> float:
     variances, axes = torch.linalg.eigh(z.T @ z)
     inverses = 1 / (variances.clamp_min(0) + z.new_tensor(_RIDGES)[:, None])
     residuals = side - (inverses * (side @ z @ axes)) @ axes.T @ z.T
-    errors = residuals.square().sum(1) / (weight.sum() - 1 - inverses @ variances).clamp_min(_TINY).square()
+    errors = residuals.square().sum(1) / (weight.sum() - 1 - inverses @ variances).clamp_min(TINY).square()
     return float(_RIDGES[int(errors.argmin())])
 
 
@@ -146,7 +146,7 @@ def _normalised(x: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Gates], Ga
     A table with more features than rows is also projected onto the span of its rows, which loses nothing.
     """
     centre = _mean(x, weight)
-    scale = _mean((x - centre).square(), weight).mean().sqrt() + _TINY
+    scale = _mean((x - centre).square(), weight).mean().sqrt() + TINY
     z = (x - centre) / scale
     basis = torch.linalg.qr(z.T.cpu()).Q.to(z) if len(z) < z.shape[1] else None  # MPS may lack QR
 

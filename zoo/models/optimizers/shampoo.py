@@ -18,7 +18,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from zoo.callbacks.layers.pair.spectrum import times_blocks
+from zoo.callbacks.layers.pair.spectrum import Spectrum, times_blocks
 from zoo.models.precision import at_least_float32
 
 _MOMENTUM = 0.8
@@ -79,6 +79,11 @@ class Shampoo(torch.optim.Optimizer):
                         _move(at_least_float32(weight.grad), self.state[weight], group, whitening), alpha=rate
                     )
         return loss
+
+
+def whitening_of(inputs: Spectrum, damping: float) -> Tensor:
+    """M, for `Shampoo.adapt`. Damping beyond a standardised feature's variance would only shorten every step."""
+    return inputs.inverse(min(damping, 1.0), centred=False)
 
 
 def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whitening: Tensor | None) -> Tensor:

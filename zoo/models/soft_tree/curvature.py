@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.inputs import evenly_spaced
+from zoo.models.blocks import SMALL_SAMPLE, evenly_spaced
 
-_AXES, _SAMPLE_ROWS = 64, 2048  # the strongest axes hold most of the correlation, and so many rows show them
+_AXES = 64  # the strongest axes hold most of the correlation
 _ROUNDING = 1e-5  # of a sum of squares: what the centring may leave of it by mistake
 
 
@@ -22,7 +22,7 @@ def principal_axes(x: Tensor, most: int) -> Tensor:
 
     They are exact for at most `most` features, and else come from two steps of subspace iteration.
     """
-    rows = evenly_spaced(x, _SAMPLE_ROWS).cpu().contiguous()
+    rows = evenly_spaced(x, SMALL_SAMPLE).cpu().contiguous()
     basis = torch.eye(min(most, x.shape[1]), dtype=rows.dtype)
     if x.shape[1] > most:
         basis = torch.randn(x.shape[1], most, dtype=rows.dtype, generator=torch.Generator().manual_seed(0))

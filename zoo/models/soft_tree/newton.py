@@ -26,13 +26,13 @@ from torch.nn.functional import one_hot, pad
 from zoo.models.soft_tree.curvature import Coordinates, InverseHessians
 from zoo.models.soft_tree.prior import gate_precision
 from zoo.models.task import Task
+from zoo.models.trees.gated import NEW_GATE_SHARPNESS
 
 _BIAS_PRECISION = 1e-3
 _MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well before that
 _DIRECTIONS = 12  # of each kind
 _RIDGE_PER_FEATURE = 0.25
 _LEAST_SPREAD = 1e-6
-_START_SHARPNESS = 8.0  # the sd of a new gate's logit: sharp enough to keep its cut, and soft enough to turn
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: in
     threshold = threshold[leaf, best]
     gates = directions[leaf, best]
     gates[..., -1] = -thresholds[leaf, best, threshold]
-    gates *= _START_SHARPNESS / spread[leaf, best]
+    gates *= NEW_GATE_SHARPNESS / spread[leaf, best]
     observed, expected, mass = sides[:, leaf, best, threshold].split(sizes, -1)
     return gates, task.average(means * mass + observed - expected, mass)
 

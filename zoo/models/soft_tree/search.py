@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 
 from zoo.callbacks import Probe
 from zoo.models.blocks import block_slices, blocks
-from zoo.models.precision import at_least_float32
+from zoo.models.precision import CERTAIN_LOGIT, at_least_float32
 from zoo.models.soft_tree.curvature import Coordinates
 from zoo.models.soft_tree.newton import Sample, Stumps, starting_stumps
 from zoo.models.trees.gated import GatedTree
@@ -41,8 +41,6 @@ _LEAST_LOSS = 3.0  # nats, under which a leaf is not searched
 _LEAST_ROWS = 400  # drawn for a leaf, if so many reach it
 # With fewer, what looks like a gain on a sample of the table is mostly chance.
 _SAMPLED_ROWS_PER_LEAF = 16
-# The far side of a gate must keep some probability, or its prediction there could not be recovered.
-_CERTAIN = 20.0
 
 
 class TreeSearch(LeafSearch[GatedTree]):
@@ -152,7 +150,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         self, topology: Topology, gates: list[int], leaves: list[int], leaf_values: Tensor
     ) -> tuple[Tensor, dict[int, Tensor]]:
         sample, router, means = self.sample, Router(topology), self.task.leaf_means(leaf_values)
-        logits = self.logits[gates].clamp_(-_CERTAIN, _CERTAIN)
+        logits = self.logits[gates].clamp_(-CERTAIN_LOGIT, CERTAIN_LOGIT)
         self.path_prob = path_prob = router.forward(logits)  # in place of the last, to bound the memory
         predicted = (path_prob.T @ means * sample.columns).sum(1)[None]
         fit = sample.log_likelihood(predicted)

@@ -22,8 +22,8 @@ from zoo.callbacks import CostPolicy, Decision, Edit, Evidence, Offer, Probe, Te
 from zoo.callbacks.edits import NEW
 from zoo.datamodules import Encoder
 from zoo.models.base import schema_of
-from zoo.models.precision import at_least_float32
-from zoo.models.trees.gated import GatedTree
+from zoo.models.precision import CERTAIN_LOGIT, at_least_float32
+from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.head import rows_from_host
 from zoo.models.trees.routing import both_sides
 
@@ -33,11 +33,9 @@ RIDGE = 0.02
 _MOST_FOR_NEWTON = 256  # features, as a step costs their cube; a wider gate first drops its smallest weights
 _NEWTON_STEPS = 3  # the gate starts near its optimum, and trains on afterwards
 _TERM_PRICE = 0.3  # nats; a category's term that is worth less only clutters the printed rule
-_MOST_LOGIT = 15.0  # keeps both sides' probabilities, which the stakes are divided by, above zero
 _LEAST_STAKE = 0.01  # of the largest; rows with less hardly move the fit, and are left out for speed
 _LEAST_CURVATURE = 0.003  # keeps a step finite where the gate is sure of every row
 _LEAST_MASS = 0.02  # of the heaviest row's; a row with less is not counted as reaching the gate
-_STUMP_SLOPE = 8.0  # logits for each standard deviation: nearly a hard cut, but with a gradient left
 _PSEUDO_ROWS = 0.5  # shrinks a stump's leaves to their parent, so that no class gets a probability of zero
 _NARROWING = 2.5  # the most by which a step divides a gate's width, so that training can recover
 _EPOCHS_PER_STEP = 8  # left in the run for each narrowing step; with fewer, the steps are larger
@@ -113,7 +111,7 @@ def _thinning(tree: GatedTree, probe: Probe, most: int, final: int) -> Edit:
     """The edit that leaves no gate more than `most` columns, on the way to `final`."""
     x, y, weight = tree.sampled_rows(probe) if probe.module is tree else rows_from_host(tree, probe)[0]
     gate_weight, gate_bias, leaves = *tree.gate_tensors, tree.leaf_tensors[0].detach().clone()
-    logits = at_least_float32(tree.gate_logits(x.to(gate_weight))).clamp(-_MOST_LOGIT, _MOST_LOGIT)
+    logits = at_least_float32(tree.gate_logits(x.to(gate_weight))).clamp(-CERTAIN_LOGIT, CERTAIN_LOGIT)
     mass = tree.router.forward(logits) * (
         probe.n_rows / len(x) * (1 if weight is None else weight.to(logits))
     )
@@ -227,5 +225,5 @@ def _purest_stump(gate: Tensor, x: Tensor, targets: Tensor, mass: Tensor, owners
             alone = torch.zeros_like(gate)
             alone[own], alone[-1] = gate[own], -parts[cut : cut + 2].mean()
             means = overall + torch.stack([sums[cut], -sums[cut]]) / (sides[:, cut] + _PSEUDO_ROWS)
-            best, stump = gain, _Stump(column, alone * _STUMP_SLOPE / parts.std(), means)
+            best, stump = gain, _Stump(column, alone * NEW_GATE_SHARPNESS / parts.std(), means)
     return stump

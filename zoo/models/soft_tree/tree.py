@@ -19,7 +19,9 @@ from zoo.callbacks import Offer, Policy, Probe
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
+from zoo.datamodules import sampled
 from zoo.models.base import schema_of, weighted_mean
+from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan, batch_size_for
@@ -39,7 +41,6 @@ _REGRESSION_PRIOR = 3.0  # on the gates, since blending needs soft ones
 # Where many classes overlap, a leaf has few rows for each. Softer gates then let neighbouring leaves share theirs.
 _PRIOR_PER_NAT = 1.5
 _FEW_CLASSES = 12  # up to which mixing all classes is quicker than picking out each row's own
-_ROWS_FOR_HARD_LEAVES = 16_384  # enough for a mean in each leaf
 
 
 class SoftDecisionTree(LinearTrees):
@@ -233,12 +234,11 @@ class SoftDecisionTree(LinearTrees):
         if not data or self.trainer.state.fn != "fit" or self._current_hard_leaves() is not None:
             return
         x, y, weight = data.train_rows
-        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-        rows = rows[:_ROWS_FOR_HARD_LEAVES].sort().values
+        rows = torch.from_numpy(sampled(len(x), LARGE_SAMPLE)).sort().values
         x, y, weight = (
             x[rows],
             y[rows],
-            (torch.ones(len(rows)) if weight is None else weight[rows]).float()[:, None],
+            torch.ones(len(rows), 1) if weight is None else weight[rows, None].float(),
         )
         reached = torch.cat([*map(self.hard_leaf_of, x.to(self.gate_weight).split(self.block_rows))]).cpu()
         own = self.task.leaf_means(self.leaf_values).float().cpu()

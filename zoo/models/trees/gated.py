@@ -12,6 +12,9 @@ from zoo.models.precision import at_least_float32
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 
+NEW_GATE_SHARPNESS = 8.0
+"""The standard deviation of a new gate's logit: sharp enough to keep its cut, and soft enough to turn."""
+
 
 class GatedTree(InputsModule):
     """One or more binary trees. Gate g sends a row right with probability sigmoid(logit_g), and else left.

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum
 from zoo.models.base import Batch
-from zoo.models.optimizers.shampoo import Shampoo
+from zoo.models.optimizers.shampoo import Shampoo, whitening_of
 from zoo.models.precision import at_least_float32, exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.trees.gated import GatedTree
 
-# Whitening is damped by a floor plus these rows' share of the table, up to a feature's own variance. About so many rows
-# hold a gate as firmly as its prior does, and in a direction that the prior decides, long steps would only fit noise.
-_LEAST_DAMPING, _PRIOR_ROWS, _MOST_DAMPING = 0.02, 200, 1.0
+# Whitening is damped by a floor plus these rows' share of the table. About so many rows hold a gate as firmly as its
+# prior does, and in a direction that the prior decides, long steps would only fit noise.
+_LEAST_DAMPING, _PRIOR_ROWS = 0.02, 200
 
 
 class LinearTrees(GatedTree):
@@ -62,6 +62,6 @@ class LinearTrees(GatedTree):
                 if rows is None:
                     return
                 inputs = at_least_float32(self.inputs(rows.x))
-            damping = min(_LEAST_DAMPING + _PRIOR_ROWS / self.n_rows, _MOST_DAMPING)
-            whitening = Spectrum.of(inputs, torch.ones_like(inputs[:, 0])).inverse(damping, centred=False)
+            spectrum = Spectrum.of(inputs, torch.ones_like(inputs[:, 0]))
+            whitening = whitening_of(spectrum, _LEAST_DAMPING + _PRIOR_ROWS / self.n_rows)
             optimizer.adapt(self.trainer.strategy.broadcast(whitening.cpu()).to(self.device), pace=1.0)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, logsigmoid, pad
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
-from zoo.models.precision import at_least_float32, exact_product
+from zoo.models.precision import TINY, at_least_float32, exact_product
 from zoo.models.trees.topology import Topology
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Router(nn.Module):
     def imbalance(self, path_prob: Tensor) -> Tensor:
         """Frosst and Hinton's penalty on gates that send most of their rows one way, halved at each level."""
         sides, discount = self.table(_sides, path_prob)
-        mass = exact_product(sides, path_prob.sum(-1)) + 1e-12
+        mass = exact_product(sides, path_prob.sum(-1)) + TINY
         return (discount * (mass.sum(0).log() - mass.log().mean(0))).sum()
 
     def blend_by_tree(self, logits: Tensor, values: Tensor) -> Tensor:

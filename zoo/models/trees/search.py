@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe
 from zoo.models.blocks import block_slices
-from zoo.models.precision import at_least_float32
+from zoo.models.precision import TINY, at_least_float32
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.head import rows_from_host
 from zoo.models.trees.routing import Router, both_sides
@@ -66,7 +66,7 @@ class Twins(NamedTuple):
         """From the weight of the rows that reach each leaf (leaves,), and the `values` (leaves, k) to average."""
         pairs = topology.twin_leaves()
         leaves = torch.tensor([*pairs.values()], dtype=torch.long, device=mass.device).view(len(pairs), 2)
-        left, right = (mass[leaves, None] + 1e-12).unbind(1)
+        left, right = (mass[leaves, None] + TINY).unbind(1)
         share = right / (left + right)
         both = values[leaves].to(share)
         return cls([*pairs], leaves, share, both[:, 0].lerp(both[:, 1], share))

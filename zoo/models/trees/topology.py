@@ -26,7 +26,8 @@ class Topology:
     @classmethod
     def complete(cls, depth: int, n_trees: int = 1) -> "Topology":
         if depth > MAX_DEPTH or n_trees * 2**depth > MAX_INITIAL_LEAVES:
-            raise ValueError(f"depth {depth} gives more than the limit of {MAX_INITIAL_LEAVES:,} leaves.")
+            trees = f"{n_trees} trees of depth {depth} have" if n_trees > 1 else f"depth {depth} gives"
+            raise ValueError(f"{trees} more than the limit of {MAX_INITIAL_LEAVES:,} leaves.")
         topology = Topology((), (ROOT,) * n_trees)
         for _ in range(depth):
             topology = topology.split(range(topology.n_leaves))
