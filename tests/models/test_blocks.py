@@ -1,4 +1,4 @@
-"""A large batch is taken in blocks, which must change nothing but the memory."""
+"""Rows are predicted in blocks, which must change nothing but the memory."""
 
 import numpy as np
 import pandas as pd
@@ -7,14 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from zoo import HierarchicalMixtureOfExperts, SoftDecisionTree, SoftForest
+from zoo import SoftDecisionTree
 from zoo.estimators import SoftTreeClassifier
-
-MODELS = {
-    "tree": lambda n_outputs: SoftDecisionTree(5, n_outputs, depth=9, regularization=0),
-    "mixture": lambda n_outputs: HierarchicalMixtureOfExperts(5, n_outputs, depth=4, regularization=0),
-    "forest": lambda n_outputs: SoftForest(5, n_outputs, depth=6, dropout=0, regularization=0),
-}
 
 
 class Largest(TorchDispatchMode):
@@ -30,56 +24,9 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def make(name, n_outputs, n_rows=1500):
-    model = MODELS[name](n_outputs).double()
-    for parameter in model.parameters():
-        parameter.data.normal_()
-    y = torch.randint(n_outputs, (n_rows,)) if n_outputs > 1 else torch.randn(n_rows).double()
-    assert n_rows > 2 * model.block_rows
-    return model, (torch.randn(n_rows, 5).double(), y, 2 * torch.rand(n_rows).double())
-
-
-def loss_and_gradients(loss, model):
-    return loss, torch.autograd.grad(3 * loss, [each for each in model.parameters() if each.requires_grad])
-
-
-@pytest.mark.parametrize("n_outputs", [1, 3])
-@pytest.mark.parametrize("name", MODELS)
-def test_blocks_give_the_whole_batchs_loss_and_gradients(name, n_outputs):
-    model, batch = make(name, n_outputs)
-    [*model.parameters()][-1].requires_grad_(n_outputs == 1)
-    whole = loss_and_gradients(model.batch_loss(*batch), model)
-    torch.testing.assert_close(loss_and_gradients(model.training_step(batch, 0), model), whole)
-    with torch.no_grad():
-        torch.testing.assert_close(model.training_step(batch, 0), whole[0])
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_steps_tensors_do_not_grow_with_its_batch(name):
-    largest = []
-    for n_rows in (2048, 8192):
-        model, batch = make(name, 3, n_rows)
-        with Largest() as watch:
-            model.training_step(batch, 0).backward()
-        largest.append(watch.cells)
-    assert largest[0] == largest[1]
-
-
-def test_blocks_under_mixed_precision():
-    model, (x, y, _) = make("tree", 3)
-    model, x = model.float(), x.float()
-    with torch.autocast("cpu", torch.bfloat16):
-        losses = model.training_step((x, y), 0), model.batch_loss(x, y, None)
-    torch.testing.assert_close(*(loss_and_gradients(each, model) for each in losses), rtol=0.02, atol=1e-3)
-
-
-def test_the_balance_penalty_and_a_gradient_for_the_rows_see_the_whole_batch():
-    model, (x, y, _) = make("tree", 3)
-    model.balance = 1.0
-    torch.testing.assert_close(model.training_step((x, y), 0), model.batch_loss(x, y, None))
-    model.balance = 0.0
-    model.training_step((x.requires_grad_(), y), 0).backward()
-    assert x.grad.any(1).all()
+def test_a_tree_that_starts_large_takes_smaller_batches():
+    sizes = [SoftDecisionTree(5, 3, depth=depth).recipe_for(10**6).batch_size for depth in (1, 8, 10)]
+    assert sizes[0] == sizes[1] > sizes[2]
 
 
 @pytest.mark.parametrize("table", [np.asarray, pd.DataFrame])

@@ -20,8 +20,9 @@ from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
-from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE, mean_over_blocks
+from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE
 from zoo.models.design_effect import design_effect
+from zoo.models.fold_weights import FoldWeights
 from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
 from zoo.models.task import Task
@@ -76,6 +77,7 @@ class GradientModule(TabularModule):
         self.recipe: Plan | None = None
         self.n_rows = 0
         self.design_effect = 1.0
+        self.fold_weights: FoldWeights | None = None
         self._asked_for_positions = False
         self._step_loss: Tensor | None = None
         self._loss_sum: Tensor | None = None
@@ -118,11 +120,6 @@ class GradientModule(TabularModule):
     def prior_strength(self) -> float:
         """The factor on the prior's penalty. Uneven weights make the rows tell less, and so the prior count more."""
         return self.regularization * self.design_effect
-
-    @property
-    def trains_in_blocks(self) -> bool:
-        """Whether `batch_loss` may be taken a block at a time: it is a mean over rows that do not interact."""
-        return True
 
     @property
     def n_inputs(self) -> int:
@@ -177,8 +174,11 @@ class GradientModule(TabularModule):
         return super().rows_of(batch[:-1] if self.has_positions(batch) else batch)
 
     def training_rows(self, batch: Batch) -> Rows:
-        """What `batch_loss` takes."""
-        return self.rows_of(batch)
+        """What `batch_loss` takes. Where the model's parts leave out folds, the weights are (parts, rows)."""
+        x, y, weight = self.rows_of(batch)
+        if self.fold_weights and self.has_positions(batch):
+            weight = self.fold_weights.of(batch[-1], weight)
+        return Rows(x, y, weight)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         return weighted_mean(self.row_losses(x, y), weight)
@@ -188,10 +188,7 @@ class GradientModule(TabularModule):
         n_rows = self.n_rows or self._count_rows()  # a host module calls this step, and none of the hooks
         if self.schema is None and self.loss is not None:  # no DataModule has shown all the targets
             self.loss.check(schema_of(self).target, rows.y)
-        if self._outgrows_cache(rows.x) and self.trains_in_blocks:
-            loss = mean_over_blocks(self.batch_loss, rows, self.block_rows, [*self.parameters()])
-        else:
-            loss = self.batch_loss(*rows)
+        loss = self.batch_loss(*rows)
         self._step_loss = loss.detach()
         if self.regularization:
             return loss + self.penalty() * (self.noise_of(loss, n_rows) * self.prior_strength / n_rows)
@@ -221,6 +218,7 @@ class GradientModule(TabularModule):
     def teardown(self, stage: str) -> None:
         if stage == "fit":
             self._plan_batches(training=False)
+            self.fold_weights = None  # they would stay on the device, and be pickled
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.trainer.fit_loop.setup_data()
@@ -323,12 +321,6 @@ class GradientModule(TabularModule):
             return _STREAM_ROWS
         dataset = getattr(loader, "dataset", None)
         return getattr(loader, "n_rows", 0) or (len(dataset) if isinstance(dataset, Sized) else _STREAM_ROWS)
-
-    def _outgrows_cache(self, x: Tensor) -> bool:
-        """A GPU and a compiler both do best with the whole batch."""
-        if not x.is_cpu or torch.compiler.is_compiling() or x.requires_grad:
-            return False
-        return len(x) > max(512, self.block_rows)
 
     def _require_finite(self) -> None:
         """Stops the run before a checkpoint of broken weights can replace a good one."""

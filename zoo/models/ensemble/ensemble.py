@@ -46,7 +46,7 @@ from zoo.callbacks.policies import Policy
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.scheduling.run_length import RunLength
-from zoo.datamodules import Rows, TabularDataModule
+from zoo.datamodules import TabularDataModule
 from zoo.models.base import Batch
 from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.ensemble.folds import Folds, OutOfFold
@@ -62,6 +62,7 @@ from zoo.models.ensemble.rounds import (
     epoch_plan,
 )
 from zoo.models.ensemble.thinning import thinned_versions
+from zoo.models.fold_weights import FoldWeights
 from zoo.models.inputs import Inputs, InputsModule
 from zoo.models.losses import LossName
 from zoo.models.optimizers.muon import StackedMuon
@@ -326,10 +327,6 @@ class GALEnsemble(InputsModule):
     def plan(self, n_rows: int) -> Plan:
         return epoch_plan(n_rows, self.plans_for_gpu)
 
-    @property
-    def trains_in_blocks(self) -> bool:
-        return False
-
     def setup(self, stage: str) -> None:
         super().setup(stage)
         # Members that had trained on other folds would know the rows that they are judged by.
@@ -347,24 +344,12 @@ class GALEnsemble(InputsModule):
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         """A group's weight decay is its "decay" times that of the round."""
         lr, live = recipe.lr, self.live.networks
-        return StackedMuon(
-            [
-                {
-                    "params": [live.first],
-                    "lr": lr * _FIRST_RATE,
-                    "orthogonal": True,
-                    "decay": 1 / _FIRST_RATE,
-                },
-                {
-                    "params": [live.hidden],
-                    "lr": lr * _HIDDEN_RATE,
-                    "orthogonal": True,
-                    "decay": 1 / _HIDDEN_RATE,
-                },
-                {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0},
-                {"params": [live.bias, live.offset], "lr": lr, "decay": 0.0},
-            ]
-        )
+        matrices = [
+            {"params": [weight], "lr": lr * rate, "orthogonal": True, "decay": 1 / rate}
+            for weight, rate in ((live.first, _FIRST_RATE), (live.hidden, _HIDDEN_RATE))
+        ]
+        output = {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0}
+        return StackedMuon([*matrices, output, {"params": [live.bias, live.offset], "lr": lr, "decay": 0.0}])
 
     def make_schedule(self, optimizer: torch.optim.Optimizer) -> RestartSchedule:
         return RestartSchedule(optimizer, self.trainer, self._rounds)
@@ -372,8 +357,7 @@ class GALEnsemble(InputsModule):
     def on_train_start(self) -> None:
         super().on_train_start()
         self._folds = Folds.of(self._data, self.n_members)
-        self._fold_of_row = self._folds.of_rows.to(self.device)
-        self._weights_by_fold = (1 - torch.eye(self.n_members, device=self.device)) / (1 - 1 / self.n_members)
+        self.fold_weights = FoldWeights(self._folds.of_rows.to(self.device), self.n_members, self.n_members)
         self._judged_step = self._planned_epoch = -1
         self._n_groups = round(float(self.inputs.group.max())) + 1
         if self.global_step:  # the checkpoint may have been saved between a round's last step and its judging
@@ -391,12 +375,6 @@ class GALEnsemble(InputsModule):
             for group in self.trainer.optimizers[0].param_groups:
                 if "decay" in group:  # which an optimizer of the user's has not
                     group["weight_decay"] = decay * group["decay"]
-
-    def training_rows(self, batch: Batch) -> Rows:
-        """With a weight for each member and row, which is zero for the member's own fold."""
-        x, y, weight = self.rows_of(batch)
-        weights = self._weights_by_fold.index_select(1, self._fold_of_row.index_select(0, batch[-1]))
-        return Rows(x, y, weights if weight is None else weights * weight)
 
     def on_train_batch_end(self, *_: Any) -> None:
         if any(schedule.done for schedule in round_schedules(self.trainer)):
@@ -425,11 +403,6 @@ class GALEnsemble(InputsModule):
 
     def on_train_end(self) -> None:
         self._update_cv_scores()
-
-    def teardown(self, stage: str) -> None:
-        super().teardown(stage)
-        # They would stay on the device, and be pickled.
-        self._fold_of_row = self._weights_by_fold = torch.zeros(0)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._update_cv_scores()

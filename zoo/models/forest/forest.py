@@ -27,8 +27,7 @@ from zoo.callbacks.migrations import CHECKPOINT_KEY
 from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
-from zoo.datamodules import Rows
-from zoo.models.base import Batch, joined, weighted_mean
+from zoo.models.base import Batch, weighted_mean
 from zoo.models.blocks import blocks
 from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
@@ -130,14 +129,6 @@ class SoftForest(LinearTrees):
     def needs_positions(self) -> bool:
         return self.schedule == "rounds" and self.regularization > 0
 
-    def training_rows(self, batch: Batch) -> Rows:
-        """Where the trees leave rows out, each has weights of its own, (rows, trees)."""
-        x, y, weight = self.rows_of(batch)
-        if self._out_of_bag is None or not self.has_positions(batch):
-            return Rows(x, y, weight)
-        by_tree = self._out_of_bag.weights(batch[-1])
-        return Rows(x, y, by_tree if weight is None else by_tree * weight[:, None])
-
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         inputs = self.inputs(x)
         if self.training and (rate := self.dropout_rate):
@@ -145,7 +136,7 @@ class SoftForest(LinearTrees):
             kept = 1 - rate * ~self.inputs.is_kind(NUMBER)
             inputs = _uniform_like(inputs).lt_(kept).mul_(inputs).div_(kept)
         outputs = self.task.true_class(self.tree_outputs(inputs), y)
-        return weighted_mean(self.task.true_class_losses(outputs, y), None if weight is None else weight.t())
+        return weighted_mean(self.task.true_class_losses(outputs, y), weight)
 
     def penalty(self) -> Tensor:
         weight = at_least_float32(self.gate_weight)
@@ -175,12 +166,6 @@ class SoftForest(LinearTrees):
         return max(self.n_leaves, self.n_inputs)
 
     @property
-    def block_rows(self) -> int:
-        """Each thread takes a part of every operation, into a cache of its own."""
-        shared = self.training and self.device.type == "cpu" and not torch.compiler.is_compiling()
-        return super().block_rows * (torch.get_num_threads() if shared else 1)
-
-    @property
     def n_trees(self) -> int:
         return self.n_leaves - len(self.gate_weight)
 
@@ -205,6 +190,7 @@ class SoftForest(LinearTrees):
         super().on_train_start()
         data = self._datamodule() if self.needs_positions else None
         self._out_of_bag = OutOfBag(data, self.task, self.n_trees, self.device) if data else None
+        self.fold_weights = self._out_of_bag and self._out_of_bag.fold_weights
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -220,8 +206,8 @@ class SoftForest(LinearTrees):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         self._settling = any(each.in_last_epoch for each in round_schedules(self.trainer))
-        if self._out_of_bag and self._settling:  # nothing more will be measured
-            self._out_of_bag.return_rows()
+        if self._settling:  # nothing more will be measured, so every tree learns from every row
+            self.fold_weights = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -274,10 +260,12 @@ class ForestSearch(LeafSearch[SoftForest]):
         self.rows_per_sample = probe.n_rows / len(self.y)
         weight = self.weight / self.rows_per_sample
         if (
-            probe.module is forest
-            and (own := joined([*map(forest.training_rows, probe.batches)]).weight) is not None
-        ):
-            weight = own.t().unsqueeze(-2)  # no tree's split is fitted to the rows that it leaves out
+            probe.module is forest and forest.fold_weights
+        ):  # no tree's split is fitted to the rows that it leaves out
+            own = [
+                each.weight for each in map(forest.training_rows, probe.batches) if each.weight is not None
+            ]
+            weight = torch.cat(own, -1).unsqueeze(-2) if own else weight
         scale = weight / self.task.noise
         derivatives = self.task.score_derivatives(outputs, self.y)
         self.slope, self.curvature = ((each * scale).to(outputs) for each in derivatives)

@@ -13,6 +13,7 @@ from torch import Tensor
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.blocks import SMALL_SAMPLE
+from zoo.models.fold_weights import FoldWeights
 from zoo.models.task import Task
 from zoo.models.trees.search import draw_rows
 
@@ -36,18 +37,10 @@ class OutOfBag:
             (some,), (boost,) = draw_rows(
                 importance[None], min(SMALL_SAMPLE, int(importance.count_nonzero()))
             )
-        self._task, self._constant, self._folds = task, constant.to(device), folds.to(device)
+        self._task, self._constant = task, constant.to(device)
         self._sample = Rows(*(each.to(device) for each in (x[some], y[some], weight[some] * boost)))
         self._sample_trees = folds[some].to(device)
-        self._weights_by_fold = ((1 - torch.eye(n_folds, n_trees)) * n_folds / (n_folds - 1)).to(device)
-
-    def weights(self, positions: Tensor) -> Tensor:
-        """How much each tree learns from the training rows at these `positions`, (rows, trees)."""
-        return self._weights_by_fold.index_select(0, self._folds.index_select(0, positions))
-
-    def return_rows(self) -> None:
-        """From now on, every tree learns from every row."""
-        self._weights_by_fold.fill_(1)
+        self.fold_weights = FoldWeights(folds.to(device), n_folds, n_trees)
 
     @torch.no_grad()
     def overconfidence(self, tree_outputs: Callable[[Tensor], Tensor]) -> float:

@@ -121,11 +121,6 @@ class GALNetwork(RelevanceModule):
     def output_weights(self) -> list[Tensor]:
         return [self.output.weight]
 
-    @property
-    def trains_in_blocks(self) -> bool:
-        # The search for units takes gradients at the layers' outputs.
-        return False
-
     def forward(self, x: Tensor) -> Tensor:
         return self._outputs(self.hidden(self.inputs(x)))
 

@@ -29,35 +29,28 @@ class StackedMuon(torch.optim.Optimizer):
         with torch.no_grad():
             for group in self.param_groups:
                 lr, rule = group["lr"], _muon if group["orthogonal"] else _adam
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        rule(
-                            weight,
-                            weight.grad,
-                            self.state[weight],
-                            lr,
-                            max(0.0, 1 - lr * group["weight_decay"]),
-                        )
+                for weight in (each for each in group["params"] if each.grad is not None):
+                    if group["weight_decay"]:
+                        weight.mul_(max(0.0, 1 - lr * group["weight_decay"]))
+                    rule(weight, weight.grad, self.state[weight], lr)
         return loss
 
 
-def _muon(weight: Tensor, gradient: Tensor, state: dict[str, Any], lr: float, kept: float) -> None:
+def _muon(weight: Tensor, gradient: Tensor, state: dict[str, Any], lr: float) -> None:
     if not state:
         state["momentum"] = torch.zeros_like(gradient)
     momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
     ahead = at_least_float32(gradient.lerp(momentum, _MOMENTUM))
-    weight.mul_(kept).sub_(orthogonalised(ahead.flatten(0, -3)).view_as(weight), alpha=lr)
+    weight.sub_(orthogonalised(ahead.flatten(0, -3)).view_as(weight), alpha=lr)
 
 
-def _adam(weight: Tensor, gradient: Tensor, state: dict[str, Any], lr: float, kept: float) -> None:
+def _adam(weight: Tensor, gradient: Tensor, state: dict[str, Any], lr: float) -> None:
     if not state:
         state.update(steps=0, momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
     state["steps"] += 1
     # Until there are enough steps to forget, both averages are plain means.
     momentum = state["momentum"].lerp_(gradient, max(1 - _MOMENTUM, 1 / state["steps"]))
     square = state["square"].lerp_(gradient * gradient, max(1 - _SQUARE_MOMENTUM, 1 / state["steps"]))
-    if kept < 1:
-        weight.mul_(kept)
     weight.addcdiv_(momentum, square.sqrt().clamp_min_(1e-9), value=-lr)
 
 

@@ -21,7 +21,7 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.datamodules import sampled
 from zoo.models.base import schema_of, weighted_mean
-from zoo.models.blocks import LARGE_SAMPLE
+from zoo.models.blocks import CACHE, LARGE_SAMPLE
 from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan, batch_size_for
@@ -120,7 +120,9 @@ class SoftDecisionTree(LinearTrees):
 
     def plan(self, n_rows: int) -> Plan:
         lr = _REGRESSION_LR if self.n_outputs == 1 else _LR
-        return Plan(lr, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
+        # A step holds several numbers for each row and leaf, so a tree that starts large takes smaller batches.
+        most = max(_BATCH[0], min(_BATCH[1], 4 * CACHE >> self.initial_depth))
+        return Plan(lr, batch_size_for(n_rows, (_BATCH[0], most), self.plans_for_gpu), _STEPS, "shampoo")
 
     @property
     def relative_rates(self) -> tuple[float, float]:
@@ -150,10 +152,6 @@ class SoftDecisionTree(LinearTrees):
             _LEAF_RIDGE
             + _WIDE_LEAF_RIDGE * self.n_rows / self.design_effect * self.input_share(self.n_rows) ** 2
         )
-
-    @property
-    def trains_in_blocks(self) -> bool:
-        return not self.balance
 
     # Growing and shrinking
 
