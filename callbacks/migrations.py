@@ -155,7 +155,7 @@ def _fill_header_2(checkpoint: State) -> None:
         _fill(schema, profile=None)
         migrate_data_state(schema)
         for column in schema["encoder"]["columns"]:
-            _fill(column, variants=())
+            _fill(column, variants=(), n_embedded=0)
             for statistic in column["statistics"]:
                 _fill(statistic, quantile=None)
             _fill(column["spelling"], **_FIXED_SPELLING)

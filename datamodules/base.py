@@ -116,6 +116,7 @@ class TabularDataModule(LightningDataModule):
         self._plan: tuple[int, int] | None = None
         self._numbered = False
         self._quantile: float | None = None
+        self._embed = self._may_embed = False
         self._rules = RowRules()
         self._ready = False
 
@@ -144,9 +145,15 @@ class TabularDataModule(LightningDataModule):
         """
         self._plan, self._numbered = (batch_size, min_steps), numbered
 
-    def plan_statistics(self, quantile: float | None) -> None:
-        """Makes target statistics of the quantile that a model's loss predicts or, with None, of the mean."""
-        changed, self._quantile = quantile != self._quantile, quantile
+    def plan_features(self, quantile: float | None, embed: bool) -> None:
+        """Takes what a model asks of the derived features.
+
+        Args:
+            quantile: The one that its loss predicts. Target statistics are of that or, with None, of the mean.
+            embed: Whether it can learn embeddings, for which categories then get codes.
+        """
+        changed = quantile != self._quantile or (embed != self._embed and self._ready and self._may_embed)
+        self._quantile, self._embed = quantile, embed
         if changed and self._ready and self._given_schema is None:
             self._prepare()
 
@@ -280,7 +287,9 @@ class TabularDataModule(LightningDataModule):
                 self.report,
                 derive=self.derive_features and self._rules.derives_features,
                 quantile=self._quantile,
+                embed=self._embed,
             )
+            self._may_embed = training.has_many_categories
             encoder, profile = encoder.with_variants(source.table.chunks()), training.fit_profile(encoder)
             self.schema = Schema(encoder, target, source.layout, self._rules, profile=profile)
         self._encode(training, ys)

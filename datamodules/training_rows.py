@@ -35,6 +35,7 @@ class TrainingRows:
 
     Attributes:
         weights: The user's, with extreme ones truncated. Fitting uses these, and scores use the user's own.
+        has_many_categories: Whether `fit_encoder` has met a column that could get embeddings.
     """
 
     def __init__(
@@ -42,18 +43,18 @@ class TrainingRows:
     ) -> None:
         self._source, self._rows, self._target = source, rows, target
         self._y, self._splitter, self._seed = y, splitter, seed
-        self.weights = None
+        self.weights, self.has_many_categories = None, False
         if source.weights is not None:
             classes = y.numpy() if target.classes else np.zeros(len(rows), np.intp)
             self.weights = truncated_weights(source.weights[rows], classes, self._feature_hashes)
         self._values: dict[str, Floats] = {}
 
     def fit_encoder(
-        self, classes: Indices, report: DataReport, *, derive: bool, quantile: float | None
+        self, classes: Indices, report: DataReport, *, derive: bool, quantile: float | None, embed: bool
     ) -> Encoder:
         """Fits on a sample that keeps all rows of rare classes, and then derives features from all rows.
 
-        ``classes`` has the class number of each row of the source. ``quantile`` is as in ``TrainingLabels``.
+        ``classes`` has the class number of each row of the source. The rest is as in ``plan_features``.
         """
         table, chosen = self._source.table, np.arange(len(self._rows))
         if len(chosen) > 10_000:
@@ -73,6 +74,7 @@ class TrainingRows:
             return encoder
         cells = self._cells(keyed)
         many = {each.name: each.type for each in keyed if each.categories}
+        self.has_many_categories = bool(many)
         if many and len(chosen) < len(self._rows):  # the sample lacks some of their categories
             whole = Encoder.fit(cells[[*many]], categorical=many, types=many, sampled=1)
             refitted = {each.name: each for each in whole.columns}
@@ -81,7 +83,7 @@ class TrainingRows:
             )
         self._keep_values(cells, [each for each in encoder.columns if each.may_derive])
         return derive_features(
-            encoder, self._values, replace(self._labels, quantile=quantile), sample, chosen
+            encoder, self._values, replace(self._labels, quantile=quantile), sample, chosen, embed
         )
 
     def fit_profile(self, encoder: Encoder) -> Profile:

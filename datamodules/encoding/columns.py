@@ -33,7 +33,17 @@ from ..reading.spelling import (
 from ..report import DataReport
 from ..source import is_plain_number
 from .calendar import date_text
-from .features import CategoryFlag, Feature, Hour, MissingFlag, Season, TargetStatistic, Value, WeekdayFlag
+from .features import (
+    CategoryCode,
+    CategoryFlag,
+    Feature,
+    Hour,
+    MissingFlag,
+    Season,
+    TargetStatistic,
+    Value,
+    WeekdayFlag,
+)
 from .scaling import LARGEST, Floats, Scaling
 from .statistics import Statistic
 
@@ -300,7 +310,8 @@ class CategoryColumn(Column):
 
     Attributes:
         categories: Those that the model tells apart, the most frequent first.
-        n_flags: How many of them have a flag of their own, if not all. The others share the ``statistics``.
+        n_flags: How many of them have a flag of their own, if not all.
+        n_embedded: How many of them the model learns an embedding for. Those with neither share the ``statistics``.
         variants: The other ways in which the table wrote these categories or a missing cell, such as "RED " or " ?".
             Only exports use them, since an exported file can look a text up but cannot normalise it.
     """
@@ -314,6 +325,7 @@ class CategoryColumn(Column):
     n_flags: int | None = None
     statistics: tuple[Statistic, ...] = ()
     variants: tuple[str, ...] = field(default=(), compare=False)
+    n_embedded: int = 0
 
     @classmethod
     def fit(
@@ -363,6 +375,11 @@ class CategoryColumn(Column):
     def flagged(self) -> tuple[str, ...]:
         return self.categories[: self.n_flags]
 
+    @property
+    def n_told_apart(self) -> int:
+        """How many categories the model knows by name, through a flag or an embedding."""
+        return max(len(self.flagged), self.n_embedded)
+
     @cached_property
     def type(self) -> ColumnType:
         words = tuple(each for each in MISSING if each in self._codes)
@@ -378,6 +395,8 @@ class CategoryColumn(Column):
 
     def features(self, at: int) -> Iterator[Feature]:
         yield from (CategoryFlag(at, self.name, *each) for each in enumerate(self.flagged))
+        if self.n_embedded:
+            yield from (CategoryCode(at, self.name, self.n_embedded, high) for high in (True, False))
         yield from super().features(at)
 
     @property

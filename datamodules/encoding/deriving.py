@@ -23,6 +23,7 @@ from ..source import Indices, Raw
 from .calendar import day_of_year, weekday
 from .columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, DateColumn, DatePart
 from .encoder import Encoder
+from .entities import n_to_embed, own_behaviour, partners_of
 from .features import TargetStatistic, Value
 from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
 from .scaling import CLIP, Floats
@@ -32,24 +33,32 @@ _LEAST_EVIDENCE = 2.0  # the usual two standard errors; a table with several can
 _ROWS_FOR_A_FLAG = 200  # enough to show how a category interacts with another column
 _RECENT_DAYS = 28  # four whole weeks give the level that goes on after the training dates
 _BINS = 16  # of a number, when its effect on weekends is compared with that on other days
-# These two only bound the time that a wide table takes.
-_MOST_RIDGE_FEATURES, _MOST_PARTNERS = 256, 32
+# These only bound the time that a wide table takes.
+_MOST_RIDGE_FEATURES, _MOST_PARTNERS, _MOST_TESTED_CELLS = 256, 32, 2_000_000
 _YEAR = 365.25
 
 
 def derive_features(
-    encoder: Encoder, values: dict[str, Floats], labels: TrainingLabels, sample: Raw, sampled: Indices
+    encoder: Encoder,
+    values: dict[str, Floats],
+    labels: TrainingLabels,
+    sample: Raw,
+    sampled: Indices,
+    embed: bool,
 ) -> Encoder:
     """The encoder with the derived features that help.
 
     Args:
         values: Of all training rows, for each column that ``may_derive``.
         sample, sampled: Some training rows, and their positions among all.
+        embed: Whether the model can learn embeddings.
     """
     columns = {column.name: column for column in encoder.columns}
     categories = [each for name in values if isinstance(each := columns[name], CategoryColumn)]
+    dates = {name: each for name in values if isinstance(each := columns[name], DateColumn)}
     columns |= {each.name: each for each in _with_category_statistics(categories, values, labels)}
-    if dates := {name: each for name in values if isinstance(each := columns[name], DateColumn)}:
+    if dates or (embed and categories):
+        cells = encoder.values(sample, DataReport()).numpy().T
         encoder = replace(encoder, columns=tuple(columns.values()))
         x = encoder.transform(sample, DataReport()).numpy()
         for at, feature in out_of_fold_features(encoder, values, labels):
@@ -66,7 +75,36 @@ def derive_features(
             columns[name], residuals = _with_date_parts(
                 column, values[name], labels, sampled, residuals, numbers, len(dates)
             )
+        groups = {
+            column.name: [*partners_of(column, own)]
+            for column, own in zip(encoder.columns, cells, strict=True)
+            if embed
+        }
+        for column in categories if embed else ():
+            partners = [each for name, own in groups.items() if name != column.name for each in own]
+            rows = labels.folds[sampled], labels.weights[sampled]
+            evidence = own_behaviour(
+                values[column.name][sampled],
+                partners,
+                residuals,
+                *rows,
+                _MOST_TESTED_CELLS // len(categories),
+            )
+            # A statistic for each of a few classes says nothing of the others.
+            too_few = columns[column.name].statistics and len(labels.outputs) < labels.target.n_outputs - 1
+            if too_few or evidence > _evidence_needed(max(1, len(partners)) * len(categories)):
+                columns[column.name] = _embedded(column, values[column.name], labels)
     return replace(encoder, columns=tuple(columns.values()))
+
+
+def _embedded(column: CategoryColumn, values: Floats, labels: TrainingLabels) -> CategoryColumn:
+    """The categories that are too rare for an embedding still get a statistic, if it helps."""
+    n_embedded = n_to_embed(values)
+    rare = _unflagged(values, n_embedded)
+    statistics, evidence = _statistics("category", rare, len(column.categories) + 1, 0, labels)
+    if evidence > _LEAST_EVIDENCE:
+        return replace(column, n_flags=0, n_embedded=n_embedded, statistics=statistics)
+    return replace(column, categories=column.categories[:n_embedded], n_flags=0, n_embedded=n_embedded)
 
 
 def out_of_fold_features(
@@ -76,7 +114,7 @@ def out_of_fold_features(
     for at, feature in enumerate(encoder.features):
         if isinstance(feature, TargetStatistic):
             column, statistic = encoder.columns[feature.column], feature.statistic
-            n_flags = len(column.flagged) if isinstance(column, CategoryColumn) else 0
+            n_flags = column.n_told_apart if isinstance(column, CategoryColumn) else 0
             slots = statistic.slots(torch.from_numpy(_unflagged(values[column.name], n_flags))).numpy()
             alike = replace(labels, quantile=statistic.quantile)
             means = alike.by_slot(slots, len(statistic.effects) - 1)
@@ -87,7 +125,7 @@ def out_of_fold_features(
 
 
 def _unflagged(values: Floats, n_flags: int) -> Floats:
-    """Takes the categories that have a flag for unseen ones, so that they get no effect.
+    """Takes the categories that have a flag or an embedding for unseen ones, so that they get no effect.
 
     An out-of-fold mean is a little lower in the folds whose own labels are high. A model that also knew the category
     from its flag could read the labels from that.

@@ -35,7 +35,7 @@ class Feature(ABC):
     Attributes:
         column: The position in ``Encoder.columns`` of the column that it is made from.
         column_name: That column's name.
-        role: Names the kind: "value", "category", "missing", "weekday", "season", "hour" or "statistic".
+        role: Names the kind: "value", "category", "missing", "weekday", "season", "hour", "statistic" or "code".
         derived: Whether it is a part of a date or a target statistic, which a column gets only where they help.
 
     Example:
@@ -324,3 +324,40 @@ class TargetStatistic(DerivedFeature):
 
     def parameters(self) -> dict[str, Any]:
         return super().parameters() | {"effect": self.name}
+
+
+@dataclass(frozen=True)
+class CategoryCode(DerivedFeature):
+    """One digit of the number by which a model looks up the cell's embedding. It is no quantity to compute with.
+
+    The first ``n_embedded`` categories are numbered from 1, and any other cell gets 0. The number is written as two
+    digits, the higher first, since half precision holds whole numbers only up to their ``BASE``.
+    """
+
+    role = "code"
+    BASE: ClassVar[int] = 256
+
+    n_embedded: int
+    high: bool
+
+    @property
+    def name(self) -> str:
+        return f"{'first' if self.high else 'second'} digit of the code of {self.column_name}"
+
+    @property
+    def summary(self) -> str:
+        return f"embeddings of {self.n_embedded:,} categories"
+
+    def read(self, values: Tensor) -> Tensor:
+        return self.read_all(values)[0 if self.high else 1]
+
+    def read_all(self, values: Tensor) -> Tensor:
+        codes = torch.where(values < self.n_embedded, values + 1, 0.0)
+        high = (codes / self.BASE).floor()
+        return torch.stack([high, codes - high * self.BASE])
+
+    def formula(self, quote: Quote, brief: bool = False) -> str:
+        return f"{'high' if self.high else 'low'}_digit({quote(self.column_name)})"
+
+    def legend(self, quote: Quote) -> list[list[str]]:
+        return []

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import Callback
@@ -18,7 +18,7 @@ from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import callbacks_of
-from zoo.datamodules import Rows
+from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
 from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE
 from zoo.models.design_effect import design_effect
@@ -54,6 +54,9 @@ class GradientModule(TabularModule):
         recipe: How the current or the last fit trains the model. `recipe_for` tells it beforehand.
         plans_for_gpu: Whether `plan` should suit a device on which a large step takes no longer than a small one.
     """
+
+    #: Whether the model reads the codes of categories, through `zoo.models.embeddings`.
+    learns_embeddings: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -201,12 +204,17 @@ class GradientModule(TabularModule):
             self._loss_sum = self._step_loss + (0 if self._loss_sum is None else self._loss_sum)
             self._step_loss, self._n_steps = None, self._n_steps + 1
 
+    def plan_features(self, data: TabularDataModule) -> None:
+        """Tells `data` which derived features suit this model. Done before its `setup`, that saves encoding twice."""
+        task = self.loss and self.loss.task
+        data.plan_features(task.quantile if isinstance(task, Pinball) else None, self.learns_embeddings)
+
     def prepare_data(self) -> None:
-        self._plan_statistics()  # before the DataModule's setup, so that it derives its features only once
+        self._plan_features()  # before the DataModule's setup, so that it derives its features only once
         super().prepare_data()
 
     def setup(self, stage: str) -> None:
-        self._plan_statistics()  # `prepare_data` runs on one rank only
+        self._plan_features()  # `prepare_data` runs on one rank only
         if stage == "fit" and self.plan_for is None:
             self.plans_for_gpu = self.trainer.strategy.root_device.type != "cpu"
         super().setup(stage)
@@ -302,10 +310,9 @@ class GradientModule(TabularModule):
             self.plans_for_gpu = saved["plans_for_gpu"]
         self._plan_batches()
 
-    def _plan_statistics(self) -> None:
+    def _plan_features(self) -> None:
         if data := self._datamodule():
-            task = self.loss and self.loss.task
-            data.plan_statistics(task.quantile if isinstance(task, Pinball) else None)
+            self.plan_features(data)
 
     def _plan_batches(self, training: bool = True) -> None:
         if (data := self._datamodule()) and self.trainer.state.fn == "fit":

@@ -77,7 +77,7 @@ def test_under_the_absolute_loss_wild_targets_leave_a_statistic_whole(n_wild):
     y = effect + 0.1 * RNG.normal(size=3000)
     y[:n_wild] = 999_999
     data = ready(frame, y)
-    data.plan_statistics(0.5)
+    data.plan_features(0.5, embed=False)
     for split in ("train", "test"):
         feature = statistics(data, split)[:, 0].numpy()
         assert correlation(feature[feature != 0], effect[data.indices[split]][feature != 0]) > 0.97
@@ -94,7 +94,7 @@ def test_under_the_absolute_loss_a_few_wild_targets_cost_an_estimator_nothing():
 def test_a_quantile_gets_a_statistic_where_only_the_spread_differs():
     frame, effect = shops(6000, 150)
     data = ready(frame, np.exp(effect / 2) * RNG.normal(size=6000))
-    data.plan_statistics(0.9)
+    data.plan_features(0.9, embed=False)
     feature = statistics(data, "test")[:, 0].numpy()
     assert correlation(feature[feature != 0], effect[data.indices["test"]][feature != 0]) > 0.8
 

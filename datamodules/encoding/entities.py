@@ -1,0 +1,73 @@
+"""Choosing the columns whose categories get embeddings.
+
+A target statistic gives a model each category's mean target, and nothing else about it. That is not enough for an
+*entity* with behaviour of its own, such as a shop with its own sensitivity to price. A model can learn that from an
+embedding, but an embedding also takes time, and fits noise more readily than a shrunk mean does.
+
+So a column gets embeddings only where held-out rows show such behaviour. Its rows are grouped by their category and
+by one more column, the *partner*: by that one's category, or by the third of its range that a number lies in. The
+column passes if, for some partner, a group's mean residual in some folds predicts its rows in the other folds.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ..source import Indices
+from .calendar import day_of_year, weekday
+from .columns import Column, DateColumn
+from .features import CategoryCode
+from .out_of_fold import SlotMeans
+from .scaling import Floats
+
+_BINS = 3  # of a number: the fewest that show both a slope and a bend
+_LEAST_ROWS = 3  # of a category with an embedding; from fewer there is nothing to learn beside their mean
+
+
+def partners_of(column: Column, values: Floats) -> Iterator[Indices]:
+    """Each row's group by this column, counted from 0. A date also groups them by weekday and by season."""
+    yield _thirds(values) if column.scaling else np.unique(values, return_inverse=True)[1]
+    if isinstance(column, DateColumn):
+        yield weekday(torch.from_numpy(values)).numpy() + 1
+        yield _thirds(day_of_year(torch.from_numpy(values)).numpy())
+
+
+def own_behaviour(
+    values: Floats,
+    partners: list[Indices],
+    residuals: Floats,
+    folds: Indices,
+    weights: Floats,
+    most_cells: int,
+) -> float:
+    """The best partner's evidence that it acts differently in each of the categories whose `values` these are.
+
+    `residuals` are (outputs, rows). Where they and the partners exceed `most_cells`, only every few categories are
+    tried, each with all its rows.
+    """
+    stride = math.ceil(len(partners) * residuals.size / most_cells)
+    rows = np.flatnonzero((values >= 0) & (values % max(1, stride) == 0))
+    entities, evidence = values[rows].astype(np.intp), [0.0]
+    for groups in partners if len(rows) else ():
+        means = np.array([np.bincount(groups, each) for each in residuals]) / np.bincount(groups).clip(1)
+        pairs = np.unique(entities * (groups.max() + 1) + groups[rows], return_inverse=True)[1]
+        slots = SlotMeans(pairs, folds[rows], weights[rows], -1)
+        evidence.append(slots.best_smoothing([*(residuals[:, rows] - means[:, groups[rows]])])[1])
+    return max(evidence)
+
+
+def n_to_embed(values: Floats) -> int:
+    """How many of a column's categories, which are in order of frequency, have enough training rows."""
+    counts = np.bincount(values[values >= 0].astype(int))
+    return min(int((counts >= _LEAST_ROWS).sum()), CategoryCode.BASE**2 - 1)
+
+
+def _thirds(values: Floats) -> Indices:
+    """A value at an edge, which many rows may share, is a group of its own. So are the missing ones."""
+    known = ~np.isnan(values)
+    edges = (
+        np.quantile(values[known], np.arange(1, _BINS) / _BINS, method="lower") if known.any() else values[:0]
+    )
+    return np.where(known, 1 + edges.searchsorted(values) + edges.searchsorted(values, "right"), 0)
