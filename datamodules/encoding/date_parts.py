@@ -1,0 +1,122 @@
+"""Choosing the parts and statistics of a date, on what the other columns and a trend leave unexplained."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..source import Indices
+from .calendar import day_of_year, weekday
+from .columns import Column, DateColumn, DatePart
+from .evidence import evidence_needed, fit_statistics
+from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
+from .scaling import Floats
+from .statistics import Key, Statistic
+
+_BINS = 16  # of a number, when its effect on weekends is compared with that on other days
+_MOST_RIDGE_FEATURES = 256  # bounds the time that a wide table takes
+YEAR = 365.25
+
+
+def with_date_parts(
+    column: DateColumn,
+    values: Floats,
+    labels: TrainingLabels,
+    sampled: Indices,
+    residuals: Floats,
+    numbers: NDArray[Any],
+    n_dates: int,
+) -> tuple[Column, Floats]:
+    """The column with the parts and statistics that help, and the residuals that they leave.
+
+    Each is tried in turn on the residuals of the other columns, a trend and the parts before it. The folds differ by
+    part. A weekday must hold in other weeks and an hour on other days. A season must hold in other years, since one
+    that was seen only once cannot be told from a trend. Standard errors are clustered by day.
+
+    The date itself is held at the ends of its training range, since a model's slope beyond them is arbitrary.
+
+    Args:
+        values: The column's, for all training rows. The others are for the ``sampled`` rows.
+        residuals: (outputs, rows), the part of the targets that is still unexplained.
+        numbers: Other columns (columns, rows), whose effects may differ on weekends.
+        n_dates: How many columns of dates the table has.
+    """
+    assert column.scaling
+    first, last = usual_range(values)
+    own = torch.from_numpy(values[sampled])
+    days = np.nan_to_num(np.floor(values[sampled]).clip(first, last) - first).astype(int)
+    weeks, years = days // 7 % N_FOLDS, (days / YEAR).astype(int) % N_FOLDS
+    calendar_day, yearly = day_of_year(own).numpy(), last - first > 1.9 * YEAR
+    # For each candidate: whether the dates allow it, each row's group, and each row's fold.
+    trials: dict[DatePart | Key, tuple[bool, Indices, Indices]] = {
+        "weekday": (last - first >= 14, weekday(own).numpy(), weeks),
+        "hour": (not column.whole, np.nan_to_num(values[sampled] % 1 * 24).astype(int), days % N_FOLDS),
+        "season": (yearly, calendar_day // 15, years),
+        "calendar day": (yearly, calendar_day, years),
+        "day": (last - first < 100 * YEAR, days, labels.folds[sampled]),
+    }
+    same_day = np.unique(days, return_inverse=True)[1]
+    weights = labels.weights[sampled]
+    parts: list[DatePart] = []
+    statistics: list[Statistic] = []
+    for name, (possible, slots, folds) in trials.items():
+        if not possible:
+            continue
+        slots = np.where(own.isnan().numpy(), 0, slots + 1)
+        smoothing, evidence = SlotMeans(slots, folds, weights, 0).best_smoothing([*residuals], same_day)
+        if evidence <= evidence_needed(n_dates):
+            if name == "weekday":
+                partners, weekend = [*numbers, np.nan_to_num(values[sampled] % 1)], slots > 5
+                found = (
+                    _interaction(each, weekend, residuals, folds, weights, same_day) for each in partners
+                )
+                if any(each > evidence_needed(n_dates * len(partners)) for each in found):
+                    parts.append(name)
+            continue
+        sums = np.array([np.bincount(slots, each) for each in residuals])
+        residuals = residuals - (sums / (np.bincount(slots) + smoothing))[:, slots]
+        if name == "weekday" or name == "hour" or name == "season":
+            parts.append(name)
+        else:
+            size = 367 if name == "calendar day" else last - first + 4
+            statistics += fit_statistics(name, values, size, first - 1, labels)[0]
+    lower, upper = max(column.scaling.lower, np.nanmin(values)), min(column.scaling.upper, np.nanmax(values))
+    scaling = replace(column.scaling, lower=float(lower), upper=float(upper))
+    derived = replace(column, scaling=scaling, held=True, parts=tuple(parts), statistics=tuple(statistics))
+    return derived, residuals
+
+
+def _interaction(
+    number: Floats, flag: NDArray[np.bool_], ys: Floats, folds: Indices, weights: Floats, clusters: Indices
+) -> float:
+    """The evidence that a flag changes a number's effect, as when a weekend has as many trips but no rush hour."""
+    edges = np.unique(np.quantile(number, np.linspace(0, 1, _BINS, endpoint=False)))
+    bins = edges.searchsorted(number, side="right")
+    means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
+    held_out = SlotMeans(2 * bins + flag, folds, weights, 0)
+    return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
+
+
+def usual_range(days: Floats) -> tuple[int, int]:
+    """The first and the last day, apart from placeholders such as 9999-12-31."""
+    days = days[~np.isnan(days)]
+    days = days[np.abs(days - np.quantile(days, 0.25, method="lower")) < 200 * YEAR]
+    return math.floor(days.min()), math.floor(days.max())
+
+
+def ridge_residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
+    """Of ``ys`` (outputs, rows), after a ridge regression on ``x`` and on a piecewise-linear trend, a piece a year."""
+    ys = ys - ys.mean(1, keepdims=True)
+    x, rounded = x - x.mean(0), ys.astype(np.float32)  # a product with float64 would copy all of x
+    if x.shape[1] > _MOST_RIDGE_FEATURES:
+        x = x[:, np.argsort(-np.abs(rounded @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_RIDGE_FEATURES]]
+    for days in dates:
+        first, last = usual_range(days) if not np.isnan(days).all() else (0, 0)
+        knots = np.linspace(first, last + 1, min(max(2, round((last - first) / YEAR) + 1), 30))
+        ramps = np.nan_to_num((days - knots[:-1, None]) / np.diff(knots)[:, None]).clip(0, 1)
+        x = np.hstack([x, (ramps - ramps.mean(1, keepdims=True)).T], dtype=np.float32)
+    gram = (x.T @ x).astype(np.float64) + np.eye(x.shape[1]) * max(1.0, 10 * x.shape[1] ** 2 / len(x))
+    return np.asarray(ys - np.linalg.solve(gram, (rounded @ x).T).T.astype(np.float32) @ x.T)
