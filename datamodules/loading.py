@@ -46,7 +46,7 @@ class Loader:
         self.weights: list[NDArray[np.float64]] = []
         self.given: dict[str, Indices] = {}
         self.weight: str | None = None
-        self.roles: dict[str, list[str]] = {"ignore": [], "categorical": [], "numeric": []}
+        self.roles: dict[str, list[str]] = {"ignore": [], "categorical": [], "numeric": [], "text": []}
         self.types: dict[str, ColumnType] = dict(schema.encoder.types) if schema else {}
         self.features = [*self.types]
         self.target = schema.target.name if schema else ""
@@ -56,7 +56,7 @@ class Loader:
     def read_training(
         self, source: Any, target: str | None, weight: str | None, roles: Mapping[str, list[str]]
     ) -> None:
-        """`roles` names the columns to `ignore` and those that are `categorical` or `numeric`."""
+        """`roles` names the columns to `ignore` and those that are `categorical`, `numeric` or `text`."""
         opened = open_table(source, [target] if target else [], self.how, self.report)
         with opened.explaining_errors():
             if target is None:
@@ -180,7 +180,7 @@ class Loader:
         kinds: dict[str, Kind] = dict.fromkeys(
             [*self.roles["numeric"], *filter(None, [self.weight])], "number"
         )
-        kinds |= dict.fromkeys(self.roles["categorical"], "category")
+        kinds |= dict.fromkeys([*self.roles["categorical"], *self.roles["text"]], "category")
         kinds |= {self.target: "number"} if self.task == "regression" else {}
         left_out = self.schema.encoder.left_out if self.schema else {}
         unread = {

@@ -27,6 +27,7 @@ class TableDataModule(TabularDataModule):
         ignore: Columns to leave out.
         categorical: Columns to take as categories, whatever they hold.
         numeric: Columns to take as numbers, even if they look like identifiers or codes.
+        text: Columns to take as free text, even if they look like keys or categories, or do not seem to help.
         weight: The column that holds each row's weight.
         separator: The character between cells, or "tab". This and the next five are found from the file by default.
         decimal: The decimal mark.
@@ -56,6 +57,7 @@ class TableDataModule(TabularDataModule):
         ignore: list[str | int] | str | None = None,
         categorical: list[str | int] | str | None = None,
         numeric: list[str | int] | str | None = None,
+        text: list[str | int] | str | None = None,
         weight: str | int | None = None,
         separator: str | None = None,
         decimal: Literal[".", ","] | None = None,
@@ -75,6 +77,7 @@ class TableDataModule(TabularDataModule):
             "ignore": _names(ignore),
             "categorical": _names(categorical),
             "numeric": _names(numeric),
+            "text": _names(text),
         }
         self.file_options: dict[str, Any] = {
             "separator": separator,

@@ -22,6 +22,7 @@ from .splitting.counters import COUNTER, row_counters
 from .splitting.hashes import Hashes
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
+from .training_text import TrainingText, may_be_text
 from .weights import sampled, truncated_weights
 
 FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows
@@ -66,11 +67,26 @@ class TrainingRows:
             weights=None if self.weights is None else self.weights[chosen],
             report=report,
             sampled=len(chosen) / len(self._rows) if derive else None,
+            allow_empty=True,
             **self._source.encoder_options,
         )
+        declared, varied = may_be_text(encoder, self._source.encoder_options)
+        tried = [name for name in varied if derive and self._text.is_worth_trying(name)]
         if self._target.classes:
-            encoder = self._without_counters(encoder, sample, classes[self._rows[chosen]], report)
-        if not derive or not (keyed := [each for each in encoder.columns if each.may_derive]):
+            has_text = bool(declared or tried)
+            encoder = self._without_counters(encoder, sample, classes[self._rows[chosen]], report, has_text)
+        if derive:
+            encoder = self._with_derived(encoder, sample, chosen, quantile, embed)
+        if declared or tried:
+            encoder = self._text.with_text(encoder, declared, tried)
+            report.left_out = {name: why for name, why in report.left_out.items() if name in encoder.left_out}
+        encoder.refuse_empty(len(sample))
+        return encoder
+
+    def _with_derived(
+        self, encoder: Encoder, sample: Raw, chosen: Indices, quantile: float | None, embed: bool
+    ) -> Encoder:
+        if not (keyed := [each for each in encoder.columns if each.may_derive]):
             return encoder
         cells = self._cells(keyed)
         many = {each.name: each.type for each in keyed if each.categories}
@@ -94,11 +110,17 @@ class TrainingRows:
         return Profile.fit(encoder.columns, encoder.values(sample, DataReport()).numpy())
 
     def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
-        """Each statistic's position among the features, and what these rows get in its place."""
+        """Each statistic's and text score's position among the features, and what these rows get in its place."""
         if len(self._rows) and (keyed := [each for each in encoder.columns if each.statistics]):
             if not self._values:
                 self._keep_values(self._cells(keyed), keyed)
             yield from out_of_fold_features(encoder, self._values, self._labels)
+        if len(self._rows) and encoder.texts:
+            yield from self._text.out_of_fold_features(encoder)
+
+    @cached_property
+    def _text(self) -> TrainingText:
+        return TrainingText(self._source.table, self._rows, self._labels, self._seed)
 
     @cached_property
     def _labels(self) -> TrainingLabels:
@@ -113,14 +135,15 @@ class TrainingRows:
         return (identity.hashes(names) - identity.label_hashes)[self._rows]
 
     def _without_counters(
-        self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport
+        self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport, has_text: bool
     ) -> Encoder:
         """Leaves out row counters, unless the user has declared them `numeric` or has given an unnamed array."""
         declared = [*map(str, self._source.encoder_options.get("numeric", ()))]
         numeric = find_columns(declared, encoder.input_names)
         found = row_counters(encoder, sample, classes, len(self._source.labels)) if encoder.named else []
         counters = {name: COUNTER for name in found if encoder.input_names.index(name) not in numeric}
-        if not counters or not (kept := tuple(each for each in encoder.columns if each.name not in counters)):
+        kept = tuple(each for each in encoder.columns if each.name not in counters)
+        if not counters or not (kept or has_text):
             return encoder
         report.left_out |= counters
         return replace(encoder, columns=kept, left_out=encoder.left_out | counters)

@@ -22,8 +22,10 @@ from .columns import COLUMN_KINDS, UNINFORMATIVE, CategoryColumn, Column, Number
 from .expansion import Expansion, in_blocks
 from .features import DerivedFeature, Feature
 from .scaling import Floats
+from .text import TextColumn, read_scores
 
 MAX_FEATURES = 50_000
+FREE_TEXT = "free text"  # the reason to leave a column out until labels give it scores
 BLOCK_CELLS = 1 << 18  # 2 MB of float64 values, which stay in a processor's cache
 _MANY_NUMBERS = 20  # from so many columns on, a frame gives them up faster as one matrix than one by one
 
@@ -36,7 +38,7 @@ class Encoder:
 
     Attributes:
         input_names: Every column seen in training, in order. An array's are x0, x1...
-        columns: Those that are used.
+        columns: Those that are used. One of text stands here once for each of its scores, after all others.
         left_out: The others, each with its reason.
         named: Whether the names came with the data. If not, a frame's columns match by position.
 
@@ -61,29 +63,36 @@ class Encoder:
         ignore: Collection[str] = (),
         categorical: Collection[str] = (),
         numeric: Collection[str] = (),
+        text: Collection[str] = (),
         types: Mapping[str, ColumnType] | None = None,
         report: DataReport | None = None,
         sampled: float | None = None,
+        allow_empty: bool = False,
     ) -> Self:
         """Learns from a frame or array of training rows, which may have weights above zero.
 
         Args:
             ignore, categorical, numeric: Columns to leave out, or to take as such whatever they hold.
+            text: Columns of free text. They are left out here, since their scores need the labels.
             types: What the columns are, where that was decided when they were read from a file.
             report: Collects the columns that are left out. Without one, they are a ``DataWarning``.
             sampled: The share of the training rows that these are, if target statistics will be added.
+            allow_empty: Whether every column may be left out, since scores of text may follow.
         """
         rows = as_raw(rows)
         names = column_names(rows)
         check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
-        ignore, categorical, numeric = (
+        ignore, categorical, numeric, text = (
             [names[at] for at in match_columns([*map(str, each)], names)]
-            for each in (ignore, categorical, numeric)
+            for each in (ignore, categorical, numeric, text)
         )
+        if both := [name for name in text if name in numeric or name in categorical]:
+            raise ValueError(f"{quote(both)} cannot be under text and also under numeric or categorical.")
         kinds: dict[str, Kind] = dict.fromkeys(numeric, "number")
         kinds.update(dict.fromkeys(categorical, "category"))
-        cells = {name: each for name, each in zip(names, columns_of(rows), strict=True) if name not in ignore}
-        fitted: dict[str, Column | str] = dict.fromkeys(names, "ignored")
+        unread = dict.fromkeys(text, FREE_TEXT) | dict.fromkeys(ignore, "ignored")
+        cells = {name: each for name, each in zip(names, columns_of(rows), strict=True) if name not in unread}
+        fitted: dict[str, Column | str] = {name: unread.get(name, "") for name in names}
         if is_numeric_array(rows) and not categorical:
             fitted |= {name: NumberColumn.fit(name, each, weights) for name, each in cells.items()}
         else:
@@ -92,16 +101,24 @@ class Encoder:
             )
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
-        if not columns:
-            reasons = quote(f"{name}: {reason}" for name, reason in left_out.items())
-            raise ValueError(f"No column to learn from in {len(rows)} sample(s) ({reasons or 'no columns'}).")
         encoder = cls(tuple(names), columns, left_out, not isinstance(rows, np.ndarray))
+        if not allow_empty:
+            encoder.refuse_empty(len(rows))
         check_limit(encoder.n_features, MAX_FEATURES, "encoded features", "ignore some columns of categories")
         with reporting(report) as report:
             report.left_out |= {
                 name: reason for name, reason in left_out.items() if reason not in UNINFORMATIVE
             }
         return encoder.with_variants([rows])
+
+    def refuse_empty(self, n_rows: int) -> None:
+        if not self.columns:
+            reasons = quote(f"{name}: {reason}" for name, reason in self.left_out.items())
+            advice = " Text is used only where labels show that it helps, or in a model's columns under text."
+            raise ValueError(
+                f"No column to learn from in {n_rows} sample(s) ({reasons or 'no columns'})."
+                + advice * (FREE_TEXT in self.left_out.values())
+            )
 
     def with_variants(self, chunks: Iterable[Any]) -> Self:
         """Records ``CategoryColumn.variants`` from these pieces of the training table."""
@@ -122,7 +139,24 @@ class Encoder:
 
     @property
     def types(self) -> dict[str, ColumnType]:
-        return {column.name: column.type for column in self.columns}
+        return {name: self.columns[at].type for name, at in self.places.items()}
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Where each used column of the table first stands in ``columns``."""
+        places: dict[str, int] = {}
+        for at, column in enumerate(self.columns):
+            places.setdefault(column.name, at)
+        return places
+
+    @cached_property
+    def texts(self) -> dict[str, dict[int, TextColumn]]:
+        """The scores of each column of text, by their positions in ``columns``."""
+        texts: dict[str, dict[int, TextColumn]] = {}
+        for at, column in enumerate(self.columns):
+            if isinstance(column, TextColumn):
+                texts.setdefault(column.name, {})[at] = column
+        return texts
 
     @cached_property
     def features(self) -> tuple[Feature, ...]:
@@ -135,8 +169,8 @@ class Encoder:
 
     @property
     def owners(self) -> Tensor:
-        """The position in ``columns`` that each feature comes from, (n_features,)."""
-        return torch.tensor([feature.column for feature in self.features])
+        """For each feature, the one of ``places`` that it comes from, (n_features,)."""
+        return torch.tensor([self.places[feature.column_name] for feature in self.features])
 
     @property
     def feature_names(self) -> list[str]:
@@ -162,7 +196,7 @@ class Encoder:
                 f"{name} ({why})" for name, why in self.left_out.items() if name not in report.left_out
             ],
         }
-        return [listed(title, names) for title, names in groups.items() if names]
+        return [listed(title, dict.fromkeys(names)) for title, names in groups.items() if names]
 
     def transform(self, rows: Any, report: DataReport | None = None) -> Tensor:
         """A frame (matched by name) or an array (by position) to float32 features (rows, n_features).
@@ -205,7 +239,8 @@ class Encoder:
                 in_order = where is self._training_positions and len(where) == rows.shape[1]
                 values = (rows if in_order else rows.take(where, axis=1)).astype(np.float64, order="C")
             else:
-                values = self._read_columns(rows, where, report).T
+                found = dict(zip(self.places, where, strict=True))
+                values = self._read_columns(rows, [found[each.name] for each in self.columns], report).T
             self._count_strays(values, report)
         return torch.from_numpy(values)
 
@@ -220,7 +255,7 @@ class Encoder:
         if not isinstance(names, int):
             if tuple(names) == self.input_names:
                 return self._training_positions
-            used = [column.name for column in self.columns]
+            used = [*self.places]
             others = [at for at, name in enumerate(names) if name != besides]
             given, trained = [names[at] for at in others], {*self.input_names}
             if self.named and (
@@ -243,8 +278,8 @@ class Encoder:
 
     def frame(self, values: Tensor) -> pd.DataFrame:
         """The inverse of ``values``: the used columns as numbers, dates and text. Any other category is "(other)"."""
-        pairs = zip(self.columns, values.cpu().double().numpy().T, strict=True)
-        return pd.DataFrame({column.name: column.cells(own) for column, own in pairs})
+        own = values.cpu().double().numpy().T
+        return pd.DataFrame({name: self.columns[at].cells(own[at]) for name, at in self.places.items()})
 
     def expand(self, values: Tensor) -> Tensor:
         """Float64 values (rows, columns) to float32 features (rows, n_features), in ops that export to ONNX."""
@@ -279,7 +314,7 @@ class Encoder:
 
     @cached_property
     def _training_positions(self) -> list[int]:
-        return match_columns([column.name for column in self.columns], self.input_names)
+        return match_columns([*self.places], self.input_names)
 
     @cached_property
     def _expected(self) -> tuple[Floats, Floats, NDArray[np.bool_]]:
@@ -298,6 +333,9 @@ class Encoder:
             )
         else:
             cells = dict(enumerate(map(columns_of(rows).__getitem__, where)))
+        for scores in self.texts.values():
+            text, *_ = [cells.pop(at) for at in scores]
+            values[[*scores]] = read_scores([*scores.values()], text)
         for at, each in cells.items():
             if (own := self.columns[at].read(each, report)) is None:
                 to_parse[self.columns[at].name] = to_arrow(each)

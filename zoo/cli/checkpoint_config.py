@@ -17,7 +17,7 @@ TRAINING_OPTIONS = (
     *("limit_val_batches", "val_check_interval", "check_val_every_n_epoch"),
     *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
 )
-_SCHEMA_OPTIONS = ("task", "ignore", "categorical", "numeric")
+_SCHEMA_OPTIONS = ("task", "ignore", "categorical", "numeric", "text")
 
 
 def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:

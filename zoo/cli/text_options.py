@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import yaml
 
 ONE_NAME = ("data.target", "data.weight", "data.sheet", "data.group")
-MANY_NAMES = ("data.ignore", "data.categorical", "data.numeric")
+MANY_NAMES = ("data.ignore", "data.categorical", "data.numeric", "data.text")
 _BY_LABEL = ("costs", "data.class_weight")
 # What YAML gives back as it was written. Such values keep their type, as in the configs of stored runs.
 _SAFE_NAME = r"-?(0|[1-9]\d*)|null|~|"

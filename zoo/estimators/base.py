@@ -123,7 +123,8 @@ class ZooEstimator(Readable):
         None, "With a number s, the model is the one that `seed_everything(s)` and a Trainer give."
     )
     encoder_options: dict[str, Any] | None = option(
-        None, "The columns to `ignore`, or to take as `categorical` or `numeric`: a list of names each."
+        None,
+        "The columns to `ignore`, or to take as `categorical`, `numeric` or `text`: a list of names each.",
     )
     time: str | None = option(
         None, "A column of dates or numbers. Rows held out inside the fit are then parted by time."

@@ -90,6 +90,6 @@ def _encoder_options(data: dict[str, Any], schema: Schema) -> dict[str, list[str
     columns, inputs = schema.layout.get("columns", ()), schema.encoder.input_names
     return {
         role: [name for name in resolve_columns(data[role], [*columns], "The run") if name in inputs]
-        for role in ("ignore", "categorical", "numeric")
+        for role in ("ignore", "categorical", "numeric", "text")
         if data.get(role)
     }

@@ -169,7 +169,7 @@ class Overview:
 
     @cached_property
     def effects(self) -> dict[str, Effect]:
-        """In which direction each of the most important columns moves the answer."""
+        """In which direction each of the most important columns moves the answer. Text has no direction."""
         encoder, sample = self.schema.encoder, self._some_rows
         values = (
             encoder.values(sample.rows, DataReport()) if sample else made_up_values(encoder, _SAMPLE_ROWS)
@@ -178,6 +178,7 @@ class Overview:
         return {
             name: effect(self.model, values, name, weights)
             for name in [*self.importances][:_COLUMNS_WITH_EFFECTS]
+            if name not in encoder.texts
         }
 
     @cached_property
@@ -237,7 +238,7 @@ class Overview:
 
         picture = picture or ("regions" if columns else "tree" if self.tree else "history")
         if one_of("picture", picture, ("tree", "history", "regions")) == "regions":
-            names = [*self.importances, *(column.name for column in self.schema.encoder.columns)]
+            names = [*self.importances, *self.schema.encoder.places]
             return charts.regions(self.model, columns or [*dict.fromkeys(names)][:2], self._some_rows)
         if columns:
             raise ValueError(
@@ -285,7 +286,7 @@ class Overview:
             sections["Tree"] = html.image(self.figure("tree"), "The tree as a diagram", scrolls=True)
             description += html.note(card.headline) if card else ""
         sections["Rules" if self.tree else "Structure"] = description
-        if columns or len(self.schema.encoder.columns) > 1:
+        if columns or len(self.schema.encoder.places) > 1:
             regions = self.figure("regions", columns)
             sections["Decision regions"] = html.image(regions, "The answer over two columns")
         if summary := self.data_summary:

@@ -28,8 +28,8 @@ def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[
         return model.task.mean(model.outputs_for(features)) * varies
 
     usual, changes = answers(x), dict.fromkeys(encoder.input_names, 0.0)
-    for at, column in enumerate(encoder.columns):
-        changes[column.name] = float((answers(torch.where(owners == at, shuffled, x)) - usual).abs().sum())
+    for name, at in encoder.places.items():
+        changes[name] = float((answers(torch.where(owners == at, shuffled, x)) - usual).abs().sum())
     total = sum(changes.values()) or 1.0
     return {name: change / total for name, change in changes.items()}
 
@@ -43,7 +43,7 @@ def sampled_positions(
 
 def _sample_size(encoder: Encoder) -> int:
     """Fewer rows on a wide table, where each is predicted once for each column."""
-    return min(SMALL_SAMPLE, max(128, LARGE_SAMPLE // len(encoder.columns)))
+    return min(SMALL_SAMPLE, max(128, LARGE_SAMPLE // len(encoder.places)))
 
 
 def made_up_values(encoder: Encoder, count: int) -> Tensor:

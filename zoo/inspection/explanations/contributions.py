@@ -100,6 +100,7 @@ class Explainer:
         self._toward, self._counterfactuals, self._report = toward, counterfactuals, report
         names = self._schema.encoder.input_names
         self._frozen = {names[at] for at in match_columns(freeze, names, "The model")}
+        self._frozen.update(self._schema.encoder.texts)  # no text can be written to have a given score
         self._label = None if label is None else _class_of(self._schema.target, label, "to explain")
         self._attribution = _attribution(model, _background(self._schema, background, report))
 
@@ -251,7 +252,9 @@ def _verified(
     """Writes the changed rows out as a user would, and keeps those on which the model does answer otherwise."""
     schema = schema_of(model)
     encoder = schema.encoder
-    again = model.outputs_for(encoder.transform(encoder.frame(changed), DataReport()))
+    read = encoder.values(encoder.frame(changed), DataReport())
+    is_text = torch.tensor([column.name in encoder.texts for column in encoder.columns])
+    again = model.outputs_for(encoder.expand(torch.where(is_text, values, read)))
     flipped = margin(torch.arange(len(values)), again[:, None]) > 0
     changes: list[dict[str, dict[str, Any]]] = [{} for _ in range(len(values))]
     cells = flipped & (changed != values) & ~changed.isnan()

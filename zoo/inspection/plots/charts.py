@@ -70,7 +70,8 @@ def regions(model: TabularModule, names: Sequence[str], sample: Labelled | None)
     """The model's answer over two columns, with the others held at typical values. A sample of rows is drawn on top."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
-    pair = match_columns(names, [column.name for column in encoder.columns], "The model")
+    places = [*encoder.places.values()]
+    pair = [places[at] for at in match_columns(names, [*encoder.places], "The model")]
     if len({*pair}) != 2 or len(pair) != 2:
         raise ValueError(f"The regions need two different columns, not {[*names]}.")
     columns = [encoder.columns[at] for at in pair]
@@ -122,7 +123,7 @@ def regions(model: TabularModule, names: Sequence[str], sample: Labelled | None)
             last = own[-2] - (own[-1] - own[-2]) / 2  # a later label would run into the strip's
             axis.set_ticks([tick for tick in axis.get_majorticklocs() if own[0] <= tick <= last])
             axis.set_ticks([own[-2:].mean()], ["missing"], minor=True, color=FAINT)
-    if len(encoder.columns) > 2:
+    if len(places) > 2:
         axes.set_title("The other columns are held at typical values", loc="left", size=8, color=FAINT)
     return figure
 
@@ -145,7 +146,7 @@ def _edges(column: Column) -> NDArray[Any]:
 
 
 def name_axis(axis: Axis, column: Column) -> None:
-    axis.set_label_text(label(column.name, 50))
+    axis.set_label_text(label(next(column.features(0)).name if column.kind == "text" else column.name, 50))
     slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is axis.axes.xaxis else {}
     if names := [label(each, 20) for each in column.categories[:_MOST_NAMES]]:
         axis.set_ticks(range(len(names)), names, **slanted)

@@ -1,0 +1,115 @@
+"""Choosing which columns to use as free text, and giving the training rows their scores out of fold."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .encoding.columns import FEW_CATEGORIES
+from .encoding.encoder import FREE_TEXT, Encoder
+from .encoding.evidence import evidence_needed
+from .encoding.features import CategoryFlag, MissingFlag, Value
+from .encoding.ngrams import distinct_texts
+from .encoding.out_of_fold import TrainingLabels
+from .encoding.scaling import Floats
+from .encoding.text import TextColumn
+from .encoding.text_ridge import TextRidge, is_new
+from .names import match_columns
+from .reading.column_types import is_key_name
+from .report import DataReport
+from .source import Indices, Raw, RowStore, column_names, columns_of
+
+# A larger table's scores are fitted on a sample. The characters' n-grams take about 500 MB.
+_MOST_ROWS, _MOST_CHARACTERS = 100_000, 16_000_000
+_PROBED_ROWS = 2000  # enough to tell keys from text
+_LEAST_NEW_SHARE = 0.05  # of the rows must have a text of their own, or the column is only a category
+
+
+def may_be_text(encoder: Encoder, options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The columns that the user's `options` declare as text, and the others that are varied enough to be."""
+    names = encoder.input_names
+    text, categorical = (
+        [names[at] for at in match_columns([*map(str, options.get(role, ()))], names)]
+        for role in ("text", "categorical")
+    )
+    varied = [name for name, why in encoder.left_out.items() if why in (FREE_TEXT, "identifier")]
+    varied += [each.name for each in encoder.columns if len(each.categories) > FEW_CATEGORIES]
+    return [name for name in varied if name in text], [
+        name for name in varied if name not in text + categorical
+    ]
+
+
+class TrainingText:
+    """The text of the `table`'s rows at the positions `rows`, which have these `labels`."""
+
+    def __init__(self, table: RowStore, rows: Indices, labels: TrainingLabels, seed: int) -> None:
+        self._table, self._rows, self._labels = table, rows, labels
+        self._order = np.random.default_rng(seed).permutation(len(rows))[:_MOST_ROWS]
+        self._fits: dict[str, tuple[Indices, TextRidge]] = {}
+
+    def with_text(self, encoder: Encoder, declared: list[str], tried: list[str]) -> Encoder:
+        """The encoder with scores of the `declared` columns, and of those `tried` whose evidence suffices."""
+        added: list[TextColumn] = []
+        for name in [*declared, *tried]:
+            _, ridge = fit = self._fit(encoder, name)
+            if name in declared or ridge.evidence > evidence_needed(len(tried)):
+                self._fits[name] = fit
+                added += ridge.columns(name)
+        used = {each.name for each in added}
+        if unusable := [name for name in declared if name not in used]:
+            raise ValueError(
+                f"Nothing can be learnt from {unusable[0]!r} as text: its training cells are too few, all alike, or "
+                "have nothing in common. Take it out of text."
+            )
+        left_out = {name: why for name, why in encoder.left_out.items() if name not in used}
+        return replace(encoder, columns=(*encoder.columns, *added), left_out=left_out)
+
+    def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
+        """Each score's position among the features, and what these rows get in its place."""
+        for name, columns in encoder.texts.items():
+            # A checkpoint keeps only the mean of the fits, so a run that goes on from one makes them again.
+            fitted, ridge = self._fits.get(name) or self._fit(encoder, name)
+            scores = np.empty((len(self._rows), len(ridge.outputs)), np.float32)
+            scores[fitted] = ridge.scores
+            others = np.delete(np.arange(len(self._rows)), fitted)
+            for start in range(0, len(others), len(fitted)):
+                some = others[start : start + len(fitted)]
+                scores[some] = ridge.held_out_scores(_cells(self._take(some), name), self._labels.folds[some])
+            for at, feature in enumerate(encoder.features):
+                if (column := columns.get(feature.column)) and column.output in ridge.outputs:
+                    yield at, column.standardised(scores[:, ridge.outputs.index(column.output)])
+
+    def is_worth_trying(self, name: str) -> bool:
+        """Keys are never tried: in a sorted table, their first characters would give the labels away."""
+        texts = [*filter(None, distinct_texts(_cells(self._take(self._order[:_PROBED_ROWS]), name))[0])]
+        codes = sum(text.isascii() and " " not in text for text in texts)
+        patterns = {re.sub(r"\d+", "0", text) for text in texts}
+        if is_key_name(name) or 2 * codes > len(texts) or len(patterns) <= FEW_CATEGORIES:
+            return False
+        texts, cells = distinct_texts(_cells(self._take(self._order), name))
+        new = is_new(cells, self._labels.folds[np.sort(self._order)])
+        return bool(new.sum() > _LEAST_NEW_SHARE * np.array([*map(bool, texts)])[cells].sum())
+
+    def _fit(self, encoder: Encoder, name: str) -> tuple[Indices, TextRidge]:
+        """The positions of a sample of the rows, and the fits on it."""
+        texts, codes = distinct_texts(_cells(self._take(self._order[:_PROBED_ROWS]), name))
+        length = np.array([*map(len, texts)])[codes].mean()
+        some = np.sort(self._order[: int(_MOST_CHARACTERS / (1 + length))])
+        rows, labels = self._take(some), self._labels
+        labels = replace(labels, y=labels.y[some], weights=labels.weights[some], folds=labels.folds[some])
+        plain = replace(encoder, columns=tuple(each for each in encoder.columns if each.kind != "text"))
+        # Not the target statistics, which are made from the labels of the rows that a fit must leave out.
+        kept = [isinstance(each, Value | CategoryFlag | MissingFlag) for each in plain.features]
+        others = (
+            plain.transform(rows, DataReport()).numpy()[:, kept] if kept else np.empty((len(some), 0), "f")
+        )
+        return some, TextRidge(_cells(rows, name), others, labels)
+
+    def _take(self, some: Indices) -> Raw:
+        return self._table.take(self._rows[np.sort(some)])
+
+
+def _cells(rows: Raw, name: str) -> object:
+    return columns_of(rows)[column_names(rows).index(name)]
