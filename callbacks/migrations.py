@@ -152,10 +152,10 @@ def _fill_header_2(checkpoint: State) -> None:
     header = checkpoint.get(CHECKPOINT_KEY, {})
     _fill(header, design_effect=1.0, prior_factor=1.0)
     if schema := header.get("schema"):
-        _fill(schema, profile=None)
+        _fill(schema, profile=None, future=None)
         migrate_data_state(schema)
         for column in schema["encoder"]["columns"]:
-            _fill(column, variants=(), n_embedded=0)
+            _fill(column, variants=(), n_embedded=0, is_time=False, yearly=False)
             for statistic in column["statistics"]:
                 _fill(statistic, quantile=None)
             _fill(column["spelling"], **_FIXED_SPELLING)

@@ -49,6 +49,7 @@ class TabularDataModule(LightningDataModule):
         time: A column of dates or numbers. The latest rows are then held out, and each fold is tested after training
             on earlier rows. By default, a column of dates that the rows are in order of, if there is one and
             `test_fraction` or `fold` gives the test rows. False always draws the rows at random.
+        season: "year" trusts a yearly season that the dates are too few to prove, as under a year of them is.
         group: A column, such as a patient's number, whose rows of one value are never parted. It is no feature.
         seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
         class_weight: "balanced", or a weight for each label.
@@ -89,6 +90,7 @@ class TabularDataModule(LightningDataModule):
         fold: int | None = None,
         n_folds: int = 5,
         time: bool | str | None = None,
+        season: Literal["year"] | None = None,
         group: str | None = None,
         seed: int | None = None,
         class_weight: ClassWeight = None,
@@ -106,6 +108,7 @@ class TabularDataModule(LightningDataModule):
         self.class_weight: ClassWeight = class_weight
         self.task: Task | None = task
         self.time, self.group, self.derive_features = time, group, derive_features
+        self.season: Literal["year"] | None = season
         self._check_options()
         self.save_hyperparameters(ignore=self.unsaved, logger=False)
         self.hparams.update(
@@ -214,15 +217,15 @@ class TabularDataModule(LightningDataModule):
 
     def val_dataloader(self) -> Batches | list[Batches]:
         self.setup()
-        return self._evaluation_batches(self.val_rows)
+        return self._evaluation_batches("val")
 
     def test_dataloader(self) -> Batches | list[Batches]:
         self.setup()
-        return self._evaluation_batches(self.test_rows)
+        return self._evaluation_batches("test")
 
     def predict_dataloader(self) -> Batches | list[Batches]:
         """The test rows, or the training rows where none are held out."""
-        return self.test_dataloader() or self._evaluation_batches(self.train_rows)
+        return self.test_dataloader() or self._evaluation_batches("train")
 
     def state_dict(self) -> dict[str, Any]:
         """What a later run needs to make the same split, and to check that it has."""
@@ -290,6 +293,7 @@ class TabularDataModule(LightningDataModule):
                 embed=self._embed,
             )
             self._may_embed = training.has_many_categories
+            encoder = training.with_time_axis(encoder, yearly=self.season == "year")
             encoder, profile = encoder.with_variants(source.table.chunks()), training.fit_profile(encoder)
             self.schema = Schema(encoder, target, source.layout, self._rules, profile=profile)
         self._encode(training, ys)
@@ -306,6 +310,8 @@ class TabularDataModule(LightningDataModule):
             ("fold", self.fold is None or 0 <= self.fold < self.n_folds, f"from 0 to {self.n_folds - 1}"),
             ("seed", 0 <= self.seed < 2**32, "from 0 to 2**32 - 1"),
             ("time", not (self.time and self.group), "left unset where group is given"),
+            ("season", self.season in (None, "year"), "'year' or None"),
+            ("season", self.derive_features or not self.season, "left unset where derive_features is off"),
             ("task", self.task in (None, *get_args(Task)), "'classification' or 'regression'"),
             (
                 "class_weight",
@@ -339,7 +345,7 @@ class TabularDataModule(LightningDataModule):
         x = allocate((sum(sizes) + 1, encoder.n_features), self.memory_cap_mb)
         found, start = DataReport(), 0
         for chunk in source.table.chunks():
-            for block in encoder.feature_blocks(chunk, found):
+            for block in map(encoder.expand, encoder.value_blocks(chunk, found)):
                 x[place[start : start + len(block)]] = block.numpy()
                 start += len(block)
         if not self._given_schema:  # unseen or out-of-range cells are to be expected among held-out rows
@@ -352,8 +358,11 @@ class TabularDataModule(LightningDataModule):
         weights = row_weights([training.weights, *own[1:]], ys, self.class_weight, self.classes)
         self.train_rows, self.val_rows, self.test_rows = map(Rows, xs, ys, weights)
 
-    def _evaluation_batches(self, rows: Rows) -> Batches | list[Batches]:
-        return self._batches(rows, max(EVALUATION_BATCH, self.batch_size or 0)) if len(rows.x) else []
+    def _evaluation_batches(self, split: str) -> Batches | list[Batches]:
+        rows, size = getattr(self, f"{split}_rows"), max(EVALUATION_BATCH, self.batch_size or 0)
+        return (
+            self._batches(rows, size, origin=(self.source.table, self.indices[split])) if len(rows.x) else []
+        )
 
     def _batches(self, rows: Rows, batch_size: int, **options: Any) -> Batches:
         if trainer := self.trainer:

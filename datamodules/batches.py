@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .source import Indices, Raw, RowStore
 from .splitting.splits import draw
 
 Batch = tuple[Tensor, ...]
@@ -46,6 +47,7 @@ class Batches:
             Unshuffled rows are never repeated to fill a share, which may therefore be empty.
         device: Where the model is. The rows move there and are shuffled there if they fit, and else stream through
             pinned memory.
+        origin: The table that unshuffled rows were encoded from, and their positions in it.
 
     Example:
         >>> [len(y) for x, y in Batches(Rows(torch.zeros(10, 2), torch.zeros(10)), batch_size=4)]
@@ -64,11 +66,12 @@ class Batches:
         rank: int = 0,
         world_size: int = 1,
         device: torch.device | None = None,
+        origin: tuple[RowStore, Indices] | None = None,
     ) -> None:
         self.n_rows = len(rows.x)
         self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
         self.rank, self.world_size = rank, world_size
-        self.epoch = 0
+        self.epoch, self._origin = 0, origin
         self._labels = rows.y
         self._tensors: Batch = tuple(tensor for tensor in rows if tensor is not None)
         if numbered:
@@ -96,6 +99,13 @@ class Batches:
             if step > done:
                 self._position = {"epoch": epoch, "step": step}
                 yield self._select(rows)
+
+    def raw(self, batch_idx: int) -> Raw | None:
+        """That batch's rows before encoding, if their `origin` is known."""
+        if self._origin is None:
+            return None
+        table, positions = self._origin
+        return table.take(positions[next(islice(self._selections(self.epoch), batch_idx, None))])
 
     def sample(self, max_rows: int) -> Batch:
         """One batch from the whole table, the same at every call and on every rank, with every class that fits."""

@@ -9,6 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from .encoding.columns import Column
+from .encoding.date_parts import with_time_axis
 from .encoding.deriving import derive_features, out_of_fold_features
 from .encoding.encoder import Encoder
 from .encoding.out_of_fold import N_FOLDS, TrainingLabels
@@ -101,6 +102,10 @@ class TrainingRows:
         return derive_features(
             encoder, self._values, replace(self._labels, quantile=quantile), sample, chosen, embed
         )
+
+    def with_time_axis(self, encoder: Encoder, *, yearly: bool) -> Encoder:
+        """For the encoder that `fit_encoder` has given."""
+        return with_time_axis(encoder, self._values, self._splitter.time, yearly)
 
     def fit_profile(self, encoder: Encoder) -> Profile:
         """On a sample in which a row occurs in proportion to its weight."""

@@ -263,6 +263,8 @@ class DateColumn(NumberColumn):
     Attributes:
         held: A date beyond the training range counts as that range's end, ``scaling.lower`` or ``scaling.upper``.
         parts: The parts of the date that have features.
+        is_time: It is the table's *time axis*, along which forecasts continue a model's answers.
+        yearly: The user has declared a yearly season along it.
     """
 
     kind = "date"
@@ -271,6 +273,8 @@ class DateColumn(NumberColumn):
     held: bool = False
     parts: tuple[DatePart, ...] = ()
     statistics: tuple[Statistic, ...] = ()
+    is_time: bool = False
+    yearly: bool = False
 
     @staticmethod
     def _settled(spelling: Spelling, largest: float) -> Spelling:

@@ -1,4 +1,4 @@
-"""Choosing the parts and statistics of a date, on what the other columns and a trend leave unexplained."""
+"""Choosing the parts and statistics of each date, and the one date along which the table's time passes."""
 
 import math
 from dataclasses import replace
@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..names import quote
 from ..source import Indices
 from .calendar import day_of_year, weekday
 from .columns import Column, DateColumn, DatePart
+from .encoder import Encoder
 from .evidence import evidence_needed, fit_statistics
 from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
 from .scaling import Floats
@@ -18,7 +20,43 @@ from .statistics import Key, Statistic
 
 _BINS = 16  # of a number, when its effect on weekends is compared with that on other days
 _MOST_RIDGE_FEATURES = 256  # bounds the time that a wide table takes
+_MOST_PLACEHOLDERS = 0.01  # a date that is more often a placeholder is an end date, and no time axis
+_STRAY_RANGES = 5  # interquartile ranges; evenly spread dates lie within one of their median
+MOVES_WITH_TIME = (
+    0.9  # dates that correlate so closely with the rows' order, or with the time axis, advance with it
+)
 YEAR = 365.25
+
+
+def with_time_axis(encoder: Encoder, values: dict[str, Floats], named: str | None, yearly: bool) -> Encoder:
+    """Marks the date that says when a row happened, if there is one. With `yearly`, it must be there and gets a season.
+
+    It is the one that is `named`, or else one that the rows are in order of, or else the latest: a customer's order
+    comes after their birth.
+    """
+    found = {}
+    for at, column in enumerate(encoder.columns):
+        if isinstance(column, DateColumn) and column.scaling and column.held:
+            days = values[column.name][~np.isnan(values[column.name])]
+            first, last = _usual_range(days)
+            usual = days[(days >= first) & (days < last + 1)]
+            if last > first and (column.name == named or len(usual) >= (1 - _MOST_PLACEHOLDERS) * len(days)):
+                in_order = abs(np.corrcoef(usual, np.arange(len(usual)))[0, 1]) > MOVES_WITH_TIME
+                lower, upper = max(column.scaling.lower, usual.min()), min(column.scaling.upper, usual.max())
+                scaling = replace(column.scaling, lower=float(lower), upper=float(upper))
+                parts = tuple(dict.fromkeys([*column.parts, "season"])) if yearly else column.parts
+                axis = replace(column, scaling=scaling, parts=parts, is_time=True, yearly=yearly)
+                found[column.name == named, in_order, np.median(usual), at] = axis
+    if not found:
+        if yearly:
+            raise ValueError(
+                f"season='year' needs a column of dates, and {quote(encoder.types)} hold none to use."
+            )
+        return encoder
+    axis = found[max(found)]
+    return replace(
+        encoder, columns=tuple(axis if each.name == axis.name else each for each in encoder.columns)
+    )
 
 
 def with_date_parts(
@@ -45,7 +83,7 @@ def with_date_parts(
         n_dates: How many columns of dates the table has.
     """
     assert column.scaling
-    first, last = usual_range(values)
+    first, last = _usual_range(values)
     own = torch.from_numpy(values[sampled])
     days = np.nan_to_num(np.floor(values[sampled]).clip(first, last) - first).astype(int)
     weeks, years = days // 7 % N_FOLDS, (days / YEAR).astype(int) % N_FOLDS
@@ -100,10 +138,12 @@ def _interaction(
     return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
 
 
-def usual_range(days: Floats) -> tuple[int, int]:
+def _usual_range(days: Floats) -> tuple[int, int]:
     """The first and the last day, apart from placeholders such as 9999-12-31."""
     days = days[~np.isnan(days)]
     days = days[np.abs(days - np.quantile(days, 0.25, method="lower")) < 200 * YEAR]
+    low, middle, high = np.quantile(np.unique(days), [0.25, 0.5, 0.75], method="lower")
+    days = days[np.abs(days - middle) <= max(_STRAY_RANGES * (high - low), YEAR)]
     return math.floor(days.min()), math.floor(days.max())
 
 
@@ -114,7 +154,7 @@ def ridge_residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> 
     if x.shape[1] > _MOST_RIDGE_FEATURES:
         x = x[:, np.argsort(-np.abs(rounded @ x).sum(0) / (x.std(0) + 1e-6))[:_MOST_RIDGE_FEATURES]]
     for days in dates:
-        first, last = usual_range(days) if not np.isnan(days).all() else (0, 0)
+        first, last = _usual_range(days) if not np.isnan(days).all() else (0, 0)
         knots = np.linspace(first, last + 1, min(max(2, round((last - first) / YEAR) + 1), 30))
         ramps = np.nan_to_num((days - knots[:-1, None]) / np.diff(knots)[:, None]).clip(0, 1)
         x = np.hstack([x, (ramps - ramps.mean(1, keepdims=True)).T], dtype=np.float32)

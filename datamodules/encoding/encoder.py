@@ -209,7 +209,7 @@ class Encoder:
             return self.expand(self.values(rows, report))
         features, start = torch.empty(len(rows), self.n_features, dtype=torch.float32), 0
         with reporting(report) as report:
-            for block in self.feature_blocks(rows, report):
+            for block in map(self.expand, self.value_blocks(rows, report)):
                 features[start : start + len(block)] = block
                 start += len(block)
         return features
@@ -219,14 +219,14 @@ class Encoder:
         """How many rows to expand at once."""
         return max(1, BLOCK_CELLS // max(len(self.columns), self.n_features // 4))
 
-    def feature_blocks(self, rows: Raw, report: DataReport, step: int | None = None) -> Iterator[Tensor]:
-        """``transform`` in consecutive pieces of ``step`` rows, or ``block_rows``. There is at least one."""
+    def value_blocks(self, rows: Raw, report: DataReport, step: int | None = None) -> Iterator[Tensor]:
+        """``values`` in consecutive pieces of ``step`` rows, or ``block_rows``. There is at least one."""
         step = step or self.block_rows
         # Reading a frame's column has a fixed cost, so cells are read in longer runs than they are expanded.
         run = step if is_numeric_array(rows) else step * max(1, 8 * BLOCK_CELLS // len(self.columns) // step)
         for start in range(0, max(1, len(rows)), run):
             values = self.values(take(rows, slice(start, start + run)) if len(rows) > run else rows, report)
-            yield from map(self.expand, values.split(step) if len(values) > step else [values])
+            yield from values.split(step) if len(values) > step else [values]
 
     def values(self, rows: Any, report: DataReport | None = None) -> Tensor:
         """Raw rows to float64 (rows, columns), as ``Column`` defines a value. ``report`` is as in ``transform``."""

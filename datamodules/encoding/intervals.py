@@ -1,6 +1,6 @@
 """A model's prediction intervals, as its schema keeps them. `zoo.decisions.intervals` fits them.
 
-interval = prediction + factor(coverage) · [-half-width below, half-width above]
+interval = prediction + factor(coverage) · widening(date) · [-half-width below, half-width above]
 log(half-width) = a piecewise-linear function of the prediction + weights · features
 """
 
@@ -32,6 +32,8 @@ class Intervals:
         rounding: For a target of whole numbers, half of one, since the ends are then rounded. An end that stopped
             just short of a value would lose all rows of that value.
         edges, bands: The predictions that part the bands, and each band's own `factors` and effective sample size.
+        growth: A polynomial of the days outside the training dates, highest power first. Where it is positive there,
+            the widening is the root of 1 plus it. Elsewhere the widening is 1.
 
     Example:
         >>> intervals = Intervals(knots=[0.0], weights=[[0.0, 0.0]] * 2, factors=[1.0, 2.0, 3.0], n_rows=3)
@@ -47,6 +49,7 @@ class Intervals:
     edges: list[float] = field(default_factory=list)
     bands: list[tuple[list[float], int]] = field(default_factory=list)
     n_effective: float | None = None
+    growth: list[float] = field(default_factory=list)
 
     def can_cover(self, coverage: float) -> bool:
         """Whether enough rows were held out to show this coverage."""
@@ -65,12 +68,20 @@ class Intervals:
         # A few rows hold so much of the weight that no quantile can be trusted: the largest error is the safest.
         return self.factors[-1] if factor is None else factor
 
-    def ends(self, target: Target, x: Tensor, outputs: Tensor, coverage: float) -> Tensor:
-        """Lower and upper ends (rows, 2) in the target's units, for features and a model's outputs (rows, 1)."""
+    def ends(
+        self, target: Target, x: Tensor, outputs: Tensor, coverage: float, days: Tensor | None = None
+    ) -> Tensor:
+        """Lower and upper ends (rows, 2) in the target's units, for features and a model's outputs (rows, 1).
+
+        `days` are how far each row lies outside the training dates.
+        """
         factors: float | Tensor = self.factor(coverage)
         by_band = np.array([_conformal(*each, coverage) for each in self.bands])
         if len(by_band) and None not in by_band:
             factors = torch.from_numpy(by_band[np.searchsorted(self.edges, outputs.double().numpy())])
+        if days is not None:
+            growth = np.polyval(self.growth, days.numpy()).clip(0) * (days.numpy() > 0)
+            factors = factors * torch.from_numpy(np.sqrt(1 + growth))[:, None]
         ends = torch.from_numpy(target.decode(outputs + factors * self.half_widths(x, outputs)))
         if not self.rounding:
             return ends

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from ..splitting.rules import RowRules
 from .encoder import Encoder
+from .future import Future
 from .intervals import Intervals
 from .profile import Profile
 from .target import Target
@@ -21,6 +22,7 @@ class Schema:
         rules: How the rows were chosen and split, so that the run finds the same held-out rows again.
         intervals: How far the truth may lie from a predicted number, once held-out rows have shown it.
         profile: How the training rows are distributed. Explanations measure against rows made up from it.
+        future: How a trained model's answers go on after the training dates.
 
     Example:
         >>> schema = Schema(Encoder.fit([[1.0], [2.0]]), Target("sold", ["no", "yes"]))
@@ -34,10 +36,12 @@ class Schema:
     rules: RowRules = field(default_factory=RowRules)
     intervals: Intervals | None = field(default=None, compare=False)
     profile: Profile | None = field(default=None, compare=False)
+    future: Future | None = field(default=None, compare=False)
 
     def before_training(self) -> Self:
-        """Without the threshold and the intervals, which hold only for the weights that they were measured on."""
-        return replace(self, target=replace(self.target, positive=None, threshold=None), intervals=None)
+        """Without the threshold, the intervals and the future, which hold only for the weights that gave them."""
+        target = replace(self.target, positive=None, threshold=None)
+        return replace(self, target=target, intervals=None, future=None)
 
     def require_intervals(self, advice: str) -> Intervals:
         """Raises ValueError if there are none, with the caller's `advice` on how to get them."""
@@ -56,6 +60,7 @@ class Schema:
             "rules": asdict(self.rules),
             "intervals": self.intervals and asdict(self.intervals),
             "profile": self.profile and asdict(self.profile),
+            "future": self.future and asdict(self.future),
         }
 
     @classmethod
@@ -67,4 +72,5 @@ class Schema:
             RowRules(**state["rules"]),
             Intervals(**state["intervals"]) if state["intervals"] else None,
             Profile(**state["profile"]) if state["profile"] else None,
+            Future(**state["future"]) if state["future"] else None,
         )

@@ -152,6 +152,7 @@ def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
         encoder_options=_encoder_options(data),
         derive_features=own.derive_features,
         time=data.splitter.time,
+        season=own.season,
         group=data.splitter.group,
     )
     return _class_weighted(model, own.class_weight, data)

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from zoo.checkpoints.writing import replace_schema
-from zoo.datamodules import TabularDataModule
+from zoo.datamodules import DataReport, TabularDataModule
 from zoo.decisions import Decisions, can_have_intervals, interval_scores
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import Predictions
@@ -71,10 +71,11 @@ def decision_lines(model: LightningModule, data: Any, split: str) -> list[str]:
         return ["Threshold: {positive!r} is predicted from a probability of {threshold:.4g}".format(**record)]
     if not (model.schema.intervals and split == "test" and isinstance(data, TabularDataModule)):
         return []
-    x, truth = data.test_rows.x, data.source.labels[data.indices["test"]]
-    outputs = model.outputs_for(x)
+    raw, truth = data.raw("test")
+    values = model.schema.encoder.values(raw, DataReport())
+    outputs = model.continued(model.outputs_for(data.test_rows.x), values)
     rows = Predictions.of_labels(target, truth, target.predict(outputs), own_weights(data, "test"))
-    scores = interval_scores(model.schema, x, outputs, rows, [_REPORTED_COVERAGE])
+    scores = interval_scores(model, values, outputs, rows, [_REPORTED_COVERAGE])
     return [
         f"{coverage:.0%} intervals cover {covered:.1%} of these rows, and are {width:.4g} wide on average"
         for coverage, (covered, width) in scores.items()

@@ -6,18 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.datamodules import Schema, TabularDataModule
+from zoo.datamodules import DataReport, Schema, TabularDataModule
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.scoreboard import own_weights
 
 
 class HeldOut(NamedTuple):
-    """Rows that a model has not learnt, and its outputs. The weights are the user's, without class weights."""
+    """Rows that a model has not learnt, and its outputs. The weights are the user's, without class weights.
+
+    Attributes:
+        days: On average, how far the rows lie outside the training dates.
+    """
 
     x: Tensor
     outputs: Tensor
     y: Tensor
     weight: NDArray[np.float64] | None
+    days: float
 
     @classmethod
     def of(cls, model: TabularModule, data: TabularDataModule) -> Self:
@@ -33,7 +38,11 @@ class HeldOut(NamedTuple):
             split, rows, outputs = "val", data.val_rows, model.outputs_for(data.val_rows.x)
         else:
             raise ValueError("No rows were held out for validation. Fit again with a val_fraction above 0.")
-        return cls(rows.x, outputs, rows.y, own_weights(data, split))
+        schema, days = schema_of(model), 0.0
+        if split == "val" and schema.future:
+            values = schema.encoder.values(data.raw("val")[0], DataReport())
+            outputs, days = model.continued(outputs, values), float(schema.future.days_outside(values).mean())
+        return cls(rows.x, outputs, rows.y, own_weights(data, split), days)
 
 
 def shared_schema(model: TabularModule, data: TabularDataModule) -> Schema:

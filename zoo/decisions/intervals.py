@@ -6,6 +6,8 @@
 2. The factor. Each held-out row's error is divided by its half-width, and a quantile of those ratios scales all
    half-widths. This step alone makes the coverage hold, for new rows that are like the held-out ones, however poor the
    half-widths are. Given enough rows, each band of predictions gets its own factor (Mondrian conformal prediction).
+3. The widening. Later rows are not like the held-out ones. Forecasts from earlier cut-offs (`zoo.models.future`) show
+   how the squared factor grows with the distance from the training dates, and that growth is added to it.
 """
 
 import math
@@ -16,11 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import Intervals, Schema, TabularDataModule, effective_rows
+from zoo.datamodules import Intervals, TabularDataModule, effective_rows
 from zoo.datamodules.encoding.intervals import Array, design_matrix
 from zoo.decisions.held_out import HeldOut, shared_schema
-from zoo.models.base import TabularModule
+from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import Predictions
+from zoo.models.training import GradientModule
 
 _MOST_FITTED_ROWS, _MOST_FITTED_CELLS, _MOST_CALIBRATING_ROWS = 16_384, 2_000_000, 50_000  # bound the time
 _TAIL = 0.05  # the share of errors beyond each half-width, so that a 90% interval has a factor near 1
@@ -32,6 +35,7 @@ _KNOT_PRECISION = 4.0  # of the prior on a step between knots, which expects abo
 _FEATURE_PRECISIONS = 1e4, 1e3, 1e2, 1e1  # the ridge penalties that are tried on the features' weights
 _MOST_FACTORS = 1000  # bounds the size of a checkpoint
 _ROWS_PER_BAND, _MOST_BANDS = 500, 10  # 500 rows give a 90% coverage to about 1.3 points
+_DISTANCES = 8  # at which the backtests' errors are measured, enough for a polynomial of three terms
 
 
 def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
@@ -55,6 +59,8 @@ def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
     some = calibrating[:_MOST_CALIBRATING_ROWS]
     weight = None if held.weight is None else held.weight[some.numpy()]
     intervals = calibrated(intervals, held.x[some], held.outputs[some], held.y[some], weight)
+    if schema.future and isinstance(model, GradientModule):
+        intervals = replace(intervals, growth=_growth(intervals, model, data, held.days))
     model.schema = replace(schema, intervals=intervals)
 
 
@@ -64,13 +70,13 @@ def can_have_intervals(model: TabularModule, data: TabularDataModule) -> bool:
 
 
 def interval_scores(
-    schema: Schema, x: Tensor, outputs: Tensor, rows: Predictions, coverages: Iterable[float]
+    model: TabularModule, values: Tensor, outputs: Tensor, rows: Predictions, coverages: Iterable[float]
 ) -> dict[float, tuple[float, float]]:
     """For each coverage that the intervals can promise, the share of `rows` that they cover, and their mean width."""
-    found = {}
+    found, intervals = {}, schema_of(model).intervals
     for coverage in coverages:
-        if schema.intervals and schema.intervals.can_cover(coverage):
-            low, high = schema.intervals.ends(schema.target, x, outputs, coverage).numpy().T
+        if intervals and intervals.can_cover(coverage):
+            low, high = model.interval_ends(values, coverage, outputs).numpy().T
             found[coverage] = rows.mean((low <= rows.truth) & (rows.truth <= high)), rows.mean(high - low)
     return found
 
@@ -94,6 +100,37 @@ def calibrated(
     return replace(
         intervals, factors=factors, n_rows=n_rows, n_effective=n_effective, edges=edges, bands=bands
     )
+
+
+def _growth(
+    intervals: Intervals, model: GradientModule, data: TabularDataModule, held_days: float
+) -> list[float]:
+    """`Intervals.growth`, for factors that were measured `held_days` after the training dates.
+
+    The backtests' squared factor is fitted as a constant, plus a random walk's variance, which grows with the days,
+    plus a wrong slope's, which grows with their square. Only its rise counts, since the model has learnt those rows.
+    """
+    from scipy.optimize import nnls
+
+    rows, days, errors = model.residuals_in_time(data).backtest_errors(_MOST_CALIBRATING_ROWS)
+    x, y, weight = data.train_rows.x[rows], data.train_rows.y[rows], data.train_rows.weight
+    outputs = model.outputs_for(x)
+    widths = intervals.half_widths(x, outputs).numpy()
+    weights = np.ones(len(rows)) if weight is None else weight[rows].double().numpy()
+
+    def squared_factor(errors: Array, some: Array) -> float:
+        ratios = (errors[some, None] / widths[some]).max(1)
+        return float(np.quantile(ratios, 1 - 2 * _TAIL, method="inverted_cdf", weights=weights[some])) ** 2
+
+    bands = np.array_split(days.argsort(), min(_DISTANCES, len(days)))
+    powers = np.vander([days[each].mean() for each in bands], 3)
+    squares = np.array([squared_factor(errors, each) for each in bands]).clip(1e-12)
+    rise = nnls(powers / squares[:, None], np.ones(len(bands)))[
+        0
+    ]  # so that it is the relative misfit that counts
+    fitted = squared_factor((y - outputs[:, 0]).numpy(), np.arange(len(y)))
+    rise[-1] -= np.polyval(rise, held_days) if held_days else fitted
+    return [*map(float, rise / max(np.quantile(intervals.factors, 1 - 2 * _TAIL) ** 2, 1e-12))]
 
 
 def _shuffled(n_rows: int) -> Tensor:

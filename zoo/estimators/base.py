@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from inspect import cleandoc, signature
 from textwrap import fill
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 import docstring_parser
 import numpy as np
@@ -129,6 +129,7 @@ class ZooEstimator(Readable):
     time: str | None = option(
         None, "A column of dates or numbers. Rows held out inside the fit are then parted by time."
     )
+    season: Literal["year"] | None = default_of(TabularDataModule, "season")
     group: str | None = default_of(TabularDataModule, "group")
     derive_features: bool = default_of(TabularDataModule, "derive_features")
     val_fraction: float = default_of(

@@ -150,8 +150,8 @@ class Scorecard:
         """For some coverages, the share of the rows that the model's intervals cover, and their mean width."""
         if self._schema.intervals is None:
             return {}
-        x = self._schema.encoder.transform(self._held_out.rows, DataReport())
-        return interval_scores(self._schema, x, self._outputs, self.answers, _COVERAGES)
+        values = self._schema.encoder.values(self._held_out.rows, DataReport())
+        return interval_scores(self._model, values, self._outputs, self.answers, _COVERAGES)
 
     @property
     def calibration(self) -> Bins:

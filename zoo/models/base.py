@@ -142,21 +142,42 @@ class TabularModule(LightningModule, ABC):
 
     def predict_interval(self, rows: Any, coverage: float = 0.9) -> NDArray[Any]:
         """Lower and upper ends (rows, 2), between which the share `coverage` of true values is expected."""
+        return over_raw_rows(
+            lambda values: self.interval_ends(values, coverage), rows, self._fitted_schema().encoder
+        ).numpy()
+
+    def interval_ends(self, values: Tensor, coverage: float, outputs: Tensor | None = None) -> Tensor:
+        """`predict_interval` for the values of `Encoder.values`, whose `outputs` may be at hand."""
         schema = self._fitted_schema()
         intervals = schema.require_intervals("Call zoo.decisions.fit_intervals(model, data) after training.")
-        return over_raw_rows(
-            lambda x: intervals.ends(schema.target, x, self.outputs_for(x), coverage), rows, schema.encoder
-        ).numpy()
+        x, days = schema.encoder.expand(values), schema.future.days_outside(values) if schema.future else None
+        outputs = self.continued(self.outputs_for(x), values) if outputs is None else outputs
+        return intervals.ends(schema.target, x, outputs, coverage, days)
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
         """The outputs for `data.train_rows`, each from a member that was not trained on it. See `has_folds`."""
         raise NotImplementedError
 
     def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
-        """`outputs_for` raw rows. Bad or unseen cells go to `report`, or else into one `DataWarning`."""
+        """The `continued` outputs for raw rows. Bad or unseen cells go to `report`, or else into one `DataWarning`."""
         size = self._predicted_rows
         step = min(size * max(1, encoder.block_rows // size), block_size(encoder.n_features))
-        return over_raw_rows(self.outputs_for, rows, encoder, report, step)
+        return over_raw_rows(
+            lambda values: self.outputs_for_values(values, encoder), rows, encoder, report, step
+        )
+
+    def outputs_for_values(self, values: Tensor, encoder: Encoder) -> Tensor:
+        return self.continued(self.outputs_for(encoder.expand(values)), values)
+
+    def continued(self, outputs: Tensor, values: Tensor) -> Tensor:
+        """`outputs`, in which those of rows after the training dates are moved by the schema's `Future`.
+
+        Features stop at the last training date, so this needs the rows' `values`. Every route to an answer ends here.
+        """
+        if self.schema is None or (future := self.schema.future) is None:
+            return outputs
+        moved = self.task.from_mean(future.continued(self.task.mean(outputs.float()), values))
+        return torch.where(future.is_later(values)[:, None], moved.to(outputs.dtype), outputs)
 
     @torch.no_grad()
     def outputs_for(self, x: Tensor) -> Tensor:
@@ -216,10 +237,10 @@ class TabularModule(LightningModule, ABC):
         self._epoch_record = {}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._score(batch)
+        self._score(batch, "val", batch_idx)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._score(batch)
+        self._score(batch, "test", batch_idx)
 
     def on_validation_epoch_end(self) -> None:
         scores = self._log_scores("val")
@@ -231,7 +252,8 @@ class TabularModule(LightningModule, ABC):
 
     def predict_step(self, batch: Batch | Tensor, batch_idx: int) -> Tensor:
         """Class probabilities (rows, classes), or numbers (rows,) in the target's units."""
-        expected = self.task.mean(self(self._as_input(batch if isinstance(batch, Tensor) else batch[0])))
+        x = self._as_input(batch if isinstance(batch, Tensor) else batch[0])
+        expected = self.task.mean(self._batch_outputs(x, "predict", batch_idx))
         if self.n_outputs > 1:
             return expected
         return expected[:, 0] if self.schema is None else torch.from_numpy(self.decode(expected))
@@ -265,18 +287,30 @@ class TabularModule(LightningModule, ABC):
     def _as_input(self, x: Tensor) -> Tensor:
         return x if x.dtype == self.dtype else x.to(next(self.parameters()).dtype)
 
-    def _score(self, batch: Batch) -> None:
+    def _loader(self, split: str) -> Any:
+        loaders = self._trainer and getattr(self.trainer, f"{split}_dataloaders")
+        return loaders[0] if isinstance(loaders, list | tuple) else loaders
+
+    def _batch_outputs(self, x: Tensor, split: str, batch_idx: int) -> Tensor:
+        """They are `continued` if the batch is from one of our DataModules, which can tell its rows' dates."""
+        outputs: Tensor = self(x)
+        loader = self._loader(split) if self.schema and self.schema.future else None
+        if not isinstance(loader, Batches) or (rows := loader.raw(batch_idx)) is None or not len(rows):
+            return outputs
+        values = self._fitted_schema().encoder.values(rows, DataReport())
+        return self.continued(outputs.cpu(), values).to(outputs.device)
+
+    def _score(self, batch: Batch, split: str, batch_idx: int) -> None:
         x, y, weight = self.rows_of(batch)
         if self._scoreboard is None:
             full = self.trainer.state.fn != "fit"
             self._scoreboard = Scoreboard(self.task, schema_of(self).target, full)
-        self._scoreboard.update(self(x), y, weight)
+        self._scoreboard.update(self._batch_outputs(x, split, batch_idx), y, weight)
 
     def _log_scores(self, split: str) -> dict[str, float]:
         board, self._scoreboard = self._scoreboard, None
         assert board is not None
-        loader, data = getattr(self.trainer, f"{split}_dataloaders"), self._datamodule()
-        loader = loader[0] if isinstance(loader, list | tuple) else loader
+        loader, data = self._loader(split), self._datamodule()
         if split == "val" and data and data.class_weight is not None and isinstance(loader, Batches):
             board.drop_class_weights(loader, own_weights(data, split))
         if self.trainer.world_size > 1:
@@ -311,9 +345,9 @@ def over_raw_rows(
     report: DataReport | None = None,
     step: int | None = None,
 ) -> Tensor:
-    """`function` of the encoded `rows`. They are encoded `step` at a time, so a large table is never copied whole."""
+    """`function` of the values of `rows`. They are read `step` at a time, so a large table is never copied whole."""
     found = DataReport() if report is None else report
-    result = torch.cat([*map(function, encoder.feature_blocks(as_raw(rows), found, step))])
+    result = torch.cat([*map(function, encoder.value_blocks(as_raw(rows), found, step))])
     if report is None:
         found.warn()
     return result

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -18,11 +18,12 @@ from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.callbacks.trainer.internals import callbacks_of
-from zoo.datamodules import Rows, TabularDataModule
+from zoo.datamodules import Rows, Schema, TabularDataModule
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
 from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE
 from zoo.models.design_effect import design_effect
 from zoo.models.fold_weights import FoldWeights
+from zoo.models.future import Residuals
 from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
 from zoo.models.task import Task
@@ -223,6 +224,9 @@ class GradientModule(TabularModule):
                 self.loss.fit(data.schema.target, data.train_rows.y, data.train_rows.weight)
             self._plan_batches()
 
+    def on_fit_end(self) -> None:
+        self.schema = self._schema_with_future()
+
     def teardown(self, stage: str) -> None:
         if stage == "fit":
             self._plan_batches(training=False)
@@ -296,6 +300,8 @@ class GradientModule(TabularModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        if (schema := self._schema_with_future()) and schema.future:
+            checkpoint[CHECKPOINT_KEY]["schema"]["future"] = asdict(schema.future)
         checkpoint[CHECKPOINT_KEY] |= {
             "plans_for_gpu": self.plans_for_gpu,
             "design_effect": self.design_effect,
@@ -319,6 +325,23 @@ class GradientModule(TabularModule):
             self.recipe = plan = self.recipe_for(len(data.train_rows.x), data.batch_size)
             self._asked_for_positions = training and self.needs_positions
             data.plan_batches(plan.batch_size, plan.min_steps, numbered=self._asked_for_positions)
+
+    def residuals_in_time(self, data: TabularDataModule) -> Residuals:
+        return Residuals(
+            data,
+            lambda x: self.task.mean(self.outputs_for(x).float()),
+            of_mean=not isinstance(self.task, Pinball),
+            number_keys=not getattr(
+                self, "monotonic_cst", None
+            ),  # a forecast for each number could be in any order
+        )
+
+    def _schema_with_future(self) -> Schema | None:
+        """While a fit lasts, the future is fitted anew for each set of weights that is saved, and for the last."""
+        data = self._datamodule()
+        if not (self.schema and data and self.trainer.state.fn == "fit") or self.schema.future:
+            return self.schema
+        return replace(self.schema, future=self.residuals_in_time(data).future())
 
     def _count_rows(self) -> int:
         """The rows of the Trainer's loader, whether one of ours or a DataLoader."""

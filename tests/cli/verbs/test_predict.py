@@ -157,7 +157,7 @@ def test_rows_are_written_as_they_are_read_and_a_late_failure_writes_nothing(zoo
 
 def test_an_output_that_is_not_finite_is_an_error(trained):
     model = load_model(trained / "best.ckpt")
-    model.outputs_for = lambda x: x
+    model.outputs_for_values = lambda values, _: values
     writer = PredictionWriter(io.BytesIO(), model, [])
     with pytest.raises(FloatingPointError, match="row 2 "):
         writer.write(torch.tensor([[0.0, -1.0], [torch.nan, 0.0]]), pd.DataFrame())

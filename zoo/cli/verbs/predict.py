@@ -83,10 +83,10 @@ def run(argv: list[str]) -> None:
     with _opened(output) as file, trainer.precision_plugin.forward_context():
         writer = PredictionWriter(file, model, keep, coverage)
         for rows, kept in _chunks(data, schema, keep, report):
-            x = schema.encoder.transform(rows, report)
+            values = schema.encoder.values(rows, report)
             block = _BLOCK_CELLS // model.n_outputs
-            for start in range(0, len(x), block):
-                writer.write(x[start : start + block], kept.iloc[start : start + block])
+            for start in range(0, len(values), block):
+                writer.write(values[start : start + block], kept.iloc[start : start + block])
     if output:
         say(*report.lines(), f"Wrote {counted(writer.n_rows, 'predictions')} to {output}")
     else:
@@ -124,19 +124,19 @@ class PredictionWriter:
         self, file: BinaryIO, model: TabularModule, keep: Sequence[str], coverage: float | None = None
     ) -> None:
         assert model.schema is not None
-        self.n_rows, self._target = 0, model.schema.target
+        self.n_rows, self._target, self._encoder = 0, model.schema.target, model.schema.encoder
         self._file, self._model, self._keep = file, model, keep
         labels = [str(label) for label in model.schema.target.classes or ()]
         self._labels = self._text(pa.array(labels, pa.string()))
         if {"prediction", *keep} & {*labels}:
             labels = [f"p({label})" for label in labels]
-        self._intervals, self._coverage = model.schema.intervals, coverage
+        self._coverage = coverage
         ends = ["lower", "upper"] if coverage else []
         carried = [f"input {name}" if name in ("prediction", *ends) else name for name in keep]
         self._header = self._text(pa.array(["prediction", *labels, *ends, *carried])).to_pylist()
 
-    def write(self, x: Tensor, kept: pd.DataFrame) -> None:
-        outputs = self._model.outputs_for(x)
+    def write(self, values: Tensor, kept: pd.DataFrame) -> None:
+        outputs = self._model.outputs_for_values(values, self._encoder)
         expected = self._model.task.mean(outputs).float()
         if not expected.isfinite().all():
             row = self.n_rows + int(expected.isfinite().all(1).int().argmin()) + 1
@@ -146,8 +146,8 @@ class PredictionWriter:
             columns = [self._labels.take(chosen), *expected.T.contiguous().numpy()]
         else:
             columns = [self._model.decode(outputs)]
-        if self._intervals and self._coverage:
-            ends = self._intervals.ends(self._target, x, outputs, self._coverage)
+        if self._coverage:
+            ends = self._model.interval_ends(values, self._coverage, outputs)
             columns += [*ends.T.contiguous().numpy()]
         columns += [self._text(pa.array(kept[name].to_numpy(), pa.string())) for name in self._keep]
         if not self.n_rows:

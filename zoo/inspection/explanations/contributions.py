@@ -6,7 +6,8 @@ Contributions add up exactly, and approximate Shapley values (see `attribution`)
 - The other gradient models: integrated gradients (`gradients`). About ten passes, however many columns there are.
 - Any other model, or someone else's `forward`: sampled orders of the columns (`shapley`). 48 passes for each column.
 
-The methods agree on what a column does alone, and differ in how they share out an interaction.
+The methods agree on what a column does alone, and differ in how they share out an interaction. What a forecast
+adds after the training dates goes to the date.
 """
 
 from collections.abc import Collection
@@ -111,8 +112,8 @@ class Explainer:
 
     def _explain(self, values: Tensor) -> list[Explanation]:
         x = self._schema.encoder.expand(values)
-        outputs = self._model.outputs_for(x)
-        explanations = self._with_contributions(x, outputs)
+        outputs = self._model.continued(held := self._model.outputs_for(x), values)
+        explanations = self._with_contributions(x, held, outputs)
         if not isinstance(self._attribution, GateAttribution):
             return explanations
         tree, x = self._attribution.tree, x.double()
@@ -126,10 +127,14 @@ class Explainer:
             each.leaf_disagrees = bool(self._schema.target.classes) and leaf_labels[leaf] != each.prediction
         return explanations
 
-    def _with_contributions(self, x: Tensor, outputs: Tensor) -> list[Explanation]:
+    def _with_contributions(self, x: Tensor, held: Tensor, outputs: Tensor) -> list[Explanation]:
+        """`held` are the outputs before they were `continued`."""
         encoder, target, baselines = self._schema.encoder, self._schema.target, self._attribution.baselines
         asked = _predicted(target, outputs) if self._label is None else torch.full((len(x),), self._label)
-        parts, answers = self._attribution.contributions(x, outputs, asked), _answers(self._schema, outputs)
+        parts, answers = self._attribution.contributions(x, held, asked), _answers(self._schema, outputs)
+        if future := self._schema.future:
+            moved = self._attribution.answers(outputs) - self._attribution.answers(held)
+            parts[:, future.time] += moved.gather(1, asked[:, None])[:, 0]
         if not target.classes:
             usual = target.decode(baselines[asked]).tolist()
             return [*map(Explanation, *answers, usual, _named(encoder, parts * target.scale))]
@@ -254,7 +259,7 @@ def _verified(
     encoder = schema.encoder
     read = encoder.values(encoder.frame(changed), DataReport())
     is_text = torch.tensor([column.name in encoder.texts for column in encoder.columns])
-    again = model.outputs_for(encoder.expand(torch.where(is_text, values, read)))
+    again = model.outputs_for_values(torch.where(is_text, values, read), encoder)
     flipped = margin(torch.arange(len(values)), again[:, None]) > 0
     changes: list[dict[str, dict[str, Any]]] = [{} for _ in range(len(values))]
     cells = flipped & (changed != values) & ~changed.isnan()

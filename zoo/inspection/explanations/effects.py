@@ -122,7 +122,7 @@ def means_with(model: TabularModule, values: Tensor, columns: list[int], setting
     for some in blocks(settings, len(values) * encoder.n_features):
         rows = values.repeat(len(some), 1, 1)
         rows[:, :, columns] = some[:, None].to(rows)
-        pieces.append(model.task.mean(model.outputs_for(encoder.expand(rows.flatten(0, 1)))))
+        pieces.append(model.task.mean(model.outputs_for_values(rows.flatten(0, 1), encoder)))
     return torch.cat(pieces).reshape(len(settings), len(values), -1)
 
 

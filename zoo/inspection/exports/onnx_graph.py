@@ -43,7 +43,8 @@ class _FromValues(nn.Module):
         self.scale, self.mean = torch.tensor([target.scale, target.origin], dtype=torch.float64)
 
     def forward(self, values: Tensor) -> Tensor:
-        expected = self.model.task.mean(self.model(self.schema.encoder.expand(values)))
+        outputs = self.model.continued(self.model(self.schema.encoder.expand(values)), values)
+        expected = self.model.task.mean(outputs)
         return expected if self.schema.target.classes else expected[:, 0].double() * self.scale + self.mean
 
 

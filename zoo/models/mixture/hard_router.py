@@ -45,7 +45,7 @@ class HardRouter:
 
     def apply(self, rows: Any) -> NDArray[Any]:
         """The expert that each row reaches, (rows,)."""
-        return self._apply(self._model.hard_leaf_of, rows).numpy()
+        return self._apply(lambda x, _: self._model.hard_leaf_of(x), rows).numpy()
 
     def predict(self, rows: Any) -> NDArray[Any]:
         """The user's labels, or numbers in the target's units."""
@@ -59,18 +59,23 @@ class HardRouter:
         return self._apply(self._outputs, rows).exp().numpy()
 
     def _apply(
-        self, function: Callable[[Tensor], Tensor], rows: Any, report: DataReport | None = None
+        self, function: Callable[[Tensor, Tensor], Tensor], rows: Any, report: DataReport | None = None
     ) -> Tensor:
-        def in_blocks(x: Tensor) -> Tensor:
-            return torch.cat([*map(function, blocks(x.to(self._model.dtype), self._model.row_cells))])
+        """`function` takes some rows' features and their values."""
+        encoder, model = self.schema.encoder, self._model
 
-        return over_raw_rows(in_blocks, rows, self.schema.encoder, report)
+        def in_blocks(values: Tensor) -> Tensor:
+            pieces = blocks(values, model.row_cells)
+            return torch.cat([function(encoder.expand(each).to(model.dtype), each) for each in pieces])
 
-    def _outputs(self, x: Tensor) -> Tensor:
+        return over_raw_rows(in_blocks, rows, encoder, report)
+
+    def _outputs(self, x: Tensor, values: Tensor) -> Tensor:
         model = self._model
         reached, outputs = model.hard_leaf_of(x), x.new_empty(len(x), model.n_outputs)
         for expert in reached.unique().tolist():
             own = (reached == expert).nonzero()[:, 0]
             weights = {name: value[[expert]] for name, value in model.experts.weights.items()}
             outputs[own] = model.expert_outputs(model.inputs(x.index_select(0, own)), weights)[0].T
-        return outputs
+        continued: Tensor = model.continued(outputs, values)
+        return continued
