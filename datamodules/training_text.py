@@ -22,7 +22,7 @@ from .report import DataReport
 from .source import Indices, Raw, RowStore, column_names, columns_of
 
 # A larger table's scores are fitted on a sample. The characters' n-grams take about 500 MB.
-_MOST_ROWS, _MOST_CHARACTERS = 100_000, 16_000_000
+_MOST_ROWS, _MOST_CHARACTERS = 100_000, 12_000_000
 _PROBED_ROWS = 2000  # enough to tell keys from text
 _LEAST_NEW_SHARE = 0.05  # of the rows must have a text of their own, or the column is only a category
 
