@@ -35,6 +35,9 @@ _KNOT_PRECISION = 4.0  # of the prior on a step between knots, which expects abo
 _FEATURE_PRECISIONS = 1e4, 1e3, 1e2, 1e1  # the ridge penalties that are tried on the features' weights
 _MOST_FACTORS = 1000  # bounds the size of a checkpoint
 _ROWS_PER_BAND, _MOST_BANDS = 500, 10  # 500 rows give a 90% coverage to about 1.3 points
+# The forecasts were chosen on these backtests, and the model has learnt its seasons from all years. On later dates
+# the squared errors rose about so many times as much.
+_OPTIMISM = 2.0
 _DISTANCES = 8  # at which the backtests' errors are measured, enough for a polynomial of three terms
 
 
@@ -130,7 +133,7 @@ def _growth(
     ]  # so that it is the relative misfit that counts
     fitted = squared_factor((y - outputs[:, 0]).numpy(), np.arange(len(y)))
     rise[-1] -= np.polyval(rise, held_days) if held_days else fitted
-    return [*map(float, rise / max(np.quantile(intervals.factors, 1 - 2 * _TAIL) ** 2, 1e-12))]
+    return [*map(float, _OPTIMISM * rise / max(np.quantile(intervals.factors, 1 - 2 * _TAIL) ** 2, 1e-12))]
 
 
 def _shuffled(n_rows: int) -> Tensor:

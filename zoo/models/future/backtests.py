@@ -11,8 +11,8 @@ all entities, so one with few rows, or none, follows the others. The *candidates
 - no slope, or one with a long or a short memory, carried on whole or in half, or averaged with that of all entities.
 
 Each candidate forecasts from several cut-offs, knowing only the steps before (rolling-origin evaluation). The forecast
-is the candidates' average, weighted by their errors, which is steadier than taking the best. A season or a slope
-takes part only where it beats every candidate that has none, so that noise is not extrapolated.
+is the candidates' average, weighted by their errors, which is steadier than taking the best. A candidate takes
+part only if it beats the plain mean of all steps, so that noise is not extrapolated.
 """
 
 from dataclasses import dataclass, replace
@@ -28,15 +28,13 @@ _SEASON_WIDTHS = 0.01, 0.03, 0.09  # of the smoothing kernel, in years: from hal
 _SEASON_HALF_LIFE = 3.0  # years, since seasons drift
 _LEAST_YEARS = 1.2  # a season learnt in the first year can then be checked on ten weeks of the next
 _LEVEL_HALF_LIVES = 0.7, 3.0, 12.0, np.inf  # in steps: from nearly the last value to the mean of all
-_SLOPE_HALF_LIVES = (
-    1 / 27,
-    1 / 9,
-    1.0,
-)  # in lengths of the history; the shortest can follow a trend that has turned
+# As shares of the history. The shortest can follow a trend that has turned.
+_SLOPE_HALF_LIVES = 1 / 32, 1 / 16, 1 / 8, 1 / 2
+_MOST_GROWTH = 2.0  # a level that was near 0 must not make a slope into a huge growth rate
 _MOST_CARRIED = 0.5  # a slope adds at most what it did in this share of the history
-_HORIZON = 0.25  # candidates are judged this share of the history ahead, about as far as a test split reaches
+_HORIZON = 0.15  # of the history, ahead; a longer one leaves too few forecasts that do not overlap
 _CUT_OFF_HALF_LIFE = 0.25  # in lengths of the history, since the latest cut-offs are most like the present
-_SHARPNESS = 8  # a candidate with 9% more squared error than the best gets half of its weight
+_SHARPNESS = 16  # a candidate with 4% more error than the best gets half of its weight
 _CUT_OFFS, _STEPS_JUDGED, _SERIES_JUDGED = 16, 6, 64  # bound the time
 _TINY = 1e-30
 
@@ -69,6 +67,7 @@ class Series:
         sums: (outputs, entities, steps), the weighted sum of the rows' residuals.
         sizes: (forms, outputs, entities, steps), that of the unit in which each form measures them.
         counts: (entities, steps), that of the rows themselves.
+        multiplies: Whether the last form is the multiplicative one.
         period: The steps of a year, or 1 where there can be no season.
         declared: Whether the user has declared a season, so that it needs no proof.
         shrinkage: How many rows like those of all entities are added to each one's.
@@ -77,6 +76,7 @@ class Series:
     sums: Floats
     sizes: Floats
     counts: Floats
+    multiplies: bool
     period: int
     declared: bool
     shrinkage: float
@@ -130,16 +130,14 @@ class Series:
     @cached_property
     def _weights(self) -> Floats:
         """(seasons, levels, slopes, forms), adding up to 1."""
-        errors = _TINY + np.sum([self._sample._errors(*each) for each in self._at_cut_offs.items()], 0)
-        kept = np.ones(errors.shape, bool)
-        kept[:, :, 1:] &= errors[:, :, 1:] < errors[:, :, 0].min()
-        if not self.declared:
-            kept[1:] &= errors[1:] < errors[0].min()
-        weights = kept * (errors.min() / errors) ** _SHARPNESS
+        found = [self._sample._errors(*each) for each in self._at_cut_offs.items()]
+        recency = 0.5 ** ((1 - np.array([*self._at_cut_offs]) / self.n_steps) / _CUT_OFF_HALF_LIFE)
+        errors = _TINY + np.average(found, 0, recency)
+        weights = (errors <= errors[0, -1, 0].min()) * (errors.min() / errors) ** _SHARPNESS
         return np.asarray(weights / weights.sum())
 
     def _errors(self, cut_off: int, estimates: Estimates) -> Floats:
-        """Each candidate's squared error on the steps' means, counted by their rows and by how recent they are."""
+        """Each candidate's root mean squared error on the next steps' means, which count by their rows."""
         steps = cut_off + np.flatnonzero(
             self.counts[:, cut_off : cut_off + 1 + int(_HORIZON * self.n_steps)].any(0)
         )
@@ -156,8 +154,7 @@ class Series:
             - 2 * np.einsum("slfoe,stfoe->sltf", (left * carried).sum(-1), slopes)
             + (np.square(slopes) * np.square(carried).sum(-1)).sum((-2, -1))[:, None]
         )
-        recency = 0.5 ** ((1 - cut_off / self.n_steps) / _CUT_OFF_HALF_LIFE)
-        return np.asarray(errors.clip(0) * recency / len(steps))
+        return np.asarray(np.sqrt(errors.clip(0) / len(steps)))
 
     def _damped(self, ahead: Indices) -> Floats:
         return np.asarray(self.most_steps * -np.expm1(-ahead / self.most_steps))
@@ -180,7 +177,11 @@ class Series:
             0
         ) + total  # the last term keeps one step from giving a slope
         own = _shrunk(covariance, variance, prior * _pooled(variance, total))
-        slopes = [0 * own[..., :1], own, own / 2, (own + _pooled(covariance, variance)) / 2]
+        pooled = np.broadcast_to(_pooled(covariance, variance), own.shape).copy()
+        if self.multiplies:  # as growth rates: each slope over the level that it was measured at
+            for slope, mean in ((own, _ratio), (pooled, _pooled)):
+                slope[:, -1] /= (1 + mean(left @ memory, total)[:, -1]).clip(1 / _MOST_GROWTH, _MOST_GROWTH)
+        slopes = [0 * own[..., :1], own, own / 2, (own + pooled) / 2]
         return Estimates(seasons, np.moveaxis(levels, -1, 1), np.moveaxis(np.concatenate(slopes, -1), -1, 1))
 
     def _seasons(self, sums: Floats, sizes: Floats, prior: Floats, ages: Indices) -> Floats:

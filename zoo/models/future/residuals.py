@@ -95,7 +95,7 @@ class Residuals:
             return np.reshape(sums, (*each.shape[:-1], *shape))
 
         sums, sizes, counts = map(totals, (self._residuals, self._units, np.ones(len(y))))
-        self.series = Series(sums, sizes, counts, period, axis.yearly and period > 1, shrinkage)
+        self.series = Series(sums, sizes, counts, 1 in units, period, axis.yearly and period > 1, shrinkage)
 
     def future(self) -> Future | None:
         if self.series is None:
