@@ -79,7 +79,7 @@ class TrainingRows:
         if derive:
             encoder = self._with_derived(encoder, sample, chosen, quantile, embed)
         if declared or tried:
-            encoder = self._text.with_text(encoder, declared, tried)
+            encoder = self._text.with_text(encoder, declared, tried, self._values)
             report.left_out = {name: why for name, why in report.left_out.items() if name in encoder.left_out}
         encoder.refuse_empty(len(sample))
         return encoder

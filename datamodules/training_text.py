@@ -7,22 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from .encoding.columns import FEW_CATEGORIES
+from .encoding.columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column
 from .encoding.encoder import FREE_TEXT, Encoder
 from .encoding.evidence import evidence_needed
 from .encoding.features import CategoryFlag, MissingFlag, Value
-from .encoding.ngrams import distinct_texts
+from .encoding.ngrams import FEWEST_TEXTS, distinct_texts
 from .encoding.out_of_fold import TrainingLabels
 from .encoding.scaling import Floats
 from .encoding.text import TextColumn
-from .encoding.text_ridge import TextRidge, is_new
+from .encoding.text_ridge import MOST_SCORES, TextRidge, is_new
 from .names import match_columns
 from .reading.column_types import is_key_name
 from .report import DataReport
 from .source import Indices, Raw, RowStore, column_names, columns_of
 
-# A larger table's scores are fitted on a sample. The characters' n-grams take about 500 MB.
-_MOST_ROWS, _MOST_CHARACTERS = 100_000, 12_000_000
+# A larger table's scores are fitted on a sample, which keeps the n-grams and the solver within about 1 GB.
+_MOST_ROWS, _MOST_CHARACTERS, _MOST_ROW_SCORES = 100_000, 12_000_000, 2_000_000
+_LONGEST_NAME = 32  # bytes. Categories that are longer on average are prose, even if their words do not help
 _PROBED_ROWS = 2000  # enough to tell keys from text
 _LEAST_NEW_SHARE = 0.05  # of the rows must have a text of their own, or the column is only a category
 
@@ -46,11 +47,17 @@ class TrainingText:
 
     def __init__(self, table: RowStore, rows: Indices, labels: TrainingLabels, seed: int) -> None:
         self._table, self._rows, self._labels = table, rows, labels
-        self._order = np.random.default_rng(seed).permutation(len(rows))[:_MOST_ROWS]
+        most = min(_MOST_ROWS, _MOST_ROW_SCORES // min(labels.target.n_outputs, MOST_SCORES))
+        self._order = np.random.default_rng(seed).permutation(len(rows))[:most]
         self._fits: dict[str, tuple[Indices, TextRidge]] = {}
 
-    def with_text(self, encoder: Encoder, declared: list[str], tried: list[str]) -> Encoder:
-        """The encoder with scores of the `declared` columns, and of those `tried` whose evidence suffices."""
+    def with_text(
+        self, encoder: Encoder, declared: list[str], tried: list[str], values: Mapping[str, Floats]
+    ) -> Encoder:
+        """The encoder with scores of the `declared` columns, and of those `tried` whose evidence suffices.
+
+        `values` has all rows' values of those that are also categories.
+        """
         added: list[TextColumn] = []
         for name in [*declared, *tried]:
             _, ridge = fit = self._fit(encoder, name)
@@ -63,8 +70,13 @@ class TrainingText:
                 f"Nothing can be learnt from {unusable[0]!r} as text: its training cells are too few, all alike, or "
                 "have nothing in common. Take it out of text."
             )
+        private = used.union(each.name for each in encoder.columns if each.name in tried and _is_prose(each))
+        kept = [
+            _without_rare(each, values[each.name]) if each.name in private else each
+            for each in encoder.columns
+        ]
         left_out = {name: why for name, why in encoder.left_out.items() if name not in used}
-        return replace(encoder, columns=(*encoder.columns, *added), left_out=left_out)
+        return replace(encoder, columns=(*filter(None, kept), *added), left_out=left_out)
 
     def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
         """Each score's position among the features, and what these rows get in its place."""
@@ -102,13 +114,39 @@ class TrainingText:
         plain = replace(encoder, columns=tuple(each for each in encoder.columns if each.kind != "text"))
         # Not the target statistics, which are made from the labels of the rows that a fit must leave out.
         kept = [isinstance(each, Value | CategoryFlag | MissingFlag) for each in plain.features]
-        others = (
-            plain.transform(rows, DataReport()).numpy()[:, kept] if kept else np.empty((len(some), 0), "f")
-        )
+        others = np.empty((len(some), 0), np.float32)
+        if any(kept):
+            others = plain.transform(rows, DataReport()).numpy()[:, kept]
+            # Nor the flags that `_without_rare` may remove, which a resumed run would lack.
+            others = others[:, np.count_nonzero(others, 0) >= FEWEST_TEXTS]
         return some, TextRidge(_cells(rows, name), others, labels)
 
     def _take(self, some: Indices) -> Raw:
         return self._table.take(self._rows[np.sort(some)])
+
+
+def _is_prose(column: Column) -> bool:
+    return bool(np.mean([len(each.encode()) for each in column.categories]) > _LONGEST_NAME)
+
+
+def _without_rare(column: Column, values: Floats) -> CategoryColumn | None:
+    """A text is also a category only where several rows have it, since a checkpoint holds each category's name.
+
+    The rare ones become unseen in the training rows' `values` too.
+    """
+    assert isinstance(column, CategoryColumn)
+    count = int((np.bincount(values[values >= 0].astype(np.intp)) >= FEWEST_TEXTS).sum())
+    if count >= len(column.categories):
+        return column
+    values[values >= count] = UNSEEN
+    if not (categories := column.categories[:count]):
+        return None
+    # A table has two bytes for each category, and then two for any other cell.
+    statistics = (
+        replace(each, table=each.table[: 2 * count] + each.table[-2:]) for each in column.statistics
+    )
+    n_embedded = min(column.n_embedded, count)
+    return replace(column, categories=categories, statistics=tuple(statistics), n_embedded=n_embedded)
 
 
 def _cells(rows: Raw, name: str) -> object:

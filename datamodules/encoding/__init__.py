@@ -32,6 +32,7 @@ row. Here a file has a column of prices, written "$10", "$20", "$30" and "?", an
    season, and *target statistics*, which replace a day or one of many categories by the mean target of its rows
    (``statistics``). A training row gets its statistic from other rows only (``out_of_fold``). This step needs the
    labels, so a DataModule does it (``zoo.datamodules.training_rows``), and ``Encoder.fit`` alone does not.
+   Free text joins here too. A cell's value is then a score of its n-grams (``text``, ``text_ridge``, ``ngrams``).
 
 5. **The model's input layer** (``zoo.models.inputs``) takes the features from there. It adds a piecewise-linear
    encoding of each number, so that even a linear gate can bend along it, and gives each input a scale. That layer is

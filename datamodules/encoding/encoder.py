@@ -114,7 +114,9 @@ class Encoder:
     def refuse_empty(self, n_rows: int) -> None:
         if not self.columns:
             reasons = quote(f"{name}: {reason}" for name, reason in self.left_out.items())
-            advice = " Text is used only where labels show that it helps, or in a model's columns under text."
+            advice = (
+                " Only the zoo's models use free text, if it helps on held-out rows or is listed under text."
+            )
             raise ValueError(
                 f"No column to learn from in {n_rows} sample(s) ({reasons or 'no columns'})."
                 + advice * (FREE_TEXT in self.left_out.values())
@@ -337,7 +339,9 @@ class Encoder:
             text, *_ = [cells.pop(at) for at in scores]
             values[[*scores]] = read_scores([*scores.values()], text)
         for at, each in cells.items():
-            if (own := self.columns[at].read(each, report)) is None:
+            # An unseen category is no surprise where its words count.
+            counted = DataReport() if self.columns[at].name in self.texts else report
+            if (own := self.columns[at].read(each, counted)) is None:
                 to_parse[self.columns[at].name] = to_arrow(each)
             else:
                 values[at] = own

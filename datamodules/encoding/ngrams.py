@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..reading.cells import factorize, to_arrow
+from ..reading.cells import as_written, factorize, to_arrow
 from ..source import Indices
 
 _LONGEST_NGRAM = 5  # spans a short word, or the end of one word and the start of the next
-_FEWEST_TEXTS = 3  # that must have an n-gram: a rarer one may be private, and could only be memorised
+FEWEST_TEXTS = 3  # that must have an n-gram: a rarer one may be private, and could only be memorised
 _MOST_NGRAMS = 1 << 16  # the most frequent are kept, which bounds a checkpoint's size
 _HASH_BITS = 22  # so that few rare n-grams share a hash with one that is kept
 _MOST_CHARACTERS = 10_000  # of a cell are read, which is several pages
@@ -39,7 +39,7 @@ class Vocabulary(NamedTuple):
         n_texts = np.zeros(1 << _HASH_BITS, np.int32)
         for counts in _ngram_counts(texts):
             np.add.at(n_texts, counts.indices, np.int32(1))
-        kept = np.flatnonzero(n_texts >= _FEWEST_TEXTS)
+        kept = np.flatnonzero(n_texts >= FEWEST_TEXTS)
         kept = np.sort(kept[np.argsort(-n_texts[kept], kind="stable")[:_MOST_NGRAMS]])
         idf = 1 + np.log(len(texts) / n_texts[kept])
         return cls(kept.astype("<i4").tobytes(), idf.astype("<f2").tobytes())
@@ -57,10 +57,10 @@ class Vocabulary(NamedTuple):
 
 def distinct_texts(cells: Any) -> tuple[list[str], Indices]:
     """A column's different texts, whatever their case and spacing, and each cell's position. A missing cell is ""."""
-    found, codes = factorize(to_arrow(cells))
-    used, codes = np.unique(codes, return_inverse=True)
+    # A declared level that these cells do not use is no text of theirs, so levels are written out first.
+    found, codes = factorize(as_written(to_arrow(cells)))
     texts: dict[str, int] = {}
-    places = [texts.setdefault(_normalised(found[at]) if at >= 0 else "", len(texts)) for at in used]
+    places = [texts.setdefault(_normalised(text), len(texts)) for text in [*found, ""]]
     return [*texts], np.array(places, np.intp)[codes]
 
 

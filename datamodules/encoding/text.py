@@ -13,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..reading.cells import to_arrow
 from ..reading.spelling import ColumnType
 from .columns import COLUMN_KINDS, NumberColumn
 from .features import DerivedFeature, Feature, Quote
 from .ngrams import Vocabulary, distinct_texts
 from .scaling import CLIP, Floats, Scaling
+
+_CELLS_AT_ONCE = 10_000  # are held as Python strings
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,14 @@ COLUMN_KINDS[TextColumn.kind] = TextColumn
 
 def read_scores(columns: Sequence[TextColumn], cells: Any) -> Floats:
     """The values (columns, rows) of all ``columns`` of one name, from a single pass over the text."""
-    texts, codes = distinct_texts(cells)
+    vocabulary, cells = Vocabulary(columns[0].hashes, columns[0].idf), to_arrow(cells)
     weights = np.stack([np.frombuffer(each.weights, "<f2") for each in columns], 1, dtype=np.float32)
-    blocks = Vocabulary(columns[0].hashes, columns[0].idf).vectors(texts)
-    return np.asarray(np.concatenate([block @ weights for block in blocks])[codes].T, np.float64)
+    scores = np.empty((len(cells), len(columns)))
+    for start in range(0, len(cells), _CELLS_AT_ONCE):
+        texts, codes = distinct_texts(cells.slice(start, _CELLS_AT_ONCE))
+        of_texts = np.concatenate([x @ weights for x in vocabulary.vectors(texts)])
+        scores[start : start + _CELLS_AT_ONCE] = of_texts[codes]
+    return scores.T
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ _PENALTIES = (27, 9, 3, 1, 0.3, 0.1, 0.03)  # for rows of length 1, from hardly 
 _STEPS = (
     3  # of the solver at each penalty: it starts from the last solution, and a closer one predicts no better
 )
-_MOST_SCORES = 100  # the most frequent classes get one, since each takes a weight for every n-gram
+MOST_SCORES = 100  # the most frequent classes get one, since each takes a weight for every n-gram
 _MOST_COVARIATES, _ROWS_PER_COVARIATE = 32, 20  # more would be slow, or would fit noise
 
 
@@ -48,7 +48,7 @@ class TextRidge:
     def __init__(self, cells: Any, others: Matrix, labels: TrainingLabels) -> None:
         self._classes, self.outputs, folds = labels.target.classes, labels.outputs, labels.folds % _N_FITS
         if labels.target.n_outputs > 2:
-            self.outputs = sorted(np.argsort(-np.bincount(labels.y), kind="stable")[:_MOST_SCORES].tolist())
+            self.outputs = sorted(np.argsort(-np.bincount(labels.y), kind="stable")[:MOST_SCORES].tolist())
         # As for a quantile, far outliers are clipped. One would otherwise decide the weights of its words.
         y = np.stack([*map(replace(labels, quantile=0.5).column, self.outputs)], 1)
         y = ((y - y.mean(0)) / (y.std() or 1)).astype(np.float32)

@@ -64,6 +64,8 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     what = f"{target.n_outputs} classes" if has_classes else "regression"
     title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
     say(title, *data.splitter.describe(), *data.report.lines(), *comparison.devices)
+    if (texts := data.schema.encoder.texts) and any(last_step(each) is not each for each in models.values()):
+        say(f"Other libraries' models do not get the words of {', '.join(texts)}.")
 
     def size_and_scores(model: Any, test: Any) -> dict[str, float]:
         last = last_step(model)
