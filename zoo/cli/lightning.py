@@ -1,6 +1,7 @@
 """The LightningCLI behind fit, validate, test and predict."""
 
 import os
+from argparse import SUPPRESS
 from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -99,6 +100,12 @@ class ZooCLI(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
         add_threshold_options(parser, shown=self.verb == "fit")
+        refit = (
+            "After the test, train a second model that learns from the test rows too. That one gets no score."
+        )
+        parser.add_argument(
+            "--refit", type=bool, default=False, help=refit if self.verb == "fit" else SUPPRESS
+        )
         parser.add_optimizer_args()
         parser.add_lr_scheduler_args()
 
@@ -123,6 +130,7 @@ class ZooCLI(LightningCLI):
             raise ValueError(f"No model is chosen. Add --config with one of: {', '.join(presets.names())}.")
         if self.verb != "fit":
             self.refuse(THRESHOLD_OPTIONS, "zoo fit sets the threshold, also for a finished run's last.ckpt")
+            self.refuse(["refit"], "only zoo fit trains")
         for typed, other in (("threshold", "costs"), ("costs", "threshold")):
             if typed in self.given and other not in self.given:
                 self.config[other] = None  # that of a config file or of the run that is resumed

@@ -11,7 +11,6 @@ import docstring_parser
 import numpy as np
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
@@ -36,7 +35,7 @@ from zoo.decisions import Decisions
 from zoo.decisions.thresholds import ThresholdRule
 from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
 from zoo.estimators.readable import Readable
-from zoo.fitting import MAX_EPOCHS, fit_quietly
+from zoo.fitting import MAX_EPOCHS, fit_quietly, watches_validation
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.losses import LossName
 from zoo.models.metrics import METRICS, Predictions
@@ -109,12 +108,6 @@ def _defaults(cls: type) -> dict[str, Any]:
     return (_defaults(cls.__mro__[1]) if passes_on else {}) | own
 
 
-def _needs_validation(callback: Callback) -> bool:
-    if isinstance(callback, ArchitectureCallback):
-        return callback.policy.needs_validation
-    return isinstance(callback, EarlyStopping) and callback.monitor.startswith("val")
-
-
 @parameters
 class ZooEstimator(Readable):
     """Takes arrays and frames as they are: unscaled, with text, categories, dates and missing cells."""
@@ -177,7 +170,7 @@ class ZooEstimator(Readable):
         decisions = self._build(Decisions)
         options = self._options_for(TabularDataModule)
         options.update(test_fraction=0, task=self._task, seed=seed)
-        if not (decisions.needs_validation(module) or any(map(_needs_validation, callbacks))):
+        if not (decisions.needs_validation(module) or any(map(watches_validation, callbacks))):
             options["val_fraction"] = 0
         # A pandas Series is passed on as it is, to give the target its name.
         labels = y if len(getattr(y, "shape", ())) == 1 else targets

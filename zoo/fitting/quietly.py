@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 
 from zoo.callbacks.base import ArchitectureCallback
@@ -24,6 +25,13 @@ MAX_EPOCHS = 150  # only a safeguard: a fit ends by itself once the model's size
 # torch has one random generator for each process, so fits in several threads must take turns.
 _FIT_LOCK = threading.RLock()
 _CHATTY_LOGGERS = ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero")
+
+
+def watches_validation(callback: Callback) -> bool:
+    """Whether rows must be held out for this callback."""
+    if isinstance(callback, ArchitectureCallback):
+        return callback.policy.needs_validation
+    return isinstance(callback, EarlyStopping) and callback.monitor.startswith("val")
 
 
 def fit_quietly(

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
@@ -28,7 +29,8 @@ from zoo.cli.training_log import (
 )
 from zoo.datamodules import TabularDataModule
 from zoo.decisions import Decisions
-from zoo.fitting import interruptible
+from zoo.fitting import interruptible, watches_validation
+from zoo.models.base import TabularModule
 from zoo.output import printable, write_text
 
 _EXAMPLES = """
@@ -36,6 +38,7 @@ zoo fit --config gal --data VehicleDataModule
 zoo fit --config soft_tree --data.path loans.csv --data.target status
 zoo fit --config gal --data IrisDataModule --UnitInsertion.max_hidden 8 --model.lr 0.01
 zoo fit --config gal --data.path payments.csv --data.target fraud --threshold f1
+zoo fit --config gal_ensemble --data.path sales.csv --data.target sold --refit true
 zoo fit --ckpt_path runs/version_0/last.ckpt
 zoo fit --data.help TableDataModule
 """
@@ -44,6 +47,36 @@ zoo fit --data.help TableDataModule
 def run(argv: list[str]) -> None:
     cli = ZooCLI("fit", argv, _EXAMPLES)
     _require_same_rows(cli)
+    again = _refit_arguments(cli) if cli.config.refit else None
+    trainer = _fit(cli, scored=True)
+    if again:
+        if trainer.is_global_zero:
+            say(
+                "",
+                "Training again, with the test rows. Expect the new model to do about as well as the one above.",
+            )
+        _fit(ZooCLI("fit", again), scored=False)
+
+
+def _refit_arguments(cli: ZooCLI) -> list[str]:
+    """Those of the same run with no test rows. Any validation rows that it needs are random, so the latest train."""
+    data, model = cli.datamodule, cli.model
+    if not (isinstance(data, TabularDataModule) and isinstance(model, TabularModule)):
+        raise ValueError("--refit needs one of growzoo's models, on one of zoo.datamodules.")
+    if not len(data.positions("test")) or "test" in data.source.given:
+        raise ValueError("--refit would have no effect, since no rows of the training table are tested on.")
+    decisions = decisions_of(cli.config, model, data)
+    validates = any(map(watches_validation, cli.callbacks)) or (
+        decisions and decisions.needs_validation(model)
+    )
+    split = {"time": False} if validates else {"time": data.splitter.time, "val_fraction": 0}
+    config = cli.plain_config() | {"refit": False, "ckpt_path": None}
+    config["data"]["init_args"] |= {"test_fraction": 0, "fold": None, **split}
+    config["trainer"]["default_root_dir"] = str(_root(cli))
+    return ["--config", yaml.safe_dump(config)]
+
+
+def _fit(cli: ZooCLI, *, scored: bool) -> Trainer:
     decisions, options = decisions_of(cli.config, cli.model, cli.datamodule), cli.config.trainer
     leaves_files = not (options.fast_dev_run or options.barebones)
     saves = leaves_files and options.enable_checkpointing is not False
@@ -72,10 +105,11 @@ def run(argv: list[str]) -> None:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):
             trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.ckpt_path, weights_only=True)
-    _report(trainer, cli, saver, decisions)
+    _report(trainer, cli, saver, decisions, scored)
     if trainer.strategy.launcher:
         # Not now: under torchrun, a later fit in this process could not form another group.
         atexit.register(_close_process_group)
+    return trainer
 
 
 def _close_process_group() -> None:
@@ -129,7 +163,9 @@ def _naming_last_checkpoint(saver: RunCheckpoints | None, cli: ZooCLI) -> Iterat
         raise KeyboardInterrupt(advice if last() else "") from None
 
 
-def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisions: Decisions | None) -> None:
+def _report(
+    trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisions: Decisions | None, scored: bool
+) -> None:
     """Takes the model to use, gives it its threshold or intervals, and prints its scores."""
     idle = cli.checkpoint and trainer.global_step == cli.checkpoint.contents.get("global_step")
     lines = ["That run had finished, so nothing more was trained."] if idle else []
@@ -144,8 +180,11 @@ def _report(trainer: Trainer, cli: ZooCLI, saver: RunCheckpoints | None, decisio
             Checkpoint(best).load_into(cli.model)
         decide(decisions, cli.model, cli.datamodule, same_model)
         best = None  # it is loaded now
-    held_out = _held_out_lines(trainer, cli, best)
-    lines += cross_validated_lines(cli.model) + held_out
+    if scored:
+        held_out = _held_out_lines(trainer, cli, best)
+        lines += cross_validated_lines(cli.model) + held_out
+    else:
+        lines += decision_lines(cli.model, cli.datamodule, "train")
     if trainer.is_global_zero:
         say(*lines, model_line(cli.model))
         if saver:

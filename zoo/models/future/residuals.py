@@ -28,6 +28,7 @@ _LEAST_STEPS = 8  # fewer leave too little to backtest on
 _MOST_DAILY_STEPS = 150  # a longer history goes by weeks
 _STRETCHES = 12  # of time, in each of which an entity's residuals are compared with those of all
 _LEAST_SIZE = 0.005  # of the mean size of a number
+_FAR_DAY = 1e7  # later than any training date
 # These bound the time and the memory. Of a longer history, the latest steps count.
 _MOST_ROWS, _MOST_CELLS, _MOST_STEPS, _MOST_SERIES, _MOST_CLASSES = 300_000, 30_000_000, 320, 4096, 16
 _MOST_KEYS_TRIED, _MOST_TESTED_ROWS = 32, 50_000
@@ -158,7 +159,9 @@ class Residuals:
 
     def _with_dates_held(self, x: Tensor, values: Tensor) -> Tensor:
         """Gives the features that stop at the end of the training dates the values that they stop at."""
-        far = self._encoder.expand(values.new_full((1, values.shape[1]), 0.0).index_fill(1, self._dates, 1e7))
+        far = self._encoder.expand(
+            values[:1].where(torch.tensor([each.kind != "date" for each in self._encoder.columns]), _FAR_DAY)
+        )
         for at, feature in enumerate(self._encoder.features):
             of_day = isinstance(feature, TargetStatistic) and feature.statistic.key == "day"
             if of_day or (isinstance(feature, Value) and feature.within):
@@ -166,10 +169,6 @@ class Residuals:
                 if pair[~pair.isnan().any(1)].T.corrcoef()[0, 1] > MOVES_WITH_TIME:
                     x[:, at] = far[0, at]
         return x
-
-    @property
-    def _dates(self) -> Tensor:
-        return torch.tensor([at for at, each in enumerate(self._encoder.columns) if each.kind == "date"])
 
     def _choose_keys(
         self, values: Tensor, tried: list[Key], weights: Floats, most: int
