@@ -21,8 +21,8 @@ from .reading.column_types import is_key_name
 from .report import DataReport
 from .source import Indices, Raw, RowStore, column_names, columns_of
 
-# A larger table's scores are fitted on a sample, which keeps the n-grams and the solver within about 1 GB.
-_MOST_ROWS, _MOST_CHARACTERS, _MOST_ROW_SCORES = 100_000, 12_000_000, 2_000_000
+# A larger table's scores are fitted on a sample, which keeps the n-grams and the solver within 1 or 2 GB.
+_MOST_ROWS, _MOST_CHARACTERS, _MOST_ROW_SCORES = 100_000, 12_000_000, 8_000_000
 _LONGEST_NAME = 32  # bytes. Categories that are longer on average are prose, even if their words do not help
 _PROBED_ROWS = 2000  # enough to tell keys from text
 _LEAST_NEW_SHARE = 0.05  # of the rows must have a text of their own, or the column is only a category

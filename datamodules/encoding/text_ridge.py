@@ -33,7 +33,7 @@ _PENALTIES = (27, 9, 3, 1, 0.3, 0.1, 0.03)  # for rows of length 1, from hardly 
 _STEPS = (
     3  # of the solver at each penalty: it starts from the last solution, and a closer one predicts no better
 )
-MOST_SCORES = 100  # the most frequent classes get one, since each takes a weight for every n-gram
+MOST_SCORES = 200  # the most frequent classes get one, since each takes a weight for every n-gram
 _MOST_COVARIATES, _ROWS_PER_COVARIATE = 32, 20  # more would be slow, or would fit noise
 
 
@@ -148,7 +148,7 @@ def _times(x: csr_array, dense: Tensor) -> Tensor:
     """`x @ dense` for a `dense` of any shape. With many classes, this is several times as fast as scipy's product."""
     indices, starts, data = map(torch.from_numpy, (x.indices, x.indptr[:-1], x.data))
     product = embedding_bag(indices, dense.flatten(1), starts, mode="sum", per_sample_weights=data)
-    return product.unflatten(1, dense.shape[1:])
+    return product.view(len(starts), *dense.shape[1:])
 
 
 def _own_fold(by_fit: Matrix, folds: Indices) -> Matrix:
