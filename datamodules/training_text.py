@@ -1,6 +1,5 @@
 """Choosing which columns to use as free text, and giving the training rows their scores out of fold."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -37,9 +36,8 @@ def may_be_text(encoder: Encoder, options: Mapping[str, Any]) -> tuple[list[str]
     )
     varied = [name for name, why in encoder.left_out.items() if why in (FREE_TEXT, "identifier")]
     varied += [each.name for each in encoder.columns if len(each.categories) > FEW_CATEGORIES]
-    return [name for name in varied if name in text], [
-        name for name in varied if name not in text + categorical
-    ]
+    undecided = [name for name in varied if name not in text + categorical]
+    return [name for name in varied if name in text], undecided
 
 
 class TrainingText:
@@ -95,10 +93,12 @@ class TrainingText:
 
     def is_worth_trying(self, name: str) -> bool:
         """Keys are never tried: in a sorted table, their first characters would give the labels away."""
-        texts = [*filter(None, distinct_texts(_cells(self._take(self._order[:_PROBED_ROWS]), name))[0])]
-        codes = sum(text.isascii() and " " not in text for text in texts)
-        patterns = {re.sub(r"\d+", "0", text) for text in texts}
-        if is_key_name(name) or 2 * codes > len(texts) or len(patterns) <= FEW_CATEGORIES:
+        probe = _cells(self._take(self._order[:_PROBED_ROWS]), name)
+        patterns = [
+            *filter(None, distinct_texts(probe, numbered=True)[0])
+        ]  # "order 17" and "order 18" are one
+        codes = sum(text.isascii() and " " not in text for text in patterns)
+        if is_key_name(name) or len(patterns) <= FEW_CATEGORIES or 2 * codes > len(patterns):
             return False
         texts, cells = distinct_texts(_cells(self._take(self._order), name))
         new = is_new(cells, self._labels.folds[np.sort(self._order)])

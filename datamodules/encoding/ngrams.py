@@ -23,8 +23,8 @@ _HASH_BITS = 22  # so that few rare n-grams share a hash with one that is kept
 _MOST_CHARACTERS = 10_000  # of a cell are read, which is several pages
 _BLOCK_CHARACTERS = 1 << 18  # are hashed at once, which bounds the memory
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # that of Fibonacci hashing
-# Longer than a year. It is read as 0, since it could give away a row's place in a sorted table.
-_SERIAL_NUMBER = re.compile(r"\d{5,}")
+_NUMBER, _LONG_NUMBER = re.compile(r"\d+"), re.compile(r"\d{5,}")  # a long one is no year, and may be a key
+_SERIAL_SHARE = 0.9  # as for a column of keys: so many texts have a number of their own
 
 
 class Vocabulary(NamedTuple):
@@ -55,18 +55,29 @@ class Vocabulary(NamedTuple):
             yield x
 
 
-def distinct_texts(cells: Any) -> tuple[list[str], Indices]:
-    """A column's different texts, whatever their case and spacing, and each cell's position. A missing cell is ""."""
+def distinct_texts(cells: Any, numbered: bool = False) -> tuple[list[str], Indices]:
+    """A column's different texts, whatever their case and spacing, and each cell's position. A missing cell is "".
+
+    A serial number would give away a row's place in a sorted table. So every long number is read as 0, and in a
+    column that is `numbered` every short one too.
+    """
+    masked = _NUMBER if numbered else _LONG_NUMBER
     # A declared level that these cells do not use is no text of theirs, so levels are written out first.
     found, codes = factorize(as_written(to_arrow(cells)))
     texts: dict[str, int] = {}
-    places = [texts.setdefault(_normalised(text), len(texts)) for text in [*found, ""]]
+    places = [texts.setdefault(_normalised(text, masked), len(texts)) for text in [*found, ""]]
     return [*texts], np.array(places, np.intp)[codes]
 
 
-def _normalised(text: str) -> str:
+def are_numbered(texts: Sequence[str]) -> bool:
+    """Whether nearly every text has a first or a last number of its own, as in "Ticket 712: no sound"."""
+    numbers = [*filter(None, map(_NUMBER.findall, texts))]
+    return any(len({each[at] for each in numbers}) > _SERIAL_SHARE * len(texts) for at in (0, -1))
+
+
+def _normalised(text: str, masked: re.Pattern[str]) -> str:
     text = unicodedata.normalize("NFKC", text[:_MOST_CHARACTERS]).casefold()
-    return " ".join(_SERIAL_NUMBER.sub("0", text).split())
+    return " ".join(masked.sub("0", text).split())
 
 
 def _ngram_counts(texts: Sequence[str]) -> Iterator[csr_array]:

@@ -29,6 +29,7 @@ class TextColumn(NumberColumn):
 
     Attributes:
         output, label: As in ``Statistic``.
+        numbered: As in ``distinct_texts``.
         hashes, idf: The ``Vocabulary``, which all scores of a column share.
         weights: Float16, one for each n-gram.
     """
@@ -38,6 +39,7 @@ class TextColumn(NumberColumn):
 
     output: int = 0
     label: str = ""
+    numbered: bool = False
     hashes: bytes = field(default=b"", repr=False)
     idf: bytes = field(default=b"", repr=False)
     weights: bytes = field(default=b"", repr=False)
@@ -73,7 +75,7 @@ def read_scores(columns: Sequence[TextColumn], cells: Any) -> Floats:
     weights = np.stack([np.frombuffer(each.weights, "<f2") for each in columns], 1, dtype=np.float32)
     scores = np.empty((len(cells), len(columns)))
     for start in range(0, len(cells), _CELLS_AT_ONCE):
-        texts, codes = distinct_texts(cells.slice(start, _CELLS_AT_ONCE))
+        texts, codes = distinct_texts(cells.slice(start, _CELLS_AT_ONCE), columns[0].numbered)
         of_texts = np.concatenate([x @ weights for x in vocabulary.vectors(texts)])
         scores[start : start + _CELLS_AT_ONCE] = of_texts[codes]
     return scores.T

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ..source import Indices
-from .ngrams import Vocabulary, distinct_texts
+from .ngrams import Vocabulary, are_numbered, distinct_texts
 from .out_of_fold import TrainingLabels
 from .scaling import CLIP, Scaling
 from .text import TextColumn
@@ -53,6 +53,9 @@ class TextRidge:
         y = np.stack([*map(replace(labels, quantile=0.5).column, self.outputs)], 1)
         y = ((y - y.mean(0)) / (y.std() or 1)).astype(np.float32)
         texts, codes = distinct_texts(cells)
+        self._numbered = are_numbered(texts)
+        if self._numbered:
+            texts, codes = distinct_texts(cells, numbered=True)
         self._vocabulary = Vocabulary.fit(texts)
         x = vstack([*self._vocabulary.vectors([texts[at] for at in codes])], "csr")
         # All fits are solved side by side, as (rows, fits, outputs). In each, one fold weighs nothing.
@@ -74,7 +77,7 @@ class TextRidge:
 
     def held_out_scores(self, cells: Any, folds: Indices) -> Matrix:
         """The same as `scores`, for other training rows."""
-        texts, codes = distinct_texts(cells)
+        texts, codes = distinct_texts(cells, self._numbered)
         scores = torch.cat([_times(x, _tensor(self._weights)) for x in self._vocabulary.vectors(texts)])
         return _own_fold(scores.numpy()[codes] - self._means, folds % _N_FITS)
 
@@ -90,6 +93,7 @@ class TextRidge:
                     maximum=center + float(scores.max()),
                     output=output,
                     label=str(self._classes[output]) if self._classes else "",
+                    numbered=self._numbered,
                     weights=own.tobytes(),
                     **self._vocabulary._asdict(),
                 )

@@ -72,6 +72,13 @@ def test_keys_of_a_sorted_table_are_not_read_as_text(key):
     assert not prepared(X, np.arange(400) // 200).schema.encoder.texts
 
 
+@pytest.mark.parametrize("first", [0, 123_000])
+def test_serial_numbers_within_text_do_not_count(first):
+    X = with_numbers(remarks()[0])
+    X["remark"] = [f"Ticket {n}: {text}" for n, text in enumerate(X.remark, first)]
+    assert not prepared(X, np.arange(400) // 200).schema.encoder.texts
+
+
 def test_a_row_counter_beside_text_is_left_out():
     X, topics = remarks()
     data = prepared(X.iloc[topics.argsort()].assign(n=np.arange(len(X))), np.sort(topics))
