@@ -38,5 +38,7 @@ row. Here a file has a column of prices, written "$10", "$20", "$30" and "?", an
    encoding of each number, so that even a linear gate can bend along it, and gives each input a scale. That layer is
    part of the model's weights, and not of the schema.
 
+A date after training gets the features of the last one. ``future`` then moves the model's answer by a forecast.
+
 Labels take a shorter way, through ``target``: a class becomes its index, and a number is standardised.
 """

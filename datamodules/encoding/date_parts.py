@@ -22,6 +22,7 @@ _BINS = 16  # of a number, when its effect on weekends is compared with that on 
 _MOST_RIDGE_FEATURES = 256  # bounds the time that a wide table takes
 _MOST_PLACEHOLDERS = 0.01  # a date that is more often a placeholder is an end date, and no time axis
 _STRAY_RANGES = 5  # interquartile ranges; evenly spread dates lie within one of their median
+_MOST_STRAY_DAYS = 5  # more are real dates after a gap
 MOVES_WITH_TIME = (
     0.9  # dates that correlate so closely with the rows' order, or with the time axis, advance with it
 )
@@ -143,7 +144,9 @@ def _usual_range(days: Floats) -> tuple[int, int]:
     days = days[~np.isnan(days)]
     days = days[np.abs(days - np.quantile(days, 0.25, method="lower")) < 200 * YEAR]
     low, middle, high = np.quantile(np.unique(days), [0.25, 0.5, 0.75], method="lower")
-    days = days[np.abs(days - middle) <= max(_STRAY_RANGES * (high - low), YEAR)]
+    stray = np.abs(days - middle) > max(_STRAY_RANGES * (high - low), YEAR)
+    if len(np.unique(days[stray])) <= _MOST_STRAY_DAYS:
+        days = days[~stray]
     return math.floor(days.min()), math.floor(days.max())
 
 

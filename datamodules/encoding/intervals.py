@@ -1,11 +1,14 @@
 """A model's prediction intervals, as its schema keeps them. `zoo.decisions.intervals` fits them.
 
-interval = prediction + factor(coverage) · widening(date) · [-half-width below, half-width above]
+interval = prediction + factor(coverage) · [-half-width below, half-width above]
 log(half-width) = a piecewise-linear function of the prediction + weights · features
+
+Outside the training dates both ends move further out, by a normal error whose variance grows with the distance.
 """
 
 import math
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -32,8 +35,8 @@ class Intervals:
         rounding: For a target of whole numbers, half of one, since the ends are then rounded. An end that stopped
             just short of a value would lose all rows of that value.
         edges, bands: The predictions that part the bands, and each band's own `factors` and effective sample size.
-        growth: A polynomial of the days outside the training dates, highest power first. Where it is positive there,
-            the widening is the root of 1 plus it. Elsewhere the widening is 1.
+        growth: That variance, over the square of the row's mean half-width, as a polynomial of the days outside the
+            training dates. The highest power comes first, and a negative value counts as 0.
 
     Example:
         >>> intervals = Intervals(knots=[0.0], weights=[[0.0, 0.0]] * 2, factors=[1.0, 2.0, 3.0], n_rows=3)
@@ -79,10 +82,13 @@ class Intervals:
         by_band = np.array([_conformal(*each, coverage) for each in self.bands])
         if len(by_band) and None not in by_band:
             factors = torch.from_numpy(by_band[np.searchsorted(self.edges, outputs.double().numpy())])
-        if days is not None:
-            growth = np.polyval(self.growth, days.numpy()).clip(0) * (days.numpy() > 0)
-            factors = factors * torch.from_numpy(np.sqrt(1 + growth))[:, None]
-        ends = torch.from_numpy(target.decode(outputs + factors * self.half_widths(x, outputs)))
+        widths = self.half_widths(x, outputs)
+        offsets = factors * widths
+        if days is not None and self.growth:
+            variances = torch.from_numpy(np.polyval(self.growth, days.numpy()).clip(0)) * (days > 0)
+            drift = NormalDist().inv_cdf((1 + coverage) / 2) * variances.sqrt() * widths.abs().mean(1)
+            offsets = torch.where(drift[:, None] > 0, widths.sign() * offsets.hypot(drift[:, None]), offsets)
+        ends = torch.from_numpy(target.decode(outputs + offsets))
         if not self.rounding:
             return ends
         (low, high), predicted = ends.round().T, torch.from_numpy(target.predict(outputs))

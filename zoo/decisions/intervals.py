@@ -6,13 +6,14 @@
 2. The factor. Each held-out row's error is divided by its half-width, and a quantile of those ratios scales all
    half-widths. This step alone makes the coverage hold, for new rows that are like the held-out ones, however poor the
    half-widths are. Given enough rows, each band of predictions gets its own factor (Mondrian conformal prediction).
-3. The widening. Later rows are not like the held-out ones. Forecasts from earlier cut-offs (`zoo.models.future`) show
-   how the squared factor grows with the distance from the training dates, and that growth is added to it.
+3. The drift. Later rows are not like the held-out ones. Forecasts from earlier cut-offs (`zoo.models.future`) show how
+   the errors grow with the distance from the training dates, and that growth is added as an independent normal error.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from zoo.models.metrics import Predictions
 from zoo.models.training import GradientModule
 
 _MOST_FITTED_ROWS, _MOST_FITTED_CELLS, _MOST_CALIBRATING_ROWS = 16_384, 2_000_000, 50_000  # bound the time
+_MOST_BACKTESTED_ROWS = 4000  # each is forecast from about eight cut-offs
 _TAIL = 0.05  # the share of errors beyond each half-width, so that a 90% interval has a factor near 1
 _SMOOTHING = 0.1  # rounds the corner of the pinball loss, in log units, so that L-BFGS can minimise it
 # As a share of the median error. Smaller errors, and those of the other sign, are raised to it to have a logarithm.
@@ -110,30 +112,29 @@ def _growth(
 ) -> list[float]:
     """`Intervals.growth`, for factors that were measured `held_days` after the training dates.
 
-    The backtests' squared factor is fitted as a constant, plus a random walk's variance, which grows with the days,
-    plus a wrong slope's, which grows with their square. Only its rise counts, since the model has learnt those rows.
+    A high quantile of the backtests' squared errors is fitted as a constant, plus a random walk's variance, which
+    grows with the days, plus a wrong slope's, which grows with their square. Only its rise counts, since the model
+    has learnt those rows.
     """
     from scipy.optimize import nnls
 
-    rows, days, errors = model.residuals_in_time(data).backtest_errors(_MOST_CALIBRATING_ROWS)
-    x, y, weight = data.train_rows.x[rows], data.train_rows.y[rows], data.train_rows.weight
+    rows, days, errors, levels, weights = model.residuals_in_time(data).backtests(_MOST_BACKTESTED_ROWS)
+    x, y = data.train_rows.x[rows], data.train_rows.y[rows]
     outputs = model.outputs_for(x)
-    widths = intervals.half_widths(x, outputs).numpy()
-    weights = np.ones(len(rows)) if weight is None else weight[rows].double().numpy()
+    # Where the series was lower than it is today, the same mistake would be larger now.
+    widths = intervals.half_widths(x, outputs).abs().mean(1).numpy() * levels
 
-    def squared_factor(errors: Array, some: Array) -> float:
-        ratios = (errors[some, None] / widths[some]).max(1)
-        return float(np.quantile(ratios, 1 - 2 * _TAIL, method="inverted_cdf", weights=weights[some])) ** 2
+    def square(errors: Array, some: Array) -> float:
+        ratios = np.square(errors[some] / widths[some])
+        return float(np.quantile(ratios, 1 - 2 * _TAIL, method="inverted_cdf", weights=weights[some]))
 
     bands = np.array_split(days.argsort(), min(_DISTANCES, len(days)))
     powers = np.vander([days[each].mean() for each in bands], 3)
-    squares = np.array([squared_factor(errors, each) for each in bands]).clip(1e-12)
-    rise = nnls(powers / squares[:, None], np.ones(len(bands)))[
-        0
-    ]  # so that it is the relative misfit that counts
-    fitted = squared_factor((y - outputs[:, 0]).numpy(), np.arange(len(y)))
+    squares = np.array([square(errors, each) for each in bands]).clip(1e-12)
+    rise, _ = nnls(powers / squares[:, None], np.ones(len(bands)))  # the relative misfit counts
+    fitted = square((y - outputs[:, 0]).numpy(), np.concatenate(bands))
     rise[-1] -= np.polyval(rise, held_days) if held_days else fitted
-    return [*map(float, _OPTIMISM * rise / max(np.quantile(intervals.factors, 1 - 2 * _TAIL) ** 2, 1e-12))]
+    return [*map(float, _OPTIMISM * rise / NormalDist().inv_cdf(1 - _TAIL) ** 2)]
 
 
 def _shuffled(n_rows: int) -> Tensor:

@@ -30,12 +30,13 @@ _LEAST_YEARS = 1.2  # a season learnt in the first year can then be checked on t
 _LEVEL_HALF_LIVES = 0.7, 3.0, 12.0, np.inf  # in steps: from nearly the last value to the mean of all
 # As shares of the history. The shortest can follow a trend that has turned.
 _SLOPE_HALF_LIVES = 1 / 32, 1 / 16, 1 / 8, 1 / 2
-_MOST_GROWTH = 2.0  # a level that was near 0 must not make a slope into a huge growth rate
+_MOST_GROWTH = 2.0  # a level that was near 0 must not blow up what is divided by it
 _MOST_CARRIED = 0.5  # a slope adds at most what it did in this share of the history
 _HORIZON = 0.15  # of the history, ahead; a longer one leaves too few forecasts that do not overlap
 _CUT_OFF_HALF_LIFE = 0.25  # in lengths of the history, since the latest cut-offs are most like the present
 _SHARPNESS = 16  # a candidate with 4% more error than the best gets half of its weight
-_CUT_OFFS, _STEPS_JUDGED, _SERIES_JUDGED = 16, 6, 64  # bound the time
+_LEAST_GAIN = 8.0  # nats over the plain mean; on noise the luckiest candidate seldom gains as much
+_CUT_OFFS, _SERIES_JUDGED, _CELLS_JUDGED = 16, 64, 512  # bound the time
 _TINY = 1e-30
 
 
@@ -110,6 +111,10 @@ class Series:
             )
         return found
 
+    def recency(self, cut_off: int) -> float:
+        """How much the backtests from that cut-off count."""
+        return float(0.5 ** ((1 - cut_off / self.n_steps) / _CUT_OFF_HALF_LIFE))
+
     @property
     def _can_prove_season(self) -> bool:
         return self.period > 1 and self.n_steps >= _LEAST_YEARS * self.period
@@ -131,17 +136,18 @@ class Series:
     def _weights(self) -> Floats:
         """(seasons, levels, slopes, forms), adding up to 1."""
         found = [self._sample._errors(*each) for each in self._at_cut_offs.items()]
-        recency = 0.5 ** ((1 - np.array([*self._at_cut_offs]) / self.n_steps) / _CUT_OFF_HALF_LIFE)
-        errors = _TINY + np.average(found, 0, recency)
-        weights = (errors <= errors[0, -1, 0].min()) * (errors.min() / errors) ** _SHARPNESS
+        errors = _TINY + np.average(found, 0, [*map(self.recency, self._at_cut_offs)])
+        plain = errors[0, -1, 0].min()  # the mean of all steps
+        proven = errors < plain * np.exp(-_LEAST_GAIN / np.count_nonzero(self._sample.counts))
+        proven[0, -1, 0] |= errors[0, -1, 0] == plain
+        weights = proven * (errors.min() / errors) ** _SHARPNESS
         return np.asarray(weights / weights.sum())
 
     def _errors(self, cut_off: int, estimates: Estimates) -> Floats:
         """Each candidate's root mean squared error on the next steps' means, which count by their rows."""
-        steps = cut_off + np.flatnonzero(
-            self.counts[:, cut_off : cut_off + 1 + int(_HORIZON * self.n_steps)].any(0)
-        )
-        steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _STEPS_JUDGED)).astype(int)]
+        end = cut_off + 1 + int(_HORIZON * self.n_steps)
+        steps = cut_off + np.flatnonzero(self.counts[:, cut_off:end].any(0))
+        steps = steps[:: 1 + self.sums[..., steps].size // _CELLS_JUDGED]
         ahead, roots = steps - cut_off + 1, np.sqrt(self.counts[:, steps]).clip(_TINY)
         sums, sizes = self.sums[..., steps] / roots, self.sizes[..., steps] / roots
         left = sums - sizes * (
@@ -173,14 +179,12 @@ class Series:
         total, first, second = (sizes @ (memory * ages[:, None] ** power) for power in range(3))
         mean_age = _ratio(first, total)
         covariance = mean_age * (left @ memory) - left @ (memory * ages[:, None])
-        variance = (second - mean_age * first).clip(
-            0
-        ) + total  # the last term keeps one step from giving a slope
+        variance = (second - mean_age * first).clip(0) + total / 12  # with that of the times within a step
         own = _shrunk(covariance, variance, prior * _pooled(variance, total))
         pooled = np.broadcast_to(_pooled(covariance, variance), own.shape).copy()
         if self.multiplies:  # as growth rates: each slope over the level that it was measured at
             for slope, mean in ((own, _ratio), (pooled, _pooled)):
-                slope[:, -1] /= (1 + mean(left @ memory, total)[:, -1]).clip(1 / _MOST_GROWTH, _MOST_GROWTH)
+                slope[:, -1] /= bounded_level(mean(left @ memory, total)[:, -1])
         slopes = [0 * own[..., :1], own, own / 2, (own + pooled) / 2]
         return Estimates(seasons, np.moveaxis(levels, -1, 1), np.moveaxis(np.concatenate(slopes, -1), -1, 1))
 
@@ -189,9 +193,7 @@ class Series:
         period, found = self.period, [] if self.declared else [np.zeros((*sizes.shape[:-1], self.period))]
         if self.declared or self._can_prove_season:
             half = (period - 1) / 2
-            middles = ages.clip(
-                half, max(half, len(ages) - 1 - half)
-            )  # the windows at the ends are whole years too
+            middles = ages.clip(half, max(half, len(ages) - 1 - half))  # so each window is a whole year
             windows = (period / 2 + 0.5 - np.abs(ages[:, None] - middles)).clip(0, 1)
             left = sums - sizes * _ratio(sums @ windows, sizes @ windows)
             apart = np.abs(((ages[:, None] + np.arange(period)) / period + 0.5) % 1 - 0.5)
@@ -200,6 +202,11 @@ class Series:
                 kernel = 0.5 ** (ages[:, None] / period / _SEASON_HALF_LIFE) / (1 + (apart / width) ** 2) ** 2
                 found.append(_shrunk(left @ kernel, sizes @ kernel, prior * kernel.sum(0).clip(max=1)))
         return np.array(found)
+
+
+def bounded_level(rate: Floats) -> Floats:
+    """An earlier level as a multiple of today's, from the multiplicative form's value at that time."""
+    return np.asarray((1 + rate).clip(1 / _MOST_GROWTH, _MOST_GROWTH))
 
 
 def _ratio(above: Floats, below: Floats) -> Floats:
