@@ -179,13 +179,27 @@ def _restart_optimizer(checkpoint: State) -> None:
 
 def _input_layer(n_features: int, source: Tensor, **given: Tensor) -> State:
     """The state of `zoo.models.inputs.Inputs` in format 3. The kinds are 0 for a number, 1 a flag and 2 a ramp."""
-    plain = {"low": -1e30, "high": 1e30, "centre": 0, "slope": 1, "scale": 1, "spread": 1, "kind": 0}
+    plain = {
+        "low": -1e30,
+        "high": 1e30,
+        "centre": 0,
+        "slope": 1,
+        "scale": 1,
+        "spread": 1,
+        "kind": 0,
+        "direction": 0,
+    }
     entries: State = {"source": source, "group": source, **plain, **given}
     layer = {
         f"inputs.{name}": torch.zeros_like(source, dtype=torch.float32) + each
         for name, each in entries.items()
     }
-    return layer | {"inputs.components": torch.zeros(0, n_features), "inputs.peaks": torch.zeros(0)}
+    empty = {f"inputs.{name}": torch.zeros(0) for name in ("peaks", "codes.digits", "codes.sizes")}
+    return (
+        layer
+        | empty
+        | {"inputs.components": torch.zeros(0, n_features), "inputs.table": torch.zeros(1, 0, 8)}
+    )
 
 
 def _bypass_inputs(weights: State) -> None:
@@ -210,7 +224,9 @@ def _convert_forest_bins(weights: State) -> None:
     features = _input_layer(n_features, torch.arange(n_features).to(slope), kind=coarse[:n_features])
     bounds = {"low": low, "high": low + 1 / slope, "centre": low + mean / slope}
     ramps = _input_layer(n_features, source, slope=slope, kind=2 * coarse[n_features:], **bounds)
-    weights |= {key: torch.cat([features[key], ramps[key]]) for key in features}
+    weights |= {
+        key: torch.cat([each, ramps[key]]) if each.numel() else each for key, each in features.items()
+    }
 
 
 def _convert_ensemble_inputs(weights: State) -> None:
@@ -227,6 +243,8 @@ def _convert_ensemble_inputs(weights: State) -> None:
     terms = {"low": low, "high": high, "centre": -shift / slope, "slope": slope, "spread": spread}
     weights |= _input_layer(components.shape[1], source, kind=kind, group=group[source], **terms)
     weights |= {"inputs.components": components, "inputs.peaks": peaks}
+    members, width, _ = weights["live.first"].shape
+    weights |= {"live.table": torch.zeros(members, 0, 8), "live.reader": torch.zeros(members, width, 0)}
 
 
 _MIGRATIONS: dict[int, list[Step]] = {

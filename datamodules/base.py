@@ -119,7 +119,7 @@ class TabularDataModule(LightningDataModule):
         self._plan: tuple[int, int] | None = None
         self._numbered = False
         self._quantile: float | None = None
-        self._embed = self._may_embed = False
+        self._embed = self._may_embed = self._schema_is_own = False
         self._rules = RowRules()
         self._ready = False
 
@@ -151,13 +151,16 @@ class TabularDataModule(LightningDataModule):
     def plan_features(self, quantile: float | None, embed: bool) -> None:
         """Takes what a model asks of the derived features.
 
+        A schema that this DataModule has fitted for an earlier model is fitted again, if it does not suit this one.
+
         Args:
             quantile: The one that its loss predicts. Target statistics are of that or, with None, of the mean.
             embed: Whether it can learn embeddings, for which categories then get codes.
         """
         changed = quantile != self._quantile or (embed != self._embed and self._ready and self._may_embed)
         self._quantile, self._embed = quantile, embed
-        if changed and self._ready and self._given_schema is None:
+        if changed and self._ready and (self._given_schema is None or self._schema_is_own):
+            self._given_schema = None
             self._prepare()
 
     def train_folds(self, n_folds: int) -> Indices:
@@ -282,6 +285,7 @@ class TabularDataModule(LightningDataModule):
         if not given:
             target = target.with_base_rate(ys[0], None if source.weights is None else source.weights[train])
         training = TrainingRows(source, train, target, ys[0], self.splitter, self.seed)
+        self._schema_is_own = not given
         if given:
             self.schema = given
         else:

@@ -23,9 +23,8 @@ _MOST_RIDGE_FEATURES = 256  # bounds the time that a wide table takes
 _MOST_PLACEHOLDERS = 0.01  # a date that is more often a placeholder is an end date, and no time axis
 _STRAY_RANGES = 5  # interquartile ranges; evenly spread dates lie within one of their median
 _MOST_STRAY_DAYS = 5  # more are real dates after a gap
-MOVES_WITH_TIME = (
-    0.9  # dates that correlate so closely with the rows' order, or with the time axis, advance with it
-)
+# Dates that correlate so closely with the rows' order, or with the time axis, advance with it.
+MOVES_WITH_TIME = 0.9
 YEAR = 365.25
 
 

@@ -1,4 +1,4 @@
-"""Choosing the derived features: target statistics, and the parts of a date.
+"""Choosing the derived features: target statistics, the parts of a date, and the codes for embeddings.
 
 Each candidate groups the training rows, by category, weekday or the like. It is kept if a group's mean target in
 some folds predicts its rows in the other folds better than the overall mean does. Its *evidence* is that gain in
@@ -69,31 +69,39 @@ def derive_features(
             columns[name], residuals = with_date_parts(
                 column, values[name], labels, sampled, residuals, numbers, len(dates)
             )
-        groups = {
-            column.name: [*partners_of(column, own)]
-            for column, own in zip(encoder.columns, cells, strict=True)
-            if embed
-        }
-        for column in categories if embed else ():
-            partners = [each for name, own in groups.items() if name != column.name for each in own]
-            rows = labels.folds[sampled], labels.weights[sampled]
-            evidence = own_behaviour(
-                values[column.name][sampled],
-                partners,
-                residuals,
-                *rows,
-                _MOST_TESTED_CELLS // len(categories),
-            )
-            # A statistic for each of a few classes says nothing of the others.
-            too_few = columns[column.name].statistics and len(labels.outputs) < labels.target.n_outputs - 1
-            if too_few or evidence > evidence_needed(max(1, len(partners)) * len(categories)):
-                columns[column.name] = _embedded(column, values[column.name], labels)
+        if embed and categories:
+            groups = {
+                each.name: [*partners_of(each, own)] for each, own in zip(encoder.columns, cells, strict=True)
+            }
+            columns |= dict(_with_embeddings(categories, groups, values, labels, sampled, residuals, columns))
     return replace(encoder, columns=tuple(columns.values()))
 
 
-def _embedded(column: CategoryColumn, values: Floats, labels: TrainingLabels) -> CategoryColumn:
+def _with_embeddings(
+    categories: list[CategoryColumn],
+    groups: dict[str, list[Indices]],
+    values: dict[str, Floats],
+    labels: TrainingLabels,
+    sampled: Indices,
+    residuals: Floats,
+    with_statistics: dict[str, Column],
+) -> Iterator[tuple[str, Column]]:
+    """Those of the `categories` that pass the test of `entities`. `groups` has the partners from each column."""
+    of_sample = replace(labels, folds=labels.folds[sampled], weights=labels.weights[sampled])
+    for column in categories:
+        own, most_cells = values[column.name], _MOST_TESTED_CELLS // len(categories)
+        partners = [each for name, of_one in groups.items() if name != column.name for each in of_one]
+        evidence, smoothing = own_behaviour(own[sampled], partners, residuals, of_sample, most_cells)
+        if evidence > evidence_needed(max(1, len(partners)) * len(categories)):
+            yield column.name, _embedded(column, own, labels, smoothing)
+        elif with_statistics[column.name].statistics and len(labels.outputs) < labels.target.n_outputs - 1:
+            # Only the most frequent classes have statistics, which say nothing of the others.
+            yield column.name, _embedded(column, own, labels, 0.0)
+
+
+def _embedded(column: CategoryColumn, values: Floats, labels: TrainingLabels, smoothing: float) -> Column:
     """The categories that are too rare for an embedding still get a statistic, if it helps."""
-    n_embedded = n_to_embed(values)
+    n_embedded = max(min(len(column.flagged), FEW_CATEGORIES), n_to_embed(values, smoothing))
     rare = _unflagged(values, n_embedded)
     statistics, evidence = fit_statistics("category", rare, len(column.categories) + 1, 0, labels)
     if evidence > LEAST_EVIDENCE:

@@ -19,7 +19,7 @@ from ..source import Indices
 from .calendar import day_of_year, weekday
 from .columns import Column, DateColumn
 from .features import CategoryCode
-from .out_of_fold import SlotMeans
+from .out_of_fold import SlotMeans, TrainingLabels
 from .scaling import Floats
 
 _BINS = 3  # of a number: the fewest that show both a slope and a bend
@@ -35,33 +35,36 @@ def partners_of(column: Column, values: Floats) -> Iterator[Indices]:
 
 
 def own_behaviour(
-    values: Floats,
-    partners: list[Indices],
-    residuals: Floats,
-    folds: Indices,
-    weights: Floats,
-    most_cells: int,
-) -> float:
-    """The best partner's evidence that it acts differently in each of the categories whose `values` these are.
+    values: Floats, partners: list[Indices], residuals: Floats, labels: TrainingLabels, most_cells: int
+) -> tuple[float, float]:
+    """The best partner's evidence, and the smoothing of its groups' means, for a column with these `values`.
 
     `residuals` are (outputs, rows). Where they and the partners exceed `most_cells`, only every few categories are
     tried, each with all its rows.
     """
-    stride = math.ceil(len(partners) * residuals.size / most_cells)
-    rows = np.flatnonzero((values >= 0) & (values % max(1, stride) == 0))
-    entities, evidence = values[rows].astype(np.intp), [0.0]
-    for groups in partners if len(rows) else ():
-        means = np.array([np.bincount(groups, each) for each in residuals]) / np.bincount(groups).clip(1)
-        pairs = np.unique(entities * (groups.max() + 1) + groups[rows], return_inverse=True)[1]
-        slots = SlotMeans(pairs, folds[rows], weights[rows], -1)
-        evidence.append(slots.best_smoothing([*(residuals[:, rows] - means[:, groups[rows]])])[1])
-    return max(evidence)
+    stride = max(1, math.ceil(len(partners) * residuals.size / most_cells))
+    if not len(rows := np.flatnonzero((values >= 0) & (values % stride == 0))):
+        return 0.0, 0.0
+    entities, of_rows = values[rows].astype(np.intp), (labels.folds[rows], labels.weights[rows])
+    # What the entity's mean or the partner's would explain alone is no evidence.
+    alone, found = SlotMeans(entities, *of_rows, -1), [(0.0, 0.0)]
+    divisor = alone.weight + alone.best_smoothing([*residuals[:, rows]])[0]
+    left = np.array([own - sums / divisor for own, sums in map(alone.deviations, residuals[:, rows])])
+    for groups in (each[rows] for each in partners):
+        means = np.array([np.bincount(groups, each) for each in left]) / np.bincount(groups).clip(1)
+        pairs = np.unique(entities * (groups.max() + 1) + groups, return_inverse=True)[1]
+        smoothing, evidence = SlotMeans(pairs, *of_rows, -1).best_smoothing([*(left - means[:, groups])])
+        found.append((evidence, smoothing))
+    return max(found)
 
 
-def n_to_embed(values: Floats) -> int:
-    """How many of a column's categories, which are in order of frequency, have enough training rows."""
+def n_to_embed(values: Floats, smoothing: float) -> int:
+    """How many of a column's categories, which are in order of frequency, have enough training rows.
+
+    With fewer rows than the `smoothing`, what a category shows of its own behaviour is mostly noise.
+    """
     counts = np.bincount(values[values >= 0].astype(int))
-    return min(int((counts >= _LEAST_ROWS).sum()), CategoryCode.BASE**2 - 1)
+    return min(int((counts >= max(_LEAST_ROWS, smoothing)).sum()), CategoryCode.BASE**2 - 1)
 
 
 def _thirds(values: Floats) -> Indices:

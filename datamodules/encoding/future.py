@@ -19,9 +19,8 @@ from torch import Tensor
 Key = tuple[int, float, int]
 """A column that names entities: its position in the encoder, its least value, and how many values are told apart."""
 
-_LEAST_SHARE = (
-    0.01  # of an answer is kept however far a trend falls, since losses for counts are infinite at 0
-)
+# Of an answer, kept however far a trend falls, since the losses for counts are infinite at 0.
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True)

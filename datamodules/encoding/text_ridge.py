@@ -30,9 +30,8 @@ Matrix = NDArray[np.float32]
 
 _N_FITS = 5  # the labels' folds are merged into so many, since each takes a fit
 _PENALTIES = (27, 9, 3, 1, 0.3, 0.1, 0.03)  # for rows of length 1, from hardly any signal to hardly any noise
-_STEPS = (
-    3  # of the solver at each penalty: it starts from the last solution, and a closer one predicts no better
-)
+# The solver's steps at each penalty. It starts from the last solution, and a closer one predicts no better.
+_STEPS = 3
 MOST_SCORES = 200  # the most frequent classes get one, since each takes a weight for every n-gram
 _MOST_COVARIATES, _ROWS_PER_COVARIATE = 32, 20  # more would be slow, or would fit noise
 

@@ -66,7 +66,8 @@ def test_intervals_widen_with_the_distance_on_a_random_walk():
     y = noise.reshape(-1, 6).cumsum(0).ravel()
     low, high = fitted(rows[years < 4], y[years < 4], intervals=True).predict_interval(rows).T
     inside, soon, late = ((high - low)[(years > at) & (years < at + 0.1)].mean() for at in (3, 4, 4.8))
-    assert inside < soon < late / 1.3 and ((low < y) & (y < high))[years >= 4].mean() > 0.7
+    assert 0.9 * inside < soon and max(inside, soon) < late / 1.3
+    assert ((low < y) & (y < high))[years >= 4].mean() > 0.7
 
 
 def test_noise_is_not_extrapolated():

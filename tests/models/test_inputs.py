@@ -10,7 +10,7 @@ from zoo.models.inputs import FLAG, NUMBER, RAMP, Inputs
 
 
 def fitted(x, n_bins):
-    inputs, numbers = Inputs.of(x, Encoder.fit(x.numpy()).features)
+    inputs, numbers = Inputs.of(x, Encoder.fit(x.numpy()).features, torch.zeros(x.shape[1]))
     inputs.add_ramps(x, numbers, n_bins)
     inputs.centre_on(x)
     return inputs

@@ -177,7 +177,9 @@ class Checkpoint:
         except NewerFormatError as error:
             raise ValueError(f"{self.path}: {error}") from error
         except Exception as error:
-            raise ValueError(f"{self.path} is not a usable checkpoint: {_reason(error)}") from error
+            if str(error).startswith(blame := f"{self.path} is not a usable checkpoint:"):
+                raise
+            raise ValueError(f"{blame} {_reason(error)}") from error
 
     def _options(self, key: str) -> dict[str, Any]:
         """Saved arguments, less the class paths that another LightningCLI may have put among them."""
@@ -190,8 +192,8 @@ class Checkpoint:
 
 
 def _is_plain(name: str, value: Any) -> bool:
-    if isinstance(value, dict) and name == "class_weight":
-        return all(isinstance(weight, int | float) for weight in value.values())
+    if isinstance(value, dict) and name in ("class_weight", "monotonic_cst"):
+        return all(isinstance(each, int | float) for each in value.values())
     items = value if isinstance(value, list | tuple) else [value]
     return name.isidentifier() and all(isinstance(item, str | int | float | None) for item in items)
 

@@ -43,6 +43,7 @@ def decisions_of(config: Any, model: LightningModule, data: Any) -> Decisions | 
     """The steps that are to follow this fit, checked before it starts. A regression gets intervals wherever it can."""
     decisions = Decisions(*(config[name] for name in THRESHOLD_OPTIONS))
     if isinstance(model, TabularModule) and isinstance(data, TabularDataModule):
+        model.plan_data(data)
         decisions.intervals = can_have_intervals(model, data)
         decisions.check(model, data)
     elif decisions.rule:

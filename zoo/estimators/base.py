@@ -179,6 +179,7 @@ class ZooEstimator(Readable):
         data.source = replace(data.load(), encoder_options=self.encoder_options or {})
         if sample_weight_val is not None:
             data.source = _with_validation_weights(data.source, sample_weight_val)
+        module.plan_data(data)
         decisions.check(module, data)
         if self.verbose:
             print(*map(printable, data.summary()), sep="\n", flush=True)

@@ -16,6 +16,7 @@ from zoo.models.gal import GALNetwork
 from zoo.models.knn import WeightedKNN
 from zoo.models.mixture import HierarchicalMixtureOfExperts
 from zoo.models.mixture.hard_router import HardRouter
+from zoo.models.monotone import Constraints
 from zoo.models.omnivariate import OmnivariateDecisionTree
 from zoo.models.omnivariate.node_selection import Rule
 from zoo.models.omnivariate.splitters import Kind
@@ -81,6 +82,7 @@ class _GAL(GrowingEstimator):
     initial_hidden: int = default_of(GALNetwork, "initial_hidden")
     activation: str = default_of(GALNetwork, "activation")
     bins: int | None = default_of(GALNetwork, "bins")
+    monotonic_cst: Constraints | None = default_of(GALNetwork, "monotonic_cst")
     growth_init: GrowthInit = default_of(UnitInsertion, "growth_init")
     max_hidden: int | None = default_of(UnitInsertion, "max_hidden")
     price: float = default_of(UnitInsertion, "price")
@@ -107,6 +109,7 @@ class _GALEnsemble(ZooEstimator):
     initial_hidden: int = default_of(GALEnsemble, "initial_hidden")
     lr: float | None = default_of(GALEnsemble, "lr")
     regularization: float = default_of(GALEnsemble, "regularization")
+    monotonic_cst: Constraints | None = default_of(GALEnsemble, "monotonic_cst")
     grow: bool = option(True, "Whether the networks grow. If not, they train for three rounds.")
     prune: bool = option(
         True, "Whether `Pruning` removes the units and inputs that are not worth their price."

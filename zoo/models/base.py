@@ -91,6 +91,16 @@ class TabularModule(LightningModule, ABC):
         return Task.of(self.n_outputs)
 
     @property
+    def predicted_quantile(self) -> float | None:
+        """The quantile of the target that the model predicts, or None for its mean."""
+        return None
+
+    @property
+    def learns_embeddings(self) -> bool:
+        """Whether the model can read the codes of categories, through `zoo.models.embeddings`."""
+        return False
+
+    @property
     def row_cells(self) -> int:
         """About how many numbers the widest tensor of a pass holds for each row."""
         return self.size
@@ -204,15 +214,20 @@ class TabularModule(LightningModule, ABC):
         needed = ExactResume, ThreadLimit
         return [kind() for kind in needed if not any(isinstance(each, kind) for each in present)]
 
-    def prepare_data(self) -> None:
-        # Before the DataModule's setup, so that it does not fit a schema only to drop it.
-        if self.schema is not None and (data := self._datamodule()):
+    def plan_data(self, data: TabularDataModule) -> None:
+        """Tells `data` how to encode rows for this model. Before its `setup`, that saves encoding them twice."""
+        if self.schema is None:
+            data.plan_features(self.predicted_quantile, self.learns_embeddings)
+        else:
             data.use_schema(self.schema)
+
+    def prepare_data(self) -> None:
+        if data := self._datamodule():
+            self.plan_data(data)
 
     def setup(self, stage: str) -> None:
         if data := self._datamodule():
-            if self.schema is not None:
-                data.use_schema(self.schema)
+            self.plan_data(data)  # `prepare_data` runs on one rank only
             self.schema = self.schema or data.schema
             sizes = self.schema.encoder.n_features, self.schema.target.n_outputs
             if not (self.n_features and self.n_outputs):

@@ -16,7 +16,7 @@ The soft tree bypasses the layer, so that its rules stay readable. The ensemble 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from torch import Tensor, nn
 from zoo.callbacks.edits import Edit, reslice
 from zoo.datamodules import Feature
 from zoo.models.blocks import CACHE, LARGE_SAMPLE, blocks, evenly_spaced
+from zoo.models.embeddings import WIDTH, Codes, looked_up, prior_penalty
+from zoo.models.monotone import SignRule, feature_directions
 from zoo.models.precision import exact_product
 from zoo.models.training import GradientModule
 
@@ -34,11 +36,11 @@ ROWS_PER_BIN = 30  # by default, over the bins of all features together
 _FEWEST_BINS, MOST_BINS = 6, 48  # for one feature: enough for a bend, and as fine as still lowers the error
 _NARROWEST_BIN = 2**-7  # a narrower one would magnify rounding errors
 _UNBOUNDED = 1e30  # finite, because weight averaging may blend it
-_PER_INPUT = "source", "low", "high", "centre", "slope", "scale", "spread", "kind", "group"
+_PER_INPUT = "source", "low", "high", "centre", "slope", "scale", "spread", "kind", "group", "direction"
 
 
 class Inputs(nn.Module):
-    """Maps encoded rows (rows, features) to inputs (rows, inputs). It has no parameters.
+    """Maps encoded rows (rows, features) to inputs (rows, inputs).
 
         input = (clamp(value[source], low, high) - centre) * slope * scale
 
@@ -52,12 +54,15 @@ class Inputs(nn.Module):
     Attributes:
         components: (components, features) Weighted sums of the features that count as further values.
         peaks: The last inputs, one for each of these, read their value's distance from it in place of the value.
+        codes, table: Those of `zoo.models.embeddings`. The table (1, lines, width) is a parameter unless it is empty.
+            Its vectors are added to the last inputs. It stays empty in the ensemble, whose members have their own.
         source, low, high, centre, slope: (inputs,) The terms of the formula.
         scale: (inputs,) A factor that starts at 1, and that a model may adjust as it trains.
         spread: (inputs,) The standard deviation on the rows of `centre_on`.
         kind: (inputs,) `NUMBER`, `FLAG` or `RAMP`.
         group: (inputs,) Numbers the inputs that carry the same information, such as a column's flags or a number and
             its ramps. A feature that was derived from a column, such as a date's weekday, has a group of its own.
+        direction: (inputs,) Which way the answer must go as the input rises, as in `zoo.models.monotone`.
 
     All are floats, because weight averaging would truncate integers.
 
@@ -80,6 +85,7 @@ class Inputs(nn.Module):
     spread: Tensor
     kind: Tensor
     group: Tensor
+    direction: Tensor
 
     def __init__(self, n_features: int, bypass: bool = False) -> None:
         super().__init__()
@@ -87,9 +93,11 @@ class Inputs(nn.Module):
         for name in _PER_INPUT:
             setattr(self, name, nn.Buffer(torch.zeros(0)))
         self.add(torch.arange(0 if bypass else n_features))
+        self.codes, self.table = Codes(), nn.Buffer(torch.zeros(1, 0, WIDTH))
+        self.register_load_state_dict_post_hook(_learn_loaded_table)  # type: ignore[no-untyped-call]
 
     @classmethod
-    def of(cls, x: Tensor, features: Sequence[Feature]) -> tuple[Self, list[int]]:
+    def of(cls, x: Tensor, features: Sequence[Feature], directions: Tensor) -> tuple[Self, list[int]]:
         """The `features` with their kinds and groups, and those of them that are worth bending along.
 
         A target statistic is not: its fine detail is the noise of other rows' labels.
@@ -99,7 +107,11 @@ class Inputs(nn.Module):
         groups = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         self.group = self.group.new_tensor([groups[key] for key in keys])
         self.kind[is_flag] = FLAG
-        return self, [at for at, each in enumerate(features) if each.role != "statistic" and not is_flag[at]]
+        self.codes, self.direction = Codes(features), directions
+        is_code = torch.tensor([each.role == "code" for each in features])
+        self.low[is_code] = self.high[is_code] = 0  # a code is only looked up
+        bends = [each.role not in ("statistic", "code") for each in features]
+        return self, [at for at, each in enumerate(bends) if each and not is_flag[at]]
 
     @property
     def n_features(self) -> int:
@@ -133,12 +145,15 @@ class Inputs(nn.Module):
             inputs[-len(self.peaks) :].sub_(self.peaks[:, None]).abs_()
         # One clamp between two tensors takes four times as long as these two.
         inputs.clamp_min_(self.low[:, None]).clamp_max_(self.high[:, None]).sub_(self.centre[:, None])
+        if self.table.numel():
+            vectors = looked_up(self.table, self.codes(x))[0]
+            inputs[-len(vectors) :] += vectors
         return inputs.mul_((self.slope * self.scale)[:, None]).T.to(x)
 
     def add(self, source: Tensor, **terms: Tensor | float) -> None:
         """Appends inputs that read the values at `source`. Unless `terms` say otherwise, they pass them on."""
         plain = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "centre": 0, "slope": 1, "scale": 1, "spread": 1}
-        values = {"source": source, "kind": NUMBER, "group": source, **plain, **terms}
+        values = {"source": source, "kind": NUMBER, "group": source, "direction": 0, **plain, **terms}
         for name in _PER_INPUT:
             setattr(self, name, torch.cat([getattr(self, name), torch.zeros(len(source)) + values[name]]))
 
@@ -156,7 +171,19 @@ class Inputs(nn.Module):
                 slope=1 / (high - low),
                 kind=RAMP,
                 group=self.group[source],
+                direction=self.direction[source],
             )
+
+    def add_embeddings(self) -> None:
+        """Appends the inputs that the table's vectors fill. They must be the last."""
+        if self.codes.n_columns:
+            source = self.codes.digits.repeat_interleave(WIDTH)
+            self.add(source, low=0, high=0, group=self.group[source.long()])
+            self.table = nn.Parameter(torch.zeros(1, self.codes.n_lines, WIDTH))
+
+    def penalty(self) -> Tensor | float:
+        """Minus the log prior of the embeddings."""
+        return prior_penalty(self.table) if self.table.numel() else 0.0
 
     def centre_on(self, x: Tensor) -> None:
         """Gives each input a mean of zero on the rows `x`, and measures its `spread` there."""
@@ -208,17 +235,40 @@ class InputsModule(GradientModule):
     def n_inputs(self) -> int:
         return self.inputs.width
 
+    @property
+    def learns_embeddings(self) -> bool:
+        """Not if the user has given `n_features`, since the layer is then built without the data."""
+        return not self.hparams.get("n_features")
+
+    def sign_rules(self) -> list[SignRule]:
+        """What `monotonic_cst` demands of the weights, in a model that takes it."""
+        return []
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for rule in self.sign_rules():
+            rule.drop_blocked_gradient()
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *args: Any, **options: Any) -> None:
+        super().optimizer_step(epoch, batch_idx, optimizer, *args, **options)
+        # The ensemble's pruning reorders its units, and is followed only by a step that moves nothing.
+        if self.monotonic_cst and any(group["lr"] for group in optimizer.param_groups):
+            for rule in self.sign_rules():
+                rule.project()
+
     def fitted_inputs(self, n_features: int, bins: int | None, most_ramps: int) -> Inputs:
         """With `bins` for each number, or by default `default_bins`. Without a DataModule there are none."""
         if (data := self._datamodule()) is None:
             return Inputs(n_features)
         sample = evenly_spaced(data.train_rows.x, LARGE_SAMPLE)
-        inputs, numbers = Inputs.of(sample, data.schema.encoder.features)
+        inputs, numbers = Inputs.of(
+            sample, data.schema.encoder.features, feature_directions(self.monotonic_cst, data.schema)
+        )
         by_default = default_bins(
             round(len(data.train_rows.x) * self.informative_share), len(numbers), _FEWEST_BINS, most_ramps
         )
         inputs.add_ramps(sample, numbers, by_default if bins is None else bins)
         inputs.centre_on(sample)
+        inputs.add_embeddings()
         return inputs
 
 
@@ -226,6 +276,11 @@ def default_bins(n_rows: int, n_numbers: int, fewest: int, most_ramps: int) -> i
     """The bins for each number: more on more rows, within `most_ramps` in all, which bounds the time of a step."""
     n_numbers = max(1, n_numbers)
     return min(max(fewest, n_rows // (ROWS_PER_BIN * n_numbers)), MOST_BINS, most_ramps // n_numbers)
+
+
+def _learn_loaded_table(inputs: Inputs, _: object) -> None:
+    if inputs.table.numel() and not isinstance(inputs.table, nn.Parameter):
+        inputs.table = nn.Parameter(inputs.table)
 
 
 def _edges(column: Tensor, n_bins: int) -> Tensor:

@@ -163,7 +163,7 @@ class RelevanceModule(InputsModule):
         rescales = later and self._sets_scales
         adapting = [each for each in trainer.optimizers if isinstance(each, Shampoo)]
         # In the last epoch the rate is too low to win back what a falling scale takes.
-        settling = later and any(each.in_last_epoch for each in round_schedules(trainer))
+        settling = later and round_schedules(trainer).in_last_epoch
         if settling or not (rescales or adapting):
             return
         with self.measuring() as rows:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback
@@ -25,6 +25,7 @@ from zoo.models.design_effect import design_effect
 from zoo.models.fold_weights import FoldWeights
 from zoo.models.future import Residuals
 from zoo.models.losses import Loss, LossName, Pinball
+from zoo.models.monotone import Constraints
 from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
 from zoo.models.task import Task
 
@@ -56,8 +57,7 @@ class GradientModule(TabularModule):
         plans_for_gpu: Whether `plan` should suit a device on which a large step takes no longer than a small one.
     """
 
-    #: Whether the model reads the codes of categories, through `zoo.models.embeddings`.
-    learns_embeddings: ClassVar[bool] = False
+    monotonic_cst: Constraints | None = None
 
     def __init__(
         self,
@@ -119,6 +119,10 @@ class GradientModule(TabularModule):
             plan = plan.with_batch_size(batch_size, n_rows)
         lr = plan.lr if self.lr is None else self.lr
         return replace(plan, lr=lr, optimizer=self.optimizer_name or plan.optimizer, schedule=self.schedule)
+
+    @property
+    def predicted_quantile(self) -> float | None:
+        return task.quantile if isinstance(task := self.loss and self.loss.task, Pinball) else None
 
     @property
     def prior_strength(self) -> float:
@@ -205,17 +209,7 @@ class GradientModule(TabularModule):
             self._loss_sum = self._step_loss + (0 if self._loss_sum is None else self._loss_sum)
             self._step_loss, self._n_steps = None, self._n_steps + 1
 
-    def plan_features(self, data: TabularDataModule) -> None:
-        """Tells `data` which derived features suit this model. Done before its `setup`, that saves encoding twice."""
-        task = self.loss and self.loss.task
-        data.plan_features(task.quantile if isinstance(task, Pinball) else None, self.learns_embeddings)
-
-    def prepare_data(self) -> None:
-        self._plan_features()  # before the DataModule's setup, so that it derives its features only once
-        super().prepare_data()
-
     def setup(self, stage: str) -> None:
-        self._plan_features()  # `prepare_data` runs on one rank only
         if stage == "fit" and self.plan_for is None:
             self.plans_for_gpu = self.trainer.strategy.root_device.type != "cpu"
         super().setup(stage)
@@ -316,10 +310,6 @@ class GradientModule(TabularModule):
             self.plans_for_gpu = saved["plans_for_gpu"]
         self._plan_batches()
 
-    def _plan_features(self) -> None:
-        if data := self._datamodule():
-            self.plan_features(data)
-
     def _plan_batches(self, training: bool = True) -> None:
         if (data := self._datamodule()) and self.trainer.state.fn == "fit":
             self.recipe = plan = self.recipe_for(len(data.train_rows.x), data.batch_size)
@@ -331,9 +321,8 @@ class GradientModule(TabularModule):
             data,
             lambda x: self.task.mean(self.outputs_for(x).float()),
             of_mean=not isinstance(self.task, Pinball),
-            number_keys=not getattr(
-                self, "monotonic_cst", None
-            ),  # a forecast for each number could be in any order
+            # A forecast for each value of a constrained number could be in any order.
+            number_keys=not self.monotonic_cst,
         )
 
     def _schema_with_future(self) -> Schema | None:

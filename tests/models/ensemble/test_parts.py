@@ -8,6 +8,7 @@ from tests.helpers import apply
 from zoo import GALEnsemble
 from zoo.callbacks import load_resized
 from zoo.datamodules import ArrayDataModule, Rows
+from zoo.models.embeddings import Codes
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import ensemble_inputs
 from zoo.models.ensemble.networks import Kept, Networks
@@ -22,17 +23,18 @@ def seeded():
 
 
 def networks(width, layers=3, n_inputs=5, n_outputs=2):
-    return Networks(*map(torch.randn_like, Networks.draw(4, layers, width, torch.ones(n_inputs), n_outputs)))
+    return Networks(
+        *map(torch.randn_like, Networks.draw(4, layers, width, torch.ones(n_inputs), n_outputs, Codes()))
+    )
 
 
-def features(*roles):
-    return [SimpleNamespace(column=at, role=role, derived=False) for at, role in enumerate(roles)]
+TWO_NUMBERS = [SimpleNamespace(column=at, role="value", derived=False) for at in range(2)], torch.zeros(2)
 
 
 def test_widening_and_reordering_keep_the_scores():
     first, second, x = networks(3), networks(6), torch.randn(5, 20)
-    torch.testing.assert_close(first.widened(8, torch.ones(5))(x), first(x))
-    torch.testing.assert_close(second.of_units(torch.rand(3, 4, 6).argsort())(x), second(x))
+    torch.testing.assert_close(first.widened(8, Inputs(5))(x, None), first(x, None))
+    torch.testing.assert_close(second.of_units(torch.rand(3, 4, 6).argsort())(x, None), second(x, None))
 
 
 def test_kept_parts_of_any_widths_come_back_from_a_state_dict():
@@ -46,7 +48,7 @@ def test_each_row_is_scored_by_the_member_of_its_fold_however_uneven_the_folds()
     part, inputs = networks(3), Inputs(5)
     rows = OutOfFold.draw(Rows(x, torch.arange(50)), Folds(fold, 4, 50), 30, Task.of(2), torch.zeros(2))
     assert len(rows.y.unique()) == 30
-    torch.testing.assert_close(rows.scores(inputs, part)[0], part(inputs(x).T)[fold[rows.y], :, rows.y])
+    torch.testing.assert_close(rows.scores(inputs, part)[0], part(inputs(x).T, None)[fold[rows.y], :, rows.y])
 
 
 @pytest.mark.parametrize("n_classes", [3, 1000])
@@ -55,13 +57,13 @@ def test_the_live_loss_is_each_members_weighted_cross_entropy_for_few_classes_an
     apply(model.live.replaced_by(networks(6, layers=2, n_outputs=n_classes)))
     model.prior.normal_()
     x, y, weight = torch.randn(7, 5), torch.randint(n_classes, (7,)), torch.rand(4, 7)
-    scores = model.live.networks(x.T) + model.prior[:, None]
+    scores = model.live.networks(x.T, None) + model.prior[:, None]
     losses = torch.nn.functional.cross_entropy(scores, y.expand(4, -1), reduction="none")
     torch.testing.assert_close(model.batch_loss(x, y, weight), (losses * weight).mean())
 
 
 def test_units_that_nothing_reads_have_no_strength():
-    _, of_units = networks(3).widened(5, torch.ones(5)).strengths(torch.ones(5))
+    _, of_units = networks(3).widened(5, Inputs(5)).strengths(torch.ones(5))
     assert (of_units[..., :3] > 0).all()
     assert (of_units[..., 3:] == 0).all()
 
@@ -91,7 +93,7 @@ def test_the_blend_finds_each_factor_but_none_below_zero_nor_a_slight_one_of_an_
 def test_a_small_difference_between_two_numbers_is_an_input_only_where_it_tells_of_the_target(telling):
     size, shape = torch.randn(2, 500)
     x = torch.stack([size + 0.05 * shape, size - 0.05 * shape], 1)
-    inputs = ensemble_inputs(x, ((shape if telling else size) > 0).long(), features("value", "value"))
+    inputs = ensemble_inputs(x, ((shape if telling else size) > 0).long(), *TWO_NUMBERS)
     closest = torch.cat([shape[None], inputs(x).T]).corrcoef()[0, 1:].abs().max()
     assert closest > 0.95 if telling else closest < 0.3
 
@@ -101,7 +103,7 @@ def test_a_column_gets_an_input_for_each_value_only_where_the_target_jumps_about
     day = torch.arange(6000) % 150
     x = torch.stack([torch.randn(6000), day / 50], 1)
     y = (torch.randn(150)[day] if rough else day / 50) + torch.randn(6000)
-    inputs = ensemble_inputs(x, y, features("value", "value"))
+    inputs = ensemble_inputs(x, y, *TWO_NUMBERS)
     assert ((inputs.source == 1).sum() > 150) == rough
     torch.testing.assert_close(inputs(x).mean(0), torch.zeros(len(inputs.source)), atol=1e-3, rtol=0)
 
@@ -114,7 +116,7 @@ def test_a_member_drops_inputs_by_its_own_weights_alone():
     """Ranking them over all members would let each fold's rows choose what the member that they judge reads."""
     x = torch.randint(2, (400, 2)).float()
     inputs, drawn = (
-        ensemble_inputs(x, x[:, 0], features("value", "value")),
+        ensemble_inputs(x, x[:, 0], *TWO_NUMBERS),
         networks(1, 2, n_inputs=2, n_outputs=1),
     )
     strong = torch.tensor([[1e-3, 1.0], [1, 1e-3], [1, 1e-3], [1, 1e-3]])

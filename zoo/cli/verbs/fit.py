@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -70,7 +71,7 @@ def _refit_arguments(cli: ZooCLI) -> list[str]:
         decisions and decisions.needs_validation(model)
     )
     split = {"time": False} if validates else {"time": data.splitter.time, "val_fraction": 0}
-    config = cli.plain_config() | {"refit": False, "ckpt_path": None}
+    config: dict[str, Any] = cli.plain_config() | {"refit": False, "ckpt_path": None}
     config["data"]["init_args"] |= {"test_fraction": 0, "fold": None, **split}
     config["trainer"]["default_root_dir"] = str(_root(cli))
     return ["--config", yaml.safe_dump(config)]

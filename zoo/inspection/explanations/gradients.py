@@ -7,7 +7,7 @@ comes before those inputs, so the answer is smooth along the line and a few poin
 
 import math
 from copy import deepcopy
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from zoo.inspection.explanations.attribution import (
 )
 from zoo.inspection.fitted import frozen_copy
 from zoo.models.base import TabularModule
+from zoo.models.embeddings import WIDTH
+from zoo.models.ensemble import GALEnsemble
 from zoo.models.inputs import Inputs, InputsModule
 
 _FEW_POINTS, _MORE_POINTS = 2, 8
@@ -48,7 +50,17 @@ class IntegratedGradients(CentredAttribution):
         # Inputs that read a principal component start at the mean row, from which `_by_feature` measures them.
         of_components = self._layer.source.round() >= self._layer.n_features
         self._centre[:, of_components] = self._layer(self._mean_row)[:, of_components]
-        self._centre_outputs = self._rest(self._centre)
+        vectors = self._vectors(background)
+        self._mean_vectors = None if vectors is None else vectors.mean(-1, keepdim=True)
+        self._centre_outputs = self._outputs(self._centre, self._mean_vectors)
+
+    def _vectors(self, x: Tensor) -> Tensor | None:
+        """The ensemble's members have embeddings of their own, beside the inputs that they share."""
+        return self._rest.vectors(x) if isinstance(self._rest, GALEnsemble) else None
+
+    def _outputs(self, inputs: Tensor, vectors: Tensor | None) -> Tensor:
+        rest: Any = self._rest
+        return cast(Tensor, rest(inputs) if vectors is None else rest.outputs_from(inputs, vectors))
 
     def _shares(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Shares:
         scores, size = _score(outputs.float(), asked), self._rest.block_rows
@@ -68,13 +80,22 @@ class IntegratedGradients(CentredAttribution):
 
     @torch.enable_grad()
     def _integrate(self, x: Tensor, asked: Tensor, n_points: int) -> Tensor:
-        change = self._layer(x) - self._centre
-        slopes = torch.zeros_like(change)
+        ends = [(self._centre, self._layer(x)), (self._mean_vectors, self._vectors(x))]
+        lines = [(start, end - start) for start, end in ends if start is not None and end is not None]
+        slopes = [torch.zeros_like(change) for _, change in lines]
         for share, weight in quadrature(n_points):
-            inputs = self._centre.add(change, alpha=share).requires_grad_()
-            score = _score(self._rest(inputs), asked).sum()
-            slopes.add_(torch.autograd.grad(score, inputs)[0], alpha=weight)
-        parts = _by_feature(self._layer, slopes.mul_(change), x - self._mean_row)
+            inputs, *vectors = points = [
+                start.add(change, alpha=share).requires_grad_() for start, change in lines
+            ]
+            score = _score(self._outputs(inputs, next(iter(vectors), None)), asked).sum()
+            for total, slope in zip(slopes, torch.autograd.grad(score, points), strict=True):
+                total.add_(slope, alpha=weight)
+        of_inputs, *of_vectors = (
+            total.mul_(change) for total, (_, change) in zip(slopes, lines, strict=True)
+        )
+        parts = _by_feature(self._layer, of_inputs, x - self._mean_row)
+        for each in of_vectors:
+            parts[:, self._layer.codes.digits.long()] += each.sum((0, 1)).unflatten(0, (-1, WIDTH)).sum(1).T
         return by_column(self.schema.encoder, parts)
 
 

@@ -26,9 +26,8 @@ class SampledShapley(Attribution):
     def __init__(self, model: TabularModule, background: Tensor) -> None:
         super().__init__(model, background)
         answers = self.answers(self.background_outputs)
-        repeats = math.ceil(
-            _ORDERS / len(background)
-        )  # so that a small background has a start for each order
+        # So that a small background has a start for each order.
+        repeats = math.ceil(_ORDERS / len(background))
         order = _representative_first(background, answers.float()).repeat(repeats)
         groups = [order[at::_ORDERS] for at in range(_ORDERS)]
         self._starts, self._turns = order[:_ORDERS].tolist(), _turns(len(self.schema.encoder.columns))

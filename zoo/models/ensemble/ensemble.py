@@ -15,7 +15,8 @@ members are computed side by side, as batched matrix products (`networks`).
 
 The second term is a group lasso: W_mj are the first layer's weights on input j, so whole inputs drop out. σ² is the
 variance of the residuals for a number, and 1 for classes. Columns are also hidden at random (dropout), and the
-optimizer, Muon, decays the weights. The live part is trained as a whole model, and not on the other parts' residuals.
+optimizer, Muon, decays the weights. A member's embeddings (`zoo.models.embeddings`) add their Gaussian prior. The
+live part is trained as a whole model, and not on the other parts' residuals.
 
 **A fit** goes in rounds (`rounds`), and the learning rate falls to zero at the end of each.
 
@@ -49,6 +50,7 @@ from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.datamodules import TabularDataModule
 from zoo.models.base import Batch
 from zoo.models.blocks import LARGE_SAMPLE
+from zoo.models.embeddings import looked_up, prior_penalty
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import ensemble_inputs
 from zoo.models.ensemble.networks import Kept, Live, Networks
@@ -65,6 +67,7 @@ from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.fold_weights import FoldWeights
 from zoo.models.inputs import Inputs, InputsModule
 from zoo.models.losses import LossName
+from zoo.models.monotone import Constraints, SignRule, checked, feature_directions
 from zoo.models.optimizers.muon import StackedMuon
 from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan
@@ -100,6 +103,8 @@ class GALEnsemble(InputsModule):
         loss, quantile, tweedie_power: For a number: "squared", "absolute", "quantile", "poisson" or "tweedie", and
             the quantile or the power that goes with it.
         plan_for: "cpu" or "gpu": whose batch size and rate to train with. By default those of the Trainer's device.
+        monotonic_cst: The columns of numbers along which the prediction, or the second class's probability, may only
+            rise (1) or only fall (-1), whatever the others hold: a dict by name, or a list with 0 for a free column.
 
     Attributes:
         cv_scores: The scores of the training rows, each predicted by the one member that left it out. They are
@@ -133,8 +138,10 @@ class GALEnsemble(InputsModule):
         quantile: float | None = None,
         tweedie_power: float | None = None,
         plan_for: Literal["cpu", "gpu"] | None = None,
+        monotonic_cst: Constraints | None = None,
     ) -> None:
         super().__init__(None, lr, "rounds", regularization, loss, quantile, tweedie_power, plan_for)
+        self.monotonic_cst = monotonic_cst = checked(monotonic_cst)
         self.save_hyperparameters()
         self._given_members = n_members if n_members is None else at_least("n_members", n_members, 2)
         self.n_layers = at_least("n_layers", n_layers, 2)
@@ -146,21 +153,31 @@ class GALEnsemble(InputsModule):
         self.build(n_features, n_outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = self.inputs(x).T
-        scores = torch.stack([part(inputs) for part in self.parts]).mean(1)
+        return self.outputs_from(self.inputs(x), self.vectors(x))
+
+    def vectors(self, x: Tensor) -> Tensor | None:
+        """The rows' embeddings (parts, members, columns with codes * embedding width, rows), if there are any."""
+        lines = self.inputs.codes(x)
+        return None if lines is None else torch.stack([looked_up(part.table, lines) for part in self.parts])
+
+    def outputs_from(self, inputs: Tensor, vectors: Tensor | None) -> Tensor:
+        each_part = (
+            part(inputs.T, None if vectors is None else vectors[at]) for at, part in enumerate(self.parts)
+        )
+        scores = torch.stack([*each_part]).mean(1)
         return self.task.link(self.prior + (self.blend[:, None, None] * scores).sum(0).T)
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
         dropout = min(0.5, self._round_regularisation.dropout * self.regularization) if self.training else 0.0
-        inputs = self.inputs(x).T
+        live, task, inputs, lines = self.live.networks, self.task, self.inputs(x).T, self.inputs.codes(x)
+        vectors = None if lines is None else looked_up(live.table, lines)
         if dropout:
             present = nn.functional.dropout(inputs.new_ones(self._n_groups, len(x)), dropout)
             inputs *= present.index_select(0, self.inputs.group.round().long())
         if self._round_regularisation.smooth:
             inputs[self.inputs.n_values :] = 0
-        live, task = self.live.networks, self.task
-        offset, units = live.offset + self.prior[:, None], live.last_units(inputs)
+        offset, units = live.offset + self.prior[:, None], live.last_units(inputs, vectors)
         if self.n_outputs < _MANY_CLASSES:
             outputs = task.link(exact_affine(offset, live.output, units), 1)
             losses = task.true_class_losses(task.true_class(outputs, y), y)
@@ -173,7 +190,11 @@ class GALEnsemble(InputsModule):
         """A group lasso: each member pays for each input that it reads."""
         first = self.live.first
         lengths = (first * first).sum(1).add(1e-8).sqrt()
-        return lengths.sum() * (self._round_regularisation.lasso * math.sqrt(self.n_rows) / self.n_members)
+        lasso = lengths.sum() * (self._round_regularisation.lasso * math.sqrt(self.n_rows) / self.n_members)
+        return lasso + prior_penalty(self.live.table) if self.inputs.codes.n_columns else lasso
+
+    def sign_rules(self) -> list[SignRule]:
+        return self.live.networks.sign_rules(self.inputs) if self.monotonic_cst else []
 
     # Shapes
 
@@ -187,7 +208,9 @@ class GALEnsemble(InputsModule):
 
     def _start(self, inputs: Inputs, prior: Tensor, members: int, width: int) -> None:
         n_features, n_inputs = inputs.n_values, inputs.width
-        networks = Networks.draw(members, self.n_layers, width, inputs.spread[:n_features], len(prior))
+        networks = Networks.draw(
+            members, self.n_layers, width, inputs.spread[:n_features], len(prior), inputs.codes
+        )
         # The first round does not train the weights of the ramps, so they start at zero.
         networks = networks._replace(first=nn.functional.pad(networks.first, (0, n_inputs - n_features)))
         self.inputs = inputs
@@ -236,7 +259,9 @@ class GALEnsemble(InputsModule):
             self.kept.widths and live.width < _WIDEST_ROUND and self.gain > _NATS_PER_WEIGHT * live.width**2
         )
         width = min(limit, 2 * live.width) if earned else live.width
-        wider = live.widened(width, self.inputs.spread)
+        wider = live.widened(width, self.inputs)
+        for rule in wider.sign_rules(self.inputs) if self.monotonic_cst else ():
+            rule.project()
         return Offer(
             [float(self.gain)], lambda _: self._edit([*self.parts, wider], [*self.blend.tolist(), 0])
         )
@@ -304,12 +329,7 @@ class GALEnsemble(InputsModule):
     def _is_pruned(self) -> bool:
         """Whether the model was pruned, and has learnt nothing since."""
         changes = (change for each in architecture_callbacks(self.trainer) for change in each.history)
-        return self._has_finished and any(change.action == "prune" for change in changes)
-
-    @property
-    def _has_finished(self) -> bool:
-        """Whether the callbacks have settled the size. Only one step at a rate of zero is then left."""
-        return any(schedule.finish_step < math.inf for schedule in round_schedules(self.trainer))
+        return round_schedules(self.trainer).finishing and any(change.action == "prune" for change in changes)
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:
         return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.task, self.prior)
@@ -338,7 +358,12 @@ class GALEnsemble(InputsModule):
                     "GALEnsemble grows and prunes between its rounds. Leave out the callbacks' every_n_steps and start."
                 )
             width = min([self.initial_hidden, *self.limits(UnitInsertion, "max_hidden")])
-            inputs = ensemble_inputs(rows.x, rows.y, data.schema.encoder.features)
+            inputs = ensemble_inputs(
+                rows.x,
+                rows.y,
+                data.schema.encoder.features,
+                feature_directions(self.monotonic_cst, data.schema),
+            )
             self._start(inputs, self.base_scores(self.n_outputs), max(2, members), width)
 
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
@@ -346,10 +371,15 @@ class GALEnsemble(InputsModule):
         lr, live = recipe.lr, self.live.networks
         matrices = [
             {"params": [weight], "lr": lr * rate, "orthogonal": True, "decay": 1 / rate}
-            for weight, rate in ((live.first, _FIRST_RATE), (live.hidden, _HIDDEN_RATE))
+            for weight, rate in (
+                (live.first, _FIRST_RATE),
+                (live.hidden, _HIDDEN_RATE),
+                (live.reader, _HIDDEN_RATE),
+            )
         ]
         output = {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0}
-        return StackedMuon([*matrices, output, {"params": [live.bias, live.offset], "lr": lr, "decay": 0.0}])
+        undecayed = {"params": [live.bias, live.offset, live.table], "lr": lr, "decay": 0.0}
+        return StackedMuon([*matrices, output, undecayed])
 
     def make_schedule(self, optimizer: torch.optim.Optimizer) -> RestartSchedule:
         return RestartSchedule(optimizer, self.trainer, self._rounds)
@@ -377,7 +407,7 @@ class GALEnsemble(InputsModule):
                     group["weight_decay"] = decay * group["decay"]
 
     def on_train_batch_end(self, *_: Any) -> None:
-        if any(schedule.done for schedule in round_schedules(self.trainer)):
+        if round_schedules(self.trainer).done:
             self.trainer.should_stop = True
 
     def on_validation_start(self) -> None:
@@ -388,7 +418,7 @@ class GALEnsemble(InputsModule):
     def on_train_epoch_end(self) -> None:
         self._require_finite()
         # The last step's loss is of a pruned model under dropout, and says nothing of training.
-        if self._has_finished:
+        if round_schedules(self.trainer).finishing:
             self._loss_sum, self._n_steps = None, 0
         ended = self._rounds.just_ended(self.current_epoch + 1)
         is_last = self.trainer.should_stop or RunLength.of(self.trainer).epochs_left <= 1

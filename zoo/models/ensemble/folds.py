@@ -11,6 +11,7 @@ from torch import Tensor
 from zoo.datamodules import Rows, TabularDataModule, effective_rows
 from zoo.models.base import weighted_mean
 from zoo.models.blocks import CACHE, MEMORY, block_size
+from zoo.models.embeddings import looked_up
 from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
 from zoo.models.precision import TINY
@@ -91,10 +92,13 @@ class OutOfFold(NamedTuple):
         turns = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
         pieces = []
         for block in self.by_fold.split(turns, 1):
-            read = inputs(self.x.index_select(0, block.flatten()).to(device)).T
-            pieces.append(
-                torch.stack([each(read.unflatten(1, block.shape).transpose(0, 1)) for each in parts])
+            x = self.x.index_select(0, block.flatten()).to(device)
+            read, lines = inputs(x).T.unflatten(1, block.shape).transpose(0, 1), inputs.codes(x)
+            vectors = (
+                None if lines is None else looked_up(each.table, lines.view(*block.shape, -1))
+                for each in parts
             )
+            pieces.append(torch.stack([each(read, own) for each, own in zip(parts, vectors, strict=True)]))
         return torch.cat(pieces, 3).float().cpu().mT.flatten(1, 2).index_select(1, self.places)
 
     def outputs(self, scores: Tensor) -> Tensor:

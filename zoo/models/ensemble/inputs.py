@@ -35,19 +35,20 @@ _MOST_TRIANGLES = 400  # one for each day of a year
 _LEAST_ROUGHNESS = 3.0  # times what chance gives
 
 
-def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature]) -> Inputs:
+def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature], directions: Tensor) -> Inputs:
     """For the training rows `x` (rows, features) and their targets."""
     sample = evenly_spaced(x, LARGE_SAMPLE)
-    inputs, numbers = Inputs.of(sample, features)
+    inputs, numbers = Inputs.of(sample, features, directions)
+    free = [at for at in numbers if not directions[at]]  # neither added kind of input is monotone
     inputs.slope = torch.where(inputs.is_kind(FLAG), _FLAG_SCALE, _NUMBER_SCALE)
 
-    inputs.components, means = _telling_components(sample, evenly_spaced(y, LARGE_SAMPLE), numbers)
+    inputs.components, means = _telling_components(sample, evenly_spaced(y, LARGE_SAMPLE), free)
     added, bounds = torch.arange(len(means)), {"low": means - _COMPONENT_SDS, "high": means + _COMPONENT_SDS}
     inputs.add(len(features) + added, **bounds, slope=_NUMBER_SCALE, group=inputs.group.max() + 1 + added)
 
     inputs.add_ramps(sample, numbers, default_bins(len(x), len(numbers), _FEWEST_BINS, _MOST_RAMPS))
 
-    if rough := _roughest(x, y, numbers):
+    if rough := _roughest(x, y, free):
         feature, values = rough
         # None at the ends, where it would also answer for all values beyond them.
         inputs.peaks, half_widths = values[1:-1], (values[2:] - values[:-2]) / 2

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks.edits import EXTRA_STATE, Edit, TensorEdit
+from zoo.models.embeddings import WIDTH, Codes
+from zoo.models.inputs import Inputs
+from zoo.models.monotone import SignRule, output_directions
 from zoo.models.precision import exact_affine
 
 _FIRST_SUM_SD, _BIAS_SD = 0.5, 0.3  # of a new unit: small, but enough for the units to start out different
@@ -23,6 +26,8 @@ class Networks(NamedTuple):
         bias: (L, M, H, 1)
         output: (M, outputs, H)
         offset: (M, outputs, 1)
+        table: (M, lines, embedding width) Each member's own embeddings, which have not seen its fold either.
+        reader: (M, H, columns with codes * embedding width) The first layer's weights on those.
     """
 
     first: Tensor
@@ -30,16 +35,22 @@ class Networks(NamedTuple):
     bias: Tensor
     output: Tensor
     offset: Tensor
+    table: Tensor
+    reader: Tensor
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        """Scores (M, outputs, rows). All members read `inputs` (inputs, rows), or each its own (M, inputs, rows)."""
-        return exact_affine(self.offset, self.output, self.last_units(inputs))
+    def __call__(self, inputs: Tensor, vectors: Tensor | None) -> Tensor:
+        """Scores (M, outputs, rows). All members read `inputs` (inputs, rows), or each its own (M, inputs, rows).
 
-    def last_units(self, inputs: Tensor) -> Tensor:
+        `vectors` are the rows' embeddings, as `looked_up` in the `table`, if any column has codes.
+        """
+        return exact_affine(self.offset, self.output, self.last_units(inputs, vectors))
+
+    def last_units(self, inputs: Tensor, vectors: Tensor | None) -> Tensor:
         """The values of the last hidden layer, (M, H, rows)."""
         units: Tensor
         first_bias, *biases = self.bias.unbind()
-        inputs = inputs.to(self.first.dtype)
+        if vectors is not None:
+            first_bias = exact_affine(first_bias, self.reader, vectors)
         if inputs.ndim == 2:  # the first layers are then one product
             sums = exact_affine(first_bias.flatten(0, 1), self.first.flatten(0, 1), inputs)
             units = sums.relu_().unflatten(0, self.first.shape[:2])
@@ -50,7 +61,9 @@ class Networks(NamedTuple):
         return units
 
     @classmethod
-    def draw(cls, members: int, layers: int, width: int, spread: Tensor, n_outputs: int) -> Self:
+    def draw(
+        cls, members: int, layers: int, width: int, spread: Tensor, n_outputs: int, codes: Codes
+    ) -> Self:
         """Random units that no output reads yet, for inputs whose standard deviations are `spread`."""
         return cls(
             torch.randn(members, width, len(spread)) * _FIRST_SUM_SD / float(spread.norm().clamp_min(1e-3)),
@@ -58,6 +71,8 @@ class Networks(NamedTuple):
             torch.randn(layers, members, width, 1) * _BIAS_SD,
             torch.zeros(members, n_outputs, width),
             torch.zeros(members, n_outputs, 1),
+            torch.zeros(members, codes.n_lines, WIDTH),
+            torch.randn(members, width, codes.n_columns * WIDTH) / WIDTH**0.5,
         )
 
     @property
@@ -73,20 +88,31 @@ class Networks(NamedTuple):
             (layers, members, width, 1),
             (members, outputs, width),
             (members, outputs, 1),
+            (*self.table.shape,),
+            (members, width, self.reader.shape[2]),
         ]
 
     def times(self, factor: Tensor | float) -> "Networks":
         return self._replace(output=self.output * factor, offset=self.offset * factor)
 
-    def widened(self, width: int, spread: Tensor) -> "Networks":
+    def widened(self, width: int, inputs: Inputs) -> "Networks":
         """The same scores from wider layers. The new units read all of the layer below, and nothing reads them."""
         layers, members = self.bias.shape[:2]
-        fresh = self.draw(members, layers, width, spread, self.offset.shape[1])
+        fresh = self.draw(members, layers, width, inputs.spread, self.offset.shape[1], inputs.codes)
         wider = Networks(*(each.to(self.first) for each in fresh))
         for new, old in zip(wider, self, strict=True):
             rows, columns = old.shape[-2:]
             new[..., :rows, :] = nn.functional.pad(old, (0, new.shape[-1] - columns))
         return wider
+
+    def sign_rules(self, inputs: Inputs) -> list[SignRule]:
+        """In each layer the units take turns to rise, to be free and to fall, which holds when it is widened."""
+        units = 1 - torch.arange(self.width, device=self.first.device) % 3
+        return [
+            SignRule(self.first, units, inputs.direction),
+            SignRule(self.hidden, units, units),
+            SignRule(self.output, output_directions(self.output.shape[1], self.output), units),
+        ]
 
     def of_units(self, units: Tensor) -> "Networks":
         """Only the units at `units`, (L, M, fewer)."""
@@ -97,6 +123,8 @@ class Networks(NamedTuple):
             self.bias.take_along_dim(rows, 2),
             self.output.take_along_dim(columns[-1], 2),
             self.offset,
+            self.table,
+            self.reader.take_along_dim(rows[0], 1),
         )
 
     def strengths(self, spread: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,8 +134,10 @@ class Networks(NamedTuple):
             [spread.float().square()[:, None]],
             [self.output.float().square().sum(1, keepdim=True)],
         )
-        for weight, bias in zip(weights, self.bias.float(), strict=True):
-            arriving.append(weight @ arriving[-1] + bias.square())
+        constants, of_vectors = self.bias.float().square(), self.table.float().square().mean().nan_to_num()
+        constants[0] += self.reader.float().square().sum(2, keepdim=True) * of_vectors
+        for weight, constant in zip(weights, constants, strict=True):
+            arriving.append(weight @ arriving[-1] + constant)
         for weight in reversed(weights):
             leaving.insert(0, leaving[0] @ weight)
         of_inputs, *of_units = (a[..., 0] * b[:, 0] for a, b in zip(arriving, leaving, strict=True))
@@ -118,11 +148,20 @@ class Live(nn.Module):
     """The `Networks` that are learning."""
 
     first: Tensor
+    table: Tensor
+    reader: Tensor
 
     def __init__(self, networks: Networks) -> None:
         super().__init__()
         for name, tensor in networks._asdict().items():
             setattr(self, name, nn.Parameter(tensor))
+        self._freeze_empty()
+        self.register_load_state_dict_post_hook(Live._freeze_empty)  # type: ignore[no-untyped-call]
+
+    def _freeze_empty(self, _: object = None) -> None:
+        """Without embeddings, DDP would wait for the gradients of their empty tensors."""
+        for parameter in (self.table, self.reader):
+            parameter.requires_grad_(parameter.numel() > 0)
 
     @property
     def networks(self) -> Networks:

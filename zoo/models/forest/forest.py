@@ -143,12 +143,12 @@ class SoftForest(LinearTrees):
         by_tree = exact_product(self.router.table(_gates_of_trees, weight), weight.square())
         # Each tree selects by its own weights. Those of the others would tell it of the rows that it leaves out.
         use = self.inputs.sum_by_value(by_tree[::2])
-        gates: Tensor = ((use * _tightening(use.detach())).sum() + by_tree[1::2].sum()) * (
-            _GATE_PRECISION / 2
-        )
+        squares = (use * _tightening(use.detach())).sum() + by_tree[1::2].sum()
+        gates: Tensor = squares * (_GATE_PRECISION / 2)
         # Towards their mean, so that a tight prior leaves the base rate and not even odds.
         spread = (self.leaf_values - self.leaf_values.mean(0)).square().sum() * self.leaf_scale**2
-        return (gates + spread * (_LEAF_PRECISION / 2)) * (self._prior_factor / self.n_trees)
+        trees = gates + spread * (_LEAF_PRECISION / 2)
+        return trees * (self._prior_factor / self.n_trees) + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
         return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
@@ -190,7 +190,7 @@ class SoftForest(LinearTrees):
         super().on_train_start()
         data = self._datamodule() if self.needs_positions else None
         self._out_of_bag = OutOfBag(data, self.task, self.n_trees, self.device) if data else None
-        self.fold_weights = self._out_of_bag and self._out_of_bag.fold_weights
+        self.fold_weights = self._out_of_bag.fold_weights if self._out_of_bag else None
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -205,7 +205,7 @@ class SoftForest(LinearTrees):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        self._settling = any(each.in_last_epoch for each in round_schedules(self.trainer))
+        self._settling = round_schedules(self.trainer).in_last_epoch
         if self._settling:  # nothing more will be measured, so every tree learns from every row
             self.fold_weights = None
 

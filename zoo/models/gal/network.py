@@ -23,6 +23,7 @@ from zoo.callbacks.layers.pair.pair import LinearPair
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
+from zoo.models.monotone import Constraints, SignRule, checked, output_directions
 from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
@@ -55,6 +56,9 @@ class GALNetwork(RelevanceModule):
         activation: The hidden units' function.
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
+        monotonic_cst: The columns of numbers along which the prediction, or the second class's probability, may only
+            rise (1) or only fall (-1), whatever the others hold: a dict by name, or a list with 0 for a free column.
+            SiLU, which dips below zero, is then replaced by tanh.
         optimizer: "adam", or "sgd" with momentum 0.9. By default Shampoo; see `recipe_for`.
         lr: The peak learning rate, of Adam unless `optimizer` is set. By default it follows from the data.
         schedule: "rounds" stops the run once the size is settled. "constant" keeps the rate until `max_epochs`.
@@ -78,9 +82,11 @@ class GALNetwork(RelevanceModule):
         initial_hidden: int = 2,
         activation: Literal["silu", "tanh", "sigmoid", "relu"] = "silu",
         bins: int | None = None,
+        monotonic_cst: Constraints | None = None,
         **training: Any,
     ) -> None:
         super().__init__(bins, **training)
+        self.monotonic_cst = monotonic_cst = checked(monotonic_cst)
         self.save_hyperparameters()
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
         if initial_hidden > MAX_INITIAL_HIDDEN:
@@ -88,6 +94,12 @@ class GALNetwork(RelevanceModule):
                 f"initial_hidden must be at most {MAX_INITIAL_HIDDEN:,}, not {initial_hidden!r}."
             )
         self.activation = _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
+        if monotonic_cst and n_features:
+            raise ValueError(
+                "monotonic_cst needs the columns of one of zoo.datamodules. Leave n_features out."
+            )
+        if monotonic_cst and activation == "silu":
+            self.activation = torch.tanh
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
@@ -122,7 +134,11 @@ class GALNetwork(RelevanceModule):
         return [self.output.weight]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._outputs(self.hidden(self.inputs(x)))
+        sums = self.hidden(inputs := self.inputs(x))
+        # Pruning and weight averaging may turn a unit's direction between two steps.
+        for rule in () if self.training else self.sign_rules():
+            sums = sums - inputs @ (rule.weight * rule.broken_by(rule.weight)).T
+        return self._outputs(sums)
 
     def shifted_outputs(self, inputs: Tensor, shift: Tensor) -> Tensor:
         return self._outputs(self.hidden(inputs) + shift.T)
@@ -130,8 +146,17 @@ class GALNetwork(RelevanceModule):
     def _outputs(self, sums: Tensor) -> Tensor:
         return self.task.link(self.output(self.activation(sums)))
 
+    def sign_rules(self) -> list[SignRule]:
+        """A unit's direction is that in which it moves the answer. A new one moves nothing yet, and is free."""
+        if not self.monotonic_cst:
+            return []
+        outgoing = self.output.weight.detach()
+        units = (output_directions(self.n_outputs, outgoing) @ outgoing).sign()
+        return [SignRule(self.hidden.weight, units, self.inputs.direction * units.abs()[:, None])]
+
     def penalty(self) -> Tensor:
-        return (self.hidden.weight.square().sum() + self.output.weight.square().sum()) * (self.precision / 2)
+        squares = self.hidden.weight.square().sum() + self.output.weight.square().sum()
+        return squares * (self.precision / 2) + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
         return self.shampoo_plan(n_rows, _LR, _BATCH, _STEPS)

@@ -30,9 +30,8 @@ from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
 
 _MOST_STORES = 100  # so that an absurd checkpoint cannot exhaust the memory
 _LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
-_LEFT_OUT_PAIRS = (
-    2**26
-)  # rows are left out to choose the blend while the search is cheap: a rare class needs many
+# Rows are left out to choose the blend for as long as the search is cheap, since a rare class needs many.
+_LEFT_OUT_PAIRS = 2**26
 _BLENDS = np.linspace(0, 1, 200, endpoint=False) ** 2  # finest near 0, where the loss is steepest
 _TRUSTING_ROWS = 2  # imagined rows on which the vote was right, so that a few real ones cannot overrule it
 

@@ -178,7 +178,8 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return squares(gates) * (_GATE_SHARE * self.precision / 2), squares(experts) * (self.precision / 2)
 
     def penalty(self) -> Tensor:
-        return torch.cat(self.penalties(self.gates.weights, self.experts.weights)).sum()
+        of_parts = torch.cat(self.penalties(self.gates.weights, self.experts.weights))
+        return of_parts.sum() + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
         return self.shampoo_plan(n_rows, _LR, _BATCH, _STEPS)

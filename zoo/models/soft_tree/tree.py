@@ -129,6 +129,11 @@ class SoftDecisionTree(LinearTrees):
         return (_REGRESSION_GATE_RATE if self.n_outputs == 1 else _GATE_RATE), 1.0
 
     @property
+    def learns_embeddings(self) -> bool:
+        """No one could read a rule on them."""
+        return False
+
+    @property
     def whitens(self) -> bool:
         """Whitening mixes the inputs, and so would move the zeros of sparse gates."""
         return not self.sparse
@@ -233,11 +238,8 @@ class SoftDecisionTree(LinearTrees):
             return
         x, y, weight = data.train_rows
         rows = torch.from_numpy(sampled(len(x), LARGE_SAMPLE)).sort().values
-        x, y, weight = (
-            x[rows],
-            y[rows],
-            torch.ones(len(rows), 1) if weight is None else weight[rows, None].float(),
-        )
+        x, y = x[rows], y[rows]
+        weight = (torch.ones(len(rows)) if weight is None else weight[rows]).float()[:, None]
         reached = torch.cat([*map(self.hard_leaf_of, x.to(self.gate_weight).split(self.block_rows))]).cpu()
         own = self.task.leaf_means(self.leaf_values).float().cpu()
         mass = own.new_zeros(len(own), 1).index_add_(0, reached, weight)
