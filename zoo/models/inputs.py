@@ -76,6 +76,7 @@ class Inputs(nn.Module):
 
     components: Tensor
     peaks: Tensor
+    table: Tensor
     source: Tensor
     low: Tensor
     high: Tensor
