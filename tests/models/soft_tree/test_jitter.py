@@ -38,9 +38,10 @@ def deepen(balance, **options):
 @pytest.mark.parametrize("balance", [0.0, 0.001])
 def test_without_jitter_new_gates_get_no_gradient_and_siblings_the_same(balance):
     for gates, left, right in deepen(balance, jitter=0):
-        assert torch.equal(gates, torch.zeros_like(gates))
-        assert torch.equal(left, right)
-        assert left.any()
+        # Some processors round the lanes of a vector differently, so siblings agree only to the last digits.
+        assert gates.abs().max() < 1e-7
+        torch.testing.assert_close(left, right, rtol=0, atol=1e-7)
+        assert left.abs().max() > 1e-3
 
 
 def test_the_default_jitter_escapes():
