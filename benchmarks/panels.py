@@ -16,9 +16,8 @@ import pandas as pd
 
 from benchmarks import suite
 from benchmarks.common import print_table
+from benchmarks.large_tables import Table, entities
 from benchmarks.rivals import RIVALS
-
-Table = tuple[pd.DataFrame, Any]
 
 
 def named(prefix: str, codes: Any) -> list[str]:
@@ -32,24 +31,6 @@ def stores(n_rows: int = 20_000, slope_sd: float = 1.0) -> Table:
     signal = rng.normal(size=200)[store] + slope_sd * rng.normal(size=200)[store] * price
     X = pd.DataFrame({"store": named("store", store), "price": price, "other": rng.normal(size=n_rows)})
     return X, signal + rng.normal(size=n_rows) * signal.std() * (0.05 / 0.95) ** 0.5
-
-
-def shops_and_products(n_rows: int = 60_000) -> Table:
-    """12 numbers, 300 shops with a slope each, and 20,000 products of Zipf's law. Three traits of both multiply."""
-    rule, rng = np.random.default_rng(0), np.random.default_rng(1)
-    popularity = np.arange(1, 20_001) ** -1.3
-    shop, product = (
-        rng.integers(300, size=n_rows),
-        rng.choice(20_000, n_rows, p=popularity / popularity.sum()),
-    )
-    x = rng.normal(size=(n_rows, 12))
-    traits = (rule.normal(size=(300, 3))[shop] * rule.normal(size=(20_000, 3))[product]).sum(1)
-    logits = (
-        x[:, 0] - np.abs(x[:, 1]) + x[:, 2] * x[:, 3] + rule.normal(size=300)[shop] * x[:, 4] + 0.7 * traits
-    )
-    logits += 0.7 * rule.normal(size=20_000)[product]
-    X = pd.DataFrame(x).add_prefix("x").assign(shop=named("shop", shop), product=named("product", product))
-    return X, np.where(rng.logistic(size=n_rows) < logits, "yes", "no")
 
 
 def shops_of_classes(n_rows: int = 6000) -> Table:
@@ -86,7 +67,7 @@ def gapminder(folder: Path, target: str) -> Table:
 
 GENERATED: dict[str, Callable[[], Table]] = {
     "stores": stores,
-    "shops_and_products": shops_and_products,
+    "shops_and_products": lambda: entities(60_000),
     "shops_of_classes": shops_of_classes,
     "patients": patients,
 }

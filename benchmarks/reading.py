@@ -19,8 +19,6 @@ import pyarrow.csv
 import pyarrow.parquet
 import torch
 
-import zoo.datamodules.loading
-import zoo.datamodules.reading.delimited  # noqa: F401 - both are otherwise imported on first use, and counted
 from zoo.datamodules import ArrayDataModule, TableDataModule
 
 

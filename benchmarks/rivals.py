@@ -32,14 +32,16 @@ def rival(name: str, X: pd.DataFrame, regression: bool, seed: int) -> Pipeline:
     model = (CatBoostRegressor if regression else CatBoostClassifier)(
         cat_features=text, random_seed=seed, thread_count=1, verbose=False, allow_writing_files=False
     )
-    gaps_as_text = FunctionTransformer(lambda rows: rows.fillna(dict.fromkeys(text, "")))
+    gaps_as_text = FunctionTransformer(
+        lambda rows: rows.astype(dict.fromkeys(text, object)).fillna(dict.fromkeys(text, ""))
+    )
     return Pipeline([("gaps", gaps_as_text), ("model", model)])
 
 
 def with_dates_as_numbers(X: pd.DataFrame) -> pd.DataFrame:
     """Each column of ISO dates becomes its days, weekday, day of the year and hour."""
     for name in X.select_dtypes(exclude="number"):
-        if X[name].dropna().astype(str).str.match(r"\d{4}-\d\d-\d\d").all():
+        if X[name].dropna().drop_duplicates().astype(str).str.match(r"\d{4}-\d\d-\d\d").all():
             date = pd.to_datetime(X[name], format="ISO8601")
             parts = {
                 "days": (date - date.min()) / pd.Timedelta(days=1),

@@ -79,12 +79,12 @@ class Split:
             start = time.process_time()
             estimator.fit(rows, labels)
             seconds = time.process_time() - start
-            error, loss = self._error_and_loss(estimator, X)
+            error, loss = self.error_and_loss(estimator, X)
         base_rate = (DummyRegressor if self.regression else DummyClassifier)().fit(rows, labels)
         return {
             "error": error,
             "seconds": seconds,
-            "loss_over_base_rate": loss / self._error_and_loss(base_rate, X)[1],
+            "loss_over_base_rate": loss / self.error_and_loss(base_rate, X)[1],
         }
 
     def measure_rival(self, name: str) -> dict[str, float]:
@@ -98,7 +98,7 @@ class Split:
         rows, labels = prepare.transform(X), self.y[self.train]
         return cpu_seconds(lambda: model.fit(rows, labels))
 
-    def _error_and_loss(self, fitted: Any, X: pd.DataFrame) -> tuple[float, float]:
+    def error_and_loss(self, fitted: Any, X: pd.DataFrame) -> tuple[float, float]:
         rows, truth = X.iloc[self.test], self.y[self.test]
         if self.regression:
             loss = mean_squared_error(truth, fitted.predict(rows))

@@ -51,6 +51,9 @@ def take_growth_steps(trainer: Trainer) -> None:
         callback.timing.tick(trainer)
     if length.epochs_left <= 0:  # the extra epoch in which SWA only measures BatchNorm statistics
         return
+    if round_schedules(trainer).out_of_time:  # which leaves the last decay for pruning
+        for callback in callbacks:
+            callback.finished |= callback.grows
 
     # Each measures what its last change has gained, and reuses that loss unless another callback acts before it.
     steps = {each: each._begin_step(trainer) for each in due}

@@ -45,7 +45,8 @@ class GrowthStep:
             for each in resizing_callbacks(trainer)
         )
         self.step = trainer.global_step
-        self.in_rounds = bool(round_schedules(trainer))
+        self.in_rounds = bool(schedules := round_schedules(trainer))
+        self.out_of_time = schedules.out_of_time
         self.n_rows = probe.n_rows
         self.learns_between_checks = (
             not isinstance(probe.module, MayNotTrain) or probe.module.learns_between_checks

@@ -116,7 +116,7 @@ class TabularDataModule(LightningDataModule):
         )
         self.hparams.update(seed=self.seed, class_weight=class_weight)
         self._given_schema: Schema | None = None
-        self._plan: tuple[int, int] | None = None
+        self._plan: tuple[int, int, int | None] | None = None
         self._numbered = False
         self._quantile: float | None = None
         self._embed = self._may_embed = self._schema_is_own = False
@@ -140,13 +140,15 @@ class TabularDataModule(LightningDataModule):
             self._ready = False
             self.setup()
 
-    def plan_batches(self, batch_size: int, min_steps: int, numbered: bool = False) -> None:
-        """Takes the batch size that a model asks for, and the fewest steps of an epoch.
+    def plan_batches(
+        self, batch_size: int, min_steps: int, max_steps: int | None = None, numbered: bool = False
+    ) -> None:
+        """Takes the batch size that a model asks for, and the fewest and the most steps of an epoch.
 
-        A `batch_size` that the user gave overrules both. With `numbered`, each training batch ends with its rows'
+        A `batch_size` that the user gave overrules all. With `numbered`, each training batch ends with its rows'
         positions in `train_rows`.
         """
-        self._plan, self._numbered = (batch_size, min_steps), numbered
+        self._plan, self._numbered = (batch_size, min_steps, max_steps), numbered
 
     def plan_features(self, quantile: float | None, embed: bool) -> None:
         """Takes what a model asks of the derived features.
@@ -213,7 +215,8 @@ class TabularDataModule(LightningDataModule):
             raise ValueError("There are held-out rows only; give a path to train on.")
         options = {"shuffle": True, "numbered": self._numbered}
         if self.batch_size is None and self._plan is not None:
-            return self._batches(self.train_rows, self._plan[0], min_steps=self._plan[1], **options)
+            size, fewest, most = self._plan
+            return self._batches(self.train_rows, size, min_steps=fewest, max_steps=most, **options)
         # For a module that asks for no batch size: the power of two nearest to twice the root of the row count.
         derived = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(len(self.train_rows.x))))))
         return self._batches(self.train_rows, self.batch_size or derived, **options)

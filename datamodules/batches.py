@@ -42,6 +42,7 @@ class Batches:
         shuffle: Reorder the rows by `seed` and the epoch, which Lightning sets through `set_epoch`.
         seed: Fixes the order.
         min_steps: If given, batches are near-equal and an epoch repeats whole passes until it has this many.
+        max_steps: An epoch ends after so many batches, and the next goes on in the same pass.
         numbered: End each batch with one more tensor: its rows' positions in the split.
         rank, world_size: This process takes its share of every batch, so all ranks take equally many steps.
             Unshuffled rows are never repeated to fill a share, which may therefore be empty.
@@ -62,6 +63,7 @@ class Batches:
         shuffle: bool = False,
         seed: int = 0,
         min_steps: int | None = None,
+        max_steps: int | None = None,
         numbered: bool = False,
         rank: int = 0,
         world_size: int = 1,
@@ -83,13 +85,15 @@ class Batches:
             else:
                 self._pin = True
         self._bounds = _cut(self.n_rows, batch_size * world_size, world_size, even=min_steps is not None)
-        self.passes = max(1, math.ceil((min_steps or 1) / len(self._bounds)))
+        self.steps_per_pass = per_pass = len(self._bounds)
+        whole_passes = per_pass * max(1, math.ceil((min_steps or 1) / per_pass))
+        self._n_steps = min(whole_passes, max_steps or whole_passes)
         self._position = {"epoch": 0, "step": 0}
         self._resume_at: dict[str, int] | None = None
         self._samples: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
-        return self.passes * len(self._bounds)
+        return self._n_steps
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so this runs at the first `next`: Lightning calls `iter` before it sets the epoch.
@@ -138,19 +142,19 @@ class Batches:
 
     def _selections(self, epoch: int) -> Iterator[Tensor | slice]:
         rank, world_size = self.rank, self.world_size
-        if not self.shuffle or (len(self._bounds) == 1 and world_size == 1):
-            for start, stop in self._bounds * self.passes:
-                yield slice(
-                    start + (stop - start) * rank // world_size,
-                    start + (stop - start) * (rank + 1) // world_size,
-                )
-            return
-        rng = np.random.default_rng([self.seed, epoch])
-        for _ in range(self.passes):
-            order = _permutation(self.n_rows, rng, self._tensors[0].device)
-            for start, stop in self._bounds:
-                # A rank with no row left repeats one: it must still take part in the gradient's reduction.
-                yield order[min(start + rank, stop - 1) : stop : world_size]
+        in_order = not self.shuffle or (self.steps_per_pass == 1 and world_size == 1)
+        order = None
+        for step in range(epoch * len(self), (epoch + 1) * len(self)):
+            passes, at = divmod(step, self.steps_per_pass)
+            start, stop = self._bounds[at]
+            if in_order:
+                yield slice(*(start + (stop - start) * each // world_size for each in (rank, rank + 1)))
+                continue
+            if order is None or at == 0:
+                rng = np.random.default_rng([self.seed, passes])
+                order = _permutation(self.n_rows, rng, self._tensors[0].device)
+            # A rank with no row left repeats one: it must still take part in the gradient's reduction.
+            yield order[min(start + rank, stop - 1) : stop : world_size]
 
     def _select(self, rows: Tensor | slice) -> Batch:
         if isinstance(rows, slice):

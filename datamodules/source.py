@@ -4,7 +4,7 @@ import math
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeGuard, cast
 
@@ -22,7 +22,16 @@ Indices: TypeAlias = NDArray[np.intp]
 
 
 def as_raw(rows: Any) -> Raw:
-    """A pandas frame as it is, and anything else as a matrix."""
+    """A pandas frame as it is, dicts as a frame, and anything else as a matrix.
+
+    A dict is one row, unless all its values are whole columns. In a list of dicts, an absent key is a missing cell.
+    """
+    if isinstance(rows, Mapping) and not hasattr(rows, "toarray"):
+        rows = pd.DataFrame(
+            dict(rows) if all(map(pd.api.types.is_list_like, rows.values())) else [dict(rows)]
+        )
+    elif isinstance(rows, list | tuple) and rows and all(isinstance(row, Mapping) for row in rows):
+        rows = pd.DataFrame([*map(dict, rows)])
     if not isinstance(rows, np.ndarray) and not hasattr(rows, "iloc"):
         if hasattr(rows, "to_pandas"):
             rows = rows.to_pandas()

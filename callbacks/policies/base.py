@@ -50,6 +50,7 @@ class Evidence(Protocol):
         step: The optimizer steps taken.
         n_rows: The training rows.
         in_rounds: Whether a `RoundSchedule` lets the model converge in each epoch, and ends the run when growth ends.
+        out_of_time: Whether the Trainer's `max_time` has ended growth under that schedule.
         learns_between_checks: False for a module that takes no gradient steps, and changes only through edits.
         others_growing: Whether another callback may still grow the same layers.
         history: This callback's changes so far.
@@ -65,6 +66,7 @@ class Evidence(Protocol):
     step: int
     n_rows: int
     in_rounds: bool
+    out_of_time: bool
     learns_between_checks: bool
     others_growing: bool
     history: list[Change]

@@ -36,7 +36,7 @@ class CostPolicy(Policy):
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         if evidence.others_growing:
             self.last_growing_epoch, self.due_at_step = evidence.epoch, evidence.step + _STEPS_BEFORE_PRUNING
-        elif evidence.in_rounds and self.last_growing_epoch:
+        elif evidence.in_rounds and (self.last_growing_epoch or evidence.out_of_time):
             if removal := self._removal(evidence):
                 yield removal
             yield Decision("finish")

@@ -17,7 +17,7 @@ class RoundSchedule(LRScheduler):
     """Decays the learning rate within each epoch, so that growth always measures a model that has converged.
 
     The rate stays at its peak for the first part of an epoch, and then falls linearly to `floor` of it. When the
-    callbacks have finished, or the Trainer's limit nears, a last decay over `finishing_epochs` takes it to zero and
+    callbacks have finished, or a limit of the Trainer nears, a last decay over `finishing_epochs` takes it to zero and
     the run stops. Step this scheduler after every optimizer step.
 
     A loader with no length trains at the peak through its first epoch, which shows how long an epoch is.
@@ -37,7 +37,7 @@ class RoundSchedule(LRScheduler):
     def __init__(self, optimizer: Optimizer, trainer: Trainer, finishing_epochs: int = 2, floor: float = 0.1):
         trainer.fit_loop.setup_data()
         self.floor = floor
-        self.finish_step = math.inf
+        self.finish_step = self.deadline_step = math.inf
         self._finishing_epochs = finishing_epochs
         self._length = RunLength.of(trainer)
         self._streaming_trainer = trainer if self._length.epoch_steps == math.inf else None
@@ -61,8 +61,18 @@ class RoundSchedule(LRScheduler):
         super().step(epoch)
 
     def finish(self) -> None:
-        """Begin the last decay now, unless it has begun."""
-        self.finish_step = min(self.finish_step, self.last_epoch)
+        """Begin the last decay now, unless it has begun, or a deadline is about to begin it."""
+        if not (self.out_of_time and self.finishing_steps):
+            self.finish_step = min(self.finish_step, self.last_epoch)
+
+    def end_within(self, steps: float) -> None:
+        """Reach a rate of zero after so many more steps at the latest. A `Deadline` calls this after each step."""
+        self.deadline_step = self.last_epoch + steps
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether a deadline leaves no whole epoch before the last decay."""
+        return self.deadline_step - self.last_epoch < self.finishing_steps + self.epoch_steps
 
     @property
     def done(self) -> bool:
@@ -73,20 +83,26 @@ class RoundSchedule(LRScheduler):
     def in_last_epoch(self) -> bool:
         """Whether the last decay has begun, and at most an epoch of it is left."""
         into_finish = self.last_epoch - min(self.finish_step, self.latest_finish)
-        return into_finish >= max(0.0, self.finishing_steps - self.epoch_steps)
+        ends = into_finish >= max(0.0, self.finishing_steps - self.epoch_steps)
+        return ends or self.deadline_step - self.last_epoch < self.epoch_steps
 
     def get_lr(self) -> list[Any]:
         step = self.last_epoch
         into_finish = step - min(self.finish_step, self.latest_finish)
-        if into_finish >= 0:
-            factor = max(0.0, 1 - into_finish / max(self.finishing_steps, 1))
+        left = 1 - into_finish / max(self.finishing_steps, 1) if into_finish >= 0 else math.inf
+        if self.deadline_step < math.inf:
+            left = min(
+                left, (self.deadline_step - step) / max(min(self.finishing_steps, self.deadline_step), 1)
+            )
+        if left <= 1:
+            factor = max(0.0, left)
         else:
             factor = min(1.0, self.floor + (1 - step % self.epoch_steps / self.epoch_steps) / _FALLING_SHARE)
         return [rate * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         # The limits belong to the Trainer: a run may be resumed with higher ones.
-        limits = "latest_finish", "_finishing_epochs", "_length", "_streaming_trainer"
+        limits = "latest_finish", "deadline_step", "_finishing_epochs", "_length", "_streaming_trainer"
         return {key: value for key, value in super().state_dict().items() if key not in limits}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -108,6 +124,10 @@ class RoundSchedules(list[RoundSchedule]):
     def finishing(self) -> bool:
         """Whether the callbacks have settled the model's size."""
         return any(each.finish_step < math.inf for each in self)
+
+    @property
+    def out_of_time(self) -> bool:
+        return any(each.out_of_time for each in self)
 
     @property
     def in_last_epoch(self) -> bool:

@@ -4,9 +4,22 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
 
-from ..trainer.internals import training_epochs
+from ..trainer.internals import callbacks_of, training_epochs
+
+
+class StepLimit(Callback):
+    """A callback that ends the run at `max_steps`, which it may change as the run goes."""
+
+    max_steps: float = math.inf
+
+
+def timer_of(trainer: Trainer) -> Timer | None:
+    """The callback that holds the Trainer's `max_time`, if it has one."""
+    timers = (each for each in callbacks_of(trainer) if isinstance(each, Timer))
+    return next((each for each in timers if each.time_remaining() is not None), None)
 
 
 @dataclass(frozen=True)
@@ -29,10 +42,11 @@ class RunLength:
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
         steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+        limits = (each.max_steps for each in callbacks_of(trainer) if isinstance(each, StepLimit))
         return cls(
             epoch_steps=max(1, math.ceil(steps)) if steps < math.inf else steps,
             max_epochs=_limit(training_epochs(trainer)),
-            max_steps=_limit(trainer.max_steps),
+            max_steps=min([_limit(trainer.max_steps), *limits]),
             epoch=trainer.current_epoch,
             step=trainer.global_step,
         )

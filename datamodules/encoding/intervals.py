@@ -7,18 +7,16 @@ Outside the training dates both ends move further out, by a normal error whose v
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from statistics import NormalDist
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .target import Target
-
-Array = NDArray[Any]
 
 _FEATURE_LIMIT = 3.0  # features are standardised, and a wild one must not blow up the exponential
 
@@ -76,28 +74,38 @@ class Intervals:
     ) -> Tensor:
         """Lower and upper ends (rows, 2) in the target's units, for features and a model's outputs (rows, 1).
 
-        `days` are how far each row lies outside the training dates.
+        `days` are how far each row lies outside the training dates. It exports to ONNX.
         """
-        factors: float | Tensor = self.factor(coverage)
-        by_band = np.array([_conformal(*each, coverage) for each in self.bands])
-        if len(by_band) and None not in by_band:
-            factors = torch.from_numpy(by_band[np.searchsorted(self.edges, outputs.double().numpy())])
+        predicted, factor = outputs.double(), self.factor(coverage)
+        by_band = [_conformal(*each, coverage) for each in self.bands]
+        if by_band and None not in by_band:
+            factors = _exact(by_band).index_select(0, (predicted > _exact(self.edges)).sum(1))[:, None]
+        else:
+            factors = _exact([factor])
         widths = self.half_widths(x, outputs)
         offsets = factors * widths
         if days is not None and self.growth:
-            variances = torch.from_numpy(np.polyval(self.growth, days.numpy()).clip(0)) * (days > 0)
-            drift = NormalDist().inv_cdf((1 + coverage) / 2) * variances.sqrt() * widths.abs().mean(1)
-            offsets = torch.where(drift[:, None] > 0, widths.sign() * offsets.hypot(drift[:, None]), offsets)
-        ends = torch.from_numpy(target.decode(outputs + offsets))
+            variances = reduce(lambda total, term: total * days + term, _exact(self.growth).unbind())
+            drift = (variances.clamp_min(0) * (days > 0)).sqrt()[:, None] * widths.abs().mean(1, keepdim=True)
+            drift = drift * _exact([NormalDist().inv_cdf((1 + coverage) / 2)])
+            offsets = torch.where(
+                drift > 0, _exact([-1, 1]) * (offsets.square() + drift.square()).sqrt(), offsets
+            )
+        ends = target.numbers(predicted + offsets)
         if not self.rounding:
             return ends
-        (low, high), predicted = ends.round().T, torch.from_numpy(target.predict(outputs))
-        return torch.stack([low.minimum(predicted), high.maximum(predicted)], 1)
+        (low, high), middle = ends.round().unbind(1), target.numbers(predicted[:, 0])
+        return torch.stack([low.minimum(middle), high.maximum(middle)], 1)
 
     def half_widths(self, x: Tensor, outputs: Tensor) -> Tensor:
         """(rows, 2): the one below, which is negative, and the one above."""
-        design = design_matrix(x, outputs[:, 0].double().numpy(), np.array(self.knots))
-        return torch.from_numpy(np.exp(design @ np.array(self.weights).T) * [-1, 1])
+        design = design_matrix(x, outputs, self.knots)
+        return (design.double() @ _exact(self.weights).T).exp() * _exact([-1, 1])
+
+
+def _exact(numbers: Sequence[Any]) -> Tensor:
+    """An export would round plain numbers to float32."""
+    return torch.tensor(numbers, dtype=torch.float64)
 
 
 def _conformal(
@@ -112,8 +120,10 @@ def _conformal(
     return factors[math.ceil(rank * len(factors) / n_rows) - 1] if rank <= n_rows else None
 
 
-def design_matrix(x: Tensor, predicted: Array, knots: Array) -> Array:
+def design_matrix(x: Tensor, outputs: Tensor, knots: list[float]) -> Tensor:
     """(rows, knots + features): a triangular basis function of the prediction for each knot, then the features."""
-    shares = [np.interp(predicted, knots, own) for own in np.eye(len(knots))]
-    features = x.float().clamp(-_FEATURE_LIMIT, _FEATURE_LIMIT).numpy()
-    return np.column_stack([*shares, features]).astype(np.float32)
+    predicted, places = outputs.double(), _exact(knots)
+    passed = ((predicted - places[:-1]) / (places[1:] - places[:-1])).clamp(0, 1)
+    passed = torch.cat([torch.ones_like(predicted), passed, torch.zeros_like(predicted)], 1)
+    shares = passed[:, :-1] - passed[:, 1:]
+    return torch.cat([shares.float(), x.float().clamp(-_FEATURE_LIMIT, _FEATURE_LIMIT)], 1)

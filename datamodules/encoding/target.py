@@ -1,5 +1,6 @@
 """The column to predict: class labels or numbers, to tensors and back."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -180,9 +181,14 @@ class Target:
         """Class indices (rows,) to the user's labels, or standardised numbers to the target's units."""
         encoded = encoded.detach().cpu()
         if self.classes is None:
-            numbers = encoded.double() * self.scale + self.origin
-            return (numbers if self.floor is None else numbers.clamp_min(self.floor)).numpy()
+            return self.numbers(encoded).numpy()
         return np.asarray(as_labels(self.classes)[encoded.numpy()])
+
+    def numbers(self, standardised: Tensor) -> Tensor:
+        """In the target's units, as float64. It exports to ONNX, which would round plain numbers to float32."""
+        floor = -math.inf if self.floor is None else self.floor
+        scale, origin, least = torch.tensor([self.scale, self.origin, floor], dtype=torch.float64).unbind()
+        return (standardised.double() * scale + origin).maximum(least)
 
 
 def are_uneven(totals: ArrayLike) -> bool:

@@ -215,8 +215,12 @@ def _in_blocks(pairs: Indices) -> list[Indices]:
 
 def _sorted_by(hashes: Hashes) -> tuple[Indices, Mask]:
     """An order that puts equal hashes side by side, and whether each equals the next in it."""
-    order = hashes.argsort(kind="stable")
-    return order, np.diff(hashes[order]) == 0
+    order = hashes.argsort()  # several times as fast as a stable sort, which only the ties need
+    repeats = np.diff(hashes[order]) == 0
+    tied = np.append(repeats, False) | np.append(False, repeats)
+    rows = np.sort(order[tied])
+    order[tied] = rows[hashes[rows].argsort(kind="stable")]
+    return order, repeats
 
 
 def _kappa(labels: Indices, shares: NDArray[np.float64]) -> float:

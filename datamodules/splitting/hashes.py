@@ -18,6 +18,7 @@ Hashes = NDArray[np.uint64]
 
 _SAMPLE_ROWS = 20_000  # enough to tell which columns are identifiers
 _BLOCK_CELLS = 1 << 17  # hashed at once, which stays in the CPU's cache
+_FRAME_BLOCK_CELLS = 1 << 23  # more, since a frame's texts are hashed anew for each block
 
 
 class RowIdentity:
@@ -96,12 +97,14 @@ def cell_bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
         for start in range(0, len(rows), step):
             yield _number_bits(np.asarray(take(rows, slice(start, start + step)))[:, used]).T
     else:
-        cells = columns_of(rows)
-        yield np.array([_column_bits(cells[at]) for at in used])
+        columns, step = columns_of(rows), max(1, _FRAME_BLOCK_CELLS // max(1, len(used)))
+        cells = [to_arrow(columns[at]) for at in used]
+        for start in range(0, max(1, len(rows)), step):
+            yield np.array([_column_bits(each[start : start + step]) for each in cells])
 
 
 def _column_bits(cells: Any) -> Hashes:
-    if is_number(cells := to_arrow(cells)):
+    if is_number(cells):
         return _number_bits(np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)))
     found, codes = factorize(cells)
     return _text_hashes([*map(category_key, found), ""])[codes]

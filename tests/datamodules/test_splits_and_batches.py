@@ -254,3 +254,12 @@ def test_the_order_of_rows_has_reached_the_device_before_its_memory_is_freed(mon
     monkeypatch.setattr(torch.Tensor, "to", to)
     list(Batches(numbered(20), 8, shuffle=True, device=torch.device("meta")))
     assert waits and all(waits)
+
+
+def test_short_epochs_go_on_through_whole_passes():
+    batches, drawn = Batches(numbered(10), 2, shuffle=True, min_steps=1, max_steps=3), []
+    for epoch in range(4):
+        batches.set_epoch(epoch)
+        drawn += [row for batch in seen(batches) for row in batch]
+    assert len(drawn) == 24 and drawn[:10] != drawn[10:20]
+    assert sorted(drawn[:10]) == sorted(drawn[10:20]) == [*range(10)]

@@ -379,3 +379,18 @@ def test_a_failed_refit_leaves_no_earlier_model_to_read_the_new_columns():
         model.fit(X[:, :3], Y * 0)
     with pytest.raises(NotFittedError):
         model.predict(X[:, :3])
+
+
+def test_a_dict_is_a_row_and_so_is_each_of_a_list():
+    table = pd.DataFrame({"size": np.arange(60.0), "colour": ["red", "blue", None] * 20})
+    model = e.SoftTreeRegressor(max_epochs=2, random_state=0).fit(
+        table, table["size"] + 9 * (table.colour == "red")
+    )
+    expected = model.predict(table[:3])
+    rows = [{"colour": "red", "size": 0}, {"size": "1", "colour": "blue", "note": "unused"}, {"size": 2.0}]
+    for predict in (model.predict, model.module_.predict):
+        np.testing.assert_array_equal(predict(rows), expected)
+        np.testing.assert_array_equal(predict(rows[0]), expected[:1])
+        np.testing.assert_array_equal(predict(table[:3].to_dict("list")), expected)
+    with pytest.raises(ValueError, match="colour"):
+        model.predict({"size": 1})

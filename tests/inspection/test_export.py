@@ -218,3 +218,18 @@ def test_a_row_on_the_very_hour_of_a_question_goes_one_way_in_the_tree_and_its_e
     tree.gate_bias.data[0] = (feature.mean - hour) / feature.sd
     assert (tree.to_hard_tree().apply(rows) == (rows["at"].dt.hour > hour)).all()
     assert export(tree, f"tree{suffix}", rows).difference < 1e-6
+
+
+def test_onnx_carries_intervals_with_their_bands_and_their_rounding():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(4000, 2))
+    y = rng.poisson(np.exp(1 + X[:, 0]))
+    model = GALRegressor(intervals=True, val_fraction=0.5, max_epochs=2, random_state=0).fit(X, y)
+    assert model.module_.schema.intervals.bands
+    export(model, "model.onnx", X[:200])
+    session = onnxruntime.InferenceSession("model.onnx")
+    (ends,) = session.run(["interval"], {"rows": X})
+    assert session.get_modelmeta().custom_metadata_map["coverage"] == "0.9"
+    assert np.isclose(ends, model.predict_interval(X), atol=1e-3).mean() > 0.999
+    with pytest.raises(ValueError, match="needs 9,999 held-out rows"):
+        export(model, "model.onnx", coverage=0.9999)

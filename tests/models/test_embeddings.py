@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import quiet_trainer
+from tests.scale.support import META
 from zoo import GALEnsemble, GALNetwork, SoftDecisionTree, WeightedKNN, estimators
 from zoo.callbacks import UnitInsertion, load_resized
 from zoo.datamodules import ArrayDataModule, DataWarning
@@ -136,3 +137,12 @@ def test_a_resumed_run_ends_with_the_same_embeddings(kind):
     stored = torch.load("two.ckpt")["state_dict"]
     (name,) = (key for key in stored if key.endswith("table") and stored[key].numel())
     assert not torch.equal(first.state_dict()[name], stored[name])
+
+
+@pytest.mark.parametrize("kind", [GALEnsemble, GALNetwork])
+def test_embeddings_learn_on_a_device(kind):
+    model = kind()
+    with META.active():
+        META.trainer(max_epochs=1).fit(model, ArrayDataModule(*stores()))
+    table = model.live.table if kind is GALEnsemble else model.inputs.table
+    assert table.is_cpu and table.abs().max() > 0

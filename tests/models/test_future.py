@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import quiet_trainer
+from tests.inspection.test_export import run_onnx
 from zoo import GALNetwork
 from zoo.datamodules import ArrayDataModule, Schema
 from zoo.estimators import GALClassifier, GALRegressor, SoftTreeRegressor
@@ -64,10 +65,15 @@ def test_explanations_and_onnx_give_the_continued_answer(trending, tmp_path):
 def test_intervals_widen_with_the_distance_on_a_random_walk():
     rows, years, noise = panel(5, "abcdef")
     y = noise.reshape(-1, 6).cumsum(0).ravel()
-    low, high = fitted(rows[years < 4], y[years < 4], intervals=True).predict_interval(rows).T
+    model = fitted(rows[years < 4], y[years < 4], intervals=True)
+    low, high = model.predict_interval(rows).T
     inside, soon, late = ((high - low)[(years > at) & (years < at + 0.1)].mean() for at in (3, 4, 4.8))
     assert 0.9 * inside < soon and max(inside, soon) < late / 1.3
     assert ((low < y) & (y < high))[years >= 4].mean() > 0.7
+
+    export(model, "model.onnx", rows, coverage=0.8)
+    (_, ends), _ = run_onnx("model.onnx", rows)
+    np.testing.assert_allclose(ends, model.predict_interval(rows, 0.8), atol=1e-3)
 
 
 def test_noise_is_not_extrapolated():

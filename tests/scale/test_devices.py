@@ -320,7 +320,7 @@ def test_a_large_tree_on_the_device_is_traced_for_onnx_and_pickles_without_it(de
         model.trainer = None
         expected = model.to(device.kind).predict_proba(X)
     sample = Sample.of(model.schema.encoder, X)
-    answers = onnx_graph.run(onnx_graph.write(model, sample), model.schema, sample)
+    answers = onnx_graph.run(onnx_graph.write(model, sample, None), model.schema, sample)
     np.testing.assert_allclose(answers.expected, expected, atol=1e-4)
     assert not device_tensors(model.cpu())
 

@@ -12,6 +12,7 @@ from rich.progress import Progress
 from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
 from zoo.fitting import EpochLog, model_size
+from zoo.fitting.epoch_log import time_left
 from zoo.models.metrics import METRICS, is_imbalanced
 from zoo.models.scoreboard import own_weights
 
@@ -35,7 +36,7 @@ class TrainingLog(EpochLog):
 
     def on_train_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._bar:
-            epoch = f"epoch {trainer.current_epoch}"
+            epoch = ", ".join([f"epoch {trainer.current_epoch}", *time_left(trainer)])
             total = None if math.isinf(trainer.num_training_batches) else trainer.num_training_batches
             self._bar.update(self._task, description=epoch, completed=batch_idx, total=total)
 

@@ -14,17 +14,21 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from zoo.datamodules import Intervals, TabularDataModule, effective_rows
-from zoo.datamodules.encoding.intervals import Array, design_matrix
+from zoo.datamodules.encoding.intervals import design_matrix
 from zoo.decisions.held_out import HeldOut, shared_schema
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import Predictions
 from zoo.models.training import GradientModule
+
+Array = NDArray[Any]
 
 _MOST_FITTED_ROWS, _MOST_FITTED_CELLS, _MOST_CALIBRATING_ROWS = 16_384, 2_000_000, 50_000  # bound the time
 _MOST_BACKTESTED_ROWS = 4000  # each is forecast from about eight cut-offs
@@ -51,13 +55,12 @@ def fit_intervals(model: TabularModule, data: TabularDataModule) -> None:
     held, train = HeldOut.of(model, data), data.train_rows
     most = min(_MOST_FITTED_ROWS, 1 + _MOST_FITTED_CELLS // model.n_features)
     calibrating = _shuffled(len(held.y))
-    if held.x is train.x:  # out of fold: some rows fit the half-widths, and the others calibrate them
+    if held.split == "train":  # out of fold: some rows fit the half-widths, and the others calibrate them
         some, calibrating = calibrating.tensor_split([min(most, len(held.y) // 2)])
-        outputs = held.outputs[some]
+        intervals = _fit_half_widths(held.x[some], held.outputs[some], held.y[some])
     else:
         some = _shuffled(len(train.y))[:most]
-        outputs = model.outputs_for(train.x[some])
-    intervals = _fit_half_widths(train.x[some], outputs, train.y[some])
+        intervals = _fit_half_widths(train.x[some], model.outputs_for(train.x[some]), train.y[some])
     labels = data.source.labels[data.indices["train"]].astype(np.float64)
     if schema.target.scale and (labels == labels.round()).all():
         intervals = replace(intervals, rounding=0.5 / schema.target.scale)
@@ -166,7 +169,7 @@ def _fit_half_widths(x: Tensor, outputs: Tensor, y: Tensor) -> Intervals:
     knots = np.unique(np.quantile(predicted, np.linspace(0.01, 0.99, n_knots)))
     least = max(_LEAST_ERROR * float(np.median(np.abs(errors))), 1e-6)
     logs = np.log(np.maximum(np.column_stack([-errors, errors]), least))
-    design = design_matrix(x, predicted, knots)
+    design = design_matrix(x, outputs, knots.tolist()).numpy()
     weights = np.zeros((design.shape[1], 2))
     weights[: len(knots)] = np.quantile(logs, 1 - _TAIL, axis=0)
     cut, best, chosen = len(logs) // 4, math.inf, _FEATURE_PRECISIONS[0]

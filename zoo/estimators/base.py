@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields, replace
+from datetime import timedelta
 from functools import cache
 from inspect import cleandoc, signature
 from textwrap import fill
@@ -20,6 +21,7 @@ from torch import Tensor
 from zoo.callbacks import ArchitectureCallback, Pruning
 from zoo.callbacks.history import Change, in_order
 from zoo.callbacks.options import at_least
+from zoo.callbacks.scheduling.deadline import Deadline
 from zoo.checkpoints.writing import save_model
 from zoo.datamodules import (
     ArrayDataModule,
@@ -134,6 +136,9 @@ class ZooEstimator(Readable):
     max_epochs: int = option(
         MAX_EPOCHS, "The most epochs. A fit ends sooner once the model's size is settled."
     )
+    max_time: float | None = option(
+        None, "The most seconds for a fit, set-up included. It is planned so as to end, finished, by then."
+    )
     verbose: bool = option(False, "Print the data summary, then the size and the loss as the epochs pass.")
 
     _task: ClassVar[Task]
@@ -164,6 +169,7 @@ class ZooEstimator(Readable):
             raise ValueError("Give both X_val and y_val, or neither.")
         if X_val is None and sample_weight_val is not None:
             raise ValueError("sample_weight_val needs the rows that it weighs: give X_val and y_val.")
+        clock = [] if self.max_time is None else [Deadline()]
         self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
         rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
@@ -183,7 +189,9 @@ class ZooEstimator(Readable):
         decisions.check(module, data)
         if self.verbose:
             print(*map(printable, data.summary()), sep="\n", flush=True)
-        fit_quietly(module, data, callbacks, seed=seed, verbose=self.verbose, **self._trainer_options())
+        fit_quietly(
+            module, data, [*callbacks, *clock], seed=seed, verbose=self.verbose, **self._trainer_options()
+        )
         decisions.apply(module, data)
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
         self.history_: list[Change] = in_order(changes)
@@ -229,7 +237,12 @@ class ZooEstimator(Readable):
 
     def _trainer_options(self) -> dict[str, Any]:
         max_epochs = int(at_least("max_epochs", self.max_epochs, 1))
-        return {"max_epochs": max_epochs, "accelerator": self.accelerator}
+        max_time = (
+            None
+            if self.max_time is None
+            else timedelta(seconds=at_least("max_time", float(self.max_time), 0))
+        )
+        return {"max_epochs": max_epochs, "max_time": max_time, "accelerator": self.accelerator}
 
     def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
         self.module_ = module

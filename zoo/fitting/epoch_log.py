@@ -1,16 +1,20 @@
 """Printing a fit's progress."""
 
+import math
+import time
 from collections.abc import Sequence
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from zoo.callbacks import Change, architecture_callbacks
+from zoo.callbacks.scheduling.deadline import deadline_of
 from zoo.models.base import TabularModule
 from zoo.output import counted
 
 _EPOCH_SCORES = {"train_loss": "loss", "val_accuracy": "val accuracy", "val_r2": "val R²"}
 _ACTIONS = {"grow": "grew", "undo": "undid", "prune": "pruned"}
 _STRETCH = 1.6  # each line ends this many times further into the run than the one before
+_LONG_SECONDS = 10.0  # after so long a run shows its times, and no line waits longer than this and an epoch
 
 
 class EpochLog(Callback):
@@ -23,13 +27,17 @@ class EpochLog(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_epoch = self._next_epoch = trainer.current_epoch
         self._n_printed = [len(each.history) for each in architecture_callbacks(trainer)]
+        self._started = self._printed_at = time.monotonic()
         # The command's --optimizer replaces this method, and the model's recipe with it.
         as_planned = isinstance(pl_module, TabularModule) and "configure_optimizers" not in vars(pl_module)
         if as_planned and trainer.is_global_zero and (recipe := getattr(pl_module, "recipe", None)):
             print(f"Training: {recipe}", flush=True)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.current_epoch - self._first_epoch >= (self._next_epoch - self._first_epoch) * _STRETCH:
+        is_due = (
+            trainer.current_epoch - self._first_epoch >= (self._next_epoch - self._first_epoch) * _STRETCH
+        )
+        if is_due or time.monotonic() - self._printed_at > _LONG_SECONDS:
             self._print_stretch(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -50,7 +58,20 @@ class EpochLog(Callback):
             f"{label} {float(logged[name]):.3f}" for name, label in _EPOCH_SCORES.items() if name in logged
         ]
         size = model_size(trainer.lightning_module)
-        print("  ".join([f"{epochs:<14}{size:>11}", *scores, _summed(changes)]).rstrip(), flush=True)
+        self._printed_at = time.monotonic()
+        elapsed = self._printed_at - self._started
+        times = [f"{elapsed:.0f} s"] * (elapsed > _LONG_SECONDS) + time_left(trainer)
+        print("  ".join([f"{epochs:<14}{size:>11}", *scores, *times, _summed(changes)]).rstrip(), flush=True)
+
+
+def time_left(trainer: Trainer) -> list[str]:
+    """Known only under `max_time`, since a model otherwise trains for as long as it gains."""
+    deadline = deadline_of(trainer)
+    return (
+        [f"{max(0, deadline.seconds_left):.0f} s left"]
+        if deadline and deadline.seconds_left < math.inf
+        else []
+    )
 
 
 def _summed(changes: Sequence[Change]) -> str:

@@ -17,6 +17,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment  # type:
 
 from zoo.callbacks.base import ArchitectureCallback
 from zoo.callbacks.probing.sandbox import seeded
+from zoo.callbacks.scheduling.deadline import Deadline
 from zoo.callbacks.trainer.internals import leave_signals_alone
 from zoo.fitting.epoch_log import EpochLog
 
@@ -58,7 +59,7 @@ def fit_quietly(
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
         # Other callbacks may read logged values, which barebones drops.
-        "barebones": all(isinstance(callback, ArchitectureCallback) for callback in callbacks),
+        "barebones": all(isinstance(each, ArchitectureCallback | Deadline) for each in callbacks),
     }
     with _FIT_LOCK, quiet(), torch.enable_grad():
         trainer = Trainer(

@@ -14,6 +14,8 @@ from torch.nn.functional import pad
 from zoo.callbacks import ExactResume, Probe, Score
 from zoo.callbacks.checkpointing.loading import resize_on_load
 from zoo.callbacks.migrations import CHECKPOINT_KEY, FORMAT, migrate, migrate_weights
+from zoo.callbacks.scheduling.deadline import Deadline
+from zoo.callbacks.scheduling.run_length import timer_of
 from zoo.callbacks.trainer.applying import align_averages
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.callbacks.trainer.thread_limit import ThreadLimit
@@ -164,8 +166,8 @@ class TabularModule(LightningModule, ABC):
         outputs = self.continued(self.outputs_for(x), values) if outputs is None else outputs
         return intervals.ends(schema.target, x, outputs, coverage, days)
 
-    def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
-        """The outputs for `data.train_rows`, each from a member that was not trained on it. See `has_folds`."""
+    def out_of_fold_outputs(self, data: TabularDataModule) -> tuple[Tensor, Tensor]:
+        """Positions in `data.train_rows`, and their outputs from members that have not learnt them."""
         raise NotImplementedError
 
     def outputs_for_raw(self, rows: Any, encoder: Encoder, report: DataReport | None = None) -> Tensor:
@@ -211,7 +213,7 @@ class TabularModule(LightningModule, ABC):
 
     def configure_callbacks(self) -> Sequence[Callback]:
         present = callbacks_of(self.trainer)
-        needed = ExactResume, ThreadLimit
+        needed = [ExactResume, ThreadLimit, *[Deadline] * bool(timer_of(self.trainer))]
         return [kind() for kind in needed if not any(isinstance(each, kind) for each in present)]
 
     def plan_data(self, data: TabularDataModule) -> None:

@@ -17,6 +17,8 @@ _GPU_BATCHES_PER_PASS, MOST_GPU_BATCH = 12, 32_768
 # Adam moves every weight by about the rate, and so a sum of d inputs by about the rate times √d.
 _ADAM_STEP_OF_A_SUM = 0.4
 _ADAM_BATCH, _ADAM_STEPS = (256, 4096), 60
+# An epoch sees at most this many times the root of the rows: all of 262,144, and a sixth of 10 million.
+_EPOCH_ROWS_PER_SQRT_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Plan:
         min_steps: An epoch repeats whole passes over the rows until it has taken this many steps.
         optimizer: "shampoo" and "muon" are those of `zoo.models.optimizers`, for the models that are built for them.
         schedule: "rounds" lowers the rate at the end of each round of growth. "constant" keeps it.
+        max_steps: The most steps of an epoch, which may then be part of a pass.
 
     Example:
         >>> print(Plan(lr=0.1, batch_size=256, min_steps=20))
@@ -40,6 +43,7 @@ class Plan:
     min_steps: int
     optimizer: OptimizerName = "adam"
     schedule: Schedule = "rounds"
+    max_steps: int | None = None
 
     def __str__(self) -> str:
         name = "SGD" if self.optimizer == "sgd" else self.optimizer.title()
@@ -47,6 +51,7 @@ class Plan:
             f"rate {self.lr:.3g} in rounds" if self.schedule == "rounds" else f"constant rate {self.lr:.3g}"
         )
         epoch = f"at least {self.min_steps} steps" if self.min_steps > 1 else "one pass"
+        epoch = f"{self.max_steps} steps" if self.max_steps else epoch
         return f"{name}, {rate}, batches of up to {self.batch_size:,} rows, {epoch} an epoch"
 
     def with_batch_size(self, batch_size: int, n_rows: int) -> "Plan":
@@ -56,6 +61,16 @@ class Plan:
         """
         share = min(1.0, batch_size / min(self.batch_size, n_rows)) if self.optimizer == "shampoo" else 1.0
         return replace(self, lr=self.lr * math.sqrt(share), batch_size=batch_size, min_steps=1)
+
+    def within(self, steps: int, n_rows: int) -> "Plan":
+        """With epochs of at most so many `steps`."""
+        longest = self.max_steps or max(self.min_steps, math.ceil(n_rows / self.batch_size))
+        return replace(self, max_steps=steps) if steps < longest else self
+
+    def with_short_rounds(self, n_rows: int) -> "Plan":
+        """Part of a large table is enough to tell whether a model should grow, so its epochs are parts of a pass."""
+        steps = math.ceil(_EPOCH_ROWS_PER_SQRT_ROWS * math.sqrt(n_rows) / self.batch_size)
+        return self.within(max(steps, self.min_steps), n_rows)
 
 
 def batch_size_for(n_rows: int, limits: tuple[int, int], for_gpu: bool) -> int:

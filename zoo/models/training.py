@@ -1,10 +1,12 @@
 """What the models that learn by gradient descent share: the objective, the optimizer and its schedule."""
 
 import math
+import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -17,6 +19,7 @@ from zoo.callbacks.migrations import CHECKPOINT_KEY
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.probing.sandbox import own_randomness
+from zoo.callbacks.scheduling.deadline import deadline_of
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import Rows, Schema, TabularDataModule
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
@@ -26,6 +29,8 @@ from zoo.models.fold_weights import FoldWeights
 from zoo.models.future import Residuals
 from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.monotone import Constraints
+from zoo.models.optimizers.capturable import Capturable
+from zoo.models.precision import TINY
 from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
 from zoo.models.task import Task
 
@@ -35,6 +40,9 @@ _STREAM_ROWS = 1_000_000  # rows that cannot be counted are taken as so many tha
 # Beyond so many for each row of a rare class, rows of the common one add little evidence.
 _ROWS_PER_EVENT = 10
 _EVENTS_PER_BATCH = 3  # then 95% of the batches have at least one
+# A whole fit takes about as long as so many forward passes of the starting model, for each step of an epoch.
+_FORWARDS_PER_FIT, _FEWEST_TIMED_STEPS = 30, 20
+_TRAINED_PER_MEASURED_ROW = 4  # see `affordable_rows`
 
 
 class GradientModule(TabularModule):
@@ -83,6 +91,7 @@ class GradientModule(TabularModule):
         self.design_effect = 1.0
         self.fold_weights: FoldWeights | None = None
         self._asked_for_positions = False
+        self._timed_steps: int | None = None
         self._step_loss: Tensor | None = None
         self._loss_sum: Tensor | None = None
         self._n_steps = 0
@@ -117,6 +126,8 @@ class GradientModule(TabularModule):
             plan = replace(plan, batch_size=max(plan.batch_size, min(least, MOST_GPU_BATCH)))
         if batch_size:
             plan = plan.with_batch_size(batch_size, n_rows)
+        elif self.schedule == "rounds":
+            plan = plan.with_short_rounds(n_rows)
         lr = plan.lr if self.lr is None else self.lr
         return replace(plan, lr=lr, optimizer=self.optimizer_name or plan.optimizer, schedule=self.schedule)
 
@@ -133,6 +144,12 @@ class GradientModule(TabularModule):
     def n_inputs(self) -> int:
         """How many numbers the first layer reads of a row."""
         return self.n_features
+
+    def affordable_rows(self, wanted: int) -> int:
+        """The rows to measure the model on. Under a deadline, they must take less time than an epoch's steps."""
+        if not (self._timed_steps and self.recipe):
+            return wanted
+        return min(wanted, self._timed_steps * self.recipe.batch_size // _TRAINED_PER_MEASURED_ROW)
 
     def input_share(self, n_rows: int) -> float:
         """How wide the table is: inputs / (inputs + effective rows), from 0 to 1."""
@@ -210,6 +227,7 @@ class GradientModule(TabularModule):
             self._step_loss, self._n_steps = None, self._n_steps + 1
 
     def setup(self, stage: str) -> None:
+        self._timed_steps = None
         if stage == "fit" and self.plan_for is None:
             self.plans_for_gpu = self.trainer.strategy.root_device.type != "cpu"
         super().setup(stage)
@@ -227,6 +245,7 @@ class GradientModule(TabularModule):
             self.fold_weights = None  # they would stay on the device, and be pickled
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        self._plan_for_deadline()
         self.trainer.fit_loop.setup_data()
         self.n_rows = self._count_rows()
         if self._datamodule() is None:
@@ -271,6 +290,11 @@ class GradientModule(TabularModule):
                 effect = design_effect(self.task, self(rows.x), rows) if rows else 1.0
             self.design_effect = self.trainer.strategy.broadcast(effect)
 
+    def on_train_batch_end(self, *_: Any) -> None:
+        for optimizer in self.trainer.optimizers if self.device.type != "cpu" else ():
+            if isinstance(optimizer, Capturable):
+                optimizer.send_numbers()
+
     @contextmanager
     def measuring(self) -> Iterator[Rows | None]:
         """A sample of the training rows, on which the model may run with no side effect. None for a stream."""
@@ -312,14 +336,32 @@ class GradientModule(TabularModule):
 
     def _plan_batches(self, training: bool = True) -> None:
         if (data := self._datamodule()) and self.trainer.state.fn == "fit":
-            self.recipe = plan = self.recipe_for(len(data.train_rows.x), data.batch_size)
+            plan = self.recipe_for(len(data.train_rows.x), data.batch_size)
+            self.recipe = plan = (
+                plan.within(self._timed_steps, len(data.train_rows.x)) if self._timed_steps else plan
+            )
             self._asked_for_positions = training and self.needs_positions
-            data.plan_batches(plan.batch_size, plan.min_steps, numbered=self._asked_for_positions)
+            data.plan_batches(plan.batch_size, plan.min_steps, plan.max_steps, self._asked_for_positions)
+
+    def _plan_for_deadline(self) -> None:
+        """Shortens the epochs, so that all rounds of growth fit into `max_time`, and not just the first few."""
+        deadline, data = deadline_of(self.trainer), self._datamodule()
+        if not (deadline and data and self.recipe) or data.batch_size or self.schedule != "rounds":
+            return
+        x, ticks = data.train_rows.x[: self.recipe.batch_size], [time.monotonic()]
+        for _ in range(3):
+            self.outputs_for(x)
+            ticks.append(time.monotonic())
+        forward = min(after - before for before, after in pairwise(ticks))
+        steps = min(deadline.seconds_to_train(self.trainer) / (_FORWARDS_PER_FIT * forward + TINY), 2**31)
+        self._timed_steps = self.trainer.strategy.broadcast(max(_FEWEST_TIMED_STEPS, int(steps)))
+        self._plan_batches()
 
     def residuals_in_time(self, data: TabularDataModule) -> Residuals:
         return Residuals(
             data,
             lambda x: self.task.mean(self.outputs_for(x).float()),
+            most_rows=self.affordable_rows(len(data.train_rows.y)),
             of_mean=not isinstance(self.task, Pinball),
             # A forecast for each value of a constrained number could be in any order.
             number_keys=not self.monotonic_cst,

@@ -198,3 +198,14 @@ def test_a_plain_loader_is_refused_with_what_to_use():
 def test_too_small_a_shape_is_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         GALEnsemble(**option)
+
+
+def test_a_large_table_gets_fewer_members_which_judge_only_the_rows_that_they_left_out(monkeypatch):
+    monkeypatch.setattr("zoo.models.ensemble.ensemble._MEMBER_ROWS", 1200)
+    rng = np.random.default_rng(0)
+    data = ArrayDataModule(rng.normal(size=(400, 30)), rng.normal(size=400), val_fraction=0, test_fraction=0)
+    quiet_trainer(UnitInsertion(), max_epochs=4).fit(model := GALEnsemble(regularization=0), data)
+    positions, _ = model.out_of_fold_outputs(data)
+    assert model.n_members == 3 and len(positions) == 150
+    assert {*data.train_folds(8)[positions]} == {0, 1, 2}
+    assert model.cv_scores["r2"] < 0.03

@@ -11,6 +11,9 @@ def run(argv: list[str]) -> None:
     parser.add_argument(
         "--output", required=True, help="Any model as .onnx, or a soft tree's hard form as .json or .py."
     )
+    parser.add_argument(
+        "--interval", type=float, help="The coverage of an ONNX file's intervals. Default: 0.9."
+    )
     parser.add_argument("--data.path", dest="data_path", help="The training file, if it has moved.")
     options = parser.parse_with_checkpoint(argv)
 
@@ -27,4 +30,5 @@ def run(argv: list[str]) -> None:
         sample = Sample.of(overview.schema.encoder, rows)
         if isinstance(overview.data, TableDataModule):
             sample.restore_cells(overview.schema, overview.data)
-    print(printable_lines(export_sampled(overview.model, Path(options.output), sample, labels, weights)))
+    written = export_sampled(overview.model, Path(options.output), sample, labels, weights, options.interval)
+    print(printable_lines(written))

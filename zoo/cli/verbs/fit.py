@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from zoo.callbacks.scheduling.deadline import Deadline
 from zoo.checkpoints import Checkpoint
 from zoo.cli.decisions import decide, decision_lines, decisions_of
 from zoo.cli.lightning import ZooCLI
@@ -46,17 +47,17 @@ zoo fit --data.help TableDataModule
 
 
 def run(argv: list[str]) -> None:
-    cli = ZooCLI("fit", argv, _EXAMPLES)
+    clock, cli = Deadline(), ZooCLI("fit", argv, _EXAMPLES)
     _require_same_rows(cli)
     again = _refit_arguments(cli) if cli.config.refit else None
-    trainer = _fit(cli, scored=True)
+    trainer = _fit(cli, clock, scored=True)
     if again:
         if trainer.is_global_zero:
             say(
                 "",
                 "Training again, with the test rows. Expect the new model to do about as well as the one above.",
             )
-        _fit(ZooCLI("fit", again), scored=False)
+        _fit(ZooCLI("fit", again), Deadline(), scored=False)
 
 
 def _refit_arguments(cli: ZooCLI) -> list[str]:
@@ -77,7 +78,7 @@ def _refit_arguments(cli: ZooCLI) -> list[str]:
     return ["--config", yaml.safe_dump(config)]
 
 
-def _fit(cli: ZooCLI, *, scored: bool) -> Trainer:
+def _fit(cli: ZooCLI, clock: Deadline, *, scored: bool) -> Trainer:
     decisions, options = decisions_of(cli.config, cli.model, cli.datamodule), cli.config.trainer
     leaves_files = not (options.fast_dev_run or options.barebones)
     saves = leaves_files and options.enable_checkpointing is not False
@@ -86,7 +87,7 @@ def _fit(cli: ZooCLI, *, scored: bool) -> Trainer:
     silent = options.barebones or options.enable_progress_bar is False
     log = None if silent or cli.has_progress_bar else TrainingLog()
     trainer = cli.make_trainer(
-        *filter(None, [saver, log]),
+        *filter(None, [saver, log, clock if options.max_time else None]),
         default_root_dir=root,
         logger=False if default_logger else cli.config_init.trainer.logger,
     )

@@ -27,25 +27,27 @@ from zoo.inspection.fitted import frozen_copy
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
 
-_OUTPUTS = ("probabilities", "label", "prediction")
+_OUTPUTS = ("probabilities", "label", "prediction", "interval")
 _INPUT_TYPES = {"number": TensorProto.DOUBLE, "date": TensorProto.DOUBLE, "category": TensorProto.STRING}
 _TRACED_ROWS = 8
 _PREFIX = "growzoo/"  # keeps the graph's own names apart from the user's
 
 
 class _FromValues(nn.Module):
-    def __init__(self, model: TabularModule) -> None:
-        super().__init__()
-        self.schema = schema_of(model)
-        self.model = frozen_copy(model, torch.float32)
-        target = self.schema.target
-        # As tensors, since the exporter would round plain numbers to float32.
-        self.scale, self.mean = torch.tensor([target.scale, target.origin], dtype=torch.float64)
+    """Gives the answer, and with a `coverage` also its interval."""
 
-    def forward(self, values: Tensor) -> Tensor:
+    def __init__(self, model: TabularModule, coverage: float | None) -> None:
+        super().__init__()
+        self.schema, self.coverage = schema_of(model), coverage
+        self.model = frozen_copy(model, torch.float32)
+
+    def forward(self, values: Tensor) -> tuple[Tensor, ...]:
         outputs = self.model.continued(self.model(self.schema.encoder.expand(values)), values)
-        expected = self.model.task.mean(outputs)
-        return expected if self.schema.target.classes else expected[:, 0].double() * self.scale + self.mean
+        expected, target = self.model.task.mean(outputs), self.schema.target
+        answer = expected if target.classes else target.numbers(expected[:, 0])
+        return (
+            (answer, self.model.interval_ends(values, self.coverage, outputs)) if self.coverage else (answer,)
+        )
 
 
 def carries(column: Column, feature: Feature) -> bool:
@@ -53,10 +55,10 @@ def carries(column: Column, feature: Feature) -> bool:
     return column.kind in _INPUT_TYPES
 
 
-def write(model: TabularModule, sample: Sample) -> bytes:
+def write(model: TabularModule, sample: Sample, coverage: float | None) -> bytes:
     """The graph also learns how the `sample` spells its categories."""
     schema = schema_of(model)
-    proto = onnx.compose.add_prefix(_traced(model), _PREFIX)
+    proto = onnx.compose.add_prefix(_traced(model, coverage), _PREFIX)
     graph = proto.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # stack traces, which hold local paths
@@ -82,6 +84,7 @@ def write(model: TabularModule, sample: Sample) -> bytes:
         "columns": json.dumps(columns),
     }
     metadata |= {name: json.dumps(value) for name, value in schema.target.threshold_record().items()}
+    metadata |= {"coverage": json.dumps(coverage)} if coverage else {}
     helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     return bytes(proto.SerializeToString())
@@ -97,12 +100,17 @@ def run(content: bytes, schema: Schema, sample: Sample) -> Answers:
         feed = {"rows": np.stack([cells.get(name, unused) for name in names], 1)}
     else:
         feed = {column["input"]: cells[column["name"]] for column in json.loads(metadata["columns"])}
-    outputs = session.run(None, feed)
-    return Answers(np.asarray(outputs[0], np.float64).reshape(len(sample.values), -1), outputs[-1])
+    first, *others = session.run(None, feed)
+    if schema.target.classes:
+        return Answers(np.asarray(first, np.float64), *others)
+    return Answers(np.column_stack([first, *others]), first)
 
 
-def _traced(model: TabularModule) -> onnx.ModelProto:
-    module, example = _FromValues(model).eval(), made_up_values(schema_of(model).encoder, _TRACED_ROWS)
+def _traced(model: TabularModule, coverage: float | None) -> onnx.ModelProto:
+    module, example = (
+        _FromValues(model, coverage).eval(),
+        made_up_values(schema_of(model).encoder, _TRACED_ROWS),
+    )
     with torch.no_grad():
         module(example)  # fills the routers' caches with real tensors
     quiet = logging.root.manager.disable
@@ -113,7 +121,7 @@ def _traced(model: TabularModule) -> onnx.ModelProto:
                 module,
                 (example,),
                 input_names=["values"],
-                output_names=["answer"],
+                output_names=["answer", "ends"][: 1 + bool(coverage)],
                 dynamic_shapes=[{0: torch.export.Dim("batch")}],
                 custom_translation_table={
                     torch.ops.aten.log_sigmoid.default: _log_sigmoid,
@@ -216,11 +224,14 @@ def _codes(column: CategoryColumn, sample: Sample) -> dict[str, float]:
 
 def _name_answers(graph: onnx.GraphProto, target: Target) -> None:
     """Replaces the graph's output by the user's, and adds the nodes that lead to those."""
-    answer, classes = graph.output.pop().name, target.classes
+    (answer, *ends), classes = [each.name for each in graph.output], target.classes
+    del graph.output[:]
     if not classes:
         graph.output.append(make_tensor_value_info("prediction", TensorProto.DOUBLE, ["batch"]))
-        floored = answer if target.floor is None else _add(graph, "Max", [answer, target.floor])
-        _add(graph, "Identity", [floored], "prediction")
+        _add(graph, "Identity", [answer], "prediction")
+        if ends:
+            graph.output.append(make_tensor_value_info("interval", TensorProto.DOUBLE, ["batch", 2]))
+            _add(graph, "Identity", ends, "interval")
         return
     alike = len({*map(type, classes)}) == 1 and np.asarray(classes).dtype.kind in "bif"
     labels = np.asarray(classes) if alike else np.array([*map(str, classes)], object)

@@ -32,7 +32,10 @@ _MADE_UP_ROWS = 256
 
 
 class Answers(NamedTuple):
-    """What a file says of some rows: probabilities or numbers (rows, outputs), and labels or numbers (rows,)."""
+    """What a file says of some rows: probabilities or numbers (rows, outputs), and labels or numbers (rows,).
+
+    An interval's ends are two more columns of `expected`.
+    """
 
     expected: NDArray[np.float64]
     predictions: Any

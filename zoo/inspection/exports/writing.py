@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from zoo.callbacks.options import one_of
-from zoo.datamodules import DataReport, Target
+from zoo.datamodules import DataReport, Schema, Target
 from zoo.inspection import wording
 from zoo.inspection.exports import tree_json, tree_python
 from zoo.inspection.exports.sample import Answers, Sample
@@ -28,6 +28,7 @@ from zoo.output import counted, whole_file
 
 # Up to 1% of the rows may differ by over 0.001, since one on the very boundary of a hard gate may fall either way.
 _MOST_STRAYS, _STRAY = 0.01, 1e-3
+_COVERAGE = 0.9
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,13 @@ class Export:
 
 
 def export(
-    model: Fitted, path: str | os.PathLike[str], rows: Any = None, labels: Any = None, weights: Any = None
+    model: Fitted,
+    path: str | os.PathLike[str],
+    rows: Any = None,
+    labels: Any = None,
+    weights: Any = None,
+    *,
+    coverage: float | None = None,
 ) -> Export:
     """Writes any model as .onnx, or a soft tree's hard form as .json or .py, whole or not at all.
 
@@ -89,29 +96,30 @@ def export(
         rows: Raw rows. The file is run on their cells as they are, and on made-up rows with missing cells and new
             categories.
         labels, weights: Those of `rows`, to score both the model and the export on.
+        coverage: That of the intervals in an ONNX file. By default 0.9, if the model has such intervals.
     """
     model = module_of(model)
     sample = None if rows is None else Sample.of(schema_of(model).encoder, rows)
-    return export_sampled(model, Path(path), sample, labels, weights)
+    return export_sampled(model, Path(path), sample, labels, weights, coverage)
 
 
 def export_sampled(
-    model: TabularModule, path: Path, given: Sample | None, labels: Any, weights: Any
+    model: TabularModule, path: Path, given: Sample | None, labels: Any, weights: Any, coverage: float | None
 ) -> Export:
     """`export`, for rows whose cells are already at hand."""
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
     suffix = one_of("The file's suffix", path.suffix.lower(), (".onnx", ".json", ".py"))
     form = _format(suffix, model)
-    made_up = Sample.made_up(encoder)
+    made_up, coverage = Sample.made_up(encoder), _coverage(schema, suffix, coverage)
     samples = [made_up] if given is None else [given, made_up]
-    of_model = [_answers(model, each) for each in samples]
+    of_model = [_answers(model, each, coverage) for each in samples]
     if isinstance(model, SoftDecisionTree) and suffix != ".onnx":
         tree = model.to_hard_tree()
         content = form.write(tree, samples[0]).encode()
         wanted = [tree.leaves[tree.apply(each.rows, DataReport())] for each in samples]
     else:
-        content, wanted = form.write(model, samples[0]), [each.expected for each in of_model]
+        content, wanted = form.write(model, samples[0], coverage), [each.expected for each in of_model]
     of_file = [form.run(content, schema, each) for each in samples]
     gaps = np.abs(np.concatenate([each.expected for each in of_file]) - np.concatenate(wanted)).max(1)
     gaps /= target.scale or 1.0
@@ -149,10 +157,24 @@ def _format(suffix: str, model: TabularModule) -> ModuleType:
     return form
 
 
-def _answers(model: TabularModule, sample: Sample) -> Answers:
+def _coverage(schema: Schema, suffix: str, given: float | None) -> float | None:
+    if given is None:
+        has_them = suffix == ".onnx" and schema.intervals and schema.intervals.can_cover(_COVERAGE)
+        return _COVERAGE if has_them else None
+    if suffix != ".onnx":
+        raise ValueError(f"A {suffix} file cannot hold intervals. Export the model as .onnx.")
+    schema.require_intervals("Fit it with validation rows, or with intervals=True.").factor(given)
+    return given
+
+
+def _answers(model: TabularModule, sample: Sample, coverage: float | None) -> Answers:
     schema = schema_of(model)
-    means = model.task.mean(model.outputs_for_raw(sample.rows, schema.encoder, DataReport()))
+    outputs = model.outputs_for_raw(sample.rows, schema.encoder, DataReport())
+    means = model.task.mean(outputs)
     expected = means.double().numpy() if schema.target.classes else schema.target.decode(means)
+    if coverage:
+        ends = model.interval_ends(torch.from_numpy(sample.values), coverage, outputs)
+        expected = np.column_stack([expected, ends.numpy()])
     return Answers(expected, schema.target.predict(means))
 
 

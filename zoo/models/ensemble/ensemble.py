@@ -73,7 +73,10 @@ from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.scoreboard import own_weights, scores_of
 
-_CPU_MEMBERS, _GPU_MEMBERS = 8, 16  # more are more accurate, and on a GPU cost little time
+_CPU_FOLDS, _GPU_FOLDS = 8, 16  # more members are more accurate, and on a GPU cost little time
+# Averaging lowers the variance, which falls with the rows too. So on a CPU, members times rows stay near this number.
+_MEMBER_ROWS, _FEWEST_MEMBERS = 400_000, 2
+_MOST_HELD_OUT_ROWS = 2**18  # for a threshold or intervals, where a rare class needs many
 _PRUNING_ROWS = 8192  # fewer than judge a round, since every thinner version is scored on them
 # The live part doubles, up to this width, after a round that gained this many nats for each weight of a hidden layer.
 _WIDEST_ROUND, _NATS_PER_WEIGHT = 48, 0.5
@@ -81,7 +84,7 @@ _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limi
 # From here a softmax is faster, up to twice, with the classes last in memory than with the rows.
 _MANY_CLASSES = 256
 # Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix.
-_FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 4.0, 2.0, 0.6
+_FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 1.5, 2.0, 0.6
 
 
 class GALEnsemble(InputsModule):
@@ -200,11 +203,23 @@ class GALEnsemble(InputsModule):
 
     def build(self, n_features: int, n_outputs: int) -> None:
         width = self.initial_hidden if n_features else 0
-        self._start(Inputs(n_features), torch.zeros(n_outputs), self._members_wanted, width)
+        self._start(Inputs(n_features), torch.zeros(n_outputs), self._folds_wanted, width)
 
     @property
-    def _members_wanted(self) -> int:
-        return self._given_members or (_GPU_MEMBERS if self.plans_for_gpu else _CPU_MEMBERS)
+    def _folds_wanted(self) -> int:
+        return self._given_members or (_GPU_FOLDS if self.plans_for_gpu else _CPU_FOLDS)
+
+    def _members_for(self, data: TabularDataModule) -> int:
+        folds = Folds.of(data, self._folds_wanted)
+        members = int(folds.of_rows.max()) + 1
+        if not (self._given_members or self.plans_for_gpu):
+            members = min(
+                members, math.ceil(_MEMBER_ROWS / (folds.independent_rows * self.informative_share))
+            )
+        return max(_FEWEST_MEMBERS, members)
+
+    def _folds_of(self, data: TabularDataModule) -> Folds:
+        return Folds.of(data, max(self._folds_wanted, self.n_members))
 
     def _start(self, inputs: Inputs, prior: Tensor, members: int, width: int) -> None:
         n_features, n_inputs = inputs.n_values, inputs.width
@@ -269,10 +284,13 @@ class GALEnsemble(InputsModule):
     @torch.no_grad()
     def propose_removals(self, probe: Probe, *, ranking: Ranking = "loss") -> Offer:
         """Ever thinner versions of the parts that have a share in the blend."""
+        self._judge()
         self._update_cv_scores()
         shares = zip(self.parts, self.blend.tolist(), strict=True)
         parts = [part.times(factor) for part, factor in shares if factor] or [self.live.networks.times(0.0)]
-        versions = thinned_versions(parts, self.inputs, self._out_of_fold(_PRUNING_ROWS))
+        versions = thinned_versions(
+            parts, self.inputs, self._out_of_fold(self.affordable_rows(_PRUNING_ROWS))
+        )
         if len(parts) == len(self.blend):  # the first version is then the model as it is
             del versions[0]
 
@@ -297,7 +315,7 @@ class GALEnsemble(InputsModule):
             return
         self._judged_step = self.global_step
         with torch.inference_mode(False):
-            rows = self._out_of_fold(LARGE_SAMPLE)
+            rows = self._out_of_fold(self.affordable_rows(LARGE_SAMPLE))
             parts = rows.scores(self.inputs, *self.parts)
             blend = parts.new_tensor(self.trainer.strategy.broadcast(rows.best_blend(parts).tolist()))
             scores, before = (
@@ -332,15 +350,15 @@ class GALEnsemble(InputsModule):
         return round_schedules(self.trainer).finishing and any(change.action == "prune" for change in changes)
 
     def _out_of_fold(self, most_rows: int) -> OutOfFold:
-        return OutOfFold.draw(self._data.train_rows, self._folds, most_rows, self.task, self.prior)
+        return OutOfFold.draw(
+            self._data.train_rows, self._folds.first(self.n_members), most_rows, self.task, self.prior
+        )
 
-    def out_of_fold_outputs(self, data: TabularDataModule) -> Tensor:
-        rows = OutOfFold.draw(
-            data.train_rows, Folds.of(data, self.n_members), len(data.train_rows.x), self.task, self.prior
-        )
-        return rows.outputs(
-            torch.tensordot(self.blend.float().cpu(), rows.scores(self.inputs, *self.parts), 1)
-        )
+    def out_of_fold_outputs(self, data: TabularDataModule) -> tuple[Tensor, Tensor]:
+        folds = self._folds_of(data).first(self.n_members)
+        rows = OutOfFold.draw(data.train_rows, folds, _MOST_HELD_OUT_ROWS, self.task, self.prior)
+        scores = torch.tensordot(self.blend.float().cpu(), rows.scores(self.inputs, *self.parts), 1)
+        return rows.positions, rows.outputs(scores)
 
     # Training
 
@@ -352,7 +370,7 @@ class GALEnsemble(InputsModule):
         # Members that had trained on other folds would know the rows that they are judged by.
         if stage == "fit" and self.trainer.global_step == 0:
             data, callbacks = self._data, architecture_callbacks(self.trainer)
-            rows, members = data.train_rows, int(data.train_folds(self._members_wanted).max()) + 1
+            rows, members = data.train_rows, self._members_for(data)
             if any(each.timing.every_n_steps or each.timing.start is not None for each in callbacks):
                 raise ValueError(
                     "GALEnsemble grows and prunes between its rounds. Leave out the callbacks' every_n_steps and start."
@@ -364,7 +382,7 @@ class GALEnsemble(InputsModule):
                 data.schema.encoder.features,
                 feature_directions(self.monotonic_cst, data.schema),
             )
-            self._start(inputs, self.base_scores(self.n_outputs), max(2, members), width)
+            self._start(inputs, self.base_scores(self.n_outputs), members, width)
 
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         """A group's weight decay is its "decay" times that of the round."""
@@ -386,8 +404,8 @@ class GALEnsemble(InputsModule):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self._folds = Folds.of(self._data, self.n_members)
-        self.fold_weights = FoldWeights(self._folds.of_rows.to(self.device), self.n_members, self.n_members)
+        self._folds = folds = self._folds_of(self._data)
+        self.fold_weights = FoldWeights(folds.of_rows.to(self.device), folds.n_folds, self.n_members)
         self._judged_step = self._planned_epoch = -1
         self._n_groups = round(float(self.inputs.group.max())) + 1
         if self.global_step:  # the checkpoint may have been saved between a round's last step and its judging
@@ -400,13 +418,15 @@ class GALEnsemble(InputsModule):
             self._round_regularisation = Regularisation.of_round(
                 self._rounds.at(self.current_epoch)[0], self.n_rows, self.n_features
             )
-            passes_per_step = self.trainer.train_dataloader.passes / self._epoch_steps  # type: ignore[union-attr]
+            loader: Any = self.trainer.train_dataloader
+            passes_per_step = self.trainer.accumulate_grad_batches / loader.steps_per_pass
             decay = self._round_regularisation.step_decay(passes_per_step) * self.regularization
             for group in self.trainer.optimizers[0].param_groups:
                 if "decay" in group:  # which an optimizer of the user's has not
                     group["weight_decay"] = decay * group["decay"]
 
     def on_train_batch_end(self, *_: Any) -> None:
+        super().on_train_batch_end()
         if round_schedules(self.trainer).done:
             self.trainer.should_stop = True
 
@@ -461,4 +481,5 @@ class GALEnsemble(InputsModule):
     def _rounds(self) -> Rounds:
         """The first round is one epoch, unless the user's batch size makes epochs shorter than planned."""
         wanted = self.plan(len(self._data.train_rows.x)).min_steps
+        wanted = min(wanted, self._timed_steps or wanted)
         return Rounds(min(math.ceil(wanted / self._epoch_steps), _MOST_EPOCHS_IN_FIRST_ROUND))

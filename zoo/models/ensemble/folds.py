@@ -28,7 +28,7 @@ class Folds(NamedTuple):
 
     Attributes:
         of_rows: Each row's, (rows,).
-        n_folds: How many there are.
+        n_folds: How many there are. The rows of any later fold are never judged.
         independent_rows: How many distinct rows of equal weight would tell as much as these rows do.
     """
 
@@ -42,7 +42,11 @@ class Folds(NamedTuple):
         folds, copies, rows = data.train_folds(n_folds), data.splitter.copies, data.indices["train"]
         weight = np.ones(len(rows)) if data.train_rows.weight is None else data.train_rows.weight.numpy()
         of_originals = weight if copies is None else np.bincount(copies[rows], weight)
-        return cls(torch.from_numpy(folds), n_folds, effective_rows(of_originals))
+        return cls(torch.from_numpy(folds), max(2, int(folds.max()) + 1), effective_rows(of_originals))
+
+    def first(self, count: int) -> "Folds":
+        """Those that so many members leave out."""
+        return self._replace(n_folds=count)
 
 
 class OutOfFold(NamedTuple):
@@ -69,8 +73,9 @@ class OutOfFold(NamedTuple):
     @classmethod
     def draw(cls, rows: Rows, folds: Folds, most_rows: int, task: Task, prior: Tensor) -> Self:
         """The same sample at every call, in the order of the table."""
-        count = len(rows.y)
-        drawn = np.random.default_rng(0).choice(count, min(count, most_rows), replace=False, shuffle=False)
+        left_out = np.flatnonzero(folds.of_rows.numpy() < folds.n_folds)
+        count = min(len(left_out), most_rows)
+        drawn = np.random.default_rng(0).choice(left_out, count, replace=False, shuffle=False)
         chosen = torch.from_numpy(np.sort(drawn))
         fold, order = folds.of_rows[chosen].sort(stable=True)
         turn = torch.arange(len(fold)) - torch.searchsorted(fold, fold)

@@ -29,6 +29,7 @@ _WARM_UP_SHARE = 0.05  # of a round, so that a restart does not undo the last on
 _SMALL_TABLE, _ROWS_FACTOR_PER_ROUND = 3000, 5
 # The second round's lasso, dropout and weight decay, and the factors by which each later round divides them.
 _LASSO, _DROPOUT, _DECAY = (0.12, 3.5), (0.2, 2.8), (4.2, 2.2)
+_LEAST_DROPOUT = 0.01  # less changes nothing, and still takes a tenth of a step's time
 _FIRST_LASSO_SHARE, _FIRST_DECAY = 0.2, 1.5  # the first round has no ramps, and so needs less of both
 # With about as many features as rows a network can fit any labels, and only a strong lasso finds the few that matter.
 _LASSO_PER_FEATURE_PER_ROW = 8
@@ -74,7 +75,7 @@ class Regularisation(NamedTuple):
             return cls(_LASSO[0] * for_width * _FIRST_LASSO_SHARE, 0.0, _FIRST_DECAY, smooth=True)
         easings = index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_FACTOR_PER_ROUND)
         lasso, dropout, decay = (start / factor**easings for start, factor in (_LASSO, _DROPOUT, _DECAY))
-        return cls(lasso * for_width, dropout, decay)
+        return cls(lasso * for_width, dropout if dropout >= _LEAST_DROPOUT else 0.0, decay)
 
     def step_decay(self, passes_per_step: float) -> float:
         """The weight decay of a step. It is capped, or on a table of a few batches it would wipe out the weights."""
@@ -113,7 +114,7 @@ class RestartSchedule(RoundSchedule):
         # A Trainer that fits again makes a new schedule, but counts its epochs on.
         self.first_epoch = trainer.current_epoch
         self._limit = trainer.current_epoch + RunLength.of(trainer).epochs_left
-        super().__init__(optimizer, trainer)
+        super().__init__(optimizer, trainer, finishing_epochs=0)
 
     @property
     def done(self) -> bool:
@@ -122,7 +123,8 @@ class RestartSchedule(RoundSchedule):
     def get_lr(self) -> list[Any]:
         epoch = self.first_epoch + self.last_epoch / self.epoch_steps
         epochs = self._rounds.at(math.floor(epoch))[1]
-        length = min(epochs.stop, self._limit) - epochs.start
+        deadline = self.first_epoch + self.deadline_step / self.epoch_steps
+        length = min(epochs.stop, self._limit, deadline) - epochs.start
         share = (epoch - epochs.start) / length if length > 0 and not self.done else 1.0
         return [rate * max(0.0, min(share / _WARM_UP_SHARE, 1 - share)) for rate in self.base_lrs]
 
@@ -162,6 +164,14 @@ class OutOfFoldPruning(Policy):
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         if evidence.others_growing or self.rounds.just_ended(evidence.epoch) < LEAST_ROUNDS:
             return
+        yield from self._removals(evidence)
+
+    def conclude(self, evidence: Evidence) -> Iterator[Decision]:
+        """A deadline may cut the last round short."""
+        if evidence.out_of_time and not evidence.history:
+            yield from self._removals(evidence)
+
+    def _removals(self, evidence: Evidence) -> Iterator[Decision]:
         bar = self.price * PRUNING_MARGIN
         if costs := [*takewhile(lambda cost: cost < bar, evidence.costs())]:
             yield Decision("prune", f"each step costs under {bar:g} nats out of fold", len(costs))

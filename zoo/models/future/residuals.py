@@ -58,6 +58,7 @@ class Residuals:
 
     Args:
         means_for: The model's means (rows, outputs) for encoded rows.
+        most_rows: Those that the caller has time for.
         of_mean: Whether the model predicts the mean. If it predicts a quantile, its own answers for the true dates
             stand in for the labels, so that it is the quantile that goes on.
         number_keys: Whether a column of whole numbers may name entities.
@@ -69,7 +70,12 @@ class Residuals:
     series: Series | None = None
 
     def __init__(
-        self, data: TabularDataModule, means_for: Callable[[Tensor], Tensor], of_mean: bool, number_keys: bool
+        self,
+        data: TabularDataModule,
+        means_for: Callable[[Tensor], Tensor],
+        most_rows: int,
+        of_mean: bool,
+        number_keys: bool,
     ) -> None:
         self._encoder, target, train = data.schema.encoder, data.schema.target, data.train_rows
         axes = [at for at, each in enumerate(self._encoder.columns) if getattr(each, "is_time", False)]
@@ -81,7 +87,7 @@ class Residuals:
         most_series = min(_MOST_SERIES // target.n_outputs, 2 + len(train.y) // _LEAST_STEPS)
         keys = (_key(at, each, most_series, number_keys) for at, each in enumerate(self._encoder.columns))
         tried = [*filter(None, keys)][:_MOST_KEYS_TRIED]
-        self._rows = self._some(len(train.y), min(_MOST_ROWS, _MOST_CELLS // train.x.shape[1]))
+        self._rows = self._some(len(train.y), min(most_rows, _MOST_ROWS, _MOST_CELLS // train.x.shape[1]))
         values = self._read(data, tried)
         self._first, self._last = math.floor(axis.scaling.lower), math.floor(axis.scaling.upper)
         steps, period = self._cut_into_steps(values[:, self._time].numpy(), axis.yearly)

@@ -1,11 +1,11 @@
 """An optimizer for stacks of weight matrices. torch's own Muon takes only single ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from zoo.models.optimizers.capturable import Capturable, Number, blend_in, count_step, descend
 from zoo.models.precision import at_least_float32
 
 _MOMENTUM, _SQUARE_MOMENTUM = 0.75, 0.99
@@ -14,7 +14,7 @@ _POLYNOMIALS = (7.2994, -20.1711, 14.4541), (2.9251, -2.1883, 0.4762)
 _LEAST_SIZE = 1e-17  # the square of anything smaller underflows
 
 
-class StackedMuon(torch.optim.Optimizer):
+class StackedMuon(Capturable):
     """Muon (Jordan and others, 2024) for the groups that are marked "orthogonal", and AdamW for the others.
 
     Muon steps about equally far in every direction of a matrix's momentum. Neighbouring ramps are nearly the same
@@ -24,34 +24,32 @@ class StackedMuon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "orthogonal": False})
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                lr, rule = group["lr"], _muon if group["orthogonal"] else _adam
-                for weight in (each for each in group["params"] if each.grad is not None):
-                    if group["weight_decay"]:
-                        weight.mul_(max(0.0, 1 - lr * group["weight_decay"]))
-                    rule(weight, weight.grad, self.state[weight], lr)
-        return loss
+    def numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
+        """The rate, and the share of a weight that its decay leaves."""
+        return group["lr"], max(0.0, 1 - group["lr"] * group["weight_decay"])
+
+    def update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any], *numbers: Number) -> None:
+        lr, kept = numbers
+        if group["weight_decay"]:
+            weight.mul_(kept)
+        descend(weight, (_muon if group["orthogonal"] else _adam)(gradient, self.state[weight]), lr)
 
 
-def _muon(weight: Tensor, gradient: Tensor, state: dict[str, Any], lr: float) -> None:
+def _muon(gradient: Tensor, state: dict[str, Any]) -> Tensor:
     if not state:
         state["momentum"] = torch.zeros_like(gradient)
     momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
     ahead = at_least_float32(gradient.lerp(momentum, _MOMENTUM))
-    weight.sub_(orthogonalised(ahead.flatten(0, -3)).view_as(weight), alpha=lr)
+    return orthogonalised(ahead.flatten(0, -3)).view_as(gradient)
 
 
-def _adam(weight: Tensor, gradient: Tensor, state: dict[str, Any], lr: float) -> None:
+def _adam(gradient: Tensor, state: dict[str, Any]) -> Tensor:
     if not state:
         state.update(steps=0, momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-    state["steps"] += 1
-    # Until there are enough steps to forget, both averages are plain means.
-    momentum = state["momentum"].lerp_(gradient, max(1 - _MOMENTUM, 1 / state["steps"]))
-    square = state["square"].lerp_(gradient * gradient, max(1 - _SQUARE_MOMENTUM, 1 / state["steps"]))
-    weight.addcdiv_(momentum, square.sqrt().clamp_min_(1e-9), value=-lr)
+    share = count_step(state, gradient)
+    momentum = blend_in(state["momentum"], gradient, share, _MOMENTUM)
+    square = blend_in(state["square"], gradient * gradient, share, _SQUARE_MOMENTUM)
+    return momentum / square.sqrt().clamp_min_(1e-9)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ L is the left factor of Shampoo (Gupta, Koren and Singer 2018). For the many gat
 kept, which gives each gate a step size of its own. Output weights have an L and no M, and the rest follows Adam.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
 
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum, times_blocks
+from zoo.models.optimizers.capturable import Capturable, Number, blend_in, count_step, descend
 from zoo.models.precision import at_least_float32
 
 _MOMENTUM = 0.8
@@ -29,7 +29,7 @@ _NODES = 0.15, 0.7, 3.0  # of the quadrature in `_inverse_root`
 _TINY = 1e-30
 
 
-class Shampoo(torch.optim.Optimizer):
+class Shampoo(Capturable):
     """Takes steps of about the same length along every axis of the inputs and of the units.
 
     Args:
@@ -68,17 +68,12 @@ class Shampoo(torch.optim.Optimizer):
         super().load_state_dict(state_dict)
         self.whitening = state_dict.get("whitening")
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                whitening = self.whitening if group["whitened"] else None
-                rate = group["lr"] * group["pace"] * (_UNIT_STEP if group["units"] else 1)
-                for weight in (each for each in group["params"] if each.grad is not None):
-                    weight.sub_(
-                        _move(at_least_float32(weight.grad), self.state[weight], group, whitening), alpha=rate
-                    )
-        return loss
+    def numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
+        return (group["lr"] * group["pace"] * (_UNIT_STEP if group["units"] else 1),)
+
+    def update(self, weight: Tensor, gradient: Tensor, group: dict[str, Any], *numbers: Number) -> None:
+        whitening = self.whitening if group["whitened"] else None
+        descend(weight, _move(at_least_float32(gradient), self.state[weight], group, whitening), *numbers)
 
 
 def whitening_of(inputs: Spectrum, damping: float) -> Tensor:
@@ -101,12 +96,9 @@ def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whiten
         state.update(steps=0, momentum=torch.zeros_like(whitened), square=torch.zeros_like(square))
     elif state["square"].dtype != square.dtype:  # loading casts the state like the weights
         state.update(momentum=state["momentum"].to(square), square=state["square"].to(square))
-    state["steps"] += 1
-    # Until there are enough steps to forget, both averages are plain means.
-    news = max(1 - _MOMENTUM, 1 / state["steps"])
-    ahead = whitened.lerp(state["momentum"].lerp_(whitened, news), _MOMENTUM)
-    memory = _DIAGONAL_MEMORY if group["diagonal"] else _MOMENTUM
-    square = state["square"].lerp_(square, max(1 - memory, 1 / state["steps"]))
+    share = count_step(state, gradient)
+    ahead = whitened.lerp(blend_in(state["momentum"], whitened, share, _MOMENTUM), _MOMENTUM)
+    square = blend_in(state["square"], square, share, _DIAGONAL_MEMORY if group["diagonal"] else _MOMENTUM)
     move: Tensor = _inverse_root(square) @ ahead if jointly else ahead * (square + _TINY).rsqrt_()
     return move.mT if group["units"] == -1 else move
 
