@@ -16,6 +16,7 @@ def ask(policy, **numbers):
         "epochs_left": math.inf,
         "step": 0,
         "in_rounds": True,
+        "out_of_time": False,
         "learns_between_checks": True,
         "others_growing": False,
         "standard_error": 15.0,
