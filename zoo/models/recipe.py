@@ -17,8 +17,8 @@ _GPU_BATCHES_PER_PASS, MOST_GPU_BATCH = 12, 32_768
 # Adam moves every weight by about the rate, and so a sum of d inputs by about the rate times √d.
 _ADAM_STEP_OF_A_SUM = 0.4
 _ADAM_BATCH, _ADAM_STEPS = (256, 4096), 60
-# An epoch sees at most this many times the root of the rows: all of 262,144, and a sixth of 10 million.
-_EPOCH_ROWS_PER_SQRT_ROWS = 512
+# An epoch sees at most this many times the root of the rows: all of 400,000, and a fifth of 10 million.
+_EPOCH_ROWS_PER_SQRT_ROWS = 640
 
 
 @dataclass(frozen=True)
