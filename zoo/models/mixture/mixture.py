@@ -22,7 +22,7 @@ from zoo.models.optimizers.short_fit import minimise
 from zoo.models.precision import CERTAIN_LOGIT, TINY, at_least_float32
 from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
-from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
+from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import Cut, LeafSearch, Splits
 from zoo.models.trees.topology import Topology
@@ -38,6 +38,7 @@ _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sha
 
 # The trial fit of a split, which takes as many steps as a round of training.
 _TRIAL_LR, _TRIAL_BATCH = 0.03, 256
+_SHARPNESS = 5.0  # the sd of a new gate's logit: softer than a tree's, since its direction is drawn at random
 _LINEAR_TRIES, _LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
 _HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64  # each one is priced afresh, which takes time
@@ -306,6 +307,6 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""
         gates["weight"].normal_()
         logits = self.model.gates.forward(x, gates)
-        scale = NEW_GATE_SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
+        scale = _SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
         gates["weight"].mul_(scale)
         gates["bias"].copy_(-logits[..., :2].mean(2, keepdim=True) * scale)
