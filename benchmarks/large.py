@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from benchmarks import suite
 from benchmarks.common import print_table
@@ -87,13 +88,20 @@ def deadlines(args: argparse.Namespace) -> Iterator[list[str]]:
             points.append((suite.LABELS[model], seconds, error))
             yield [model, f"{option}={limit:g}", f"{error:.4f}", f"{seconds:.1f}"]
     if args.plot:
-        axes = Figure(figsize=(6, 3.5), layout="constrained").add_subplot(xscale="log")
-        for label, own in pd.DataFrame(points).groupby(0, sort=False):
-            axes.plot(own[1], own[2], "o-", label=label)
         error = "RMSE" if split.regression else "1 − AUC" if len(np.unique(split.y)) == 2 else "log loss"
-        axes.set(xlabel="Seconds on one thread", ylabel=f"{error} on {args.tables[0]}")
-        axes.legend()
-        axes.figure.savefig(args.plot, dpi=110)
+        plot(points, f"{error} on {args.tables[0]}", args.plot)
+
+
+def plot(points: list[tuple[str, float, float]], error: str, path: Path) -> None:
+    axes = Figure(figsize=(6, 3.5), layout="constrained").add_subplot(xscale="log")
+    for label, own in pd.DataFrame(points).groupby(0, sort=False):
+        axes.plot(own[1], own[2], "o-", label=label)
+    axes.set(xlabel="Seconds on one thread", ylabel=error)
+    axes.xaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_locator=NullLocator()
+    )
+    axes.legend()
+    axes.figure.savefig(path, dpi=110)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """An ensemble of small networks that cross-validates itself, and grows for as long as its out-of-fold loss falls.
 
 **The model.** There are M *members*. The training rows are dealt into M folds, and member m never trains on fold m.
+(A large table has fewer members than folds. All train on the spare folds, whose rows are not scored.)
 Each member is a weighted sum of P ReLU networks, its *parts*, which all read the same inputs z (`ensemble.inputs`):
 
     score_m(x) = Σ_p blend_p · network_mp(z(x))
@@ -97,8 +98,8 @@ class GALEnsemble(InputsModule):
     Args:
         n_features: The width of a row. By default the DataModule gives it.
         n_outputs: The number of classes, or 1 for regression. By default the DataModule gives it.
-        n_members: The number of networks, and so of folds. By default, more on a GPU than on a CPU. A table
-            of fewer groups gets one for each.
+        n_members: The number of networks, and so of folds. By default, more on a GPU than on a CPU, where a
+            large table gets fewer. A table of fewer groups gets one for each.
         n_layers: The hidden layers of each, at least two.
         initial_hidden: The units that each hidden layer starts with, or the `max_hidden` of `UnitInsertion` if fewer.
         lr: The peak learning rate of the biases, from which those of the weights follow.
