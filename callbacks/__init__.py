@@ -7,8 +7,9 @@ tensors; `layers` makes such proposals for any network. `trainer` applies an edi
 from .base import ArchitectureCallback, architecture_callbacks
 from .checkpointing.exact_resume import ExactResume
 from .checkpointing.loading import load_resized, resize_on_load
-from .edits import Edit, Offer, TensorEdit, reslice
+from .edits import Edit, Offer, StackEdit, TensorEdit, reslice
 from .history import Change
+from .one_shot import prune
 from .policies import (
     BudgetPolicy,
     CostPolicy,
@@ -24,6 +25,7 @@ from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
 from .pruning import Pruning
 from .scheduling.round_schedule import RoundSchedule
+from .summary import PruningReport, Summary
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion
 
@@ -43,8 +45,11 @@ __all__ = [
     "Probe",
     "Prunable",
     "Pruning",
+    "PruningReport",
     "RoundSchedule",
     "Score",
+    "StackEdit",
+    "Summary",
     "TensorEdit",
     "ThresholdPolicy",
     "TreeDeepening",
@@ -54,6 +59,7 @@ __all__ = [
     "Widenable",
     "architecture_callbacks",
     "load_resized",
+    "prune",
     "resize_on_load",
     "reslice",
 ]

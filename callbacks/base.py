@@ -33,7 +33,7 @@ from .trainer.internals import loop_stage, validation_loaders
 from .trainer.optimizer_state import guard_fresh_slices
 from .trainer.unsupported import refuse_optimizers, refuse_set_up
 
-_DEFAULT_ROWS = 8192  # a mean over so many rows has a standard error of about 1% of their sd
+DEFAULT_ROWS = 8192  # a mean over so many rows has a standard error of about 1% of their sd
 
 TargetT = TypeVar("TargetT", bound=Resizable)
 
@@ -337,7 +337,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
 
 def _default_rows(trainer: Trainer, resizer: Resizer) -> int:
-    module, loader, rows = trainer.lightning_module, trainer.train_dataloader, _DEFAULT_ROWS
+    module, loader, rows = trainer.lightning_module, trainer.train_dataloader, DEFAULT_ROWS
     if isinstance(module, HasSampleSize):
         rows = max(rows, module.sample_rows_for(loader.n_rows if isinstance(loader, Sampleable) else 0))
     batch_size = getattr(loader, "batch_size", None) or float("inf")

@@ -1,4 +1,4 @@
-"""Edits, which give a module's tensors new values and shapes, and offers, which rank the edits that are possible."""
+"""Edits, which resize a module's tensors or rearrange its blocks, and offers, which rank the edits that are possible."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,11 @@ from .trainer.internals import share_gradient_hooks
 NEW = -1
 EXTRA_STATE = "_extra_state"
 _LENGTH_ATTRIBUTES = "num_features", "num_channels", "num_parameters"
+SIZE_ATTRIBUTES = frozenset(
+    {"in_features", "out_features", "in_channels", "out_channels", "nx", "nf", "normalized_shape"}
+    | {"num_embeddings", "embedding_dim", *_LENGTH_ATTRIBUTES}
+)
+"""The sizes that layers keep beside their tensors, and that `assign` keeps true."""
 
 Ranking = Literal["loss", "variance", "contribution", "features"]
 """How removals are ranked: by the loss that they add, by the variance of a unit's activation, or by that activation's
@@ -65,7 +70,37 @@ class TensorEdit:
         )
 
 
-Edit = Sequence[TensorEdit]
+@dataclass(frozen=True)
+class StackEdit:
+    """Removes or copies children of a ModuleList or a Sequential, such as residual blocks.
+
+    Attributes:
+        module: The container.
+        sources: For each child after the edit, the position that it had. A position that comes again gives a copy,
+            which starts with the same weights, optimizer state and averages.
+        origins: Each child's position in a freshly built container, where loading needs that. It is filled in when
+            the edit is applied.
+
+    Example:
+        >>> blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        >>> without_the_second, doubled = StackEdit(blocks, (0, 2)), StackEdit(blocks, (0, 1, 2, 0, 1, 2))
+    """
+
+    module: nn.Module
+    sources: tuple[int, ...]
+    origins: tuple[int, ...] | None = None
+
+
+Edit = Sequence[TensorEdit | StackEdit]
+"""Its changes of containers are applied first."""
+
+
+def tensor_edits(edit: Edit) -> list[TensorEdit]:
+    return [each for each in edit if isinstance(each, TensorEdit)]
+
+
+def stack_edits(edit: Edit) -> list[StackEdit]:
+    return [each for each in edit if isinstance(each, StackEdit)]
 
 
 @dataclass(frozen=True)
@@ -121,7 +156,7 @@ def for_followers(edit: Edit, followers: Mapping[Place, Place]) -> list[TensorEd
     also gets the edit's refitting of the surviving weights.
     """
     by_place: dict[Place, list[TensorEdit]] = {}
-    for change in edit:
+    for change in tensor_edits(edit):
         by_place.setdefault(Place(change.module, change.name), []).append(change)
     found = []
     for own, its in followers.items():
@@ -135,16 +170,17 @@ def for_followers(edit: Edit, followers: Mapping[Place, Place]) -> list[TensorEd
     return found
 
 
-def assign(module: nn.Module, name: str, value: Any) -> None:
-    """Put a copy of `value` in the slot of a parameter or buffer, with the old one's dtype and device."""
+def assign(module: nn.Module, name: str, value: Any, copy: bool = True) -> None:
+    """Put `value`, by default a `copy`, in the slot of a parameter or buffer, with the old one's dtype and device."""
     if name == EXTRA_STATE:
         module.set_extra_state(value)
         return
     old = getattr(module, name)
     # A tensor made during validate or test would be an inference tensor, and break a later fit.
     with torch.inference_mode(False):
+        data = old.new_empty(value.shape).copy_(value.detach()) if copy else value.data.to(old).contiguous()
         # A new object, since DDP and live graphs hold on to the shape of the old one.
-        new = successor(old, old.new_empty(value.shape).copy_(value.detach()))
+        new = successor(old, data)
         share_gradient_hooks(old, new)
         setattr(module, name, new)
     _refresh_sizes(module, name, old, new)

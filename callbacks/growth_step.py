@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from lightning.pytorch import Trainer
 
+from .cost import ParameterCount
 from .edits import Edit, Offer, Ranking
 from .history import Change
 from .options import one_of
@@ -52,7 +53,8 @@ class GrowthStep:
             not isinstance(probe.module, MayNotTrain) or probe.module.learns_between_checks
         )
         self.history = callback.history
-        self.cost_unit = callback.resizer.cost.unit
+        self._numberings = [each.numbering for each in resizing_callbacks(trainer)]
+        self.cost_unit, self.cost_tolerance = callback.resizer.cost.unit, callback.resizer.cost.tolerance
 
     # The evidence
 
@@ -62,7 +64,8 @@ class GrowthStep:
 
     @property
     def model_cost(self) -> int:
-        return self._callback.resizer.cost.total()
+        cost = self._callback.resizer.cost
+        return cost.total() if isinstance(cost, ParameterCount) else self._agreed("cost", cost.total)
 
     def model_cost_after(self, decision: Decision) -> int:
         offer, cost = self._offer_for(decision), self._callback.resizer.cost
@@ -139,7 +142,7 @@ class GrowthStep:
         if in_nats:
             noise = self._trainer.strategy.broadcast(self._offer_for(decision).noise)
             callback.loss_before_change = self.total_loss, noise
-        apply_edit(self._trainer, edit, callback.twins)
+        apply_edit(self._trainer, edit, callback.twins, self._numberings)
         if not callback.grows:  # else ckpt_path="best" would take the pruning back
             demote_checkpoints(self._trainer)
         callback.resizer.after_edit(undone=False)
@@ -155,7 +158,7 @@ class GrowthStep:
             for each in one_for_each_part(trainer)
             if each.part_name != callback.part_name
         }
-        restore_snapshot(trainer, callback.snapshot, callback.twins)
+        restore_snapshot(trainer, callback.snapshot, callback.twins, self._numberings)
         callback.resizer.after_edit(undone=True)
         for other, its_size in others.items():
             if other.target is not callback.target and other.resizer.size != its_size:

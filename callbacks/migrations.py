@@ -143,9 +143,9 @@ def _add_plain_inputs(weights: State) -> None:
 # From format 2 to 3
 
 
-def _fill_twins(checkpoint: State) -> None:
+def _fill_callback_states_2(checkpoint: State) -> None:
     for state in _resizer_states(checkpoint):
-        _fill(state, twins={})
+        _fill(state, twins={}, numbering={}, totals={}, summaries=[])
 
 
 def _fill_header_2(checkpoint: State) -> None:
@@ -249,7 +249,7 @@ def _convert_ensemble_inputs(weights: State) -> None:
 
 _MIGRATIONS: dict[int, list[Step]] = {
     1: [_fill_callback_states, _fill_header_1, _move_hard_leaves],
-    2: [_fill_twins, _fill_header_2, _restart_optimizer],
+    2: [_fill_callback_states_2, _fill_header_2, _restart_optimizer],
 }
 """For each earlier format, the steps that take a checkpoint to the next."""
 

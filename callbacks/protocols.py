@@ -25,6 +25,7 @@ from .edits import Edit, Offer
 from .edits import Ranking as Ranking
 from .policies import Policy
 from .probing.probe import Probe
+from .summary import Summary
 
 GrowthInit = Literal["residual", "random"]
 T = TypeVar("T")
@@ -199,6 +200,10 @@ class Resizer(ABC):
     def most_sampled_rows(self, trained_rows: float) -> float:
         """A cap on the default sample, given the rows that the whole run will train on."""
         return float("inf")
+
+    def summary(self, probe: Probe, earlier: Summary | None = None) -> Summary:
+        """The model as it is now, with the widths and the stacks of an `earlier` summary if there is one."""
+        return Summary({self.size_unit: self.size}, {}, self.cost.total(), 0, probe.loss())
 
     def prepare(self, probe: Probe) -> None:
         """Runs before each growth step."""

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import nn
 
-from .base import ArchitectureCallback
+from .base import ArchitectureCallback, architecture_callbacks
+from .cost import CostName
 from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
@@ -19,6 +23,7 @@ from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer, fin
 from .scheduling.round_schedule import round_schedules
 from .scheduling.run_length import RunLength
 from .scheduling.timing import Timing
+from .summary import PruningReport, Summary
 
 # A budget's first cut comes after this share of the run, so that it ranks trained units.
 _SHARE_BEFORE_CUTS = 0.2
@@ -29,11 +34,11 @@ _EPOCHS_OF_AN_OPEN_RUN = 20
 
 
 class Pruning(ArchitectureCallback[Prunable | Resizer]):
-    """Removes hidden units, channels, attention heads, subtrees or stored rows. The tensors shrink.
+    """Removes hidden units, channels, attention heads, residual blocks, subtrees or stored rows. The tensors shrink.
 
     A model that implements `Prunable` says what can go. In any other module it finds every width that can be resized
     safely. It removes what is worth less than its price (`CostPolicy`) or, given `amount` or `max_params`, what adds
-    the least loss for each parameter (`BudgetPolicy`). Unless told when to `start`, it waits while the learning rate
+    the least loss for its `cost` (`BudgetPolicy`). Unless told when to `start`, it waits while the learning rate
     rises. After a removal, a monitored `ModelCheckpoint` ranks the pruned model above the earlier ones.
 
     Args:
@@ -45,8 +50,15 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
             long, more where the model asks for them on a large table.
         max_features: For a soft tree, the most columns that a gate may read. The others are taken out over some
             epochs, and the tree is trained to be followed along one path. With 1 it is axis-aligned.
-        amount: The share of the module's parameters to remove. A teacher's do not count, here or in `max_params`.
+        amount: The share of the module's `cost` to remove. A teacher does not count, here or in `max_params`.
         max_params: The most parameters that the module may keep.
+        cost: What `amount` is a share of, and what units compete by: "parameters", "flops" or "latency". The last two
+            are those of the step's forward pass on one batch, in eval mode. Latency is timed on the present device, so
+            two runs do not prune exactly alike.
+        round_to: A width that shrinks gets a multiple of this, as kernels and quantisers prefer. For attention heads
+            it counts their features.
+        blocks: Let whole residual blocks compete with units. The later blocks are renumbered, and a Hugging Face config
+            follows. `include`, `exclude` and `report` go by the names that the layers had at the start.
         include: Prune only the widths that these layers make. They are names, in which * stands for anything.
         exclude: Leave the widths that these layers make.
         equal_widths: Keep a width equal in all blocks, and write it into a Hugging Face model's config, so that
@@ -54,6 +66,9 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         start: When to take the first growth step: a number of optimizer steps, or a share of the run under 1.
         every_n_steps: The optimizer steps between two growth steps. By default an epoch, or with a budget a share of
             the run.
+
+    Attributes:
+        report: For a whole network, what the run has done to it. It is printed when the fit ends.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -78,6 +93,9 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         *,
         amount: float | None = None,
         max_params: int | None = None,
+        cost: CostName = "parameters",
+        round_to: int = 1,
+        blocks: bool = False,
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         equal_widths: bool = False,
@@ -96,7 +114,11 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         self.price = at_least("price", price, 0)
         self.layers = layers
         self.part = part
-        self._selection = Selection(layers, include, exclude, equal_widths)
+        self._selection = Selection(layers, include, exclude, equal_widths, cost, round_to, blocks)
+        if cost != "parameters" and (not (policy and policy.budgeted) or getattr(policy, "max_params", None)):
+            raise ValueError(
+                f"cost={cost!r} says what `amount` is a share of. Give an amount, and no max_params."
+            )
         self._has_default_policy = policy is None
         if policy is None:
             policy = CostPolicy(price)
@@ -107,19 +129,39 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
     @property
     def within_limits(self) -> bool:
         too_wide = isinstance(self.target, HasFeatureLimit) and not self.target.within_limits
-        return not too_wide and self._excess <= 0
+        return not too_wide and not self.shortfall
+
+    @property
+    def shortfall(self) -> str:
+        """Says by how much the model is over its budget, or is empty."""
+        goal, cost = self._goal, self.resizer.cost
+        if goal is None or cost.total() <= goal * (1 + cost.tolerance):
+            return ""
+        return f"Pruning found no more to remove, {cost.total() - goal:,} {cost.unit} short of its budget."
+
+    @property
+    def report(self) -> PruningReport | None:
+        return PruningReport(*self._summaries) if len(self._summaries) == 2 else None
+
+    def summarise(self, probe: Probe) -> PruningReport:
+        """Measure the model for `report`: as it was before, for as long as nothing has been removed."""
+        earlier = self._summaries[0] if self.history and self._summaries else None
+        now = self.resizer.summary(probe, earlier)
+        self._summaries = [earlier or now, now]
+        return PruningReport(*self._summaries)
 
     def find_target(self, module: LightningModule) -> Prunable | Resizer:
         if self.layers:
-            return NamedWidth(module, self._selection, growing=False, twins=self.twins)
+            return NamedWidth(module, self._selection, growing=False, state=self)
         if not self._selection.name and (target := find_part(module, Prunable, self.part)):  # type: ignore[type-abstract]
+            self._selection.refuse_for(target)
             return target
         if self.part:
             raise ValueError(
                 f"Pruning finds nothing to prune in {type(module).__name__}: {self.part!r} is not Prunable. "
                 f"For the widths within it, use include={self.part!r}."
             )
-        return Network(module, self._selection, growing=False, twins=self.twins)
+        return Network(module, self._selection, growing=False, state=self)
 
     def choose_policy(self) -> Policy | None:
         if self.max_features is not None:
@@ -139,11 +181,20 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        if self._excess > 0:
-            excess = f"{self._excess:,} {self.resizer.cost.unit}"
-            rank_zero_warn(f"Pruning found no more to remove, {excess} short of its budget.")
+        if shortfall := self.shortfall:
+            rank_zero_warn(shortfall)
+        if self.history and self._summaries and (probe := self.samples["train"].probe()):
+            rank_zero_info(
+                f"{type(pl_module).__name__}, before and after {self.state_key}:\n{self.summarise(probe)}"
+            )
 
     def verify(self, probe: Probe) -> None:
+        if isinstance(self.target, Network):
+            for other in (
+                each.target for each in architecture_callbacks(probe.module.trainer) if each is not self
+            ):
+                parts = (other.writer, other.reader) if isinstance(other, NamedWidth) else (other,)
+                self.target.spared |= {each for each in parts if isinstance(each, nn.Module)}
         super().verify(probe)
         cost, goal = self.resizer.cost, self._goal
         if goal is not None and goal < (least := self.resizer.least_cost()):
@@ -157,15 +208,24 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         return warming_up and self.policy.waits_for_warm_up(*self.timing.periods(trainer))
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
+        if self.resizer.verbose and not self.history:
+            self.summarise(probe)
         return self.resizer.offer_removals(probe, ranking, self._goal, self.policy.removal_bar)
 
     @property
     def _goal(self) -> int | None:
         return self.policy.goal_for(self.resizer.cost.total()) if self.policy.budgeted else None
 
-    @property
-    def _excess(self) -> int:
-        return 0 if (goal := self._goal) is None else self.resizer.cost.total() - goal
+    def _reset(self) -> None:
+        super()._reset()
+        self._summaries: list[Summary] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"summaries": [*map(asdict, self._summaries)]}
+
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        super()._restore(state_dict)
+        self._summaries = [Summary(**each) for each in state_dict["summaries"]]
 
     def _spread_cuts(self, trainer: Trainer) -> None:
         """Time the cuts by the length of the run, so that even one epoch trains before, between and after them."""

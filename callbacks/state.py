@@ -18,6 +18,7 @@ from .policies import Policy
 from .probing.probe import Probe
 from .protocols import Resizer
 from .scheduling.timing import Timing
+from .stacks.numbering import Numbering
 from .trainer.internals import averaged_copies, callbacks_of
 from .trainer.twins import Twins
 
@@ -27,6 +28,8 @@ class ResizingState(ExactResume):
 
     Attributes:
         grows: False for a callback that prunes.
+        numbering: The names that the layers had when the run began, to which the options refer.
+        totals: The FLOPs or the latencies that have been measured.
         snapshot: The weights and the optimizer state that the policy last asked to remember.
         loss_before_change: The summed loss before the last change, and how much of that loss is one nat. The next
             growth step reads the realised gain from them.
@@ -53,6 +56,8 @@ class ResizingState(ExactResume):
         self.history: list[Change] = []
         self.finished = False
         self.twins = Twins()
+        self.numbering = Numbering()
+        self.totals: dict[int, int] = {}
         self.snapshot: dict[str, Any] | None = None
         self.loss_before_change: tuple[float, float] | None = None
         self._loaded_policy_state: dict[str, Any] = {}
@@ -103,6 +108,8 @@ class ResizingState(ExactResume):
             "snapshot": self.snapshot,
             "concluded": self._concluded,
             "twins": dict(self.twins.originals),
+            "numbering": deepcopy(self.numbering.names),
+            "totals": dict(self.totals),
             "options": {name: each for name, each in given.items() if type(each) in plain},
         }
 
@@ -123,6 +130,8 @@ class ResizingState(ExactResume):
         self.snapshot = state_dict["snapshot"]
         self._concluded = state_dict["concluded"]
         self.twins.originals = dict(state_dict["twins"])
+        self.numbering.names = deepcopy(state_dict["numbering"])
+        self.totals.update(state_dict["totals"])
 
     def state_for_parent(self, trainer: Trainer) -> dict[str, Any]:
         return self.state_dict()

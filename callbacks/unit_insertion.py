@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from .base import ArchitectureCallback
+from .cost import CostName
 from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
@@ -46,6 +47,9 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         exclude: Leave the widths that these layers make.
         equal_widths: Keep a width equal in all blocks, and write it into a Hugging Face model's config, so that
             `from_pretrained` can load the model. Widths that the config cannot describe are left.
+        cost: What new units compete by: their gain for each of their "parameters", their "flops" or their "latency".
+            See `Pruning`. `max_params` still counts parameters.
+        round_to: A width that grows gets a multiple of this.
         start: When to take the first growth step: a number of optimizer steps, or a share of the run under 1.
         every_n_steps: The optimizer steps between two growth steps. By default an epoch.
 
@@ -72,6 +76,8 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         equal_widths: bool = False,
+        cost: CostName = "parameters",
+        round_to: int = 1,
         start: int | float | None = None,
         every_n_steps: int | None = None,
     ) -> None:
@@ -81,7 +87,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         self.max_hidden = at_least("max_hidden", max_hidden, 1)
         self.max_params = at_least("max_params", max_params, 1)
         self.price = price
-        self._selection = Selection(layers, include, exclude, equal_widths)
+        self._selection = Selection(layers, include, exclude, equal_widths, cost, round_to)
         policies = {
             "gain": GainPolicy(at_least("price", price, 0)),
             "threshold": ThresholdPolicy(),
@@ -92,15 +98,16 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
 
     def find_target(self, module: LightningModule) -> Widenable | Resizer:
         if self.layers:
-            return NamedWidth(module, self._selection, growing=True, twins=self.twins)
+            return NamedWidth(module, self._selection, growing=True, state=self)
         if not self._selection.name and (target := find_part(module, Widenable)):  # type: ignore[type-abstract]
+            self._selection.refuse_for(target)
             return target
         if isinstance(module, Deepenable):
             raise ValueError(
                 f"UnitInsertion finds no hidden layer to widen in {type(module).__name__}. "
                 "A tree grows with TreeDeepening."
             )
-        return Network(module, self._selection, growing=True, twins=self.twins)
+        return Network(module, self._selection, growing=True, state=self)
 
     def choose_policy(self) -> Policy | None:
         if self.growth_policy == "gain" and isinstance(self.target, HasGrowthPolicy):

@@ -8,8 +8,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ..edits import EXTRA_STATE, assign, own_tensors
 from ..migrations import migrate_weights
+from ..stacks.restacking import edits_to_fit, note_losses, restack
 from ..trainer.internals import load_pre_hooks, uncompiled_path
 from .pretrained import update_configs
+from .rollback import undone_on_failure
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -20,7 +22,7 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
     Make optimizers afterwards: a resized parameter is a new object.
 
     Args:
-        module: The module, at any size. It or the saved one may be compiled.
+        module: The module, at any size and with any number of like blocks. It or the saved one may be compiled.
         state_dict: Its weights, or a whole Lightning checkpoint. Tied weights may be stored once.
 
     Example:
@@ -30,6 +32,16 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
     saved = {uncompiled_path(key): value for key, value in state_dict.get("state_dict", state_dict).items()}
     for path, part in module.named_modules():
         migrate_weights(part, saved, f"{uncompiled_path(path)}.".lstrip("."))
+    with undone_on_failure(module):
+        _restack_to_fit(module, saved, "")
+        state = _matched(module, saved)
+    _resize_to_fit(module, state, "")
+    module.load_state_dict(state)
+    return module
+
+
+def _matched(module: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+    """The `saved` values under the module's own keys."""
     state = module.state_dict(keep_vars=True)
     own = {uncompiled_path(key): value for key, value in state.items()}
     by_tensor = {id(own[key]): saved[key] for key in own if key in saved and isinstance(own[key], Tensor)}
@@ -42,9 +54,7 @@ def load_resized(module: ModuleT, state_dict: Mapping[str, Any]) -> ModuleT:
         del state[key]  # in place, to keep the modules' version numbers that torch hangs on it
         if uncompiled_path(key) in saved:
             state[key] = saved[uncompiled_path(key)]
-    _resize_to_fit(module, state, "")
-    module.load_state_dict(state)
-    return module
+    return state
 
 
 def resize_on_load(module: nn.Module) -> RemovableHandle | None:
@@ -79,7 +89,14 @@ def adopt_next_shapes(module: nn.Module) -> None:
         forgetting = module.register_load_state_dict_post_hook(forget)
 
 
+def _restack_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
+    for edit in edits_to_fit(root, state_dict, prefix):
+        note_losses(root, edit)
+        restack([(root, edit)])
+
+
 def _resize_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    _restack_to_fit(root, state_dict, prefix)
     resized: dict[Tensor, Tensor] = {}
     holders = set()
     for path, module in root.named_modules():

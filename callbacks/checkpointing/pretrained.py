@@ -8,12 +8,12 @@ import logging
 import math
 import threading
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from fractions import Fraction
-from functools import reduce
-from itertools import count
+from functools import cached_property, reduce
+from itertools import chain, count, tee
 from typing import Any, NamedTuple
 
 import torch
@@ -31,8 +31,9 @@ Shapes = dict[tuple[nn.Module, str], tuple[int, ...]]
 Axis = tuple[nn.Module, str, int]
 Field = tuple[str | int, ...]
 """The path from a config to a number: attribute names, and last perhaps an index into a list."""
-Changes = Mapping[Field, int | float]
+Changes = Mapping[Field, Any]
 
+_HEAD_SIZE = "head_dim"  # the library's name for it, in every family that can be given one
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -67,10 +68,13 @@ class Pretrained:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        built = _build(model, {})
+        built = build(model, {})
         self._layout = _layout(built)
         self._live = _counterparts(model, built) if built else {}
         self.described = self._shapes_of(built)
+        taken = {size for shape in self.described.values() for size in shape}
+        # For an unset field: a value with many divisors, which no axis has already.
+        self._stand_in = next(each for each in count(24, 12) if each not in taken)
 
     @property
     def is_described(self) -> bool:
@@ -83,7 +87,30 @@ class Pretrained:
 
     def shapes_with(self, changes: Changes) -> Shapes:
         """The shapes that a changed config gives. Empty if it is refused, or builds other layers."""
-        return self._shapes_of(_build(self.model, changes))
+        return self._shapes_of(build(self.model, {**self._pinned, **changes}))
+
+    @cached_property
+    def _pinned(self) -> Changes:
+        """The size of a head, where the model would read it from the config but now derives it from their number.
+
+        Every change sets it, so that the heads and the hidden size can change apart.
+        """
+        fields, found = dict(numeric_fields(self.model.config)), {}
+        for field in {
+            (*each[:-1], _HEAD_SIZE) for each in fields if _counts_heads(each) and isinstance(each[-1], str)
+        }:
+            if fields.get(field) is None and (effect := self._effect_of_unset(field, {})):
+                found.update(effect.values)
+        return found if found and self._shapes_of(build(self.model, found)) == self.described else {}
+
+    def _effect_of_unset(self, field: Field, given: Changes) -> Effect | None:
+        tried = self._shapes_of(build(self.model, {**given, field: self._stand_in}))
+        axes = _differences(self.described, tried)
+        return (
+            Effect({field: _scaled(self._stand_in, _ratio(self.described, tried, axes[0]))}, axes)
+            if axes
+            else None
+        )
 
     def _shapes_of(self, built: nn.Module | None) -> Shapes:
         if built is None or _layout(built) != self._layout:
@@ -96,15 +123,22 @@ class Pretrained:
         }
 
     def effects(self, sizes: Collection[int]) -> Iterator[Effect]:
-        """The fields that may give an axis one of `sizes`, with those that equal such a size first."""
-        fields = dict(_fields(self.model.config))
-        taken = {size for shape in self.described.values() for size in shape}
-        # For an unset field: a value with many divisors, which no axis has already.
-        stand_in = next(each for each in count(24, 12) if each not in taken)
+        """The fields that may give an axis one of `sizes`, with the heads first, and then those that equal a size."""
+        fields = dict(numeric_fields(self.model.config))
+        # Queries that share keys go together. A config may refuse more heads than it has, but takes the fewest.
+        for first in sorted(
+            {min(_head_counts(fields, each)) for each in fields if _counts_heads(each) and fields[each]},
+            key=str,
+        ):
+            heads = _head_counts(fields, first)
+            common = math.gcd(*map(int, heads.values()))
+            fewest = {each: its // common for each, its in heads.items()}
+            if axes := _differences(self.described, self.shapes_with(fewest)):
+                yield Effect(heads, axes)
         for field, value in sorted(fields.items(), key=lambda each: each[1] not in sizes):
             if value is None:
-                if axes := _differences(self.described, tried := self.shapes_with({field: stand_in})):
-                    yield Effect({field: _scaled(stand_in, _ratio(self.described, tried, axes[0]))}, axes)
+                if effect := self._effect_of_unset(field, self._pinned):
+                    yield effect
             elif isinstance(value, float) or any(size % value == 0 or value % size == 0 for size in sizes):
                 alone = {field: value}
                 # Where the heads share the hidden size among them, it can only change with their number.
@@ -126,7 +160,7 @@ class Pretrained:
             same_kernels: Whether to keep the live model's choice of kernels, such as for attention, so that outputs
                 can be compared closely. `from_pretrained` takes the default ones.
         """
-        built = _build(self.model, changes, with_buffers=True, same_kernels=same_kernels)
+        built = build(self.model, {**self._pinned, **changes}, with_buffers=True, same_kernels=same_kernels)
         # A tensor that is not saved, such as a table of sinusoids, would not come back as it has been resized.
         recomputed = (key.rpartition(".") for key in unsaved_keys(self.model))
         unsaved = [(self._live[path], name) for path, _, name in recomputed if path in self._live]
@@ -153,14 +187,30 @@ class Pretrained:
             yield True
 
     def write(self, changes: Changes, root: nn.Module) -> None:
-        """Change the config. If another model in `root` was built from the same object, this one gets its own."""
-        if sum(each.config is self.model.config for each in pretrained_models(root)) > 1:
-            copies: dict[int, Any] = {}
-            deepcopy(self.model.config, copies)
-            for module in self.model.modules():
-                configs = {key: each for key, each in vars(module).items() if hasattr(each, "to_dict")}
-                vars(module).update({key: copies.get(id(each), each) for key, each in configs.items()})
-        _change(self.model.config, changes)
+        write_config(self.model, {**self._pinned, **changes} if changes else {}, root)
+
+
+def write_config(model: Any, changes: Changes, root: nn.Module) -> None:
+    """Change the config. If another model in `root` was built from the same object, this one gets its own."""
+    if sum(each.config is model.config for each in pretrained_models(root)) > 1:
+        copies: dict[int, Any] = {}
+        deepcopy(model.config, copies)
+        for module in model.modules():
+            configs = {key: each for key, each in vars(module).items() if hasattr(each, "to_dict")}
+            vars(module).update({key: copies.get(id(each), each) for key, each in configs.items()})
+    _change(model.config, changes)
+
+
+def configs_within(owners: Iterable[object]) -> list[Any]:
+    """The configs that `owners` hold, and those nested in them."""
+    found: dict[int, Any] = {}
+    waiting = [*owners]
+    while waiting:
+        for each in vars(waiting.pop()).values():
+            if hasattr(type(each), "to_dict") and hasattr(each, "model_type") and id(each) not in found:
+                found[id(each)] = each
+                waiting.append(each)
+    return [*found.values()]
 
 
 def pretrained_models(root: nn.Module) -> Iterator[Any]:
@@ -192,7 +242,9 @@ def _changes_to_fit(pretrained: Pretrained) -> Changes:
     described, now = pretrained.described, pretrained.shapes()
     changes: Changes = {}
     wrong = {*_differences(described, now)}
-    for effect in pretrained.effects({described[module, name][axis] for module, name, axis in wrong}):
+    effects, again = tee(pretrained.effects({described[module, name][axis] for module, name, axis in wrong}))
+    # Twice over, since a config may accept one change only together with a later one.
+    for effect in chain(effects, again):
         if wrong.issuperset(effect.axes):
             more = {**changes, **effect.scaled(_ratio(now, described, effect.axes[0]))}
             if (shapes := pretrained.shapes_with(more)) and (left := {*_differences(shapes, now)}) < wrong:
@@ -260,11 +312,11 @@ def _counterparts(model: nn.Module, built: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def _fields(config: Any, way: Field = ()) -> Iterator[tuple[Field, int | float | None]]:
+def numeric_fields(config: Any, way: Field = ()) -> Iterator[tuple[Field, int | float | None]]:
     """The positive numbers in a config, and its unset fields, which may stand for a default."""
     for name, value in [*vars(config).items()]:
         if hasattr(value, "to_dict"):
-            yield from _fields(value, (*way, name))
+            yield from numeric_fields(value, (*way, name))
         elif type(value) in (list, tuple):
             yield from (((*way, name, at), each) for at, each in enumerate(value) if _is_size(each))
         elif (value is None or _is_size(value)) and not name.startswith("_"):
@@ -277,9 +329,13 @@ def _head_counts(fields: Mapping[Field, int | float | None], beside: Field) -> d
     return {
         field: value
         for field, value in fields.items()
-        if value and _names(field)[:-1] == way and _names(field)[-1].endswith(("head", "heads"))
+        if value and _names(field)[:-1] == way and _counts_heads(field)
         if isinstance(beside[-1], str) or field[-1] == beside[-1]
     }
+
+
+def _counts_heads(field: Field) -> bool:
+    return _names(field)[-1].endswith(("head", "heads"))
 
 
 def _names(field: Field) -> list[str]:
@@ -301,12 +357,12 @@ def _change(config: Any, changes: Changes) -> None:
             setattr(owner, name, value)
 
 
-def _build(
+def build(
     model: Any, changes: Changes, with_buffers: bool = False, same_kernels: bool = True
 ) -> nn.Module | None:
     """The model of a changed config, with its parameters on the meta device. None if the config is refused."""
     config = deepcopy(model.config)
-    with suppress(Exception), _quietly(), own_randomness("building", torch.device("cpu")):
+    with suppress(Exception), quietly(), own_randomness("building", torch.device("cpu")):
         _change(config, changes)
         # Through a dict, as a saved config goes, which runs its checks and drops what is not saved.
         saved = type(config).from_dict(config.to_dict())
@@ -342,7 +398,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """A config that is only being tried must not warn the user."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

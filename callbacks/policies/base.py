@@ -54,7 +54,8 @@ class Evidence(Protocol):
         learns_between_checks: False for a module that takes no gradient steps, and changes only through edits.
         others_growing: Whether another callback may still grow the same layers.
         history: This callback's changes so far.
-        cost_unit: What `model_cost` counts: "parameters".
+        cost_unit: What `model_cost` counts: "parameters", "FLOPs" or "nanoseconds".
+        cost_tolerance: The share by which a cost that is measured may exceed a budget and still meet it.
 
     Example:
         >>> def worth_growing(evidence: Evidence) -> bool:
@@ -71,6 +72,7 @@ class Evidence(Protocol):
     others_growing: bool
     history: list[Change]
     cost_unit: str
+    cost_tolerance: float
 
     @property
     def total_loss(self) -> float:

@@ -18,7 +18,7 @@ class BudgetPolicy(Policy):
     beyond the middle of the run.
 
     Args:
-        amount: The share of the module's parameters to remove.
+        amount: The share of the module's cost to remove: of its parameters, unless `Pruning` is given another `cost`.
         max_params: The most parameters that the module may keep.
         cuts: The most growth steps over which to spread the removal.
 
@@ -39,7 +39,7 @@ class BudgetPolicy(Policy):
     def __post_init__(self) -> None:
         if not 0 <= self.amount < 1:
             raise ValueError(
-                f"amount is the share of the parameters to remove, under 1, not {self.amount!r}."
+                f"amount is the share of the parameters, or of another cost, to remove, under 1, not {self.amount!r}."
             )
         at_least("max_params", self.max_params, 1)
 
@@ -57,7 +57,8 @@ class BudgetPolicy(Policy):
         self.cuts_made += 1
         # A round schedule ends the run once growth has ended, which leaves time for one cut only.
         yield from self._cut(evidence, 1 if evidence.in_rounds else max(math.ceil(cuts_left), 1))
-        if evidence.model_cost <= self.goal_for(evidence.model_cost) and not evidence.others_growing:
+        most = self.goal_for(evidence.model_cost) * (1 + evidence.cost_tolerance)
+        if evidence.model_cost <= most and not evidence.others_growing:
             yield Decision("finish")
 
     def conclude(self, evidence: Evidence) -> Iterator[Decision]:
@@ -73,7 +74,9 @@ class BudgetPolicy(Policy):
 
         # One offer may not reach the target, so go on for as long as the cost falls.
         before = math.inf
-        while max(target, goal) < evidence.model_cost < before and (costs := evidence.costs()):
+        # A measured cost need only be near, and the more so the more cuts are left to correct it.
+        near = max(target, goal) * (1 + evidence.cost_tolerance * cuts_left)
+        while near < evidence.model_cost < before and (costs := evidence.costs()):
             before, changes = evidence.model_cost, len(evidence.history)
             count = 1 + bisect_left(range(1, len(costs)), True, key=enough)
             yield Decision("prune", f"on the way to {goal:,} {evidence.cost_unit}", count)

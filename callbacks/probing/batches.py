@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.apply_func import apply_to_collection  # type: ignore[attr-defined]
 from torch import Tensor
+
+_LONG = 64  # a row with more entries than this may take much memory to run
+_SHORT = 16  # positions enough for attention and pooling to mix several
 
 
 def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
@@ -49,6 +53,34 @@ def some_rows(batch: Any, rows: slice) -> Any:
     """A batch of those `rows`. What does not have an entry for each row stays whole."""
     n_rows = count_rows(batch)
     return map_tensors(batch, lambda each: each[rows].contiguous() if each.shape[:1] == (n_rows,) else each)
+
+
+def has_long_rows(batch: Any) -> bool:
+    return any(each.shape[1:].numel() > _LONG for each in tensors_within(batch))
+
+
+def shortened(batch: Any) -> list[Any]:
+    """The batch with its long sequences cut to their start, and to their end. Empty if it has none.
+
+    A sequence is the second axis of tokens (rows, length), or of vectors (rows, length, features).
+    """
+    tensors = [*tensors_within(batch)]
+    sequences = (
+        each for each in tensors if each.ndim == 3 or (each.ndim == 2 and not each.is_floating_point())
+    )
+    lengths = {each.shape[1] for each in sequences if each.shape[1] > _LONG}
+    # Other whole numbers may be positions, and on a GPU an index that is out of range ends the process.
+    indices = (
+        each for each in tensors if lengths.isdisjoint(each.shape[1:]) and not each.is_floating_point()
+    )
+    if not lengths or any(not each.is_cpu and each.ge(_SHORT).any() for each in indices):
+        return []
+
+    def cut(part: slice, tensor: Tensor) -> Tensor:
+        parts = (part if at and size in lengths else slice(None) for at, size in enumerate(tensor.shape))
+        return tensor[(*parts,)].contiguous()
+
+    return [map_tensors(batch, partial(cut, part)) for part in (slice(_SHORT), slice(-_SHORT, None))]
 
 
 def spaced(tensor: Tensor, most: int) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from traceback import walk_stack
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -15,12 +16,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from ..edits import Edit, assign
-from ..trainer.internals import without_recomputation
-from .batches import copied, count_rows, some_rows
-from .sandbox import own_randomness, sandbox
+from ..checkpointing.pretrained import configs_within
+from ..edits import Edit, assign, stack_edits, tensor_edits
+from ..progress import with_progress
+from ..stacks.restacking import restack
+from ..trainer.internals import without_recomputation, without_reentrancy
+from .batches import copied, count_rows, has_long_rows, shortened, some_rows
+from .sandbox import own_randomness, sandbox, swapped_attributes
 
 _GROUPS = 16  # the means of so many groups estimate the sd of a row's loss to about a fifth
+_FEW_ROWS = 3  # few for speed, but more than the two that BatchNorm maps to ±1
 
 
 class Score(NamedTuple):
@@ -66,6 +71,13 @@ class LayerTrace:
     gradient: Tensor
 
 
+class _Rehearsal(NamedTuple):
+    """The least of a batch on which the step runs, and whether the step takes gradients of its own."""
+
+    batch: Any
+    differentiates: bool
+
+
 class Probe:
     """Runs a module on sampled batches, as it is or under a trial edit, and leaves it untouched.
 
@@ -74,6 +86,7 @@ class Probe:
         batches: The sample, on the module's device.
         n_rows: The rows that the sample stands for. A mean loss times this is in nats over the data.
         summed: Whether the module's loss is a sum over the rows of a batch, rather than their mean.
+        example: A batch as the loader gave it, on which FLOPs and latency are measured. By default the first.
 
     Example:
         >>> def cost_in_nats(probe: Probe, edit) -> float:
@@ -82,48 +95,96 @@ class Probe:
         32
     """
 
-    def __init__(self, module: LightningModule, batches: Sequence[Any], n_rows: int, summed: bool = False):
+    def __init__(
+        self,
+        module: LightningModule,
+        batches: Sequence[Any],
+        n_rows: int,
+        summed: bool = False,
+        example: Any = None,
+    ):
         self.module = module
         self.batches = batches
         self.n_rows = n_rows
         self.summed = summed
+        self.example = batches[0] if example is None else example
         self.batch_sizes = [count_rows(batch) for batch in batches]
         self.n_sampled = sum(self.batch_sizes)
         self._foreign = not isinstance(module, Scorable)
+        self._is_long = self._foreign and has_long_rows(self.example)
+
+    def part(self, share: float) -> "Probe":
+        """A probe on that share of the batches, or on one."""
+        batches = self.batches[: max(1, round(share * len(self.batches)))]
+        return Probe(self.module, batches, self.n_rows, self.summed, self.example)
 
     @contextmanager
     def trial(self, edit: Edit = (), keep_modes: bool = False) -> Iterator[None]:
         """A sandbox, with `edit` applied, in which to add hooks and call `batch_loss`."""
-        with sandbox(self.module, keep_modes):
-            for change in edit:
-                assign(change.module, change.name, change.value)
+        if self._is_long:
+            _ = self._rehearsal  # now, since the caller's hooks must not see it
+        configs = configs_within(self.module.modules()) if stack_edits(edit) else []
+        with sandbox(self.module, keep_modes) as lends, swapped_attributes(configs, dict.copy):
+            restack([(self.module, each) for each in stack_edits(edit)])
+            for change in tensor_edits(edit):
+                assign(change.module, change.name, change.value, copy=not lends(change.value))
             yield
 
     @contextmanager
     def noisy_trial(self, edit: Edit = ()) -> Iterator[None]:
-        """A trial with dropout as in training, but running statistics as they are, in which gradients can be taken."""
-        with self.trial(edit, keep_modes=True), self.whole_graph():
+        """A trial with dropout as in training, but running statistics as they are, in which gradients can be taken.
+
+        Activation checkpointing stays on, so a forward hook may run again in the backward pass.
+        """
+        with without_reentrancy() if self.recomputes else nullcontext(), self._training_trial(edit):
+            yield
+
+    @contextmanager
+    def _training_trial(self, edit: Edit = ()) -> Iterator[None]:
+        with self.trial(edit, keep_modes=True):
             for module in self.module.modules():
                 if getattr(module, "track_running_stats", False):
                     module.training = False
+                # Hugging Face's blocks recompute in training mode only.
+                elif _checkpoints(module) and not any(map(_checkpoints, [*module.modules()][1:])):
+                    module.training = True
             yield
 
     def whole_graph(self) -> AbstractContextManager[None]:
         """Within it, activation checkpointing is off. torch is patched only for a step that uses it."""
-        return without_recomputation() if self._recomputes else nullcontext()
+        return without_recomputation() if self.recomputes else nullcontext()
+
+    def without_activations(self) -> AbstractContextManager[None]:
+        """Within it and a trial, the graph of long rows keeps no tensors, unless the step takes gradients itself."""
+        return _saving_nothing() if self._is_long and not self._rehearsal.differentiates else nullcontext()
+
+    @property
+    def short_batch(self) -> Any:
+        """A few rows of `example`, with long sequences cut short, as far as the step still runs on that."""
+        return self._rehearsal.batch
 
     def batch_loss(self, batch: Any) -> Tensor:
         """The loss that the module's `training_step` would minimise, as a mean. Call it inside `trial`."""
+        # An unknown step may take gradients of its own, even where the caller wants none.
+        with nullcontext() if torch.is_grad_enabled() else self.without_activations():
+            return self._step(batch, self._foreign or torch.is_grad_enabled(), nullcontext())
+
+    def infer(self, around: AbstractContextManager[Any] | None = None) -> None:
+        """Run the step on `example`, within `around`, and with no graph if it needs none. Call it inside `trial`."""
+        self._step(self.example, self._rehearsal.differentiates, around or nullcontext())
+
+    def _step(self, batch: Any, with_graph: bool, around: AbstractContextManager[Any]) -> Tensor:
         losses: list[Tensor] = []
         step = self.module.training_step
         vars(self.module)["manual_backward"] = lambda loss, *_, **__: losses.append(loss)
-        # An unknown step may change its batch, or take gradients of its own.
+        # An unknown step may change its batch.
         arguments = [copied(batch) if self._foreign else batch]
         if is_param_in_hook_signature(step, "batch_idx", min_args=2):
             arguments.append(0)
         with (
-            torch.set_grad_enabled(self._foreign or torch.is_grad_enabled()),
+            torch.set_grad_enabled(with_graph),
             self.module.trainer.precision_plugin.train_step_context(),
+            around,
         ):
             output = step(*arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -138,7 +199,7 @@ class Probe:
     def loss(self, edit: Edit = ()) -> float:
         """The mean training loss on the sample, penalties included."""
         with self.trial(edit):
-            return self._mean([float(self.batch_loss(batch)) for batch in self.batches])
+            return self._mean_loss()
 
     @torch.no_grad()
     def loss_spread(self) -> float:
@@ -168,7 +229,7 @@ class Probe:
     def noisy_loss(self, edit: Edit = ()) -> float:
         """The mean loss in a `noisy_trial`. While the shapes stay, each call drops the same units."""
         with self.noisy_trial(edit), own_randomness("noisy loss", self.module.device):
-            return self._mean([float(self.batch_loss(batch)) for batch in self.batches])
+            return self._mean_loss()
 
     @torch.no_grad()
     def score(self, edit: Edit = ()) -> Score:
@@ -204,23 +265,53 @@ class Probe:
         return [LayerTrace(*map(_joined, zip(*pieces[layer], strict=True))) for layer in layers]
 
     @cached_property
-    def _recomputes(self) -> bool:
+    def _rehearsal(self) -> _Rehearsal:
+        candidates = [self.example]
+        with suppress(Exception):  # a batch that cannot be cut, such as a graph
+            few = some_rows(self.example, slice(_FEW_ROWS))
+            candidates[:0] = [*shortened(few), few]
+        for batch, differentiates in product(candidates, (False, True)):
+            with suppress(Exception), own_randomness("rehearsal", self.module.device):
+                for keep_modes in (True, False):
+                    with sandbox(self.module, keep_modes):
+                        loss = self._step(batch, True, nullcontext() if differentiates else _saving_nothing())
+                if loss.isfinite():
+                    return _Rehearsal(batch, differentiates)
+        return _Rehearsal(self.example, True)
+
+    @cached_property
+    def recomputes(self) -> bool:
         """Whether the step uses activation checkpointing, which keeps a layer's outputs out of the graph."""
         if not self._foreign:
             return False
-        # Hugging Face's models recompute in training mode only.
         with (
-            self.trial(keep_modes=True),
+            self._training_trial(),
             own_randomness("recomputes", self.module.device),
             _CheckpointWatch() as watch,
         ):
-            self.batch_loss(self.batches[0])
+            self.batch_loss(self.short_batch if self._is_long else self.batches[0])
         return bool(watch.seen)
+
+    def _mean_loss(self) -> float:
+        return self._mean(
+            [float(self.batch_loss(each)) for each in with_progress(self.batches, "Scoring batches")]
+        )
 
     def _mean(self, by_batch: Sequence[float]) -> float:
         return (
             sum(value * size for value, size in zip(by_batch, self.batch_sizes, strict=True)) / self.n_sampled
         )
+
+
+def _checkpoints(module: nn.Module) -> bool:
+    return vars(module).get("gradient_checkpointing") is True
+
+
+def _saving_nothing() -> AbstractContextManager[None]:
+    def missing(_: None) -> Tensor:
+        raise RuntimeError("This pass has kept no activations from which to take gradients.")
+
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, missing)
 
 
 class _CheckpointWatch(TorchFunctionMode):

@@ -21,8 +21,9 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from ..progress import with_progress
 from ..trainer.internals import prepare_batch
-from .batches import copied, count_bytes, count_rows, joined, tensors_in
+from .batches import copied, count_bytes, count_rows, joined, shortened, tensors_in
 from .probe import NoLossError, Probe, Scorable
 from .sandbox import is_hookable_leaf, own_randomness, sandbox
 
@@ -67,12 +68,18 @@ class RowSample:
         self._batches: list[Any] = []
         self._n_rows = 0
         self._summed = False
+        self._example: Any = None
         self._reservoir: list[Any] = []
         self._passed_batches = self._passed_rows = self._passed_bytes = 0
 
     def __str__(self) -> str:
         rows = sum(map(count_rows, self._batches))
         return f"{rows:,} rows" + f" ({self._positions:,} tokens or positions)" * (self._positions > rows)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a stream has passed more than the sample can hold."""
+        return self._passed_rows >= self._own_rows or self._passed_bytes >= self._most_bytes
 
     def observe(self, batch: Any) -> None:
         """Give each passing batch of a stream the same chance to be in the sample."""
@@ -99,8 +106,11 @@ class RowSample:
                     usable, activations, self._positions = _usable(
                         module, self._batches, self._most_positions
                     )
+                    self._example = usable[0]
                     self._batches, self._summed = _fit_to_step(module, usable, activations)
-        return Probe(module, self._batches, self._n_rows, self._summed) if self._batches else None
+        return (
+            Probe(module, self._batches, self._n_rows, self._summed, self._example) if self._batches else None
+        )
 
     def _take(self) -> tuple[list[Any], int]:
         """The batches, on the module's device, and the rows in the whole loader, over all ranks."""
@@ -170,11 +180,12 @@ def _within_memory(batches: Iterable[Any], most_bytes: float) -> Iterable[Any]:
 @torch.no_grad()
 def _fit_to_step(module: LightningModule, batches: list[Any], activations: int) -> tuple[list[Any], bool]:
     """The batches to probe the module with, and whether its loss is a sum over their rows."""
-    summed = _sums_its_loss(module, batches[0])
+    first = batches[0]
+    summed = _sums_its_loss(module, Probe(module, [first], 0).short_batch if shortened(first) else first)
     # A small model's pass costs the same for many rows as for few, so join batches if that changes nothing.
     count = _ACTIVATIONS_PER_PASS * len(batches) // max(activations, 1)
     with suppress(Exception):  # batches of several shapes, or a step that takes only its own
-        if count > 1:
+        if count > 1 and batches[1:]:
             fewer = [joined(batches[start : start + count]) for start in range(0, len(batches), count)]
             if math.isclose(
                 *(Probe(module, each, 0, summed).loss() for each in (fewer, batches)), rel_tol=1e-5
@@ -205,7 +216,7 @@ def _usable(
     with probe.trial():
         for layer in filter(is_hookable_leaf, module.modules()):
             layer.register_forward_hook(count)
-        for batch in batches:
+        for batch in with_progress(batches, "Sampling batches"):
             with suppress(NoLossError):
                 probe.batch_loss(batch)
                 usable.append(batch)

@@ -5,6 +5,7 @@ import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..edits import submodules, successor
+from .lending import LEAST_LENT_BYTES, Lender, parameter_bytes
 
 WITH_GENERATOR = ("cuda", "mps")
 """The accelerators that draw from a random generator of their own."""
@@ -27,16 +29,23 @@ _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer
 
 
 @contextmanager
-def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
+def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[Callable[[object], bool]]:
     """Put `root` in eval mode with logging and optimizers switched off; on exit, undo all that happened to it.
 
     Each submodule works on copies of its tensors, lists and dicts, so metric updates,
-    running statistics, hooks, counters and trial edits all vanish with the copy.
+    running statistics, hooks, counters and trial edits all vanish with the copy. A large model's parameters are not
+    copied but lent (see `Lender`). The function that it gives lends one more tensor, or says that it must be copied.
     """
     modules = _reachable_modules(root)
     steppers = [] if root.automatic_optimization else _steppers(root)
     with ExitStack() as stack:
-        stack.enter_context(swapped_attributes(modules, _disposable))
+        lends: Callable[[object], bool] = _lends_nothing
+        if parameter_bytes(root) >= LEAST_LENT_BYTES:
+            lender = Lender()
+            stack.callback(lender.undo)
+            stack.enter_context(lender)
+            lends = lender.lends
+        stack.enter_context(swapped_attributes(modules, partial(_disposable, lends)))
         stack.enter_context(swapped_attributes(steppers, dict.copy))
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):  # its state is out of Python's reach
@@ -55,7 +64,11 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[None]:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+        yield lends
+
+
+def _lends_nothing(tensor: object) -> bool:
+    return False
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
@@ -77,15 +90,17 @@ def _reachable_modules(root: nn.Module) -> set[nn.Module]:
     return submodules([root, *(each for each in held if isinstance(each, nn.Module))])
 
 
-def _disposable(value: Any) -> Any:
+def _disposable(lends: Callable[[object], bool], value: Any) -> Any:
     """A copy of a tensor or container that can be changed freely. Within dicts, it copies those too."""
     if isinstance(value, Tensor):
-        return successor(value, value.detach().clone())
+        return successor(
+            value, value.data if isinstance(value, nn.Parameter) and lends(value) else value.detach().clone()
+        )
     copy = value.copy()
     if value and type(value) in _DICTS:
         for key, inner in value.items():
             if type(inner) in _COPIED or (isinstance(inner, Tensor) and not nn.parameter.is_lazy(inner)):
-                copy[key] = _disposable(inner)
+                copy[key] = _disposable(lends, inner)
     return copy
 
 

@@ -1,6 +1,8 @@
 """How an edit reaches a live Trainer: parameters, optimizer state, averaged weights and the DDP wrapper."""
 
+from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,22 +13,52 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from ..checkpointing.loading import load_resized
-from ..edits import Edit, Place, TensorEdit, assign, for_followers, state_edit
+from ..edits import (
+    Edit,
+    Place,
+    StackEdit,
+    TensorEdit,
+    assign,
+    for_followers,
+    stack_edits,
+    state_edit,
+    tensor_edits,
+)
+from ..stacks.numbering import Numbering
+from ..stacks.restacking import edits_to_fit, note_losses, restack, with_origins
 from .early_stopping import renew_patience
 from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
+from .optimizer_groups import follow_modules
 from .optimizer_state import carry_state, guard_fresh_slices
 from .twins import Twins
 
 
 @torch.no_grad()
-def apply_edit(trainer: Trainer, edit: Edit, twins: Twins | None = None) -> None:
-    """Apply rank 0's edit to the Trainer's module, and keep everything that refers to its tensors in step."""
+def apply_edit(
+    trainer: Trainer,
+    edit: Edit,
+    twins: Twins | None = None,
+    numberings: Sequence[Numbering] = (),
+    exact: bool = False,
+) -> None:
+    """Apply rank 0's edit to the Trainer's module, and keep everything that refers to its tensors in step.
+
+    Args:
+        numberings: Those that are to follow the edit.
+        exact: Whether its changes of containers come with the `origins` that they are to have, as in an undo.
+    """
     root = trainer.lightning_module
     paths = {module: path for path, module in root.named_modules()}
     twins = twins or Twins()
     models = root, *averaged_copies(trainer), *(twin for twin, _ in twins.pairs() if twin not in paths)
     ties = [tie for each in models for tie in _ties(each)]
-    edit = twins.mirrored(_from_rank_zero(trainer, edit, paths))
+    edit = _from_rank_zero(trainer, edit, paths)
+    if changes := stack_edits(edit):
+        for numbering in numberings:
+            numbering.follow(root, edit)
+        _restack(trainer, [each if exact else with_origins(root, each) for each in changes], twins)
+        paths = {module: path for path, module in root.named_modules()}
+    edit = twins.mirrored(tensor_edits(edit))
     averages = {
         Place(copy.get_submodule(paths[each.module]), each.name): Place(each.module, each.name)
         for copy in averaged_copies(trainer)
@@ -50,6 +82,25 @@ def apply_edit(trainer: Trainer, edit: Edit, twins: Twins | None = None) -> None
         torch.compiler.reset()
 
 
+def _restack(trainer: Trainer, changes: Sequence[StackEdit], twins: Twins) -> None:
+    """Rearrange the containers of the module and of all its copies, and then the optimizers' groups."""
+    root = trainer.lightning_module
+    paths, before = {module: path for path, module in root.named_modules()}, [*root.parameters()]
+    edits: dict[nn.Module, tuple[nn.Module, StackEdit]] = {}
+    for change in changes:
+        note_losses(root, change)
+        for holder, container in [(root, change.module), *twins.containers_like(change.module)]:
+            if holder in paths:
+                for copy in averaged_copies(trainer):
+                    averaged = copy.get_submodule(paths[container])
+                    edits[averaged] = copy, replace(change, module=averaged)
+            edits[container] = root if holder in paths else holder, replace(change, module=container)
+    copies = restack([*edits.values()])
+    for optimizer in trainer.optimizers:
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        follow_modules(optimizer, schedulers, before, [*root.parameters()], copies)
+
+
 def take_snapshot(trainer: Trainer) -> dict[str, Any]:
     """A copy of the module's weights and of its optimizers' state, in a form that a checkpoint can hold."""
     root = trainer.lightning_module
@@ -65,8 +116,12 @@ def take_snapshot(trainer: Trainer) -> dict[str, Any]:
     return {"weights": _copied(root.state_dict()), "moments": moments}
 
 
-def restore_snapshot(trainer: Trainer, snapshot: dict[str, Any], twins: Twins) -> None:
+def restore_snapshot(
+    trainer: Trainer, snapshot: dict[str, Any], twins: Twins, numberings: Sequence[Numbering]
+) -> None:
     root = trainer.lightning_module
+    for change in edits_to_fit(root, snapshot["weights"]):
+        apply_edit(trainer, [change], twins, numberings, exact=True)
     apply_edit(trainer, state_edit(root, snapshot["weights"]), twins)
     for optimizer, moments in zip(trainer.optimizers, snapshot["moments"], strict=True):
         optimizer.state.update({root.get_parameter(name): _copied(state) for name, state in moments.items()})
@@ -101,9 +156,10 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 def _from_rank_zero(trainer: Trainer, edit: Edit, paths: dict[nn.Module, str]) -> Edit:
     if trainer.world_size == 1:
         return edit
-    portable = [(paths[each.module], each.name, each.value, each.source, each.dim) for each in edit]
+    portable = [(type(each), vars(each) | {"module": paths[each.module]}) for each in edit]
     portable = trainer.strategy.broadcast(move_data_to_device(portable, "cpu"))
-    return [TensorEdit(trainer.lightning_module.get_submodule(path), *rest) for path, *rest in portable]
+    root = trainer.lightning_module
+    return [kind(**fields | {"module": root.get_submodule(fields["module"])}) for kind, fields in portable]
 
 
 def _apply(trainer: Trainer, change: TensorEdit) -> None:

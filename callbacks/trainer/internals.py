@@ -1,19 +1,22 @@
 """Every private attribute of Lightning and torch that the callbacks and the models rely on."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loops.fit_loop import RestartStage
 from torch import Tensor, nn
 from torch.optim import LBFGS
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+WRAPPED = "_orig_mod"
+"""The attribute in which a wrapper of `torch.compile` holds its module. It is left out of the names of layers."""
 
 Stage = Literal[
     "in step", "before validation", "after validation", "between steps", "epoch end", "between epochs"
@@ -27,6 +30,12 @@ def callbacks_of(trainer: Trainer) -> list[Any]:
 def leave_signals_alone(trainer: Trainer) -> None:
     """Keep the Trainer from installing its SIGTERM and requeue handlers."""
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
+def connect(trainer: Trainer, module: LightningModule) -> None:
+    """Give the Trainer its module, as a fit begins by doing."""
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_datamodule(module)
 
 
 def prepare_batch(trainer: Trainer, batch: Any) -> Any:
@@ -88,7 +97,29 @@ def reset_lbfgs(optimizer: LBFGS) -> None:
     optimizer._numel_cache = None
 
 
+def drop_group_settings(scheduler: Any, at: int) -> None:
+    """Have a scheduler, and those that it chains, forget the parameter group at that position."""
+    kept = vars(scheduler)
+    for name in kept.keys() & {
+        "base_lrs",
+        "max_lrs",
+        "min_lrs",
+        "lr_lambdas",
+        "base_momentums",
+        "max_momentums",
+        "_last_lr",
+    }:
+        kept[name] = [*kept[name][:at], *kept[name][at + 1 :]]
+    for each in kept.get("_schedulers", ()):
+        drop_group_settings(each, at)
+
+
 # Modules
+
+
+def children_by_name(module: nn.Module) -> dict[str, Any]:
+    """The very dict in which `module` holds its children."""
+    return module._modules
 
 
 def share_gradient_hooks(old: Tensor, new: Tensor) -> None:
@@ -108,9 +139,13 @@ def unsaved_keys(pretrained: nn.Module) -> set[str]:
     return {*(getattr(pretrained, "_keys_to_ignore_on_save", None) or ())}
 
 
+def leave_unsaved(pretrained: nn.Module, key: str) -> None:
+    vars(pretrained)["_keys_to_ignore_on_save"] = unsaved_keys(pretrained) | {key}
+
+
 def uncompiled_path(path: str) -> str:
     """A submodule's name without the wrappers that `torch.compile` has put on the way to it."""
-    return ".".join(step for step in path.split(".") if step != "_orig_mod")
+    return ".".join(step for step in path.split(".") if step != WRAPPED)
 
 
 def is_compiled(root: nn.Module) -> bool:
@@ -123,22 +158,61 @@ def is_compiled(root: nn.Module) -> bool:
     )
 
 
-@contextmanager
-def without_recomputation() -> Iterator[None]:
-    """Have `torch.utils.checkpoint` just call its function, so that forward hooks run once.
-
-    torch has no switch for this, and its reentrant form refuses `autograd.grad`.
-    """
-    names = vars(checkpoint)
+def without_recomputation() -> AbstractContextManager[None]:
+    """Have `torch.utils.checkpoint` just call its function, so that forward hooks run once. torch has no switch."""
     # From torch 2.14 the generator that is called has a longer name.
-    generators = [name for name in names if name.startswith("_checkpoint_without_reentrant_generator")]
-    saved = {name: names[name] for name in ("CheckpointFunction", *generators)}
-    names["CheckpointFunction"] = SimpleNamespace(apply=lambda function, _, *arguments: function(*arguments))
-    names.update(dict.fromkeys(generators, lambda *_, **__: (None for _ in range(1))))
+    generators = [
+        name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator")
+    ]
+    return _patched_checkpoint(
+        lambda function, _, *arguments: function(*arguments),
+        dict.fromkeys(generators, lambda *_, **__: (None for _ in range(1))),
+    )
+
+
+def without_reentrancy() -> AbstractContextManager[None]:
+    """Have `torch.utils.checkpoint` always record its graph. The reentrant form hides a block's layers from autograd."""
+
+    def recorded(function: Callable[..., Any], same_random_numbers: bool, *arguments: Any) -> Any:
+        return checkpoint.checkpoint(
+            function, *arguments, use_reentrant=False, preserve_rng_state=same_random_numbers
+        )
+
+    return _patched_checkpoint(recorded, {})
+
+
+@contextmanager
+def _patched_checkpoint(reentrant: Callable[..., Any], others: dict[str, Any]) -> Iterator[None]:
+    names, patches = vars(checkpoint), {"CheckpointFunction": SimpleNamespace(apply=reentrant), **others}
+    saved = {name: names[name] for name in patches}
+    names.update(patches)
     try:
         yield
     finally:
         names.update(saved)
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Within it, no watch sees the operations or slows them down."""
+    return _disable_current_modes()  # type: ignore[no-untyped-call,no-any-return]
+
+
+class WriteWatch(TorchDispatchMode):
+    """Within `with`, sees each tensor that an operation is about to change in place."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def before_write(self, tensor: Tensor) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for at, argument in enumerate(operation._schema.arguments) if operation._schema.is_mutable else ():
+            if argument.alias_info and argument.alias_info.is_write:
+                value = args[at] if at < len(args) else (kwargs or {}).get(argument.name)
+                for each in value if isinstance(value, list | tuple) else [value]:
+                    self.before_write(each)
+        return operation(*args, **kwargs or {})
 
 
 class OperationWatch(TorchDispatchMode):
@@ -149,6 +223,9 @@ class OperationWatch(TorchDispatchMode):
 
     def viewed(self, tensor: Tensor, result: Any) -> None:
         """Called before `after`, for an operation whose results share the memory of `tensor`."""
+
+    def execute(self, operation: Callable[[], Any]) -> Any:
+        return operation()
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         """`arguments` are named as in the operation's signature, with its defaults filled in."""
@@ -174,7 +251,7 @@ class OperationWatch(TorchDispatchMode):
                     return operation._op_dk(definition, *args, **kwargs or {})
 
             return self.composite(whole, in_parts, args)
-        result = whole()
+        result = self.execute(whole)
         arguments = {each.name: each.default_value for each in operation._schema.arguments}
         arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
         if operation.is_view:

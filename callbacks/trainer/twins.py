@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..checkpointing.loading import resize_on_load
-from ..edits import Edit, Place, for_followers, own_tensors, submodules
+from ..edits import Place, TensorEdit, for_followers, own_tensors, submodules
 from ..probing.batches import spaced
+from ..stacks.children import CONTAINERS
 from .internals import averaged_copies, callbacks_of
 
 _WATCHED_ENTRIES = 256  # of each weight; an average changes nearly all of them, so a few show it
@@ -97,12 +98,31 @@ class Twins:
         """For each tensor of a twin, the tensor that it follows."""
         return {own: its for twin, original in self.pairs() for own, its in matched_places(twin, original)}
 
-    def mirrored(self, edit: Edit) -> Edit:
+    def mirrored(self, edit: Sequence[TensorEdit]) -> list[TensorEdit]:
         """`edit`, with the twins following their originals."""
         places = self.places()
         # Only an undo, whose changes have no `source`, sets a twin directly: to its own earlier values.
         direct = [each for each in edit if each.source is None or (each.module, each.name) not in places]
         return for_followers(edit, places) + direct
+
+    def containers_like(self, container: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+        """Each twin that has a counterpart of `container`, and that counterpart."""
+        shapes = _shapes(container)
+        return [
+            (twin, own)
+            for twin, original in self.pairs()
+            for own, its in zip(_containers(twin), _containers(original), strict=False)
+            if its is container
+            and _shapes(own) == shapes
+            and len([*own.children()]) == len([*its.children()])
+        ]
+
+    def can_follow(self, container: nn.Module, child: nn.Module) -> bool:
+        """Whether every twin can lose or copy `child` when `container` does."""
+        sharing = [
+            its for _, its in self.pairs() if container in {*its.modules()} or its in {*child.modules()}
+        ]
+        return len(sharing) == len(self.containers_like(container))
 
     def names(self, modules: Iterable[nn.Module]) -> list[str]:
         wanted = {*modules}
@@ -120,6 +140,10 @@ def matched_places(twin: nn.Module, original: nn.Module) -> Iterator[tuple[Place
     own, its = _places(twin, parameters=False), _places(original, parameters=False)
     if [each.name for each in own] == [each.name for each in its]:
         yield from zip(own, its, strict=True)
+
+
+def _containers(root: nn.Module) -> list[nn.Module]:
+    return [each for each in root.modules() if isinstance(each, CONTAINERS)]
 
 
 def _places(root: nn.Module, parameters: bool) -> list[Place]:

@@ -19,6 +19,7 @@ from tests.callbacks.support import (
     Invariants,
     Record,
     Script,
+    idle_blocks,
     loader,
     mlp,
     rows,
@@ -48,10 +49,10 @@ class Loopback(Callback):
     """Unpickling it makes a spawned worker import this module."""
 
 
-def on_two(*callbacks, strategy="ddp", max_epochs=5, **options):
-    return quiet_trainer(
-        *callbacks, Invariants(), Loopback(), strategy=strategy, devices=2, max_epochs=max_epochs, **options
-    )
+def on_two(*callbacks, strategy="ddp", max_epochs=5, checks=True, **options):
+    """The `checks` go by the parameters' names, which the removal of a block changes."""
+    callbacks = *callbacks, *[Invariants()] * checks, Loopback()
+    return quiet_trainer(*callbacks, strategy=strategy, devices=2, max_epochs=max_epochs, **options)
 
 
 def outcome(module, *callbacks, **more):
@@ -115,6 +116,13 @@ def whole_network():
     return outcome(module, *callbacks)
 
 
+def blocks():
+    module, pruning = Foreign(idle_blocks(1)), Pruning(amount=0.8, blocks=True, cost="flops")
+    on_two(pruning, WeightAveraging(), checks=False, max_epochs=3).fit(module, loader(shuffle=True))
+    assert len(module.net) < 5
+    return outcome(module, pruning)
+
+
 def ours(model, grower):
     module, callbacks = model(), [grower(), Pruning()]
     on_two(*callbacks, max_epochs=4).fit(module, VehicleDataModule())
@@ -175,6 +183,7 @@ GROWING = [
     manual_stream,
     default_policies,
     whole_network,
+    blocks,
     tree,
     network,
 ]

@@ -73,6 +73,24 @@ def mlp(*between, width=4, bias=True):
     return nn.Sequential(nn.Linear(5, width, bias), middle, nn.Linear(width, 3, bias))
 
 
+class Residual(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.body, self.scale = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5)), scale
+
+    def forward(self, x):
+        return x + self.scale * self.body(x)
+
+
+def idle_blocks(*idle, scales=(1.0, 2.0, 3.0, 4.0)):
+    """Four blocks, which differ in what no state dict shows, and a head. Those at the positions `idle` add nothing."""
+    net = nn.Sequential(*map(Residual, scales), nn.Linear(5, 3))
+    for at in idle:
+        for each in net[at].body[2].parameters():
+            nn.init.zeros_(each)
+    return net
+
+
 def adam(module):
     return torch.optim.Adam(module.parameters(), 0.01)
 
@@ -138,6 +156,10 @@ class Record(Callback):
 
 def weights(module):
     return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def fit(module, *callbacks, train=None, val=None, ckpt_path=None, max_epochs=5, **options):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.callbacks.support import Foreign, Script, fit, loader, mlp, rows, sizes
+from tests.callbacks.support import Foreign, Script, fit, loader, rows, sizes
 from zoo import SoftDecisionTree
 from zoo.callbacks import (
     ArchitectureCallback,
@@ -17,8 +17,6 @@ from zoo.callbacks import (
     load_resized,
     reslice,
 )
-from zoo.callbacks.cost import ParameterCount
-from zoo.callbacks.layers.network.network import Network
 
 
 def with_tree(n_outputs=3, depth=1):
@@ -110,24 +108,6 @@ def test_a_target_s_own_policy_replaces_the_default_and_not_the_user_s():
         fit(Foreign(Opinionated()), callback)
         assert callback.policy == Script({epoch: "grow"})
         assert [change.epoch for change in callback.history] == [epoch]
-
-
-def test_a_budget_is_met_in_the_cost_that_the_target_declares(monkeypatch):
-    class Multiplications(ParameterCount):
-        unit = "multiplications"
-
-        def total(self, edit=()):
-            assert not edit
-            return sum(each.numel() for each in self.root.parameters() if each.ndim == 2)
-
-        def per_entry(self, place):
-            return int(place.tensor.ndim == 2)
-
-    monkeypatch.setattr(Network, "cost", property(lambda self: Multiplications(self.root)))
-    module, pruning = Foreign(mlp(width=20)), Pruning(max_params=80)
-    fit(module, pruning, max_epochs=2)
-    assert module.net[0].out_features == 80 // (5 + 3)
-    assert pruning.history[-1].reason == "on the way to 80 multiplications"
 
 
 class Channels:

@@ -129,6 +129,7 @@ def test_every_private_attribute_is_still_there():
         torch,
         torch._C,
         torch.utils,
+        torch.utils._python_dispatch,
         torch.ops.aten.mm.default,
     ]
     owners.append(torch.optim.LBFGS(module.parameters()))

@@ -11,28 +11,34 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ...cost import Cost
 from ...edits import NEW, Edit, Offer
 from ...probing.probe import Probe
-from ..tracing.widths import Group, Tally, Values, Width, replacing, resize, select, values_of
+from ..tracing.tally import Ledger, Tally
+from ..tracing.widths import Group, Values, Width, replacing, resize, select, values_of
 from .readings import TINY, Reading, measure
 
 _LEAST_CANDIDATES = 16  # lets a very narrow layer more than double
 
 
-def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: float, bar: float) -> Offer:
-    """Offer to double each group, as far as it has room and the model's cost stays within `budget`.
+def offer_units(
+    probe: Probe, parameters: Ledger, cost: Ledger, rooms: Mapping[Group, int], budget: float, bar: float
+) -> Offer:
+    """Offer to double each group, as far as it has room and the model's `parameters` stay within `budget`.
 
-    The units are in the order of the share of the gradient that they explain for their cost. Those under `bar`
-    are offered at no gain.
+    The units are in the order of the share of the gradient that they explain for their `cost`, which is scaled so that
+    the whole model costs its parameters. Those under `bar` are offered at no gain.
     """
-    tally = Tally(cost, rooms)
-    counts = {}
+    tally = Tally(parameters, rooms)
+    moves = {}
     for group, room in rooms.items():
         affordable = (budget - tally.total) / tally.change(group, 1)
-        if room > 0 and affordable >= 1:
-            least = max(_LEAST_CANDIDATES // group.stride(group.widths[0]), 1)
-            counts[group] = min(room, max(int(min(group.size, 2 * affordable)), least))
+        least = max(_LEAST_CANDIDATES // group.stride(group.widths[0]), 1)
+        lengths = group.moves(
+            group.size + max(room, 0), max(int(min(group.size, 2 * max(affordable, 0))), least)
+        )
+        if lengths and affordable >= lengths[0]:
+            moves[group] = lengths
+    counts = {group: sum(lengths) for group, lengths in moves.items()}
     if not counts:
         return Offer()
     by_width = {width: count * group.stride(width) for group, count in counts.items() for width in group}
@@ -40,20 +46,25 @@ def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: fl
     sizes = {width.atom: width.size + count for width, count in by_width.items()}
     readings = measure(probe, [*by_width], replacing(values), sizes, with_slopes=True)
     shares = {width: _shares(width, readings.get(width, ()), count) for width, count in by_width.items()}
-    chosen: list[Group] = []
+    widened, scale = Tally(cost, counts, sizes), parameters.total / cost.total
+    # A unit that does no work in inference, as in an auxiliary head, still costs something.
+    prices = {group: max(widened.change(group, 1) * scale, 1.0) for group in counts}
+    chosen: list[tuple[Group, int]] = []
     gains: list[float] = []
     model_costs: list[int] = []
-    for rate, share, group in _best_first(shares, counts, Tally(cost, counts, sizes)):
-        if tally.total + tally.change(group, 1) <= budget:
-            chosen.append(group)
-            # For a single output under a squared loss this is exact.
-            gains.append(share * probe.n_rows / 2 if rate > bar else 0.0)
-            model_costs.append(tally.apply(group, 1))
+    blocked = set()
+    for rate, share, group, length in _best_first(shares, moves, prices):
+        if group in blocked or tally.total + tally.change(group, length) > budget:
+            blocked.add(group)
+            continue
+        chosen.append((group, length))
+        # For a single output under a squared loss this is exact.
+        gains.append(share * probe.n_rows / 2 if rate > bar else 0.0)
+        model_costs.append(tally.apply(group, length))
 
     def take(count: int) -> Edit:
-        taken = {
-            width: chosen[:count].count(group) * group.stride(width) for group in counts for width in group
-        }
+        added = {group: sum(length for each, length in chosen[:count] if each is group) for group in counts}
+        taken = {width: added[group] * group.stride(width) for group in counts for width in group}
         best = {width: shares[width].topk(taken[width]).indices + width.size for width in taken}
         units = {width: torch.cat([torch.arange(width.size), best[width]]) for width in taken}
         sources = {width: each.where(each < width.size, NEW) for width, each in units.items()}
@@ -63,21 +74,22 @@ def offer_units(probe: Probe, cost: Cost, rooms: Mapping[Group, int], budget: fl
 
 
 def _best_first(
-    shares: dict[Width, Tensor], counts: dict[Group, int], widened: Tally
-) -> list[tuple[float, float, Group]]:
-    """For each unit that a group may get: its share of the gradient divided by its cost, that share, and the group."""
-    prices = {group: widened.change(group, 1) for group in counts}
+    shares: dict[Width, Tensor], moves: dict[Group, list[int]], prices: dict[Group, float]
+) -> list[tuple[float, float, Group, int]]:
+    """For each move of a group: its share of the gradient divided by its cost, that share, the group and its length."""
+    counts = {group: sum(lengths) for group, lengths in moves.items()}
     explained = {group: sum(float(shares[width].sum()) for width in group) for group in counts}
     overall = sum(explained.values()) / sum(prices[group] * count for group, count in counts.items())
     found = []
     for group, count in counts.items():
         # Shrunk halfway to the network's mean, since a narrow or dead layer hides the worth of those before it.
         rate = (explained[group] / count / prices[group] + overall) / 2
-        size = group.size
-        for turn in range(count):
+        size, added = group.size, 0
+        for length in moves[group]:
             # One candidate's share is mostly noise, so the group's total is spread in inverse proportion to the width.
-            fall = (size + count / 2) / (size + turn + 0.5)
-            found.append((rate * fall**2, rate * fall * prices[group], group))
+            fall = (size + count / 2) / (size + added + length / 2)
+            found.append((rate * fall**2, rate * fall * prices[group] * length, group, length))
+            added += length
     return sorted(found, key=lambda each: -each[0])
 
 

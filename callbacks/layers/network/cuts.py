@@ -2,103 +2,149 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
-from ...cost import Cost
-from ...edits import Offer
+from ...edits import Edit, Offer, Place
 from ...probing.probe import Probe
-from ..tracing.widths import Group, Tally, Values, Width, replacing, without
+from ...progress import with_progress
+from ..tracing.tally import Ledger, Tally
+from ..tracing.widths import Group, Values, Width, kept_units, replacing, resize, select, values_of
 from . import surgeon
 from .readings import TINY, Reading
 
-_BUDGET_TOLERANCE = 0.005  # a step that ends more than this share below the budget is a last resort
-_LARGE_OVERSHOOT = 0.05  # an order that ends more than this share below it is planned again
+BUDGET_TOLERANCE = 0.005  # a step that ends more than this share below the budget is a last resort
+_LARGE_OVERSHOOT = 0.02  # an order that ends more than this share below it is planned again
 # A cut that saves a smaller share of the cost is not worth the measurement that follows it.
 _LEAST_SAVING = 0.04
 
 
+class Step(NamedTuple):
+    """The removal that takes a group to its next allowed size: `length` of its steps, which add `loss`."""
+
+    group: Group
+    length: int
+    loss: float
+
+
+class Plan(NamedTuple):
+    """Removals in their order, and the cost that they leave."""
+
+    order: list[Step]
+    left: float
+
+
 @dataclass
 class Cuts:
-    """The removals on offer. An *order* is a list of groups, in which each entry removes that group's next step.
+    """The removals on offer.
 
     Attributes:
-        cost: The measure of the model's size.
-        losses: For each group, the loss that each of its steps adds.
+        ledger: The measure of the model's size.
+        steps: Each group's removals, in their order.
     """
 
-    cost: Cost
-    losses: dict[Group, list[float]]
+    ledger: Ledger
+    steps: dict[Group, list[Step]]
     ranked: dict[Width, surgeon.Ranked]
     readings: dict[Width, list[Reading]]
 
-    def towards(self, budget: int) -> tuple[list[Group], list[float]]:
-        """A greedy order that reaches `budget`, by the loss added for the cost saved, and its losses."""
-        order, losses, left = self._cheapest(budget, [])
-        if left < budget * (1 - _LARGE_OVERSHOOT):
+    def towards(self, budget: float, gone: Collection[nn.Module] = ()) -> Plan:
+        """A greedy plan that reaches `budget`, by the loss added for the cost saved, if the modules `gone` go too."""
+        plan = self._cheapest(budget, gone, [])
+        if plan.order and plan.left < budget * (1 - _LARGE_OVERSHOOT):
             # The budget needs a large step. If that comes first, fewer of the small ones have to go.
-            again = self._cheapest(budget, [each for each in order if each is order[-1]])
-            if left < again[2] <= budget:
-                order, losses, _ = again
-        return order, losses
+            again = self._cheapest(
+                budget, gone, [each for each in plan.order if each.group is plan.order[-1].group]
+            )
+            if plan.left < again.left <= budget:
+                return again
+        return plan
 
-    def _cheapest(self, budget: int, first: list[Group]) -> tuple[list[Group], list[float], int]:
-        """An order that begins with some steps of one group, its losses, and the cost that it leaves."""
-        tally, groups = Tally(self.cost, self.losses), [*self.losses]
-        order, losses = [*first], [self.losses[group][turn] for turn, group in enumerate(first)]
-        for group in first:
-            tally.apply(group, -1)
-        too_large: list[tuple[int, float, int]] = []
+    def _cheapest(self, budget: float, gone: Collection[nn.Module], first: list[Step]) -> Plan:
+        """A plan that begins with some steps of one group."""
+        tally, order, steps = Tally(self.ledger, self.steps, gone=gone), [*first], [*self.steps.values()]
+        for step in first:
+            tally.apply(step.group, -step.length)
+
+        def saving(step: Step) -> float:
+            return -tally.change(step.group, -step.length)
+
+        too_large: list[tuple[float, int, int]] = []
         heap = sorted(
-            (self.losses[each][0] / -tally.change(each, -1), at, 0)
-            for at, each in enumerate(groups)
-            if each not in first
+            (step.loss / saving(step), at, 0)
+            for at, (step, *_) in enumerate(steps)
+            if step not in first and saving(step) > 0
         )
         while heap and tally.total > budget:
             _, at, turn = heapq.heappop(heap)
-            group, saving = groups[at], -tally.change(groups[at], -1)
-            if tally.total - saving < budget * (1 - _BUDGET_TOLERANCE):
-                too_large.append((saving, self.losses[group][turn], at))
+            step = steps[at][turn]
+            if tally.total - (saved := saving(step)) < budget * (1 - BUDGET_TOLERANCE):
+                too_large.append((saved, at, turn))
                 continue
-            tally.apply(group, -1)
-            order.append(group)
-            losses.append(self.losses[group][turn])
-            if turn + 1 < len(self.losses[group]):
-                heapq.heappush(heap, (self.losses[group][turn + 1] / saving, at, turn + 1))
+            tally.apply(step.group, -step.length)
+            order.append(step)
+            for following in steps[at][turn + 1 : turn + 2]:
+                rate = following.loss / following.length * step.length / saved
+                heapq.heappush(heap, (rate, at, turn + 1))
         if tally.total > budget and too_large:
-            _, loss, at = min(too_large)
-            order.append(groups[at])
-            losses.append(loss)
-            tally.apply(groups[at], -1)
-        return order, losses, tally.total
+            _, at, turn = min(too_large, key=lambda each: (each[0], steps[each[1]][each[2]].loss))
+            order.append(step := steps[at][turn])
+            tally.apply(step.group, -step.length)
+        return Plan(order, tally.total)
 
-    def offer(self, order: list[Group], losses: list[float]) -> Offer:
-        tally = Tally(self.cost, self.losses)
-        model_costs = [tally.apply(group, -1) for group in order]
-        return Offer(losses, lambda count: without(*self.folded(order[:count])), model_costs=model_costs)
+    def offer(self, order: Sequence[Step]) -> Offer:
+        tally = Tally(self.ledger, self.steps)
+        model_costs = [tally.apply(step.group, -step.length) for step in order]
+        return Offer(
+            [step.loss for step in order], lambda count: self.edit(order[:count]), model_costs=model_costs
+        )
 
-    def folded(self, order: list[Group]) -> tuple[Values, dict[Width, list[int]]]:
-        """The readers' refitted weights, still in their old shapes, and the units that `order` removes."""
-        removed = {
+    def edit(self, order: Sequence[Step], refit: bool = True) -> Edit:
+        """The edit that removes the units. Each reader shrinks as soon as it is refitted, which spares memory."""
+        removed = self._removed(order)
+        kept = kept_units(removed)
+        values = values_of(kept)
+        smaller: Values = {}
+        for place, readings in with_progress(
+            [*self._readers(removed).items()] if refit else [], "Refitting layers"
+        ):
+            surgeon.fold(values, readings)
+            smaller |= select({place: values.pop(place)}, kept)
+        return resize(smaller | select(values, kept), kept)
+
+    def _removed(self, order: Sequence[Step]) -> dict[Width, list[int]]:
+        counts: Counter[Group] = Counter()
+        for step in order:
+            counts[step.group] += step.length
+        return {
             width: self.ranked[width].units[: count * group.stride(width)]
-            for group, count in Counter(order).items()
+            for group, count in counts.items()
             for width in group
         }
-        values: Values = {}
+
+    def _readers(self, removed: dict[Width, list[int]]) -> dict[Place, list[tuple[Reading, list[int]]]]:
+        found: dict[Place, list[tuple[Reading, list[int]]]] = {}
         for width, units in removed.items():
-            surgeon.fold(values, self.readings[width], units)
-        return values, removed
+            for reading in self.readings[width]:
+                found.setdefault(reading.slot.place, []).append((reading, units))
+        return found
 
     @torch.no_grad()
-    def in_nats(self, probe: Probe, offer: Offer, order: list[Group], bar: float) -> Offer:
-        """Put the offer's values in nats, and confirm by a trial that the removals under `bar` add no more together.
+    def in_nats(self, probe: Probe, order: Sequence[Step], bar: float) -> Offer:
+        """An offer in nats, with a trial to confirm that the removals under `bar` add no more together.
 
-        The values are squared gradients. Divided by the loss's true curvature they give its dispersion, which is how
-        much of it is one nat. The curvature is a central difference along the change that all removals would make.
+        The steps' losses are squared gradients. Divided by the loss's true curvature they give its dispersion, which is
+        how much of it is one nat. The curvature is a central difference along the change that all removals would make.
         """
-        values, _ = self.folded(order)
+        offer = self.offer(order)
+        values: Values = {}
+        for readings in self._readers(self._removed(order)).values():
+            surgeon.fold(values, readings)
         mirrored = {place: 2 * place.tensor - value for place, value in values.items()}
         now, there, opposite = (probe.noisy_loss(replacing(each)) for each in ({}, values, mirrored))
         curvature = ((there + opposite) / 2 - now) * probe.n_sampled
@@ -108,7 +154,7 @@ class Cuts:
         before = probe.loss() if count else 0.0
         while count and not (probe.loss(offer.take(count)) - before) * probe.n_rows / noise <= count * bar:
             count //= 2
-        if count and offer.model_costs[count - 1] > (1 - _LEAST_SAVING) * self.cost.total():
+        if count and offer.model_costs[count - 1] > (1 - _LEAST_SAVING) * self.ledger.total:
             count = 0
         # The removals that were not confirmed are offered at no less than `bar`, so the policy leaves them.
         confirmed, others = losses[:count], [max(loss, bar) for loss in losses[count:]]

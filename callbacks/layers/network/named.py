@@ -10,11 +10,10 @@ from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
 from ...protocols import Part, Widening
 from ...trainer.internals import uncompiled_path
-from ...trainer.twins import Twins
 from ..pair.layout import Layout, discover_layout, is_per_unit
 from ..pair.pair import LinearPair
 from ..tracing.widths import Slot, Width
-from .network import Network
+from .network import Network, RunState
 from .selection import Selection
 
 
@@ -23,11 +22,11 @@ class NamedWidth(Network):
 
     size_unit = "units"
 
-    def __init__(self, root: nn.Module, selection: Selection, growing: bool, twins: Twins) -> None:
-        super().__init__(root, selection, growing, twins)
+    def __init__(self, root: nn.Module, selection: Selection, growing: bool, state: RunState) -> None:
+        super().__init__(root, selection, growing, state)
         layers = {
-            uncompiled_path(name): each
-            for name, each in root.named_modules()
+            name: each
+            for each, name in state.numbering.paths(root).items()
             if isinstance(each, nn.Linear) or [*each.parameters(recurse=False)]
         }
         self._names = writer, reader = [*map(uncompiled_path, selection.layers or ())]
@@ -38,7 +37,9 @@ class NamedWidth(Network):
             raise self._refusal("name the layer that makes them and another that reads them")
         self.writer, self.reader = layers[writer], layers[reader]
         self._layout: Layout | None = None
-        self._is_dense = True
+        self._is_dense = (
+            selection.cost == "parameters" and selection.round_to == 1
+        )  # all that the pair engine has
         self._between: list[nn.Module] = []
         self._has_dropout = False
 

@@ -1,7 +1,9 @@
 """The adapter that makes any module widenable and prunable: all its widths compete, by loss for their cost."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import accumulate, count, pairwise
+from typing import Protocol
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
@@ -13,18 +15,28 @@ from ...policies import Policy
 from ...policies.base import DEFAULT_PRICE
 from ...policies.grow_or_stop import WideningPolicy
 from ...probing.probe import Probe
+from ...progress import with_progress
 from ...protocols import Deepenable, Resizer, Widening
+from ...stacks.children import CONTAINERS, children
+from ...stacks.numbering import Numbering
+from ...summary import Summary, pattern
 from ...trainer.twins import Twins
-from ..tracing.finding import Finder, Proof, pattern
-from ..tracing.widths import Group, Tally, Width
+from ..tracing.finding import Finder, Proof, without_side_effects
+from ..tracing.stacks import Block, Stacks, find_stacks
+from ..tracing.tally import Ledger, Tally
+from ..tracing.tracer import Trace
+from ..tracing.widths import Group, Width
 from . import surgeon
+from .aiming import aim_at
 from .candidates import offer_units
-from .cuts import Cuts
+from .cuts import Cuts, Step
+from .dropping import offer_blocks_for_budget, offer_idle_block
 from .portable import Configs
 from .readings import measure
-from .report import describe, warn_of_saving
+from .report import describe, describe_stacks, warn_of_saving
 from .selection import Adapters, Selection
 from .teachers import find_teachers
+from .work import WORK, Flops, Latency, Work
 
 # The second-order estimate holds only near the present weights, so one cut takes at most this share of a width.
 _MOST_SHARE, _MOST_SHARE_FOR_A_BUDGET = 0.5, 0.8
@@ -34,28 +46,46 @@ _SAMPLED_SHARE, _LEAST_SAMPLED_ROWS = 0.03, 512
 _SHARE_PER_PARAMETER = 3e-6
 
 
+class RunState(Protocol):
+    """What a network needs of its callback's state, which checkpoints keep.
+
+    Attributes:
+        twins: The copies that are to be resized along with the model.
+        numbering: The names that the layers had when the run began.
+        totals: The FLOPs or the latencies that have been measured (see `Work`).
+    """
+
+    twins: Twins
+    numbering: Numbering
+    totals: dict[int, int]
+
+
 class Network(Resizer):
     """The widths of `root` that `selection` takes, and that can be resized safely.
 
     Args:
         growing: Whether they are to grow. Residual channels and attention heads only shrink.
-        twins: The copies that are to be resized along with `root`.
 
     Attributes:
         groups: The widths as last found.
+        spared: Layers that must not go with a block.
     """
 
     size_unit = ParameterCount.unit
     verbose = True
 
-    def __init__(self, root: nn.Module, selection: Selection, growing: bool, twins: Twins) -> None:
+    def __init__(self, root: nn.Module, selection: Selection, growing: bool, state: RunState) -> None:
         self.root = root
         self.selection = selection
         self.growing = growing
         self.groups: list[Group] = []
-        self._twins = twins
-        self._adapters = Adapters(root)
-        self._finder = Finder(self._objection, ends_fixed=not selection.layers)
+        self.spared: set[nn.Module] = set()
+        self._twins, self._totals = state.twins, state.totals
+        self._adapters = Adapters(root, state.numbering)
+        self._finder = Finder(self._objection, state.numbering, ends_fixed=not selection.layers)
+        self._work: Work | None = None
+        self._stacks: Stacks | None = None
+        self._grouped_trace = Trace()
         self._teachers: list[nn.Module] | None = None
         self._configs: Configs | None = None
         self._families: dict[object, object] = {}
@@ -63,11 +93,21 @@ class Network(Resizer):
 
     @property
     def size(self) -> int:
-        return self.cost.total()
+        return self._parameters.total()
 
     @property
     def cost(self) -> Cost:
+        """Growth has its budget in parameters, whatever cost its units compete by."""
+        return self._parameters if self.growing or self._work is None else self._work
+
+    @property
+    def _parameters(self) -> ParameterCount:
         return ParameterCount(self.root, self.teachers)
+
+    def _ledger(self, in_parameters: bool = False) -> Ledger:
+        if self._work and not in_parameters:
+            return self._work.ledger()
+        return Ledger.of_parameters(self._parameters.total(), self._finder.trace.tensors)
 
     @property
     def layers(self) -> set[nn.Module]:
@@ -89,10 +129,43 @@ class Network(Resizer):
         return max(_SAMPLED_SHARE * trained_rows, _LEAST_SAMPLED_ROWS)
 
     def least_cost(self) -> int:
-        tally = Tally(self.cost, self.groups)
+        stacks: dict[nn.Module, list[nn.Module]] = {}
+        for block in self._stacks.blocks if self._stacks else ():
+            stacks.setdefault(block.container, []).append(block.module)
+        # A container keeps at least one child.
+        gone = (
+            each for container, its in stacks.items() for each in its[len(its) == len(children(container)) :]
+        )
+        return round(self._narrowest(submodules(gone)))
+
+    def _narrowest(self, gone: Collection[nn.Module]) -> float:
+        """The cost with every width at its least, and without the modules `gone`."""
+        tally = Tally(self._ledger(), self.groups, gone=gone)
         for group in self.groups:
             tally.apply(group, group.least - group.size)
         return tally.total
+
+    def summary(self, probe: Probe, earlier: Summary | None = None) -> Summary:
+        self.find(probe)
+        paths = self._finder.trace.paths
+        if earlier:
+            # A width may no longer be on offer, as when one head is left.
+            found = _sizes([*self._finder.widths, *(each for each in self._finder.skipped if each.writers)])
+            widths = {name: found[name] for name in earlier.widths if name in found}
+            stacks = [
+                each
+                for each, path in paths.items()
+                if path in earlier.blocks and isinstance(each, CONTAINERS)
+            ]
+        else:
+            widths, stacks = _sizes(self.widths), [each.container for each in self.find_blocks(probe)]
+        blocks = {
+            paths[stack]: [paths[each].rpartition(".")[2] for each in children(stack)] for stack in stacks
+        }
+        with without_side_effects(probe):
+            flops, loss = Flops(probe, self._parameters, {}).total(), probe.loss()
+        latency = self._work.total() / 1e9 if isinstance(self._work, Latency) else None
+        return Summary(widths, blocks, self._parameters.total(), flops, loss, latency)
 
     # Finding
 
@@ -101,17 +174,47 @@ class Network(Resizer):
         self.prepare(probe)
         self._twins.look()
         self._finder.follow(probe, self._twins.places())
+        if not self._grouped_trace.has_modules_of(self.root):
+            self._grouped_trace, self._stacks, self._configs = self._finder.trace, None, None
         if self._finder.judge(probe):
-            self.groups, self._postponed = self._grouped(probe, self._finder.widths), []
+            groups = self._grouped(probe, self._finder.widths)
+            self.groups, self._postponed = [each.rounded(self.selection.round_to) for each in groups], []
         return [group for group in self.groups if group not in self._postponed]
 
+    def find_blocks(self, probe: Probe) -> list[Block]:
+        """The residual blocks that can be removed now, if `blocks` was asked for. Call `find` first."""
+        if self.selection.blocks and self._stacks is None:
+            self._stacks = find_stacks(probe, self._finder.trace, self._objection_to_block)
+        return self._stacks.blocks if self._stacks else []
+
     def prepare(self, probe: Probe) -> None:
-        """Settle `teachers`, and start to watch the copies of the model. Only the first call does anything."""
-        if self._teachers is not None:
-            return
-        self._twins.attach(probe.module)
-        self._finder.follow(probe, self._twins.places())
-        self._teachers = find_teachers(self.root, self._finder.trace, self._twins, self.selection)
+        """The first call settles `teachers`, and starts to watch the copies of the model."""
+        if self._teachers is None:
+            self._twins.attach(probe.module)
+            self._finder.follow(probe, self._twins.places())
+            self._teachers = find_teachers(self.root, self._finder.trace, self._twins, self.selection)
+        if self._work:
+            self._work.probe, self._work.parameters = probe, self._parameters
+        elif kind := WORK.get(self.selection.cost):
+            self._work = kind(probe, self._parameters, self._totals)
+
+    def _objection_to_block(self, block: Block) -> str:
+        own, tensors = {*block.module.modules()}, self._finder.trace.tensors
+        layers = {at: each.layer for at, each in tensors.items() if at.module in own and each.made}
+        if not self.selection.takes_all([*layers.values()]):
+            return "not asked for"
+        if own <= submodules(self.teachers):
+            return "it is a teacher's"
+        if not self._twins.can_follow(block.container, block.module):
+            return "a copy of the model could not follow"
+        if not own.isdisjoint(self.spared) or any(isinstance(each, Deepenable) for each in own):
+            return "another callback resizes a part of it"
+        learns = (
+            at.tensor.requires_grad for at, layer in layers.items() if layer not in self._adapters.hosts
+        )
+        return (
+            "" if self.selection.patterns or any(learns) else "its layers are frozen; `include` can name them"
+        )
 
     def _objection(self, width: Width) -> str:
         """Why a width is to be left alone, or ""."""
@@ -176,8 +279,12 @@ class Network(Resizer):
         taken = self.widths
         lines = describe(self._finder, taken, self._configs.refused if self._configs else {}, self.selection)
         lines += [f"  not counted, as a teacher: {name}" for name in self._twins.names(self.teachers)]
-        if taken:
-            rank_zero_info("\n".join([f"{caller} found {len(taken)} width{'s' * (len(taken) > 1)}:", *lines]))
+        blocks = self.find_blocks(probe)
+        lines += describe_stacks(self._stacks) if self._stacks else []
+        if taken or blocks:
+            rank_zero_info(
+                "\n".join([f"{caller} found {len(taken)} width{'s' * (len(taken) != 1)}:", *lines])
+            )
             return
         name, hint = type(self.root).__name__, ""
         if self.selection.include and not lines:
@@ -192,6 +299,8 @@ class Network(Resizer):
 
     def accepts(self, probe: Probe, edit: Edit) -> bool:
         """False if a config cannot describe some group's new size. It is then left out of offers until an edit."""
+        if self.cost.tolerance:
+            self.cost.total(edit)  # now, while both models can be timed side by side
         if self._configs is None:
             return True
         failed = self._configs.failures(
@@ -204,7 +313,7 @@ class Network(Resizer):
         return not places
 
     def after_edit(self, undone: bool) -> None:
-        if self._configs is not None and not undone:
+        if self._configs is not None and not undone and self._grouped_trace.has_modules_of(self.root):
             self._configs.write({group: group.size_after(()) for group in self.groups})
         if self.selection.equal_widths:
             followers = {place.module for place in self._twins.places()}
@@ -215,31 +324,57 @@ class Network(Resizer):
     def offer_removals(
         self, probe: Probe, ranking: Ranking, goal: int | None = None, bar: float = 0
     ) -> Offer:
-        """Offer units of all widths.
+        """Offer units of all widths, or else whole blocks.
 
         With a `goal` the offer ends there, and is in the order of loss added for each unit of cost saved. Without,
         its values are in nats, and the removals under `bar` have been tried together and found to add no more.
         """
-        groups = [group for group in self.find(probe) if group.size > group.least]
-        readings = measure(probe, [width for group in groups for width in group]) if groups else {}
-        share = _MOST_SHARE if goal is None else _MOST_SHARE_FOR_A_BUDGET
-        ranked: dict[Width, surgeon.Ranked] = {}
-        costs: dict[Group, list[float]] = {}
-        for group in (each for each in groups if all(width in readings for width in each)):
-            limit = min(math.ceil(group.size * share), group.size - group.least)
-            costs[group] = [0.0] * limit
-            for width in group:
-                stride = group.stride(width)
-                ranked[width] = surgeon.rank(width, readings[width], limit * stride, ranking)
-                for turn, cost in enumerate(ranked[width].costs):
-                    costs[group][turn // stride] += cost
-        cuts = Cuts(self.cost, costs, ranked, readings)
+        cuts = self._cuts(probe, ranking, _MOST_SHARE if goal is None else _MOST_SHARE_FOR_A_BUDGET)
+        blocks, whole = self.find_blocks(probe), Offer()
         if goal is not None:
-            return cuts.offer(*cuts.towards(goal))
-        pairs = sorted(((cost, group) for group in costs for cost in costs[group]), key=lambda each: each[0])
-        order = [group for _, group in pairs]
-        offer = cuts.offer(order, [cost for cost, _ in pairs])
-        return cuts.in_nats(probe, offer, order, bar) if ranking == "loss" and order else offer
+            aim = aim_at(goal, cuts, self.cost)
+            if blocks:
+                whole = offer_blocks_for_budget(probe, blocks, aim, goal, self._narrowest)
+            return whole if whole.values else aim.offer()
+        # A move of several steps may cost more than a shorter one after it, but must still come first.
+        levels = {group: accumulate((step.loss for step in its), max) for group, its in cuts.steps.items()}
+        pairs = (pair for group, its in cuts.steps.items() for pair in zip(levels[group], its, strict=True))
+        order = [step for _, step in sorted(pairs, key=lambda pair: pair[0])]
+        offer = cuts.in_nats(probe, order, bar) if ranking == "loss" and order else cuts.offer(order)
+        if blocks and bar:
+            whole = offer_idle_block(probe, blocks, cuts.ledger, offer.noise, bar)
+        return whole if whole.values else offer
+
+    def _cuts(self, probe: Probe, ranking: Ranking, share: float) -> Cuts:
+        """Measure the widths, and rank up to that `share` of the units of each."""
+        groups = [group for group in self.find(probe) if group.size > group.least]
+        ledger = self._ledger()
+        readings = measure(probe, [width for group in groups for width in group]) if groups else {}
+        moves = {
+            group: group.moves(group.least, math.ceil(group.size * share))
+            for group in groups
+            if all(width in readings for width in group)
+        }
+        limits = [(width, sum(its) * group.stride(width)) for group, its in moves.items() for width in group]
+        ranked = {
+            width: surgeon.rank(width, readings[width], limit, ranking)
+            for width, limit in with_progress(limits, "Ranking widths")
+        }
+
+        def loss(group: Group, start: int, end: int) -> float:
+            return sum(
+                sum(ranked[each].costs[start * group.stride(each) : end * group.stride(each)])
+                for each in group
+            )
+
+        steps = {
+            group: [
+                Step(group, end - start, loss(group, start, end))
+                for start, end in pairwise([0, *accumulate(its)])
+            ]
+            for group, its in moves.items()
+        }
+        return Cuts(ledger, steps, ranked, readings)
 
     def offer_units(self, probe: Probe, widening: Widening) -> Offer:
         rooms = {
@@ -248,4 +383,15 @@ class Network(Resizer):
         }
         # A budget says what size the user can afford, so any real gain is then worth its cost.
         bar = 0.0 if widening.budget < math.inf else widening.price / DEFAULT_PRICE * _SHARE_PER_PARAMETER
-        return offer_units(probe, self.cost, rooms, widening.budget, bar)
+        return offer_units(
+            probe, self._ledger(in_parameters=True), self._ledger(), rooms, widening.budget, bar
+        )
+
+
+def _sizes(widths: Sequence[Width]) -> dict[str, int]:
+    """Each width's size by its name. Where a layer makes several, as a fused one does, the later are numbered."""
+    found: dict[str, int] = {}
+    for width in widths:
+        names = (width.name + f" ({number})" * (number > 1) for number in count(1))
+        found[next(name for name in names if name not in found)] = width.size
+    return found

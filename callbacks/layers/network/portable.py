@@ -8,7 +8,7 @@ take the weights, and every module must give the same outputs as in the live mod
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import torch
@@ -65,7 +65,10 @@ class Configs:
         for width in widths:
             if width.key in self._settings:
                 found.setdefault(self._settings[width.key], []).append(width)
-        return [Group(tuple(each), each[0].size // key.strides[each[0].key]) for key, each in found.items()]
+        groups = {
+            key: Group(tuple(each), each[0].size // key.strides[each[0].key]) for key, each in found.items()
+        }
+        return [_with_barred_sizes(group, setting) for setting, group in groups.items()]
 
     def failures(self, proof: Proof, sizes: Mapping[Group, int]) -> list[Group]:
         """The groups that cannot have the given `sizes`, given that those before them have theirs."""
@@ -139,7 +142,8 @@ class Configs:
         most = math.gcd(*counts, *(width.size for width in widths))
         for group in (Group(widths, size) for size in range(most, 0, -1) if most % size == 0):
             strides = {width.key: group.stride(width) for width in group}
-            setting, sizes = Setting(pretrained, effect, group.size, strides), self._trial_sizes(group)
+            setting = Setting(pretrained, effect, group.size, strides)
+            sizes = self._trial_sizes(_with_barred_sizes(group, setting))
             if not sizes or any(
                 pretrained.shapes_with(setting.changes(size)) != _shapes_at(group, size, pretrained.described)
                 for size in sizes
@@ -157,7 +161,19 @@ class Configs:
         """The neighbouring size, and an odd one far enough away to reveal a scale factor that depends on the size."""
         if self._growing:
             return [group.size + 1, 2 * group.size + 1]
+        if group.barred:
+            return [*filter(group.allows, range(group.size - 1, group.least - 1, -1))][-1:]
         return [size for size in (group.size - 1, group.size // 2 | 1) if group.least <= size < group.size]
+
+
+def _with_barred_sizes(group: Group, setting: Setting) -> Group:
+    """A config may take only some numbers of heads, such as the divisors of the hidden size. They are few, so try all."""
+    if any(width.kind != "heads" for width in group):
+        return group
+    refused = (
+        size for size in range(1, group.size) if not setting.pretrained.shapes_with(setting.changes(size))
+    )
+    return replace(group, barred=frozenset(refused))
 
 
 def _outputs(

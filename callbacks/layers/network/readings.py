@@ -1,28 +1,38 @@
-"""One pass over the sample that measures, for every width, its readers' inputs and the gradient at their outputs.
+"""Passes over the sample that measure, for every width, its readers' inputs and the gradient at their outputs.
 
 A reader multiplies rows x by a matrix W. With g the gradient of the loss at its outputs, a change D of W moves the
 loss by Σ xᵀDg at first order, and Σ (xᵀDg)² measures the second. That sum is taken to factor into the Gram matrix of
 x and the covariance of g (Martens and Grosse's K-FAC). Rows are weighted by their gradient, so padding is ignored.
 A convolution is such a product on patches, and a grouped one or a batched layer is a stack of them.
+
+A Gram matrix is about as large as its reader. So a deep model is measured a few layers at a time, in several passes,
+each of which takes at most the memory that the weights' gradients would. The finished sums then wait in temporary files.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ...edits import Edit, Place
 from ...probing.batches import tensors_within
+from ...probing.lending import parameter_bytes
 from ...probing.probe import Probe
+from ...progress import with_progress
 from ..tracing.dims import Sizes
 from ..tracing.operations import PRODUCTS
 from ..tracing.tracer import WeightWatch
 from ..tracing.widths import Slot, Width
+from .shelf import Shelf
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
 MOST_COLUMNS = 4096
@@ -33,6 +43,7 @@ _SKETCH = 128  # the columns of the random projection that stands in for the cov
 _RIDGE, _LEAST_RIDGE = 0.1, 0.003
 _ROUNDING = 1e-3  # a variance under this share of a column's mean square may be only rounding error
 _GEOMETRY = "stride", "padding", "dilation"
+LEAST_ROOM = 2**28  # bytes; saving less memory than this is not worth a second pass
 TINY = 1e-30
 
 
@@ -56,14 +67,12 @@ class Reading:
         drift: Σ g on each half, (2, stack, out), likewise.
     """
 
-    gram: Tensor
     total: Tensor
     weight: Tensor
     weight_squared: Tensor
     sketch: Tensor
     energy: Tensor
     rows: Tensor
-    slopes: Tensor
     drift: Tensor
 
     def __init__(self, slot: Slot, product: "_Product", units: Tensor, columns: Tensor) -> None:
@@ -73,19 +82,35 @@ class Reading:
         self.bias = product.bias
         self.units = units
         self.columns = columns
+        self._large: dict[str, Tensor | Callable[[], Tensor]] = {}
+
+    @property
+    def gram(self) -> Tensor:
+        return self._fetched("gram")
+
+    @property
+    def slopes(self) -> Tensor:
+        return self._fetched("slopes")
+
+    def _fetched(self, name: str) -> Tensor:
+        return kept if isinstance(kept := self._large[name], Tensor) else kept()
+
+    def shelve(self, shelf: Shelf) -> None:
+        self._large = {name: shelf.put(self._fetched(name)) for name in self._large}
 
     def add(self, x: Tensor, gradient: Tensor, coverage: float, with_slopes: bool) -> None:
         """Take in inputs (stack, rows, in) and their gradients (stack, rows, out). Each stands for `coverage` rows."""
         x = x.index_select(2, self.columns.flatten())
         # The square root keeps a few badly fitted rows from dominating.
-        weights = gradient.norm(dim=2, keepdim=True).sqrt() * coverage
+        norms = gradient.norm(dim=2, keepdim=True)
+        weights = norms.sqrt() * coverage
         weighted = x * weights
         sums = {
             "gram": weighted.mT @ x,
             "total": weighted.sum(1),
             "weight": weights.sum((1, 2)),
             "weight_squared": weights.square().sum((1, 2)),
-            "energy": gradient.square().sum((1, 2)) * coverage,
+            "energy": norms.square().sum((1, 2)) * coverage,
             "rows": x.new_tensor(x.shape[1] * coverage),
         }
         if with_slopes:
@@ -97,7 +122,8 @@ class Reading:
             signs = torch.randn(x.shape[1], _SKETCH, device=x.device).sign()
             sums["sketch"] = gradient.mT @ signs * (coverage / _SKETCH) ** 0.5
         for name, value in sums.items():
-            setattr(self, name, value.add_(getattr(self, name, 0)))
+            kept: dict[str, Any] = self._large if name in ("gram", "slopes") else vars(self)
+            kept[name] = kept[name].add_(value) if name in kept else value
 
     @property
     def mean(self) -> Tensor:
@@ -134,7 +160,8 @@ class _Product:
 
     Attributes:
         key: Tells the weight's matrices apart, where a call takes just one of them.
-        rows: Given the gradient at `output` and the most rows to take, gives inputs, gradients and their coverage.
+        inputs: What it has read.
+        rows: Given the gradient at its output and the most rows to take, gives inputs, gradients and their coverage.
         inputs_per_channel: The matrix's inputs for each input channel of the weight: a convolution's kernel size, or 1.
     """
 
@@ -146,8 +173,7 @@ class _Product:
     inputs_per_channel: int
     convolves: bool
     bias: Place | None
-    output: Tensor
-    edge: GradientEdge | None = None
+    inputs: Tensor
 
 
 @dataclass
@@ -155,8 +181,30 @@ class _Composite:
     """One call of a reader whose product is hidden in a device's own kernel. `in_parts` repeats it in the open."""
 
     in_parts: Callable[[], Tensor]
-    output: Tensor
-    edge: GradientEdge | None = None
+
+
+class _Pass:
+    """Chooses the readers of one pass: the first of those `waiting` whose sums and inputs fit in `room` bytes.
+
+    Attributes:
+        is_full: Whether it has had to leave a reader for a later pass.
+    """
+
+    def __init__(self, waiting: set[Place], room: int, recomputes: bool, with_slopes: bool) -> None:
+        self.waiting, self._room, self._recomputes, self._with_slopes = waiting, room, recomputes, with_slopes
+        self.taken: set[Place] = set()
+        self.is_full = False
+
+    def takes(self, call: _Product) -> bool:
+        if call.place in self.waiting and call.place not in self.taken and not self.is_full:
+            gram, slopes = call.n_inputs * min(call.n_inputs, MOST_COLUMNS), 2 * call.place.tensor.numel()
+            self._room -= torch.float32.itemsize * (gram + slopes * self._with_slopes)
+            # Without activation checkpointing, autograd keeps the inputs anyway.
+            self._room -= call.inputs.nbytes * self._recomputes
+            self.is_full = bool(self.taken) and self._room < 0
+            if not self.is_full:
+                self.taken.add(call.place)
+        return call.place in self.taken
 
 
 def measure(
@@ -183,23 +231,48 @@ def measure(
             for width, slot in readers[call.place]:
                 owners = width.owners(slot, sizes or {})
                 owners = owners.repeat_interleave(call.inputs_per_channel)[: call.n_inputs]
-                parts = [Reading(slot, call, *part) for part in _parts(owners.to(call.output.device))]
+                parts = [Reading(slot, call, *part) for part in _parts(owners.to(call.inputs.device))]
                 by_matrix[key] += parts
                 found[width] += parts
         return by_matrix[key]
 
+    def take_in(share: float, is_blind: bool, call: _Product, gradient: Tensor) -> None:
+        wanted = max(_LEAST_ROWS, _ROWS_PER_COLUMN * min(call.n_inputs, MOST_COLUMNS))
+        x, gradient, coverage = call.rows(
+            torch.randn_like(gradient) if is_blind else gradient, math.ceil(wanted * share)
+        )
+        for reading in readings_of(call):
+            reading.add(x.float(), gradient.float(), coverage, with_slopes)
+
+    def run(chosen: _Pass, at: int, is_blind: bool) -> bool:
+        with _Recorder(probe.module, chosen) as recorder:
+            loss = probe.batch_loss(probe.batches[at]) * probe.batch_sizes[at]
+        take = partial(take_in, probe.batch_sizes[at] / probe.n_sampled, is_blind)
+        return recorder.backpropagate(loss, None, take, with_zeros=is_blind)
+
+    waiting, has_gradient, shelf = {*readers}, set(), None
+    room, recomputes = max(LEAST_ROOM, parameter_bytes(probe.module)), probe.recomputes
     with probe.noisy_trial(edit), torch.enable_grad():
         for place in readers:
             place.tensor.requires_grad_()
-        for batch, size in zip(probe.batches, probe.batch_sizes, strict=True):
-            with _Recorder(probe.module, set(readers)) as recorder:
-                loss = probe.batch_loss(batch) * size
-            with torch.no_grad():
-                for call, gradient in recorder.gradients(loss):
-                    wanted = max(_LEAST_ROWS, _ROWS_PER_COLUMN * min(call.n_inputs, MOST_COLUMNS))
-                    x, gradient, coverage = call.rows(gradient, math.ceil(wanted * size / probe.n_sampled))
-                    for reading in readings_of(call):
-                        reading.add(x.float(), gradient.float(), coverage, with_slopes)
+        for number in itertools.count(1):
+            chosen = _Pass(waiting, room, recomputes, with_slopes)
+            for at in with_progress(range(len(probe.batches)), f"Measuring batches, in pass {number}"):
+                if run(chosen, at, is_blind=False):
+                    has_gradient.add(at)
+                elif at not in has_gradient:
+                    # A student that still equals its teacher has no gradient. A random one weighs all outputs equally.
+                    run(chosen, at, is_blind=True)
+            if chosen.is_full or shelf:
+                shelf = shelf or Shelf()
+                for reading in (
+                    each for own in found.values() for each in own if each.slot.place in chosen.taken
+                ):
+                    reading.shelve(shelf)
+            waiting -= chosen.taken
+            if not chosen.is_full:
+                break
+            rank_zero_info(f"Measured {len(readers) - len(waiting)} of {len(readers)} layers.")
     # Leave out widths with no gradient, such as a teacher's, and those with sums that are not finite.
     return {
         width: readings
@@ -213,25 +286,28 @@ def _parts(owners: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each part's units and their columns, given each column's unit. Units are dealt out to the parts in turn."""
     order = owners.argsort(stable=True)
     columns = order[owners[order] >= 0].view(int(owners.max()) + 1, -1)
-    count = min(math.ceil(columns.numel() / MOST_COLUMNS), len(columns))
+    parts = min(math.ceil(columns.numel() / MOST_COLUMNS), len(columns))
     units = torch.arange(len(columns), device=owners.device)
-    return ((units[start::count], columns[start::count]) for start in range(count))
+    return ((units[start::parts], columns[start::parts]) for start in range(parts))
 
 
 class _Recorder(WeightWatch):
-    """Keeps the inputs and outputs of the products in which some weights take part."""
+    """Keeps the inputs of the products that a pass takes, until the gradient at their outputs arrives."""
 
-    def __init__(self, root: nn.Module, places: set[Place]) -> None:
+    def __init__(self, root: nn.Module, chosen: _Pass) -> None:
         super().__init__(root)
-        self._places = places
-        self._calls: list[_Product | _Composite] = []
+        self._chosen = chosen
+        self._calls: list[tuple[_Product | _Composite, GradientEdge]] = []
+        self._last: tuple[_Product | _Composite, Tensor] | None = None
 
     def composite(self, whole: Callable[[], Any], in_parts: Callable[[], Any], inputs: Any) -> Any:
         # Autograd records only the whole kernel. The gradient at a product inside it is found later, by repeating it.
         self._hold_last_output()
         result = whole()
-        if isinstance(result, Tensor) and self._places & {*map(self.place_of, tensors_within(inputs))}:
-            self._calls.append(_Composite(in_parts, result))
+        if isinstance(result, Tensor) and self._chosen.waiting & {
+            *map(self.place_of, tensors_within(inputs))
+        }:
+            self._last = _Composite(in_parts), result
         return result
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
@@ -239,13 +315,13 @@ class _Recorder(WeightWatch):
         self._hold_last_output()
         call = None
         if name in PRODUCTS and (factors := self.factors(name, arguments)):
-            call = _matrix_product(*factors, result)
+            call = _matrix_product(*factors)
             call.bias = self._bias(arguments["self"] if name == "addmm" else None, result.shape[-1:])
         elif name == "convolution" and (place := self.place_of(arguments["weight"])):
-            call = _convolution(place, arguments, result)
+            call = _convolution(place, arguments)
             call.bias = None if arguments["transposed"] else self._bias(arguments["bias"], result.shape[1:2])
-        if call and call.place in self._places:
-            self._calls.append(call)
+        if call and result.numel() and self._chosen.takes(call):
+            self._last = call, result
 
     def _bias(self, added: Tensor | None, shape: torch.Size) -> Place | None:
         place = self.place_of(added)
@@ -253,30 +329,46 @@ class _Recorder(WeightWatch):
 
     def _hold_last_output(self) -> None:
         # Autograd attaches an output once its operation has returned, and a later one may overwrite it in place.
-        for call in self._calls[-1:]:
-            if call.edge is None and call.output.grad_fn is not None:
-                call.edge = get_gradient_edge(call.output)
+        if self._last and self._last[1].grad_fn is not None:
+            self._calls.append((self._last[0], get_gradient_edge(self._last[1])))
+            self._last = None
 
-    def gradients(self, loss: Tensor) -> list[tuple[_Product, Tensor]]:
-        found = [*self._backpropagate(loss, None)]
-        if any(each.any() for _, each in found):
-            return found
-        # A student that still equals its teacher has no gradient. A random one then weighs all outputs equally.
-        return [(call, torch.randn_like(each)) for call, each in found]
+    def backpropagate(
+        self,
+        output: Tensor,
+        gradient: Tensor | None,
+        take: Callable[[_Product, Tensor], None],
+        with_zeros: bool,
+    ) -> bool:
+        """Give `take` each product recorded since the last call, with the gradient that reaches it from `output`.
 
-    def _backpropagate(self, output: Tensor, gradient: Tensor | None) -> Iterator[tuple[_Product, Tensor]]:
-        """The products recorded since the last call, each with the gradient that reaches it from `output`."""
+        That happens within the backward pass, so that no gradient has to be kept. Returns whether any was taken.
+        """
         self._hold_last_output()
-        calls, self._calls = [each for each in self._calls if each.edge and each.output.numel()], []
-        edges: Any = [each.edge for each in calls]
-        gradients = torch.autograd.grad(output, edges, gradient, allow_unused=True) if calls else ()
-        for call, found in zip(calls, gradients, strict=True):
-            if found is not None and isinstance(call, _Product):
-                yield call, found
-            elif found is not None and isinstance(call, _Composite):
-                with self, torch.enable_grad():
-                    repeated = call.in_parts()
-                yield from self._backpropagate(repeated, found)
+        calls, edges = dict(enumerate(call for call, _ in self._calls)), [edge for _, edge in self._calls]
+        self._calls, self._last = [], None
+        composites: list[tuple[_Composite, Tensor]] = []
+        taken = False
+
+        def arrive(at: int, gradients: Sequence[Tensor | None]) -> None:
+            nonlocal taken
+            call, found = calls.pop(at), gradients[edges[at].output_nr]
+            if found is not None and isinstance(call, _Composite):
+                composites.append((call, found))
+            elif found is not None and isinstance(call, _Product) and (with_zeros or found.any()):
+                take(call, found)
+                taken = True
+
+        with ExitStack() as hooks:
+            for at, edge in enumerate(edges):
+                hooks.enter_context(edge.node.register_prehook(partial(arrive, at)))
+            if edges and output.requires_grad:
+                torch.autograd.backward(output, gradient, inputs=edges)
+        for composite, found in composites:
+            with self, torch.enable_grad():
+                repeated = composite.in_parts()
+            taken = self.backpropagate(repeated, found, take, with_zeros) or taken
+        return taken
 
 
 def _some(count: int, most: int, device: torch.device) -> Tensor:
@@ -285,7 +377,7 @@ def _some(count: int, most: int, device: torch.device) -> Tensor:
     return rows.to(device)
 
 
-def _matrix_product(place: Place, x: Tensor, matrix: Tensor, swapped: bool, output: Tensor) -> _Product:
+def _matrix_product(place: Place, x: Tensor, matrix: Tensor, swapped: bool) -> _Product:
     stack = len(matrix) if matrix.ndim == 3 and matrix.stride(0) else 1
     layout = (stack, *matrix.shape[-2:]), (matrix.stride(0), *matrix.stride()[-2:]), matrix.storage_offset()
 
@@ -294,14 +386,16 @@ def _matrix_product(place: Place, x: Tensor, matrix: Tensor, swapped: bool, outp
             each.reshape(stack, -1, each.shape[-1])
             for each in (x.detach(), gradient.mT if swapped else gradient)
         )
+        if inputs.shape[1] <= most:
+            return inputs, gradient, 1.0
         chosen = _some(inputs.shape[1], most, x.device)
         return inputs[:, chosen], gradient[:, chosen], inputs.shape[1] / len(chosen)
 
     view = methodcaller("as_strided", *layout)
-    return _Product(place, layout, view, rows, matrix.shape[-2], 1, False, None, output)
+    return _Product(place, layout, view, rows, matrix.shape[-2], 1, False, None, x)
 
 
-def _convolution(place: Place, arguments: dict[str, Any], output: Tensor) -> _Product:
+def _convolution(place: Place, arguments: dict[str, Any]) -> _Product:
     groups, transposed, kernel = arguments["groups"], arguments["transposed"], arguments["weight"].shape[2:]
     x = arguments["input"]
 
@@ -322,7 +416,7 @@ def _convolution(place: Place, arguments: dict[str, Any], output: Tensor) -> _Pr
         return both[transposed], both[not transposed], count / len(chosen[0])
 
     patch = 1 if transposed else kernel.numel()
-    return _Product(place, None, matrix, rows, x.shape[1] // groups * patch, patch, True, None, output)
+    return _Product(place, None, matrix, rows, x.shape[1] // groups * patch, patch, True, None, x)
 
 
 def _patches(field: Tensor, kernel: Sequence[int], arguments: dict[str, Any]) -> Tensor:

@@ -6,7 +6,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from ...checkpointing.pretrained import pretrained_models
-from ..tracing.finding import Finder, pattern
+from ...summary import pattern
+from ..tracing.finding import Finder
+from ..tracing.stacks import Stacks
 from ..tracing.widths import Width, WidthKey
 from .portable import widths_within
 from .selection import Adapters, Selection
@@ -29,6 +31,12 @@ def describe(
         skipped += [(layer, reason) for layer in _opaque_layers(finder, told)]
     found = [(width.name, f"{width.size} {width.kind}") for width in taken]
     return [*_lines(found, "  "), *_lines(skipped, "  skipped ")]
+
+
+def describe_stacks(stacks: Stacks) -> list[str]:
+    found = [(block.name, "residual block") for block in stacks.blocks]
+    lines = [*_lines(found, "  "), *_lines([*stacks.skipped.items()], "  skipped block ")]
+    return lines or ["  no blocks: no child of a ModuleList or a Sequential has a skip connection round it"]
 
 
 def _opaque_layers(finder: Finder, told: Sequence[Width]) -> list[str]:

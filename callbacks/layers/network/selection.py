@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import get_args
 
 from torch import nn
 
+from ...cost import CostName
+from ...options import one_of
+from ...stacks.numbering import Numbering
 from ...trainer.internals import uncompiled_path
 from ..tracing.widths import Slot, Width
 
@@ -12,10 +16,17 @@ Names = str | Sequence[str] | None
 
 
 class Selection:
-    """The callbacks' options of the same names, which choose the widths to resize."""
+    """The callbacks' options of the same names, which say what is resized, and how."""
 
     def __init__(
-        self, layers: tuple[str, str] | None, include: Names, exclude: Names, equal_widths: bool
+        self,
+        layers: tuple[str, str] | None,
+        include: Names,
+        exclude: Names,
+        equal_widths: bool,
+        cost: CostName = "parameters",
+        round_to: int = 1,
+        blocks: bool = False,
     ) -> None:
         is_pair = isinstance(layers, tuple | list) and len(layers) == 2
         if layers is not None and not (is_pair and all(isinstance(each, str) for each in layers)):
@@ -25,6 +36,15 @@ class Selection:
             )
         if layers and (include or exclude or equal_widths):
             raise ValueError("layers names one width, and takes none of include, exclude and equal_widths.")
+        if layers and blocks:
+            raise ValueError(
+                "layers names one width, so no blocks can be removed. Leave it out, or use include."
+            )
+        if type(round_to) is not int or round_to < 1:
+            raise ValueError(f"round_to must be a whole number of at least 1, not {round_to!r}.")
+        self.cost = one_of("cost", cost, get_args(CostName))
+        self.round_to = round_to
+        self.blocks = one_of("blocks", blocks, (False, True))
         self.layers = layers
         self.include = _globs("include", include)
         self.exclude = _globs("exclude", exclude)
@@ -42,13 +62,25 @@ class Selection:
         """The layers that have been asked for by name."""
         return self.layers or self.include
 
+    def refuse_for(self, target: object) -> None:
+        """Raise ValueError if an option was given that only the engine for whole networks has."""
+        if self.cost != "parameters" or self.round_to > 1 or self.blocks:
+            raise ValueError(
+                f"{type(target).__name__} proposes its own changes, and takes none of cost, round_to and blocks."
+            )
+
+    def takes_all(self, layers: Sequence[str]) -> bool:
+        excluded = any(matches(name, self.exclude) for name in layers)
+        return not excluded and (not self.include or all(matches(name, self.include) for name in layers))
+
     def takes(self, width: Width) -> bool:
         if self.layers:
             return uncompiled_path(self.layers[0]) in width.writers
         # Many layers add to a residual stream, so it is included only if all of them are.
-        included = all if width.kind == "residual channels" else any
+        if width.kind == "residual channels":
+            return self.takes_all(width.writers)
         return not any(matches(name, self.exclude) for name in width.writers) and (
-            not self.include or included(matches(name, self.include) for name in width.writers)
+            not self.include or any(matches(name, self.include) for name in width.writers)
         )
 
 
@@ -75,13 +107,13 @@ class Adapters:
         hosts: For the name of each of their layers, the name of the layer that the adapter is attached to.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, numbering: Numbering) -> None:
         names = {name for each in root.modules() for name in getattr(each, "peft_config", None) or ()}
         self.hosts: dict[str, str] = {}
-        for path, holder in root.named_modules():
+        paths = numbering.paths(root)
+        for holder, path in paths.items():
             if isinstance(holder, nn.ModuleDict | nn.ParameterDict) and names & {*holder.keys()}:
-                host = uncompiled_path(path.rpartition(".")[0])
-                self.hosts |= {uncompiled_path(name): host for name, _ in holder.named_modules(prefix=path)}
+                self.hosts |= {paths[each]: path.rpartition(".")[0] for each in holder.modules()}
 
     def base_slots(self, width: Width) -> list[Slot]:
         """The slots in the base model. There are none if the width lies within an adapter, as LoRA's rank does."""

@@ -111,17 +111,18 @@ def _whiten(square: Tensor, values: Tensor) -> Tensor:
     return whitened
 
 
-def fold(values: Values, readings: Sequence[Reading], removed: Sequence[int]) -> None:
-    """Put into `values` the readers' weights and biases that best do without the `removed` units."""
-    for reading in readings:
+def fold(values: Values, readings: Sequence[tuple[Reading, Sequence[int]]]) -> None:
+    """Put into `values` the weight and the bias with which one reader best does without each reading's given units."""
+    weight = None
+    for reading, removed in readings:
         place, bias = reading.slot.place, reading.bias
         gone = torch.isin(reading.units, reading.units.new_tensor(removed))
         gone = gone.repeat_interleave(reading.columns.shape[1])
         if reading.slot.traced.tied or not gone.any():
             continue
-        if place not in values:
-            values[place] = reading.editable(place.tensor.detach())
-        matrix, columns = reading.matrix(values[place]), reading.columns.flatten()
+        if weight is None:
+            values[place] = weight = reading.editable(place.tensor.detach())
+        matrix, columns = reading.matrix(weight), reading.columns.flatten()
         correlation, spread = reading.covariance()
         old = matrix[:, columns].float()
         change, kept = -old, correlation[:, ~gone]

@@ -1,24 +1,28 @@
 """Finding the widths of any module: trace a step, then verify each width by running the model at other sizes."""
 
-import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property, partial
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...edits import Place
-from ...probing.batches import is_close, some_rows, spaced, tensors_within
+from ...edits import Edit, Place
+from ...probing.batches import is_close, spaced, tensors_within
 from ...probing.probe import Probe
 from ...probing.sandbox import own_randomness
+from ...progress import with_progress
+from ...stacks.numbering import Numbering
+from ...summary import pattern
 from .dims import Dim
 from .tracer import Trace, Traced, hookable, trace
 from .widths import Slot, Values, Width, replacing, select, values_of
 
-_PROOF_ROWS = 3  # few for speed, but more than the two that BatchNorm maps to ±1
 _COMPARED_ENTRIES = 2**14  # of each output, which bounds the memory
 _LEAST_TOLERANCE = 5e-3  # convolutions on a GPU (TF32) keep only ten bits of their inputs
+
+Outputs = dict[object, list[tuple[torch.Size, Tensor]]]
+"""For each module's id, and for "loss", the shape and some entries of each tensor that it put out."""
 
 
 class Finder:
@@ -34,23 +38,28 @@ class Finder:
         trace: The last trace.
     """
 
-    def __init__(self, objection: Callable[[Width], str], ends_fixed: bool = True) -> None:
+    def __init__(
+        self, objection: Callable[[Width], str], numbering: Numbering, ends_fixed: bool = True
+    ) -> None:
+        self._numbering = numbering
         self._objection = objection
         self._ends_fixed = ends_fixed
         self._verdicts: dict[Hashable, str] = {}
         self.widths: list[Width] = []
         self.skipped: dict[Width, str] = {}
-        self.trace = Trace({}, {}, set())
+        self.trace = Trace()
         self._twins: Mapping[Place, Place] = {}
         self._is_judged = False
 
     def follow(self, probe: Probe, twins: Mapping[Place, Place]) -> None:
         """Bring `trace` up to date. `twins` has, for each tensor of a twin, the tensor that it follows."""
         shapes = ((place.tensor.shape, each.dims) for place, each in self.trace.tensors.items())
-        is_current = all([*shape] == [dim.size for dim in dims] for shape, dims in shapes)
+        is_current = self.trace.has_modules_of(probe.module) and all(
+            [*shape] == [dim.size for dim in dims] for shape, dims in shapes
+        )
         if not (self.trace.tensors and is_current and twins == self._twins):
-            with _without_side_effects(probe):
-                self.trace = trace(probe, self._ends_fixed, twins)
+            with without_side_effects(probe):
+                self.trace = trace(probe, self._ends_fixed, twins, self._numbering)
             self._twins, self._is_judged = twins, False
 
     def judge(self, probe: Probe) -> bool:
@@ -58,7 +67,7 @@ class Finder:
         if self._is_judged:
             return False
         self._is_judged = True
-        with _without_side_effects(probe):
+        with without_side_effects(probe):
             keys = {width: width.key for width in _candidates(self.trace.tensors)}
             unseen = {
                 width: _obstacle(width) or self._objection(width)
@@ -77,15 +86,14 @@ class Finder:
 
 
 @contextmanager
-def _without_side_effects(probe: Probe) -> Iterator[None]:
+def without_side_effects(probe: Probe) -> Iterator[None]:
     # A resumed run does this at another moment, so it must not use up the random numbers of the proposals.
     with torch.no_grad(), own_randomness("finding", probe.module.device):
         yield
 
 
-def pattern(name: str) -> str:
-    """What the names of a model's repeated blocks have in common."""
-    return re.sub(r"\d+", "*", name)
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _candidates(traced: dict[Place, Traced]) -> list[Width]:
@@ -132,14 +140,14 @@ class Proof:
             key = tuple((pattern(layer), *rest) for layer, *rest in width.key)
             families.setdefault(key, []).append(width)
         found: dict[Width, str] = {}
-        for family in families.values():
+        for family in with_progress([*families.values()], "Verifying widths"):
             if reason := self._failure(family):
                 found |= {width: self._failure([width]) if family[1:] else reason for width in family}
         return found
 
     def _failure(self, widths: Sequence[Width]) -> str:
-        batch, expected = self._batch, self._expected
-        if expected["loss"][0].isnan():
+        expected = self._expected
+        if expected["loss"][0][1].isnan():
             return "the loss of the batch on which they were tried is NaN"
         twice = {width: torch.randperm(2 * width.size) % width.size for width in widths}
         # The widths lose different numbers of units, which exposes code that needs two of them to be equal.
@@ -148,55 +156,50 @@ class Proof:
             for turn, width in enumerate(widths)
         }
         try:
-            outputs = self._outputs(_halved(select(values_of(widths), twice), widths))
-            with self._probe.trial(replacing(select(values_of(widths), fewer)), keep_modes=True):
-                self._probe.batch_loss(batch)
+            outputs = self.outputs(replacing(_halved(select(values_of(widths), twice), widths)))
+            self.train(replacing(select(values_of(widths), fewer)))
         except Exception as error:
-            return f"something else depends on their number ({str(error).strip().partition(chr(10))[0]})"
+            return f"something else depends on their number ({first_line(error)})"
         return "" if _agree(expected, outputs) else "the outputs depend on their number or their order"
 
     @cached_property
-    def _batch(self) -> object:
-        batch = self._probe.batches[0]
-        with suppress(Exception):  # a batch that cannot be cut, such as a graph
-            few = some_rows(batch, slice(_PROOF_ROWS))
-            with self._probe.trial(keep_modes=True):
-                self._probe.batch_loss(few)
-            with self._probe.trial():
-                if self._probe.batch_loss(few).isfinite():
-                    return few
-        return batch
-
-    @cached_property
-    def _expected(self) -> dict[object, list[Tensor]]:
-        return self._outputs({})
+    def _expected(self) -> Outputs:
+        return self.outputs(())
 
     @contextmanager
     def trial(self, values: Values) -> Iterator[Callable[[], list[Tensor]]]:
         """A trial in which some tensors have other `values`. Gives a function for a sample of every output."""
-        with _without_side_effects(self._probe):
-            batch = self._batch
-            with self._probe.trial(replacing(values)):
-                yield lambda: [*tensors_within(self._record(batch, partial(spaced, most=_COMPARED_ENTRIES)))]
+        batch = self._probe.short_batch
+        with without_side_effects(self._probe), self._probe.trial(replacing(values)):
+            yield lambda: [sample for each in self._record(batch).values() for _, sample in each]
 
-    def _outputs(self, values: Values) -> dict[object, list[Tensor]]:
-        batch = self._batch
-        with self._probe.trial(replacing(values)):
-            return self._record(batch, Tensor.detach)
+    def outputs(self, edit: Edit, prepare: Callable[[], None] = lambda: None) -> Outputs:
+        """The outputs in a trial of `edit`, to which `prepare` may add hooks."""
+        batch = self._probe.short_batch
+        with torch.no_grad(), self._probe.trial(edit):
+            prepare()
+            return self._record(batch)
 
-    def _record(self, batch: object, part: Callable[[Tensor], Tensor]) -> dict[object, list[Tensor]]:
-        """A `part` of each tensor that a module puts out, and the loss."""
-        outputs: dict[object, list[Tensor]] = {}
+    def train(self, edit: Edit) -> None:
+        """Run the step as it trains, in a trial of `edit`."""
+        batch = self._probe.short_batch
+        with without_side_effects(self._probe), self._probe.trial(edit, keep_modes=True):
+            self._probe.batch_loss(batch)
 
-        def keep(module: nn.Module, _: object, output: object) -> None:
-            found = (part(each).clone() for each in tensors_within(output) if each.is_floating_point())
-            outputs.setdefault(id(module), []).extend(found)
+    def _record(self, batch: object) -> Outputs:
+        outputs: Outputs = {}
+
+        def keep(module: nn.Module | None, _: object, output: object) -> None:
+            found = (each for each in tensors_within(output) if each.is_floating_point())
+            outputs.setdefault("loss" if module is None else id(module), []).extend(
+                (each.shape, spaced(each, _COMPARED_ENTRIES).clone()) for each in found
+            )
 
         root = self._probe.module
         with ExitStack() as hooks, own_randomness("proof", root.device):
             for module in hookable(root):
                 hooks.enter_context(module.register_forward_hook(keep))
-            outputs["loss"] = [self._probe.batch_loss(batch).detach()]
+            keep(None, None, self._probe.batch_loss(batch))
         return outputs
 
 
@@ -209,9 +212,11 @@ def _halved(values: Values, widths: Sequence[Width]) -> Values:
     return values
 
 
-def _agree(expected: dict[object, list[Tensor]], found: dict[object, list[Tensor]]) -> bool:
+def _agree(expected: Outputs, found: Outputs) -> bool:
     # A penalty on the weights changes the loss, so that is compared only if no module has an output.
     keys = [key for key in expected if key != "loss" and expected[key]] or ["loss"]
     pairs = [pair for key in keys for pair in zip(expected[key], found.get(key, ()), strict=False)]
-    tolerance = max([_LEAST_TOLERANCE, *(torch.finfo(old.dtype).eps ** 0.5 for old, _ in pairs)])
-    return all(is_close(old, new, tolerance, absolute=1e-6) for old, new in pairs if old.shape == new.shape)
+    tolerance = max([_LEAST_TOLERANCE, *(torch.finfo(old.dtype).eps ** 0.5 for (_, old), _ in pairs)])
+    return all(
+        is_close(old, new, tolerance, absolute=1e-6) for (shape, old), (its, new) in pairs if shape == its
+    )

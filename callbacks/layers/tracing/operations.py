@@ -4,6 +4,7 @@ The rules are optimistic: an operation that has none is taken to keep the dimens
 does no harm, since `finding` then verifies each width by running the model.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,6 +79,25 @@ def follow(call: Call) -> list[Shape]:
         rule = _attention
     shapes = rule(call) if all(0 not in sizes for sizes in call.sizes[:1]) else []
     return shapes + [call.fixed(sizes) for sizes in call.sizes[len(shapes) :]]
+
+
+def work_of(call: Call, shapes: Sequence[Shape]) -> tuple[int, Shape]:
+    """The dimensions with whose product the call's work grows, and its FLOPs for each entry of that product.
+
+    Only multiplications by a matrix count as FLOPs. Any other operation takes as long as its largest tensor.
+    """
+    name = call.name.strip("_")
+    if name in PRODUCTS:
+        left, right = (call.arguments[key].dims for key in PRODUCTS[name])
+        return 2, [*left, right[-1]]
+    if name == "convolution":
+        points = call.first if call.arguments["transposed"] else shapes[0]
+        return 2, [*points, *call.arguments["weight"].dims[1:]]
+    if name.startswith("scaled_dot_product"):  # the queries meet the keys, and the weights the values
+        query, key, value = (each.dims for each in call.operands[:3])
+        return 2, [*query[:-1], key[-2], joined([query[-1], value[-1]])]
+    tensors = [*shapes, *(each.dims for each in call.operands if each.varies)]
+    return 0, max(tensors, key=lambda shape: math.prod(dim.size for dim in shape), default=[])
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:

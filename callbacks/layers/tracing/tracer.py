@@ -1,6 +1,7 @@
 """Following every dimension of a module's tensors through the operations of a training step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import or_
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ...edits import Place, own_tensors
-from ...probing.batches import tensors_within
+from ...probing.batches import shortened, tensors_within
+from ...probing.latency import signature
 from ...probing.probe import Probe
-from ...trainer.internals import OperationWatch, uncompiled_path
+from ...stacks.numbering import Numbering
+from ...trainer.internals import WRAPPED, OperationWatch
 from .dims import Dim, fix
-from .operations import PRODUCTS, Call, Operand, follow, is_depthwise
+from .operations import PRODUCTS, Call, Operand, follow, is_depthwise, work_of
+from .skips import Skip, Skips, main_tensor
 
 
 @dataclass
@@ -45,7 +49,17 @@ class Traced:
     bit: int = 0
 
 
-class Trace(NamedTuple):
+class Operation(NamedTuple):
+    """One basic operation within `module`. Its work grows with the product of `dims`, at `flops` for each entry."""
+
+    module: nn.Module
+    signature: Hashable
+    flops: int
+    dims: list[Dim]
+
+
+@dataclass
+class Trace:
     """What a step has shown.
 
     Attributes:
@@ -53,11 +67,21 @@ class Trace(NamedTuple):
         inputs: The dimensions of what each submodule was given.
         uses: For each operation that applies weights to activations, those weights and the ones that had made the
             activations. Both are bit masks.
+        paths: The name of each submodule.
+        skips: The submodules that were called, each with its kind of skip connection, if it has one.
+        operations: In their order. Only `trace_inference` records them.
     """
 
-    tensors: dict[Place, Traced]
-    inputs: dict[nn.Module, list[Dim]]
-    uses: set[tuple[int, int]]
+    tensors: dict[Place, Traced] = field(default_factory=dict)
+    paths: dict[nn.Module, str] = field(default_factory=dict)
+    inputs: dict[nn.Module, list[Dim]] = field(default_factory=dict)
+    uses: set[tuple[int, int]] = field(default_factory=set)
+    skips: dict[nn.Module, Skip | None] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)
+
+    def has_modules_of(self, root: nn.Module) -> bool:
+        """Whether no block has come or gone since."""
+        return [*map(id, self.paths)] == [*map(id, root.modules())]
 
     def ties(self, pairs: Iterable[tuple[Place, Place]]) -> bool:
         """Whether the step needs the two parameters of each pair to have the same shape."""
@@ -108,25 +132,53 @@ class WeightWatch(OperationWatch):
         return (on_left, right.mT, left.mT, True) if on_left and not on_right else None
 
 
+def trace(probe: Probe, ends_fixed: bool, twins: Mapping[Place, Place], numbering: Numbering) -> Trace:
+    """Trace the step on short rows, so that the time and the memory do not grow with their length.
+
+    If that leaves a matrix unused, such as an expert that no token chose, the probe's first batch is traced instead.
+    """
+    if shortened(probe.example):
+        found = _trace(probe, probe.short_batch, ends_fixed, twins, numbering)
+        if all(
+            each.used or each.tied or not each.dims[1:]
+            for at, each in found.tensors.items()
+            if at.tensor.requires_grad
+        ):
+            return found
+    return _trace(probe, probe.batches[0], ends_fixed, twins, numbering)
+
+
 @torch.enable_grad()
-def trace(probe: Probe, ends_fixed: bool, twins: Mapping[Place, Place]) -> Trace:
-    """Run the probe's first batch in eval mode and as it trains, since a second head may run in one of them only."""
+def _trace(
+    probe: Probe, batch: Any, ends_fixed: bool, twins: Mapping[Place, Place], numbering: Numbering
+) -> Trace:
+    """Run the batch in eval mode and as it trains, since a second head may run in one of them only."""
     root = probe.module
-    found = Trace(_untraced(root), {}, set())
+    found = _untraced(root, numbering)
     for own, its in twins.items():
         if own in found.tensors:
             found.tensors[own].dims, found.tensors[own].follows = found.tensors[its].dims, True
     for keep_modes in (False, True):
         with (
-            probe.trial(keep_modes=keep_modes),
             probe.whole_graph(),
-            _Tracer(root, found, probe.batches[0], twins) as tracer,
+            probe.trial(keep_modes=keep_modes),
+            probe.without_activations(),
+            _Tracer(root, found, batch, twins) as tracer,
         ):
             if ends_fixed:
-                vars(root)["forward"] = partial(tracer.fix_ends, root.forward)
-            loss = probe.batch_loss(probe.batches[0])
+                model = getattr(root, WRAPPED, root)
+                vars(model)["forward"] = partial(tracer.fix_ends, model.forward)
+            loss = probe.batch_loss(batch)
         for place in filter(None, map(tracer.place_of, _leaves(loss))):
             found.tensors[place].learns = True
+    return found
+
+
+def trace_inference(probe: Probe) -> Trace:
+    """The operations of the step on the probe's example, in eval mode."""
+    found = _untraced(probe.module, Numbering())
+    with probe.trial(), _Tracer(probe.module, found, probe.example, {}, with_operations=True):
+        probe.infer()
     return found
 
 
@@ -140,48 +192,61 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
             yield from tensors_within(getattr(node, "variable", None))
 
 
-def _untraced(root: nn.Module) -> dict[Place, Traced]:
+def _untraced(root: nn.Module, numbering: Numbering) -> Trace:
+    paths = numbering.paths(root)
     found: dict[Place, Traced] = {}
     first_holder: dict[Tensor, Traced] = {}
     stored = {id(each) for each in root.state_dict(keep_vars=True).values()}
-    for path, module in root.named_modules():
+    for module, path in paths.items():
         for name, tensor in own_tensors(module).items():
-            traced = Traced(uncompiled_path(path), [*map(Dim, tensor.shape)], bit=1 << len(found))
+            traced = Traced(path, [*map(Dim, tensor.shape)], bit=1 << len(found))
             found[Place(module, name)] = traced
             if (first := first_holder.setdefault(tensor, traced)) is not traced:
                 first.tied = traced.tied = traced.repeated = True
                 traced.dims, traced.bit = first.dims, first.bit
             if id(tensor) not in stored or isinstance(module, torch.jit.ScriptModule):
                 fix(traced.dims, f"{traced.layer}.{name} would not follow")
-    return found
+    return Trace(found, paths)
 
 
 class _Tracer(WeightWatch):
     """Gives each tensor of a forward pass symbolic dimensions, and fills in `trace`."""
 
-    def __init__(self, root: nn.Module, trace: Trace, batch: Any, twins: Mapping[Place, Place]) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        trace: Trace,
+        batch: Any,
+        twins: Mapping[Place, Place],
+        with_operations: bool = False,
+    ) -> None:
         super().__init__(root)
         self._found = found = trace.tensors
         self._inputs, self._uses = trace.inputs, trace.uses
         self._count = 0
         self._held = {id(place.tensor): traced for place, traced in found.items()}
-        # Each tensor is kept, so that its id is not used again.
+        self._operations = trace.operations if with_operations else None
+        self._viewed = False
+        self._skips = Skips({at: each.bit for at, each in found.items() if each.dims[1:]}, trace.skips)
+        # The references are weak, so that activations are freed. They tell whether an id has been used again.
         self._known = {
-            id(at.tensor): (at.tensor, Operand(each.dims, sources=each.bit)) for at, each in found.items()
+            id(at.tensor): (weakref.ref(at.tensor), Operand(each.dims, sources=each.bit))
+            for at, each in found.items()
         }
         for own in twins.keys() - found.keys():  # of a twin that is no submodule
-            self._known[id(own.tensor)] = own.tensor, Operand(found[twins[own]].dims)
+            self._known[id(own.tensor)] = weakref.ref(own.tensor), Operand(found[twins[own]].dims)
             self._weights[id(own.tensor)] = twins[own], own.tensor
         for tensor in tensors_within(batch):
             operand = self._operand(tensor)
             operand.varies = True
             fix(operand.dims, "they are the module's input, or meet its batch")
-        self._places = [type(root).__name__]
-        paths = {module: uncompiled_path(path) for path, module in root.named_modules()}
+        self._places: list[tuple[nn.Module, str]] = [(root, type(root).__name__)]
+        paths = {
+            id(module): path for module, path in trace.paths.items()
+        }  # a metric's hash follows its state
         for module in hookable(root)[1:]:
-            module.register_forward_pre_hook(
-                partial(self._enter, f"{type(module).__name__} {paths[module]!r}")
-            )
+            name = f"{type(module).__name__} {paths.get(id(module))!r}"
+            module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(self._leave, always_call=True)
 
     def fix_ends(self, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
@@ -190,27 +255,37 @@ class _Tracer(WeightWatch):
             fix(self._operand(tensor).dims, "they are the module's input or output")
         return output
 
-    def _enter(self, place: str, module: nn.Module, inputs: Any) -> None:
-        self._places.append(place)
+    def _enter(self, place: str, module: nn.Module, inputs: Any, named: Any) -> None:
+        self._places.append((module, place))
+        self._skips.enter(module, self._main_operand([inputs, named]))
         for tensor in tensors_within(inputs):
             self._inputs.setdefault(module, []).extend(self._operand(tensor).dims)
 
-    def _leave(self, *_: Any) -> None:
-        self._places.pop()
+    def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if self._places[-1][0] is module:  # else an earlier hook has failed
+            self._places.pop()
+            self._skips.leave(self._main_operand(output))
+
+    def _main_operand(self, values: Any) -> Operand | None:
+        return None if (tensor := main_tensor(values)) is None else self._operand(tensor)
 
     def _operand(self, tensor: Tensor) -> Operand:
-        if id(tensor) not in self._known:
+        if id(tensor) not in self._known or self._known[id(tensor)][0]() is not tensor:
             self._remember(tensor, [*map(Dim, tensor.shape)], varies=False)
         return self._known[id(tensor)][1]
 
     def _remember(self, tensor: Tensor, dims: list[Dim], varies: bool, sources: int = 0) -> None:
         integral = tensor.dtype in (torch.int32, torch.int64)
-        self._known[id(tensor)] = tensor, Operand(dims, varies, integral, sources)
+        self._known[id(tensor)] = weakref.ref(tensor), Operand(dims, varies, integral, sources)
 
     def _symbolic(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [*map(self._symbolic, value)]
         return self._operand(value) if isinstance(value, Tensor) else value
+
+    def viewed(self, tensor: Tensor, result: Any) -> None:
+        super().viewed(tensor, result)
+        self._viewed = True
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         super().after(name, arguments, result)
@@ -220,14 +295,22 @@ class _Tracer(WeightWatch):
             traced.used = traced.used or self._count
         symbols = {key: self._symbolic(value) for key, value in arguments.items()}
         operands = [*map(self._operand, inputs)]
-        call = Call(name, symbols, operands, [each.shape for each in outputs], self._places[-1])
+        call = Call(name, symbols, operands, [each.shape for each in outputs], self._places[-1][1])
         try:
             shapes = follow(call)
             self._note_layer(call, arguments)
+            if self._operations is not None:
+                flops, dims = (0, []) if self._viewed else work_of(call, shapes)
+                self._operations.append(
+                    Operation(self._places[-1][0], signature(name, arguments, result), flops, dims)
+                )
         except (LookupError, TypeError, ValueError):
             # A custom operation that shares the name of one of torch's.
             fix([dim for each in operands for dim in each.dims], call.obstacle)
             shapes = [*map(call.fixed, call.sizes)]
+        self._viewed = False
+        if name.strip("_") == "add" and len(operands) == 2 and all(each.varies for each in operands):
+            self._skips.add(*operands)
         weights, sources = (
             reduce(or_, (each.sources for each in operands if each.varies == varies), 0)
             for varies in (False, True)

@@ -5,14 +5,13 @@ A width's *writers* are the layers whose outputs its units are, and its *readers
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from ...cost import Cost
-from ...edits import NEW, Edit, Place, TensorEdit
+from ...edits import NEW, Edit, Place, TensorEdit, tensor_edits
 from .dims import Dim, Sizes
 from .tracer import Traced
 
@@ -108,10 +107,14 @@ class Group:
 
     Attributes:
         size: The number of equal steps into which each of them divides. Usually a step is one unit.
+        multiple: What a new size must be a multiple of.
+        barred: Other sizes that it must not have.
     """
 
     widths: tuple[Width, ...]
     size: int
+    multiple: int = 1
+    barred: frozenset[int] = frozenset()
 
     def __iter__(self) -> Iterator[Width]:
         return iter(self.widths)
@@ -122,11 +125,40 @@ class Group:
 
     @property
     def least(self) -> int:
-        return min(self.size, max(math.ceil(width.least / self.stride(width)) for width in self))
+        least = max(math.ceil(width.least / self.stride(width)) for width in self)
+        return next(filter(self.allows, range(least, self.size)), self.size)
+
+    def allows(self, size: int) -> bool:
+        return size % self.multiple == 0 and size not in self.barred
+
+    def moves(self, limit: int, wanted: int) -> list[int]:
+        """The steps from each allowed size to the next, on the way to the size `limit`.
+
+        They end within `wanted` steps of the present size, except that the first may go further.
+        """
+        found: list[int] = []
+        direction, last = 1 if limit > self.size else -1, self.size
+        for size in filter(self.allows, range(self.size + direction, limit + direction, direction)):
+            if found and abs(size - self.size) > wanted:
+                break
+            found.append(abs(size - last))
+            last = size
+        return found
+
+    def rounded(self, round_to: int) -> Self:
+        """This group, with sizes at which each layer's inputs or outputs are a multiple of `round_to`.
+
+        It counts features and not units, so heads of 64 features need no rounding to 64.
+        """
+        if round_to == 1:
+            return self
+        slots = ((width, slot) for width in self for slot in width.own_slots if slot.reads or slot.makes)
+        features = (self.stride(width) * int((width.owners(slot, {}) == 0).sum()) for width, slot in slots)
+        return replace(self, multiple=round_to // math.gcd(round_to, *features))
 
     def size_after(self, edit: Edit) -> int:
         """The size after `edit`, read from the present tensors. It prefers an axis that holds only these units."""
-        values = {(each.module, each.name): each.value for each in edit}
+        values = {(each.module, each.name): each.value for each in tensor_edits(edit)}
         slots = (slot for width in self for slot in width.own_slots)
         doubled = {width.atom: 2 * width.size for width in self}
         slot = min(slots, key=lambda each: (each.dim.size_with(doubled) != 2 * each.dim.size, each.dim.size))
@@ -144,57 +176,14 @@ def values_of(widths: Iterable[Width]) -> Values:
     return {place: place.tensor.detach() for place in tensors_of(widths)}
 
 
-class Tally:
-    """Follows the model's cost as groups gain and lose units, from the traced dimensions alone.
-
-    Args:
-        sizes: Sizes to start from, in place of the traced ones. `total` does not count the difference.
-    """
-
-    def __init__(self, cost: Cost, groups: Iterable[Group], sizes: dict[Dim, int] | None = None) -> None:
-        self.total = cost.total()
-        self._tensors = {
-            group: [
-                (cost.per_entry(place), traced.dims)
-                for place, traced in tensors_of(group).items()
-                if not (traced.repeated or traced.follows)
-            ]
-            for group in groups
-        }
-        self._sizes = {width.atom: width.size for group in self._tensors for width in group} | (sizes or {})
-
-    def change(self, group: Group, step: int) -> int:
-        """What the cost would change by if `group` gained `step` steps, or lost them if that is negative."""
-        before = self._cost_of(group)
-        self._move(group, step)
-        after = self._cost_of(group)
-        self._move(group, -step)
-        return after - before
-
-    def _cost_of(self, group: Group) -> int:
-        return sum(
-            per_entry * math.prod([dim.size_with(self._sizes) for dim in dims])
-            for per_entry, dims in self._tensors[group]
-            if per_entry
-        )
-
-    def apply(self, group: Group, step: int) -> int:
-        self.total += self.change(group, step)
-        self._move(group, step)
-        return self.total
-
-    def _move(self, group: Group, step: int) -> None:
-        for width in group:
-            self._sizes[width.atom] += step * group.stride(width)
-
-
 def select(values: Values, units: Mapping[Width, Tensor], sizes: Sizes | None = None) -> Values:
     """`values`, whose widths have `sizes` where not the traced ones, with the given `units` of each width."""
     atoms = {width.atom: chosen for width, chosen in units.items()}
     values = dict(values)
     for (place, axis), dim in _axes(units).items():
-        positions = dim.positions(atoms, sizes or {})
-        values[place] = values[place].index_select(axis, positions.to(values[place].device))
+        if place in values:
+            positions = dim.positions(atoms, sizes or {})
+            values[place] = values[place].index_select(axis, positions.to(values[place].device))
     return values
 
 
@@ -212,23 +201,24 @@ def resize(values: Values, sources: Mapping[Width, Tensor]) -> Edit:
     edit = []
     for place, value in values.items():
         old = place.tensor.detach()
-        # An edit follows one axis, so a weight that changes on both sides takes two.
+        # An edit follows one axis, so a weight that changes on both sides takes two. Only the last one's value counts.
         *first, last = steps[place] or [(0, torch.arange(len(old)))]
-        for axis, source in first:
-            old = old.index_select(axis, source.clamp_min(0).to(old.device))
-            edit.append(TensorEdit(*place, old, source, axis))
+        shape = [*old.shape]
+        for axis, source in (
+            each for each in first if not torch.equal(each[1], torch.arange(shape[each[0]]))
+        ):
+            shape[axis] = len(source)
+            edit.append(TensorEdit(*place, old.new_zeros(()).expand(shape), source, axis))
         edit.append(TensorEdit(*place, value, last[1], last[0]))
     return edit
 
 
-def without(values: Values, removed: Mapping[Width, Sequence[int]]) -> Edit:
-    """The edit that gives tensors their `values` and then takes the `removed` units out."""
-    kept = {
+def kept_units(removed: Mapping[Width, Sequence[int]]) -> dict[Width, Tensor]:
+    return {
         width: torch.tensor(sorted({*range(width.size)} - {*units}))
         for width, units in removed.items()
         if units
     }
-    return resize(select(values_of(kept) | values, kept), kept)
 
 
 def replacing(values: Values) -> Edit:

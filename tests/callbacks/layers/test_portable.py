@@ -79,6 +79,20 @@ def test_a_pruned_model_saves_and_loads_as_any_other(family, amount):
     assert_portable(family, module, data)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_heads_are_pruned_to_a_number_that_the_config_takes(family):
+    """Llama's config wants the hidden size to be a multiple of the heads. Qwen2's does not have a head's size."""
+    build = decoder(family, hidden_size=32, num_attention_heads=8, num_key_value_heads=4)
+    module, data = build()
+    fit(module, at_once(0.05, include="*.self_attn", equal_widths=True), train=data, max_steps=1)
+    config = module.model.config
+    assert (config.num_attention_heads, config.num_key_value_heads) == {"llama": (4, 2), "qwen2": (6, 3)}[
+        family
+    ]
+    for each in (module, load_resized(build()[0], module.state_dict())):
+        assert_comes_back(each.model, module.model, data)
+
+
 @pytest.mark.parametrize("family", ["qwen2", "swin"])
 def test_a_grown_model_saves_and_loads_also_after_an_undo(family):
     module, data = MODELS[family]()

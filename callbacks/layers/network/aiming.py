@@ -1,0 +1,62 @@
+"""Meeting a budget in a cost that is measured, by correcting the forecast against trial models."""
+
+from dataclasses import dataclass, replace
+
+from ...cost import Cost
+from ...edits import Offer
+from .cuts import Cuts, Plan
+
+_MOST_TRIALS = 4  # interpolation has then come as near as the steps in a kernel's time allow
+
+
+@dataclass
+class Aim:
+    """A plan, and what a model of its sizes was `found` to cost."""
+
+    cuts: Cuts
+    plan: Plan
+    found: float
+
+    @property
+    def realised(self) -> float:
+        """The share of the forecast saving that is real."""
+        total = self.cuts.ledger.total
+        return (
+            (total - self.found) / (total - self.plan.left)
+            if max(self.found, self.plan.left) < total
+            else 1.0
+        )
+
+    def offer(self) -> Offer:
+        offer, total = self.cuts.offer(self.plan.order), self.cuts.ledger.total
+        return replace(
+            offer, model_costs=[round(total - (total - each) * self.realised) for each in offer.model_costs]
+        )
+
+
+def aim_at(goal: int, cuts: Cuts, cost: Cost) -> Aim:
+    """The plan that comes nearest to `goal`, by the method of false position. An exact cost needs no trial."""
+    budget, total = float(goal), cuts.ledger.total
+    tried = [Aim(cuts, Plan([], total), total)]
+    for _ in range(_MOST_TRIALS):
+        plan = cuts.towards(budget)
+        if not cost.tolerance or not plan.order:
+            return Aim(cuts, plan, plan.left)
+        tried.append(last := Aim(cuts, plan, cost.total(cuts.edit(plan.order, refit=False))))
+        if abs(last.found - goal) <= cost.tolerance * goal:
+            # As good as met, so the policy is to take all of this plan.
+            return replace(last, found=goal)
+        if last.found > goal and plan.left > budget:  # nothing more is on offer
+            return last
+        above = min(
+            (each for each in tried if each.found > goal), key=lambda each: each.plan.left, default=tried[0]
+        )
+        below = max(
+            (each for each in tried if each.found < goal), key=lambda each: each.plan.left, default=None
+        )
+        if below and above.found > goal:
+            share = (above.found - goal) / (above.found - below.found)
+            budget = above.plan.left + share * (below.plan.left - above.plan.left)
+        else:
+            budget = total - (total - goal) / last.realised if last.found < total else 2 * plan.left - total
+    return min(tried[1:], key=lambda each: (each.found > goal, abs(each.found - goal)))
