@@ -176,8 +176,9 @@ def _sample(trainer: Trainer, batches: Iterable[Any], pruning: Pruning) -> Probe
             break
     if (probe := sample.probe()) is None:
         raise ValueError("prune needs some batches to measure on, and was given none.")
+    short = probe.short_batch
     with probe.trial():
-        if not probe.batch_loss(probe.short_batch).requires_grad:
+        if not probe.batch_loss(short).requires_grad:
             raise ValueError(
                 "loss(model, batch) gives no gradient. Do not detach it, or compute it under no_grad."
             )

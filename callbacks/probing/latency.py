@@ -88,7 +88,7 @@ class _OperationClock(OperationWatch):
 def profile(probe: Probe, apart: Collection[nn.Module]) -> tuple[float, dict[Hashable, float]]:
     """The seconds of the pass, and for each `signature` the seconds of such an operation beyond the quickest one's."""
     operations = _OperationClock(probe.module.device)
-    with probe.trial():
+    with probe.inference_trial():
         clock = _Clock(probe, apart)
         probe.infer()
         with unwatched():
@@ -103,11 +103,11 @@ def profile(probe: Probe, apart: Collection[nn.Module]) -> tuple[float, dict[Has
 def time_ratio(probe: Probe, edit: Edit, apart: Collection[nn.Module]) -> float:
     """The time of the pass after `edit`, over its time now."""
     owners = [*probe.module.modules(), *configs_within(probe.module.modules())]
-    with probe.trial():
+    with probe.inference_trial():
         clock = _Clock(probe, apart)
         probe.infer()
         present = [*map(vars, owners)]
-        with probe.trial(edit):
+        with probe.inference_trial(edit):
             probe.infer()
             edited = [*map(vars, owners)]
 

@@ -169,8 +169,13 @@ class Probe:
         with nullcontext() if torch.is_grad_enabled() else self.without_activations():
             return self._step(batch, self._foreign or torch.is_grad_enabled(), nullcontext())
 
+    def inference_trial(self, edit: Edit = ()) -> AbstractContextManager[None]:
+        """A trial in which to call `infer`."""
+        _ = self._rehearsal
+        return self.trial(edit)
+
     def infer(self, around: AbstractContextManager[Any] | None = None) -> None:
-        """Run the step on `example`, within `around`, and with no graph if it needs none. Call it inside `trial`."""
+        """Run the step on `example`, within `around`, and with no graph if it needs none."""
         self._step(self.example, self._rehearsal.differentiates, around or nullcontext())
 
     def _step(self, batch: Any, with_graph: bool, around: AbstractContextManager[Any]) -> Tensor:

@@ -126,7 +126,7 @@ def test_growth_by_flops_spares_the_layers_that_do_most_work():
         torch.manual_seed(0)
         module, grower = (
             Foreign(pyramid()),
-            UnitInsertion(growth_policy=Script({1: "grow"}, count=40), cost=cost),
+            UnitInsertion(growth_policy=Script({1: "grow"}, count=90), cost=cost),
         )
         fit(module, grower, train=DataLoader(IMAGES, batch_size=None), max_epochs=2)
         return module.net[0].out_channels

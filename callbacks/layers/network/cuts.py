@@ -20,6 +20,7 @@ from .readings import TINY, Reading
 
 BUDGET_TOLERANCE = 0.005  # a step that ends more than this share below the budget is a last resort
 _LARGE_OVERSHOOT = 0.02  # an order that ends more than this share below it is planned again
+_MOST_REPLANS = 4  # each takes as long as the first plan, and gains less
 # A cut that saves a smaller share of the cost is not worth the measurement that follows it.
 _LEAST_SAVING = 0.04
 
@@ -56,13 +57,15 @@ class Cuts:
     def towards(self, budget: float, gone: Collection[nn.Module] = ()) -> Plan:
         """A greedy plan that reaches `budget`, by the loss added for the cost saved, if the modules `gone` go too."""
         plan = self._cheapest(budget, gone, [])
-        if plan.order and plan.left < budget * (1 - _LARGE_OVERSHOOT):
-            # The budget needs a large step. If that comes first, fewer of the small ones have to go.
+        # The budget needs a large step. If that comes first, fewer of the small ones have to go.
+        for group in [*dict.fromkeys(step.group for step in reversed(plan.order))][:_MOST_REPLANS]:
+            if plan.left >= budget * (1 - _LARGE_OVERSHOOT):
+                break
+            taken = sum(step.group is group for step in plan.order)
             again = self._cheapest(
-                budget, gone, [each for each in plan.order if each.group is plan.order[-1].group]
+                budget, gone, self.steps[group][: taken + (group is not plan.order[-1].group)]
             )
-            if plan.left < again.left <= budget:
-                return again
+            plan = again if plan.left < again.left <= budget else plan
         return plan
 
     def _cheapest(self, budget: float, gone: Collection[nn.Module], first: list[Step]) -> Plan:

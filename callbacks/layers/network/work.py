@@ -78,7 +78,7 @@ class Flops(Work):
 
     def _ratio(self, edit: Edit) -> float:
         now = self.ledger().total / self._scale
-        with self.probe.trial(edit):
+        with self.probe.inference_trial(edit):
             return sum(term.cost for term in self._terms(self._traced()[1])) / now
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...edits import Edit, Place
 from ...probing.batches import is_close, spaced, tensors_within

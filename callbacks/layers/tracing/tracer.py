@@ -177,7 +177,7 @@ def _trace(
 def trace_inference(probe: Probe) -> Trace:
     """The operations of the step on the probe's example, in eval mode."""
     found = _untraced(probe.module, Numbering())
-    with probe.trial(), _Tracer(probe.module, found, probe.example, {}, with_operations=True):
+    with probe.inference_trial(), _Tracer(probe.module, found, probe.example, {}, with_operations=True):
         probe.infer()
     return found
 

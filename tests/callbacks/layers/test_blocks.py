@@ -264,7 +264,6 @@ def test_a_run_that_removes_blocks_resumes_exactly_with_its_average_and_its_twin
         )
         trainer.fit(module, loader(), ckpt_path=ckpt_path)
         assert len(module.twin) == len(module.net) == len(trainer.optimizers[0].param_groups) < 5
-        print(*pruning.history, pruning.totals, pruning.numbering.names, sep="\n")
         return weights(module), pruning.report
 
     unbroken, report = run(ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
