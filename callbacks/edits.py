@@ -1,4 +1,4 @@
-"""Edits, which resize a module's tensors or rearrange its blocks, and offers, which rank the edits that are possible."""
+"""Edits, which resize a module's tensors or rearrange its blocks, and offers, which rank the possible edits."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -16,7 +16,7 @@ from .checkpointing.pretrained import quietly
 from .checkpointing.rollback import undone_on_failure
 from .cost import CostName
 from .growth_step import GrowthStep
-from .policies import Decision, Policy
+from .policies import BudgetPolicy, Decision, Policy
 from .policies.base import DEFAULT_PRICE
 from .probing.lending import Lender
 from .probing.probe import Probe
@@ -51,8 +51,9 @@ def prune(
 ) -> PruningReport:
     """Prune any module in place, as `Pruning` would, and say what was done. A call that fails changes nothing.
 
-    A budget is reached in three cuts, and the model is measured again before each. The layers that read the removed
-    units are refitted, and BatchNorm statistics are measured again where that lowers the loss. Nothing else is trained.
+    The model is measured on some of the batches, and then cut. The layers that read the removed units are refitted, and
+    BatchNorm statistics are measured again where that lowers the loss. Nothing else is trained. The refit improves with
+    the rows that it sees, so give a language model many thousands of tokens.
     Make optimizers afterwards, since a resized parameter is a new object.
 
     Args:
@@ -88,6 +89,8 @@ def prune(
         exclude=exclude,
         equal_widths=equal_widths,
     )
+    if policy is None and isinstance(pruning.policy, BudgetPolicy):
+        pruning.policy.cuts = 1  # with no training between them, three cuts take longer and are no better
     if pruning.policy.needs_validation:
         raise ValueError(f"{type(policy).__name__} needs validation data, which prune has not. Use Pruning.")
     trainer = _idle_trainer(model, loss, pruning)

@@ -81,6 +81,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
     """
 
     grows = False
+    _summaries: list[Summary]
 
     def __init__(
         self,
@@ -218,7 +219,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     def _reset(self) -> None:
         super()._reset()
-        self._summaries: list[Summary] = []
+        self._summaries = []
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"summaries": [*map(asdict, self._summaries)]}

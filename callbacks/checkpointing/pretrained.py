@@ -95,7 +95,8 @@ class Pretrained:
 
         Every change sets it, so that the heads and the hidden size can change apart.
         """
-        fields, found = dict(numeric_fields(self.model.config)), {}
+        fields = dict(numeric_fields(self.model.config))
+        found: dict[Field, Any] = {}
         for field in {
             (*each[:-1], _HEAD_SIZE) for each in fields if _counts_heads(each) and isinstance(each[-1], str)
         }:

@@ -22,7 +22,7 @@ class Depth(NamedTuple):
     field: Field
     lists: tuple[Field, ...]
 
-    def entries(self, config: Any) -> list[Sequence[Any]]:
+    def entries(self, config: Any) -> list[Any]:
         return [_value(config, each) for each in self.lists]
 
     def changes(self, config: Any, sources: Sequence[int]) -> Changes:

@@ -171,7 +171,7 @@ def without_recomputation() -> AbstractContextManager[None]:
 
 
 def without_reentrancy() -> AbstractContextManager[None]:
-    """Have `torch.utils.checkpoint` always record its graph. The reentrant form hides a block's layers from autograd."""
+    """Have `torch.utils.checkpoint` always record its graph. The reentrant form hides the layers from autograd."""
 
     def recorded(function: Callable[..., Any], same_random_numbers: bool, *arguments: Any) -> Any:
         return checkpoint.checkpoint(
@@ -194,7 +194,7 @@ def _patched_checkpoint(reentrant: Callable[..., Any], others: dict[str, Any]) -
 
 def unwatched() -> AbstractContextManager[Any]:
     """Within it, no watch sees the operations or slows them down."""
-    return _disable_current_modes()  # type: ignore[no-untyped-call,no-any-return]
+    return _disable_current_modes()
 
 
 class WriteWatch(TorchDispatchMode):
@@ -211,7 +211,8 @@ class WriteWatch(TorchDispatchMode):
             if argument.alias_info and argument.alias_info.is_write:
                 value = args[at] if at < len(args) else (kwargs or {}).get(argument.name)
                 for each in value if isinstance(value, list | tuple) else [value]:
-                    self.before_write(each)
+                    if isinstance(each, Tensor):
+                        self.before_write(each)
         return operation(*args, **kwargs or {})
 
 

@@ -148,6 +148,7 @@ class Network(Resizer):
     def summary(self, probe: Probe, earlier: Summary | None = None) -> Summary:
         self.find(probe)
         paths = self._finder.trace.paths
+        stacks: list[nn.Module]
         if earlier:
             # A width may no longer be on offer, as when one head is left.
             found = _sizes([*self._finder.widths, *(each for each in self._finder.skipped if each.writers)])

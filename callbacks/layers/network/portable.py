@@ -167,7 +167,7 @@ class Configs:
 
 
 def _with_barred_sizes(group: Group, setting: Setting) -> Group:
-    """A config may take only some numbers of heads, such as the divisors of the hidden size. They are few, so try all."""
+    """A config may take only some numbers of heads, such as the divisors of the hidden size. So each is tried."""
     if any(width.kind != "heads" for width in group):
         return group
     refused = (

@@ -6,7 +6,7 @@ x and the covariance of g (Martens and Grosse's K-FAC). Rows are weighted by the
 A convolution is such a product on patches, and a grouped one or a batched layer is a stack of them.
 
 A Gram matrix is about as large as its reader. So a deep model is measured a few layers at a time, in several passes,
-each of which takes at most the memory that the weights' gradients would. The finished sums then wait in temporary files.
+each of which takes at most the memory that the weights' gradients would. Finished sums wait in temporary files.
 """
 
 import itertools
@@ -245,7 +245,8 @@ def measure(
             reading.add(x.float(), gradient.float(), coverage, with_slopes)
 
     def run(chosen: _Pass, at: int, is_blind: bool) -> bool:
-        with _Recorder(probe.module, chosen) as recorder:
+        recorder = _Recorder(probe.module, chosen)
+        with recorder:
             loss = probe.batch_loss(probe.batches[at]) * probe.batch_sizes[at]
         take = partial(take_in, probe.batch_sizes[at] / probe.n_sampled, is_blind)
         return recorder.backpropagate(loss, None, take, with_zeros=is_blind)
