@@ -203,7 +203,7 @@ class Resizer(ABC):
 
     def summary(self, probe: Probe, earlier: Summary | None = None) -> Summary:
         """The model as it is now, with the widths and the stacks of an `earlier` summary if there is one."""
-        return Summary({self.size_unit: self.size}, {}, self.cost.total(), 0, probe.loss())
+        return Summary({self.size_unit: self.size}, {}, self.cost.total(), None, probe.loss())
 
     def prepare(self, probe: Probe) -> None:
         """Runs before each growth step."""

@@ -148,8 +148,8 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         """Measure the model for `report`: as it was before, for as long as nothing has been removed."""
         earlier = self._summaries[0] if self.history and self._summaries else None
         now = self.resizer.summary(probe, earlier)
-        self._summaries = [earlier or now, now]
-        return PruningReport(*self._summaries)
+        self._summaries = [earlier, now] if earlier else [now]
+        return PruningReport(earlier or now, now)
 
     def find_target(self, module: LightningModule) -> Prunable | Resizer:
         if self.layers:

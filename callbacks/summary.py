@@ -13,7 +13,7 @@ class Summary:
         widths: The units of each width, by the name that the layer which makes them had before any block was removed.
         blocks: The names of the children of each stack of residual blocks, likewise. Empty without `blocks=True`.
         parameters: Their number. A teacher's do not count.
-        flops: Those of the forward pass on one batch.
+        flops: Those of the forward pass on one batch. None for a model that proposes its own removals.
         loss: The mean loss on the rows that pruning measures on. On other rows it rises more.
         latency: The seconds of that forward pass, under `cost="latency"`.
 
@@ -25,7 +25,7 @@ class Summary:
     widths: dict[str, int]
     blocks: dict[str, list[str]]
     parameters: int
-    flops: int
+    flops: int | None
     loss: float
     latency: float | None = None
 
@@ -61,7 +61,8 @@ class PruningReport:
     def _lines(self) -> Iterator[str]:
         old, new = self.before, self.after
         yield f"parameters: {old.parameters:,} -> {new.parameters:,} ({new.parameters / max(old.parameters, 1):.0%})"
-        yield f"FLOPs of a batch: {old.flops:,} -> {new.flops:,} ({new.flops / max(old.flops, 1):.0%})"
+        if old.flops and new.flops:
+            yield f"FLOPs of a batch: {old.flops:,} -> {new.flops:,} ({new.flops / old.flops:.0%})"
         if old.latency and new.latency:
             yield f"latency: {1e3 * old.latency:.4g} -> {1e3 * new.latency:.4g} ms ({new.latency / old.latency:.0%})"
         yield f"loss on the sample: {old.loss:.4g} -> {new.loss:.4g}"

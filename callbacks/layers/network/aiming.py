@@ -21,11 +21,7 @@ class Aim:
     def realised(self) -> float:
         """The share of the forecast saving that is real."""
         total = self.cuts.ledger.total
-        return (
-            (total - self.found) / (total - self.plan.left)
-            if max(self.found, self.plan.left) < total
-            else 1.0
-        )
+        return max(total - self.found, 0) / (total - self.plan.left) if self.plan.left < total else 1.0
 
     def offer(self) -> Offer:
         offer, total = self.cuts.offer(self.plan.order), self.cuts.ledger.total

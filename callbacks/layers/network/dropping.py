@@ -32,11 +32,13 @@ def offer_blocks_for_budget(
     blocks: Sequence[Block],
     aim: Aim,
     goal: int,
+    tolerance: float,
     least: Callable[[Collection[nn.Module]], float],
 ) -> Offer:
     """The blocks with which the budget costs less loss than with units alone. It may be empty.
 
     Args:
+        tolerance: That of the cost. Blocks are coarse, so they may end twice as far below the goal.
         least: Gives the cost at the narrowest widths, without some modules.
     """
     cuts, ledger = aim.cuts, aim.cuts.ledger
@@ -50,9 +52,9 @@ def offer_blocks_for_budget(
         """The loss that units must add to meet the goal once the `chosen` blocks have gone."""
         gone = submodules(each.module for each in chosen)
         left = ledger.total - ledger.cost_of(gone)
-        if least(gone) > goal:
+        if left - (left - least(gone)) * aim.realised > goal:
             return math.inf
-        due = max(left - goal, 0) / aim.realised
+        due = max(left - goal, 0) / (aim.realised + TINY)
         plan = cuts.towards(left - due, gone)
         # One offer takes only part of a width. Beyond that, the loss is taken to grow with the square of the saving.
         return scale * sum(step.loss for step in plan.order) * max(1.0, due / (left - plan.left + TINY)) ** 2
@@ -61,7 +63,9 @@ def offer_blocks_for_budget(
     rises, best, misses = [0.0], rest([]), 0
     for block in sorted(alone, key=lambda each: alone[each] / (_saving(ledger, [each]) + TINY)):
         more = [*chosen, block]
-        if best < math.inf and ledger.total - _saving(ledger, more) < goal * (1 - BUDGET_TOLERANCE):
+        if best < math.inf and ledger.total - _saving(ledger, more) < goal * (
+            1 - max(BUDGET_TOLERANCE, 2 * tolerance)
+        ):
             continue
         later = rest(more)
         if best == math.inf or rises[-1] + alone[block] + later < best:

@@ -335,7 +335,9 @@ class Network(Resizer):
         if goal is not None:
             aim = aim_at(goal, cuts, self.cost)
             if blocks:
-                whole = offer_blocks_for_budget(probe, blocks, aim, goal, self._narrowest)
+                whole = offer_blocks_for_budget(
+                    probe, blocks, aim, goal, self.cost.tolerance, self._narrowest
+                )
             return whole if whole.values else aim.offer()
         # A move of several steps may cost more than a shorter one after it, but must still come first.
         levels = {group: accumulate((step.loss for step in its), max) for group, its in cuts.steps.items()}

@@ -278,9 +278,8 @@ def test_an_undo_brings_a_removed_block_back():
         Pruning(policy=BudgetPolicy(0.237, cuts=1), blocks=True, start=6),
     )
     module.make_optimizers = lambda module: torch.optim.SGD(module.parameters(), 0.0)
-    module.loss = lambda batch, original=copy.deepcopy(module.net): (
-        (module(batch[0]) - original(batch[0])).square().mean()
-    )
+    original = copy.deepcopy(module.net)
+    module.loss = lambda batch: (module(batch[0]) - original(batch[0])).square().mean()
     before, depths = weights(module), Record("on_train_epoch_start", lambda *_: len(module.net))
     grower = UnitInsertion(growth_policy=Script({1: "remember finish"}, ending="undo"))
     quiet_trainer(pruning, grower, depths, max_epochs=3, limit_train_batches=3).fit(module, loader())
