@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.callbacks.families import FAMILIES, decoder, draw, own_loss
@@ -33,7 +32,7 @@ def pyramid():
     """Its first width does most of the work, and its last has most of the parameters."""
     first = nn.Conv2d(2, 24, 3, padding=1), nn.BatchNorm2d(24), nn.ReLU(), nn.Conv2d(24, 8, 3, padding=1)
     return nn.Sequential(
-        *first, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(72, 96), nn.ReLU(), nn.Linear(96, 3)
+        *first, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(288, 96), nn.ReLU(), nn.Linear(96, 3)
     )
 
 
@@ -56,7 +55,8 @@ def test_units_compete_by_the_cost_that_is_asked_for():
     by_size, by_work = (
         prune(copy.deepcopy(model), IMAGES, classify, 0.5, cost=each) for each in ("parameters", "flops")
     )
-    assert by_work.after.flops < by_size.after.flops and by_size.after.parameters < by_work.after.parameters
+    assert by_work.after.widths["0"] < by_size.after.widths["0"]
+    assert by_work.after.widths["6"] > by_size.after.widths["6"]
 
 
 def test_a_budget_in_latency_is_met_on_the_clock_and_not_on_the_forecast(monkeypatch):
@@ -121,17 +121,27 @@ def test_widths_grow_to_multiples(layers):
     assert module.net[0].out_features == 16
 
 
-def test_growth_by_flops_spares_the_layers_that_do_most_work():
-    def grown(cost):
-        torch.manual_seed(0)
-        module, grower = (
-            Foreign(pyramid()),
-            UnitInsertion(growth_policy=Script({1: "grow"}, count=90), cost=cost),
-        )
-        fit(module, grower, train=DataLoader(IMAGES, batch_size=None), max_epochs=2)
-        return module.net[0].out_channels
+class Branches(nn.Module):
+    """Two like branches. One does its work on 16 copies of each row."""
 
-    assert grown("flops") < grown("parameters")
+    def __init__(self):
+        super().__init__()
+        self.cheap = mlp()
+        self.costly = copy.deepcopy(self.cheap)
+
+    def forward(self, x):
+        return self.cheap(x) + self.costly(x[:, None].repeat(1, 16, 1)).mean(1)
+
+
+def test_growth_by_flops_spares_the_layers_that_do_most_work():
+    def costly_units(cost):
+        torch.manual_seed(0)
+        module = Foreign(Branches(), lambda module: torch.optim.SGD(module.parameters(), 0.0))
+        grower = UnitInsertion(growth_policy=Script({1: "grow"}, count=16), cost=cost)
+        fit(module, grower, train=loader(512, batch_size=512), max_epochs=2)
+        return module.net.costly[0].out_features
+
+    assert costly_units("flops") < costly_units("parameters")
 
 
 def test_the_report_tells_what_was_done_and_the_callback_prints_it(caplog):
