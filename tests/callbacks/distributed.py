@@ -120,7 +120,7 @@ def blocks():
     module, pruning = Foreign(idle_blocks(1)), Pruning(amount=0.8, blocks=True, cost="flops")
     on_two(pruning, WeightAveraging(), checks=False, max_epochs=3).fit(module, loader(shuffle=True))
     assert len(module.net) < 5
-    return outcome(module, pruning, pruning)
+    return outcome(module, pruning)
 
 
 def ours(model, grower):

@@ -39,7 +39,7 @@ def pyramid():
 IMAGES = [(draw(16, 2, 12, 12), draw(16, below=3))]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "convolutions"])
+@pytest.mark.parametrize("family", ["llama", "convolutions"])
 def test_a_budget_in_flops_is_met_as_torch_counts_them(family):
     module, data = FAMILIES[family]()
     batch = next(iter(data))

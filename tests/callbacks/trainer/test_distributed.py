@@ -71,7 +71,8 @@ def ranks(folder):
 def test_ranks_end_with_the_same_shapes_and_weights(ranks, scenario):
     first, second = (rank[scenario] for rank in ranks)
     assert first["sizes"] == second["sizes"]
-    assert first["sizes"][0] if len(first["sizes"]) > 1 else first["sizes"] == [SIZES]
+    is_scripted = len(first["sizes"]) == 1 and scenario != "blocks"
+    assert first["sizes"] == [SIZES] if is_scripted else first["sizes"][0]
     # DDP itself leaves each rank's BatchNorm statistics of the last batch apart.
     for name in (name for name in first["weights"] if "running" not in name):
         assert torch.equal(first["weights"][name], second["weights"][name])
