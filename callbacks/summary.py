@@ -1,8 +1,11 @@
 """What pruning has done to a model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from re import sub
+
+Ruler = tuple[str, str, int, int, int]
+"""A layer, its tensor, an axis, the entries along it that are not a width's, and the entries of each of its units."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Summary:
         flops: Those of the forward pass on one batch. None for a model that proposes its own removals.
         loss: The mean loss on the rows that pruning measures on. On other rows it rises more.
         latency: The seconds of that forward pass, under `cost="latency"`.
+        rulers: Where each width's size can be read from a tensor.
 
     Example:
         >>> Summary({"net.0": 16}, {}, parameters=147, flops=2048, loss=0.31).widths["net.0"]
@@ -28,6 +32,7 @@ class Summary:
     flops: int | None
     loss: float
     latency: float | None = None
+    rulers: dict[str, Ruler] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

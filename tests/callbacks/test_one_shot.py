@@ -114,6 +114,12 @@ def test_heads_are_rounded_by_their_features():
     assert min(features) < 32 and all(each % 8 == 0 for each in features)
 
 
+def test_the_report_counts_a_last_head_that_several_queries_share():
+    module, data = decoder("llama", hidden_size=24, num_attention_heads=6, num_key_value_heads=2)()
+    report = prune(module.model, data, own_loss, 0.14, include="*.self_attn", sample_rows=8)
+    assert [*report.widths.values()] == [(2, 1), (2, 1)]
+
+
 @pytest.mark.parametrize("layers", [None, ("net.0", "net.2")])
 def test_widths_grow_to_multiples(layers):
     module = Foreign(mlp(width=5))

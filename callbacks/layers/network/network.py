@@ -17,9 +17,9 @@ from ...policies.grow_or_stop import WideningPolicy
 from ...probing.probe import Probe
 from ...progress import with_progress
 from ...protocols import Deepenable, Resizer, Widening
-from ...stacks.children import CONTAINERS, children
+from ...stacks.children import children
 from ...stacks.numbering import Numbering
-from ...summary import Summary, pattern
+from ...summary import Ruler, Summary, pattern
 from ...trainer.twins import Twins
 from ..tracing.finding import Finder, Proof, without_side_effects
 from ..tracing.stacks import Block, Stacks, find_stacks
@@ -80,7 +80,7 @@ class Network(Resizer):
         self.growing = growing
         self.groups: list[Group] = []
         self.spared: set[nn.Module] = set()
-        self._twins, self._totals = state.twins, state.totals
+        self._twins, self._numbering, self._totals = state.twins, state.numbering, state.totals
         self._adapters = Adapters(root, state.numbering)
         self._finder = Finder(self._objection, state.numbering, ends_fixed=not selection.layers)
         self._work: Work | None = None
@@ -146,27 +146,31 @@ class Network(Resizer):
         return tally.total
 
     def summary(self, probe: Probe, earlier: Summary | None = None) -> Summary:
-        self.find(probe)
-        paths = self._finder.trace.paths
-        stacks: list[nn.Module]
+        self.prepare(probe)
+        paths = self._numbering.paths(self.root)
+        modules = {path: each for each, path in paths.items()}
         if earlier:
-            # A width may no longer be on offer, as when one head is left.
-            found = _sizes([*self._finder.widths, *(each for each in self._finder.skipped if each.writers)])
-            widths = {name: found[name] for name in earlier.widths if name in found}
-            stacks = [
-                each
-                for each, path in paths.items()
-                if path in earlier.blocks and isinstance(each, CONTAINERS)
-            ]
+            rulers, stacks = earlier.rulers, [modules[each] for each in earlier.blocks if each in modules]
         else:
-            widths, stacks = _sizes(self.widths), [each.container for each in self.find_blocks(probe)]
+            self.find(probe)
+            found = self.find_blocks(probe)
+            rulers, stacks = (
+                _rulers(self.widths, submodules(each.module for each in found)),
+                [each.container for each in found],
+            )
+        # From the tensors, since a trace would no longer show a width of one head.
+        widths = {
+            name: (getattr(modules[layer], tensor).shape[axis] - others) // each_unit
+            for name, (layer, tensor, axis, others, each_unit) in rulers.items()
+            if layer in modules
+        }
         blocks = {
             paths[stack]: [paths[each].rpartition(".")[2] for each in children(stack)] for stack in stacks
         }
         with without_side_effects(probe):
             flops, loss = Flops(probe, self._parameters, {}).total(), probe.loss()
         latency = self._work.total() / 1e9 if isinstance(self._work, Latency) else None
-        return Summary(widths, blocks, self._parameters.total(), flops, loss, latency)
+        return Summary(widths, blocks, self._parameters.total(), flops, loss, latency, rulers)
 
     # Finding
 
@@ -391,10 +395,17 @@ class Network(Resizer):
         )
 
 
-def _sizes(widths: Sequence[Width]) -> dict[str, int]:
-    """Each width's size by its name. Where a layer makes several, as a fused one does, the later are numbered."""
-    found: dict[str, int] = {}
+def _rulers(widths: Sequence[Width], avoided: Collection[nn.Module]) -> dict[str, Ruler]:
+    """For each width by its name. Where a layer makes several, as a fused one does, the later are numbered."""
+    found: dict[str, Ruler] = {}
     for width in widths:
         names = (width.name + f" ({number})" * (number > 1) for number in count(1))
-        found[next(name for name in names if name not in found)] = width.size
+        slot, others, each_unit = Group((width,), width.size).ruler(avoided)
+        found[next(name for name in names if name not in found)] = (
+            slot.traced.layer,
+            slot.place.name,
+            slot.axis,
+            others,
+            each_unit,
+        )
     return found

@@ -4,7 +4,7 @@ A width's *writers* are the layers whose outputs its units are, and its *readers
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -157,15 +157,28 @@ class Group:
         return replace(self, multiple=round_to // math.gcd(round_to, *features))
 
     def size_after(self, edit: Edit) -> int:
-        """The size after `edit`, read from the present tensors. It prefers an axis that holds only these units."""
+        """The size after `edit`, read from the present tensors."""
         values = {(each.module, each.name): each.value for each in tensor_edits(edit)}
-        slots = (slot for width in self for slot in width.own_slots)
-        doubled = {width.atom: 2 * width.size for width in self}
-        slot = min(slots, key=lambda each: (each.dim.size_with(doubled) != 2 * each.dim.size, each.dim.size))
+        slot, others, each_step = self.ruler()
         length: int = values.get(slot.place, slot.place.tensor).shape[slot.axis]
-        return self.size + self.size * (length - slot.dim.size) // (
-            slot.dim.size_with(doubled) - slot.dim.size
+        return (length - others) // each_step
+
+    def ruler(self, avoided: Collection[nn.Module] = ()) -> tuple[Slot, int, int]:
+        """An axis from which to read the size, its entries that are not these units', and its entries for each step.
+
+        It prefers an axis that holds only these units, and one outside the `avoided` modules.
+        """
+        doubled = {width.atom: 2 * width.size for width in self}
+        slot = min(
+            (slot for width in self for slot in width.own_slots),
+            key=lambda each: (
+                each.dim.size_with(doubled) != 2 * each.dim.size,
+                each.place.module in avoided,
+                each.dim.size,
+            ),
         )
+        own = slot.dim.size_with(doubled) - slot.dim.size
+        return slot, slot.dim.size - own, own // self.size
 
 
 def tensors_of(widths: Iterable[Width]) -> dict[Place, Traced]:
