@@ -111,7 +111,7 @@ class Reading:
             "weight": weights.sum((1, 2)),
             "weight_squared": weights.square().sum((1, 2)),
             "energy": norms.square().sum((1, 2)) * coverage,
-            "rows": x.new_tensor(x.shape[1] * coverage),
+            "rows": x.new_full((), x.shape[1] * coverage),
         }
         if with_slopes:
             middle = x.shape[1] // 2
