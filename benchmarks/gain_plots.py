@@ -82,7 +82,7 @@ def main() -> None:
     parser = argument_parser(__doc__, sets=("digits", "vehicle", "segment", "satimage"))
     parser.add_argument("figures", nargs="+", choices=FIGURES)
     parser.add_argument("--model", choices=ESTIMATORS, default="gal")
-    parser.add_argument("--output", type=Path, default=Path("docs/images"), help="the folder for the figures")
+    parser.add_argument("--output", type=Path, default=Path(), help="the folder for the figures")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     for name in args.figures:
