@@ -86,6 +86,8 @@ _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limi
 _MANY_CLASSES = 256
 # Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix.
 _FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 1.5, 2.0, 0.6
+# With fewer rows the first layer's rate rises in proportion, up to a limit, or the lasso would leave columns of noise.
+_FEW_ROWS, _MOST_FIRST_RATE = 1000, 4.0
 
 
 class GALEnsemble(InputsModule):
@@ -388,10 +390,11 @@ class GALEnsemble(InputsModule):
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         """A group's weight decay is its "decay" times that of the round."""
         lr, live = recipe.lr, self.live.networks
+        first_rate = min(_FIRST_RATE * max(1.0, _FEW_ROWS / self.n_rows), _MOST_FIRST_RATE)
         matrices = [
             {"params": [weight], "lr": lr * rate, "orthogonal": True, "decay": 1 / rate}
             for weight, rate in (
-                (live.first, _FIRST_RATE),
+                (live.first, first_rate),
                 (live.hidden, _HIDDEN_RATE),
                 (live.reader, _HIDDEN_RATE),
             )
