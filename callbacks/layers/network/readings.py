@@ -32,6 +32,7 @@ from ..tracing.dims import Sizes
 from ..tracing.operations import PRODUCTS
 from ..tracing.tracer import WeightWatch
 from ..tracing.widths import Slot, Width
+from .rare_tokens import RareTokens
 from .shelf import Shelf
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
@@ -256,9 +257,12 @@ def measure(
     with probe.noisy_trial(edit), torch.enable_grad():
         for place in readers:
             place.tensor.requires_grad_()
+        # New units are to fit the rows as they are, and only a removal can lose what the sample does not show.
+        rare_tokens = RareTokens(nn.Module() if with_slopes else probe.module)
         for number in itertools.count(1):
             chosen = _Pass(waiting, room, recomputes, with_slopes)
             for at in with_progress(range(len(probe.batches)), f"Measuring batches, in pass {number}"):
+                rare_tokens.turn_to(at)
                 if run(chosen, at, is_blind=False):
                     has_gradient.add(at)
                 elif at not in has_gradient:
