@@ -5,6 +5,7 @@ tensors; `layers` makes such proposals for any network. `trainer` applies an edi
 """
 
 from .base import ArchitectureCallback, architecture_callbacks
+from .block_insertion import BlockInsertion
 from .checkpointing.exact_resume import ExactResume
 from .checkpointing.loading import load_resized, resize_on_load
 from .edits import Edit, Offer, StackEdit, TensorEdit, reslice
@@ -15,8 +16,10 @@ from .policies import (
     CostPolicy,
     Decision,
     Evidence,
+    ForecastPolicy,
     GainPolicy,
     Policy,
+    StagedPolicy,
     ThresholdPolicy,
     TrialPolicy,
     ValidationPolicy,
@@ -31,6 +34,7 @@ from .unit_insertion import UnitInsertion
 
 __all__ = [
     "ArchitectureCallback",
+    "BlockInsertion",
     "BudgetPolicy",
     "Change",
     "CostPolicy",
@@ -39,6 +43,7 @@ __all__ = [
     "Edit",
     "Evidence",
     "ExactResume",
+    "ForecastPolicy",
     "GainPolicy",
     "Offer",
     "Policy",
@@ -49,6 +54,7 @@ __all__ = [
     "RoundSchedule",
     "Score",
     "StackEdit",
+    "StagedPolicy",
     "Summary",
     "TensorEdit",
     "ThresholdPolicy",

@@ -4,6 +4,7 @@ A *growth step* is a pause in training at which a callback measures the model on
 its policy, and carries out what the policy decides (growth_step.py). What it remembers is in state.py.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -49,6 +50,7 @@ def take_growth_steps(trainer: Trainer) -> None:
     due = [each for each in callbacks if each.timing.is_due(trainer) and not each._waits_for_twins(length)]
     for callback in due:
         callback.timing.tick(trainer)
+        callback.losses.close()
     if length.epochs_left <= 0:  # the extra epoch in which SWA only measures BatchNorm statistics
         return
     if round_schedules(trainer).out_of_time:  # which leaves the last decay for pruning
@@ -61,7 +63,7 @@ def take_growth_steps(trainer: Trainer) -> None:
     due = [each for each in due if not each.waits(trainer)]
     growing = [each for each in due if each.grows and not each.finished]
     for callback in due:
-        held = callback.grows and any(each.policy.holds_growth for each in callbacks)
+        held = callback.grows and any(each.policy.holds_growth for each in callbacks if each is not callback)
         if not callback.finished and not held:
             unchanged = progress == [(len(each.history), each.finished) for each in callbacks]
             callback._consult(trainer, callback.policy.decide, step=steps[callback] if unchanged else None)
@@ -107,6 +109,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
     """
 
     target: TargetT
+    max_params: int | None = None
 
     def __init__(
         self, policy: Policy, part: str | None, sample_rows: int | None, timing: Timing | None = None
@@ -132,6 +135,15 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
     def waits(self, trainer: Trainer) -> bool:
         """Whether to skip a growth step that is due."""
         return False
+
+    def final_cost(self, probe: Probe) -> float:
+        """The cost at which its limits end growth."""
+        return math.inf
+
+    @property
+    def growth_to_come(self) -> float:
+        """The factor by which it will yet multiply what others add, for which their budgets must leave room."""
+        return 1.0
 
     def propose_growth(self, probe: Probe) -> Offer:
         return Offer()
@@ -163,6 +175,10 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         self._verified = self._announced = False
         self._logged_size: int | None = None
         self.timing.plan(trainer)
+        if self.policy.paced and not round_schedules(trainer):
+            # Pruning to a budget takes its share of the grown model, in the second half of the run.
+            is_pruned = any(each.policy.budgeted for each in architecture_callbacks(trainer))
+            self.timing.pace(trainer, horizon=0.5 if is_pruned else 1.0)
         self.samples = {}
         self._follow_loaders(trainer)
         for optimizer in trainer.optimizers:
@@ -191,7 +207,9 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.twins.forget_learners()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self.policy.paced and not self.finished:
+            self.losses.add(outputs)
         # The module's own hook, in which it may update a twin for the first time, comes after this one.
         too_soon = self.twins.copies and trainer.global_step <= 1
         if self.policy.concludes and _is_last_batch_of_run(trainer) and not too_soon:

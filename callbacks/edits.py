@@ -92,7 +92,7 @@ class StackEdit:
 
 
 Edit = Sequence[TensorEdit | StackEdit]
-"""Its changes of containers are applied first."""
+"""Its changes of containers are applied last, so a copy has the new tensors of its original."""
 
 
 def tensor_edits(edit: Edit) -> list[TensorEdit]:
@@ -112,6 +112,7 @@ class Offer:
         take: Makes the edit for the first `count` changes.
         noise: The dispersion of the model's loss: how much of that loss, summed, counts as one nat in `values`.
         model_costs: The whole model's `Cost` after each change, where working it out from the edit would be slow.
+        slowdowns: For growth, the factor by which a step takes longer after each change, where that is known.
 
     Example:
         >>> layer = nn.Linear(3, 4)
@@ -124,6 +125,7 @@ class Offer:
     take: Callable[[int], Edit] = lambda count: ()
     noise: float = 1.0
     model_costs: Sequence[int] = ()
+    slowdowns: Sequence[float] = ()
 
 
 def reslice(

@@ -14,6 +14,7 @@ from .options import one_of
 from .policies.base import Action, Decision, Policy
 from .probing.probe import Probe, Score
 from .protocols import MayNotTrain
+from .scheduling.losses import Estimate
 from .scheduling.round_schedule import round_schedules
 from .state import ResizingState, one_for_each_part, resizing_callbacks
 from .trainer.applying import apply_edit, restore_snapshot, take_snapshot
@@ -46,6 +47,7 @@ class GrowthStep:
             for each in resizing_callbacks(trainer)
         )
         self.step = trainer.global_step
+        self.progress, self.steps_left, self.timed = callback.timing.outlook
         self.in_rounds = bool(schedules := round_schedules(trainer))
         self.out_of_time = schedules.out_of_time
         self.n_rows = probe.n_rows
@@ -73,6 +75,17 @@ class GrowthStep:
         return self._agreed(("cost", decision), lambda: cost.after(offer, count))
 
     @property
+    def final_cost(self) -> float:
+        return self._agreed("final cost", lambda: self._callback.final_cost(self.probe))
+
+    @property
+    def recent_loss(self) -> Estimate:
+        """A step that returns no loss, as under manual optimization, is measured on the sample instead."""
+        if recent := self._agreed("recent", lambda: self._callback.losses.last):
+            return recent
+        return Estimate(self.total_loss / self.n_rows, self.standard_error / self.n_rows)
+
+    @property
     def total_loss(self) -> float:
         return self._agreed("total", lambda: self.probe.loss() * self.probe.n_rows)
 
@@ -92,6 +105,10 @@ class GrowthStep:
     def gains(self) -> Sequence[float]:
         return self._agreed("gains", lambda: self._growth().values)
 
+    @property
+    def slowdowns(self) -> Sequence[float]:
+        return self._agreed("slowdowns", lambda: self._growth().slowdowns) or [1.0] * len(self.gains)
+
     def costs(self, ranking: Ranking = "loss") -> Sequence[float]:
         return self._agreed(("costs", ranking), lambda: self._removals(ranking).values)
 
@@ -109,6 +126,8 @@ class GrowthStep:
             self.epoch += 1
             self.epochs_left -= 1
             self.step += pace
+            self.progress += (1 - self.progress) * min(pace / max(self.steps_left, 1), 1)
+            self.steps_left = max(self.steps_left - pace, 0)
             if self.epochs_left <= 0:
                 break
             for decision in policy.decide(self):
@@ -122,6 +141,8 @@ class GrowthStep:
         action = one_of("A decision's action", decision.action, get_args(Action))
         if action == "finish":
             self._callback.finished = True
+            if self._callback.policy.paced and not self._callback.policy.concludes:
+                self._callback.snapshot = None  # which would swell every later checkpoint
         elif action == "remember":
             self._callback.snapshot = take_snapshot(self._trainer)
         elif action == "undo":
@@ -156,7 +177,7 @@ class GrowthStep:
         others = {
             each: each.resizer.size
             for each in one_for_each_part(trainer)
-            if each.part_name != callback.part_name
+            if each.part_key != callback.part_key
         }
         restore_snapshot(trainer, callback.snapshot, callback.twins, self._numberings)
         callback.resizer.after_edit(undone=True)

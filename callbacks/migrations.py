@@ -145,7 +145,7 @@ def _add_plain_inputs(weights: State) -> None:
 
 def _fill_callback_states_2(checkpoint: State) -> None:
     for state in _resizer_states(checkpoint):
-        _fill(state, twins={}, numbering={}, totals={}, summaries=[])
+        _fill(state, twins={}, numbering={}, totals={}, summaries=[], losses=[0, 0.0, 0.0, 0.0])
 
 
 def _fill_header_2(checkpoint: State) -> None:

@@ -197,6 +197,10 @@ class Resizer(ABC):
         """A lower bound on the cost that pruning can reach."""
         return 0
 
+    def most_cost(self, probe: Probe, widening: Widening) -> float:
+        """The cost with every width at its limit."""
+        return widening.budget
+
     def most_sampled_rows(self, trained_rows: float) -> float:
         """A cap on the default sample, given the rows that the whole run will train on."""
         return float("inf")

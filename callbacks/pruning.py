@@ -21,7 +21,7 @@ from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
 from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer, find_part
 from .scheduling.round_schedule import round_schedules
-from .scheduling.run_length import RunLength
+from .scheduling.run_length import planned_steps
 from .scheduling.timing import Timing
 from .summary import PruningReport, Summary
 
@@ -29,8 +29,6 @@ from .summary import PruningReport, Summary
 _SHARE_BEFORE_CUTS = 0.2
 # The cuts are this share of the remaining run apart, so that three of them leave most of it for recovery.
 _SHARE_BETWEEN_CUTS = 0.2
-# A run that has no limit, or that may stop early, is planned as if it had at most so many epochs.
-_EPOCHS_OF_AN_OPEN_RUN = 20
 
 
 class Pruning(ArchitectureCallback[Prunable | Resizer]):
@@ -230,10 +228,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     def _spread_cuts(self, trainer: Trainer) -> None:
         """Time the cuts by the length of the run, so that even one epoch trains before, between and after them."""
-        length, timing = RunLength.of(trainer), self.timing
-        steps = length.steps
-        if steps == math.inf or trainer.early_stopping_callbacks:
-            steps = min(steps, _EPOCHS_OF_AN_OPEN_RUN * length.epoch_steps)
+        steps, timing = planned_steps(trainer), self.timing
         if steps < math.inf:
             if timing.start is None:
                 timing.first_step = round(_SHARE_BEFORE_CUTS * steps)

@@ -17,6 +17,7 @@ from .history import Change
 from .policies import Policy
 from .probing.probe import Probe
 from .protocols import Resizer
+from .scheduling.losses import StepLosses
 from .scheduling.timing import Timing
 from .stacks.numbering import Numbering
 from .trainer.internals import averaged_copies, callbacks_of
@@ -39,6 +40,7 @@ class ResizingState(ExactResume):
     # `ArchitectureCallback` supplies these.
     target: Any
     resizer: Resizer
+    final_cost: Callable[[Probe], float]
     propose_growth: Callable[[Probe], Offer]
     propose_removals: Callable[[Probe, Ranking], Offer]
 
@@ -53,6 +55,7 @@ class ResizingState(ExactResume):
     def _reset(self) -> None:
         self.policy = deepcopy(self._initial_policy)
         self.timing = deepcopy(self._initial_timing)
+        self.losses = StepLosses()
         self.history: list[Change] = []
         self.finished = False
         self.twins = Twins()
@@ -89,6 +92,11 @@ class ResizingState(ExactResume):
             self._load_hook = None
 
     @property
+    def part_key(self) -> tuple[str | None, str]:
+        """Equal for callbacks that resize the same thing."""
+        return self.part_name, self.resizer.size_unit
+
+    @property
     def state_key(self) -> str:
         return f"{type(self).__name__}[{self.part_name}]" if self.part_name else type(self).__name__
 
@@ -103,6 +111,7 @@ class ResizingState(ExactResume):
             "finished": self.finished,
             "seed": self.seed,
             **self.timing.state_dict(),
+            "losses": self.losses.state_dict(),
             "has_looked": self._has_measured,
             "loss_before_change": self.loss_before_change,
             "snapshot": self.snapshot,
@@ -125,6 +134,7 @@ class ResizingState(ExactResume):
         self.finished = state_dict["finished"]
         self.seed = state_dict["seed"]
         self.timing.load_state_dict(state_dict)
+        self.losses.load_state_dict(state_dict["losses"])
         self._has_measured = state_dict["has_looked"]
         self.loss_before_change = state_dict["loss_before_change"]
         self.snapshot = state_dict["snapshot"]
@@ -150,4 +160,4 @@ def resizing_callbacks(trainer: Trainer) -> list[ResizingState]:
 
 def one_for_each_part(trainer: Trainer) -> list[ResizingState]:
     """One callback for each resized part: where a part is both grown and pruned, the one that grows it."""
-    return list({each.part_name: each for each in resizing_callbacks(trainer)}.values())
+    return list({each.part_key: each for each in resizing_callbacks(trainer)}.values())

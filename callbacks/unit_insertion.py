@@ -7,29 +7,42 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from .base import ArchitectureCallback
+from .base import ArchitectureCallback, architecture_callbacks
 from .cost import CostName
 from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
 from .layers.network.selection import Selection
 from .options import at_least, one_of
-from .policies import GainPolicy, GrowthPolicyName, Policy, ThresholdPolicy, ValidationPolicy
+from .policies import (
+    ForecastPolicy,
+    GainPolicy,
+    GrowthPolicyName,
+    Policy,
+    StagedPolicy,
+    ThresholdPolicy,
+    ValidationPolicy,
+)
 from .policies.base import DEFAULT_PRICE, choose
 from .probing.probe import Probe
 from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening, find_part
+from .scheduling.round_schedule import round_schedules
 from .scheduling.timing import Timing
 
 _MOST_UNITS = 256  # stops growth that was given no limit before it makes every step slow
+_FREE_SLOWDOWN = 1.25  # a whole network takes new units at once until its step is so much slower
 
 
 class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
     """Widens hidden layers while training goes on.
 
     A model that implements `Widenable` says how it grows. In any other module it finds every width that can grow
-    safely. By default it takes, before each epoch, all growth that gains more than `price`. For one layer the rule is
-    `GainPolicy`, which stops when the training loss no longer falls, and for a whole network it is `WideningPolicy`.
-    Both are in policies/grow_or_stop.py.
+    safely. By default one layer takes, before each epoch, all growth that gains more than `price`, until the training
+    loss no longer falls (`GainPolicy`).
+
+    A whole network weighs the time that new units add to every later step. Given `max_params` or `max_hidden`, it
+    spreads the growth to that size over the run (`StagedPolicy`). Otherwise it grows only where its learning curve
+    shows that a wider model will be ahead at the end (`ForecastPolicy`).
 
     Args:
         layers: One width alone: the layer that makes its units and the layer that reads them, by name.
@@ -39,7 +52,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         max_hidden: The most units that a layer may have. Unless `max_params` is the limit, it is by default 256,
             or twice what a wider layer starts with.
         price: The nats of training loss that a unit must remove under the gain policy. Higher gives smaller.
-            In a whole network it scales what each new parameter must explain of the gradient.
+            In a whole network, a price above the default sets what each new unit must explain of the gradient.
         sample_rows: The training rows on which gains are measured. By default up to some thousands: fewer if they are
             long, more where the model asks for them on a large table.
         max_params: The most parameters that the module may grow to. A teacher's do not count.
@@ -48,10 +61,11 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         equal_widths: Keep a width equal in all blocks, and write it into a Hugging Face model's config, so that
             `from_pretrained` can load the model. Widths that the config cannot describe are left.
         cost: What new units compete by: their gain for each of their "parameters", their "flops" or their "latency".
-            See `Pruning`. `max_params` still counts parameters.
+            See `Pruning`. For a whole network it is by default "flops". `max_params` still counts parameters.
         round_to: A width that grows gets a multiple of this.
         start: When to take the first growth step: a number of optimizer steps, or a share of the run under 1.
-        every_n_steps: The optimizer steps between two growth steps. By default an epoch.
+        every_n_steps: The optimizer steps between two growth steps. By default an epoch, or for a whole network a
+            small share of the run.
 
     Example:
         >>> from lightning.pytorch import Trainer
@@ -76,7 +90,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         equal_widths: bool = False,
-        cost: CostName = "parameters",
+        cost: CostName | None = None,
         round_to: int = 1,
         start: int | float | None = None,
         every_n_steps: int | None = None,
@@ -110,14 +124,26 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         return Network(module, self._selection, growing=True, state=self)
 
     def choose_policy(self) -> Policy | None:
-        if self.growth_policy == "gain" and isinstance(self.target, HasGrowthPolicy):
+        if self.growth_policy != "gain":
+            return None
+        if isinstance(self.target, HasGrowthPolicy):
             return self.target.growth_policy(self.price)
+        if isinstance(self.target, Network) and not self.layers:
+            return (StagedPolicy if self.max_params or self.max_hidden else ForecastPolicy)(_FREE_SLOWDOWN)
         return None
 
+    def final_cost(self, probe: Probe) -> float:
+        return self.resizer.most_cost(probe, self._widening(probe, self.max_params or math.inf))
+
     def propose_growth(self, probe: Probe) -> Offer:
-        budget = self.max_params or math.inf
-        widening = Widening(self._room, budget, self.price, self.growth_init, self.policy.priced)
-        return self.resizer.offer_units(probe, widening)
+        to_come = math.prod(each.growth_to_come for each in architecture_callbacks(probe.module.trainer))
+        return self.resizer.offer_units(probe, self._widening(probe, (self.max_params or math.inf) / to_come))
+
+    def _widening(self, probe: Probe, budget: float) -> Widening:
+        # A policy that plans for the run charges for the units' time, in place of the default price.
+        is_planned = self.policy.paced and not round_schedules(probe.module.trainer)
+        price = max(self.price - DEFAULT_PRICE, 0.0) if is_planned else self.price
+        return Widening(self._room, budget, price, self.growth_init, self.policy.priced)
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:
         return self.resizer.offer_removals(probe, ranking)

@@ -5,6 +5,7 @@ from typing import Literal
 from .base import Decision, Evidence, Policy
 from .budget import BudgetPolicy
 from .grow_or_stop import GainPolicy
+from .paced import ForecastPolicy, StagedPolicy
 from .prune_or_stop import CostPolicy
 from .threshold_and_validation import ThresholdPolicy, TrialPolicy, ValidationPolicy
 
@@ -15,8 +16,10 @@ __all__ = [
     "CostPolicy",
     "Decision",
     "Evidence",
+    "ForecastPolicy",
     "GainPolicy",
     "Policy",
+    "StagedPolicy",
     "ThresholdPolicy",
     "TrialPolicy",
     "ValidationPolicy",

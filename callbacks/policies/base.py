@@ -10,6 +10,7 @@ from ..edits import Ranking
 from ..history import Change
 from ..options import one_of
 from ..probing.probe import Score
+from ..scheduling.losses import Estimate
 
 DEFAULT_PRICE = 2.0
 """The nats of summed training loss that a new part must remove, which is about a test of significance at 5%."""
@@ -56,6 +57,9 @@ class Evidence(Protocol):
         history: This callback's changes so far.
         cost_unit: What `model_cost` counts: "parameters", "FLOPs" or "nanoseconds".
         cost_tolerance: The share by which a cost that is measured may exceed a budget and still meet it.
+        progress: The share of the run that is over, in steps or, under `max_time`, in time if that is more.
+        steps_left: The optimizer steps to come, at the present pace.
+        timed: Whether it is `max_time` that will end the run, so that slower steps mean fewer.
 
     Example:
         >>> def worth_growing(evidence: Evidence) -> bool:
@@ -73,6 +77,13 @@ class Evidence(Protocol):
     history: list[Change]
     cost_unit: str
     cost_tolerance: float
+    progress: float
+    steps_left: float
+    timed: bool
+
+    @property
+    def recent_loss(self) -> Estimate:
+        """For a `paced` policy, the mean loss of the training steps since the last growth step."""
 
     @property
     def total_loss(self) -> float:
@@ -89,6 +100,10 @@ class Evidence(Protocol):
     def model_cost(self) -> int:
         """The size of the whole module, in the unit of a budget. A teacher does not count."""
 
+    @property
+    def final_cost(self) -> float:
+        """The `model_cost` at the callback's limits, such as `max_blocks`. It may be infinite."""
+
     def model_cost_after(self, decision: Decision) -> int:
         """What `model_cost` would be after growing or pruning as `decision` says."""
 
@@ -101,6 +116,10 @@ class Evidence(Protocol):
     @property
     def gains(self) -> Sequence[float]:
         """What each growth on offer is worth, best first. Empty at the size limit, or with no time to train."""
+
+    @property
+    def slowdowns(self) -> Sequence[float]:
+        """The factor by which a step would take longer after each growth on offer. It is 1 where that is not known."""
 
     def costs(self, ranking: Ranking = "loss") -> Sequence[float]:
         """The loss that each removal on offer would add, cheapest first."""
@@ -133,6 +152,9 @@ class Policy(ABC):
 
     budgeted: ClassVar[bool] = False
     """Whether it prunes to the cost that `goal_for` gives. `Pruning` then spreads its growth steps over the run."""
+
+    paced: ClassVar[bool] = False
+    """Whether it plans by `Evidence.progress`. The growth steps then come often, also within an epoch."""
 
     holds_growth = False
     """While true, the other callbacks' growth policies are not asked."""

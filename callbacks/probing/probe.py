@@ -125,9 +125,9 @@ class Probe:
             _ = self._rehearsal  # now, since the caller's hooks must not see it
         configs = configs_within(self.module.modules()) if stack_edits(edit) else []
         with sandbox(self.module, keep_modes) as lends, swapped_attributes(configs, dict.copy):
-            restack([(self.module, each) for each in stack_edits(edit)])
             for change in tensor_edits(edit):
                 assign(change.module, change.name, change.value, copy=not lends(change.value))
+            restack([(self.module, each) for each in stack_edits(edit)])
             yield
 
     @contextmanager

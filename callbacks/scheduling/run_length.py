@@ -9,6 +9,10 @@ from lightning.pytorch.callbacks import Timer
 
 from ..trainer.internals import callbacks_of, training_epochs
 
+_EPOCHS_OF_AN_OPEN_RUN = (
+    20  # a run that has no limit, or that may stop early, is planned as if it had so many
+)
+
 
 class StepLimit(Callback):
     """A callback that ends the run at `max_steps`, which it may change as the run goes."""
@@ -63,6 +67,14 @@ class RunLength:
             (self.max_steps - self.step) / self.epoch_steps if self.epoch_steps < math.inf else math.inf
         )
         return min(self.max_epochs - self.epoch, in_steps)
+
+
+def planned_steps(trainer: Trainer) -> float:
+    """The steps to plan for. Infinite only for a loader of unknown length."""
+    length = RunLength.of(trainer)
+    if length.steps == math.inf or trainer.early_stopping_callbacks:
+        return min(length.steps, _EPOCHS_OF_AN_OPEN_RUN * length.epoch_steps)
+    return length.steps
 
 
 def _limit(value: int | None) -> float:

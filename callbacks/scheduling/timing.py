@@ -1,13 +1,26 @@
 """When a callback takes its growth steps: before each epoch, or every so many optimizer steps."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
 from ..options import at_least
 from .round_schedule import round_schedules
-from .run_length import RunLength
+from .run_length import RunLength, planned_steps, timer_of
+
+_CHECKS_A_RUN = 50  # for a paced policy
+_FEWEST_EPOCHS = 20  # a run of so many epochs or more is paced finely enough between them
+_STEPS_TO_TIME = 10  # the steps from which the pace under `max_time` is first measured
+_EPOCHS_AHEAD = 7  # with it, staged growth in an open run is over after about twenty epochs
+
+
+class Outlook(NamedTuple):
+    """How far the run has come. See `Evidence` for the fields."""
+
+    progress: float = 0.0
+    steps_left: float = math.inf
+    timed: bool = False
 
 
 class Timing:
@@ -16,6 +29,7 @@ class Timing:
     Attributes:
         first_step: The optimizer step before which nothing is due, once `plan` has seen the Trainer.
         interval: The optimizer steps between two growth steps, or None for an epoch.
+        outlook: As of the last growth step, once `pace` has been called.
     """
 
     def __init__(self, start: float | None = None, every_n_steps: int | None = None) -> None:
@@ -27,6 +41,9 @@ class Timing:
         self.every_n_steps = at_least("every_n_steps", every_n_steps, 1)
         self.first_step: int | None = None
         self.interval: int | None = None
+        self.outlook = Outlook()
+        self._horizon: float | None = None
+        self._clock: tuple[int, float] | None = None
         self._last_epoch = 0
         self._last_step: int | None = None
         self._peak_rate: float | None = None
@@ -43,6 +60,21 @@ class Timing:
                 f"start={self.start} is a share of a run whose length is not known. Give a number of steps."
             )
 
+    def pace(self, trainer: Trainer, horizon: float) -> None:
+        """After `plan`, time the growth steps by the length of the run, of which growth has the share `horizon`."""
+        self._horizon, self._clock = horizon, None
+        length, steps = RunLength.of(trainer), planned_steps(trainer) * horizon
+        if self.every_n_steps:
+            return
+        if timer_of(trainer):
+            self.interval = int(
+                min(_STEPS_TO_TIME, math.ceil(steps / _CHECKS_A_RUN) if steps < math.inf else steps)
+            )
+        elif steps < _FEWEST_EPOCHS * length.epoch_steps:
+            self.interval = math.ceil(steps / _CHECKS_A_RUN)
+        if self.start is None:
+            self.first_step = self.interval
+
     def is_due(self, trainer: Trainer) -> bool:
         if self.first_step is not None and self._last_step is None:
             return trainer.global_step >= self.first_step
@@ -53,6 +85,32 @@ class Timing:
     def tick(self, trainer: Trainer) -> None:
         """Note that a growth step is being taken."""
         self._last_epoch, self._last_step = trainer.current_epoch, trainer.global_step
+        if self._horizon:
+            self.outlook = trainer.strategy.broadcast(self._look_ahead(trainer, self._horizon))
+            if timer_of(trainer) and not self.every_n_steps and self.outlook.steps_left < math.inf:
+                self.interval = math.ceil((trainer.global_step + self.outlook.steps_left) / _CHECKS_A_RUN)
+
+    def _look_ahead(self, trainer: Trainer, horizon: float) -> Outlook:
+        """By whichever limit will come first."""
+        length, timer = RunLength.of(trainer), timer_of(trainer)
+        step = length.step
+        # The epochs of a loader that has no length are taken to be like those so far.
+        epoch_steps = (
+            step / length.epoch if length.epoch and length.epoch_steps == math.inf else length.epoch_steps
+        )
+        steps = min(length.max_epochs * epoch_steps, length.max_steps) * horizon
+        found = [Outlook(step / steps, steps - step)] if steps < math.inf else []
+        if timer:
+            now, (then_step, then) = timer.time_elapsed(), self._clock or (0, 0.0)
+            seconds, self._clock = (now + (timer.time_remaining() or 0)) * horizon, (step, now)
+            pace = (step - then_step) / (now - then) if step > then_step and now > then else math.inf
+            found.append(Outlook(now / seconds, max(seconds - now, 1e-9) * pace, True))
+        if not found or trainer.early_stopping_callbacks:
+            # A run whose end is open is taken to go on for as long again, and for some epochs more.
+            left = step + _EPOCHS_AHEAD * (epoch_steps if epoch_steps < math.inf else self.interval or 1)
+            found.append(Outlook(step / left, left))
+        first = min(found, key=lambda each: each.steps_left)
+        return first._replace(progress=min(max(each.progress for each in found), 1.0))
 
     def periods(self, trainer: Trainer) -> tuple[int, float]:
         """How many epochs have passed and how many are left. With an `interval`, it counts those instead."""

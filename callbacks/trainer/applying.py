@@ -53,12 +53,7 @@ def apply_edit(
     models = root, *averaged_copies(trainer), *(twin for twin, _ in twins.pairs() if twin not in paths)
     ties = [tie for each in models for tie in _ties(each)]
     edit = _from_rank_zero(trainer, edit, paths)
-    if changes := stack_edits(edit):
-        for numbering in numberings:
-            numbering.follow(root, edit)
-        _restack(trainer, [each if exact else with_origins(root, each) for each in changes], twins)
-        paths = {module: path for path, module in root.named_modules()}
-    edit = twins.mirrored(tensor_edits(edit))
+    changes, edit = stack_edits(edit), twins.mirrored(tensor_edits(edit))
     averages = {
         Place(copy.get_submodule(paths[each.module]), each.name): Place(each.module, each.name)
         for copy in averaged_copies(trainer)
@@ -69,6 +64,10 @@ def apply_edit(
         _apply(trainer, change)
     for holders in ties:
         _tie_again(trainer, holders)
+    if changes:
+        for numbering in numberings:
+            numbering.follow(root, changes)
+        _restack(trainer, [each if exact else with_origins(root, each) for each in changes], twins)
     for optimizer in trainer.optimizers:
         if isinstance(optimizer, LBFGS):
             reset_lbfgs(optimizer)

@@ -1,16 +1,22 @@
 """Keeping an optimizer's parameter groups as `configure_optimizers` would make them, when modules come and go.
 
-A resumed run builds its optimizer on the edited model, and then loads the state by position.
+A resumed run builds its optimizer on the edited model, and then loads the state by position. Whether
+`configure_optimizers` would give a new block a group of its own cannot be known beforehand, so a checkpoint keeps the
+groups, and `regroup` restores them.
 """
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .internals import drop_group_settings
+
+Groups = list[list[str]]
+"""The names of the parameters in each group of an optimizer."""
 
 
 def follow_modules(
@@ -42,8 +48,40 @@ def follow_modules(
         if names:
             group["param_names"] = [names[added.get(each, each)] for each in held]
         if old and not held and optimizer.param_groups[1:]:  # a group for each block, as in layer-wise decay
-            del optimizer.param_groups[at]
-            for scheduler in (each for each in schedulers if each.optimizer is optimizer):
-                drop_group_settings(scheduler, at)
+            _drop_group(optimizer, schedulers, at)
     for parameter in gone:
         optimizer.state.pop(parameter, None)
+
+
+def _drop_group(optimizer: Optimizer, schedulers: Sequence[Any], at: int) -> None:
+    del optimizer.param_groups[at]
+    for scheduler in (each for each in schedulers if each.optimizer is optimizer):
+        drop_group_settings(scheduler, at)
+
+
+def named_groups(trainer: Trainer) -> list[Groups]:
+    """Those of each optimizer. A parameter that is not the module's has an empty name."""
+    names = {each: name for name, each in trainer.lightning_module.named_parameters()}
+    return [
+        [[names.get(each, "") for each in group["params"]] for group in optimizer.param_groups]
+        for optimizer in trainer.optimizers
+    ]
+
+
+def regroup(trainer: Trainer, saved: Sequence[Groups]) -> None:
+    """Give fresh optimizers the `saved` groups, where they hold the same parameters in others."""
+    schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+    for optimizer, fresh, wanted in zip(trainer.optimizers, named_groups(trainer), saved, strict=False):
+        places = {name: at for at, names in enumerate(fresh) for name in names}
+        if "" in places or not all(wanted) or places.keys() != {name for names in wanted for name in names}:
+            continue
+        # A saved group goes on as the fresh one that has its first parameter, whose scheduler's settings it takes.
+        kept = {places[names[0]]: names for names in wanted}
+        if [*kept] == sorted(kept) and len(kept) == len(wanted):
+            for at in reversed(range(len(fresh))):
+                if at in kept:
+                    optimizer.param_groups[at]["params"] = [
+                        *map(trainer.lightning_module.get_parameter, kept[at])
+                    ]
+                else:
+                    _drop_group(optimizer, schedulers, at)

@@ -29,7 +29,7 @@ from tests.callbacks.support import (
 )
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork, SoftDecisionTree
-from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
+from zoo.callbacks import BlockInsertion, Pruning, TreeDeepening, UnitInsertion
 from zoo.datamodules import ArrayDataModule, VehicleDataModule
 
 
@@ -123,6 +123,13 @@ def blocks():
     return outcome(module, pruning)
 
 
+def deepening():
+    module, callbacks = Foreign(idle_blocks(scales=[1.0])), [BlockInsertion(3), UnitInsertion()]
+    on_two(*callbacks, WeightAveraging(), checks=False).fit(module, loader(96, shuffle=True))
+    assert len(module.net) == 4
+    return outcome(module, *callbacks)
+
+
 def ours(model, grower):
     module, callbacks = model(), [grower(), Pruning()]
     on_two(*callbacks, max_epochs=4).fit(module, VehicleDataModule())
@@ -184,6 +191,7 @@ GROWING = [
     default_policies,
     whole_network,
     blocks,
+    deepening,
     tree,
     network,
 ]

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch import nn
 
-from tests.callbacks.support import LAYERS, Foreign, loader, mlp
+from tests.callbacks.support import LAYERS, Foreign, idle_blocks, loader, mlp
 from tests.helpers import assert_same_weights, quiet_trainer
 from tests.scale.support import (
     DEVICES,
@@ -35,7 +35,7 @@ from zoo import (
     WeightedKNN,
     estimators,
 )
-from zoo.callbacks import ExactResume, Pruning, TreeDeepening, UnitInsertion
+from zoo.callbacks import BlockInsertion, ExactResume, Pruning, TreeDeepening, UnitInsertion
 from zoo.callbacks.policies import ThresholdPolicy, TrialPolicy, ValidationPolicy
 from zoo.checkpoints import load_model
 from zoo.cli import main
@@ -265,6 +265,16 @@ def test_someone_elses_convolutions_are_found_and_resized_on_the_device(device, 
             )
     assert all(callback.history for callback in callbacks)
     assert all(len(callback.target.widths) == 2 for callback in callbacks)
+    assert not device_tensors(module.net)
+
+
+@pytest.mark.parametrize("max_blocks", [3, None])
+@on(STRICTEST)
+def test_someone_elses_blocks_are_copied_on_the_device(device, max_blocks):
+    module, insertion = Foreign(idle_blocks(scales=[1.0])), BlockInsertion(max_blocks)
+    with device.active():
+        device.trainer(insertion, max_epochs=2).fit(module, loader(192))
+    assert insertion.history and len(module.net) == insertion.history[-1].size_after + 1
     assert not device_tensors(module.net)
 
 

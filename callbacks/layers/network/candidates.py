@@ -21,21 +21,25 @@ _LEAST_CANDIDATES = 16  # lets a very narrow layer more than double
 
 
 def offer_units(
-    probe: Probe, parameters: Ledger, cost: Ledger, rooms: Mapping[Group, int], budget: float, bar: float
+    probe: Probe,
+    parameters: Ledger,
+    cost: Ledger,
+    work: Ledger,
+    rooms: Mapping[Group, int],
+    budget: float,
+    bar: float,
 ) -> Offer:
     """Offer to double each group, as far as it has room and the model's `parameters` stay within `budget`.
 
     The units are in the order of the share of the gradient that they explain for their `cost`, which is scaled so that
-    the whole model costs its parameters. Those under `bar` are offered at no gain.
+    the whole model costs its parameters. Those under `bar` are offered at no gain. `work` gives the slowdowns.
     """
     tally = Tally(parameters, rooms)
     moves = {}
     for group, room in rooms.items():
         affordable = (budget - tally.total) / tally.change(group, 1)
         least = max(_LEAST_CANDIDATES // group.stride(group.widths[0]), 1)
-        lengths = group.moves(
-            group.size + max(room, 0), max(int(min(group.size, 2 * max(affordable, 0))), least)
-        )
+        lengths = group.moves(group.size + room, max(int(min(group.size, 2 * max(affordable, 0))), least))
         if lengths and affordable >= lengths[0]:
             moves[group] = lengths
     counts = {group: sum(lengths) for group, lengths in moves.items()}
@@ -46,12 +50,14 @@ def offer_units(
     sizes = {width.atom: width.size + count for width, count in by_width.items()}
     readings = measure(probe, [*by_width], replacing(values), sizes, with_slopes=True)
     shares = {width: _shares(width, readings.get(width, ()), count) for width, count in by_width.items()}
-    widened, scale = Tally(cost, counts, sizes), parameters.total / cost.total
+    widened, slowed = Tally(cost, counts, sizes), Tally(work, counts)
+    scale = parameters.total / sum(term.cost for term in cost.terms if term.dims)
     # A unit that does no work in inference, as in an auxiliary head, still costs something.
     prices = {group: max(widened.change(group, 1) * scale, 1.0) for group in counts}
     chosen: list[tuple[Group, int]] = []
     gains: list[float] = []
     model_costs: list[int] = []
+    slowdowns: list[float] = []
     blocked = set()
     for rate, share, group, length in _best_first(shares, moves, prices):
         if group in blocked or tally.total + tally.change(group, length) > budget:
@@ -61,6 +67,7 @@ def offer_units(
         # For a single output under a squared loss this is exact.
         gains.append(share * probe.n_rows / 2 if rate > bar else 0.0)
         model_costs.append(tally.apply(group, length))
+        slowdowns.append(slowed.apply(group, length) / work.total)
 
     def take(count: int) -> Edit:
         added = {group: sum(length for each, length in chosen[:count] if each is group) for group in counts}
@@ -70,7 +77,7 @@ def offer_units(
         sources = {width: each.where(each < width.size, NEW) for width, each in units.items()}
         return resize(select(values, units, sizes), sources)
 
-    return Offer(gains, take, model_costs=model_costs)
+    return Offer(gains, take, model_costs=model_costs, slowdowns=slowdowns)
 
 
 def _best_first(

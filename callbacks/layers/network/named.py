@@ -5,7 +5,6 @@ import math
 from torch import nn
 
 from ...edits import Offer, Ranking, submodules
-from ...policies import GainPolicy, Policy
 from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
 from ...protocols import Part, Widening
@@ -37,9 +36,7 @@ class NamedWidth(Network):
             raise self._refusal("name the layer that makes them and another that reads them")
         self.writer, self.reader = layers[writer], layers[reader]
         self._layout: Layout | None = None
-        self._is_dense = (
-            selection.cost == "parameters" and selection.round_to == 1
-        )  # all that the pair engine has
+        self._is_dense = selection.is_plain
         self._between: list[nn.Module] = []
         self._has_dropout = False
 
@@ -48,9 +45,6 @@ class NamedWidth(Network):
         if not self.widths:  # before the first trace
             return len(next(self.writer.parameters()))
         return self.groups[0].size_after(())
-
-    def growth_policy(self, price: float) -> Policy:
-        return GainPolicy(price)
 
     def most_sampled_rows(self, trained_rows: float) -> float:
         return math.inf

@@ -11,9 +11,7 @@ from torch import nn
 from ...checkpointing.pretrained import update_configs
 from ...cost import Cost, ParameterCount
 from ...edits import Edit, Offer, Ranking, submodules
-from ...policies import Policy
 from ...policies.base import DEFAULT_PRICE
-from ...policies.grow_or_stop import WideningPolicy
 from ...probing.probe import Probe
 from ...progress import with_progress
 from ...protocols import Deepenable, Resizer, Widening
@@ -36,7 +34,7 @@ from .readings import measure
 from .report import describe, describe_stacks, warn_of_saving
 from .selection import Adapters, Selection
 from .teachers import find_teachers
-from .work import WORK, Flops, Latency, Work
+from .work import Flops, Latency, StepWork, Work
 
 # The second-order estimate holds only near the present weights, so one cut takes at most this share of a width.
 _MOST_SHARE, _MOST_SHARE_FOR_A_BUDGET = 0.5, 0.8
@@ -105,9 +103,13 @@ class Network(Resizer):
         return ParameterCount(self.root, self.teachers)
 
     def _ledger(self, in_parameters: bool = False) -> Ledger:
-        if self._work and not in_parameters:
-            return self._work.ledger()
+        if self.selection.cost != "parameters" and not in_parameters:
+            return self._step_work()
         return Ledger.of_parameters(self._parameters.total(), self._finder.trace.tensors)
+
+    def _step_work(self) -> Ledger:
+        assert self._work is not None
+        return self._work.ledger()
 
     @property
     def layers(self) -> set[nn.Module]:
@@ -121,9 +123,6 @@ class Network(Resizer):
     @property
     def widths(self) -> list[Width]:
         return [width for group in self.groups for width in group]
-
-    def growth_policy(self, price: float) -> Policy:
-        return WideningPolicy()
 
     def most_sampled_rows(self, trained_rows: float) -> float:
         return max(_SAMPLED_SHARE * trained_rows, _LEAST_SAMPLED_ROWS)
@@ -200,7 +199,8 @@ class Network(Resizer):
             self._teachers = find_teachers(self.root, self._finder.trace, self._twins, self.selection)
         if self._work:
             self._work.probe, self._work.parameters = probe, self._parameters
-        elif kind := WORK.get(self.selection.cost):
+        elif self.growing or self.selection.cost != "parameters":
+            kind = Latency if self.selection.cost == "latency" else StepWork if self.growing else Flops
             self._work = kind(probe, self._parameters, self._totals)
 
     def _objection_to_block(self, block: Block) -> str:
@@ -383,16 +383,25 @@ class Network(Resizer):
         }
         return Cuts(ledger, steps, ranked, readings)
 
-    def offer_units(self, probe: Probe, widening: Widening) -> Offer:
-        rooms = {
-            group: min(widening.room(each.name, each.size) // group.stride(each) for each in group)
+    def most_cost(self, probe: Probe, widening: Widening) -> float:
+        rooms = self._rooms(probe, widening)
+        tally = Tally(self._ledger(in_parameters=True), rooms)
+        for group, room in rooms.items():
+            tally.apply(group, room)
+        return min(round(tally.total), widening.budget)
+
+    def _rooms(self, probe: Probe, widening: Widening) -> dict[Group, int]:
+        return {
+            group: max(0, min(widening.room(each.name, each.size) // group.stride(each) for each in group))
             for group in self.find(probe)
         }
+
+    def offer_units(self, probe: Probe, widening: Widening) -> Offer:
+        rooms = self._rooms(probe, widening)
         # A budget says what size the user can afford, so any real gain is then worth its cost.
         bar = 0.0 if widening.budget < math.inf else widening.price / DEFAULT_PRICE * _SHARE_PER_PARAMETER
-        return offer_units(
-            probe, self._ledger(in_parameters=True), self._ledger(), rooms, widening.budget, bar
-        )
+        ledgers = self._ledger(in_parameters=True), self._ledger(), self._step_work()
+        return offer_units(probe, *ledgers, rooms, widening.budget, bar)
 
 
 def _rulers(widths: Sequence[Width], avoided: Collection[nn.Module]) -> dict[str, Ruler]:

@@ -13,6 +13,8 @@ from ..tracing.widths import Width, WidthKey
 from .portable import widths_within
 from .selection import Adapters, Selection
 
+NO_BLOCKS = "  no blocks: no child of a ModuleList or a Sequential has a skip connection round it"
+
 
 def describe(
     finder: Finder, taken: Sequence[Width], refused: Mapping[WidthKey, str], selection: Selection
@@ -36,7 +38,7 @@ def describe(
 def describe_stacks(stacks: Stacks) -> list[str]:
     found = [(block.name, "residual block") for block in stacks.blocks]
     lines = [*_lines(found, "  "), *_lines([*stacks.skipped.items()], "  skipped block ")]
-    return lines or ["  no blocks: no child of a ModuleList or a Sequential has a skip connection round it"]
+    return lines or [NO_BLOCKS]
 
 
 def _opaque_layers(finder: Finder, told: Sequence[Width]) -> list[str]:

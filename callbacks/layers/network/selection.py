@@ -16,7 +16,11 @@ Names = str | Sequence[str] | None
 
 
 class Selection:
-    """The callbacks' options of the same names, which say what is resized, and how."""
+    """The callbacks' options of the same names, which say what is resized, and how.
+
+    Attributes:
+        is_plain: Whether it has none of the options that only the engine for whole networks has.
+    """
 
     def __init__(
         self,
@@ -24,7 +28,7 @@ class Selection:
         include: Names,
         exclude: Names,
         equal_widths: bool,
-        cost: CostName = "parameters",
+        cost: CostName | None = None,
         round_to: int = 1,
         blocks: bool = False,
     ) -> None:
@@ -42,7 +46,9 @@ class Selection:
             )
         if type(round_to) is not int or round_to < 1:
             raise ValueError(f"round_to must be a whole number of at least 1, not {round_to!r}.")
-        self.cost = one_of("cost", cost, get_args(CostName))
+        # Growth puts units where they cost least work. With one width there is no such choice.
+        self.cost = one_of("cost", cost or ("parameters" if layers else "flops"), get_args(CostName))
+        self.is_plain = cost in (None, "parameters") and round_to == 1 and not blocks
         self.round_to = round_to
         self.blocks = one_of("blocks", blocks, (False, True))
         self.layers = layers
@@ -63,8 +69,8 @@ class Selection:
         return self.layers or self.include
 
     def refuse_for(self, target: object) -> None:
-        """Raise ValueError if an option was given that only the engine for whole networks has."""
-        if self.cost != "parameters" or self.round_to > 1 or self.blocks:
+        """Raise ValueError unless it is plain."""
+        if not self.is_plain:
             raise ValueError(
                 f"{type(target).__name__} proposes its own changes, and takes none of cost, round_to and blocks."
             )

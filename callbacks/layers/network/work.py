@@ -17,6 +17,9 @@ from ..tracing.finding import without_side_effects
 from ..tracing.tally import Ledger, Term
 from ..tracing.tracer import Operation, Trace, trace_inference
 
+# What dispatch, autograd and the Trainer's loop add to a step on one CPU core, in FLOPs of a forward pass.
+_OVERHEAD_OF_AN_OPERATION, _OVERHEAD_OF_A_STEP = 5e5, 2e7
+
 
 class Work(Cost):
     """The work of the step of `probe`, except that of the modules that `parameters` excludes.
@@ -103,4 +106,9 @@ class Latency(Work):
         return time_ratio(self.probe, edit, self.parameters.excluded)
 
 
-WORK: dict[str, type[Work]] = {"flops": Flops, "latency": Latency}
+class StepWork(Flops):
+    """Forecasts a training step's time, in FLOPs of its forward pass. Unlike a timing, it is the same in every run."""
+
+    def _terms(self, operations: Sequence[Operation]) -> list[Term]:
+        overheads = [Term(each.module, _OVERHEAD_OF_AN_OPERATION, ()) for each in operations]
+        return [*super()._terms(operations), *overheads, Term(self.probe.module, _OVERHEAD_OF_A_STEP, ())]

@@ -6,7 +6,7 @@ That fails if other code goes by the block's position, needs its other results, 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -61,8 +61,8 @@ def find_stacks(probe: Probe, trace: Trace, objection: Callable[[Block], str]) -
     for container in reversed(containers):
         inner = {each.container for each in blocks}
         reasons = [
-            (block, _sharing(block, trace, holders) or objection(block))
-            for block in _candidates(container, trace)
+            (block, sharing(block, trace, holders) or objection(block))
+            for block in candidates(container, trace)
             if inner.isdisjoint(block.module.modules())
         ]
         tried = [block for block, reason in reasons if not reason]
@@ -81,7 +81,7 @@ def find_stacks(probe: Probe, trace: Trace, objection: Callable[[Block], str]) -
     )
 
 
-def _candidates(container: nn.Module, trace: Trace) -> Iterator[Block]:
+def candidates(container: nn.Module, trace: Trace) -> Iterator[Block]:
     def called(module: nn.Module) -> list[nn.Module]:
         return (
             [module]
@@ -102,7 +102,7 @@ def _has_matrix(module: nn.Module) -> bool:
     return any(each.ndim > 1 for each in module.parameters())
 
 
-def _sharing(block: Block, trace: Trace, holders: Counter[nn.Module]) -> str:
+def sharing(block: Block, trace: Trace, holders: Counter[nn.Module]) -> str:
     own = {*block.module.modules()}
     is_tied = any(each.tied for place, each in trace.tensors.items() if place.module in own)
     if is_tied or any(holders[each] > 1 for each in own if [*each.parameters(recurse=False)]):
@@ -124,14 +124,10 @@ def without(blocks: Iterable[Block]) -> list[StackEdit]:
 def obstacle(probe: Probe, blocks: Sequence[Block]) -> str:
     """Why the model cannot do without all of `blocks`, or ""."""
     edit, proof, gone = without(blocks), Proof(probe), submodules(each.module for each in blocks)
-    for change in edit:
-        if not change.sources:
-            return "it is the last of its stack"
-        model = model_holding(probe.module, change.module)
-        if model and not describes(model, change.module, change.sources):
-            return "the model's config cannot describe the other blocks without it"
-        if model and not _generates(probe, model, edit) and _generates(probe, model, []):
-            return "the model could not generate with a cache without it"
+    if not all(change.sources for change in edit):
+        return "it is the last of its stack"
+    if reason := config_obstacle(probe, edit, "without it"):
+        return reason
     # With weights of zero, the blocks add nothing to a penalty on the weights either.
     zeros = [
         TensorEdit(module, name, each.new_zeros(()).expand(each.shape))
@@ -139,17 +135,26 @@ def obstacle(probe: Probe, blocks: Sequence[Block]) -> str:
         for name, each in module.named_parameters(recurse=False)
     ]
     try:
-        expected = proof.outputs(zeros, partial(_bypass, blocks))
+        expected = proof.outputs(zeros, partial(bypass, blocks))
         found = proof.outputs(edit)
         proof.train(edit)
     except Exception as error:
         return f"something else depends on it ({first_line(error)})"
-    watched = [
-        id(each) for each in probe.module.modules() if each not in gone and [*each.parameters(recurse=False)]
-    ]
-    if same_outputs(*(_flat(each, [*watched, "loss"]) for each in (expected, found))):
+    if same_outputs(*(watched_outputs(probe, each, gone) for each in (expected, found))):
         return ""
     return "the other blocks do not work as before without it"
+
+
+def config_obstacle(probe: Probe, edit: Sequence[StackEdit], condition: str) -> str:
+    """Why a Hugging Face model would not stay whole under `edit`, which `condition` puts in words, or ""."""
+    models = {change.module: model_holding(probe.module, change.module) for change in edit}
+    for change in edit:
+        if (model := models[change.module]) and not describes(model, change.module, change.sources):
+            return f"the model's config cannot describe the stack {condition}"
+    for model in filter(None, dict.fromkeys(models.values())):
+        if not _generates(probe, model, edit) and _generates(probe, model, []):
+            return f"the model could not generate with a cache {condition}"
+    return ""
 
 
 def _generates(probe: Probe, model: Any, edit: Sequence[StackEdit]) -> bool:
@@ -163,11 +168,15 @@ def _generates(probe: Probe, model: Any, edit: Sequence[StackEdit]) -> bool:
     return False
 
 
-def _flat(outputs: Outputs, keys: Sequence[object]) -> list[Tensor]:
-    return [sample for key in keys for _, sample in outputs.get(key, ())]
+def watched_outputs(probe: Probe, outputs: Outputs, gone: Collection[nn.Module] = ()) -> list[Tensor]:
+    """Those of the layers that have weights, except the ones in `gone`, and the loss."""
+    layers = (
+        each for each in probe.module.modules() if each not in gone and [*each.parameters(recurse=False)]
+    )
+    return [sample for key in (*map(id, layers), "loss") for _, sample in outputs.get(key, ())]
 
 
-def _bypass(blocks: Sequence[Block]) -> None:
+def bypass(blocks: Sequence[Block]) -> None:
     """Within a trial, have the blocks pass their inputs on."""
     inputs: list[Tensor] = []
 

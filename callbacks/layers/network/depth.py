@@ -1,0 +1,145 @@
+"""The adapter that makes any module with residual blocks deeper."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from ...cost import Cost
+from ...edits import Edit, Offer, StackEdit, TensorEdit, reslice, stack_edits, submodules
+from ...probing.probe import Probe
+from ...stacks.children import children
+from ..tracing.deepening import Stack, deepened, find_growing_stacks
+from ..tracing.tracer import Trace
+from .network import Network, RunState
+from .report import NO_BLOCKS
+from .selection import Selection
+
+
+@dataclass
+class BlockCount(Cost):
+    """Counts the blocks of some stacks. `others` has the number of other children of each of their containers."""
+
+    unit = "blocks"
+
+    others: dict[nn.Module, int]
+
+    def total(self, edit: Edit = ()) -> int:
+        edited = {change.module: change.sources for change in stack_edits(edit)}
+        return sum(len(edited.get(each) or children(each)) - others for each, others in self.others.items())
+
+
+class Depth(Network):
+    """A network whose stacks grow. Its size is their number of blocks.
+
+    Attributes:
+        stacks: Those that can grow, as last found.
+    """
+
+    size_unit = BlockCount.unit
+
+    def __init__(self, root: nn.Module, selection: Selection, state: RunState) -> None:
+        super().__init__(root, selection, growing=True, state=state)
+        self.stacks: list[Stack] = []
+        self._skipped: dict[str, str] = {}
+        self._count = BlockCount({})
+        self._searched = Trace()
+
+    @property
+    def size(self) -> int:
+        return self._count.total()
+
+    @property
+    def cost(self) -> Cost:
+        return self._count
+
+    @property
+    def layers(self) -> set[nn.Module]:
+        return submodules(self._count.others)
+
+    def most_sampled_rows(self, trained_rows: float) -> float:
+        """Its policies go by the losses of the training steps, and a proof needs only a few rows."""
+        return super().most_sampled_rows(0)
+
+    def prepare(self, probe: Probe) -> None:
+        super().prepare(probe)
+        if not self._count.others:
+            self._find_stacks(probe)
+
+    def _find_stacks(self, probe: Probe) -> None:
+        self._twins.look()
+        self._finder.follow(probe, self._twins.places())
+        if not self._searched.has_modules_of(self.root):
+            self._searched = trace = self._finder.trace
+            self.stacks, self._skipped = find_growing_stacks(probe, trace, self._objection_to_block)
+            others = {stack.container: len(children(stack.container)) for stack in self.stacks}
+            for stack in self.stacks:
+                others[stack.container] -= stack.depth
+            self._count = BlockCount(others)
+
+    def verify(self, caller: str, probe: Probe) -> None:
+        self.prepare(probe)
+        lines = [f"  {stack.name}: {stack.depth} block{'s' * (stack.depth > 1)}" for stack in self.stacks]
+        lines += [f"  skipped {name}: {reason}" for name, reason in self._skipped.items()]
+        if count := len(self.stacks):
+            rank_zero_info("\n".join([f"{caller} found {count} stack{'s' * (count > 1)}:", *lines]))
+            return
+        if not lines and self.selection.name:
+            lines = ["  include and exclude must take all layers of a stack's blocks"]
+        name = type(self.root).__name__
+        raise ValueError(
+            "\n".join([f"{caller} finds no stack to deepen in {name}.", *(lines or [NO_BLOCKS])])
+        )
+
+    def offer_blocks(self, probe: Probe, max_blocks: float, max_params: float = math.inf) -> Offer:
+        """Offer to double each stack, as far as the limits allow. The shallowest stack gets each next block."""
+        self._find_stacks(probe)
+        moves = [
+            (depth, at, stack)
+            for at, stack in enumerate(self.stacks)
+            for depth in range(stack.depth, int(min(2 * stack.depth, max_blocks)))
+        ]
+        order = [stack for *_, stack in sorted(moves)]
+        parameters, work = self._ledger(in_parameters=True), self._step_work()
+        # Which block is copied is settled by `take`, so the largest stands for it.
+        weights, works = (
+            {
+                stack: max(ledger.cost_of({*each.module.modules()}) for each in stack.blocks)
+                for stack in self.stacks
+            }
+            for ledger in (parameters, work)
+        )
+        added = accumulate(weights[stack] for stack in order)
+        order = order[: sum(parameters.total + each <= max_params for each in added)]
+
+        def take(count: int) -> Edit:
+            edit, reason = deepened(probe, {stack: order[:count].count(stack) for stack in self.stacks})
+            if reason:
+                rank_zero_info(f"No blocks are added for now: {reason}.")
+            return [*(each for change in edit for each in _shared_out(change)), *edit]
+
+        slowdowns = [1 + each / work.total for each in accumulate(works[stack] for stack in order)]
+        sizes: Sequence[int] = range(self.size + 1, self.size + len(order) + 1)
+        return Offer([1.0] * len(order), take, model_costs=sizes, slowdowns=slowdowns)
+
+    def accepts(self, probe: Probe, edit: Edit) -> bool:
+        return bool(probe.module.trainer.strategy.broadcast(bool(edit)))
+
+    def after_edit(self, undone: bool) -> None:
+        """The edit of a stack has already updated the config."""
+
+
+def _shared_out(change: StackEdit) -> Iterator[TensorEdit]:
+    """Divide the matrices of a block that is to stand n times by the root of n.
+
+    A branch of two layers then adds 1/n of what it did, so the residual stream keeps its scale. With unscaled copies
+    the stream doubles, and each later block's share of it, and so its rate of learning, halves.
+    """
+    for at, block in enumerate(children(change.module)):
+        for module in block.modules() if (times := change.sources.count(at)) > 1 else ():
+            for name, each in module.named_parameters(recurse=False):
+                if each.ndim > 1 and each.requires_grad:
+                    yield reslice(module, name, value=each.detach() / math.sqrt(times))
