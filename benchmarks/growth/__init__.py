@@ -1,0 +1,1 @@
+"""Grown networks beside fixed ones, in held-out loss against CPU time."""
