@@ -110,6 +110,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
     target: TargetT
     max_params: int | None = None
+    measures_on_sample = True
 
     def __init__(
         self, policy: Policy, part: str | None, sample_rows: int | None, timing: Timing | None = None
@@ -310,7 +311,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         probes = {split: probe for split, sample in self.samples.items() if (probe := sample.probe())}
         if len(probes) < len(self.samples):
             return None
-        if self.resizer.verbose and not self._announced:
+        if self.resizer.verbose and self.measures_on_sample and not self._announced:
             self._announced = True
             sample = self.samples["train"]
             rank_zero_info(f"Measuring on {sample} for {self.state_key}; sample_rows sets how many.")

@@ -54,6 +54,9 @@ class BlockInsertion(ArchitectureCallback[Depth]):
         4
     """
 
+    measures_on_sample = False
+    _saved_groups: list[Groups]
+
     def __init__(
         self,
         max_blocks: int | None = None,
@@ -107,4 +110,4 @@ class BlockInsertion(ArchitectureCallback[Depth]):
 
     def _reset(self) -> None:
         super()._reset()
-        self._saved_groups: list[Groups] = []
+        self._saved_groups = []

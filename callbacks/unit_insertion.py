@@ -26,7 +26,6 @@ from .policies import (
 from .policies.base import DEFAULT_PRICE, choose
 from .probing.probe import Probe
 from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening, find_part
-from .scheduling.round_schedule import round_schedules
 from .scheduling.timing import Timing
 
 _MOST_UNITS = 256  # stops growth that was given no limit before it makes every step slow
@@ -140,9 +139,7 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         return self.resizer.offer_units(probe, self._widening(probe, (self.max_params or math.inf) / to_come))
 
     def _widening(self, probe: Probe, budget: float) -> Widening:
-        # A policy that plans for the run charges for the units' time, in place of the default price.
-        is_planned = self.policy.paced and not round_schedules(probe.module.trainer)
-        price = max(self.price - DEFAULT_PRICE, 0.0) if is_planned else self.price
+        price = max(self.price - DEFAULT_PRICE, 0.0) if self.policy.charges_time else self.price
         return Widening(self._room, budget, price, self.growth_init, self.policy.priced)
 
     def propose_removals(self, probe: Probe, ranking: Ranking) -> Offer:

@@ -3,10 +3,10 @@
 python -m benchmarks.growth --folder DIR --data-dir DIR depth width open
 
 "depth" and "width" grow to a given size, in runs of several lengths. "open" gives no size, and compares five fixed
-depths under the same `max_time`, so run it on an idle machine. Each fixed network's rate is tuned on the first seed's
-validation rows, on a grid of doublings that is extended until its best point is inside. A network that grows to a
-given size takes the rate of the fixed one, and with no size given that of the middle depth. Results are kept in the
-folder, and a second call computes only those that are missing.
+depths under the same `max_time`, so run it on an idle machine. Each network's rate is tuned on the first seed's
+validation rows, on a grid of doublings that is extended until its best point is inside. Only the run with no size
+given is not tuned: it takes the rate of the middle depth. Results are kept in the folder, and a second call computes
+only those that are missing.
 """
 
 import argparse
@@ -59,9 +59,9 @@ class Runs:
         results = [self.one(seed, *arguments, **limit) for seed in self.args.seeds]
         return {key: fmean(each[key] for each in results) for key in results[0]}
 
-    def best_rate(self, shape: Shape, **limit: int) -> float:
+    def best_rate(self, shape: Shape, *growth: object, **limit: int) -> float:
         def loss(lr: float) -> float:
-            return self.one(self.args.seeds[0], shape, lr, **limit)["validation"]
+            return self.one(self.args.seeds[0], shape, lr, *growth, **limit)["validation"]
 
         lr = self.task.lr
         while (best := min((lr, lr / 2, lr * 2), key=loss)) != lr:
@@ -73,11 +73,11 @@ def to_a_size(runs: Runs, growth: str) -> Iterator[list[str]]:
     """The grown run is lengthened or shortened by fifths, until two runs have the fixed network's loss between them."""
     (first, final), steps = runs.task.deeper if growth == "depth" else runs.task.wider, runs.task.steps
     lr, small_lr = (runs.best_rate(shape, steps=steps) for shape in (final, first))
-    fixed = runs.mean(final, lr, steps=steps)
-    grown = [runs.mean(first, lr, growth, final, steps=steps)]
+    fixed, grown_lr = runs.mean(final, lr, steps=steps), runs.best_rate(first, growth, final, steps=steps)
+    grown = [runs.mean(first, grown_lr, growth, final, steps=steps)]
     is_behind = grown[0]["validation"] > fixed["validation"]
     for fifths in (6, 7, 8) if is_behind else (4, 3):
-        grown.append(runs.mean(first, lr, growth, final, steps=steps * fifths // 5))
+        grown.append(runs.mean(first, grown_lr, growth, final, steps=steps * fifths // 5))
         if (grown[-1]["validation"] > fixed["validation"]) != is_behind:
             break
     # The small network gets about the time of the grown one.
@@ -85,7 +85,11 @@ def to_a_size(runs: Runs, growth: str) -> Iterator[list[str]]:
         grown[0]["seconds"] / runs.one(runs.args.seeds[0], first, small_lr, steps=steps)["seconds"], 1
     )
     small = runs.mean(first, small_lr, steps=round(steps * times))
-    arms = [("fixed", lr, fixed), *(("grown", lr, each) for each in grown), ("never grown", small_lr, small)]
+    arms = [
+        ("fixed", lr, fixed),
+        *(("grown", grown_lr, each) for each in grown),
+        ("never grown", small_lr, small),
+    ]
     for arm, rate, each in arms:
         time = f"{each['seconds']:.0f} s, {each['seconds'] / fixed['seconds']:.2f}"
         yield [

@@ -159,6 +159,11 @@ class Policy(ABC):
     holds_growth = False
     """While true, the other callbacks' growth policies are not asked."""
 
+    @property
+    def charges_time(self) -> bool:
+        """Whether it weighs the time that new units take, in place of their default price."""
+        return False
+
     @abstractmethod
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
         """Yield what to do before the coming epoch, or nothing to wait.

@@ -14,6 +14,7 @@ from .learning_curve import Curve, Point
 _LAST_STAGE = 0.3  # the share of the steps that the full-sized model gets
 _FIRST_TRIAL = 0.1  # the share of the run from which its learning curve is extrapolated at the earliest
 _MOST_SLOWDOWN = 2.0  # of one growth on trial
+_PATIENCE = 2  # the looks in a row that may find nothing before growth ends
 _SURE = 2.0  # standard errors, for a test at about 5%
 
 
@@ -34,29 +35,36 @@ class PacedPolicy(Policy):
     strikes: int = field(default=0, init=False)
     next_check: int = field(default=0, init=False)
 
+    @property
+    def charges_time(self) -> bool:
+        return self.spent >= self.free_slowdown
+
     def decide(self, evidence: Evidence) -> Iterator[Decision]:
-        # Under a round schedule the run lasts as long as growth does, so there is no end to plan for.
-        if self.spent >= self.free_slowdown and not evidence.in_rounds:
+        if evidence.in_rounds:  # the run then lasts as long as growth does, so there is no end to plan for
+            if count := self._on_offer(evidence):
+                yield Decision("grow", "it is worth its price", count)
+            elif self.strikes > _PATIENCE:
+                yield Decision("finish")
+        elif self.charges_time:
             yield from self.plan(evidence)
-        elif evidence.epoch >= self.next_check:
-            if not (count := _worthwhile(evidence)):
-                yield from self._find_nothing(evidence)
-                return
-            self.strikes = 0
-            self.spent *= evidence.slowdowns[count - 1]
-            if self.spent < self.free_slowdown or evidence.in_rounds:
+        else:
+            count = _worthwhile(evidence)
+            self.spent *= evidence.slowdowns[count - 1] if count else self.free_slowdown
+            if not self.charges_time:
                 yield Decision("grow", "it hardly slows a step", count)
 
     @abstractmethod
     def plan(self, evidence: Evidence) -> Iterator[Decision]:
         """Decide on the growth that is not free."""
 
-    def _find_nothing(self, evidence: Evidence) -> Iterator[Decision]:
-        """Each growth step that finds nothing doubles the wait for the next, and the third in a row ends growth."""
-        self.strikes += 1
+    def _on_offer(self, evidence: Evidence) -> int:
+        """How many changes gain anything. Each growth step that finds none doubles the wait for the next look."""
+        if evidence.epoch < self.next_check:
+            return 0
+        count = _worthwhile(evidence)
+        self.strikes = 0 if count else self.strikes + 1
         self.next_check = evidence.epoch + 2**self.strikes
-        if self.strikes > 2:
-            yield Decision("finish")
+        return count
 
 
 def _worthwhile(evidence: Evidence) -> int:
@@ -152,6 +160,8 @@ class ForecastPolicy(PacedPolicy):
                 yield from self._judge(evidence, steps)
         elif left / self.slowdown < _LAST_STAGE * (steps + left / self.slowdown):
             yield Decision("finish")
+        elif Curve(self.points).at(steps + left) <= 0 < self.points[-1][1]:
+            return  # the model is on its way to fit the rows as it is
         elif self.smaller:
             gain, end = self._gain, steps + left / self.slowdown
             # A gain builds up with the logarithm of the steps, so a late growth brings less than the last one has.
@@ -169,17 +179,16 @@ class ForecastPolicy(PacedPolicy):
         return Curve(self.smaller).gain(self.points[len(self.points) // 2 :])
 
     def _try(self, evidence: Evidence, steps: int) -> Iterator[Decision]:
-        if evidence.epoch < self.next_check:
-            return
-        if not (offered := _worthwhile(evidence)):
-            yield from self._find_nothing(evidence)
+        if not (offered := self._on_offer(evidence)):
+            if self.strikes > _PATIENCE:
+                yield Decision("finish")
             return
         count, size = max(1, bisect_right(evidence.slowdowns[:offered], _MOST_SLOWDOWN)), evidence.size
         slowdown = evidence.slowdowns[count - 1]
         yield Decision("remember")
         yield Decision("grow", "on trial", count)
         if evidence.size == size:
-            yield from self._find_nothing(evidence)
+            yield Decision("finish")
             return
         self.smaller, self.points, self.slowdown, self.pace = self.points, [], slowdown, _pace(evidence)
         self.grown_at, self.holds_growth = steps, True

@@ -74,6 +74,10 @@ def test_noise_seldom_passes_for_a_gain():
     assert sum(simulate(ForecastPolicy(), loss, noise=0.3, seed=seed)[-1] > 2 for seed in range(100)) <= 5
 
 
+def test_a_model_whose_loss_is_bound_for_zero_is_left():
+    assert max(simulate(ForecastPolicy(), lambda steps, size: math.exp(-steps / 500))) == 1
+
+
 def test_a_growth_that_harms_is_undone_and_not_tried_again():
     seen = simulate(ForecastPolicy(), lambda steps, size: size + 10 / math.sqrt(steps), noise=0.01)
     assert max(seen) == 2 and seen[20:] == [1] * 30
