@@ -61,6 +61,9 @@ def runs():
     yield "gal_threshold", "gal", grade.replace("mid", "low"), "--threshold 0.02"
     yield "tree_quantile", "soft_tree", amount, "--model.loss quantile --model.quantile 0.9"
     yield "ensemble_tweedie", "gal_ensemble", amount.clip(0), "--model.loss tweedie"
+    yield "gal_monotone", "gal", amount, '--model.monotonic_cst {"size":1}'
+    yield "gal_season", "gal", amount, "--data.time day --data.season year"
+    yield "gal_text", "gal", grade, "--data.text [colour]"
 
 
 def write(folder):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.cli.saved import new_rows, predictions
-from tests.cli.unfinished import FOLDER, Stranger, fit_stranger, untidy_rows, waves
+from tests.cli.unfinished import FOLDER, Stranger, fit_deepening, fit_stranger, shallow, untidy_rows, waves
 from zoo.callbacks import load_resized
 from zoo.checkpoints import Checkpoint, load_model
 
@@ -73,3 +73,12 @@ def test_a_grown_module_of_someone_else_predicts_as_it_did_and_resumes(path):
     made = Checkpoint(path).history
     assert made and trainer.callbacks[0].history[:1] == made[:1]
     assert trainer.lightning_module.training_step((x, y), 0) < model.training_step((x, y), 0)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/deepening.ckpt")), ids=lambda path: path.parent.name)
+def test_a_deepened_module_of_someone_else_predicts_as_it_did_and_resumes(path):
+    model = load_resized(shallow(), torch.load(path))
+    assert len(model.net) == 3
+    np.testing.assert_allclose(model(torch.eye(5)).detach(), np.loadtxt(path.with_suffix(".csv")), atol=1e-5)
+    history = fit_deepening(ckpt_path=path).callbacks[0].history
+    assert [change.size_after for change in history if change.action == "grow"][::-1][:2] == [4, 2]

@@ -14,12 +14,14 @@ import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.callbacks.support import Foreign, idle_blocks, loader
 from tests.cli.saved import SMALL, new_rows, predictions, training_rows, without_folder
 from tests.helpers import quiet_trainer
-from zoo.callbacks import Pruning, UnitInsertion
+from zoo.callbacks import BlockInsertion, ForecastPolicy, Pruning, UnitInsertion, load_resized
 from zoo.checkpoints import load_model
 from zoo.cli import main, presets
 
@@ -52,6 +54,26 @@ def fit_stranger(max_epochs, ckpt_path=None):
     return trainer
 
 
+def fit_deepening(*callbacks, ckpt_path=None):
+    """Widens by the learning curve, while it deepens to a given size."""
+    growers = BlockInsertion(4), UnitInsertion(max_hidden=12, growth_policy=ForecastPolicy())
+    trainer = quiet_trainer(*growers, *callbacks, max_epochs=10, enable_checkpointing=bool(callbacks))
+    trainer.fit(shallow(), loader(160), ckpt_path=ckpt_path)
+    return trainer
+
+
+def shallow():
+    return Foreign(idle_blocks(scales=[1.0]))
+
+
+def write_deepening(folder):
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        fit_deepening(ModelCheckpoint(".", "{epoch}", save_top_k=-1))
+        contents = without_folder(torch.load("epoch=3.ckpt"), scratch)
+    torch.save(contents, folder / "deepening.ckpt")
+    np.savetxt(folder / "deepening.csv", load_resized(shallow(), contents)(torch.eye(5)).detach())
+
+
 def untidy_rows():
     """Copied rows, gaps in the target, and cells whose reading a later release may want to improve."""
     rows = training_rows().drop(columns="amount")
@@ -82,6 +104,7 @@ def write_run(folder, preset, table, rows):
     ):
         shutil.copy(folder.parent / table, table)
         data = ["--data.path", table, "--data.target", "grade", *SMALL.get(preset, [])]
+        data += ["--model.depth", "0"] * (preset == "soft_forest")  # so that it has cause to grow
         assert main(["fit", "--config", preset, *data]) == 0
         torch.save(without_folder(torch.load("kept.ckpt"), scratch), folder / "last.ckpt")
         (folder / "config.yaml").write_text(
@@ -101,6 +124,7 @@ def write(folder):
     trainer = fit_stranger(max_epochs=8)
     trainer.save_checkpoint(folder / "stranger.ckpt")
     np.savetxt(folder / "stranger.csv", trainer.lightning_module.net(waves()[0][::20]).detach())
+    write_deepening(folder)
 
 
 if __name__ == "__main__":
