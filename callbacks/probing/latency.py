@@ -19,14 +19,12 @@ from ..trainer.internals import OperationWatch, unwatched
 from .batches import tensors_within
 from .probe import Probe
 
-_PRECISION = (
-    0.01  # the standard error at which a ratio is known well enough, a tenth of what a budget may be off
-)
+# The standard error at which a ratio is known well enough, a tenth of what a budget may be off.
+_PRECISION = 0.01
 _LEAST_RUNS = 3  # the fewest whose median sets an outlier aside
-_LEAST_SECONDS, _MOST_SECONDS = (
-    0.05,
-    10.0,
-)  # a few short runs may agree by chance, and a busy machine may never agree
+# A few short runs may agree by chance, and a busy machine may never agree.
+_LEAST_SECONDS, _MOST_SECONDS = 0.05, 10.0
+_TIME_SLICE, _SHORT_RUNS = 0.02, 5  # a scheduler pauses a process for up to about so many seconds at a time
 
 
 def signature(name: str, arguments: dict[str, Any], result: Any) -> Hashable:
@@ -64,9 +62,15 @@ class _Clock:
             self._stop()
 
     def seconds(self) -> float:
-        """Call `probe.infer` first. That warms the kernels up, and shows the trial what the step writes to."""
-        self._probe.infer(self._running())
-        return self._seconds
+        """Call `probe.infer` first. That warms the kernels up, and shows the trial what the step writes to.
+
+        A short pass gets the least of several times, since on a busy machine one pause may be longer than it is.
+        """
+        times: list[float] = []
+        while not times or (min(times) < _TIME_SLICE and len(times) < _SHORT_RUNS):
+            self._probe.infer(self._running())
+            times.append(self._seconds)
+        return min(times)
 
 
 class _OperationClock(OperationWatch):

@@ -85,6 +85,14 @@ def test_a_budget_in_latency_is_met_on_the_clock_and_not_on_the_forecast(monkeyp
     assert report.after.latency == pytest.approx(seconds(model))
 
 
+def test_pauses_of_a_busy_machine_do_not_count_as_latency(monkeypatch):
+    """On this made-up clock a pass takes a millisecond, and every other pass is paused for ten more."""
+    now, model, durations = [0.0], mlp(width=8), itertools.cycle([0.001, 0.011])
+    model.register_forward_hook(lambda *_: now.append(now.pop() + next(durations)))
+    monkeypatch.setattr(latency, "perf_counter", lambda: now[0])
+    assert prune(model, loader(), classify, 0.0, cost="latency").before.latency == pytest.approx(0.001)
+
+
 def test_a_profile_gives_every_operation_a_share_of_the_latency():
     pruning = Pruning(amount=0.0, cost="latency")
     fit(Foreign(mlp(width=8)), pruning, max_epochs=1)

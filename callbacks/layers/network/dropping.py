@@ -21,9 +21,8 @@ from .aiming import Aim
 from .cuts import BUDGET_TOLERANCE
 from .readings import TINY
 
-_SCREENING_PASSES = (
-    2  # trying each block alone takes about so many passes over the sample, or one batch a block
-)
+# Trying each block alone takes about so many passes over the sample, or one batch a block.
+_SCREENING_PASSES = 2
 _PATIENCE = 2  # blocks come in the order of their merit, so after so many that do not pay, the rest will not
 
 
