@@ -31,7 +31,7 @@ class BlockInsertion(ArchitectureCallback[Depth]):
     Args:
         max_blocks: The blocks that each stack is to end with. The first block of a ResNet's stage counts, although it
             changes the shape and is not copied.
-        growth_policy: A policy object to use in place of those two. Each growth on offer is one block.
+        growth_policy: A policy object to use in place of the default. Each growth on offer is one block.
         include: Deepen only the stacks that these modules hold. They are names, in which * stands for anything.
         exclude: Leave the stacks that these modules hold.
         start: When to take the first growth step: a number of optimizer steps, or a share of the run under 1.

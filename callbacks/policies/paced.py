@@ -31,7 +31,7 @@ class PacedPolicy(Policy):
     paced = True
 
     free_slowdown: float = 1.0
-    spent: float = field(default=1.0, init=False)
+    spent: float = field(default=1.0, init=False)  # the slowdown so far
     strikes: int = field(default=0, init=False)
     next_check: int = field(default=0, init=False)
 
@@ -84,6 +84,7 @@ class StagedPolicy(PacedPolicy):
         >>> insertion = BlockInsertion(max_blocks=8, growth_policy=StagedPolicy())
     """
 
+    # The model's cost when the stages began and at their end, and the stage that it is in.
     first: int = field(default=0, init=False)
     goal: float = field(default=0, init=False)
     stage: int = field(default=0, init=False)
@@ -97,7 +98,7 @@ class StagedPolicy(PacedPolicy):
         factor = (self.goal / self.first) ** (1 / n_stages)
         sizes = [factor**stage for stage in range(n_stages)]
         shares = [(1 - _LAST_STAGE) * size / sum(sizes) for size in sizes] + [_LAST_STAGE]
-        if evidence.timed:
+        if evidence.timed:  # progress is then a share of the time, and a larger model's steps take more of it
             shares = [share * factor**stage for stage, share in enumerate(shares)]
         *starts, whole = accumulate(shares)
         is_last_chance = evidence.epochs_left < 2
@@ -132,19 +133,22 @@ class ForecastPolicy(PacedPolicy):
     to exceed the cost, the model grows so that a step takes up to twice as long. The first growth has no such evidence,
     and is tried early, while a mistake is cheap.
 
-    Each growth is on trial until the steps have doubled. If the loss has not fallen by then, or the smaller model is
-    sure to be ahead at the end, it is undone and growth ends. It also ends when a larger model would get too few of the
-    steps. So a run has time for about three doublings.
+    Each growth is on trial until the steps have doubled, or for half of the rest of the run. If the loss has not fallen
+    by then, or the smaller model is sure to be ahead at the end, it is undone and growth ends. It also ends when a
+    larger model would get too few of the steps. So a run has time for about three doublings.
 
     Example:
         >>> from zoo.callbacks import BlockInsertion
         >>> at_most_twelve = BlockInsertion(max_blocks=12, growth_policy=ForecastPolicy())
     """
 
+    # The learning curves of the present size and of the one before.
     points: list[Point] = field(default_factory=list, init=False)
     smaller: list[Point] = field(default_factory=list, init=False)
+    # The factor by which the last growth slowed a step, and `_pace` before it.
     slowdown: float = field(default=_MOST_SLOWDOWN, init=False)
     pace: float = field(default=0.0, init=False)
+    # The optimizer steps at the last growth step, and at the last growth.
     seen: int = field(default=0, init=False)
     grown_at: int = field(default=0, init=False)
     holds_growth: bool = field(default=False, init=False)
@@ -156,7 +160,7 @@ class ForecastPolicy(PacedPolicy):
         self.points.append((max((self.seen + steps) / 2, 1), *evidence.recent_loss))
         self.seen = steps
         if self.holds_growth:
-            if steps >= 2 * self.grown_at or not left:
+            if steps - self.grown_at >= min(self.grown_at, left):
                 yield from self._judge(evidence, steps)
         elif left / self.slowdown < _LAST_STAGE * (steps + left / self.slowdown):
             yield Decision("finish")
@@ -166,9 +170,8 @@ class ForecastPolicy(PacedPolicy):
             gain, end = self._gain, steps + left / self.slowdown
             # A gain builds up with the logarithm of the steps, so a late growth brings less than the last one has.
             share = math.log(end / steps) / math.log(steps / self.grown_at)
-            if share * (gain.mean - _SURE * gain.standard_error) > Curve(self.smaller).fall(
-                end, steps + left
-            ):
+            cost = Curve(self.smaller).fall(end, steps + left)
+            if share * (gain.mean - _SURE * gain.standard_error) > cost:
                 yield from self._try(evidence, steps)
         elif evidence.progress >= _FIRST_TRIAL and len(self.points) > 1:
             yield from self._try(evidence, steps)

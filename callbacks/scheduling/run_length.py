@@ -9,9 +9,8 @@ from lightning.pytorch.callbacks import Timer
 
 from ..trainer.internals import callbacks_of, training_epochs
 
-_EPOCHS_OF_AN_OPEN_RUN = (
-    20  # a run that has no limit, or that may stop early, is planned as if it had so many
-)
+# A run that has no limit, or that may stop early, is planned as if it had at most so many epochs.
+_EPOCHS_OF_AN_OPEN_RUN = 20
 
 
 class StepLimit(Callback):

@@ -67,6 +67,13 @@ def test_a_run_ends_within_two_percent_of_the_size_that_is_best_for_its_time(sec
     assert best <= seen[-1] <= 2 * best
 
 
+def test_a_trial_that_starts_late_still_ends_and_lets_the_other_callbacks_grow():
+    policy = ForecastPolicy()
+    policy.slowdown, policy.next_check = 1.0, 30
+    seen = simulate(policy, scaling_law)
+    assert seen.index(2) == 30 and not policy.holds_growth
+
+
 def test_noise_seldom_passes_for_a_gain():
     def loss(steps, size):
         return 1 + 10 / math.sqrt(steps)
