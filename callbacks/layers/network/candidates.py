@@ -91,6 +91,8 @@ def _best_first(
     for group, count in counts.items():
         # Shrunk halfway to the network's mean, since a narrow or dead layer hides the worth of those before it.
         rate = (explained[group] / count / prices[group] + overall) / 2
+        # Noise can take the estimate below zero. The units must still be on offer, for a size that is asked for.
+        rate = max(rate, TINY / prices[group])
         size, added = group.size, 0
         for length in moves[group]:
             # One candidate's share is mostly noise, so the group's total is spread in inverse proportion to the width.

@@ -58,6 +58,17 @@ def test_a_budget_is_met_in_steps_within_one_epoch(options):
     assert (module.net[0].in_features, module.net[-1].out_features) == (5, 3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("limit", [{"max_hidden": 200}, {"max_params": 41_803}])
+def test_growth_reaches_a_given_size_late_even_where_the_sample_shows_only_noise(limit, seed):
+    torch.manual_seed(seed)
+    module, counts = Foreign(deep(4, 4), still), Record("on_train_batch_end", lambda _, module: count(module))
+    noise = DataLoader([*zip(torch.randn(1280, 5), torch.randint(3, (1280,)), strict=True)], 128)
+    fit(module, UnitInsertion(**limit), counts, train=noise)
+    assert count(module) == pytest.approx(41_803, rel=0.02)
+    assert counts.seen[25] < 0.7 * count(module)
+
+
 @pytest.mark.parametrize("layers", [None, LAYERS])
 def test_a_run_that_ends_before_its_cuts_still_meets_the_budget(layers):
     module = Foreign(mlp(width=100))
