@@ -48,7 +48,7 @@ class BlockInsertion(ArchitectureCallback[Depth]):
         ...         return (self.blocks(x) - x).square().mean()
         ...     def configure_optimizers(self):
         ...         return torch.optim.Adam(self.parameters())
-        >>> model, batches = Encoder(), [*torch.randn(12, 2, 5, 8)]
+        >>> model, batches = Encoder(), torch.utils.data.DataLoader(torch.randn(24, 5, 8), 2)
         >>> Trainer(max_epochs=1, barebones=True, devices=1, callbacks=[BlockInsertion(4)]).fit(model, batches)
         >>> len(model.blocks)
         4
