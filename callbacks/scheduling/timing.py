@@ -67,9 +67,7 @@ class Timing:
         if self.every_n_steps:
             return
         if timer_of(trainer):
-            self.interval = int(
-                min(_STEPS_TO_TIME, math.ceil(steps / _CHECKS_A_RUN) if steps < math.inf else steps)
-            )
+            self.interval = math.ceil(min(_STEPS_TO_TIME, steps / _CHECKS_A_RUN))
         elif steps < _FEWEST_EPOCHS * length.epoch_steps:
             self.interval = math.ceil(steps / _CHECKS_A_RUN)
         if self.start is None:

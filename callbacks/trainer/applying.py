@@ -96,8 +96,7 @@ def _restack(trainer: Trainer, changes: Sequence[StackEdit], twins: Twins) -> No
             edits[container] = root if holder in paths else holder, replace(change, module=container)
     copies = restack([*edits.values()])
     for optimizer in trainer.optimizers:
-        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-        follow_modules(optimizer, schedulers, before, [*root.parameters()], copies)
+        follow_modules(trainer, optimizer, before, [*root.parameters()], copies)
 
 
 def take_snapshot(trainer: Trainer) -> dict[str, Any]:

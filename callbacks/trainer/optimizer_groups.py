@@ -7,7 +7,6 @@ groups, and `regroup` restores them.
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -20,8 +19,8 @@ Groups = list[list[str]]
 
 
 def follow_modules(
+    trainer: Trainer,
     optimizer: Optimizer,
-    schedulers: Sequence[Any],
     before: Sequence[Tensor],
     after: Sequence[Tensor],
     copies: Mapping[Tensor, Tensor],
@@ -48,15 +47,16 @@ def follow_modules(
         if names:
             group["param_names"] = [names[added.get(each, each)] for each in held]
         if old and not held and optimizer.param_groups[1:]:  # a group for each block, as in layer-wise decay
-            _drop_group(optimizer, schedulers, at)
+            _drop_group(trainer, optimizer, at)
     for parameter in gone:
         optimizer.state.pop(parameter, None)
 
 
-def _drop_group(optimizer: Optimizer, schedulers: Sequence[Any], at: int) -> None:
+def _drop_group(trainer: Trainer, optimizer: Optimizer, at: int) -> None:
     del optimizer.param_groups[at]
-    for scheduler in (each for each in schedulers if each.optimizer is optimizer):
-        drop_group_settings(scheduler, at)
+    for config in trainer.lr_scheduler_configs:
+        if config.scheduler.optimizer is optimizer:
+            drop_group_settings(config.scheduler, at)
 
 
 def named_groups(trainer: Trainer) -> list[Groups]:
@@ -70,7 +70,6 @@ def named_groups(trainer: Trainer) -> list[Groups]:
 
 def regroup(trainer: Trainer, saved: Sequence[Groups]) -> None:
     """Give fresh optimizers the `saved` groups, where they hold the same parameters in others."""
-    schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
     for optimizer, fresh, wanted in zip(trainer.optimizers, named_groups(trainer), saved, strict=False):
         places = {name: at for at, names in enumerate(fresh) for name in names}
         if "" in places or not all(wanted) or places.keys() != {name for names in wanted for name in names}:
@@ -84,4 +83,4 @@ def regroup(trainer: Trainer, saved: Sequence[Groups]) -> None:
                         *map(trainer.lightning_module.get_parameter, kept[at])
                     ]
                 else:
-                    _drop_group(optimizer, schedulers, at)
+                    _drop_group(trainer, optimizer, at)

@@ -94,7 +94,7 @@ class Depth(Network):
             "\n".join([f"{caller} finds no stack to deepen in {name}.", *(lines or [NO_BLOCKS])])
         )
 
-    def offer_blocks(self, probe: Probe, max_blocks: float, max_params: float = math.inf) -> Offer:
+    def offer_blocks(self, probe: Probe, max_blocks: float, max_params: float) -> Offer:
         """Offer to double each stack, as far as the limits allow. The shallowest stack gets each next block."""
         self._find_stacks(probe)
         moves = [
@@ -103,11 +103,11 @@ class Depth(Network):
             for depth in range(stack.depth, int(min(2 * stack.depth, max_blocks)))
         ]
         order = [stack for *_, stack in sorted(moves)]
-        parameters, work = self._ledger(in_parameters=True), self._step_work()
+        parameters, work = self._ledger(in_parameters=True), self._work_ledger()
         # Which block is copied is settled by `take`, so the largest stands for it.
         weights, works = (
             {
-                stack: max(ledger.cost_of({*each.module.modules()}) for each in stack.blocks)
+                stack: max(ledger.cost_of(submodules([each.module])) for each in stack.blocks)
                 for stack in self.stacks
             }
             for ledger in (parameters, work)

@@ -104,10 +104,10 @@ class Network(Resizer):
 
     def _ledger(self, in_parameters: bool = False) -> Ledger:
         if self.selection.cost != "parameters" and not in_parameters:
-            return self._step_work()
+            return self._work_ledger()
         return Ledger.of_parameters(self._parameters.total(), self._finder.trace.tensors)
 
-    def _step_work(self) -> Ledger:
+    def _work_ledger(self) -> Ledger:
         assert self._work is not None
         return self._work.ledger()
 
@@ -400,7 +400,7 @@ class Network(Resizer):
         rooms = self._rooms(probe, widening)
         # A budget says what size the user can afford, so any real gain is then worth its cost.
         bar = 0.0 if widening.budget < math.inf else widening.price / DEFAULT_PRICE * _SHARE_PER_PARAMETER
-        ledgers = self._ledger(in_parameters=True), self._ledger(), self._step_work()
+        ledgers = self._ledger(in_parameters=True), self._ledger(), self._work_ledger()
         return offer_units(probe, *ledgers, rooms, widening.budget, bar)
 
 
