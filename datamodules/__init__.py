@@ -12,7 +12,6 @@ from .builtin import (
     VehicleDataModule,
     WineDataModule,
 )
-from .encoding.calendar import WEEKDAYS
 from .encoding.columns import UNSEEN, Column
 from .encoding.encoder import Encoder
 from .encoding.features import Feature
@@ -24,7 +23,7 @@ from .loading import read_rows
 from .names import match_columns, plain, quote
 from .reading.spelling import MISSING, NO_VALUE, category_key, local_clock, positions
 from .report import DataReport, DataWarning
-from .source import MemoryTable, Raw, Source, as_raw, is_numeric_array, take
+from .source import MemoryTable, Raw, Source, as_raw, take
 from .splitting.copies import copy_groups
 from .table import TableDataModule
 from .weights import ClassWeight, checked_weights, effective_rows, sampled
@@ -33,7 +32,6 @@ __all__ = [
     "MISSING",
     "NO_VALUE",
     "UNSEEN",
-    "WEEKDAYS",
     "ArrayDataModule",
     "Batches",
     "BreastCancerDataModule",
@@ -68,7 +66,6 @@ __all__ = [
     "distinct",
     "effective_rows",
     "has_label",
-    "is_numeric_array",
     "local_clock",
     "match_columns",
     "plain",

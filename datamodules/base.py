@@ -159,9 +159,9 @@ class TabularDataModule(LightningDataModule):
             quantile: The one that its loss predicts. Target statistics are of that or, with None, of the mean.
             embed: Whether it can learn embeddings, for which categories then get codes.
         """
-        changed = quantile != self._quantile or (embed != self._embed and self._ready and self._may_embed)
+        changed = quantile != self._quantile or (embed != self._embed and self._may_embed)
         self._quantile, self._embed = quantile, embed
-        if changed and self._ready and (self._given_schema is None or self._schema_is_own):
+        if changed and self._ready and self._schema_is_own:
             self._given_schema = None
             self._prepare()
 
@@ -222,11 +222,9 @@ class TabularDataModule(LightningDataModule):
         return self._batches(self.train_rows, self.batch_size or derived, **options)
 
     def val_dataloader(self) -> Batches | list[Batches]:
-        self.setup()
         return self._evaluation_batches("val")
 
     def test_dataloader(self) -> Batches | list[Batches]:
-        self.setup()
         return self._evaluation_batches("test")
 
     def predict_dataloader(self) -> Batches | list[Batches]:
@@ -268,41 +266,28 @@ class TabularDataModule(LightningDataModule):
             raise ValueError(f"No row has a value for the target {source.target_name!r}.")
         self.report.dropped["with no label"] += int((~labelled).sum())
         labels = source.labels[labelled]
-        task = given.target.task if given else self.task
+        target = given.target if given else None
+        task = target.task if target else self.task
         task = task or ("classification" if source.categorical_labels else infer_task(labels))
         class_of_row = np.zeros(len(labelled), np.intp)
         if task == "classification":
             class_of_row[labelled] = distinct(labels)[1]
-            target = given.target if given else Target.of_classes(source.target_name, labels)
-            self.report.notes += target.doubts()
+            target = target or Target.of_classes(source.target_name, labels)
+            self.report.notes += target.spelling_notes()
         self.indices = self._split(class_of_row if task == "classification" else None)
-        train = self.indices["train"]
-        if task == "regression":
-            robust = self._quantile is not None
-            target = (
-                given.target
-                if given
-                else Target.of_numbers(source.target_name, source.labels[train], robust=robust)
-            )
+        train, robust = self.indices["train"], self._quantile is not None
+        target = target or Target.of_numbers(source.target_name, source.labels[train], robust=robust)
         ys = [target.encode(source.labels[rows]) for rows in self.indices.values()]
-        if not given:
-            target = target.with_base_rate(ys[0], None if source.weights is None else source.weights[train])
         training = TrainingRows(source, train, target, ys[0], self.splitter, self.seed)
-        self._schema_is_own = not given
-        if given:
-            self.schema = given
-        else:
-            encoder = training.fit_encoder(
-                class_of_row,
-                self.report,
-                derive=self.derive_features and self._rules.derives_features,
-                quantile=self._quantile,
-                embed=self._embed,
-            )
-            self._may_embed = training.has_many_categories
-            encoder = training.with_time_axis(encoder, yearly=self.season == "year")
-            encoder, profile = encoder.with_variants(source.table.chunks()), training.fit_profile(encoder)
-            self.schema = Schema(encoder, target, source.layout, self._rules, profile=profile)
+        self.schema = given or training.fit_schema(
+            class_of_row,
+            self.report,
+            derive=self.derive_features,
+            quantile=self._quantile,
+            embed=self._embed,
+            yearly=self.season == "year",
+        )
+        self._schema_is_own, self._may_embed = not given, training.has_many_categories
         self._encode(training, ys)
         self._guard = HeldOutGuard(source, self.indices, self.splitter, [*self.schema.encoder.types])
         if source.given and not given:
@@ -361,15 +346,15 @@ class TabularDataModule(LightningDataModule):
         for at, feature in training.out_of_fold_features(encoder):
             x[: sizes[0], at] = feature
         xs = torch.from_numpy(x[:-1]).split(sizes)
-        own = [None if source.weights is None else source.weights[rows] for rows in self.indices.values()]
-        weights = row_weights([training.weights, *own[1:]], ys, self.class_weight, self.classes)
+        own = [training.weights, *(source.weights_of(self.indices[split]) for split in ("val", "test"))]
+        weights = row_weights(own, ys, self.class_weight, self.classes)
         self.train_rows, self.val_rows, self.test_rows = map(Rows, xs, ys, weights)
 
     def _evaluation_batches(self, split: str) -> Batches | list[Batches]:
+        self.setup()
         rows, size = getattr(self, f"{split}_rows"), max(EVALUATION_BATCH, self.batch_size or 0)
-        return (
-            self._batches(rows, size, origin=(self.source.table, self.indices[split])) if len(rows.x) else []
-        )
+        origin = self.source.table, self.indices[split]
+        return self._batches(rows, size, origin=origin) if len(rows.x) else []
 
     def _batches(self, rows: Rows, batch_size: int, **options: Any) -> Batches:
         if trainer := self.trainer:

@@ -13,16 +13,15 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .encoding.columns import UNINFORMATIVE
 from .encoding.schema import Schema
 from .encoding.target import Task, distinct, has_label, infer_task
 from .names import match_columns, quote, resolve_columns
 from .reading.archives import parts_of
 from .reading.cells import as_written, factorize, merge_spellings, to_arrow
-from .reading.column_types import Origin, decide_types, is_key_name, read_columns, refuse_unreadable
-from .reading.files import arrays_of, data_chunks, open_like, open_table, origin_of
+from .reading.column_types import decide_types, is_key_name, read_columns, refuse_unreadable
+from .reading.files import arrays_of, data_chunks, open_like, open_table
 from .reading.numbers import read_numbers
-from .reading.opened import CHUNK_CELLS, ROW_WEIGHT, FileOptions, Opened
+from .reading.opened import CHUNK_CELLS, ROW_WEIGHT, FileOptions, Opened, Origin
 from .reading.spelling import MISSING, ColumnType, Kind, label_key, positions
 from .reading.spool import Spool
 from .reading.totals import Totals
@@ -69,13 +68,10 @@ class Loader:
                 raise ValueError(f"{self.target!r} cannot be both the target and the weight.")
             if self.schema:
                 self._name_as_trained(opened)
-            self.features = [
-                name for name in opened.names if name not in (self.target, self.weight, opened.weight)
-            ]
+            self.features = [name for name in opened.columns if name not in (self.target, self.weight)]
             for role, names in roles.items():
                 self.roles[role] = [name for name in _resolve(names, opened) if name in self.features]
-            columns = [name for name in opened.names if name != opened.weight]
-            self.layout = {"columns": columns, "target": self.target, "header": opened.has_header}
+            self.layout = {"columns": opened.columns, "target": self.target, "header": opened.has_header}
             if not opened.has_header:
                 self.report.notes.append(f"{opened.label} has no header: its columns are column1, column2...")
             self._read(opened, self.features)
@@ -94,15 +90,13 @@ class Loader:
         pa.default_memory_pool().release_unused()  # before the encoded table is allocated
         alike = len({each.dtype for each in self.labels}) == 1
         labels = np.concatenate(self.labels, dtype=None if alike else object)
-        weights = None
-        if self.weight:
-            weights = checked_weights(
-                np.concatenate(self.weights), len(labels), f"The column {self.weight!r}"
-            )
+        weights = np.concatenate(self.weights) if self.weight else None
+        if weights is not None:
+            checked_weights(weights, len(labels), f"The column {self.weight!r}")
         types = {name: self.types[name] for name in self.features if name in self.types}
         if self.schema and not self.how.rules.reads_layouts:
             # Text that was left out may now read as dates, which must not become the time of a stored split.
-            unread = [name for name, why in self.schema.encoder.left_out.items() if why not in UNINFORMATIVE]
+            unread = self.schema.encoder.unusable
             types |= {name: ColumnType("category") for name in unread if not is_key_name(name)}
         return Source(
             self.spool,
@@ -146,7 +140,7 @@ class Loader:
         self.report.dropped = dropped  # the second pass counts them again
         if not samples:
             raise ValueError(f"{opened.label} has no rows.")
-        types = self._types(arrays_of(pa.concat_tables(samples)), origin_of(opened, self.how))
+        types = self._types(arrays_of(pa.concat_tables(samples)), opened.origin(self.how))
         labels = self._spool_rows(chunks(), types, opened.label)
         refuse_unreadable(types, self.report)
         self.labels.append(self._read_labels(labels, types[self.target], opened))
@@ -177,16 +171,11 @@ class Loader:
 
     def _types(self, sample: dict[str, pa.Array], origin: Origin) -> dict[str, ColumnType]:
         """Decides the types of new columns. Those that are known keep their kind, in this file's spelling."""
-        kinds: dict[str, Kind] = dict.fromkeys(
-            [*self.roles["numeric"], *filter(None, [self.weight])], "number"
-        )
+        numeric = self.roles["numeric"] + ([self.weight] if self.weight else [])
+        kinds: dict[str, Kind] = dict.fromkeys(numeric, "number")
         kinds |= dict.fromkeys([*self.roles["categorical"], *self.roles["text"]], "category")
         kinds |= {self.target: "number"} if self.task == "regression" else {}
-        left_out = self.schema.encoder.left_out if self.schema else {}
-        unread = {
-            *self.roles["ignore"],
-            *(name for name, why in left_out.items() if why not in UNINFORMATIVE),
-        }
+        unread = {*self.roles["ignore"], *(self.schema.encoder.unusable if self.schema else ())}
         used = {name: each for name, each in sample.items() if name not in unread}
         return decide_types(used, origin, kinds, self.types, label=self.target)
 
@@ -229,10 +218,8 @@ class Loader:
         labels: list[Any] = [*map(int if whole else str, found)]
         if self.labels:  # another file may spell the same classes another way
             known = distinct(self.labels[0][has_label(self.labels[0])])[0]
-            labels = [
-                each if at < 0 else known[at]
-                for each, at in zip(labels, positions(labels, known), strict=True)
-            ]
+            where = positions(labels, known)
+            labels = [each if at < 0 else known[at] for each, at in zip(labels, where, strict=True)]
         return np.array([*labels, None], dtype=object)[codes]
 
 
@@ -275,7 +262,7 @@ def read_rows(
         types = None
         for whole in data_chunks(opened, report, keep_gaps=True):
             columns = arrays_of(whole.select(where).rename_columns([*trained]))
-            types = types or decide_types(columns, origin_of(opened, how), {}, trained)
+            types = types or decide_types(columns, opened.origin(how), {}, trained)
             for start in range(0, len(whole), most):
                 cells = {name: each.slice(start, most) for name, each in columns.items()}
                 frame = pa.table(read_columns(cells, types, report)).to_pandas()
@@ -309,9 +296,8 @@ def _number_keys(found: list[str], codes: Indices, values: NDArray[np.float64]) 
 
 
 def _resolve(wanted: Sequence[str], opened: Opened) -> list[str]:
-    names = [name for name in opened.names if name != opened.weight]
     where = opened.label if opened.has_header else f"{opened.label}, which seems to have no header,"
-    return resolve_columns(wanted, names, where, opened.blank_tail)
+    return resolve_columns(wanted, opened.columns, where, opened.blank_tail)
 
 
 def _resolve_one(name: str, opened: Opened) -> str:

@@ -27,6 +27,10 @@ def check_limit(count: int, limit: int, what: str, advice: str) -> None:
         raise ValueError(f"{count:,} {what} are more than the limit of {limit:,}: {advice}.")
 
 
+def check_width(n_columns: int) -> None:
+    check_limit(n_columns, MAX_COLUMNS, "columns", "select fewer")
+
+
 def fold(name: str) -> str:
     """Text without its letter case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
@@ -55,6 +59,11 @@ def match_columns(wanted: Sequence[str], present: Sequence[str], where: str = "T
     return [at for at in found if at is not None]
 
 
+def own_names(wanted: Iterable[Any], present: Sequence[str], where: str = "The table") -> list[str]:
+    """The wanted columns' names as the table spells them."""
+    return [present[at] for at in match_columns([*map(str, wanted)], present, where)]
+
+
 def resolve_columns(
     wanted: Sequence[str], names: Sequence[str], where: str = "The table", blank_tail: int = 0
 ) -> list[str]:
@@ -68,4 +77,4 @@ def resolve_columns(
         aliases |= {"first": names[0]} | dict.fromkeys(["last", "-1"], names[-1 - blank_tail])
     wanted = [part.strip() for name in wanted for part in ([name] if name in names else name.split(","))]
     wanted = [name if name in names else aliases.get(name, name) for name in wanted]
-    return [names[at] for at in match_columns(wanted, names, where)]
+    return own_names(wanted, names, where)

@@ -39,16 +39,13 @@ def as_raw(rows: Any) -> Raw:
             rows = np.array(rows, dtype=object)  # keeps the numbers and NaNs that stand beside text
         else:
             rows = array
-    if isinstance(rows, np.ndarray):
-        rows = (
-            np.where(rows.mask, np.nan, rows.data)
-            if isinstance(rows, np.ma.MaskedArray)
-            else np.asarray(rows)
-        )
+    if isinstance(rows, np.ma.MaskedArray):
+        rows = np.where(rows.mask, np.nan, rows.data)
+    elif isinstance(rows, np.ndarray):
+        rows = np.asarray(rows)  # a subclass, such as a matrix, would index differently
     if rows.ndim != 2:
         raise ValueError(f"The rows have shape {rows.shape}; a table of shape (rows, columns) is needed.")
-    raw: Raw = rows
-    return raw
+    return cast(Raw, rows)
 
 
 def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
@@ -75,6 +72,10 @@ def columns_of(rows: Any) -> list[Any]:
     if isinstance(rows, pa.Table):
         return list(rows.columns)
     return list(rows.T) if isinstance(rows, np.ndarray) else [cells for _, cells in rows.items()]
+
+
+def columns_by_name(rows: Any) -> dict[str, Any]:
+    return dict(zip(column_names(rows), columns_of(rows), strict=True))
 
 
 def take(rows: Raw, which: Indices | slice) -> Raw:
@@ -178,3 +179,6 @@ class Source:
     report: DataReport = field(default_factory=DataReport)
     categorical_labels: bool = False
     groups: Indices | None = None
+
+    def weights_of(self, rows: Indices) -> NDArray[np.float64] | None:
+        return None if self.weights is None else self.weights[rows]

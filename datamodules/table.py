@@ -68,8 +68,7 @@ class TableDataModule(TabularDataModule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        sources = {"path": path, "val_path": val_path, "test_path": test_path}
-        self.path, self.val_path, self.test_path = located = [_locate(each) for each in sources.values()]
+        self.path, self.val_path, self.test_path = map(_locate, (path, val_path, test_path))
         self.target, self.weight = (None if name is None else str(name) for name in (target, weight))
         self.openml_id = openml_id
         self._reading: object = None
@@ -88,12 +87,8 @@ class TableDataModule(TabularDataModule):
             "day_first": day_first,
         }
         self.hparams.update({role: names or None for role, names in self.roles.items()})
-        self.hparams.update(
-            {
-                name: str(each) if isinstance(each, Path) else None
-                for name, each in zip(sources, located, strict=True)
-            }
-        )
+        for name in TableDataModule.unsaved:  # a path is saved after all, and a frame is not
+            self.hparams[name] = str(each) if isinstance(each := getattr(self, name), Path) else None
 
     def load(self) -> Source:
         held_out = {"val": self.val_path, "test": self.test_path}
@@ -153,9 +148,8 @@ class TableDataModule(TabularDataModule):
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned process's, reads the rows anew: open files cannot be pickled."""
         loaded = ("source", "train_rows", "val_rows", "test_rows", "_guard", "splitter")
-        return {name: value for name, value in self.__dict__.items() if name not in loaded} | {
-            "_ready": False
-        }
+        state = {name: value for name, value in vars(self).items() if name not in loaded}
+        return state | {"_ready": False}
 
     def _fetch(self) -> tuple[Any, str | None]:
         from sklearn.datasets import fetch_openml

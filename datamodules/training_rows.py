@@ -1,4 +1,4 @@
-"""Fitting an encoder to the training rows of a table of any size."""
+"""Fitting a schema to the training rows of a table of any size."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,8 +15,9 @@ from .encoding.encoder import Encoder
 from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.profile import Profile
 from .encoding.scaling import Floats
+from .encoding.schema import Schema
 from .encoding.target import Target
-from .names import find_columns
+from .names import own_names
 from .report import DataReport
 from .source import Indices, Raw, Source, whole_columns
 from .splitting.counters import COUNTER, row_counters
@@ -37,7 +38,7 @@ class TrainingRows:
 
     Attributes:
         weights: The user's, with extreme ones truncated. Fitting uses these, and scores use the user's own.
-        has_many_categories: Whether `fit_encoder` has met a column that could get embeddings.
+        has_many_categories: Whether `fit_schema` has met a column that could get embeddings.
     """
 
     def __init__(
@@ -51,14 +52,27 @@ class TrainingRows:
             self.weights = truncated_weights(source.weights[rows], classes, self._feature_hashes)
         self._values: dict[str, Floats] = {}
 
-    def fit_encoder(
-        self, classes: Indices, report: DataReport, *, derive: bool, quantile: float | None, embed: bool
-    ) -> Encoder:
-        """Fits on a sample that keeps all rows of rare classes, and then derives features from all rows.
+    def fit_schema(
+        self,
+        classes: Indices,
+        report: DataReport,
+        *,
+        derive: bool,
+        quantile: float | None,
+        embed: bool,
+        yearly: bool,
+    ) -> Schema:
+        """Fits the encoder on a sample that keeps all rows of rare classes, and derives features from all rows.
 
-        ``classes`` has the class number of each row of the source. The rest is as in ``plan_features``.
+        Args:
+            classes: The class number of each row of the source.
+            derive: Whether to add derived features.
+            quantile, embed: As in ``TabularDataModule.plan_features``.
+            yearly: Whether the user has declared a yearly season.
         """
-        table, chosen = self._source.table, np.arange(len(self._rows))
+        source, rules = self._source, self._splitter.rules
+        derive = derive and rules.derives_features
+        table, chosen = source.table, np.arange(len(self._rows))
         if len(chosen) > 10_000:
             most = min(FIT_ROWS, max(10_000, FIT_CELLS // max(1, table.take(self._rows[:1]).shape[1])))
             chosen = with_rare_groups(classes[self._rows], most, np.random.default_rng(self._seed))
@@ -69,9 +83,9 @@ class TrainingRows:
             report=report,
             sampled=len(chosen) / len(self._rows) if derive else None,
             allow_empty=True,
-            **self._source.encoder_options,
+            **source.encoder_options,
         )
-        declared, varied = may_be_text(encoder, self._source.encoder_options)
+        declared, varied = may_be_text(encoder, source.encoder_options)
         tried = [name for name in varied if derive and self._text.is_worth_trying(name)]
         if self._target.classes:
             has_text = bool(declared or tried)
@@ -82,7 +96,19 @@ class TrainingRows:
             encoder = self._text.with_text(encoder, declared, tried, self._values)
             report.left_out = {name: why for name, why in report.left_out.items() if name in encoder.left_out}
         encoder.refuse_empty(len(sample))
-        return encoder
+        encoder = with_time_axis(encoder, self._values, self._splitter.time, yearly)
+        encoder = encoder.with_variants(table.chunks())
+        target = self._target.with_base_rate(self._y, source.weights_of(self._rows))
+        return Schema(encoder, target, source.layout, rules, profile=self._fit_profile(encoder))
+
+    def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
+        """Each statistic's and text score's position among the features, and what these rows get in its place."""
+        if len(self._rows) and (keyed := [each for each in encoder.columns if each.statistics]):
+            if not self._values:
+                self._keep_values(self._cells(keyed), keyed)
+            yield from out_of_fold_features(encoder, self._values, self._labels)
+        if len(self._rows) and encoder.texts:
+            yield from self._text.out_of_fold_features(encoder)
 
     def _with_derived(
         self, encoder: Encoder, sample: Raw, chosen: Indices, quantile: float | None, embed: bool
@@ -94,34 +120,17 @@ class TrainingRows:
         self.has_many_categories = bool(many)
         if many and len(chosen) < len(self._rows):  # the sample lacks some of their categories
             whole = Encoder.fit(cells[[*many]], categorical=many, types=many, sampled=1)
-            refitted = {each.name: each for each in whole.columns}
-            encoder = replace(
-                encoder, columns=tuple(refitted.get(each.name, each) for each in encoder.columns)
-            )
+            encoder = encoder.with_columns(whole.columns)
         self._keep_values(cells, [each for each in encoder.columns if each.may_derive])
-        return derive_features(
-            encoder, self._values, replace(self._labels, quantile=quantile), sample, chosen, embed
-        )
+        labels = replace(self._labels, quantile=quantile)
+        return derive_features(encoder, self._values, labels, sample, chosen, embed)
 
-    def with_time_axis(self, encoder: Encoder, *, yearly: bool) -> Encoder:
-        """For the encoder that `fit_encoder` has given."""
-        return with_time_axis(encoder, self._values, self._splitter.time, yearly)
-
-    def fit_profile(self, encoder: Encoder) -> Profile:
-        """On a sample in which a row occurs in proportion to its weight."""
+    def _fit_profile(self, encoder: Encoder) -> Profile:
+        """Fits on a sample in which a row occurs in proportion to its weight."""
         count = min(len(self._rows), Profile.rows_needed(len(encoder.columns)))
         drawn = sampled(len(self._rows), count, self.weights)
         sample = self._source.table.take(np.sort(self._rows[drawn]))
         return Profile.fit(encoder.columns, encoder.values(sample, DataReport()).numpy())
-
-    def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
-        """Each statistic's and text score's position among the features, and what these rows get in its place."""
-        if len(self._rows) and (keyed := [each for each in encoder.columns if each.statistics]):
-            if not self._values:
-                self._keep_values(self._cells(keyed), keyed)
-            yield from out_of_fold_features(encoder, self._values, self._labels)
-        if len(self._rows) and encoder.texts:
-            yield from self._text.out_of_fold_features(encoder)
 
     @cached_property
     def _text(self) -> TrainingText:
@@ -143,10 +152,9 @@ class TrainingRows:
         self, encoder: Encoder, sample: Raw, classes: Indices, report: DataReport, has_text: bool
     ) -> Encoder:
         """Leaves out row counters, unless the user has declared them `numeric` or has given an unnamed array."""
-        declared = [*map(str, self._source.encoder_options.get("numeric", ()))]
-        numeric = find_columns(declared, encoder.input_names)
+        numeric = own_names(self._source.encoder_options.get("numeric", ()), encoder.input_names)
         found = row_counters(encoder, sample, classes, len(self._source.labels)) if encoder.named else []
-        counters = {name: COUNTER for name in found if encoder.input_names.index(name) not in numeric}
+        counters = {name: COUNTER for name in found if name not in numeric}
         kept = tuple(each for each in encoder.columns if each.name not in counters)
         if not counters or not (kept or has_text):
             return encoder

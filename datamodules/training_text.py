@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .encoding.columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column
+from .encoding.columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, n_frequent
 from .encoding.encoder import FREE_TEXT, Encoder
 from .encoding.evidence import evidence_needed
 from .encoding.features import CategoryFlag, MissingFlag, Value
@@ -15,10 +15,10 @@ from .encoding.out_of_fold import TrainingLabels
 from .encoding.scaling import Floats
 from .encoding.text import TextColumn
 from .encoding.text_ridge import MOST_SCORES, TextRidge, is_new
-from .names import match_columns
+from .names import own_names
 from .reading.column_types import is_key_name
 from .report import DataReport
-from .source import Indices, Raw, RowStore, column_names, columns_of
+from .source import Indices, Raw, RowStore, columns_by_name
 
 # A larger table's scores are fitted on a sample, which keeps the n-grams and the solver within 1 or 2 GB.
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_ROW_SCORES = 100_000, 12_000_000, 8_000_000
@@ -29,11 +29,8 @@ _LEAST_NEW_SHARE = 0.05  # of the rows must have a text of their own, or the col
 
 def may_be_text(encoder: Encoder, options: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The columns that the user's `options` declare as text, and the others that are varied enough to be."""
-    names = encoder.input_names
-    text, categorical = (
-        [names[at] for at in match_columns([*map(str, options.get(role, ()))], names)]
-        for role in ("text", "categorical")
-    )
+    text = own_names(options.get("text", ()), encoder.input_names)
+    categorical = own_names(options.get("categorical", ()), encoder.input_names)
     varied = [name for name, why in encoder.left_out.items() if why in (FREE_TEXT, "identifier")]
     varied += [each.name for each in encoder.columns if len(each.categories) > FEW_CATEGORIES]
     undecided = [name for name in varied if name not in text + categorical]
@@ -86,31 +83,29 @@ class TrainingText:
             others = np.delete(np.arange(len(self._rows)), fitted)
             for start in range(0, len(others), len(fitted)):
                 some = others[start : start + len(fitted)]
-                scores[some] = ridge.held_out_scores(_cells(self._take(some), name), self._labels.folds[some])
+                scores[some] = ridge.held_out_scores(self._cells(name, some), self._labels.folds[some])
             for at, feature in enumerate(encoder.features):
                 if (column := columns.get(feature.column)) and column.output in ridge.outputs:
                     yield at, column.standardised(scores[:, ridge.outputs.index(column.output)])
 
     def is_worth_trying(self, name: str) -> bool:
         """Keys are never tried: in a sorted table, their first characters would give the labels away."""
-        probe = _cells(self._take(self._order[:_PROBED_ROWS]), name)
-        patterns = [
-            *filter(None, distinct_texts(probe, numbered=True)[0])
-        ]  # "order 17" and "order 18" are one
+        # Numbers are masked, so that "order 17" and "order 18" are one pattern.
+        patterns = distinct_texts(self._cells(name, self._order[:_PROBED_ROWS]), numbered=True)[0]
+        patterns = [text for text in patterns if text]
         codes = sum(text.isascii() and " " not in text for text in patterns)
         if is_key_name(name) or len(patterns) <= FEW_CATEGORIES or 2 * codes > len(patterns):
             return False
-        texts, cells = distinct_texts(_cells(self._take(self._order), name))
+        texts, cells = distinct_texts(self._cells(name, self._order))
         new = is_new(cells, self._labels.folds[np.sort(self._order)])
         return bool(new.sum() > _LEAST_NEW_SHARE * np.array([*map(bool, texts)])[cells].sum())
 
     def _fit(self, encoder: Encoder, name: str) -> tuple[Indices, TextRidge]:
         """The positions of a sample of the rows, and the fits on it."""
-        texts, codes = distinct_texts(_cells(self._take(self._order[:_PROBED_ROWS]), name))
+        texts, codes = distinct_texts(self._cells(name, self._order[:_PROBED_ROWS]))
         length = np.array([*map(len, texts)])[codes].mean()
         some = np.sort(self._order[: int(_MOST_CHARACTERS / (1 + length))])
-        rows, labels = self._take(some), self._labels
-        labels = replace(labels, y=labels.y[some], weights=labels.weights[some], folds=labels.folds[some])
+        rows = self._take(some)
         plain = replace(encoder, columns=tuple(each for each in encoder.columns if each.kind != "text"))
         # Not the target statistics, which are made from the labels of the rows that a fit must leave out.
         kept = [isinstance(each, Value | CategoryFlag | MissingFlag) for each in plain.features]
@@ -119,7 +114,10 @@ class TrainingText:
             others = plain.transform(rows, DataReport()).numpy()[:, kept]
             # Nor the flags that `_without_rare` may remove, which a resumed run would lack.
             others = others[:, np.count_nonzero(others, 0) >= FEWEST_TEXTS]
-        return some, TextRidge(_cells(rows, name), others, labels)
+        return some, TextRidge(columns_by_name(rows)[name], others, self._labels.take(some))
+
+    def _cells(self, name: str, some: Indices) -> object:
+        return columns_by_name(self._take(some))[name]
 
     def _take(self, some: Indices) -> Raw:
         return self._table.take(self._rows[np.sort(some)])
@@ -135,7 +133,7 @@ def _without_rare(column: Column, values: Floats) -> CategoryColumn | None:
     The rare ones become unseen in the training rows' `values` too.
     """
     assert isinstance(column, CategoryColumn)
-    count = int((np.bincount(values[values >= 0].astype(np.intp)) >= FEWEST_TEXTS).sum())
+    count = n_frequent(values, FEWEST_TEXTS)
     if count >= len(column.categories):
         return column
     values[values >= count] = UNSEEN
@@ -147,7 +145,3 @@ def _without_rare(column: Column, values: Floats) -> CategoryColumn | None:
     )
     n_embedded = min(column.n_embedded, count)
     return replace(column, categories=categories, statistics=tuple(statistics), n_embedded=n_embedded)
-
-
-def _cells(rows: Raw, name: str) -> object:
-    return columns_of(rows)[column_names(rows).index(name)]

@@ -3,8 +3,8 @@
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -33,7 +33,6 @@ def date_text(value: float) -> str:
 
 @cache
 def _days_of_year() -> Tensor:
-    days: NDArray[np.datetime64] = np.arange(_CYCLE_DAYS).astype("datetime64[D]")
-    months = days.astype("datetime64[M]")
-    starts = np.arange("2000-01", "2001-01", dtype="datetime64[M]") - np.datetime64("2000-01-01")
-    return torch.from_numpy((starts[months.astype(int) % 12] + (days - months) + 1).astype(np.int16))
+    days = pd.DatetimeIndex(np.arange(_CYCLE_DAYS).astype("datetime64[D]"))
+    lacks_leap_day = ~days.is_leap_year & (days.month > 2)
+    return torch.from_numpy(np.array(days.dayofyear + lacks_leap_day, np.int16))

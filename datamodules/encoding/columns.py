@@ -7,8 +7,9 @@ import math
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any, ClassVar, Literal, Self, cast
@@ -51,14 +52,12 @@ DatePart = Literal["weekday", "season", "hour"]
 
 UNSEEN = -1.0
 FEW_CATEGORIES = 32  # so many get a flag each, however rare; beyond them a target statistic is tried
-#: The reasons to leave a column out that lose nothing.
-UNINFORMATIVE = ("ignored", "constant", "empty")
 
 _MOST_FLAGS = 200  # for one column, so that it cannot fill the model's inputs
 _ROWS_PER_RARE_ROW = 2000  # among many categories, one that is rarer than this could only be memorised
 _LEAST_REPEATS = 0.2  # of the cells must repeat another, or a statistic has nothing to learn from
 _RANGE_MARGIN = 0.25  # of the training range: new rows often pass its very ends, which deserves no warning
-_NESTED = {"scaling": Scaling, "spelling": Spelling, "statistics": Statistic}  # fields that hold dataclasses
+_PARTS = {"scaling": Scaling, "spelling": Spelling}  # the fields that hold one dataclass
 _UNREAD_FORMS = {
     "dates or times in an unknown format": r"(?<!:)\b\d\d?:\d\d\b(?!:\w+:)|^(\D+ )?\d\d?\W+[^\W\d]\D+(19|20)\d\d\b",
     "numbers in an unknown format": r"^\D{0,6}\d+([ ',.]\d{3})*[.,]\d+\D{0,8}$",
@@ -138,18 +137,14 @@ class Column(ABC):
     def made_up(self, rng: np.random.Generator, count: int) -> Floats:
         """Random values like the training rows', none of them missing."""
 
-    def to_dict(self) -> dict[str, Any]:
-        # Not `asdict` of the whole, which would copy each of a million categories.
-        state = {each.name: getattr(self, each.name) for each in fields(COLUMN_KINDS[self.kind])}
-        nested = {name: _map(asdict, state[name]) for name in _NESTED if name in state}
-        return {"kind": self.kind} | state | nested
-
     @staticmethod
     def from_dict(state: dict[str, Any]) -> "Column":
+        """The inverse of ``as_state``."""
         kind = COLUMN_KINDS[state["kind"]]
         own = {each.name: state[each.name] for each in fields(kind)}
-        for name in _NESTED.keys() & own:
-            own[name] = _map(lambda stored, name=name: _NESTED[name](**stored), own[name])
+        own |= {name: part(**own[name]) for name, part in _PARTS.items() if own.get(name)}
+        if "statistics" in own:
+            own["statistics"] = tuple(Statistic(**each) for each in own["statistics"])
         return cast(Column, kind(**own))
 
 
@@ -413,9 +408,8 @@ class CategoryColumn(Column):
         return self.categories[int(value)] if value >= 0 else "(other)"
 
     def cells(self, values: Floats) -> NDArray[Any]:
-        return np.array([*self.categories, None, "(other)"]).take(
-            np.nan_to_num(values, nan=-2).astype(np.intp)
-        )
+        texts = np.array([*self.categories, None, "(other)"])
+        return texts.take(np.nan_to_num(values, nan=-2).astype(np.intp))
 
     def levels(self, most: int) -> Floats:
         return np.arange(min(len(self.categories), most), dtype=np.float64)
@@ -450,9 +444,19 @@ class CategoryColumn(Column):
 COLUMN_KINDS: dict[Kind, Any] = {each.kind: each for each in (NumberColumn, DateColumn, CategoryColumn)}
 
 
-def _map(function: Callable[..., Any], held: Any) -> Any:
-    """Applies `function` to what a field holds: one item, a tuple of them, or None."""
-    return tuple(map(function, held)) if isinstance(held, tuple) else held and function(held)
+def as_state(item: Any) -> Any:
+    """A schema or a part of one as plain Python values. `asdict` would copy each of a million categories."""
+    if isinstance(item, tuple) and item and is_dataclass(item[0]):
+        return tuple(map(as_state, item))
+    if not is_dataclass(item):
+        return deepcopy(item) if isinstance(item, dict | list) else item
+    kind: dict[str, Any] = {"kind": item.kind} if isinstance(item, Column) else {}
+    return kind | {each.name: as_state(getattr(item, each.name)) for each in fields(item)}
+
+
+def n_frequent(values: Floats, least_rows: float) -> int:
+    """How many categories have at least so many rows among a column's `values`."""
+    return int((np.bincount(values[values >= 0].astype(np.intp)) >= least_rows).sum())
 
 
 def _describe_unique(texts: list[str]) -> str:

@@ -14,7 +14,7 @@ from .calendar import day_of_year, weekday
 from .columns import Column, DateColumn, DatePart
 from .encoder import Encoder
 from .evidence import evidence_needed, fit_statistics
-from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels
+from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels, without_group_means
 from .scaling import Floats
 from .statistics import Key, Statistic
 
@@ -42,21 +42,14 @@ def with_time_axis(encoder: Encoder, values: dict[str, Floats], named: str | Non
             usual = days[(days >= first) & (days < last + 1)]
             if last > first and (column.name == named or len(usual) >= (1 - _MOST_PLACEHOLDERS) * len(days)):
                 in_order = abs(np.corrcoef(usual, np.arange(len(usual)))[0, 1]) > MOVES_WITH_TIME
-                lower, upper = max(column.scaling.lower, usual.min()), min(column.scaling.upper, usual.max())
-                scaling = replace(column.scaling, lower=float(lower), upper=float(upper))
                 parts = tuple(dict.fromkeys([*column.parts, "season"])) if yearly else column.parts
-                axis = replace(column, scaling=scaling, parts=parts, is_time=True, yearly=yearly)
+                axis = replace(_within(column, usual), parts=parts, is_time=True, yearly=yearly)
                 found[column.name == named, in_order, np.median(usual), at] = axis
-    if not found:
-        if yearly:
-            raise ValueError(
-                f"season='year' needs a column of dates, and {quote(encoder.types)} hold none to use."
-            )
-        return encoder
-    axis = found[max(found)]
-    return replace(
-        encoder, columns=tuple(axis if each.name == axis.name else each for each in encoder.columns)
-    )
+    if yearly and not found:
+        raise ValueError(
+            f"season='year' needs a column of dates, and {quote(encoder.types)} hold none to use."
+        )
+    return encoder.with_columns([found[max(found)]]) if found else encoder
 
 
 def with_date_parts(
@@ -82,7 +75,6 @@ def with_date_parts(
         numbers: Other columns (columns, rows), whose effects may differ on weekends.
         n_dates: How many columns of dates the table has.
     """
-    assert column.scaling
     first, last = _usual_range(values)
     own = torch.from_numpy(values[sampled])
     days = np.nan_to_num(np.floor(values[sampled]).clip(first, last) - first).astype(int)
@@ -106,25 +98,27 @@ def with_date_parts(
         slots = np.where(own.isnan().numpy(), 0, slots + 1)
         smoothing, evidence = SlotMeans(slots, folds, weights, 0).best_smoothing([*residuals], same_day)
         if evidence <= evidence_needed(n_dates):
-            if name == "weekday":
+            if name == "weekday":  # it shifts no mean, but weekends may still change another column's effect
                 partners, weekend = [*numbers, np.nan_to_num(values[sampled] % 1)], slots > 5
-                found = (
-                    _interaction(each, weekend, residuals, folds, weights, same_day) for each in partners
-                )
+                found = (_interaction(x, weekend, residuals, folds, weights, same_day) for x in partners)
                 if any(each > evidence_needed(n_dates * len(partners)) for each in found):
                     parts.append(name)
             continue
-        sums = np.array([np.bincount(slots, each) for each in residuals])
-        residuals = residuals - (sums / (np.bincount(slots) + smoothing))[:, slots]
+        residuals = without_group_means(residuals, slots, smoothing)
         if name == "weekday" or name == "hour" or name == "season":
             parts.append(name)
         else:
             size = 367 if name == "calendar day" else last - first + 4
             statistics += fit_statistics(name, values, size, first - 1, labels)[0]
-    lower, upper = max(column.scaling.lower, np.nanmin(values)), min(column.scaling.upper, np.nanmax(values))
-    scaling = replace(column.scaling, lower=float(lower), upper=float(upper))
-    derived = replace(column, scaling=scaling, held=True, parts=tuple(parts), statistics=tuple(statistics))
+    derived = replace(_within(column, values), held=True, parts=tuple(parts), statistics=tuple(statistics))
     return derived, residuals
+
+
+def _within(column: DateColumn, days: Floats) -> DateColumn:
+    """The column, with its values clipped to the range of `days`."""
+    assert column.scaling
+    lower, upper = max(column.scaling.lower, np.nanmin(days)), min(column.scaling.upper, np.nanmax(days))
+    return replace(column, scaling=replace(column.scaling, lower=float(lower), upper=float(upper)))
 
 
 def _interaction(
@@ -133,9 +127,8 @@ def _interaction(
     """The evidence that a flag changes a number's effect, as when a weekend has as many trips but no rush hour."""
     edges = np.unique(np.quantile(number, np.linspace(0, 1, _BINS, endpoint=False)))
     bins = edges.searchsorted(number, side="right")
-    means = np.array([np.bincount(bins, each) for each in ys]) / np.bincount(bins).clip(1)
     held_out = SlotMeans(2 * bins + flag, folds, weights, 0)
-    return held_out.best_smoothing([*(ys - means[:, bins])], clusters)[1]
+    return held_out.best_smoothing([*without_group_means(ys, bins)], clusters)[1]
 
 
 def _usual_range(days: Floats) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from scipy.stats import binom, norm
 
 from ..report import DataReport
 from ..source import Indices, Raw
-from .columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, DateColumn
+from .columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, DateColumn, n_frequent
 from .date_parts import ridge_residuals, with_date_parts
 from .encoder import Encoder
 from .entities import n_to_embed, own_behaviour, partners_of
@@ -47,34 +47,33 @@ def derive_features(
         sample, sampled: Some training rows, and their positions among all.
         embed: Whether the model can learn embeddings.
     """
-    columns = {column.name: column for column in encoder.columns}
-    categories = [each for name in values if isinstance(each := columns[name], CategoryColumn)]
-    dates = {name: each for name in values if isinstance(each := columns[name], DateColumn)}
-    columns |= {each.name: each for each in _with_category_statistics(categories, values, labels)}
-    if dates or (embed and categories):
+    keyed = [each for each in encoder.columns if each.name in values]
+    categories = [each for each in keyed if isinstance(each, CategoryColumn)]
+    dates = {each.name: each for each in keyed if isinstance(each, DateColumn)}
+    with_statistics = encoder.with_columns(_with_category_statistics(categories, values, labels))
+    if not dates and not (embed and categories):
+        return with_statistics
+    # Dates and embeddings are tested on what a linear model of the features so far leaves unexplained.
+    x = with_statistics.transform(sample, DataReport()).numpy()
+    for at, feature in out_of_fold_features(with_statistics, values, labels):
+        x[:, at] = feature[sampled]
+    ys = np.array([labels.column(output)[sampled] for output in labels.outputs()])
+    residuals = ridge_residuals(x, ys, [values[name][sampled] for name in dates])
+    is_number = [isinstance(each, Value) and each.name not in dates for each in with_statistics.features]
+    numbers, changed = x.T[np.flatnonzero(is_number)[:_MOST_PARTNERS]], []
+    for name, column in dates.items():
+        derived, residuals = with_date_parts(
+            column, values[name], labels, sampled, residuals, numbers, len(dates)
+        )
+        changed.append(derived)
+    if embed and categories:
         cells = encoder.values(sample, DataReport()).numpy().T
-        encoder = replace(encoder, columns=tuple(columns.values()))
-        x = encoder.transform(sample, DataReport()).numpy()
-        for at, feature in out_of_fold_features(encoder, values, labels):
-            x[:, at] = feature[sampled]
-        ys = np.array([labels.column(output)[sampled] for output in labels.outputs])
-        residuals = ridge_residuals(x, ys, [values[name][sampled] for name in dates])
-        plain = [
-            at
-            for at, each in enumerate(encoder.features)
-            if isinstance(each, Value) and each.name not in dates
-        ]
-        numbers = x.T[plain[:_MOST_PARTNERS]]
-        for name, column in dates.items():
-            columns[name], residuals = with_date_parts(
-                column, values[name], labels, sampled, residuals, numbers, len(dates)
-            )
-        if embed and categories:
-            groups = {
-                each.name: [*partners_of(each, own)] for each, own in zip(encoder.columns, cells, strict=True)
-            }
-            columns |= dict(_with_embeddings(categories, groups, values, labels, sampled, residuals, columns))
-    return replace(encoder, columns=tuple(columns.values()))
+        groups = {
+            each.name: [*partners_of(each, own)] for each, own in zip(encoder.columns, cells, strict=True)
+        }
+        has_statistics = {each.name for each in with_statistics.columns if each.statistics}
+        changed += _with_embeddings(categories, groups, values, labels, sampled, residuals, has_statistics)
+    return with_statistics.with_columns(changed)
 
 
 def _with_embeddings(
@@ -84,19 +83,19 @@ def _with_embeddings(
     labels: TrainingLabels,
     sampled: Indices,
     residuals: Floats,
-    with_statistics: dict[str, Column],
-) -> Iterator[tuple[str, Column]]:
-    """Those of the `categories` that pass the test of `entities`. `groups` has the partners from each column."""
-    of_sample = replace(labels, folds=labels.folds[sampled], weights=labels.weights[sampled])
+    has_statistics: set[str],
+) -> Iterator[Column]:
+    """The `categories` that pass the test in `entities`, with embeddings. `groups` has each column's partners."""
+    of_sample = labels.take(sampled)
     for column in categories:
         own, most_cells = values[column.name], _MOST_TESTED_CELLS // len(categories)
         partners = [each for name, of_one in groups.items() if name != column.name for each in of_one]
         evidence, smoothing = own_behaviour(own[sampled], partners, residuals, of_sample, most_cells)
         if evidence > evidence_needed(max(1, len(partners)) * len(categories)):
-            yield column.name, _embedded(column, own, labels, smoothing)
-        elif with_statistics[column.name].statistics and len(labels.outputs) < labels.target.n_outputs - 1:
+            yield _embedded(column, own, labels, smoothing)
+        elif column.name in has_statistics and len(labels.outputs()) < labels.target.n_outputs - 1:
             # Only the most frequent classes have statistics, which say nothing of the others.
-            yield column.name, _embedded(column, own, labels, 0.0)
+            yield _embedded(column, own, labels, 0.0)
 
 
 def _embedded(column: CategoryColumn, values: Floats, labels: TrainingLabels, smoothing: float) -> Column:
@@ -120,9 +119,8 @@ def out_of_fold_features(
             slots = statistic.slots(torch.from_numpy(_unflagged(values[column.name], n_flags))).numpy()
             alike = replace(labels, quantile=statistic.quantile)
             means = alike.by_slot(slots, len(statistic.effects) - 1)
-            effects = means.deviations(alike.column(statistic.output))[1] / (
-                means.weight + statistic.smoothing
-            )
+            _, sums = means.deviations(alike.column(statistic.output))
+            effects = sums / (means.weight + statistic.smoothing)
             yield at, (effects / statistic.spread).clip(-CLIP, CLIP)
 
 
@@ -164,6 +162,5 @@ def _with_category_statistics(
             yield replace(column, n_flags=flags, statistics=statistics)
         else:
             # A category that shifts no mean may still interact with another column, so the frequent ones keep flags.
-            counts = np.bincount(values[column.name][values[column.name] >= 0].astype(int))
-            frequent = int((counts >= _ROWS_FOR_A_FLAG).sum())
+            frequent = n_frequent(values[column.name], _ROWS_FOR_A_FLAG)
             yield replace(column, categories=column.flagged[: max(flags, frequent)], n_flags=None)

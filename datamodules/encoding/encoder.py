@@ -12,13 +12,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..names import MAX_COLUMNS, check_limit, match_columns, quote
+from ..names import check_limit, check_width, match_columns, own_names, quote
 from ..reading.cells import dictionary_encoded, to_arrow
-from ..reading.column_types import Origin, decide_types, identifies_rows, read_values, refuse_unreadable
+from ..reading.column_types import decide_types, identifies_rows, read_values, refuse_unreadable
+from ..reading.opened import Origin
 from ..reading.spelling import ColumnType, Kind
 from ..report import DataReport, listed, reporting
-from ..source import Raw, as_raw, column_names, columns_of, is_numeric_array, is_plain_number, take
-from .columns import COLUMN_KINDS, UNINFORMATIVE, CategoryColumn, Column, NumberColumn
+from ..source import (
+    Raw,
+    as_raw,
+    column_names,
+    columns_by_name,
+    columns_of,
+    is_numeric_array,
+    is_plain_number,
+    take,
+)
+from .columns import COLUMN_KINDS, CategoryColumn, Column, NumberColumn, as_state
 from .expansion import Expansion, in_blocks
 from .features import DerivedFeature, Feature
 from .scaling import Floats
@@ -26,6 +36,7 @@ from .text import TextColumn, read_scores
 
 MAX_FEATURES = 50_000
 FREE_TEXT = "free text"  # the reason to leave a column out until labels give it scores
+_UNINFORMATIVE = ("ignored", "constant", "empty")  # the reasons to leave a column out that lose nothing
 BLOCK_CELLS = 1 << 18  # 2 MB of float64 values, which stay in a processor's cache
 _MANY_NUMBERS = 20  # from so many columns on, a frame gives them up faster as one matrix than one by one
 
@@ -81,34 +92,30 @@ class Encoder:
         """
         rows = as_raw(rows)
         names = column_names(rows)
-        check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
+        check_width(len(names))
         ignore, categorical, numeric, text = (
-            [names[at] for at in match_columns([*map(str, each)], names)]
-            for each in (ignore, categorical, numeric, text)
+            own_names(each, names) for each in (ignore, categorical, numeric, text)
         )
         if both := [name for name in text if name in numeric or name in categorical]:
             raise ValueError(f"{quote(both)} cannot be under text and also under numeric or categorical.")
         kinds: dict[str, Kind] = dict.fromkeys(numeric, "number")
         kinds.update(dict.fromkeys(categorical, "category"))
         unread = dict.fromkeys(text, FREE_TEXT) | dict.fromkeys(ignore, "ignored")
-        cells = {name: each for name, each in zip(names, columns_of(rows), strict=True) if name not in unread}
+        cells = {name: each for name, each in columns_by_name(rows).items() if name not in unread}
         fitted: dict[str, Column | str] = {name: unread.get(name, "") for name in names}
+        named = not isinstance(rows, np.ndarray)
         if is_numeric_array(rows) and not categorical:
             fitted |= {name: NumberColumn.fit(name, each, weights) for name, each in cells.items()}
         else:
-            fitted |= _fit_columns(
-                cells, weights, kinds, types or {}, declared=not isinstance(rows, np.ndarray), sampled=sampled
-            )
+            fitted |= _fit_columns(cells, weights, kinds, types or {}, declared=named, sampled=sampled)
         left_out = {name: reason for name, reason in fitted.items() if isinstance(reason, str)}
         columns = tuple(column for column in fitted.values() if isinstance(column, Column))
-        encoder = cls(tuple(names), columns, left_out, not isinstance(rows, np.ndarray))
+        encoder = cls(tuple(names), columns, left_out, named)
         if not allow_empty:
             encoder.refuse_empty(len(rows))
         check_limit(encoder.n_features, MAX_FEATURES, "encoded features", "ignore some columns of categories")
         with reporting(report) as report:
-            report.left_out |= {
-                name: reason for name, reason in left_out.items() if reason not in UNINFORMATIVE
-            }
+            report.left_out |= encoder.unusable
         return encoder.with_variants([rows])
 
     def refuse_empty(self, n_rows: int) -> None:
@@ -122,22 +129,25 @@ class Encoder:
                 + advice * (FREE_TEXT in self.left_out.values())
             )
 
+    def with_columns(self, changed: Iterable[Column]) -> Self:
+        """With each of these in place of the column that has its name and its kind."""
+        by_key = {(each.name, each.kind): each for each in changed}
+        return replace(self, columns=tuple(by_key.get((each.name, each.kind), each) for each in self.columns))
+
     def with_variants(self, chunks: Iterable[Any]) -> Self:
         """Records ``CategoryColumn.variants`` from these pieces of the training table."""
-        written: dict[str, set[str]] = {each.name: set() for each in self.columns if each.categories}
-        if not written:
+        if not (columns := [each for each in self.columns if isinstance(each, CategoryColumn)]):
             return self
-        for chunk in chunks:
-            for name, cells in zip(column_names(chunk), columns_of(chunk), strict=True):
-                if name in written:
-                    written[name].update(
-                        dictionary_encoded(to_arrow(cells)).dictionary.drop_null().to_pylist()
-                    )
-        columns = (
-            each.with_variants(written[each.name]) if isinstance(each, CategoryColumn) else each
-            for each in self.columns
-        )
-        return replace(self, columns=tuple(columns))
+        written: dict[str, set[str]] = {each.name: set() for each in columns}
+        for cells in map(columns_by_name, chunks):
+            for name, texts in written.items():
+                texts.update(dictionary_encoded(to_arrow(cells[name])).dictionary.drop_null().to_pylist())
+        return self.with_columns(each.with_variants(written[each.name]) for each in columns)
+
+    @property
+    def unusable(self) -> dict[str, str]:
+        """The part of ``left_out`` that the user is warned of: columns that hold something, such as identifiers."""
+        return {name: why for name, why in self.left_out.items() if why not in _UNINFORMATIVE}
 
     @property
     def types(self) -> dict[str, ColumnType]:
@@ -189,15 +199,10 @@ class Encoder:
         for feature in self.features:
             if isinstance(feature, DerivedFeature):
                 derived.setdefault(feature.column_name, {})[feature.summary] = None
-        groups |= {
-            "Derived": [f"{name} ({', '.join(parts)})" for name, parts in derived.items()],
-            "Missing cells filled and flagged": [
-                column.name for column in self.columns if column.flag_missing
-            ],
-            "Not used": [
-                f"{name} ({why})" for name, why in self.left_out.items() if name not in report.left_out
-            ],
-        }
+        groups["Derived"] = [f"{name} ({', '.join(parts)})" for name, parts in derived.items()]
+        groups["Missing cells filled and flagged"] = [each.name for each in self.columns if each.flag_missing]
+        unreported = {name: why for name, why in self.left_out.items() if name not in report.left_out}
+        groups["Not used"] = [f"{name} ({why})" for name, why in unreported.items()]
         return [listed(title, dict.fromkeys(names)) for title, names in groups.items() if names]
 
     def transform(self, rows: Any, report: DataReport | None = None) -> Tensor:
@@ -254,29 +259,26 @@ class Encoder:
         Every route for rows comes through here. Columns match by name, and by position only where the training
         table or this one has no names of its own. ``besides`` is a column that is no input.
         """
-        if not isinstance(names, int):
-            if tuple(names) == self.input_names:
-                return self._training_positions
-            used = [*self.places]
-            others = [at for at, name in enumerate(names) if name != besides]
-            given, trained = [names[at] for at in others], {*self.input_names}
-            if self.named and (
-                trained == {*given} or (_has_own_names(given) and _has_own_names(self.input_names))
-            ):
-                return match_columns(used, names, label)
-            if len(others) == len(self.input_names):
-                return [others[at] for at in self._training_positions]
-            # A user's own x1, x2 and x3 must not be matched with the names x0, x1... that an array's columns get.
-            # They are taken for those only if all of those are there, or no others are.
-            if not self.named and not (trained <= {*given} or {*used} <= {*given} <= trained):
-                raise ValueError(
-                    f"{label} has {len(others)} columns{f' besides {besides!r}' if besides else ''}, but the model was "
-                    f"trained on an array of {len(self.input_names)}; give just those, or name them x0, x1 and so on."
-                )
-            return match_columns(used, names, label)
-        if names != len(self.input_names):
-            raise ValueError(f"The rows have {names} columns, but training had {len(self.input_names)}.")
-        return self._training_positions
+        if isinstance(names, int):
+            if names != len(self.input_names):
+                raise ValueError(f"The rows have {names} columns, but training had {len(self.input_names)}.")
+            return self._training_positions
+        if tuple(names) == self.input_names:
+            return self._training_positions
+        others = [at for at, name in enumerate(names) if name != besides]
+        given, trained = {names[at] for at in others}, {*self.input_names}
+        both_named = _has_own_names([names[at] for at in others]) and _has_own_names(self.input_names)
+        by_name = self.named and (trained == given or both_named)
+        if not by_name and len(others) == len(self.input_names):
+            return [others[at] for at in self._training_positions]
+        # A user's own x1, x2 and x3 must not be matched with the names x0, x1... that an array's columns get.
+        # They are taken for those only if all of those are there, or no others are.
+        if not self.named and not (trained <= given or {*self.places} <= given <= trained):
+            raise ValueError(
+                f"{label} has {len(others)} columns{f' besides {besides!r}' if besides else ''}, but the model was "
+                f"trained on an array of {len(self.input_names)}; give just those, or name them x0, x1 and so on."
+            )
+        return match_columns([*self.places], names, label)
 
     def frame(self, values: Tensor) -> pd.DataFrame:
         """The inverse of ``values``: the used columns as numbers, dates and text. Any other category is "(other)"."""
@@ -288,12 +290,7 @@ class Encoder:
         return self._expansion(values)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "input_names": self.input_names,
-            "columns": tuple(each.to_dict() for each in self.columns),
-            "left_out": dict(self.left_out),
-            "named": self.named,
-        }
+        return dict(as_state(self))
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> Self:
@@ -330,9 +327,8 @@ class Encoder:
         if together := self._many_numbers(rows, where):
             values[together] = rows.take([where[at] for at in together], axis=1).to_numpy(np.float64).T
             others = sorted({*range(len(self.columns))}.difference(together))
-            cells = dict(
-                zip(others, columns_of(rows.take([where[at] for at in others], axis=1)), strict=True)
-            )
+            rest = columns_of(rows.take([where[at] for at in others], axis=1))
+            cells = dict(zip(others, rest, strict=True))
         else:
             cells = dict(enumerate(map(columns_of(rows).__getitem__, where)))
         for scores in self.texts.values():

@@ -17,9 +17,9 @@ import torch
 
 from ..source import Indices
 from .calendar import day_of_year, weekday
-from .columns import Column, DateColumn
+from .columns import Column, DateColumn, n_frequent
 from .features import CategoryCode
-from .out_of_fold import SlotMeans, TrainingLabels
+from .out_of_fold import SlotMeans, TrainingLabels, without_group_means
 from .scaling import Floats
 
 _BINS = 3  # of a number: the fewest that show both a slope and a bend
@@ -51,9 +51,9 @@ def own_behaviour(
     divisor = alone.weight + alone.best_smoothing([*residuals[:, rows]])[0]
     left = np.array([own - sums / divisor for own, sums in map(alone.deviations, residuals[:, rows])])
     for groups in (each[rows] for each in partners):
-        means = np.array([np.bincount(groups, each) for each in left]) / np.bincount(groups).clip(1)
         pairs = np.unique(entities * (groups.max() + 1) + groups, return_inverse=True)[1]
-        smoothing, evidence = SlotMeans(pairs, *of_rows, -1).best_smoothing([*(left - means[:, groups])])
+        unexplained = without_group_means(left, groups)
+        smoothing, evidence = SlotMeans(pairs, *of_rows, -1).best_smoothing([*unexplained])
         found.append((evidence, smoothing))
     return max(found)
 
@@ -63,8 +63,7 @@ def n_to_embed(values: Floats, smoothing: float) -> int:
 
     With fewer rows than the `smoothing`, what a category shows of its own behaviour is mostly noise.
     """
-    counts = np.bincount(values[values >= 0].astype(int))
-    return min(int((counts >= max(_LEAST_ROWS, smoothing)).sum()), CategoryCode.BASE**2 - 1)
+    return min(n_frequent(values, max(_LEAST_ROWS, smoothing)), CategoryCode.BASE**2 - 1)
 
 
 def _thirds(values: Floats) -> Indices:

@@ -23,8 +23,8 @@ def fit_statistics(
     """A statistic for each of the labels' `outputs`, and their joint evidence."""
     slots = table_slots(torch.from_numpy(values), key, size, first_day).numpy()
     means, statistics = labels.by_slot(slots, size - 1), []
-    smoothing, evidence = means.best_smoothing([*map(labels.column, labels.outputs)])
-    for output in labels.outputs:
+    smoothing, evidence = means.best_smoothing([*map(labels.column, labels.outputs())])
+    for output in labels.outputs():
         sums, weight = means.totals(labels.column(output), size)
         effects = sums / (weight + smoothing)
         if key == "day":  # the two ends of the table stand for all earlier and all later days

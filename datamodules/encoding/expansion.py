@@ -30,7 +30,10 @@ class Expansion:
         derived = [each for each in features if isinstance(each, DerivedFeature)]
         self._scaled = _ScaledValues(values)
         self._flags = _Flags(flags, start=len(values)) if flags else None
-        self._derived = _Derived(derived) if derived else None
+        # One feature of each column and kind, since its `read_all` gives the others too.
+        self._readers = [*{(each.column, each.role): each for each in derived}.values()]
+        self._origin = _tensor([each.standardisation[0] for each in derived], np.float64)
+        self._unit = _tensor([each.standardisation[1] for each in derived], np.float64)
 
     def __call__(self, values: Tensor) -> Tensor:
         scaled = self._scaled(values)
@@ -38,9 +41,9 @@ class Expansion:
             return scaled.contiguous()
         features = scaled.new_zeros(values.shape[0], self._n_features)
         features[:, : scaled.shape[1]] = scaled
-        if self._derived:
-            derived = self._derived(values)
-            features[:, -derived.shape[1] :] = derived
+        if self._readers:
+            readings = torch.cat([each.read_all(values[:, each.column]) for each in self._readers])
+            features[:, -len(self._unit) :] = readings.T.sub(self._origin).div_(self._unit)
         if self._flags:
             self._flags.set(features, values)
         return features
@@ -54,9 +57,8 @@ class _ScaledValues:
             return _tensor([getattr(each.scaling, name) for each in features], dtype)
 
         self.columns = _tensor([each.column for each in features], np.int64)
-        self.lower, self.upper, self.center, self.spread = map(
-            stacked, ("lower", "upper", "center", "spread")
-        )
+        self.lower, self.upper = stacked("lower"), stacked("upper")
+        self.center, self.spread = stacked("center"), stacked("spread")
         self.shift, self.scale = stacked("shift", np.float32), stacked("scale", np.float32)
         self.squash = stacked("squash", np.bool_) if any(each.log for each in features) else None
 
@@ -88,19 +90,6 @@ class _Flags:
         own = torch.where(missing, self.last, codes).clamp_min_(0).clamp_max_(self.last)
         is_set = (own == codes) & (own < self.n_categories) | missing & self.flags_missing
         features.scatter_(1, own.add_(self.first).long(), is_set.float())
-
-
-class _Derived:
-    def __init__(self, features: list[DerivedFeature]) -> None:
-        self.one_of_each_run = [*{(each.column, each.role): each for each in features}.values()]
-        self.origin, self.unit = (
-            _tensor(each, np.float64)
-            for each in zip(*(each.standardisation for each in features), strict=True)
-        )
-
-    def __call__(self, values: Tensor) -> Tensor:
-        readings = torch.cat([each.read_all(values[:, each.column]) for each in self.one_of_each_run])
-        return readings.T.sub(self.origin).div_(self.unit)
 
 
 def _tensor(items: Sequence[Any], dtype: Any) -> Tensor:

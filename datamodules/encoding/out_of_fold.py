@@ -5,8 +5,8 @@ A *slot* is a group of rows, such as those of one category or one weekday.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,12 +42,14 @@ class TrainingLabels:
     folds: Indices
     quantile: float | None = None
 
-    @property
-    def outputs(self) -> list[int]:
-        """Those that get a statistic: the number, the second of two classes, or the most frequent of more."""
+    def take(self, rows: Indices) -> Self:
+        return replace(self, y=self.y[rows], weights=self.weights[rows], folds=self.folds[rows])
+
+    def outputs(self, most: int = _MOST_CLASSES) -> list[int]:
+        """The outputs that get a feature: the number, the second of two classes, or the `most` frequent of more."""
         if self.target.n_outputs <= 2:
             return [self.target.n_outputs - 1]
-        return sorted(np.argsort(-np.bincount(self.y), kind="stable")[:_MOST_CLASSES].tolist())
+        return sorted(np.argsort(-np.bincount(self.y), kind="stable")[:most].tolist())
 
     def column(self, output: int) -> Floats:
         """One output's targets, in an effect's units. A quantile loss ignores outliers, so then they are clipped."""
@@ -152,6 +154,12 @@ class SlotQuantiles(SlotMeans):
             passed.searchsorted(wanted + each * totals).clip(max=len(values) - 1) for each in (-1e-6, 1e-6)
         )
         return np.asarray((values[lower] + values[upper]) / 2)
+
+
+def without_group_means(ys: Floats, groups: Indices, smoothing: float = 0.0) -> Floats:
+    """`ys` (outputs, rows) minus the mean of each row's group, shrunk as if it had `smoothing` more rows at 0."""
+    means = np.array([np.bincount(groups, each) for each in ys]) / (np.bincount(groups) + smoothing).clip(1)
+    return np.asarray(ys - means[:, groups])
 
 
 def _sums(groups: Indices, values: Floats, size: int = 0) -> Floats:

@@ -53,7 +53,7 @@ class Scaling:
         if (second := ordered.searchsorted(low, side="right")) == ordered.searchsorted(high):
             # Like a category's flag. Standardised, a rare value would be so large that weight decay hardly held it.
             center, gap = high - (high - low) * float(running[second - 1] / running[-1]), high - low
-            return cls(center - CLIP * gap, center + CLIP * gap, center, gap)
+            return cls.linear(center, gap)
         median = float(ordered[running.searchsorted(running[-1] / 2, side="right")])
         deviations = ordered - median
         # Leaving out the median's own rows keeps the unit meaningful in a column of mostly zeros.
@@ -63,13 +63,17 @@ class Scaling:
         units = deviations.clip(-1e100 * unit, 1e100 * unit) / unit
         if sizes[-1] <= _LONG_TAIL * unit or np.square(units) @ weights <= _HEAVY_TAIL**2 * running[-1]:
             mean, sd = _moments(units, weights)
-            center, spread = median + mean * unit, sd * unit
-            return cls(center - CLIP * spread, center + CLIP * spread, center, spread)
+            return cls.linear(median + mean * unit, sd * unit)
         # A stray 1e30 would set the scale even after the logarithm, so cut far beyond the bulk.
         second_largest = float(sizes[sizes.searchsorted(sizes[-1]) - 1])
         limit = min(10 * min(bulk, second_largest) / unit, 1e5)
         shift, scale = _moments(np.sign(units) * np.log1p(np.abs(units).clip(max=limit)), weights)
         return cls(median - limit * unit, median + limit * unit, median, unit, True, shift, scale)
+
+    @classmethod
+    def linear(cls, center: float, spread: float) -> Self:
+        """Plain standardisation, clipped at ±``CLIP``."""
+        return cls(center - CLIP * spread, center + CLIP * spread, center, spread)
 
     def invert(self, feature: float) -> float:
         """The value, before clipping, that gives this feature."""

@@ -1,9 +1,10 @@
 """All that a checkpoint needs to take raw rows to features, and outputs to labels."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..splitting.rules import RowRules
+from .columns import as_state
 from .encoder import Encoder
 from .future import Future
 from .intervals import Intervals
@@ -53,15 +54,7 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain Python values only."""
-        return {
-            "encoder": self.encoder.to_dict(),
-            "target": asdict(self.target),
-            "layout": dict(self.layout),
-            "rules": asdict(self.rules),
-            "intervals": self.intervals and asdict(self.intervals),
-            "profile": self.profile and asdict(self.profile),
-            "future": self.future and asdict(self.future),
-        }
+        return dict(as_state(self))
 
     @classmethod
     def from_dict(cls, state: dict[str, Any]) -> Self:

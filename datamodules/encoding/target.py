@@ -75,13 +75,10 @@ class Target:
         floor = 0.0 if values.min() >= 0 else None
         values = values / size
         mean, median = float(values.mean()), float(np.median(values))
+        center, scale = None, float(values.std())
         distances = np.abs(values[values != median] - median)
-        center = (
-            median * size if len(distances) and abs(mean - median) > _FAR * np.median(distances) else None
-        )
-        scale = float(values.std())
-        if robust and center is not None:
-            scale = min(scale, _FAR * float(np.median(distances)))
+        if len(distances) and abs(mean - median) > (far := _FAR * float(np.median(distances))):
+            center, scale = median * size, min(scale, far) if robust else scale
         return cls(name, None, mean * size, scale * size, floor, center)
 
     @property
@@ -97,7 +94,7 @@ class Target:
     def n_outputs(self) -> int:
         return 1 if self.classes is None else len(self.classes)
 
-    def doubts(self) -> list[str]:
+    def spelling_notes(self) -> list[str]:
         """Names the classes that differ only in case or punctuation: one may be a typing error."""
         alike: dict[str, list[str]] = {}
         for label in self.classes or ():
@@ -114,9 +111,8 @@ class Target:
             return self
         weights = weights / weights.sum() if weights is not None and weights.any() else None
         if self.classes is None:
-            return (
-                self if weights is None else replace(self, weighted=[float(self.true_numbers(y) @ weights)])
-            )
+            weighted = None if weights is None else [float(self.true_numbers(y) @ weights)]
+            return replace(self, weighted=weighted)
         shares = np.bincount(y.numpy(), minlength=self.n_outputs) / len(y)
         weighted = None if weights is None else np.bincount(y.numpy(), weights, self.n_outputs).tolist()
         return replace(self, shares=shares.tolist(), weighted=weighted)
@@ -221,10 +217,6 @@ def declares_classes(labels: Any) -> bool:
 
 
 def has_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
-    if labels.dtype.kind in "biuUS":
-        return np.ones(len(labels), dtype=bool)
-    if labels.dtype.kind == "f":
-        return np.asarray(~np.isnan(labels))
     return ~pd.isna(labels)
 
 
@@ -254,9 +246,8 @@ def infer_task(labels: NDArray[Any]) -> Task:
         return "regression"
     numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
     even = len(values) <= 100 and counts.min() >= max(5, counts.mean() / 4)
-    return (
-        "classification" if len(values) <= (20 if numbered else 10) or (numbered and even) else "regression"
-    )
+    few = len(values) <= (20 if numbered else 10)
+    return "classification" if few or (numbered and even) else "regression"
 
 
 def _numbers(name: str, labels: NDArray[Any]) -> NDArray[np.float64]:

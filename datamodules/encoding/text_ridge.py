@@ -23,7 +23,7 @@ from torch.nn.functional import embedding_bag
 from ..source import Indices
 from .ngrams import Vocabulary, are_numbered, distinct_texts
 from .out_of_fold import TrainingLabels
-from .scaling import CLIP, Scaling
+from .scaling import Scaling
 from .text import TextColumn
 
 Matrix = NDArray[np.float32]
@@ -45,9 +45,8 @@ class TextRidge:
     """
 
     def __init__(self, cells: Any, others: Matrix, labels: TrainingLabels) -> None:
-        self._classes, self.outputs, folds = labels.target.classes, labels.outputs, labels.folds % _N_FITS
-        if labels.target.n_outputs > 2:
-            self.outputs = sorted(np.argsort(-np.bincount(labels.y), kind="stable")[:MOST_SCORES].tolist())
+        self._classes, self.outputs = labels.target.classes, labels.outputs(MOST_SCORES)
+        folds = labels.folds % _N_FITS
         # As for a quantile, far outliers are clipped. One would otherwise decide the weights of its words.
         y = np.stack([*map(replace(labels, quantile=0.5).column, self.outputs)], 1)
         y = ((y - y.mean(0)) / (y.std() or 1)).astype(np.float32)
@@ -87,7 +86,7 @@ class TextRidge:
             if own.any() and (spread := float(scores.std())):
                 yield TextColumn(
                     name,
-                    scaling=Scaling(center - CLIP * spread, center + CLIP * spread, center, spread),
+                    scaling=Scaling.linear(center, spread),
                     minimum=center + float(scores.min()),
                     maximum=center + float(scores.max()),
                     output=output,

@@ -39,9 +39,8 @@ def to_arrow(cells: Any) -> pa.Array:
     if isinstance(dtype, pd.CategoricalDtype):
         codes = cells.array.codes
         return pa.DictionaryArray.from_arrays(codes, to_arrow(dtype.categories), mask=codes < 0)
-    if isinstance(dtype, np.dtype) and dtype.kind in "Oc":
-        return _from_objects(np.asarray(cells, object))
-    if isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype):
+    holds_objects = isinstance(dtype, np.dtype) and dtype.kind in "Oc"
+    if holds_objects or isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype):
         return _from_objects(np.asarray(cells, object))
     return to_arrow(pa.array(np.asarray(cells) if isinstance(dtype, np.dtype) else cells, from_pandas=True))
 
@@ -51,16 +50,13 @@ def _from_objects(cells: NDArray[Any]) -> pa.Array:
     types = set(map(type, cells[~gaps]))
     if types <= {str, np.str_} or types in ({bool}, {float}):
         return pa.array(cells, mask=gaps)
-    written = pa.array(
-        [None if gap else cell_text(cell) for cell, gap in zip(cells, gaps, strict=True)], pa.string()
-    )
+    cells = np.where(gaps, np.array(None), cells)
+    written = pa.array([None if cell is None else cell_text(cell) for cell in cells], pa.string())
     if types == {int} and pc.max(pc.utf8_length(written)).as_py() < 19:
         return pa.array(cells, mask=gaps)
-    cells = np.where(gaps, np.array(None), cells)
     number, moment = pa.array(map(_number, cells), pa.float64()), pa.array(map(_moment, cells), MOMENT)
-    if number.null_count == gaps.sum() and not any(
-        issubclass(each, numbers.Integral) for each in types - {int}
-    ):
+    other_integers = any(issubclass(each, numbers.Integral) for each in types - {int})  # such as bool
+    if number.null_count == gaps.sum() and not other_integers:
         if not any(issubclass(each, dt.timedelta) for each in types):
             return number
         return pa.array(pd.to_timedelta(number.to_pandas(), unit="D").dt.round("us"))
@@ -102,6 +98,10 @@ def is_number(cells: pa.Array) -> bool:
     return any(test(cells.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
 
 
+def as_floats(cells: pa.Array) -> NDArray[np.float64]:
+    return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
 def as_written(cells: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(cells.type):
         return as_written(to_arrow(cells.dictionary)).take(cells.indices)
@@ -123,9 +123,8 @@ def text_part(cells: pa.Array) -> pa.Array:
     """The cells that are text, to be read as numbers or dates. Null where there is a type, or no value."""
     text = pc.utf8_normalize(as_text(cells), "NFKC")
     if cells.type == MIXED:
-        text = pc.if_else(
-            pc.or_(cells.field("number").is_valid(), cells.field("moment").is_valid()), None, text
-        )
+        typed = pc.or_(cells.field("number").is_valid(), cells.field("moment").is_valid())
+        text = pc.if_else(typed, None, text)
     return pc.if_else(pc.match_substring_regex(text, NO_VALUE), pa.NA, text)
 
 
@@ -220,9 +219,28 @@ def count(text: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(text, pattern).true_count)
 
 
+def matching(text: pa.Array, pattern: str) -> pa.Array:
+    """The cells that match a regular expression."""
+    return text.filter(pc.match_substring_regex(text, pattern))
+
+
 def spread_sample(cells: pa.Array, size: int = 1000) -> pa.Array:
     """A fixed random sample of a column's cells. Every nth would not do, since tables often repeat a pattern."""
     cells = cells.drop_null() if cells.null_count else cells
     if len(cells) <= size:
         return cells
     return cells.take(np.sort(np.random.default_rng(0).choice(len(cells), size, replace=False)))
+
+
+def mostly_read(values: NDArray[np.float64], unreadable: Collection[Any]) -> bool:
+    """Whether the cells that cannot be read are typing errors or placeholders, and not categories as in 0, 1, 2, 3+.
+
+    They are if they are very few. If the other cells take many values, they may be more, or be only a few words.
+    """
+    values = values[~np.isnan(values)]
+    cells = len(values) + len(unreadable)
+    if len(values) >= 0.98 * cells:
+        return cells > 0
+    words = {each for each in unreadable if not str(each).startswith(("<", ">", "≤", "≥"))}
+    varied = len(np.unique(values)) > min(20, cells / 5)
+    return varied and (len(values) >= 0.8 * cells or len(words) <= 5)

@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from .cells import MOMENT, count, fill_cells, is_text, spread_sample, text_part
+from .cells import MIXED, MOMENT, count, fill_cells, is_text, matching, mostly_read, spread_sample, text_part
+from .durations import are_lengths
 from .locales import in_english
-from .spelling import Spelling
+from .spelling import PLAIN, Spelling
 from .zones import Moments, Offsets, find_zone, hours_ahead, offsets_in, on_clock, shifted
 
 _CLOCK = (
@@ -30,8 +31,8 @@ _DAY_LEADS = r"^(1[3-9]|2\d|3[01])[-/.] ?(0?\d|1[0-2])[-/.]"
 _MONTH_LEADS = r"^(0?\d|1[0-2])[-/.] ?(1[3-9]|2\d|3[01])[-/.]"
 _WORD = r"[^\d\s[:punct:]]{3,}\.?"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-#: Every date that can be read has this in it, and few other texts do.
-MAY_BE_DATE = (
+# Every date that can be read has this in it, and few other texts do.
+_MAY_BE_DATE = (
     r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d{4}[- ]?[WQ]\d"
     rf"|{_MONTH}.*\d|\d.*{_MONTH}"
     rf"|{_WORD},? (del? )?\d{{4}}|{_WORD}-\d\d$|\d\.?[-/ ]{_WORD}[-/ ]\d\d|\d{{4}}(\. {_WORD}|[年년])"
@@ -41,6 +42,40 @@ MAY_BE_DATE = (
 
 def is_date(cells: pa.Array) -> bool:
     return any(test(cells.type) for test in (pa.types.is_timestamp, pa.types.is_date, pa.types.is_time))
+
+
+def declared_spelling(name: str, cells: pa.Array) -> Spelling:
+    """For a new column whose type is one of dates, how to read the text that a later file may hold in it."""
+    first_year = _find_first_year(read_dates(name, spread_sample(cells), PLAIN)[0], two_digits=False)
+    return Spelling(first_year=first_year, zone=getattr(cells.type, "tz", None))
+
+
+def date_spelling(name: str, cells: pa.Array, given_day_first: bool | None) -> Spelling | None:
+    """How a new column of text or of mixed cells writes its dates, or None if it holds no dates."""
+    sample = spread_sample(cells, 300)
+    text = text_part(sample).drop_null()
+    if cells.type != MIXED and 2 * count(text, _MAY_BE_DATE) <= len(text):
+        return None
+    if np.isnat(moments := _parse(text, True, PLAIN.first_year)[0]).any():
+        moments = np.where(np.isnat(moments), _parse(text, False, PLAIN.first_year)[0], moments)
+    unreadable = text.filter(np.isnat(moments)).to_pylist()
+    if cells.type == MIXED:
+        moments = np.append(moments, np.array(sample.field("moment").drop_null()))
+        unreadable += sample.field("number").drop_null().to_pylist()
+    if not mostly_read(to_days(moments), unreadable):
+        return None
+    text = text_part(cells.unique() if is_text(cells) else cells).unique().drop_null()
+    if are_lengths(text) or (given_day_first is None and (_are_versions(text) or _are_product_codes(text))):
+        return None
+    day_first = _find_day_first(name, text, given_day_first)
+    if day_first and given_day_first is None:
+        _refuse_year_first(name, text)
+    if two_digits := 2 * count(text, r"\d{4}|^\d\d?:") < len(text):
+        more, _ = _parse(spread_sample(text, 20_000), bool(day_first), PLAIN.first_year)
+        moments = np.append(moments, more)
+    first_year = _find_first_year(moments, two_digits=two_digits)
+    zone = _written_zone(text, bool(day_first), first_year)
+    return Spelling(day_first=day_first, first_year=first_year, zone=zone)
 
 
 def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments, list[str]]:
@@ -53,7 +88,7 @@ def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments,
         return _moments(cells), []
     if pa.types.is_duration(cells.type):
         return _moments(cells.cast(pa.duration("us"), safe=False).cast(pa.int64())), []
-    if own_zone := declared_zone(cells):
+    if own_zone := getattr(cells.type, "tz", None):
         offsets = offsets_in(own_zone, utc := _moments(cells))
         return on_clock(shifted(utc, offsets), offsets, spelling.zone), []
     if is_date(cells):
@@ -62,24 +97,20 @@ def read_dates(name: str, cells: pa.Array, spelling: Spelling) -> tuple[Moments,
         with suppress(pa.ArrowInvalid):  # Arrow itself reads ISO 8601 that has no zone
             return _moments(cells), []
     encoded = text_part(cells).dictionary_encode()
-    day_first = find_day_first(name, encoded.dictionary, spelling.day_first)
-    moments = on_clock(*parse(encoded.dictionary, bool(day_first), spelling.first_year), spelling.zone)
+    day_first = _find_day_first(name, encoded.dictionary, spelling.day_first)
+    moments = on_clock(*_parse(encoded.dictionary, bool(day_first), spelling.first_year), spelling.zone)
     return fill_cells(cells, encoded, np.append(moments, np.datetime64("NaT")), "moment")
 
 
-def declared_zone(cells: pa.Array) -> str | None:
-    return getattr(cells.type, "tz", None)
-
-
-def written_zone(text: pa.Array, day_first: bool, first_year: int) -> str | None:
+def _written_zone(text: pa.Array, day_first: bool, first_year: int) -> str | None:
     """The zone that the offsets in these texts point to."""
-    zoned = spread_sample(text.filter(pc.match_substring_regex(text, r":\d\d.*[-+A-Za-z]")))
-    zone = find_zone(*parse(zoned, day_first, first_year)) if len(zoned) else None
+    zoned = spread_sample(matching(text, r":\d\d.*[-+A-Za-z]"))
+    zone = find_zone(*_parse(zoned, day_first, first_year)) if len(zoned) else None
     # Z is UTC all year, but +00:00 and GMT may be London in winter.
     return "UTC" if zone == "+00:00" and not count(zoned, r"\+00|GMT") else zone
 
 
-def parse(text: pa.Array, day_first: bool, first_year: int) -> tuple[Moments, Offsets]:
+def _parse(text: pa.Array, day_first: bool, first_year: int) -> tuple[Moments, Offsets]:
     """Each text's moment as written, or NaT if it is no date, and its offset from UTC. No text may be null."""
     parts = pc.extract_regex(pc.replace_substring_regex(text, r"(/\d{4}):", r"\1 "), _CLOCK)  # as in web logs
     hour, minute, second = (
@@ -97,11 +128,6 @@ def parse(text: pa.Array, day_first: bool, first_year: int) -> tuple[Moments, Of
     seconds = np.where(readable, 3600 * hour + 60 * minute + second, np.nan)
     moments = midnight[days.indices] + np.round(seconds * 1e6).astype("timedelta64[us]")
     return moments, np.where(readable, offsets, np.nan)
-
-
-def only_resemble_dates(text: pa.Array) -> bool:
-    """Whether cells that can be read as dates are more likely codes."""
-    return _are_versions(text) or _are_product_codes(text)
 
 
 def _are_versions(text: pa.Array) -> bool:
@@ -126,9 +152,9 @@ def _are_product_codes(text: pa.Array) -> bool:
     return len(pc.replace_substring_regex(text, r"\d", "").unique()) < 3
 
 
-def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:
+def _find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:
     """Whether dates such as 01/02/2024 put the day first. ``expected`` stands if there are none."""
-    text = text.filter(pc.match_substring_regex(text, f"^{_YEAR_LAST}"))
+    text = matching(text, f"^{_YEAR_LAST}")
     proof = {True: count(text, _DAY_LEADS), False: count(text, _MONTH_LEADS)}
     if expected is None and len(text):
         if any(proof.values()):
@@ -141,7 +167,7 @@ def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | N
                 "set day_first to true or false."
             )
     if expected is not None and proof[not expected]:
-        against = text.filter(pc.match_substring_regex(text, _MONTH_LEADS if expected else _DAY_LEADS))
+        against = matching(text, _MONTH_LEADS if expected else _DAY_LEADS)
         raise ValueError(
             f"{name!r} is read with the {'day' if expected else 'month'} first, but holds "
             f"{against[0].as_py()!r}; spell all its dates one way, and say which with day_first."
@@ -149,7 +175,7 @@ def find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | N
     return expected
 
 
-def refuse_year_first(name: str, text: pa.Array) -> None:
+def _refuse_year_first(name: str, text: pa.Array) -> None:
     """Raises ValueError if the last part of dates such as 24-01-31 varies so much more that it may be the day."""
     parts = pc.extract_regex(text, r"^(?P<first>\d\d)[-/.]\d\d[-/.](?P<last>\d\d)\b").drop_null()
     first, last = (np.unique(parts.field(each).cast(pa.int64())) for each in ("first", "last"))
@@ -160,7 +186,7 @@ def refuse_year_first(name: str, text: pa.Array) -> None:
         )
 
 
-def find_first_year(moments: Moments, *, two_digits: bool) -> int:
+def _find_first_year(moments: Moments, *, two_digits: bool) -> int:
     """The first of the hundred years that a year of two digits can mean in this column.
 
     Years of two digits are put as close together as they can be, in the latest century that starts about now or
@@ -208,9 +234,9 @@ def _day(text: str, day_first: bool, first_year: int) -> dt.date | None:
             return pd.Period(text.replace(" ", ""), "Q").start_time.date()
         else:
             year, month, day = _named_day(text)
-        return dt.date(
-            year if re.search(r"\d{4}", text) else first_year + (year - first_year) % 100, month, day
-        )
+        if not re.search(r"\d{4}", text):
+            year = first_year + (year - first_year) % 100
+        return dt.date(year, month, day)
     except (ValueError, OverflowError):
         return None
 

@@ -12,14 +12,14 @@ from typing import Any
 import clevercsv
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 from clevercsv.consistency import ConsistencyDetector
 from clevercsv.dialect import SimpleDialect
 
-from ..names import MAX_COLUMNS, check_limit, fold
+from ..names import check_width, fold
 from ..report import DataReport
 from .archives import HEAD_BYTES, find_encoding, open_bytes, read_head, text_lines
+from .cells import matching
 from .header import HEAD_ROWS, Row, find_header, lacks_last_cells, numeric_columns, usual_width
 from .opened import CHUNK_CELLS, FileOptions, Opened
 
@@ -56,7 +56,7 @@ def _find_dialect(lines: list[str], expected: Collection[str], separator: str | 
         separator = separator or declared[1]
     lines = [line for line in lines if not _NOT_A_ROW.fullmatch(line)] or lines
     widest = max(map(lines[0].count, _SEPARATORS[:-1])) or lines[0].count(" ")
-    check_limit(widest + 1, MAX_COLUMNS, "columns", "select fewer")
+    check_width(widest + 1)
     lines = lines[: max(3, _SNIFFED_CHARACTERS * len(lines) // sum(map(len, lines)))]
     text, wanted = "".join(lines).replace("\0", ""), set(map(fold, expected))
     marks = [separator] if separator else [each for each in _SEPARATORS if each in text or each == "\t"]
@@ -73,12 +73,8 @@ def _find_dialect(lines: list[str], expected: Collection[str], separator: str | 
         # R leaves the first name out, but one name over rows of two cells is a single column.
         headers = [row for row in rows if len(row) == width or (len(row) > 1 and abs(len(row) - width) == 1)]
         names = max((len(wanted & set(map(fold, row))) for row in headers), default=0)
-        return (
-            names,
-            width > 1 and dialect.delimiter != " ",
-            _quotes_fit(lines, dialect),
-            scores[dialect].Q or 0,
-        )
+        has_columns = width > 1 and dialect.delimiter != " "
+        return names, has_columns, _quotes_fit(lines, dialect), scores[dialect].Q or 0
 
     return max(dialects, key=rank)
 
@@ -230,10 +226,8 @@ class _TextFile:
         """For what Arrow cannot do: split at runs of spaces, see a quote after a space, or fill up a short row."""
         rows, size = islice(self._rows(), skip, None), max(1, CHUNK_CELLS // 4 // len(self.names))
         while chunk := [*islice(rows, size)]:
-            columns = [
-                pa.array([cell or None for cell in cells], pa.string()) for cells in zip(*chunk, strict=True)
-            ]
-            yield pa.table(columns, self.names)
+            columns = ([cell or None for cell in cells] for cells in zip(*chunk, strict=True))
+            yield pa.table([pa.array(cells, pa.string()) for cells in columns], self.names)
 
     def _rows(self) -> Iterator[Row]:
         width, n_short = len(self.names), 0
@@ -272,7 +266,7 @@ class _TextFile:
         for piece in (piece for column in chunk.columns for piece in column.chunks):
             if np.frombuffer(piece.buffers()[2] or b"", np.uint8).min(initial=255) > ord("\r"):
                 continue  # its bytes hold no line break
-            for cell in piece.filter(pc.match_substring_regex(piece, "[\r\n]")).to_pylist():
+            for cell in matching(piece, "[\r\n]").to_pylist():
                 if cell.count(self.separator) >= separators:
                     self._check_quotes()
                     inner = [line.count(self.separator) for line in cell.splitlines()[1:-1]]

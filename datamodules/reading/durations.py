@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .cells import count
+from .cells import count, matching
 from .spelling import ShortTimes
 
 _DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d+(:\d\d(\.\d+)?)?$|^\d+ days?$"
@@ -55,7 +55,7 @@ def _has_few_hours(text: pa.Array) -> bool:
 
 
 def _refuse_ambiguous(name: str, text: pa.Array, pattern: str) -> None:
-    if len(found := text.filter(pc.match_substring_regex(text, pattern))):
+    if len(found := matching(text, pattern)):
         raise ValueError(
             f"{name!r} holds {found[0].as_py()!r}, so its lengths of time with one colon may be hours or minutes. "
             "Write them all as h:mm:ss."

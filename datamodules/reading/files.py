@@ -12,13 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..names import MAX_COLUMNS, check_limit, find_columns
+from ..names import check_width, find_columns
 from ..report import DataReport
 from ..source import as_raw, column_names
 from .archives import ARCHIVE_ERRORS, PARQUET_SUFFIXES, format_suffix, read_head
 from .arff import open_arff
 from .cells import MIXED, as_written, is_text, to_arrow
-from .column_types import Origin
 from .delimited import open_delimited
 from .json_records import JSON_START, open_json
 from .opened import CHUNK_CELLS, FileOptions, Opened
@@ -35,7 +34,7 @@ def open_table(source: Any, expected: Collection[str], options: FileOptions, rep
         raise FileNotFoundError(f"There is no file {str(path)!r}.")
     with _reading(path):
         opened = _open_path(path, expected, options, report)
-        check_limit(len(opened.names), MAX_COLUMNS, "columns", "select fewer")
+        check_width(len(opened.names))
     opened.chunks = partial(_guarded, path, opened.chunks)
     return opened
 
@@ -61,21 +60,20 @@ def open_like(
     source: Any, layout: Mapping[str, Any], expected: Collection[str], how: FileOptions, report: DataReport
 ) -> Opened:
     """Opens a further file. One without a header takes the names of a training file that had none."""
-    if not layout.get("header", True) and how.header is None:
+    had_header, columns = layout.get("header", True), layout.get("columns", ())
+    if not had_header and how.header is None:
         trial = open_table(source, expected, how, DataReport())
         if trial.hand_made and all(at is None for at in find_columns([*expected], trial.names)):
             how = replace(how, header=False)
     opened = open_table(source, expected, how, report)
-    features = [name for name in layout.get("columns", ()) if name != layout.get("target")]
-    # Our column2 and column3 are not those of a header, such as a spreadsheet's Column1 and Column2.
-    renumbered = (
-        not layout.get("header", True)
-        and len(opened.names) == len(features)
-        and None in find_columns(features, opened.names)
-    )
-    if (opened.has_header and not renumbered) or (layout.get("header", True) and how.header is not False):
+    features = [name for name in columns if name != layout.get("target")]
+    if had_header and (opened.has_header or how.header is not False):
         return opened
-    for names in (layout.get("columns", ()), features):
+    # Our column2 and column3 are not those of a header, such as a spreadsheet's Column1 and Column2.
+    renumbered = len(opened.names) == len(features) and None in find_columns(features, opened.names)
+    if opened.has_header and not renumbered:
+        return opened
+    for names in (columns, features):
         if len(names) == len(opened.names):
             opened.names = list(names)
             return opened
@@ -84,10 +82,6 @@ def open_like(
             f"{opened.label} has {len(opened.names)} columns, but training had {len(features)} and a target."
         )
     return opened
-
-
-def origin_of(opened: Opened, options: FileOptions) -> Origin:
-    return Origin(opened.label, opened.separator is None, opened.separator, options)
 
 
 def arrays_of(chunk: pa.Table) -> dict[str, pa.Array]:
@@ -118,8 +112,8 @@ def data_chunks(opened: Opened, report: DataReport, *, keep_gaps: bool) -> Itera
 
 
 def _without_headers(chunk: pa.Table, report: DataReport) -> pa.Table:
-    repeats = np.ones(len(chunk), bool)
     named = [name for name in chunk.column_names if not name.startswith("Unnamed: ")]
+    repeats = np.full(len(chunk), bool(named))
     for name in named[-5:]:
         cells = to_arrow(chunk[name])
         if not (is_text(cells) or cells.type == MIXED):
@@ -127,8 +121,8 @@ def _without_headers(chunk: pa.Table, report: DataReport) -> pa.Table:
         repeats &= np.array(pc.equal(pc.utf8_trim_whitespace(as_written(cells)), name).fill_null(False))
         if not repeats.any():
             return chunk
-    report.dropped["repeating the header"] += int(repeats.sum()) if named else 0
-    return chunk.filter(~repeats) if named else chunk
+    report.dropped["repeating the header"] += int(repeats.sum())
+    return chunk.filter(~repeats)
 
 
 @contextmanager

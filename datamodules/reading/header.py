@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ..names import MAX_COLUMNS, check_limit, fold
+from ..names import check_width, fold
 from .opened import FileOptions
 from .spelling import MISSING, NO_VALUE
 
@@ -48,7 +48,7 @@ def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOpt
     rows, header = [[cell.strip() for cell in row] for row in rows], options.header
     if not (width := usual_width(rows)):
         raise ValueError("it is empty")
-    check_limit(width, MAX_COLUMNS, "columns", "select fewer")
+    check_width(width)
     fill = [sum(map(bool, row)) if abs(len(row) - width) <= 1 else 0 for row in rows]
     candidates = [at for at, cells in enumerate(fill) if 2 * cells > max(fill) or 2 * cells >= width]
     named = None if header is False else _row_with_names(rows, candidates, expected)
@@ -62,11 +62,9 @@ def find_header(rows: Sequence[Row], expected: Collection[str], options: FileOpt
     below = _full_rows(rows[first + 1 :], width)
     numeric = numeric_columns(below, width)
     names = merged or _aligned(rows[first], width, below)
-    if (
-        not merged
-        and named is None
-        and not (header if header is not None else _looks_like_names(names, below, numeric))
-    ):
+    if header is None:
+        header = bool(merged) or named is not None or _looks_like_names(names, below, numeric)
+    if not header:
         while first and len(rows[first - 1]) == width and _is_sparse_data(rows[first - 1], numeric):
             first -= 1
         return Header([f"column{at + 1}" for at in range(width)], first, False, sum(map(any, rows[:first])))

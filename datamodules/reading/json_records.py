@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..names import MAX_COLUMNS, check_limit
+from ..names import check_width
 from .archives import text_lines
 from .cells import to_arrow
 from .opened import FileOptions, Opened
@@ -30,7 +30,7 @@ def open_json(path: Path, options: FileOptions) -> Opened:
         raise ValueError(f"it holds one object and no rows; {_FORM}")
     rows = [dict(_flattened(each)) for each in records]
     names = [*dict.fromkeys(name for row in rows for name in row)]
-    check_limit(len(names), MAX_COLUMNS, "columns", "select fewer")
+    check_width(len(names))
     columns = [to_arrow(np.fromiter((row.get(name) for row in rows), object, len(rows))) for name in names]
     return Opened(path.name, names, lambda: [pa.table(columns, names)])
 

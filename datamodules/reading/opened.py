@@ -39,6 +39,22 @@ class FileOptions:
             raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the place that cells come from.
+
+    Attributes:
+        declared: It tells text from numbers, as a frame, a workbook and Parquet do, and a text file does not.
+        separator: A text file's.
+        options: What the user has said of the file.
+    """
+
+    label: str = "the table"
+    declared: bool = True
+    separator: str | None = None
+    options: FileOptions = field(default_factory=FileOptions)
+
+
 @dataclass
 class Opened:
     """Column names, and a stream of rows.
@@ -61,6 +77,14 @@ class Opened:
     weight: str | None = None
     blank_tail: int = 0
     doubt: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        """The ``names``, without that of the ``weight``."""
+        return [name for name in self.names if name != self.weight]
+
+    def origin(self, options: FileOptions) -> Origin:
+        return Origin(self.label, self.separator is None, self.separator, options)
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:

@@ -38,12 +38,12 @@ class Spool:
         self._starts.append(len(self) + len(chunk))
 
     def chunks(self) -> Iterator[pa.Table]:
-        return map(self._table, range(len(self._starts) - 1))
+        return map(self._table, self._chunks)
 
     def take(self, indices: Indices) -> pd.DataFrame:
         pieces = np.split(indices, np.searchsorted(indices, self._starts[1:-1]))
         tables = [
-            self._table(index).take(piece - self._starts[index])
+            self._table(self._chunks[index]).take(piece - self._starts[index])
             for index, piece in enumerate(pieces)
             if len(piece) or not (index or len(indices))
         ]
@@ -61,9 +61,9 @@ class Spool:
         self._mapped = None
         return slice(start, file.tell())
 
-    def _table(self, index: int) -> pa.Table:
+    def _table(self, kept: pa.Table | slice) -> pa.Table:
         """Mapped, so that a pass over a few columns or rows reads no others."""
-        if not isinstance(kept := self._chunks[index], slice):
+        if not isinstance(kept, slice):
             return kept
         assert self._file
         if self._mapped is None:

@@ -92,13 +92,8 @@ def _refuse_stray_cell(content: bytes, title: str) -> None:
             [each.attrib for each in ElementTree.fromstring(archive.read(name)).iter()]
             for name in ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")
         )
-        ids = {
-            id
-            for each in sheets
-            if each.get("name") == title
-            for key, id in each.items()
-            if key.endswith("}id")
-        }
+        titled = (each for each in sheets if each.get("name") == title)
+        ids = {value for each in titled for key, value in each.items() if key.endswith("}id")}
         target = next(each["Target"] for each in links if each.get("Id") in ids)
         places = _FILLED_CELL.findall(archive.read(target[1:] if target.startswith("/") else f"xl/{target}"))
     if places:

@@ -125,9 +125,8 @@ class _CodedTable:
         self._counts = np.array([np.bincount(each, minlength=1 << 16) for each in self.codes], np.int32)
         shares = (counts[counts > 0] / self.n_rows for counts in self._counts)
         self.entropy = np.array([-each @ np.log(each) for each in shares], np.float32)
-        order, repeats = _sorted_by(self._hash(np.arange(n_columns), slice(None)))
-        self._exact_pairs = np.stack([order[:-1][repeats], order[1:][repeats]])
-        self._distinct = np.sort(order[np.append(True, ~repeats)])
+        self._exact_pairs = _equal_pairs(self._hash(np.arange(n_columns), slice(None)))
+        self._distinct = np.delete(np.arange(self.n_rows), self._exact_pairs[1])
         self._powers = self._evidence_powers([*identity.sample.values()])
 
     def candidate_pairs(self) -> Iterator[Indices]:
@@ -184,8 +183,7 @@ class _CodedTable:
                 yield columns[:length]
 
     def _sharing(self, key: Indices) -> Indices:
-        order, repeats = _sorted_by(self._hash(key, self._distinct))
-        return self._distinct[np.stack([order[:-1][repeats], order[1:][repeats]])]
+        return self._distinct[_equal_pairs(self._hash(key, self._distinct))]
 
     def _hash(self, columns: Indices, rows: Indices | slice) -> Hashes:
         factors = name_factors(map(str, columns))
@@ -213,14 +211,14 @@ def _in_blocks(pairs: Indices) -> list[Indices]:
     return np.array_split(pairs, 1 + pairs.shape[1] // _PAIRS_AT_ONCE, axis=1)
 
 
-def _sorted_by(hashes: Hashes) -> tuple[Indices, Mask]:
-    """An order that puts equal hashes side by side, and whether each equals the next in it."""
+def _equal_pairs(hashes: Hashes) -> Indices:
+    """(2, pairs): each position whose hash occurs again, and the next position that has it."""
     order = hashes.argsort()  # several times as fast as a stable sort, which only the ties need
     repeats = np.diff(hashes[order]) == 0
     tied = np.append(repeats, False) | np.append(False, repeats)
     rows = np.sort(order[tied])
     order[tied] = rows[hashes[rows].argsort(kind="stable")]
-    return order, repeats
+    return np.stack([order[:-1][repeats], order[1:][repeats]])
 
 
 def _kappa(labels: Indices, shares: NDArray[np.float64]) -> float:

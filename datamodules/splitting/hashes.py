@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..encoding.target import distinct
-from ..reading.cells import as_written, factorize, is_number, to_arrow
+from ..reading.cells import as_floats, as_written, factorize, is_number, to_arrow
 from ..reading.column_types import identifies_rows
 from ..reading.spelling import category_key
-from ..source import Raw, RowStore, column_names, columns_of, is_numeric_array, take
+from ..source import Raw, RowStore, column_names, columns_by_name, columns_of, is_numeric_array
 
 Hashes = NDArray[np.uint64]
 
@@ -56,7 +56,7 @@ class RowIdentity:
         rows = self.table.take(self.sampled)
         return {
             name: cells
-            for name, cells in zip(column_names(rows), columns_of(rows), strict=True)
+            for name, cells in columns_by_name(rows).items()
             if name not in self._ignore and (is_numeric_array(rows) or not _is_identifier(name, cells))
         }
 
@@ -95,7 +95,7 @@ def cell_bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
     if is_numeric_array(rows):
         step = max(1, _BLOCK_CELLS // len(used))
         for start in range(0, len(rows), step):
-            yield _number_bits(np.asarray(take(rows, slice(start, start + step)))[:, used]).T
+            yield _number_bits(rows[start : start + step, used]).T
     else:
         columns, step = columns_of(rows), max(1, _FRAME_BLOCK_CELLS // max(1, len(used)))
         cells = [to_arrow(columns[at]) for at in used]
@@ -105,7 +105,7 @@ def cell_bits(rows: Raw, names: Sequence[str]) -> Iterator[Hashes]:
 
 def _column_bits(cells: Any) -> Hashes:
     if is_number(cells):
-        return _number_bits(np.asarray(cells.cast("float64", safe=False).to_numpy(zero_copy_only=False)))
+        return _number_bits(as_floats(cells))
     found, codes = factorize(cells)
     return _text_hashes([*map(category_key, found), ""])[codes]
 

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from scipy.stats import spearmanr
 
 from ..reading.cells import to_arrow
-from ..reading.column_types import Origin, decide_types, read_values
+from ..reading.column_types import decide_types, read_values
+from ..reading.opened import Origin
 from ..report import DataReport
-from ..source import Indices, Source, column_names, columns_of, is_numeric_array, whole_columns
+from ..source import Indices, Source, column_names, columns_by_name, is_numeric_array, whole_columns
 from .hashes import cell_bits
 
 Times = NDArray[np.float64]
@@ -33,7 +34,7 @@ def date_columns(source: Source, rows: Indices) -> list[str]:
     if (others := others.union(source.encoder_options.get("ignore", ()))).issuperset(column_names(first)):
         return []
     sample, names = source.table.take(rows[:: max(1, len(rows) // _SAMPLE_ROWS)]), []
-    for name, cells in zip(column_names(sample), columns_of(sample), strict=True):
+    for name, cells in columns_by_name(sample).items():
         if name not in others and cells.dtype.kind not in "biufm":
             with suppress(ValueError):  # a sample may leave the order of day and month open
                 if _read(source, name, cells, numbers=False) is None:

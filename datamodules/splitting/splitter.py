@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..encoding.target import as_labels, distinct, has_label
-from ..names import match_columns
+from ..names import own_names
 from ..reading.spelling import category_key
 from ..source import Indices, Source, column_names, whole_columns
 from .copies import find_copies, find_exact_copies, linked_groups
@@ -46,17 +46,15 @@ class Splitter:
         self._given = {name: rows[free[rows]] for name, rows in source.given.items()}
         for rows in source.given.values():
             free[rows] = False
-        self._source, self._rows, self._rules = source, np.flatnonzero(free), rules
+        self._source, self._rows, self.rules = source, np.flatnonzero(free), rules
         if not free.any():  # files that are only scored need neither column
             time, group = False, None
-        self._doubts: list[str] = []
+        self._notes: list[str] = []
         self.time: str | None = None
         self.times: Times | None = None
         self.group = self._named(group) if group else None
         self.identity = RowIdentity(source.table, source.labels, source.encoder_options.get("ignore", ()))
-        self.groups = source.groups
-        if self.group:
-            self.groups = self._group_numbers(self.group)
+        self.groups = self._group_numbers(self.group) if self.group else source.groups
         self._guesses_time = time is True and self.groups is None and rules.history is not None
         if isinstance(time, str):
             self.time = self._named(time)
@@ -68,14 +66,14 @@ class Splitter:
     def copies(self) -> Indices | None:
         """A number for each row that its copies share, or None if no row has a copy."""
         find = {"near": find_copies, "exact": find_exact_copies}
-        return self._rules.copies and find[self._rules.copies](self.identity)
+        return self.rules.copies and find[self.rules.copies](self.identity)
 
     @cached_property
     def together(self) -> Indices | None:
         """A number for each row that it shares with its group and its copies, or None if each row stands alone."""
         if self.groups is None:
             return self.copies
-        if not self._rules.whole_folds or self.copies is None:
+        if not self.rules.whole_folds or self.copies is None:
             return self.groups
         links = [np.stack([np.arange(len(each)), _first_rows(each)]) for each in (self.groups, self.copies)]
         merged = linked_groups(np.concatenate(links, axis=1), len(self.groups))
@@ -97,7 +95,7 @@ class Splitter:
         rows, held = self._rows, dict(self._given)
         in_folds = fold is not None and "test" not in held
         strata = np.zeros(len(self._source.labels), np.intp) if classes is None else classes
-        if self._guesses_time and (self._rules.whole_folds or not in_folds):
+        if self._guesses_time and (self.rules.whole_folds or not in_folds):
             self._find_time(strata, fractions, n_folds if in_folds else None)
         if fold is not None and in_folds:
             if fold >= len(folds := self.folds(rows, classes, n_folds, seed)):
@@ -120,7 +118,7 @@ class Splitter:
         """For cross-validation, each fold's training and test rows among `rows`. Few groups make fewer folds."""
         if self.times is not None:
             return latest_folds(rows, self.times, n_folds)
-        together = self.together if self._rules.whole_folds else self.groups
+        together = self.together if self.rules.whole_folds else self.groups
         return shuffled_folds(rows, classes, together, n_folds, seed)
 
     def inner_folds(self, rows: Indices, n_folds: int, seed: int, by: Any = None) -> Indices:
@@ -139,12 +137,12 @@ class Splitter:
         if self.time:
             return [f"Split: the latest rows by {self.time!r} are held out; time=false draws them at random"]
         of_column = f" of {self.group!r}" if self.group else ""
-        return self._doubts if self.groups is None else [f"Split: whole groups{of_column} are held out"]
+        return self._notes if self.groups is None else [f"Split: whole groups{of_column} are held out"]
 
     def _group_numbers(self, name: str) -> Indices:
         """Names that differ only in case or spacing are one group, as they would be one category."""
         cells = whole_columns(self._source.table, [name])[name]
-        if self._rules.whole_folds:
+        if self.rules.whole_folds:
             cells = cells.map(lambda each: category_key(each) if isinstance(each, str) else each)
         return group_numbers(cells)
 
@@ -154,7 +152,7 @@ class Splitter:
         if self.times is not None:
             times = np.nan_to_num(self.times[rows], nan=-np.inf)
             groups = np.sort(times).searchsorted(times) * _STRETCHES_OF_TIME // len(rows)
-        if groups is not None and len(np.unique(groups)) >= (2 if self._rules.whole_folds else 10):
+        if groups is not None and len(np.unique(groups)) >= (2 if self.rules.whole_folds else 10):
             return groups
         if self.copies is not None and np.ptp(self.copies[rows]):
             return self.copies[rows]
@@ -165,21 +163,18 @@ class Splitter:
         rows = self._rows
         for name in date_columns(self._source, rows):
             times = read_times(self._source, name)
-            if times is None or not is_history(self._source, rows, times, self._rules.history == "strictly"):
+            if times is None or not is_history(self._source, rows, times, self.rules.history == "strictly"):
                 continue
             drawn = {split: share for split, share in fractions.items() if split not in self._given}
             first = {"test": n_folds / (n_folds + 1), "val": drawn.get("val", 0)} if n_folds else drawn
             if np.isin(classes[rows], classes[hold_out_latest(rows, times, first)[0]]).all():
                 self.time, self.times = name, times
             else:
-                self._doubts = [
-                    f"Split: at random, which may flatter: some class comes only late in {name!r}"
-                ]
+                self._notes = [f"Split: at random, which may flatter: some class comes only late in {name!r}"]
             return
 
     def _named(self, name: str) -> str:
-        names = column_names(self._source.table.take(np.arange(1)))
-        return names[match_columns([name], names)[0]]
+        return own_names([name], column_names(self._source.table.take(np.arange(1))))[0]
 
 
 def group_numbers(groups: Any) -> Indices:
