@@ -21,7 +21,7 @@ class ArrayDataModule(TabularDataModule):
         X: An array or a DataFrame, (rows, columns).
         y: Labels of any type, or numbers, (rows,).
         sample_weight: A weight for each row, (rows,).
-        groups: A value for each row, (rows,). Rows that share one are never parted.
+        groups: A value for each row, (rows,). Rows that share one stay in the same split.
         validation: `(X, y)` of other rows with the same columns, in place of `val_fraction`.
         options: Those of `TabularDataModule`.
 

@@ -50,7 +50,7 @@ class TabularDataModule(LightningDataModule):
             on earlier rows. By default, a column of dates that the rows are in order of, if there is one and
             `test_fraction` or `fold` gives the test rows. False always draws the rows at random.
         season: "year" trusts a yearly season that the dates are too few to prove, as under a year of them is.
-        group: A column, such as a patient's number, whose rows of one value are never parted. It is no feature.
+        group: A column, such as a patient's number, whose rows of one value stay in one split. It is no feature.
         seed: Fixes the split and the shuffling. By default Lightning's global seed, or 0.
         class_weight: "balanced", or a weight for each label.
         task: Inferred from the labels by default.
@@ -143,7 +143,7 @@ class TabularDataModule(LightningDataModule):
     def plan_batches(
         self, batch_size: int, min_steps: int, max_steps: int | None = None, numbered: bool = False
     ) -> None:
-        """Takes the batch size that a model asks for, and the fewest and the most steps of an epoch.
+        """Records the batch size that a model asks for, and the fewest and the most steps of an epoch.
 
         A `batch_size` that the user gave overrules all. With `numbered`, each training batch ends with its rows'
         positions in `train_rows`.
@@ -151,12 +151,12 @@ class TabularDataModule(LightningDataModule):
         self._plan, self._numbered = (batch_size, min_steps, max_steps), numbered
 
     def plan_features(self, quantile: float | None, embed: bool) -> None:
-        """Takes what a model asks of the derived features.
+        """Records which derived features suit a model.
 
         A schema that this DataModule has fitted for an earlier model is fitted again, if it does not suit this one.
 
         Args:
-            quantile: The one that its loss predicts. Target statistics are of that or, with None, of the mean.
+            quantile: The quantile that its loss predicts, or None for the mean. Target statistics measure the same.
             embed: Whether it can learn embeddings, for which categories then get codes.
         """
         changed = quantile != self._quantile or (embed != self._embed and self._may_embed)
@@ -217,7 +217,7 @@ class TabularDataModule(LightningDataModule):
         if self.batch_size is None and self._plan is not None:
             size, fewest, most = self._plan
             return self._batches(self.train_rows, size, min_steps=fewest, max_steps=most, **options)
-        # For a module that asks for no batch size: the power of two nearest to twice the root of the row count.
+        # For a module that asks for no batch size: the power of two nearest to 2 √rows.
         derived = min(4096, max(32, 2 ** round(math.log2(2 * math.sqrt(len(self.train_rows.x))))))
         return self._batches(self.train_rows, self.batch_size or derived, **options)
 

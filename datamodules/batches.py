@@ -105,14 +105,14 @@ class Batches:
                 yield self._select(rows)
 
     def raw(self, batch_idx: int) -> Raw | None:
-        """That batch's rows before encoding, if their `origin` is known."""
+        """A batch's rows before encoding, or None if no `origin` was given."""
         if self._origin is None:
             return None
         table, positions = self._origin
         return table.take(positions[next(islice(self._selections(self.epoch), batch_idx, None))])
 
     def sample(self, max_rows: int) -> Batch:
-        """One batch from the whole table, the same at every call and on every rank, with every class that fits."""
+        """A stratified sample of up to `max_rows` rows, as one batch. It is the same at every call and on all ranks."""
         if self.n_rows <= max_rows:
             return self._select(slice(None))
         if max_rows not in self._samples:

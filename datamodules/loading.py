@@ -34,7 +34,9 @@ class Loader:
     """Collects files of labelled rows that share their columns.
 
     Args:
-        schema: A trained model's, whose columns keep their types.
+        how: The user's options for reading the files.
+        task: The user's, or None to infer it from the labels.
+        schema: A trained model's schema, if any. Its columns keep their types.
     """
 
     def __init__(self, how: FileOptions, task: Task | None, schema: Schema | None) -> None:
@@ -170,7 +172,7 @@ class Loader:
         return to_arrow(pa.chunked_array(labels))
 
     def _types(self, sample: dict[str, pa.Array], origin: Origin) -> dict[str, ColumnType]:
-        """Decides the types of new columns. Those that are known keep their kind, in this file's spelling."""
+        """Decides the types of new columns. A known column keeps its kind, but takes this file's decimal mark."""
         numeric = self.roles["numeric"] + ([self.weight] if self.weight else [])
         kinds: dict[str, Kind] = dict.fromkeys(numeric, "number")
         kinds |= dict.fromkeys([*self.roles["categorical"], *self.roles["text"]], "category")
@@ -247,7 +249,7 @@ def read_rows(
 
     Args:
         source: A path or a DataFrame.
-        schema: A trained model's.
+        schema: The trained model's schema.
         keep: Columns to carry along, such as ids.
         report: Collects what was amiss. Without one, that is a ``DataWarning`` after the last chunk.
         options: Any of ``separator``, ``decimal``, ``encoding``, ``header``, ``sheet`` and ``day_first``.

@@ -50,7 +50,7 @@ def find_columns(wanted: Sequence[str], present: Sequence[str]) -> list[int | No
 
 
 def match_columns(wanted: Sequence[str], present: Sequence[str], where: str = "The table") -> list[int]:
-    """`find_columns`, with an error that names those that are not there."""
+    """Like `find_columns`, but raises ValueError with the names of the missing columns."""
     found = find_columns(wanted, present)
     if missing := [name for name, at in zip(wanted, found, strict=True) if at is None]:
         close = difflib.get_close_matches(missing[0], present, n=1, cutoff=0.7)
@@ -67,7 +67,7 @@ def own_names(wanted: Iterable[Any], present: Sequence[str], where: str = "The t
 def resolve_columns(
     wanted: Sequence[str], names: Sequence[str], where: str = "The table", blank_tail: int = 0
 ) -> list[str]:
-    """Column names, from names or from positions counted from 1, "first" or "last". Commas part several.
+    """Column names, from names or from positions counted from 1, "first" or "last". Commas separate them.
 
     Args:
         blank_tail: How many empty columns follow the one that counts as the last.

@@ -63,7 +63,7 @@ class DataReport:
             self.cells[problem][column] += int(cells)
 
     def add(self, other: "DataReport") -> None:
-        """Takes in another's counts of cells."""
+        """Adds another report's counts of cells and rows to this one's."""
         for problem, counts in other.cells.items():
             self.cells[problem] += counts
         self.examples = other.examples | self.examples
@@ -98,7 +98,7 @@ class DataReport:
 
 @contextmanager
 def reporting(report: DataReport | None) -> Iterator[DataReport]:
-    """The caller's own report, or else a new one that ends in a warning."""
+    """Yields the caller's report. Without one, yields a new report and issues it as a warning afterwards."""
     used = DataReport() if report is None else report
     yield used
     if report is None:
@@ -106,7 +106,7 @@ def reporting(report: DataReport | None) -> Iterator[DataReport]:
 
 
 def listed(title: str, names: Iterable[str], width: int = 300) -> str:
-    """A line of as many names as fit."""
+    """A titled line with as many names as fit in `width` characters, and a count of the rest."""
     names, shown = list(names), 1
     while shown < len(names) and len(", ".join(names[: shown + 1])) <= width:
         shown += 1

@@ -53,7 +53,7 @@ def is_numeric_array(rows: Any) -> TypeGuard[NDArray[Any]]:
 
 
 def is_plain_number(dtype: Any) -> bool:
-    """Whether it is a numeric type of numpy's. Those of pandas may also hold NA."""
+    """Whether it is a numeric numpy dtype. pandas' nullable dtypes do not count, since they may hold NA."""
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
@@ -160,7 +160,7 @@ class Source:
         origin, fingerprint: Where the rows came from and a digest of them, if they can be loaded again.
         report: What was amiss in reading the rows.
         categorical_labels: The labels' own type says that they are classes.
-        groups: A number for each row, if rows that share one must not be parted.
+        groups: A number for each row, if rows that share one must stay in the same split.
 
     Example:
         >>> Source(MemoryTable(np.eye(2)), np.array(["no", "yes"]), "sold").target_name

@@ -37,7 +37,7 @@ class TrainingRows:
     Only columns with derived features are ever held whole.
 
     Attributes:
-        weights: The user's, with extreme ones truncated. Fitting uses these, and scores use the user's own.
+        weights: The user's row weights, with extreme ones truncated. They are for fitting; scores use the originals.
         has_many_categories: Whether `fit_schema` has met a column that could get embeddings.
     """
 
@@ -102,7 +102,7 @@ class TrainingRows:
         return Schema(encoder, target, source.layout, rules, profile=self._fit_profile(encoder))
 
     def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
-        """Each statistic's and text score's position among the features, and what these rows get in its place."""
+        """For each target statistic and text score, its position among the features and its out-of-fold values."""
         if len(self._rows) and (keyed := [each for each in encoder.columns if each.statistics]):
             if not self._values:
                 self._keep_values(self._cells(keyed), keyed)

@@ -38,7 +38,7 @@ def may_be_text(encoder: Encoder, options: Mapping[str, Any]) -> tuple[list[str]
 
 
 class TrainingText:
-    """The text of the `table`'s rows at the positions `rows`, which have these `labels`."""
+    """Fits scores of text to the training rows, which stand at the positions `rows` in `table`."""
 
     def __init__(self, table: RowStore, rows: Indices, labels: TrainingLabels, seed: int) -> None:
         self._table, self._rows, self._labels = table, rows, labels
@@ -49,9 +49,9 @@ class TrainingText:
     def with_text(
         self, encoder: Encoder, declared: list[str], tried: list[str], values: Mapping[str, Floats]
     ) -> Encoder:
-        """The encoder with scores of the `declared` columns, and of those `tried` whose evidence suffices.
+        """Adds text scores for the `declared` columns, and for the `tried` ones whose text helps out of fold.
 
-        `values` has all rows' values of those that are also categories.
+        `values` has the training rows' values for each column that is also used as a category.
         """
         added: list[TextColumn] = []
         for name in [*declared, *tried]:
@@ -74,7 +74,7 @@ class TrainingText:
         return replace(encoder, columns=(*filter(None, kept), *added), left_out=left_out)
 
     def out_of_fold_features(self, encoder: Encoder) -> Iterator[tuple[int, Floats]]:
-        """Each score's position among the features, and what these rows get in its place."""
+        """For each text score, its position among the features and its out-of-fold values."""
         for name, columns in encoder.texts.items():
             # A checkpoint keeps only the mean of the fits, so a run that goes on from one makes them again.
             fitted, ridge = self._fits.get(name) or self._fit(encoder, name)
@@ -89,7 +89,10 @@ class TrainingText:
                     yield at, column.standardised(scores[:, ridge.outputs.index(column.output)])
 
     def is_worth_trying(self, name: str) -> bool:
-        """Keys are never tried: in a sorted table, their first characters would give the labels away."""
+        """Whether a column has many different texts that are not keys.
+
+        In a table that is sorted by label, the first characters of a key would leak the label.
+        """
         # Numbers are masked, so that "order 17" and "order 18" are one pattern.
         patterns = distinct_texts(self._cells(name, self._order[:_PROBED_ROWS]), numbered=True)[0]
         patterns = [text for text in patterns if text]
@@ -101,18 +104,18 @@ class TrainingText:
         return bool(new.sum() > _LEAST_NEW_SHARE * np.array([*map(bool, texts)])[cells].sum())
 
     def _fit(self, encoder: Encoder, name: str) -> tuple[Indices, TextRidge]:
-        """The positions of a sample of the rows, and the fits on it."""
+        """The positions of a sample of the training rows, and the ridge regressions that were fitted on it."""
         texts, codes = distinct_texts(self._cells(name, self._order[:_PROBED_ROWS]))
         length = np.array([*map(len, texts)])[codes].mean()
         some = np.sort(self._order[: int(_MOST_CHARACTERS / (1 + length))])
         rows = self._take(some)
         plain = replace(encoder, columns=tuple(each for each in encoder.columns if each.kind != "text"))
-        # Not the target statistics, which are made from the labels of the rows that a fit must leave out.
+        # The covariates exclude target statistics, which would leak the labels of the fold that a fit leaves out.
         kept = [isinstance(each, Value | CategoryFlag | MissingFlag) for each in plain.features]
         others = np.empty((len(some), 0), np.float32)
         if any(kept):
             others = plain.transform(rows, DataReport()).numpy()[:, kept]
-            # Nor the flags that `_without_rare` may remove, which a resumed run would lack.
+            # They also exclude the flags that `_without_rare` may remove, which a resumed run would lack.
             others = others[:, np.count_nonzero(others, 0) >= FEWEST_TEXTS]
         return some, TextRidge(columns_by_name(rows)[name], others, self._labels.take(some))
 
@@ -128,7 +131,7 @@ def _is_prose(column: Column) -> bool:
 
 
 def _without_rare(column: Column, values: Floats) -> CategoryColumn | None:
-    """A text is also a category only where several rows have it, since a checkpoint holds each category's name.
+    """Drops the categories that few rows have. A checkpoint stores their names, and a rare text may be private.
 
     The rare ones become unseen in the training rows' `values` too.
     """

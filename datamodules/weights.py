@@ -79,7 +79,7 @@ def effective_rows(weight: NDArray[Any]) -> float:
 
 
 def sampled(n_rows: int, count: int, weight: NDArray[np.float64] | None = None) -> NDArray[np.int64]:
-    """The positions of up to `count` rows that stand for all, in no order. A heavy row may be drawn many times."""
+    """The positions of a fixed random sample of up to `count` rows. With weights, a row may be drawn many times."""
     rng = np.random.default_rng(0)
     if weight is None or not weight.any():
         return rng.choice(n_rows, min(n_rows, count), replace=False)
@@ -95,7 +95,7 @@ def truncated_weights(
 ) -> NDArray[np.float64]:
     """`weights`, with none above √n times the mean of its class's n rows (Ionides 2008).
 
-    A model would learn a heavier row by heart, and little else. Each class has its own limit, so weights that only
+    A model would memorise a heavier row, and learn little else. Each class has its own limit, so weights that only
     balance the classes stay. Rows with the same features are scaled alike, so a table of counts keeps its shares.
     `feature_hashes` gives one hash a row, and is called only if some weight is over its limit.
 

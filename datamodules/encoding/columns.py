@@ -51,11 +51,11 @@ from .statistics import Statistic
 DatePart = Literal["weekday", "season", "hour"]
 
 UNSEEN = -1.0
-FEW_CATEGORIES = 32  # so many get a flag each, however rare; beyond them a target statistic is tried
+FEW_CATEGORIES = 32  # up to this many all get a flag, however rare; with more, a target statistic is tried
 
 _MOST_FLAGS = 200  # for one column, so that it cannot fill the model's inputs
 _ROWS_PER_RARE_ROW = 2000  # among many categories, one that is rarer than this could only be memorised
-_LEAST_REPEATS = 0.2  # of the cells must repeat another, or a statistic has nothing to learn from
+_LEAST_REPEATS = 0.2  # the share of cells that must repeat another, or a statistic has nothing to learn from
 _RANGE_MARGIN = 0.25  # of the training range: new rows often pass its very ends, which deserves no warning
 _PARTS = {"scaling": Scaling, "spelling": Spelling}  # the fields that hold one dataclass
 _UNREAD_FORMS = {
@@ -199,7 +199,7 @@ class NumberColumn(Column):
 
     @staticmethod
     def _settled(spelling: Spelling, largest: float) -> Spelling:
-        """The size of the training values settles what a later 5% or 3M can mean."""
+        """The spelling, with the meaning of a later 5% or 3M decided from the size of the training values."""
         if spelling.percent is None and largest > 2:
             spelling = replace(spelling, percent=False)  # these are no shares, so 5% may not mean 0.05
         return replace(spelling, magnitudes=True) if largest >= 10 ** (LARGE_DIGITS - 1) else spelling
@@ -308,7 +308,7 @@ class CategoryColumn(Column):
     """A cell's value is its position in ``categories``, or ``UNSEEN`` for any other text.
 
     Attributes:
-        categories: Those that the model tells apart, the most frequent first.
+        categories: The texts that the model tells apart, the most frequent first.
         n_flags: How many of them have a flag of their own, if not all.
         n_embedded: How many of them the model learns an embedding for. Those with neither share the ``statistics``.
         variants: The other ways in which the table wrote these categories or a missing cell, such as "RED " or " ?".

@@ -21,8 +21,9 @@ from .statistics import Key, Statistic
 _BINS = 16  # of a number, when its effect on weekends is compared with that on other days
 _MOST_RIDGE_FEATURES = 256  # bounds the time that a wide table takes
 _MOST_PLACEHOLDERS = 0.01  # a date that is more often a placeholder is an end date, and no time axis
-_STRAY_RANGES = 5  # interquartile ranges; evenly spread dates lie within one of their median
-_MOST_STRAY_DAYS = 5  # more are real dates after a gap
+# A date this many interquartile ranges from the median is an outlier. Evenly spread dates lie within one.
+_STRAY_RANGES = 5
+_MOST_STRAY_DAYS = 5  # if more days are outliers, they are real dates after a gap, and no placeholders
 # Dates that correlate so closely with the rows' order, or with the time axis, advance with it.
 MOVES_WITH_TIME = 0.9
 YEAR = 365.25
@@ -31,8 +32,8 @@ YEAR = 365.25
 def with_time_axis(encoder: Encoder, values: dict[str, Floats], named: str | None, yearly: bool) -> Encoder:
     """Marks the date that says when a row happened, if there is one. With `yearly`, it must be there and gets a season.
 
-    It is the one that is `named`, or else one that the rows are in order of, or else the latest: a customer's order
-    comes after their birth.
+    The column that is `named` is preferred, then one that the rows are sorted by, and then the one with the latest
+    median, since a customer's order comes after their birth.
     """
     found = {}
     for at, column in enumerate(encoder.columns):
@@ -70,7 +71,8 @@ def with_date_parts(
     The date itself is held at the ends of its training range, since a model's slope beyond them is arbitrary.
 
     Args:
-        values: The column's, for all training rows. The others are for the ``sampled`` rows.
+        values: The column's values, for all training rows.
+        sampled: The positions of the rows that ``residuals`` and ``numbers`` are for.
         residuals: (outputs, rows), the part of the targets that is still unexplained.
         numbers: Other columns (columns, rows), whose effects may differ on weekends.
         n_dates: How many columns of dates the table has.
@@ -143,7 +145,10 @@ def _usual_range(days: Floats) -> tuple[int, int]:
 
 
 def ridge_residuals(x: NDArray[np.float32], ys: Floats, dates: list[Floats]) -> Floats:
-    """Of ``ys`` (outputs, rows), after a ridge regression on ``x`` and on a piecewise-linear trend, a piece a year."""
+    """The residuals of ``ys`` (outputs, rows) after a ridge regression.
+
+    Its inputs are ``x`` and, for each of the ``dates``, a piecewise-linear trend with about one piece a year.
+    """
     ys = ys - ys.mean(1, keepdims=True)
     x, rounded = x - x.mean(0), ys.astype(np.float32)  # a product with float64 would copy all of x
     if x.shape[1] > _MOST_RIDGE_FEATURES:

@@ -43,7 +43,7 @@ def derive_features(
     """The encoder with the derived features that help.
 
     Args:
-        values: Of all training rows, for each column that ``may_derive``.
+        values: All training rows' values, for each column that ``may_derive``.
         sample, sampled: Some training rows, and their positions among all.
         embed: Whether the model can learn embeddings.
     """
@@ -99,7 +99,7 @@ def _with_embeddings(
 
 
 def _embedded(column: CategoryColumn, values: Floats, labels: TrainingLabels, smoothing: float) -> Column:
-    """The categories that are too rare for an embedding still get a statistic, if it helps."""
+    """The column with embeddings in place of flags. Categories too rare for one get a statistic, if it helps."""
     n_embedded = max(min(len(column.flagged), FEW_CATEGORIES), n_to_embed(values, smoothing))
     rare = _unflagged(values, n_embedded)
     statistics, evidence = fit_statistics("category", rare, len(column.categories) + 1, 0, labels)
@@ -111,7 +111,7 @@ def _embedded(column: CategoryColumn, values: Floats, labels: TrainingLabels, sm
 def out_of_fold_features(
     encoder: Encoder, values: dict[str, Floats], labels: TrainingLabels
 ) -> Iterator[tuple[int, Floats]]:
-    """Each statistic's position among the features, and what the training rows get in its place."""
+    """For each target statistic, its position among the features and the training rows' out-of-fold values."""
     for at, feature in enumerate(encoder.features):
         if isinstance(feature, TargetStatistic):
             column, statistic = encoder.columns[feature.column], feature.statistic
@@ -136,9 +136,9 @@ def _unflagged(values: Floats, n_flags: int) -> Floats:
 def _least_kept(evidence: list[float]) -> float:
     """The least of the columns' `evidence` that earns a statistic, allowing for multiple comparisons.
 
-    Among many columns of noise some pass any fixed threshold, and would make every score on the same rows too good.
-    So the best few are kept only if chance would seldom bring that many so far (the test of Berk and Jones 1979), and
-    if their false discovery rate is under a half.
+    Among many columns of noise some pass any fixed threshold, and would make every score on the same rows optimistic.
+    So the best k are kept only if k columns would seldom have that much evidence by chance (the test of Berk and
+    Jones 1979), and if their false discovery rate is under a half.
     """
     ranked, count = np.sort(evidence)[::-1], len(evidence)
     ranks, chances = np.arange(1, count + 1), norm.sf(ranked)

@@ -49,8 +49,8 @@ class Encoder:
 
     Attributes:
         input_names: Every column seen in training, in order. An array's are x0, x1...
-        columns: Those that are used. One of text stands here once for each of its scores, after all others.
-        left_out: The others, each with its reason.
+        columns: The columns that are used. A text column appears once for each of its scores, after all others.
+        left_out: The other columns' names, each with its reason.
         named: Whether the names came with the data. If not, a frame's columns match by position.
 
     Example:
@@ -181,7 +181,7 @@ class Encoder:
 
     @property
     def owners(self) -> Tensor:
-        """For each feature, the one of ``places`` that it comes from, (n_features,)."""
+        """For each feature, the position in ``columns`` at which its table column first stands, (n_features,)."""
         return torch.tensor([self.places[feature.column_name] for feature in self.features])
 
     @property
@@ -317,7 +317,7 @@ class Encoder:
 
     @cached_property
     def _expected(self) -> tuple[Floats, Floats, NDArray[np.bool_]]:
-        """Each column's lowest and highest value that is no surprise, and whether a missing cell is one."""
+        """Each column's lowest and highest expected value, and whether it had no missing cell in training."""
         low, high = np.array([each.expected_range for each in self.columns]).T.copy()
         return low, high, np.array([not each.flag_missing for each in self.columns])
 
@@ -335,7 +335,7 @@ class Encoder:
             text, *_ = [cells.pop(at) for at in scores]
             values[[*scores]] = read_scores([*scores.values()], text)
         for at, each in cells.items():
-            # An unseen category is no surprise where its words count.
+            # An unseen category is not reported in a column that is also scored as text.
             counted = DataReport() if self.columns[at].name in self.texts else report
             if (own := self.columns[at].read(each, counted)) is None:
                 to_parse[self.columns[at].name] = to_arrow(each)

@@ -22,8 +22,8 @@ from .features import CategoryCode
 from .out_of_fold import SlotMeans, TrainingLabels, without_group_means
 from .scaling import Floats
 
-_BINS = 3  # of a number: the fewest that show both a slope and a bend
-_LEAST_ROWS = 3  # of a category with an embedding; from fewer there is nothing to learn beside their mean
+_BINS = 3  # for a numeric partner: the fewest that show both a slope and a bend
+_LEAST_ROWS = 3  # that a category needs for an embedding; fewer rows show nothing but their mean
 
 
 def partners_of(column: Column, values: Floats) -> Iterator[Indices]:
@@ -67,7 +67,7 @@ def n_to_embed(values: Floats, smoothing: float) -> int:
 
 
 def _thirds(values: Floats) -> Indices:
-    """A value at an edge, which many rows may share, is a group of its own. So are the missing ones."""
+    """Each value's tercile. Missing values form their own group, and so do those at a cut point, which may be many."""
     known = ~np.isnan(values)
     edges = (
         np.quantile(values[known], np.arange(1, _BINS) / _BINS, method="lower") if known.any() else values[:0]

@@ -24,7 +24,7 @@ from .statistics import Statistic
 Quote = Callable[[str], str]
 """Writes a column's name, a category or a class for the reader of a rule."""
 
-_ROUNDING_STEPS = 500  # constants are rounded to this part of a column's spread, which hardly moves an answer
+_ROUNDING_STEPS = 500  # constants are rounded to a column's spread over this, which hardly moves an answer
 _MOST_LISTED_EFFECTS = 400  # a longer table would bury the rules above it
 
 

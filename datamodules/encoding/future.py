@@ -19,7 +19,7 @@ from torch import Tensor
 Key = tuple[int, float, int]
 """A column that names entities: its position in the encoder, its least value, and how many values are told apart."""
 
-# Of an answer, kept however far a trend falls, since the losses for counts are infinite at 0.
+# The share of an answer that is kept however far a trend falls, since the losses for counts are infinite at 0.
 _LEAST_SHARE = 0.01
 
 
@@ -51,7 +51,7 @@ class Future:
     table: bytes
 
     def continued(self, means: Tensor, values: Tensor) -> Tensor:
-        """The forecasts for `means` (rows, outputs), which hold where a row `is_later`. It exports to ONNX."""
+        """The forecasts from `means` (rows, outputs), valid only where a row `is_later`. It exports to ONNX."""
         origin, step, _ = self._moments
         steps = torch.where(self.is_later(values), (values[:, self.time] - origin) / step, 0.0)
         start, period = entities(values, self.keys) * self.shape[1], self.shape[1] - 1
@@ -87,7 +87,7 @@ class Future:
 
     @cached_property
     def _moments(self) -> tuple[Tensor, ...]:
-        """As tensors, since an export would round plain numbers to float32."""
+        """The origin, the step and the first later day, as tensors: an export would round plain numbers to float32."""
         return torch.from_numpy(np.array([self.origin, self.step, self.last + 1], np.float64)).unbind()
 
 

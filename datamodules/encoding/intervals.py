@@ -32,9 +32,10 @@ class Intervals:
         n_rows, n_effective: How many rows were held out, and their effective sample size under their weights.
         rounding: For a target of whole numbers, half of one, since the ends are then rounded. An end that stopped
             just short of a value would lose all rows of that value.
-        edges, bands: The predictions that part the bands, and each band's own `factors` and effective sample size.
-        growth: That variance, over the square of the row's mean half-width, as a polynomial of the days outside the
-            training dates. The highest power comes first, and a negative value counts as 0.
+        edges, bands: Predictions are cut into bands at the `edges`. Each band has its own `factors` and effective
+            sample size (Mondrian conformal prediction).
+        growth: The added variance outside the training dates, over the square of the row's mean half-width, as a
+            polynomial of the days outside. The highest power comes first, and a negative value counts as 0.
 
     Example:
         >>> intervals = Intervals(knots=[0.0], weights=[[0.0, 0.0]] * 2, factors=[1.0, 2.0, 3.0], n_rows=3)
@@ -104,7 +105,7 @@ class Intervals:
 
 
 def _exact(numbers: Sequence[Any]) -> Tensor:
-    """An export would round plain numbers to float32."""
+    """A float64 tensor, since an export would round plain numbers to float32."""
     return torch.tensor(numbers, dtype=torch.float64)
 
 

@@ -17,14 +17,14 @@ from ..reading.cells import as_written, factorize, to_arrow
 from ..source import Indices
 
 _LONGEST_NGRAM = 5  # spans a short word, or the end of one word and the start of the next
-FEWEST_TEXTS = 3  # that must have an n-gram: a rarer one may be private, and could only be memorised
+FEWEST_TEXTS = 3  # the least document frequency: a rarer n-gram may be private, and could only be memorised
 _MOST_NGRAMS = 1 << 16  # the most frequent are kept, which bounds a checkpoint's size
 _HASH_BITS = 22  # so that few rare n-grams share a hash with one that is kept
-_MOST_CHARACTERS = 10_000  # of a cell are read, which is several pages
-_BLOCK_CHARACTERS = 1 << 18  # are hashed at once, which bounds the memory
+_MOST_CHARACTERS = 10_000  # the rest of a longer cell is ignored
+_BLOCK_CHARACTERS = 1 << 18  # how many are hashed at once, which bounds the memory
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # that of Fibonacci hashing
 _NUMBER, _LONG_NUMBER = re.compile(r"\d+"), re.compile(r"\d{5,}")  # a long one is no year, and may be a key
-_SERIAL_SHARE = 0.9  # as for a column of keys: so many texts have a number of their own
+_SERIAL_SHARE = 0.9  # numbers are serial if this share of the texts each have a different one
 
 
 class Vocabulary(NamedTuple):
@@ -35,7 +35,7 @@ class Vocabulary(NamedTuple):
 
     @classmethod
     def fit(cls, texts: Sequence[str]) -> Self:
-        """From texts that are all different."""
+        """Counts document frequencies. The texts must be distinct."""
         n_texts = np.zeros(1 << _HASH_BITS, np.int32)
         for counts in _ngram_counts(texts):
             np.add.at(n_texts, counts.indices, np.int32(1))

@@ -20,7 +20,7 @@ Gains = Callable[[Floats], Floats]
 
 N_FOLDS = 10  # a row's effect then rests on nearly as many rows as a new row's will
 _SMOOTHINGS = (0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)  # the shrinkages that are tried, in rows
-_MOST_CLASSES = 16  # each takes a feature for every column with statistics
+_MOST_CLASSES = 16  # that get statistics, since each adds a feature to every such column
 # An outlier lies further from the median than 10 times the distance that 90% of the targets are within.
 _OUTLIER_DISTANCES, _BULK_SHARE = 10.0, 0.9
 
@@ -30,10 +30,10 @@ class TrainingLabels:
     """The training rows' labels.
 
     Attributes:
-        y: As ``target`` encodes them.
-        weights: Of mean 1.
-        folds: Each row's, below `N_FOLDS`. They must not depend on the labels.
-        quantile: The one that the model's loss predicts, or None for the mean.
+        y: The labels, as ``target`` encodes them.
+        weights: The rows' weights, of mean 1.
+        folds: Each row's fold, below `N_FOLDS`. The folds must not depend on the labels.
+        quantile: The quantile that the model's loss predicts, or None for the mean.
     """
 
     target: Target
@@ -72,7 +72,7 @@ class SlotMeans:
     """A slot's *effect* is its mean target minus that of all rows, shrunk as if it had `smoothing` more rows at 0.
 
     Args:
-        slots, folds, weights: Each row's.
+        slots, folds, weights: Each row's slot, fold and weight.
         empty: The slot of the rows that get no effect.
 
     Attributes:
@@ -114,7 +114,7 @@ class SlotMeans:
 
 
 class SlotQuantiles(SlotMeans):
-    """The same with a quantile in place of the mean, and the pinball loss in place of the squared error."""
+    """`SlotMeans` with a quantile in place of the mean, and the pinball loss in place of the squared error."""
 
     def __init__(self, slots: Indices, folds: Indices, weights: Floats, empty: int, quantile: float) -> None:
         super().__init__(slots, folds, weights, empty)

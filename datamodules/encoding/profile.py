@@ -16,7 +16,7 @@ from torch import Tensor
 from .columns import Column, NumberColumn
 from .scaling import Floats, Scaling
 
-_FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 256, 2048, 1 << 16  # of the sample, which every fit pays for
+_FEWEST_ROWS, _MOST_ROWS, _MOST_CELLS = 256, 2048, 1 << 16  # bound the sample, and so each fit's time
 _QUANTILES = 128  # also the number of made-up rows, to which an explanation's time is proportional
 _MOST_COMPONENTS, _ROWS_PER_COMPONENT = 32, 8  # with fewer rows, a component is mostly noise
 _POWER_ITERATIONS = 2  # the leading components are needed only roughly
@@ -28,7 +28,7 @@ class Profile:
     """A summary of values, as ``Column`` defines them. Its arrays are bytes, which a checkpoint loads quickly.
 
     Attributes:
-        n_columns: Those that the encoder uses.
+        n_columns: How many columns the encoder uses.
         quantiles: Float64 (quantiles, columns), evenly spaced. A category or a missing cell fills its share of them.
         loadings: Float32 (components, columns).
 

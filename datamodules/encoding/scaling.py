@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-# A column is squashed only if both of these are passed. Deviations are measured from the median.
+# A column gets the logarithm only if it exceeds both limits. They are on its absolute deviations from the median.
 _HEAVY_TAIL = 2.5  # their root mean square over their median, which is 1.5 if normal and 2.2 if exponential
 _LONG_TAIL = 20.0  # their largest over their median
 _FARTHEST_TRAINING_VALUE = 8.0  # standard deviations, so a nearly constant column gives no huge feature
-CLIP = 12.0  # new values may go half as far again, and no further
+CLIP = 12.0  # standard deviations at which new values are clipped: 1.5 times the limit above
 LARGEST = 1e300  # leaves room to add and subtract in float64
 
 

@@ -53,7 +53,7 @@ class Statistic:
         return table_slots(values, self.key, len(self.effects), self.first_day)
 
     def effects_by_name(self, categories: tuple[str, ...]) -> dict[str, float]:
-        """A day is named as in 2024-03-01, and a calendar day as in 03-01."""
+        """The effects by their keys' names. A day is named as in 2024-03-01, and a calendar day as in 03-01."""
         effects, names = self.effects[:-1].tolist(), [*categories]
         if self.key == "day":
             names = [str(np.datetime64(self.first_day + at, "D")) for at in range(len(effects))]

@@ -106,7 +106,7 @@ class Target:
         ]
 
     def with_base_rate(self, y: Tensor, weights: NDArray[np.float64] | None = None) -> Self:
-        """With the `shares` and `weighted` of these encoded labels, unless training has already given them."""
+        """Sets `shares` and `weighted` from these encoded labels, unless training has already set them."""
         if self.shares or self.weighted or not len(y):
             return self
         weights = weights / weights.sum() if weights is not None and weights.any() else None
@@ -119,7 +119,7 @@ class Target:
 
     @property
     def base_rate(self) -> list[float] | None:
-        """What to expect of a row of which nothing is known: each class's share, or the mean."""
+        """The constant prediction: each class's share of the training rows, or their mean."""
         return self.weighted or (self.shares if self.classes else [self.mean])
 
     @property

@@ -20,7 +20,7 @@ from .features import DerivedFeature, Feature, Quote
 from .ngrams import Vocabulary, distinct_texts
 from .scaling import CLIP, Floats, Scaling
 
-_CELLS_AT_ONCE = 10_000  # are held as Python strings
+_CELLS_AT_ONCE = 10_000  # bounds how many are held as Python strings
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class TextColumn(NumberColumn):
         yield TextScore(at, self.name, self.label, self.scaling)
 
     def standardised(self, centred: NDArray[np.float32]) -> Floats:
-        """The feature of scores from which their mean has been taken."""
+        """The feature for scores that are already centred."""
         assert self.scaling
         return np.asarray(centred / self.scaling.spread, np.float64).clip(-CLIP, CLIP)
 

@@ -28,7 +28,7 @@ from .text import TextColumn
 
 Matrix = NDArray[np.float32]
 
-_N_FITS = 5  # the labels' folds are merged into so many, since each takes a fit
+_N_FITS = 5  # the labels' folds are merged into this many, since each fold costs one fit
 _PENALTIES = (27, 9, 3, 1, 0.3, 0.1, 0.03)  # for rows of length 1, from hardly any signal to hardly any noise
 # The solver's steps at each penalty. It starts from the last solution, and a closer one predicts no better.
 _STEPS = 3
@@ -40,8 +40,9 @@ class TextRidge:
     """The fits for one column's `cells`, beside the same rows' `others` (rows, features) and `labels`.
 
     Attributes:
-        outputs: Those that get a score.
-        scores: These rows' own, out of fold and centred, (rows, outputs).
+        outputs: The positions of the target's outputs that get a score.
+        scores: These rows' scores, out of fold and centred, (rows, outputs).
+        evidence: The text's gain in standard errors.
     """
 
     def __init__(self, cells: Any, others: Matrix, labels: TrainingLabels) -> None:
@@ -80,7 +81,7 @@ class TextRidge:
         return _own_fold(scores.numpy()[codes] - self._means, folds % _N_FITS)
 
     def columns(self, name: str) -> Iterator[TextColumn]:
-        """One for each output whose scores differ between rows."""
+        """A fitted column for each output whose scores differ between rows."""
         weights, centers = self._weights.mean(1).astype("<f2"), self._means.mean(0).tolist()
         for output, own, center, scores in zip(self.outputs, weights.T, centers, self.scores.T, strict=True):
             if own.any() and (spread := float(scores.std())):

@@ -64,7 +64,7 @@ def find_encoding(head: bytes) -> str:
 
 
 def text_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Each with its line break as written. A byte order mark is dropped."""
+    """The file's lines, each with its line break as written. A byte order mark is dropped."""
     with io.TextIOWrapper(open_bytes(path), encoding or find_encoding(read_head(path)), newline="") as file:
         yield file.readline().removeprefix("\ufeff")
         yield from file

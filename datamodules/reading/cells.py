@@ -25,7 +25,7 @@ _TEXT = pa.string(), pa.large_string()
 
 
 def to_arrow(cells: Any) -> pa.Array:
-    """A pandas, numpy or Arrow column. A period becomes the moment at which it starts."""
+    """A pandas, numpy or Arrow column as one Arrow array. A period becomes the timestamp of its start."""
     if isinstance(cells, pa.Array | pa.ChunkedArray):
         array = cells
         if isinstance(cells, pa.ChunkedArray):
@@ -73,14 +73,17 @@ def cell_text(cell: Any) -> str:
 
 
 def _number(cell: Any) -> float | None:
-    """A length of time counts in days."""
+    """A cell's number, or None if it has another type. A duration counts in days."""
     if isinstance(cell, dt.timedelta):
         return cell / dt.timedelta(days=1)
     return float(cell) if isinstance(cell, numbers.Real | Decimal | np.bool_) else None
 
 
 def _moment(cell: Any) -> dt.datetime | None:
-    """A time of day falls on the first day of 1970. A moment with a zone is left to be read from its text."""
+    """A cell's timestamp, or None if it has another type. A time of day falls on the first day of 1970.
+
+    A timestamp with a zone also gives None, so that it is read from its text, with its offset.
+    """
     if isinstance(cell, pd.Period | np.datetime64):
         cell = cell.start_time if isinstance(cell, pd.Period) else pd.Timestamp(cell)
     if isinstance(cell, dt.time):
@@ -134,8 +137,8 @@ def fill_cells(
     """Each cell's number or moment, and the cells that hold something else.
 
     Args:
-        text: The ``text_part`` of the cells, by its different texts.
-        read: What each of those was read as, and last what stands for no value.
+        text: The ``text_part`` of the cells, dictionary-encoded.
+        read: The parsed value of each entry in that dictionary, followed by NaN or NaT for a missing cell.
         field: Which of a mixed column's typed values are wanted.
     """
     values = read[text.indices.fill_null(-1).to_numpy()]
@@ -235,7 +238,8 @@ def spread_sample(cells: pa.Array, size: int = 1000) -> pa.Array:
 def mostly_read(values: NDArray[np.float64], unreadable: Collection[Any]) -> bool:
     """Whether the cells that cannot be read are typing errors or placeholders, and not categories as in 0, 1, 2, 3+.
 
-    They are if they are very few. If the other cells take many values, they may be more, or be only a few words.
+    They are if they make up at most 2% of the cells. If the readable cells take many different values, 20% are
+    allowed, or any share that consists of at most five different words.
     """
     values = values[~np.isnan(values)]
     cells = len(values) + len(unreadable)

@@ -36,12 +36,13 @@ def decide_types(
 ) -> dict[str, ColumnType]:
     """Each column's type. One that is ``known`` from training keeps its kind, but takes this file's decimal mark.
 
-    A column's decimal mark is the user's; or else the one that its cells show; or else that of the other columns; or
-    else the one from training, if the file has the same separator; or else the one that goes with the separator.
+    A column's decimal mark is the first of these that exists: the user's option, the mark that its own cells show,
+    the mark of the other columns, the mark from training if the file has the same separator, and the mark that is
+    usual with this separator.
 
     Args:
-        kinds: Those that the user has set.
-        label: The column of labels, which is never one of dates.
+        kinds: The kinds that the user has declared, by column.
+        label: The name of the target column, whose text is never read as dates.
     """
     types = {
         name: known.get(name) or _decide(name, cells, origin, kinds.get(name), dates=name != label)
@@ -97,7 +98,7 @@ def read_values(name: str, cells: pa.Array, column: ColumnType, report: DataRepo
 
 
 def refuse_unreadable(types: Mapping[str, ColumnType], report: DataReport) -> None:
-    """A few bad cells are taken as missing. When they are most, the column is not what it was taken for."""
+    """Raises ValueError if a column has more unreadable cells than readable ones, unless they are known gaps."""
     for name, cells in report.cells["unreadable"].items():
         is_most = name in types and cells > report.n_read[name]
         if is_most and report.examples[name] not in types[name].spelling.gaps:
@@ -122,8 +123,9 @@ def identifies_rows(name: str, values: NDArray[np.float64]) -> bool:
 def _real_words(cells: pa.Array, *, declared: bool) -> tuple[str, ...]:
     """The spellings of "missing" that are categories in this column.
 
-    Declared levels all are. A word such as NA, which is also North America and Namibia, is one where it was
-    declared as text, where gaps are written another way, or among other upper-case codes.
+    In a categorical dtype, every level counts. Otherwise a word such as NA, which also means North America and
+    Namibia, counts if the source declares it as text, if missing cells are written another way, or if the other
+    cells are upper-case codes too.
     """
     found = {each and each.strip() for each in as_written(cells).unique().to_pylist()}
     if pa.types.is_dictionary(cells.type):

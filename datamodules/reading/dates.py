@@ -31,7 +31,7 @@ _DAY_LEADS = r"^(1[3-9]|2\d|3[01])[-/.] ?(0?\d|1[0-2])[-/.]"
 _MONTH_LEADS = r"^(0?\d|1[0-2])[-/.] ?(1[3-9]|2\d|3[01])[-/.]"
 _WORD = r"[^\d\s[:punct:]]{3,}\.?"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-# Every date that can be read has this in it, and few other texts do.
+# A quick filter: every readable date matches it, and few other texts do.
 _MAY_BE_DATE = (
     r"\d[-/.] ?\d+[-/.]|\d{4}[-/]\d|\d[-/]\d{4}|\d:\d|\d{4}[- ]?[WQ]\d"
     rf"|{_MONTH}.*\d|\d.*{_MONTH}"
@@ -153,7 +153,10 @@ def _are_product_codes(text: pa.Array) -> bool:
 
 
 def _find_day_first(name: str, text: pa.Array, expected: bool | None) -> bool | None:
-    """Whether dates such as 01/02/2024 put the day first. ``expected`` stands if there are none."""
+    """Whether dates such as 01/02/2024 put the day first. Without any such dates, the answer is ``expected``.
+
+    Raises ValueError if the cells leave the order open, or contradict it.
+    """
     text = matching(text, f"^{_YEAR_LAST}")
     proof = {True: count(text, _DAY_LEADS), False: count(text, _MONTH_LEADS)}
     if expected is None and len(text):

@@ -51,7 +51,11 @@ class _ShortRow(Exception):
 
 
 def _find_dialect(lines: list[str], expected: Collection[str], separator: str | None) -> SimpleDialect:
-    """CleverCSV scores the dialects. One that shows the expected names comes first, and spaces come last."""
+    """The separator and the escape character.
+
+    Candidates are ranked by how many expected names they show, then by whether they give several columns without
+    splitting at spaces, then by whether their quotes are well formed, and last by CleverCSV's consistency score.
+    """
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
         separator = separator or declared[1]
     lines = [line for line in lines if not _NOT_A_ROW.fullmatch(line)] or lines
@@ -168,7 +172,7 @@ class _TextFile:
         return len([*takewhile(is_blank, range(len(self.names) - 1, 0, -1))])
 
     def _chunks(self) -> Iterator[pa.Table]:
-        """From Arrow's fast reader, and after the first short row from Python's."""
+        """Reads with Arrow, which is fast, and switches to the csv module at the first row with too few cells."""
         done, comments = 0, self.report.dropped["of comments"]
         try:
             for chunk in self._arrow_chunks():
@@ -250,7 +254,7 @@ class _TextFile:
             self.report.notes.append(note)
 
     def _lines(self) -> Iterator[str]:
-        """Those below the header."""
+        """The lines below the header."""
         for line in islice(text_lines(self.path, self.encoding), self._skipped_lines, None):
             self._line_ended = line.endswith(("\n", "\r"))
             yield line

@@ -38,7 +38,7 @@ def are_lengths(text: pa.Array) -> bool:
 
 
 def read_days(name: str, text: pa.Array, short_times: ShortTimes) -> NDArray[np.float64]:
-    """NaN where a cell is no length of time."""
+    """Each cell's length of time in days, or NaN if it is none."""
     if short_times is None:
         _refuse_ambiguous(name, text, f"{_HAS_SECONDS}|{_SHORT_WITH_FRACTION}")
     minutes, hours = r"\10:\2:\3", r"\1\2:\3:00"

@@ -170,7 +170,7 @@ def _looks_like_names(row: list[str], below: list[Row], numeric: list[int]) -> b
 
 
 def _looks_like_units(row: Row, numeric: list[int]) -> bool:
-    """Mostly known units, with some where numbers belong. Any other row is data, whatever its gaps."""
+    """Whether a row holds mostly known units, some of them in numeric columns. Any other row is data."""
     filled = {at: cell for at, cell in enumerate(row) if not _has_no_value(cell)}
     units = {at for at, cell in filled.items() if _UNIT.fullmatch(cell)}
     return (
@@ -182,7 +182,10 @@ def _looks_like_units(row: Row, numeric: list[int]) -> bool:
 
 
 def _aligned(names: Row, width: int, below: list[Row]) -> list[str]:
-    """A trailing separator may add a cell to the header or to the rows, and R does not name its first column."""
+    """Pads or cuts the header to the rows' width.
+
+    A trailing separator may add a cell to the header or to the rows, and R does not name its first column.
+    """
     if any(names[width:]):
         raise ValueError(
             f"its header has {len(names)} names, but its rows have {width} cells; remove a name, or add the cells"

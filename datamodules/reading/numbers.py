@@ -149,7 +149,7 @@ def _are_lettered_codes(text: pa.Array, spelling: Spelling) -> bool:
 
 
 def _refuse_mixed_units(name: str, text: pa.Array, unit: str) -> None:
-    """Numbers in several currencies do not compare, and 5m beside 7k may be metres or millions."""
+    """Raises ValueError on several currencies, or on mixed suffixes: 5m beside 7k may be metres or millions."""
     signs = set(pc.extract_regex(text, rf"(?P<sign>{_CURRENCY})").drop_null().field("sign").to_pylist())
     signs = {{"$": "USD", "€": "EUR", "£": "GBP"}.get(each, each) for each in signs}
     if len(signs) < 2 and unit and unit not in _FACTORS:
@@ -227,7 +227,7 @@ def _read_text(name: str, text: pa.Array, spelling: Spelling) -> Floats:
 
 
 def _refuse(name: str, text: pa.Array, values: Floats, unlike: NDArray[np.bool_], how: str) -> None:
-    """Whether 5 among percentages means 5% or 500% cannot be told."""
+    """Raises ValueError at a number that is written `unlike` the rest: among percentages, 5 may be 5% or 500%."""
     if len(found := text.filter(unlike & (np.abs(values) > 0))):
         raise ValueError(f"{name!r} {how}, but holds {found[0].as_py()!r}. Write all its cells one way.")
 

@@ -19,7 +19,7 @@ class FileOptions:
     """How a file is written, where that cannot be told from the file. See ``TableDataModule``.
 
     Attributes:
-        rules: The run's own, so that it finds the same rows and columns each time it reads its file.
+        rules: The run's rules, so that it finds the same rows and columns each time it reads its file.
     """
 
     separator: str | None = None
@@ -44,8 +44,8 @@ class Origin:
     """What is known of the place that cells come from.
 
     Attributes:
-        declared: It tells text from numbers, as a frame, a workbook and Parquet do, and a text file does not.
-        separator: A text file's.
+        declared: Its cells have types, as in a frame, a workbook or Parquet. In a text file, all cells are text.
+        separator: The character between cells, for a text file.
         options: What the user has said of the file.
     """
 

@@ -62,5 +62,5 @@ def _opened(
     return Opened(path.name, [name.strip() for name in names], chunks)
 
 
-# Teaches Arrow pandas' types, or periods would come as bare numbers.
+# Makes pandas register its extension types with Arrow. Without them, periods would be read as bare numbers.
 pa.array(pd.period_range("2000", periods=1))

@@ -62,7 +62,7 @@ class Spool:
         return slice(start, file.tell())
 
     def _table(self, kept: pa.Table | slice) -> pa.Table:
-        """Mapped, so that a pass over a few columns or rows reads no others."""
+        """A chunk. One on disk is memory-mapped, so that a pass over a few columns or rows reads no others."""
         if not isinstance(kept, slice):
             return kept
         assert self._file

@@ -53,7 +53,7 @@ def open_sheet(path: Path, expected: Collection[str], options: FileOptions, repo
 def _choose_sheet(
     book: CalamineWorkbook, content: bytes, suffix: str, expected: Collection[str], title: str | None
 ) -> tuple[str, NDArray[Any], Merged]:
-    """A cover sheet may come first, so the first visible one with an expected name, or else with any cell."""
+    """The first visible sheet that holds an expected name, which skips a cover sheet, or else the first with cells."""
     if title not in (None, *book.sheet_names):
         raise ValueError(f"it has no sheet {title!r}, only {quote(book.sheet_names)}")
     visible = [
@@ -111,7 +111,7 @@ def _head(cells: NDArray[Any]) -> list[list[str]]:
 
 
 def _column(cells: NDArray[Any]) -> pa.Array:
-    """A sheet has no type for whole numbers, and shows a length of time under a day as a time."""
+    """Restores two types that a sheet loses: whole numbers come as floats, and durations under a day as times."""
     if any(isinstance(cell, dt.timedelta) for cell in cells):
         midnight = dt.datetime.min
         cells = np.array(

@@ -112,7 +112,7 @@ class _CodedTable:
 
     Attributes:
         codes: (columns, rows)
-        entropy: Each column's, in nats: what a cell of it tells on average.
+        entropy: Each column's entropy, in nats.
     """
 
     def __init__(self, identity: RowIdentity) -> None:
@@ -146,7 +146,11 @@ class _CodedTable:
         return np.asarray(self.n_rows * sets[agree.sum(0)] * np.exp(self._powers @ (log_shares * agree)))
 
     def stand_apart(self, pairs: Indices) -> bool:
-        """The gap test: for most of a few `pairs`, twice their distance must hold fewer than twice as many rows."""
+        """The gap test of the fourth condition, on a few of the `pairs`.
+
+        The distance between two rows is the summed entropy of the columns in which they differ. A pair passes if
+        doubling its distance less than doubles the number of rows within it. Most pairs must pass.
+        """
         apart = []
         for first, second in pairs.T[:: math.ceil(pairs.shape[1] / _PROBED_PAIRS)]:
             distances = np.zeros(self.n_rows, np.float32)
@@ -175,7 +179,7 @@ class _CodedTable:
         return np.where(is_text & names_each & repeat_often, 0.0, 1.0)
 
     def _keys(self) -> Iterator[Indices]:
-        """Runs of columns, each just long enough that few rows agree in it by chance. A copy matches in some run."""
+        """The blocking keys: runs of columns, each just long enough that few rows agree in all of them by chance."""
         count, enough = len(self.codes), math.log(self.n_rows / _FALSE_DISCOVERY_RATE)
         for start in np.unique(np.arange(_MOST_KEYS) * count // _MOST_KEYS):
             columns = np.roll(np.arange(count), -start)

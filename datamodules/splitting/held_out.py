@@ -26,7 +26,7 @@ class HeldOutGuard:
     the lowest hashes of the training rows, from which their overlap with another file can be estimated.
 
     Args:
-        columns: The names of those that the model uses.
+        columns: The names of the columns that the model uses.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class HeldOutGuard:
         )
 
     def check_drawn(self, trained: State, splits: Iterable[str]) -> None:
-        """Refuses splits of the training data other than those that were held out."""
+        """Raises ValueError if a split drawn from the training data differs from the one that `trained` held out."""
         for split in splits:
             if self._source.origin is None or split in self._source.given or not len(self._indices[split]):
                 continue
@@ -63,7 +63,7 @@ class HeldOutGuard:
                 )
 
     def check_given(self, trained: State, splits: Iterable[str]) -> list[str]:
-        """Refuses a file of held-out rows that holds the training rows, and says if it holds some."""
+        """Raises ValueError if a file of held-out rows holds the training rows. Returns a note if it holds some."""
         notes = []
         for split in sorted(self._source.given.keys() & splits):
             hashes = self._hashes[self._indices[split]]
@@ -110,7 +110,7 @@ def _digest(hashes: Hashes) -> str:
 
 
 def _overlap(sketch: list[str], hashes: Hashes) -> tuple[float, float]:
-    """About what share of the sketched rows is among `hashes`, and what share of `hashes` is among those."""
+    """Estimates what share of the training rows is among `hashes`, and what share of `hashes` was trained on."""
     known = np.array([int(each, 16) for each in sketch], np.uint64)
     low = np.unique(hashes[hashes <= known.max(initial=0)])
     shared = int(np.isin(low, known).sum())

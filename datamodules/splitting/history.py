@@ -21,12 +21,12 @@ _SAMPLE_ROWS = 200  # enough to tell whether a column holds dates
 # Bounds the time of the rank correlation, and of the search for an order within another column.
 _HEAD_ROWS = 5000
 _MOST_STEPS_BACK = 0.02  # the share of rows that may be out of order, as late entries are
-# Of the dates with the rows' positions, for a table that is only roughly in order.
+# Spearman's, between the dates and the rows' positions, for a table that is only roughly in order.
 _LEAST_RANK_CORRELATION = 0.9
 
 
 def date_columns(source: Source, rows: Indices) -> list[str]:
-    """The names of those that a sample of `rows` shows to be dates."""
+    """The names of the columns that a sample of `rows` shows to hold dates."""
     if len(rows) < _FEWEST_DAYS or is_numeric_array(first := source.table.take(rows[:1])):
         return []
     types = source.encoder_options.get("types", {})
@@ -44,7 +44,7 @@ def date_columns(source: Source, rows: Indices) -> list[str]:
 
 
 def read_times(source: Source, name: str, *, numbers: bool = False) -> Times | None:
-    """Each row's days since 1970, or NaN. None unless the column holds dates, or `numbers` are allowed and it has."""
+    """Each row's days since 1970, or NaN. None if the column holds no dates. With `numbers`, those count too."""
     return _read(source, name, whole_columns(source.table, [name])[name], numbers)
 
 

@@ -14,8 +14,8 @@ from ..source import Indices
 def draw(groups: Indices, size: int, rng: np.random.Generator, *, spare: bool) -> Indices:
     """A stratified sample: the ascending positions of `size` rows, with each group in proportion.
 
-    With `spare` each group keeps a row back, even if fewer are then drawn. Without, each group's first row
-    is drawn before any group's second.
+    With `spare`, one row of each group is never drawn, even if the sample is then smaller than `size`. Without it,
+    every group gives one row before any gives a second.
     """
     counts = np.bincount(groups)
     order = rng.permutation(len(groups))
@@ -45,12 +45,11 @@ def with_rare_groups(groups: Indices, size: int, rng: np.random.Generator) -> In
 def hold_out(
     rows: Indices, classes: Indices, groups: Indices | None, fractions: Mapping[str, float], seed: int
 ) -> tuple[Indices, dict[str, Indices]]:
-    """Parts `rows` into those kept and some held-out splits, each a fraction of the rows that are then left.
+    """Splits `rows` into training rows and held-out splits. Each fraction is of the rows that are still left.
 
-    `classes` and `groups` cover the whole table. No kept row has its number in `groups` in common with one
-    that is held out.
+    `classes` and `groups` cover the whole table. No group has both training rows and held-out rows.
     """
-    if groups is not None:  # the plain split stands if it happens to part no group
+    if groups is not None:  # the ungrouped split is kept if it happens to divide no group
         kept, held = hold_out(rows, classes, None, fractions, seed)
         if not np.isin(groups[np.concatenate([*held.values()])], groups[kept]).any():
             return kept, held
@@ -102,7 +101,7 @@ def deal(groups: Indices, n_folds: int, seed: int, by: NDArray[Any] | None) -> I
 def hold_out_latest(
     rows: Indices, times: NDArray[np.float64], fractions: Mapping[str, float]
 ) -> tuple[Indices, dict[str, Indices]]:
-    """As `hold_out`, but the latest rows. Those of one moment stay together, and one with no moment is kept."""
+    """As `hold_out`, but holds out the latest rows. Rows of one time stay together, and those with none train."""
     held = dict.fromkeys(fractions, rows[:0])
     for name in filter(fractions.get, fractions):
         (start,) = _starts(times[rows], [1 - fractions[name]])

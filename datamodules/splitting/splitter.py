@@ -36,7 +36,7 @@ class Splitter:
 
     Attributes:
         identity: Recognises the source's rows.
-        time, group: The columns that part the rows, by their own names, or None.
+        time, group: The names of the columns that the split follows, as the table spells them, or None.
         times: Each row's moment, or NaN.
         groups: A number for each row that the rows of the user's group share.
     """
@@ -90,7 +90,7 @@ class Splitter:
     ) -> dict[str, Indices]:
         """The "train", "val" and "test" rows. `classes` numbers each row of the source.
 
-        A split that the source gives stands. A `fold` gives the test rows, and `fractions` give the rest.
+        A split that the source gives is used as it is. A `fold` gives the test rows, and `fractions` give the rest.
         """
         rows, held = self._rows, dict(self._given)
         in_folds = fold is not None and "test" not in held
@@ -130,7 +130,7 @@ class Splitter:
         return deal(self._inner_groups(rows), n_folds, seed, by)
 
     def count_originals(self, rows: Indices) -> int:
-        """How many of `rows` are left if each stands for its copies."""
+        """The number of `rows`, with each set of copies counted once."""
         return len(rows) if self.copies is None else len(np.unique(self.copies[rows]))
 
     def describe(self) -> list[str]:
@@ -178,7 +178,7 @@ class Splitter:
 
 
 def group_numbers(groups: Any) -> Indices:
-    """A row with no group is one of its own."""
+    """A number for each row that its group shares. A row whose group is missing gets a number of its own."""
     groups = as_labels(groups)
     numbers, alone = distinct(groups)[1], ~has_label(groups)
     return np.where(alone, len(groups) + np.arange(len(groups)), numbers)
