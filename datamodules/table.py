@@ -1,7 +1,7 @@
 """A DataModule for a user's own file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -173,5 +173,8 @@ def _locate(source: Any) -> Any:
     return Path(source).expanduser().absolute()
 
 
-def _names(names: Sequence[str | int] | str | None) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names or ()]
+def _names(names: Iterable[str | int] | str | int | None) -> list[str]:
+    """Any collection of columns, or a single one, as a list."""
+    if names is None:
+        return []
+    return [*map(str, names)] if isinstance(names, Iterable) and not isinstance(names, str) else [str(names)]

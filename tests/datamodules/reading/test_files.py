@@ -334,3 +334,10 @@ def test_a_first_row_of_gaps_is_a_row():
         write("sample,amount,rate\nN1,-,-\nN2,1,2\nN3,3,4\nN4,5,6\n"), schema, keep=["sample"]
     )
     assert chunk.kept["sample"].tolist() == ["N1", "N2", "N3", "N4"]
+
+
+@pytest.mark.parametrize("ignore", [LOANS.columns[:1], np.array(["id"]), 1])
+def test_columns_may_be_listed_in_an_index_or_an_array_or_stand_alone(ignore):
+    data = loaded(LOANS, ignore=ignore, categorical=LOANS.columns[[1, 4]])
+    assert data.schema.encoder.left_out["id"] == "ignored"
+    assert data.hparams["categorical"] == ["amount", "city"]
