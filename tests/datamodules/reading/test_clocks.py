@@ -13,7 +13,7 @@ from zoo.datamodules import ArrayDataModule, DataReport, Encoder, local_clock
 from zoo.estimators import SoftTreeClassifier
 from zoo.inspection import export
 
-LOCAL = pd.Series(pd.date_range("2023-01-02 05:00", periods=400, freq="D"))
+LOCAL = pd.Series(pd.date_range("2023-01-01 05:00", periods=58, freq="7D"))  # Sundays, when clocks change
 DAYS = ((LOCAL - pd.Timestamp(0)) / pd.Timedelta(days=1)).tolist()
 FORMS = {
     "typed": lambda cells: cells,
@@ -37,7 +37,7 @@ def test_a_moment_reads_the_same_in_its_zone_in_another_and_in_none(zone, form):
 @pytest.mark.parametrize("zone", ["Europe/London", "America/New_York"])
 def test_summer_time_that_training_never_saw(zone):
     zoned = LOCAL.dt.tz_localize(zone)
-    encoder = fitted(zoned[:50].astype(str))
+    encoder = fitted(zoned[:8].astype(str))
     assert values(zoned.astype(str), encoder) == pytest.approx(DAYS, abs=1e-8)
     assert [local_clock(each.to_pydatetime(), encoder.columns[0].spelling.zone) for each in zoned] == [*LOCAL]
 

@@ -16,7 +16,8 @@ AMOUNTS = np.round(np.linspace(-120, 5295.95, 40), 2)
 @pytest.mark.parametrize("form", ["full", "long", "d MMM y", "dd-MMM-yy"])
 @pytest.mark.parametrize("language", ["de", "fr", "es", "nl", "it", "pt", "sv", "pl", "ru", "tr"])
 def test_month_names(language, form):
-    assert values([format_date(day, form, language) for day in DATES]) == values(DATES)
+    days = pd.date_range("2023-01-05", periods=13, freq="32D")  # every month and every weekday
+    assert values([format_date(day, form, language) for day in days]) == values(days)
 
 
 def test_more_foreign_dates():
