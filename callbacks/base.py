@@ -57,7 +57,7 @@ def take_growth_steps(trainer: Trainer) -> None:
         for callback in callbacks:
             callback.finished |= callback.grows
 
-    # Each measures what its last change has gained, and reuses that loss unless another callback acts before it.
+    # Each callback first measures the gain of its last change. That step is reused unless another one acts before it.
     steps = {each: each._begin_step(trainer) for each in due}
     progress = [(len(each.history), each.finished) for each in callbacks]
     due = [each for each in due if not each.waits(trainer)]
@@ -131,7 +131,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
     def verify(self, probe: Probe) -> None:
         """Raise ValueError if the target cannot be resized safely. Runs once, before the first step."""
-        self.resizer.verify(type(self).__name__, probe)
+        self.resizer.verify(probe)
 
     def waits(self, trainer: Trainer) -> bool:
         """Whether to skip a growth step that is due."""
@@ -209,7 +209,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         self.twins.forget_learners()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if self.policy.paced and not self.finished:
+        if self.policy.paced and self.policy.reads_recent_loss and not self.finished:
             self.losses.add(outputs)
         # The module's own hook, in which it may update a twin for the first time, comes after this one.
         too_soon = self.twins.copies and trainer.global_step <= 1
@@ -228,12 +228,9 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The Trainer keeps the last logged value, and logging it again would slow a short epoch down.
-        if (
-            not trainer.barebones
-            and self in one_for_each_part(trainer)
-            and self.target.size != self._logged_size
-        ):
-            self._logged_size = size = self.target.size
+        logs_size = not trainer.barebones and self in one_for_each_part(trainer)
+        if logs_size and (size := self.target.size) != self._logged_size:
+            self._logged_size = size
             name = self.target.size_unit + (f"/{self.part_name}" if self.part_name else "")
             pl_module.log(name, float(size), prog_bar=True, sync_dist=trainer.world_size > 1)
         self._hold_off_early_stopping(trainer)
@@ -244,7 +241,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         # If something else has stopped the run, no batch was known in advance to be its last.
         if self.policy.concludes:
             self._conclude(trainer)
-        idle = not (self._has_measured or self.finished or self.history)
+        idle = not (self.has_looked or self.finished or self.history)
         if idle and self.resizer.verbose and not getattr(trainer, "fast_dev_run", False):
             rank_zero_warn(
                 f"The run ended before {self.state_key} had measured the model, so it has changed nothing. "
@@ -268,7 +265,7 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
 
     def _begin_step(self, trainer: Trainer) -> GrowthStep | None:
         """Record what the last change has gained, if it was priced. Gives the step that measured that."""
-        self._concluded = False
+        self.concluded = False
         if self.loss_before_change is None:
             return None
         (before, noise), self.loss_before_change = self.loss_before_change, None
@@ -290,11 +287,11 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
                     step.epochs_left = 0
                 for decision in rule(step):
                     step.carry_out(decision)
-                self._has_measured |= step.has_measured
+                self.has_looked |= step.has_measured
 
     def _conclude(self, trainer: Trainer) -> None:
-        if not self._concluded:
-            self._concluded = True
+        if not self.concluded:
+            self.concluded = True
             self._consult(trainer, self.policy.conclude, last=True)
 
     def _hold_off_early_stopping(self, trainer: Trainer) -> None:
@@ -328,13 +325,12 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
                     "Give it some, or use growth_policy='gain'."
                 )
             loaders["validation"] = validation[0]
+        exact = bool(self.sample_rows)
         for split, loader in loaders.items():
             old = self.samples.get(split)
             if old is None or (old.loader is not loader and not old.is_stream):
                 rows = self.sample_rows or _default_rows(trainer, self.resizer)
-                self.samples[split] = RowSample(
-                    trainer, loader, rows, self.seed, exact=bool(self.sample_rows)
-                )
+                self.samples[split] = RowSample(trainer, loader, rows, self.seed, exact)
 
     def _waits_for_twins(self, length: RunLength) -> bool:
         """Whether it is too soon to tell if a copy of the model is a frozen teacher or a moving average of it.

@@ -55,7 +55,7 @@ class BlockInsertion(ArchitectureCallback[Depth]):
     """
 
     measures_on_sample = False
-    _saved_groups: list[Groups]
+    _saved_groups: Sequence[Groups] = ()
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class BlockInsertion(ArchitectureCallback[Depth]):
         if max_blocks is not None and type(max_blocks) is not int:
             raise ValueError(f"max_blocks must be a whole number, not {max_blocks!r}.")
         self.max_blocks = at_least("max_blocks", max_blocks, 1)
-        self._selection = Selection(None, include, exclude, equal_widths=False)
+        self._selection = Selection(include=include, exclude=exclude)
         policy = growth_policy or (StagedPolicy() if max_blocks else ForecastPolicy())
         super().__init__(policy, self._selection.name, None, Timing(start, every_n_steps))
 
@@ -101,13 +101,9 @@ class BlockInsertion(ArchitectureCallback[Depth]):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        self._saved_groups = checkpoint.get(_GROUPS_KEY, [])
+        self._saved_groups = checkpoint.get(_GROUPS_KEY, ()) if self._fitting else ()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         regroup(trainer, self._saved_groups)
-        self._saved_groups = []
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._saved_groups = []
+        self._saved_groups = ()

@@ -7,7 +7,6 @@ from typing import Any, TypeVar, get_args
 
 from lightning.pytorch import Trainer
 
-from .cost import ParameterCount
 from .edits import Edit, Offer, Ranking
 from .history import Change
 from .options import one_of
@@ -35,27 +34,21 @@ class GrowthStep:
         self._trainer = trainer
         self._callback = callback
         self._probes = probes
-        self.probe = probe = probes["train"]
+        self.probe, module = probes["train"], trainer.lightning_module
         self._known: dict[Hashable, Any] = {}
         self.has_measured = False
         self.epoch, self.epochs_left = callback.timing.periods(trainer)
-        self.others_growing = any(
-            each is not callback
-            and each.grows
-            and not each.finished
-            and each.resizer.overlaps(callback.resizer)
-            for each in resizing_callbacks(trainer)
-        )
+        callbacks = resizing_callbacks(trainer)
+        growing = (each for each in callbacks if each is not callback and each.grows and not each.finished)
+        self.others_growing = any(each.resizer.overlaps(callback.resizer) for each in growing)
         self.step = trainer.global_step
         self.progress, self.steps_left, self.timed = callback.timing.outlook
         self.in_rounds = bool(schedules := round_schedules(trainer))
         self.out_of_time = schedules.out_of_time
-        self.n_rows = probe.n_rows
-        self.learns_between_checks = (
-            not isinstance(probe.module, MayNotTrain) or probe.module.learns_between_checks
-        )
+        self.n_rows = self.probe.n_rows
+        self.learns_between_checks = not isinstance(module, MayNotTrain) or module.learns_between_checks
         self.history = callback.history
-        self._numberings = [each.numbering for each in resizing_callbacks(trainer)]
+        self._numberings = [each.numbering for each in callbacks]
         self.cost_unit, self.cost_tolerance = callback.resizer.cost.unit, callback.resizer.cost.tolerance
 
     # The evidence
@@ -66,8 +59,7 @@ class GrowthStep:
 
     @property
     def model_cost(self) -> int:
-        cost = self._callback.resizer.cost
-        return cost.total() if isinstance(cost, ParameterCount) else self._agreed("cost", cost.total)
+        return self._agreed("cost", self._callback.resizer.cost.total)
 
     def model_cost_after(self, decision: Decision) -> int:
         offer, cost = self._offer_for(decision), self._callback.resizer.cost
@@ -148,12 +140,12 @@ class GrowthStep:
         elif action == "undo":
             self._undo(decision)
             self._known.clear()
-        elif decision.count > 0 and (
-            values := self.gains if action == "grow" else self.costs(decision.ranking)
-        ):
-            worth = sum(values[: decision.count])
-            self._resize(decision, worth if action == "grow" else -worth)
+        elif decision.count > 0 and (gains := self._gains_of(decision)):
+            self._resize(decision, sum(gains[: decision.count]))
             self._known.clear()
+
+    def _gains_of(self, decision: Decision) -> Sequence[float]:
+        return self.gains if decision.action == "grow" else [-cost for cost in self.costs(decision.ranking)]
 
     def _resize(self, decision: Decision, gain: float) -> None:
         callback, edit, size_before = self._callback, self._edit_for(decision), self.size

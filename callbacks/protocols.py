@@ -4,15 +4,15 @@ A target is a model, a submodule or an adapter round one. It implements `Deepena
 any of the optional protocols below them. A proposal changes nothing, and may draw from torch's global generator,
 which is forked and seeded for it. Gains and costs are in nats of loss, summed over the training rows.
 
-The callbacks reach a target through a `Resizer`, the interface that `Part` gives such a target and `Network` any
-other module. The one protocol that stands elsewhere is `Scorable`, in probing/probe.py, by which a module scores its
-own batches.
+The callbacks use every target through one interface, `Resizer`. `Part` implements it for the targets above, and
+`Network` for any other module. One more protocol, `Scorable`, is in probing/probe.py: with it a module scores its own
+batches.
 """
 # ruff: noqa: B027  (the empty methods of Resizer are its defaults)
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
@@ -21,7 +21,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from .cost import Cost
-from .edits import Edit, Offer
+from .edits import Edit, Offer, submodules
 from .edits import Ranking as Ranking
 from .policies import Policy
 from .probing.probe import Probe
@@ -161,10 +161,16 @@ class Resizer(ABC):
 
     Attributes:
         verbose: Whether the user is told which rows are sampled, and warned of a run that ends without a measurement.
+        paced: Whether growth is by default planned over the run, since it slows every later step (`PacedPolicy`).
+        held: The modules that it refers to, which must stay in the model.
+        spared: Those that other resizers hold, and that it must therefore not remove with a block.
     """
 
     size_unit: str
     verbose: ClassVar[bool] = False
+    paced: ClassVar[bool] = False
+    held: Collection[nn.Module] = ()
+    spared: Collection[nn.Module] = ()
 
     @property
     @abstractmethod
@@ -212,7 +218,7 @@ class Resizer(ABC):
     def prepare(self, probe: Probe) -> None:
         """Runs before each growth step."""
 
-    def verify(self, caller: str, probe: Probe) -> None:
+    def verify(self, probe: Probe) -> None:
         """Runs before the first training step, and raises ValueError if the target cannot be resized safely."""
 
     def accepts(self, probe: Probe, edit: Edit) -> bool:
@@ -229,6 +235,7 @@ class Part(Resizer):
     def __init__(self, target: Any, cost: Cost) -> None:
         self._target, self._cost = target, cost
         self.size_unit = target.size_unit
+        self.held = [target] if isinstance(target, nn.Module) else []
 
     @property
     def cost(self) -> Cost:
@@ -240,7 +247,7 @@ class Part(Resizer):
 
     @property
     def layers(self) -> set[nn.Module]:
-        return set(self._target.modules()) if isinstance(self._target, nn.Module) else set()
+        return submodules(self.held)
 
     def offer_units(self, probe: Probe, widening: Widening) -> Offer:
         if (room := widening.room("", self.size)) <= 0:

@@ -1,13 +1,11 @@
 """Removing what a model does not need, between epochs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import nn
 
 from .base import ArchitectureCallback, architecture_callbacks
 from .cost import CostName
@@ -19,16 +17,10 @@ from .options import at_least
 from .policies import BudgetPolicy, CostPolicy, Policy
 from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
-from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer, find_part
+from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer
 from .scheduling.round_schedule import round_schedules
-from .scheduling.run_length import planned_steps
 from .scheduling.timing import Timing
 from .summary import PruningReport, Summary
-
-# A budget's first cut comes after this share of the run, so that it ranks trained units.
-_SHARE_BEFORE_CUTS = 0.2
-# The cuts are this share of the remaining run apart, so that three of them leave most of it for recovery.
-_SHARE_BETWEEN_CUTS = 0.2
 
 
 class Pruning(ArchitectureCallback[Prunable | Resizer]):
@@ -143,7 +135,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         return PruningReport(*self._summaries) if len(self._summaries) == 2 else None
 
     def summarise(self, probe: Probe) -> PruningReport:
-        """Measure the model for `report`: as it was before, for as long as nothing has been removed."""
+        """Measure the model for `report`. Until the first removal this sets its `before`, and then its `after`."""
         earlier = self._summaries[0] if self.history and self._summaries else None
         now = self.resizer.summary(probe, earlier)
         self._summaries = [earlier, now] if earlier else [now]
@@ -151,16 +143,15 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     def find_target(self, module: LightningModule) -> Prunable | Resizer:
         if self.layers:
-            return NamedWidth(module, self._selection, growing=False, state=self)
-        if not self._selection.name and (target := find_part(module, Prunable, self.part)):  # type: ignore[type-abstract]
-            self._selection.refuse_for(target)
+            return NamedWidth(module, self._selection, self)
+        if target := self._selection.own_target(module, Prunable, self.part):  # type: ignore[type-abstract]
             return target
         if self.part:
             raise ValueError(
                 f"Pruning finds nothing to prune in {type(module).__name__}: {self.part!r} is not Prunable. "
                 f"For the widths within it, use include={self.part!r}."
             )
-        return Network(module, self._selection, growing=False, state=self)
+        return Network(module, self._selection, self)
 
     def choose_policy(self) -> Policy | None:
         if self.max_features is not None:
@@ -176,7 +167,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if self.policy.budgeted and not round_schedules(trainer):
-            self._spread_cuts(trainer)
+            self.timing.spread_cuts(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
@@ -188,12 +179,8 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
             )
 
     def verify(self, probe: Probe) -> None:
-        if isinstance(self.target, Network):
-            for other in (
-                each.target for each in architecture_callbacks(probe.module.trainer) if each is not self
-            ):
-                parts = (other.writer, other.reader) if isinstance(other, NamedWidth) else (other,)
-                self.target.spared |= {each for each in parts if isinstance(each, nn.Module)}
+        others = (each for each in architecture_callbacks(probe.module.trainer) if each is not self)
+        self.resizer.spared = {module for each in others for module in each.resizer.held}
         super().verify(probe)
         cost, goal = self.resizer.cost, self._goal
         if goal is not None and goal < (least := self.resizer.least_cost()):
@@ -225,12 +212,3 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
     def _restore(self, state_dict: dict[str, Any]) -> None:
         super()._restore(state_dict)
         self._summaries = [Summary(**each) for each in state_dict["summaries"]]
-
-    def _spread_cuts(self, trainer: Trainer) -> None:
-        """Time the cuts by the length of the run, so that even one epoch trains before, between and after them."""
-        steps, timing = planned_steps(trainer), self.timing
-        if steps < math.inf:
-            if timing.start is None:
-                timing.first_step = round(_SHARE_BEFORE_CUTS * steps)
-            rest = steps - (timing.first_step or 0)
-            timing.interval = timing.interval or max(1, round(_SHARE_BETWEEN_CUTS * rest))

@@ -1,7 +1,7 @@
 """What a resizing callback remembers of a run, and how that reaches a checkpoint or the parent process."""
 
 from collections.abc import Callable
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import asdict
 from inspect import signature
 from typing import Any, ClassVar
@@ -34,9 +34,13 @@ class ResizingState(ExactResume):
         snapshot: The weights and the optimizer state that the policy last asked to remember.
         loss_before_change: The summed loss before the last change, and how much of that loss is one nat. The next
             growth step reads the realised gain from them.
+        has_looked: Whether the policy has read any measurement of the model.
+        concluded: Whether the policy's `conclude` has run since the last growth step.
+        plain_state: The attributes that a checkpoint stores as they are, under their own names.
     """
 
     grows: ClassVar[bool] = True
+    plain_state: ClassVar = ["finished", "seed", "snapshot", "loss_before_change", "has_looked", "concluded"]
     # `ArchitectureCallback` supplies these.
     target: Any
     resizer: Resizer
@@ -65,7 +69,7 @@ class ResizingState(ExactResume):
         self.loss_before_change: tuple[float, float] | None = None
         self._loaded_policy_state: dict[str, Any] = {}
         self.seed = torch.initial_seed()
-        self._has_measured = self._concluded = False
+        self.has_looked = self.concluded = False
 
     def _adopt_policy(self, policy: Policy) -> None:
         """Follow `policy`, from the state that a checkpoint has given or that the previous fit has left."""
@@ -76,8 +80,8 @@ class ResizingState(ExactResume):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._load_hook = resize_on_load(pl_module)
-        for copy in averaged_copies(trainer):
-            resize_on_load(copy)
+        for average in averaged_copies(trainer):
+            resize_on_load(average)
         self._fitting = stage == "fit"
         if self._fitting:
             if trainer.current_epoch == 0 or self._fitted_id != id(pl_module):
@@ -108,14 +112,9 @@ class ResizingState(ExactResume):
         return {
             "policy": self.policy.state_dict(),
             "history": [asdict(change) for change in self.history],
-            "finished": self.finished,
-            "seed": self.seed,
+            **{name: copy(getattr(self, name)) for name in self.plain_state},
             **self.timing.state_dict(),
             "losses": self.losses.state_dict(),
-            "has_looked": self._has_measured,
-            "loss_before_change": self.loss_before_change,
-            "snapshot": self.snapshot,
-            "concluded": self._concluded,
             "twins": dict(self.twins.originals),
             "numbering": deepcopy(self.numbering.names),
             "totals": dict(self.totals),
@@ -131,14 +130,9 @@ class ResizingState(ExactResume):
         self._loaded_policy_state = state_dict["policy"]
         self.policy.load_state_dict(state_dict["policy"])
         self.history = [Change(**change) for change in state_dict["history"]]
-        self.finished = state_dict["finished"]
-        self.seed = state_dict["seed"]
+        vars(self).update({name: copy(state_dict[name]) for name in self.plain_state})
         self.timing.load_state_dict(state_dict)
         self.losses.load_state_dict(state_dict["losses"])
-        self._has_measured = state_dict["has_looked"]
-        self.loss_before_change = state_dict["loss_before_change"]
-        self.snapshot = state_dict["snapshot"]
-        self._concluded = state_dict["concluded"]
         self.twins.originals = dict(state_dict["twins"])
         self.numbering.names = deepcopy(state_dict["numbering"])
         self.totals.update(state_dict["totals"])

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 from lightning.pytorch import LightningModule
 
@@ -25,7 +25,7 @@ from .policies import (
 )
 from .policies.base import DEFAULT_PRICE, choose
 from .probing.probe import Probe
-from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening, find_part
+from .protocols import Deepenable, GrowthInit, HasGrowthPolicy, Resizer, Widenable, Widening
 from .scheduling.timing import Timing
 
 _MOST_UNITS = 256  # stops growth that was given no limit before it makes every step slow
@@ -76,6 +76,8 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
         True
     """
 
+    plain_state: ClassVar = [*ArchitectureCallback.plain_state, "first_sizes"]
+
     def __init__(
         self,
         layers: tuple[str, str] | None = None,
@@ -111,34 +113,33 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
 
     def find_target(self, module: LightningModule) -> Widenable | Resizer:
         if self.layers:
-            return NamedWidth(module, self._selection, growing=True, state=self)
-        if not self._selection.name and (target := find_part(module, Widenable)):  # type: ignore[type-abstract]
-            self._selection.refuse_for(target)
+            return NamedWidth(module, self._selection, self)
+        if target := self._selection.own_target(module, Widenable):  # type: ignore[type-abstract]
             return target
         if isinstance(module, Deepenable):
             raise ValueError(
                 f"UnitInsertion finds no hidden layer to widen in {type(module).__name__}. "
                 "A tree grows with TreeDeepening."
             )
-        return Network(module, self._selection, growing=True, state=self)
+        return Network(module, self._selection, self)
 
     def choose_policy(self) -> Policy | None:
         if self.growth_policy != "gain":
             return None
         if isinstance(self.target, HasGrowthPolicy):
             return self.target.growth_policy(self.price)
-        if isinstance(self.target, Network) and not self.layers:
+        if self.resizer.paced:
             return (StagedPolicy if self.max_params or self.max_hidden else ForecastPolicy)(_FREE_SLOWDOWN)
         return None
 
     def final_cost(self, probe: Probe) -> float:
-        return self.resizer.most_cost(probe, self._widening(probe, self.max_params or math.inf))
+        return self.resizer.most_cost(probe, self._widening(self.max_params or math.inf))
 
     def propose_growth(self, probe: Probe) -> Offer:
         to_come = math.prod(each.growth_to_come for each in architecture_callbacks(probe.module.trainer))
-        return self.resizer.offer_units(probe, self._widening(probe, (self.max_params or math.inf) / to_come))
+        return self.resizer.offer_units(probe, self._widening((self.max_params or math.inf) / to_come))
 
-    def _widening(self, probe: Probe, budget: float) -> Widening:
+    def _widening(self, budget: float) -> Widening:
         price = max(self.price - DEFAULT_PRICE, 0.0) if self.policy.charges_time else self.price
         return Widening(self._room, budget, price, self.growth_init, self.policy.priced)
 
@@ -147,16 +148,9 @@ class UnitInsertion(ArchitectureCallback[Widenable | Resizer]):
 
     def _room(self, name: str, size: int) -> int:
         """How many more units the width of that `name` may get."""
-        first = self._first_sizes.setdefault(name, size)
+        first = self.first_sizes.setdefault(name, size)
         return (self.max_hidden or (sys.maxsize if self.max_params else max(_MOST_UNITS, 2 * first))) - size
 
     def _reset(self) -> None:
         super()._reset()
-        self._first_sizes: dict[str, int] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"first_sizes": dict(self._first_sizes)}
-
-    def _restore(self, state_dict: dict[str, Any]) -> None:
-        super()._restore(state_dict)
-        self._first_sizes = dict(state_dict["first_sizes"])
+        self.first_sizes: dict[str, int] = {}

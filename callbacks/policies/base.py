@@ -156,6 +156,9 @@ class Policy(ABC):
     paced: ClassVar[bool] = False
     """Whether it plans by `Evidence.progress`. The growth steps then come often, also within an epoch."""
 
+    reads_recent_loss: ClassVar[bool] = True
+    """False spares a `paced` policy the recording of every training step's loss."""
+
     holds_growth = False
     """While true, the other callbacks' growth policies are not asked."""
 

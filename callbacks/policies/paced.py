@@ -1,4 +1,4 @@
-"""When a whole network grows. What growth costs is that every later step is slower, so both rules plan for the run."""
+"""When a whole network grows. Growth makes every later step slower, so both rules plan over the length of the run."""
 
 import math
 from abc import abstractmethod
@@ -83,6 +83,8 @@ class StagedPolicy(PacedPolicy):
         >>> from zoo.callbacks import BlockInsertion
         >>> insertion = BlockInsertion(max_blocks=8, growth_policy=StagedPolicy())
     """
+
+    reads_recent_loss = False
 
     # The model's cost when the stages began and at their end, and the stage that it is in.
     first: int = field(default=0, init=False)

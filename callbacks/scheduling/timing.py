@@ -9,10 +9,15 @@ from ..options import at_least
 from .round_schedule import round_schedules
 from .run_length import RunLength, planned_steps, timer_of
 
-_CHECKS_A_RUN = 50  # for a paced policy
+_CHECKS_PER_RUN = 50  # the growth steps of a paced policy
 _FEWEST_EPOCHS = 20  # a run of so many epochs or more is paced finely enough between them
 _STEPS_TO_TIME = 10  # the steps from which the pace under `max_time` is first measured
 _EPOCHS_AHEAD = 7  # with it, staged growth in an open run is over after about twenty epochs
+# A budget's first cut comes after this share of the run, so that it ranks trained units.
+_SHARE_BEFORE_CUTS = 0.2
+# The cuts are this share of the remaining run apart, so that three of them leave most of it for recovery.
+_SHARE_BETWEEN_CUTS = 0.2
+_SAVED = "checked_epoch", "checked_step", "peak_rate"
 
 
 class Outlook(NamedTuple):
@@ -44,9 +49,9 @@ class Timing:
         self.outlook = Outlook()
         self._horizon: float | None = None
         self._clock: tuple[int, float] | None = None
-        self._last_epoch = 0
-        self._last_step: int | None = None
-        self._peak_rate: float | None = None
+        self.checked_epoch = 0
+        self.checked_step: int | None = None
+        self.peak_rate: float | None = None
 
     def plan(self, trainer: Trainer) -> None:
         """Turn the options into steps, now that the run's length is known."""
@@ -67,29 +72,37 @@ class Timing:
         if self.every_n_steps:
             return
         if timer_of(trainer):
-            self.interval = math.ceil(min(_STEPS_TO_TIME, steps / _CHECKS_A_RUN))
+            self.interval = math.ceil(min(_STEPS_TO_TIME, steps / _CHECKS_PER_RUN))
         elif steps < _FEWEST_EPOCHS * length.epoch_steps:
-            self.interval = math.ceil(steps / _CHECKS_A_RUN)
+            self.interval = math.ceil(steps / _CHECKS_PER_RUN)
         if self.start is None:
             self.first_step = self.interval
 
+    def spread_cuts(self, trainer: Trainer) -> None:
+        """After `plan`, time a budget's cuts so that even a run of one epoch trains before, between and after them."""
+        if (steps := planned_steps(trainer)) < math.inf:
+            if self.start is None:
+                self.first_step = round(_SHARE_BEFORE_CUTS * steps)
+            rest = steps - (self.first_step or 0)
+            self.interval = self.interval or max(1, round(_SHARE_BETWEEN_CUTS * rest))
+
     def is_due(self, trainer: Trainer) -> bool:
-        if self.first_step is not None and self._last_step is None:
+        if self.first_step is not None and self.checked_step is None:
             return trainer.global_step >= self.first_step
-        if self.interval and self._last_step is not None:
-            return trainer.global_step >= self._last_step + self.interval
-        return trainer.current_epoch > self._last_epoch
+        if self.interval and self.checked_step is not None:
+            return trainer.global_step >= self.checked_step + self.interval
+        return trainer.current_epoch > self.checked_epoch
 
     def tick(self, trainer: Trainer) -> None:
         """Note that a growth step is being taken."""
-        self._last_epoch, self._last_step = trainer.current_epoch, trainer.global_step
+        self.checked_epoch, self.checked_step = trainer.current_epoch, trainer.global_step
         if self._horizon:
             self.outlook = trainer.strategy.broadcast(self._look_ahead(trainer, self._horizon))
             if timer_of(trainer) and not self.every_n_steps and self.outlook.steps_left < math.inf:
-                self.interval = math.ceil((trainer.global_step + self.outlook.steps_left) / _CHECKS_A_RUN)
+                self.interval = math.ceil((trainer.global_step + self.outlook.steps_left) / _CHECKS_PER_RUN)
 
     def _look_ahead(self, trainer: Trainer, horizon: float) -> Outlook:
-        """By whichever limit will come first."""
+        """The outlook under whichever limit will end the run first: steps, time or early stopping."""
         length, timer = RunLength.of(trainer), timer_of(trainer)
         step = length.step
         # The epochs of a loader that has no length are taken to be like those so far.
@@ -104,7 +117,7 @@ class Timing:
             pace = (step - then_step) / (now - then) if step > then_step and now > then else math.inf
             found.append(Outlook(now / seconds, max(seconds - now, 1e-9) * pace, True))
         if not found or trainer.early_stopping_callbacks:
-            # A run whose end is open is taken to go on for as long again, and for some epochs more.
+            # A run with no known end is assumed to last as many steps again as it has taken, plus some epochs.
             left = step + _EPOCHS_AHEAD * (epoch_steps if epoch_steps < math.inf else self.interval or 1)
             found.append(Outlook(step / left, left))
         first = min(found, key=lambda each: each.steps_left)
@@ -118,24 +131,18 @@ class Timing:
         return length.step // self.interval, (length.steps - length.step) / self.interval
 
     def watch_rate(self, trainer: Trainer) -> None:
-        self._peak_rate = max(self._peak_rate or 0.0, _rate(trainer))
+        self.peak_rate = max(self.peak_rate or 0.0, _rate(trainer))
 
     def warming_up(self, trainer: Trainer) -> bool:
         """Whether the learning rate is above all that `watch_rate` has seen."""
-        rising = self._peak_rate is not None and _rate(trainer) > self._peak_rate
+        rising = self.peak_rate is not None and _rate(trainer) > self.peak_rate
         return rising and not round_schedules(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "checked_epoch": self._last_epoch,
-            "checked_step": self._last_step,
-            "peak_rate": self._peak_rate,
-        }
+        return {name: getattr(self, name) for name in _SAVED}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._last_epoch = state_dict["checked_epoch"]
-        self._last_step = state_dict["checked_step"]
-        self._peak_rate = state_dict["peak_rate"]
+        vars(self).update({name: state_dict[name] for name in _SAVED})
 
 
 def _rate(trainer: Trainer) -> float:

@@ -1,22 +1,23 @@
 """The removals that all widths offer, put in one order: to meet a budget, or by the nats of loss that they add."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from dataclasses import replace
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ...edits import Edit, Offer, Place
+from ...edits import Edit, Offer, Place, Ranking
 from ...probing.probe import Probe
 from ...progress import with_progress
 from ..tracing.tally import Ledger, Tally
-from ..tracing.widths import Group, Values, Width, kept_units, replacing, resize, select, values_of
+from ..tracing.widths import Group, Values, Width, replacing, resize, select, values_of
 from . import surgeon
-from .readings import TINY, Reading
+from .readings import TINY, Reading, measure
 
 BUDGET_TOLERANCE = 0.005  # a step that ends more than this share below the budget is a last resort
 _LARGE_OVERSHOOT = 0.02  # an order that ends more than this share below it is planned again
@@ -40,24 +41,46 @@ class Plan(NamedTuple):
     left: float
 
 
-@dataclass
 class Cuts:
-    """The removals on offer.
+    """The removals on offer. Making it measures the `groups`, and ranks up to that `share` of the units of each.
 
     Attributes:
         ledger: The measure of the model's size.
         steps: Each group's removals, in their order.
     """
 
-    ledger: Ledger
-    steps: dict[Group, list[Step]]
-    ranked: dict[Width, surgeon.Ranked]
-    readings: dict[Width, list[Reading]]
+    def __init__(
+        self, probe: Probe, groups: Sequence[Group], ledger: Ledger, ranking: Ranking, share: float
+    ) -> None:
+        groups = [group for group in groups if group.size > group.least]
+        self.ledger = ledger
+        self.readings = measure(probe, [width for group in groups for width in group]) if groups else {}
+        ends = {
+            group: [0, *accumulate(group.moves(group.least, math.ceil(group.size * share)))]
+            for group in groups
+            if all(width in self.readings for width in group)
+        }
+        limits = [(width, its[-1] * group.stride(width)) for group, its in ends.items() for width in group]
+        self.ranked = {
+            width: surgeon.rank(width, self.readings[width], limit, ranking)
+            for width, limit in with_progress(limits, "Ranking widths")
+        }
+        self.steps = {group: [self._step(group, *each) for each in pairwise(ends[group])] for group in ends}
+
+    def _step(self, group: Group, start: int, end: int) -> Step:
+        strides = ((self.ranked[width].costs, group.stride(width)) for width in group)
+        return Step(group, end - start, sum(sum(costs[start * n : end * n]) for costs, n in strides))
+
+    def by_loss(self) -> list[Step]:
+        """All removals, cheapest first. Sorting by the running maximum keeps each group's own in their order."""
+        levels = {group: accumulate((step.loss for step in its), max) for group, its in self.steps.items()}
+        pairs = (pair for group, its in self.steps.items() for pair in zip(levels[group], its, strict=True))
+        return [step for _, step in sorted(pairs, key=lambda pair: pair[0])]
 
     def towards(self, budget: float, gone: Collection[nn.Module] = ()) -> Plan:
         """A greedy plan that reaches `budget`, by the loss added for the cost saved, if the modules `gone` go too."""
         plan = self._cheapest(budget, gone, [])
-        # The budget needs a large step. If that comes first, fewer of the small ones have to go.
+        # If the plan overshoots, a large step came last. Taking such a step first lets fewer small ones suffice.
         for group in [*dict.fromkeys(step.group for step in reversed(plan.order))][:_MOST_REPLANS]:
             if plan.left >= budget * (1 - _LARGE_OVERSHOOT):
                 break
@@ -110,12 +133,11 @@ class Cuts:
     def edit(self, order: Sequence[Step], refit: bool = True) -> Edit:
         """The edit that removes the units. Each reader shrinks as soon as it is refitted, which spares memory."""
         removed = self._removed(order)
-        kept = kept_units(removed)
+        kept = {each: torch.tensor(sorted({*range(each.size)} - {*units})) for each, units in removed.items()}
         values = values_of(kept)
         smaller: Values = {}
-        for place, readings in with_progress(
-            [*self._readers(removed).items()] if refit else [], "Refitting layers"
-        ):
+        readers = self._readers(removed) if refit else {}
+        for place, readings in with_progress([*readers.items()], "Refitting layers"):
             surgeon.fold(values, readings)
             smaller |= select({place: values.pop(place)}, kept)
         return resize(smaller | select(values, kept), kept)

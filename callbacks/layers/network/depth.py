@@ -12,10 +12,12 @@ from ...cost import Cost
 from ...edits import Edit, Offer, StackEdit, TensorEdit, reslice, stack_edits, submodules
 from ...probing.probe import Probe
 from ...stacks.children import children
+from ...state import ResizingState
 from ..tracing.deepening import Stack, deepened, find_growing_stacks
-from ..tracing.tracer import Trace
-from .network import Network, RunState
-from .report import NO_BLOCKS
+from ..tracing.stacks import modules_of
+from ..tracing.tally import Ledger
+from .network import Network
+from .report import NO_BLOCKS, counted
 from .selection import Selection
 
 
@@ -41,12 +43,10 @@ class Depth(Network):
 
     size_unit = BlockCount.unit
 
-    def __init__(self, root: nn.Module, selection: Selection, state: RunState) -> None:
-        super().__init__(root, selection, growing=True, state=state)
+    def __init__(self, root: nn.Module, selection: Selection, state: ResizingState) -> None:
+        super().__init__(root, selection, state)
         self.stacks: list[Stack] = []
-        self._skipped: dict[str, str] = {}
         self._count = BlockCount({})
-        self._searched = Trace()
 
     @property
     def size(self) -> int:
@@ -70,29 +70,23 @@ class Depth(Network):
             self._find_stacks(probe)
 
     def _find_stacks(self, probe: Probe) -> None:
-        self._twins.look()
-        self._finder.follow(probe, self._twins.places())
-        if not self._searched.has_modules_of(self.root):
-            self._searched = trace = self._finder.trace
-            self.stacks, self._skipped = find_growing_stacks(probe, trace, self._objection_to_block)
+        if self._retrace(probe):
+            trace = self._finder.trace
+            self.stacks, self._skipped_blocks = find_growing_stacks(probe, trace, self._objection_to_block)
             others = {stack.container: len(children(stack.container)) for stack in self.stacks}
             for stack in self.stacks:
                 others[stack.container] -= stack.depth
             self._count = BlockCount(others)
 
-    def verify(self, caller: str, probe: Probe) -> None:
+    def verify(self, probe: Probe) -> None:
         self.prepare(probe)
-        lines = [f"  {stack.name}: {stack.depth} block{'s' * (stack.depth > 1)}" for stack in self.stacks]
-        lines += [f"  skipped {name}: {reason}" for name, reason in self._skipped.items()]
-        if count := len(self.stacks):
-            rank_zero_info("\n".join([f"{caller} found {count} stack{'s' * (count > 1)}:", *lines]))
-            return
-        if not lines and self.selection.name:
-            lines = ["  include and exclude must take all layers of a stack's blocks"]
-        name = type(self.root).__name__
-        raise ValueError(
-            "\n".join([f"{caller} finds no stack to deepen in {name}.", *(lines or [NO_BLOCKS])])
-        )
+        lines = [f"  {stack.name}: {counted(stack.depth, 'block')}" for stack in self.stacks]
+        lines += [f"  skipped {name}: {reason}" for name, reason in self._skipped_blocks.items()]
+        if not self.stacks:
+            hint = "  include and exclude must take all layers of a stack's blocks"
+            refusal = f"{self._caller} finds no stack to deepen in {type(self.root).__name__}."
+            raise ValueError("\n".join([refusal, *(lines or [hint if self.selection.name else NO_BLOCKS])]))
+        rank_zero_info("\n".join([f"{self._caller} found {counted(len(self.stacks), 'stack')}:", *lines]))
 
     def offer_blocks(self, probe: Probe, max_blocks: float, max_params: float) -> Offer:
         """Offer to double each stack, as far as the limits allow. The shallowest stack gets each next block."""
@@ -103,37 +97,31 @@ class Depth(Network):
             for depth in range(stack.depth, int(min(2 * stack.depth, max_blocks)))
         ]
         order = [stack for *_, stack in sorted(moves)]
-        parameters, work = self._ledger(in_parameters=True), self._work_ledger()
-        # Which block is copied is settled by `take`, so the largest stands for it.
-        weights, works = (
-            {
-                stack: max(ledger.cost_of(submodules([each.module])) for each in stack.blocks)
-                for stack in self.stacks
-            }
-            for ledger in (parameters, work)
-        )
-        added = accumulate(weights[stack] for stack in order)
-        order = order[: sum(parameters.total + each <= max_params for each in added)]
+        parameters, work = self._parameter_ledger(), self._work_ledger()
+        order = order[: sum(parameters.total + each <= max_params for each in _added(parameters, order))]
 
         def take(count: int) -> Edit:
             edit, reason = deepened(probe, {stack: order[:count].count(stack) for stack in self.stacks})
             if reason:
                 rank_zero_info(f"No blocks are added for now: {reason}.")
-            return [*(each for change in edit for each in _shared_out(change)), *edit]
+            return [*(each for change in edit for each in _scaled_down(change)), *edit]
 
-        slowdowns = [1 + each / work.total for each in accumulate(works[stack] for stack in order)]
-        sizes: Sequence[int] = range(self.size + 1, self.size + len(order) + 1)
+        slowdowns = [1 + each / work.total for each in _added(work, order)]
+        sizes = range(self.size + 1, self.size + len(order) + 1)
         return Offer([1.0] * len(order), take, model_costs=sizes, slowdowns=slowdowns)
 
     def accepts(self, probe: Probe, edit: Edit) -> bool:
         return bool(probe.module.trainer.strategy.broadcast(bool(edit)))
 
-    def after_edit(self, undone: bool) -> None:
-        """The edit of a stack has already updated the config."""
+
+def _added(ledger: Ledger, order: Sequence[Stack]) -> Iterator[float]:
+    """The cost added so far, as each stack in `order` gets a block. The largest block stands in for the one copied."""
+    largest = {stack: max(ledger.cost_of(modules_of([each])) for each in stack.blocks) for stack in {*order}}
+    return accumulate(largest[stack] for stack in order)
 
 
-def _shared_out(change: StackEdit) -> Iterator[TensorEdit]:
-    """Divide the matrices of a block that is to stand n times by the root of n.
+def _scaled_down(change: StackEdit) -> Iterator[TensorEdit]:
+    """Divide the weight matrices of a block by sqrt(n), if the stack is to hold it n times.
 
     A branch of two layers then adds 1/n of what it did, so the residual stream keeps its scale. With unscaled copies
     the stream doubles, and each later block's share of it, and so its rate of learning, halves.

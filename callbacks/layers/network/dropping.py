@@ -11,11 +11,12 @@ from itertools import pairwise
 
 from torch import nn
 
-from ...edits import Edit, Offer, submodules
+from ...cost import Cost
+from ...edits import Edit, Offer
 from ...probing.probe import Probe
 from ...probing.sandbox import own_randomness
 from ...progress import with_progress
-from ..tracing.stacks import Block, obstacle, without
+from ..tracing.stacks import Block, modules_of, obstacle, without
 from ..tracing.tally import Ledger
 from .aiming import Aim
 from .cuts import BUDGET_TOLERANCE
@@ -25,31 +26,25 @@ from .readings import TINY
 _SCREENING_PASSES = 2
 _PATIENCE = 2  # blocks come in the order of their merit, so after so many that do not pay, the rest will not
 
+LeastCost = Callable[[Collection[nn.Module]], float]
+"""Gives the model's cost at its narrowest widths, without the given modules."""
+
 
 def offer_blocks_for_budget(
-    probe: Probe,
-    blocks: Sequence[Block],
-    aim: Aim,
-    goal: int,
-    tolerance: float,
-    least: Callable[[Collection[nn.Module]], float],
+    probe: Probe, blocks: Sequence[Block], aim: Aim, goal: int, cost: Cost, least: LeastCost
 ) -> Offer:
-    """The blocks with which the budget costs less loss than with units alone. It may be empty.
-
-    Args:
-        tolerance: That of the cost. Blocks are coarse, so they may end twice as far below the goal.
-        least: Gives the cost at the narrowest widths, without some modules.
-    """
+    """The blocks whose removal meets `goal` at a lower loss than the units of `aim` alone would. There may be none."""
     cuts, ledger = aim.cuts, aim.cuts.ledger
     alone = _rises_alone(probe, blocks)
     before, estimate = _loss(probe), sum(step.loss for step in aim.plan.order)
-    scale = (
-        max(_loss(probe, cuts.edit(aim.plan.order)) - before, 0.0) / (estimate + TINY) if estimate else 0.0
-    )
+    measured = max(_loss(probe, cuts.edit(aim.plan.order)) - before, 0.0) if estimate else 0.0
+    scale = measured / (estimate + TINY)
+    # Blocks are coarse, so they may end twice the cost's tolerance below the goal.
+    floor = goal * (1 - max(BUDGET_TOLERANCE, 2 * cost.tolerance))
 
     def rest(chosen: Sequence[Block]) -> float:
         """The loss that units must add to meet the goal once the `chosen` blocks have gone."""
-        gone = submodules(each.module for each in chosen)
+        gone = modules_of(chosen)
         left = ledger.total - ledger.cost_of(gone)
         if left - (left - least(gone)) * aim.realised > goal:
             return math.inf
@@ -62,9 +57,7 @@ def offer_blocks_for_budget(
     rises, best, misses = [0.0], rest([]), 0
     for block in sorted(alone, key=lambda each: alone[each] / (_saving(ledger, [each]) + TINY)):
         more = [*chosen, block]
-        if best < math.inf and ledger.total - _saving(ledger, more) < goal * (
-            1 - max(BUDGET_TOLERANCE, 2 * tolerance)
-        ):
+        if best < math.inf and ledger.total - _saving(ledger, more) < floor:
             continue
         later = rest(more)
         if best == math.inf or rises[-1] + alone[block] + later < best:
@@ -96,7 +89,7 @@ def _offer(ledger: Ledger, blocks: Sequence[Block], values: Sequence[float], noi
 
 
 def _saving(ledger: Ledger, blocks: Sequence[Block]) -> float:
-    return ledger.cost_of(submodules(each.module for each in blocks))
+    return ledger.cost_of(modules_of(blocks))
 
 
 def _rises_alone(probe: Probe, blocks: Sequence[Block]) -> dict[Block, float]:

@@ -8,11 +8,12 @@ from ...edits import Offer, Ranking, submodules
 from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
 from ...protocols import Part, Widening
+from ...state import ResizingState
 from ...trainer.internals import uncompiled_path
 from ..pair.layout import Layout, discover_layout, is_per_unit
 from ..pair.pair import LinearPair
 from ..tracing.widths import Slot, Width
-from .network import Network, RunState
+from .network import Network
 from .selection import Selection
 
 
@@ -20,9 +21,10 @@ class NamedWidth(Network):
     """A network of which one width is resized. Its size is in units, and no layer but the named one may read them."""
 
     size_unit = "units"
+    paced = False
 
-    def __init__(self, root: nn.Module, selection: Selection, growing: bool, state: RunState) -> None:
-        super().__init__(root, selection, growing, state)
+    def __init__(self, root: nn.Module, selection: Selection, state: ResizingState) -> None:
+        super().__init__(root, selection, state)
         layers = {
             name: each
             for each, name in state.numbering.paths(root).items()
@@ -34,7 +36,7 @@ class NamedWidth(Network):
                 raise ValueError(f"{type(root).__name__} has no layer {name!r}. It has {[*layers]}.")
         if writer == reader:
             raise self._refusal("name the layer that makes them and another that reads them")
-        self.writer, self.reader = layers[writer], layers[reader]
+        self.held = self.writer, self.reader = layers[writer], layers[reader]
         self._layout: Layout | None = None
         self._is_dense = selection.is_plain
         self._between: list[nn.Module] = []
@@ -59,7 +61,7 @@ class NamedWidth(Network):
         tied = (slot.traced.layer for slot in width.slots if slot.traced.tied)
         return next((f"{layer!r} has weights that are tied to another layer's" for layer in tied), "")
 
-    def report(self, caller: str, probe: Probe) -> None:
+    def report(self, probe: Probe) -> None:
         if self._layout is None and not self.find(probe):
             reasons = [
                 (self._names[1] not in each.readers, why)
@@ -78,12 +80,11 @@ class NamedWidth(Network):
         if not (self._is_dense and isinstance(writer, nn.Linear) and isinstance(reader, nn.Linear)):
             return None
         if self._layout is None:
-            self.report("", probe)
+            self.report(probe)
             width = self.widths[0]
             self._between, self._has_dropout = self._modules_given(width), "dropout" in width.atom.traits
-            self._is_dense = "normalised" not in width.atom.traits and all(
-                map(self._is_plain, width.own_slots)
-            )
+            is_plain = all(map(self._is_plain, width.own_slots))
+            self._is_dense = is_plain and "normalised" not in width.atom.traits
         if self._is_dense and (self._layout is None or self._layout.learned):
             self._layout = discover_layout(probe, writer, reader, self._between)
             self._is_dense = self._layout is not None

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from itertools import accumulate, count, pairwise
-from typing import Protocol
+from itertools import count
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
@@ -13,25 +12,21 @@ from ...cost import Cost, ParameterCount
 from ...edits import Edit, Offer, Ranking, submodules
 from ...policies.base import DEFAULT_PRICE
 from ...probing.probe import Probe
-from ...progress import with_progress
 from ...protocols import Deepenable, Resizer, Widening
 from ...stacks.children import children
-from ...stacks.numbering import Numbering
+from ...state import ResizingState
 from ...summary import Ruler, Summary, pattern
-from ...trainer.twins import Twins
 from ..tracing.finding import Finder, Proof, without_side_effects
-from ..tracing.stacks import Block, Stacks, find_stacks
+from ..tracing.stacks import Block, find_removable_blocks, modules_of
 from ..tracing.tally import Ledger, Tally
 from ..tracing.tracer import Trace
 from ..tracing.widths import Group, Width
-from . import surgeon
 from .aiming import aim_at
 from .candidates import offer_units
-from .cuts import Cuts, Step
+from .cuts import Cuts
 from .dropping import offer_blocks_for_budget, offer_idle_block
 from .portable import Configs
-from .readings import measure
-from .report import describe, describe_stacks, warn_of_saving
+from .report import counted, describe, describe_blocks, warn_of_saving
 from .selection import Adapters, Selection
 from .teachers import find_teachers
 from .work import Flops, Latency, StepWork, Work
@@ -44,46 +39,32 @@ _SAMPLED_SHARE, _LEAST_SAMPLED_ROWS = 0.03, 512
 _SHARE_PER_PARAMETER = 3e-6
 
 
-class RunState(Protocol):
-    """What a network needs of its callback's state, which checkpoints keep.
-
-    Attributes:
-        twins: The copies that are to be resized along with the model.
-        numbering: The names that the layers had when the run began.
-        totals: The FLOPs or the latencies that have been measured (see `Work`).
-    """
-
-    twins: Twins
-    numbering: Numbering
-    totals: dict[int, int]
-
-
 class Network(Resizer):
     """The widths of `root` that `selection` takes, and that can be resized safely.
 
     Args:
-        growing: Whether they are to grow. Residual channels and attention heads only shrink.
+        state: The callback. If it grows, residual channels and attention heads are left out, since they only shrink.
 
     Attributes:
         groups: The widths as last found.
-        spared: Layers that must not go with a block.
     """
 
     size_unit = ParameterCount.unit
-    verbose = True
+    verbose = paced = True
 
-    def __init__(self, root: nn.Module, selection: Selection, growing: bool, state: RunState) -> None:
+    def __init__(self, root: nn.Module, selection: Selection, state: ResizingState) -> None:
         self.root = root
         self.selection = selection
-        self.growing = growing
+        self.growing = state.grows
         self.groups: list[Group] = []
-        self.spared: set[nn.Module] = set()
+        self._caller = type(state).__name__
         self._twins, self._numbering, self._totals = state.twins, state.numbering, state.totals
         self._adapters = Adapters(root, state.numbering)
         self._finder = Finder(self._objection, state.numbering, ends_fixed=not selection.layers)
         self._work: Work | None = None
-        self._stacks: Stacks | None = None
-        self._grouped_trace = Trace()
+        self._blocks: list[Block] | None = None
+        self._skipped_blocks: dict[str, str] = {}
+        self._last_trace = Trace()
         self._teachers: list[nn.Module] | None = None
         self._configs: Configs | None = None
         self._families: dict[object, object] = {}
@@ -102,9 +83,11 @@ class Network(Resizer):
     def _parameters(self) -> ParameterCount:
         return ParameterCount(self.root, self.teachers)
 
-    def _ledger(self, in_parameters: bool = False) -> Ledger:
-        if self.selection.cost != "parameters" and not in_parameters:
-            return self._work_ledger()
+    def _ledger(self) -> Ledger:
+        """The terms of the cost by which units compete."""
+        return self._parameter_ledger() if self.selection.cost == "parameters" else self._work_ledger()
+
+    def _parameter_ledger(self) -> Ledger:
         return Ledger.of_parameters(self._parameters.total(), self._finder.trace.tensors)
 
     def _work_ledger(self) -> Ledger:
@@ -128,14 +111,11 @@ class Network(Resizer):
         return max(_SAMPLED_SHARE * trained_rows, _LEAST_SAMPLED_ROWS)
 
     def least_cost(self) -> int:
-        stacks: dict[nn.Module, list[nn.Module]] = {}
-        for block in self._stacks.blocks if self._stacks else ():
-            stacks.setdefault(block.container, []).append(block.module)
-        # A container keeps at least one child.
-        gone = (
-            each for container, its in stacks.items() for each in its[len(its) == len(children(container)) :]
-        )
-        return round(self._narrowest(submodules(gone)))
+        removable = {block.module for block in self._blocks or ()}
+        for container in {block.container for block in self._blocks or ()}:
+            if removable.issuperset(held := children(container)):
+                removable.remove(held[0])  # a container keeps at least one child
+        return round(self._narrowest(submodules(removable)))
 
     def _narrowest(self, gone: Collection[nn.Module]) -> float:
         """The cost with every width at its least, and without the modules `gone`."""
@@ -153,10 +133,7 @@ class Network(Resizer):
         else:
             self.find(probe)
             found = self.find_blocks(probe)
-            rulers, stacks = (
-                _rulers(self.widths, submodules(each.module for each in found)),
-                [each.container for each in found],
-            )
+            rulers, stacks = _rulers(self.widths, modules_of(found)), [each.container for each in found]
         # From the tensors, since a trace would no longer show a width of one head.
         widths = {
             name: (getattr(modules[layer], tensor).shape[axis] - others) // each_unit
@@ -168,7 +145,7 @@ class Network(Resizer):
         }
         with without_side_effects(probe):
             flops, loss = Flops(probe, self._parameters, {}).total(), probe.loss()
-        latency = self._work.total() / 1e9 if isinstance(self._work, Latency) else None
+        latency = self._work.total() / 1e9 if self._work and self.selection.cost == "latency" else None
         return Summary(widths, blocks, self._parameters.total(), flops, loss, latency, rulers)
 
     # Finding
@@ -176,10 +153,8 @@ class Network(Resizer):
     def find(self, probe: Probe) -> list[Group]:
         """The groups that can be resized now."""
         self.prepare(probe)
-        self._twins.look()
-        self._finder.follow(probe, self._twins.places())
-        if not self._grouped_trace.has_modules_of(self.root):
-            self._grouped_trace, self._stacks, self._configs = self._finder.trace, None, None
+        if self._retrace(probe):
+            self._blocks = self._configs = None
         if self._finder.judge(probe):
             groups = self._grouped(probe, self._finder.widths)
             self.groups, self._postponed = [each.rounded(self.selection.round_to) for each in groups], []
@@ -187,9 +162,17 @@ class Network(Resizer):
 
     def find_blocks(self, probe: Probe) -> list[Block]:
         """The residual blocks that can be removed now, if `blocks` was asked for. Call `find` first."""
-        if self.selection.blocks and self._stacks is None:
-            self._stacks = find_stacks(probe, self._finder.trace, self._objection_to_block)
-        return self._stacks.blocks if self._stacks else []
+        if self.selection.blocks and self._blocks is None:
+            trace = self._finder.trace
+            self._blocks, self._skipped_blocks = find_removable_blocks(probe, trace, self._objection_to_block)
+        return self._blocks or []
+
+    def _retrace(self, probe: Probe) -> bool:
+        """Bring the finder's trace up to date. True on the first call, and if blocks have come or gone since."""
+        self._twins.look()
+        self._finder.follow(probe, self._twins.places())
+        last, self._last_trace = self._last_trace, self._finder.trace
+        return not last.has_modules_of(self.root)
 
     def prepare(self, probe: Probe) -> None:
         """The first call settles `teachers`, and starts to watch the copies of the model."""
@@ -204,9 +187,10 @@ class Network(Resizer):
             self._work = kind(probe, self._parameters, self._totals)
 
     def _objection_to_block(self, block: Block) -> str:
+        """Why a block is to be neither removed nor copied, or ""."""
         own, tensors = {*block.module.modules()}, self._finder.trace.tensors
         layers = {at: each.layer for at, each in tensors.items() if at.module in own and each.made}
-        if not self.selection.takes_all([*layers.values()]):
+        if not self.selection.takes_layers([*layers.values()], all):
             return "not asked for"
         if own <= submodules(self.teachers):
             return "it is a teacher's"
@@ -214,12 +198,10 @@ class Network(Resizer):
             return "a copy of the model could not follow"
         if not own.isdisjoint(self.spared) or any(isinstance(each, Deepenable) for each in own):
             return "another callback resizes a part of it"
-        learns = (
-            at.tensor.requires_grad for at, layer in layers.items() if layer not in self._adapters.hosts
-        )
-        return (
-            "" if self.selection.patterns or any(learns) else "its layers are frozen; `include` can name them"
-        )
+        base = (at.tensor for at, layer in layers.items() if layer not in self._adapters.hosts)
+        if not self.selection.patterns and not any(each.requires_grad for each in base):
+            return "its layers are frozen; `include` can name them"
+        return ""
 
     def _objection(self, width: Width) -> str:
         """Why a width is to be left alone, or ""."""
@@ -274,22 +256,20 @@ class Network(Resizer):
         groups += [Group(tuple(each), each[0].size) for each in alike.values()]
         return sorted(groups, key=lambda group: widths.index(group.widths[0]))
 
-    def verify(self, caller: str, probe: Probe) -> None:
-        self.report(caller, probe)
-        warn_of_saving(caller, self.root, self.widths, self._adapters, self.selection)
+    def verify(self, probe: Probe) -> None:
+        self.report(probe)
+        warn_of_saving(self._caller, self.root, self.widths, self._adapters, self.selection)
 
-    def report(self, caller: str, probe: Probe) -> None:
+    def report(self, probe: Probe) -> None:
         """Say what was found and what was skipped, or raise ValueError if nothing was found."""
         self.find(probe)
         taken = self.widths
         lines = describe(self._finder, taken, self._configs.refused if self._configs else {}, self.selection)
         lines += [f"  not counted, as a teacher: {name}" for name in self._twins.names(self.teachers)]
         blocks = self.find_blocks(probe)
-        lines += describe_stacks(self._stacks) if self._stacks else []
+        lines += describe_blocks(blocks, self._skipped_blocks) if self.selection.blocks else []
         if taken or blocks:
-            rank_zero_info(
-                "\n".join([f"{caller} found {len(taken)} width{'s' * (len(taken) != 1)}:", *lines])
-            )
+            rank_zero_info("\n".join([f"{self._caller} found {counted(len(taken), 'width')}:", *lines]))
             return
         name, hint = type(self.root).__name__, ""
         if self.selection.include and not lines:
@@ -298,7 +278,7 @@ class Network(Resizer):
             )
             hint = f" with include={[*self.selection.include]}. Its widths are made by {[*layers]}"
         what = "no hidden layer to widen" if self.growing else "nothing to prune"
-        raise ValueError("\n".join([f"{caller} finds {what} in {name}{hint}.", *lines]))
+        raise ValueError("\n".join([f"{self._caller} finds {what} in {name}{hint}.", *lines]))
 
     # Keeping a Hugging Face config true
 
@@ -318,7 +298,7 @@ class Network(Resizer):
         return not places
 
     def after_edit(self, undone: bool) -> None:
-        if self._configs is not None and not undone and self._grouped_trace.has_modules_of(self.root):
+        if self._configs is not None and not undone and self._last_trace.has_modules_of(self.root):
             self._configs.write({group: group.size_after(()) for group in self.groups})
         if self.selection.equal_widths:
             followers = {place.module for place in self._twins.places()}
@@ -334,58 +314,24 @@ class Network(Resizer):
         With a `goal` the offer ends there, and is in the order of loss added for each unit of cost saved. Without,
         its values are in nats, and the removals under `bar` have been tried together and found to add no more.
         """
-        cuts = self._cuts(probe, ranking, _MOST_SHARE if goal is None else _MOST_SHARE_FOR_A_BUDGET)
+        groups = self.find(probe)
+        share = _MOST_SHARE if goal is None else _MOST_SHARE_FOR_A_BUDGET
+        cuts = Cuts(probe, groups, self._ledger(), ranking, share)
         blocks, whole = self.find_blocks(probe), Offer()
         if goal is not None:
             aim = aim_at(goal, cuts, self.cost)
             if blocks:
-                whole = offer_blocks_for_budget(
-                    probe, blocks, aim, goal, self.cost.tolerance, self._narrowest
-                )
+                whole = offer_blocks_for_budget(probe, blocks, aim, goal, self.cost, self._narrowest)
             return whole if whole.values else aim.offer()
-        # A move of several steps may cost more than a shorter one after it, but must still come first.
-        levels = {group: accumulate((step.loss for step in its), max) for group, its in cuts.steps.items()}
-        pairs = (pair for group, its in cuts.steps.items() for pair in zip(levels[group], its, strict=True))
-        order = [step for _, step in sorted(pairs, key=lambda pair: pair[0])]
+        order = cuts.by_loss()
         offer = cuts.in_nats(probe, order, bar) if ranking == "loss" and order else cuts.offer(order)
         if blocks and bar:
             whole = offer_idle_block(probe, blocks, cuts.ledger, offer.noise, bar)
         return whole if whole.values else offer
 
-    def _cuts(self, probe: Probe, ranking: Ranking, share: float) -> Cuts:
-        """Measure the widths, and rank up to that `share` of the units of each."""
-        groups = [group for group in self.find(probe) if group.size > group.least]
-        ledger = self._ledger()
-        readings = measure(probe, [width for group in groups for width in group]) if groups else {}
-        moves = {
-            group: group.moves(group.least, math.ceil(group.size * share))
-            for group in groups
-            if all(width in readings for width in group)
-        }
-        limits = [(width, sum(its) * group.stride(width)) for group, its in moves.items() for width in group]
-        ranked = {
-            width: surgeon.rank(width, readings[width], limit, ranking)
-            for width, limit in with_progress(limits, "Ranking widths")
-        }
-
-        def loss(group: Group, start: int, end: int) -> float:
-            return sum(
-                sum(ranked[each].costs[start * group.stride(each) : end * group.stride(each)])
-                for each in group
-            )
-
-        steps = {
-            group: [
-                Step(group, end - start, loss(group, start, end))
-                for start, end in pairwise([0, *accumulate(its)])
-            ]
-            for group, its in moves.items()
-        }
-        return Cuts(ledger, steps, ranked, readings)
-
     def most_cost(self, probe: Probe, widening: Widening) -> float:
         rooms = self._rooms(probe, widening)
-        tally = Tally(self._ledger(in_parameters=True), rooms)
+        tally = Tally(self._parameter_ledger(), rooms)
         for group, room in rooms.items():
             tally.apply(group, room)
         return min(round(tally.total), widening.budget)
@@ -400,21 +346,16 @@ class Network(Resizer):
         rooms = self._rooms(probe, widening)
         # A budget says what size the user can afford, so any real gain is then worth its cost.
         bar = 0.0 if widening.budget < math.inf else widening.price / DEFAULT_PRICE * _SHARE_PER_PARAMETER
-        ledgers = self._ledger(in_parameters=True), self._ledger(), self._work_ledger()
+        ledgers = self._parameter_ledger(), self._ledger(), self._work_ledger()
         return offer_units(probe, *ledgers, rooms, widening.budget, bar)
 
 
 def _rulers(widths: Sequence[Width], avoided: Collection[nn.Module]) -> dict[str, Ruler]:
-    """For each width by its name. Where a layer makes several, as a fused one does, the later are numbered."""
+    """Each width's `Ruler`, by its name. Where a fused layer makes several widths, the later ones get a number."""
     found: dict[str, Ruler] = {}
     for width in widths:
         names = (width.name + f" ({number})" * (number > 1) for number in count(1))
+        name = next(each for each in names if each not in found)
         slot, others, each_unit = Group((width,), width.size).ruler(avoided)
-        found[next(name for name in names if name not in found)] = (
-            slot.traced.layer,
-            slot.place.name,
-            slot.axis,
-            others,
-            each_unit,
-        )
+        found[name] = slot.traced.layer, slot.place.name, slot.axis, others, each_unit
     return found

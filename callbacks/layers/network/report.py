@@ -8,12 +8,16 @@ from torch import nn
 from ...checkpointing.pretrained import pretrained_models
 from ...summary import pattern
 from ..tracing.finding import Finder
-from ..tracing.stacks import Stacks
+from ..tracing.stacks import Block
 from ..tracing.widths import Width, WidthKey
 from .portable import widths_within
 from .selection import Adapters, Selection
 
 NO_BLOCKS = "  no blocks: no child of a ModuleList or a Sequential has a skip connection round it"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def describe(
@@ -35,10 +39,9 @@ def describe(
     return [*_lines(found, "  "), *_lines(skipped, "  skipped ")]
 
 
-def describe_stacks(stacks: Stacks) -> list[str]:
-    found = [(block.name, "residual block") for block in stacks.blocks]
-    lines = [*_lines(found, "  "), *_lines([*stacks.skipped.items()], "  skipped block ")]
-    return lines or [NO_BLOCKS]
+def describe_blocks(blocks: Sequence[Block], skipped: Mapping[str, str]) -> list[str]:
+    found = [(block.name, "residual block") for block in blocks]
+    return [*_lines(found, "  "), *_lines([*skipped.items()], "  skipped block ")] or [NO_BLOCKS]
 
 
 def _opaque_layers(finder: Finder, told: Sequence[Width]) -> list[str]:
@@ -53,16 +56,14 @@ def _opaque_layers(finder: Finder, told: Sequence[Width]) -> list[str]:
 
 
 def _lines(notes: Sequence[tuple[str, str]], lead: str) -> Iterator[str]:
-    alike: dict[tuple[str, str], list[str]] = {}
-    first_notes: dict[tuple[str, str], str] = {}
+    alike: dict[tuple[str, str], list[tuple[str, str]]] = {}
     for name, note in notes:
         # Merge reasons that differ only in a block's number, but keep different sizes apart.
         key = pattern(name), note if note[0].isdigit() else pattern(note)
-        alike.setdefault(key, []).append(name)
-        first_notes.setdefault(key, note)
-    for key, names in alike.items():
-        label = f"{key[0]} ({len(names)} layers)" if names[1:] else names[0]
-        yield f"{lead}{label}: {first_notes[key]}"
+        alike.setdefault(key, []).append((name, note))
+    for (name, note), *others in alike.values():
+        label = f"{pattern(name)} ({1 + len(others)} layers)" if others else name
+        yield f"{lead}{label}: {note}"
 
 
 def warn_of_saving(

@@ -1,6 +1,6 @@
 """Which widths of a module the user has asked for, and which belong to an adapter such as LoRA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import get_args
 
@@ -8,6 +8,7 @@ from torch import nn
 
 from ...cost import CostName
 from ...options import one_of
+from ...protocols import T, find_part
 from ...stacks.numbering import Numbering
 from ...trainer.internals import uncompiled_path
 from ..tracing.widths import Slot, Width
@@ -19,15 +20,15 @@ class Selection:
     """The callbacks' options of the same names, which say what is resized, and how.
 
     Attributes:
-        is_plain: Whether it has none of the options that only the engine for whole networks has.
+        is_plain: Whether `cost`, `round_to` and `blocks` are all unused. Only the whole-network engine supports them.
     """
 
     def __init__(
         self,
-        layers: tuple[str, str] | None,
-        include: Names,
-        exclude: Names,
-        equal_widths: bool,
+        layers: tuple[str, str] | None = None,
+        include: Names = None,
+        exclude: Names = None,
+        equal_widths: bool = False,
         cost: CostName | None = None,
         round_to: int = 1,
         blocks: bool = False,
@@ -58,7 +59,7 @@ class Selection:
 
     @property
     def name(self) -> str | None:
-        """What tells a callback from others of its class."""
+        """The name that tells its callback apart from others of the same class, in logs and checkpoints."""
         if self.layers:
             return self.layers[0]
         return ",".join([*self.include, *(f"-{each}" for each in self.exclude)]) or None
@@ -68,26 +69,25 @@ class Selection:
         """The layers that have been asked for by name."""
         return self.layers or self.include
 
-    def refuse_for(self, target: object) -> None:
-        """Raise ValueError unless it is plain."""
-        if not self.is_plain:
+    def own_target(self, root: nn.Module, protocol: type[T], path: str | None = None) -> T | None:
+        """The submodule that proposes its own changes by `protocol`, unless widths have been asked for by name."""
+        target = None if self.name else find_part(root, protocol, path)
+        if target and not self.is_plain:
             raise ValueError(
                 f"{type(target).__name__} proposes its own changes, and takes none of cost, round_to and blocks."
             )
+        return target
 
-    def takes_all(self, layers: Sequence[str]) -> bool:
+    def takes_layers(self, layers: Sequence[str], rule: Callable[[Iterable[bool]], bool]) -> bool:
+        """Whether none of `layers` is excluded, and `all` or `any` of them are included, as `rule` says."""
         excluded = any(matches(name, self.exclude) for name in layers)
-        return not excluded and (not self.include or all(matches(name, self.include) for name in layers))
+        return not excluded and (not self.include or rule(matches(name, self.include) for name in layers))
 
     def takes(self, width: Width) -> bool:
         if self.layers:
             return uncompiled_path(self.layers[0]) in width.writers
         # Many layers add to a residual stream, so it is included only if all of them are.
-        if width.kind == "residual channels":
-            return self.takes_all(width.writers)
-        return not any(matches(name, self.exclude) for name in width.writers) and (
-            not self.include or any(matches(name, self.include) for name in width.writers)
-        )
+        return self.takes_layers(width.writers, all if width.kind == "residual channels" else any)
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

@@ -12,11 +12,11 @@ from itertools import cycle, groupby, islice
 from torch import nn
 
 from ...checkpointing.pretrained import same_outputs
-from ...edits import StackEdit, submodules
+from ...edits import StackEdit
 from ...probing.probe import Probe
 from ...stacks.children import CONTAINERS, children
 from .finding import Proof, first_line
-from .stacks import Block, bypass, candidates, config_obstacle, sharing, watched_outputs
+from .stacks import Block, bypass, candidates, config_obstacle, modules_of, sharing, watched_outputs
 from .tracer import Trace
 
 
@@ -122,8 +122,7 @@ def _stacks(trace: Trace) -> Iterator[Stack]:
 
 
 def _is_nested(stack: Stack, others: Sequence[Stack]) -> bool:
-    own = submodules(each.module for each in stack.blocks)
-    return any(not own.isdisjoint(block.module.modules()) for other in others for block in other.blocks)
+    return not modules_of(stack.blocks).isdisjoint(modules_of(each for its in others for each in its.blocks))
 
 
 def deepened(probe: Probe, counts: Mapping[Stack, int]) -> tuple[list[StackEdit], str]:
@@ -137,9 +136,7 @@ def deepened(probe: Probe, counts: Mapping[Stack, int]) -> tuple[list[StackEdit]
         originals = tuple(block for its in chosen.values() for block in its)
         if originals not in reasons:
             edit = _with_copies(chosen)
-            reasons[originals] = config_obstacle(probe, edit, "with more blocks") or _obstacle(
-                probe, edit, originals
-            )
+            reasons[originals] = _obstacle(probe, edit, originals)
             if not reasons[originals]:
                 return edit, ""
     return [], next(iter(reasons.values()))
@@ -158,6 +155,9 @@ def _with_copies(chosen: Mapping[Stack, Sequence[Block]]) -> list[StackEdit]:
 
 
 def _obstacle(probe: Probe, edit: Sequence[StackEdit], originals: Sequence[Block]) -> str:
+    """Why the model cannot take the copies of `originals` that `edit` makes, or ""."""
+    if reason := config_obstacle(probe, edit, "with more blocks"):
+        return reason
     proof, by_module = Proof(probe), {each.module: each for each in originals}
     old = {change.module: children(change.module) for change in edit}
     uncalled: set[nn.Module] = set()

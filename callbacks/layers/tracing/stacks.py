@@ -35,21 +35,16 @@ class Block:
     parts: Mapping[nn.Module, Skip]
 
 
-@dataclass
-class Stacks:
-    """What `find_stacks` has found.
-
-    Attributes:
-        blocks: Those that can be removed, in the model's order. The blocks of one container are a stack.
-        skipped: The names of the others, each with the reason.
-    """
-
-    blocks: list[Block]
-    skipped: dict[str, str]
+def modules_of(blocks: Iterable[Block]) -> set[nn.Module]:
+    return submodules(each.module for each in blocks)
 
 
-def find_stacks(probe: Probe, trace: Trace, objection: Callable[[Block], str]) -> Stacks:
-    """Where stacks are nested, the innermost that can lose blocks is taken.
+def find_removable_blocks(
+    probe: Probe, trace: Trace, objection: Callable[[Block], str]
+) -> tuple[list[Block], dict[str, str]]:
+    """The blocks that can be removed, in the model's order, and the names of the others with the reasons.
+
+    Where stacks are nested, the innermost that can lose blocks is taken.
 
     Args:
         objection: Gives the caller's reason to leave a block alone, or "". It is asked before the proof.
@@ -75,19 +70,15 @@ def find_stacks(probe: Probe, trace: Trace, objection: Callable[[Block], str]) -
             else:
                 blocks.insert(0, block)
     # The parts of a block that can go as a whole are not worth a mention.
-    within = submodules(each.module for each in blocks)
-    return Stacks(
-        blocks, {each.name: skipped[each] for each in reversed(skipped) if each.module not in within}
-    )
+    within = modules_of(blocks)
+    return blocks, {each.name: skipped[each] for each in reversed(skipped) if each.module not in within}
 
 
 def candidates(container: nn.Module, trace: Trace) -> Iterator[Block]:
     def called(module: nn.Module) -> list[nn.Module]:
-        return (
-            [module]
-            if module in trace.skips
-            else [part for each in module.children() for part in called(each)]
-        )
+        if module in trace.skips:
+            return [module]
+        return [part for each in module.children() for part in called(each)]
 
     for child in dict.fromkeys(children(container)):
         skips = {part: trace.skips[part] for part in called(child)}
@@ -103,6 +94,7 @@ def _has_matrix(module: nn.Module) -> bool:
 
 
 def sharing(block: Block, trace: Trace, holders: Counter[nn.Module]) -> str:
+    """The reason to leave a block that shares weights, or "". `holders` counts the places of each module."""
     own = {*block.module.modules()}
     is_tied = any(each.tied for place, each in trace.tensors.items() if place.module in own)
     if is_tied or any(holders[each] > 1 for each in own if [*each.parameters(recurse=False)]):
@@ -123,7 +115,7 @@ def without(blocks: Iterable[Block]) -> list[StackEdit]:
 
 def obstacle(probe: Probe, blocks: Sequence[Block]) -> str:
     """Why the model cannot do without all of `blocks`, or ""."""
-    edit, proof, gone = without(blocks), Proof(probe), submodules(each.module for each in blocks)
+    edit, proof, gone = without(blocks), Proof(probe), modules_of(blocks)
     if not all(change.sources for change in edit):
         return "it is the last of its stack"
     if reason := config_obstacle(probe, edit, "without it"):
@@ -158,7 +150,7 @@ def config_obstacle(probe: Probe, edit: Sequence[StackEdit], condition: str) -> 
 
 
 def _generates(probe: Probe, model: Any, edit: Sequence[StackEdit]) -> bool:
-    """A step does not show this. A decoder's cache may, for one, be sized by the depth of the encoder."""
+    """Whether `generate` runs. It can fail where a step does not, as when a cache is sized by the encoder's depth."""
     with suppress(Exception), quietly(), without_side_effects(probe):
         if model.can_generate():
             with probe.trial(edit):

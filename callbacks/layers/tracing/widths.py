@@ -4,7 +4,7 @@ A width's *writers* are the layers whose outputs its units are, and its *readers
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -217,21 +217,12 @@ def resize(values: Values, sources: Mapping[Width, Tensor]) -> Edit:
         # An edit follows one axis, so a weight that changes on both sides takes two. Only the last one's value counts.
         *first, last = steps[place] or [(0, torch.arange(len(old)))]
         shape = [*old.shape]
-        for axis, source in (
-            each for each in first if not torch.equal(each[1], torch.arange(shape[each[0]]))
-        ):
-            shape[axis] = len(source)
-            edit.append(TensorEdit(*place, old.new_zeros(()).expand(shape), source, axis))
+        for axis, source in first:
+            if not torch.equal(source, torch.arange(shape[axis])):
+                shape[axis] = len(source)
+                edit.append(TensorEdit(*place, old.new_zeros(()).expand(shape), source, axis))
         edit.append(TensorEdit(*place, value, last[1], last[0]))
     return edit
-
-
-def kept_units(removed: Mapping[Width, Sequence[int]]) -> dict[Width, Tensor]:
-    return {
-        width: torch.tensor(sorted({*range(width.size)} - {*units}))
-        for width, units in removed.items()
-        if units
-    }
 
 
 def replacing(values: Values) -> Edit:
