@@ -138,12 +138,12 @@ class ArchitectureCallback(ResizingState, ABC, Generic[TargetT]):
         return False
 
     def final_cost(self, probe: Probe) -> float:
-        """The cost at which its limits end growth."""
+        """The model's cost once it has grown to this callback's limits, such as `max_blocks`."""
         return math.inf
 
     @property
     def growth_to_come(self) -> float:
-        """The factor by which it will yet multiply what others add, for which their budgets must leave room."""
+        """The factor by which it will still deepen the model. New units are copied too, so budgets allow for it."""
         return 1.0
 
     def propose_growth(self, probe: Probe) -> Offer:

@@ -54,4 +54,5 @@ class ParameterCount(Cost):
             for at, child in enumerate(children_by_name(change.module).values()):
                 uses |= dict.fromkeys(child.parameters(), change.sources.count(at))
         for each in self.root.parameters():
-            yield from [values.get(id(each), each).shape] * (each not in left_out) * uses.get(each, 1)
+            if each not in left_out:
+                yield from [values.get(id(each), each).shape] * uses.get(each, 1)

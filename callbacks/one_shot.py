@@ -1,7 +1,7 @@
 """Pruning a model at once, with no training: `Pruning` takes its growth steps one after another."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from .base import DEFAULT_ROWS
 from .checkpointing.pretrained import quietly
 from .checkpointing.rollback import undone_on_failure
 from .cost import CostName
+from .edits import Edit, TensorEdit
 from .growth_step import GrowthStep
 from .policies import BudgetPolicy, Decision, Policy
 from .policies.base import DEFAULT_PRICE
@@ -22,7 +23,6 @@ from .probing.lending import Lender
 from .probing.probe import Probe
 from .probing.sampling import RowSample
 from .probing.sandbox import own_randomness
-from .probing.statistics import fresh_statistics
 from .pruning import Pruning
 from .summary import PruningReport
 from .trainer.applying import apply_edit
@@ -99,9 +99,9 @@ def prune(
         torch.enable_grad(),
         _thawed(model),
         undone_on_failure(model) as lender,
+        own_randomness(pruning.seed, trainer.strategy.root_device),
         ExitStack() as stack,
     ):
-        stack.enter_context(own_randomness(pruning.seed, trainer.strategy.root_device))
         stack.callback(pruning.twins.release)
         probe = _sample(trainer, batches, pruning)
         pruning.on_fit_start(trainer, trainer.lightning_module)
@@ -158,7 +158,7 @@ def _idle_trainer(model: nn.Module, loss: Callable[[Any, Any], Tensor], pruning:
 
 @contextmanager
 def _thawed(model: nn.Module) -> Iterator[None]:
-    """A model that is frozen all through is only set up for inference: none of its layers is meant to be left."""
+    """Unfreeze a wholly frozen model for the time being. It is set up for inference, not to protect its layers."""
     frozen = not any(each.requires_grad for each in model.parameters())
     for each in model.parameters() if frozen else ():
         each.requires_grad_(each.is_floating_point())
@@ -201,5 +201,21 @@ def _take_step(
         with lender:
             step.carry_out(decision)
             if decision.action == "prune":
-                apply_edit(trainer, fresh_statistics(probe))
+                apply_edit(trainer, _fresh_statistics(probe))
     return len(pruning.history) > changes
+
+
+@torch.no_grad()
+def _fresh_statistics(probe: Probe) -> Edit:
+    """The edit that gives each BatchNorm layer its statistics on the sample. Empty unless that lowers the loss."""
+    norms = [each for each in probe.module.modules() if getattr(each, "track_running_stats", False)]
+    if not norms:
+        return ()
+    edit, names = [], ("running_mean", "running_var")
+    with suppress(ValueError), probe.trial():  # a batch of one row has no variance
+        for count, batch in enumerate(probe.batches, 1):
+            for norm in norms:
+                vars(norm).update(training=True, momentum=1 / count)
+            probe.batch_loss(batch)
+        edit = [TensorEdit(each, name, getattr(each, name)) for each in norms for name in names]
+    return edit if edit and probe.loss(edit) < probe.loss() else ()

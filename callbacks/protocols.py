@@ -193,7 +193,7 @@ class Resizer(ABC):
     def offer_removals(
         self, probe: Probe, ranking: Ranking, goal: int | None = None, bar: float = 0
     ) -> Offer:
-        """The policy's `goal` for the model's cost, or its `removal_bar`, tells which removals it is going to take."""
+        """`goal` is the cost that the policy prunes to, and `bar` its `removal_bar`. The offer may be made to suit."""
 
     def overlaps(self, other: "Resizer") -> bool:
         """Whether the two may resize the same layers. They are assumed to if either's are unknown."""

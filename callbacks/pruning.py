@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -71,7 +71,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
     """
 
     grows = False
-    _summaries: list[Summary]
+    plain_state: ClassVar = [*ArchitectureCallback.plain_state, "summaries"]
 
     def __init__(
         self,
@@ -132,13 +132,13 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     @property
     def report(self) -> PruningReport | None:
-        return PruningReport(*self._summaries) if len(self._summaries) == 2 else None
+        return PruningReport(*(Summary(**each) for each in self.summaries)) if self.summaries[1:] else None
 
     def summarise(self, probe: Probe) -> PruningReport:
         """Measure the model for `report`. Until the first removal this sets its `before`, and then its `after`."""
-        earlier = self._summaries[0] if self.history and self._summaries else None
+        earlier = Summary(**self.summaries[0]) if self.history and self.summaries else None
         now = self.resizer.summary(probe, earlier)
-        self._summaries = [earlier, now] if earlier else [now]
+        self.summaries = [asdict(each) for each in (earlier, now) if each]
         return PruningReport(earlier or now, now)
 
     def find_target(self, module: LightningModule) -> Prunable | Resizer:
@@ -173,10 +173,9 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
         super().on_train_end(trainer, pl_module)
         if shortfall := self.shortfall:
             rank_zero_warn(shortfall)
-        if self.history and self._summaries and (probe := self.samples["train"].probe()):
-            rank_zero_info(
-                f"{type(pl_module).__name__}, before and after {self.state_key}:\n{self.summarise(probe)}"
-            )
+        if self.history and self.summaries and (probe := self.samples["train"].probe()):
+            report = self.summarise(probe)
+            rank_zero_info(f"{type(pl_module).__name__}, before and after {self.state_key}:\n{report}")
 
     def verify(self, probe: Probe) -> None:
         others = (each for each in architecture_callbacks(probe.module.trainer) if each is not self)
@@ -204,11 +203,4 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     def _reset(self) -> None:
         super()._reset()
-        self._summaries = []
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"summaries": [*map(asdict, self._summaries)]}
-
-    def _restore(self, state_dict: dict[str, Any]) -> None:
-        super()._restore(state_dict)
-        self._summaries = [Summary(**each) for each in state_dict["summaries"]]
+        self.summaries: list[dict[str, Any]] = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from re import sub
 
 Ruler = tuple[str, str, int, int, int]
-"""A layer, its tensor, an axis, the entries along it that are not a width's, and the entries of each of its units."""
+"""Where to read a width's size: (layer, tensor, axis, others, per_unit), for size = (length - others) // per_unit."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,8 @@ class PruningReport:
         for stack, names in old.blocks.items():
             left = new.blocks.get(stack, [])
             gone = ", ".join(name for name in names if name not in left)
-            yield f"{stack or 'the model'}: {len(names)} -> {len(left)} modules" + f", without {gone}" * bool(
-                gone
-            )
+            line = f"{stack or 'the model'}: {len(names)} -> {len(left)} modules"
+            yield f"{line}, without {gone}" if gone else line
         alike: dict[tuple[str, int], dict[str, int]] = {}
         for name, (size, now) in self.widths.items():
             alike.setdefault((pattern(name), size), {})[name] = now

@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..edits import EXTRA_STATE, assign, own_tensors
 from ..migrations import migrate_weights
-from ..stacks.restacking import edits_to_fit, note_losses, restack
+from ..stacks.restacking import edits_to_fit, note_irreplaceable, restack
 from ..trainer.internals import load_pre_hooks, uncompiled_path
 from .pretrained import update_configs
 from .rollback import undone_on_failure
@@ -91,7 +91,7 @@ def adopt_next_shapes(module: nn.Module) -> None:
 
 def _restack_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
     for edit in edits_to_fit(root, state_dict, prefix):
-        note_losses(root, edit)
+        note_irreplaceable(root, edit)
         restack([(root, edit)])
 
 

@@ -91,27 +91,23 @@ class Pretrained:
 
     @cached_property
     def _pinned(self) -> Changes:
-        """The size of a head, where the model would read it from the config but now derives it from their number.
+        """The present `head_dim`, if the config leaves it unset and the model derives it from the number of heads.
 
-        Every change sets it, so that the heads and the hidden size can change apart.
+        Every change sets it explicitly, so that the number of heads and the hidden size can change independently.
         """
         fields = dict(numeric_fields(self.model.config))
         found: dict[Field, Any] = {}
-        for field in {
-            (*each[:-1], _HEAD_SIZE) for each in fields if _counts_heads(each) and isinstance(each[-1], str)
-        }:
+        counts = (each for each in fields if _counts_heads(each) and isinstance(each[-1], str))
+        for field in {(*each[:-1], _HEAD_SIZE) for each in counts}:
             if fields.get(field) is None and (effect := self._effect_of_unset(field, {})):
                 found.update(effect.values)
         return found if found and self._shapes_of(build(self.model, found)) == self.described else {}
 
     def _effect_of_unset(self, field: Field, given: Changes) -> Effect | None:
         tried = self._shapes_of(build(self.model, {**given, field: self._stand_in}))
-        axes = _differences(self.described, tried)
-        return (
-            Effect({field: _scaled(self._stand_in, _ratio(self.described, tried, axes[0]))}, axes)
-            if axes
-            else None
-        )
+        if not (axes := _differences(self.described, tried)):
+            return None
+        return Effect({field: _scaled(self._stand_in, _ratio(self.described, tried, axes[0]))}, axes)
 
     def _shapes_of(self, built: nn.Module | None) -> Shapes:
         if built is None or _layout(built) != self._layout:
@@ -127,10 +123,8 @@ class Pretrained:
         """The fields that may give an axis one of `sizes`, with the heads first, and then those that equal a size."""
         fields = dict(numeric_fields(self.model.config))
         # Queries that share keys go together. A config may refuse more heads than it has, but takes the fewest.
-        for first in sorted(
-            {min(_head_counts(fields, each)) for each in fields if _counts_heads(each) and fields[each]},
-            key=str,
-        ):
+        counts = (each for each in fields if _counts_heads(each) and fields[each])
+        for first in sorted({min(_head_counts(fields, each)) for each in counts}, key=str):
             heads = _head_counts(fields, first)
             common = math.gcd(*map(int, heads.values()))
             fewest = {each: its // common for each, its in heads.items()}
@@ -166,11 +160,8 @@ class Pretrained:
         recomputed = (key.rpartition(".") for key in unsaved_keys(self.model))
         unsaved = [(self._live[path], name) for path, _, name in recomputed if path in self._live]
         now = self.shapes()
-        if (
-            built is None
-            or self._shapes_of(built) != now
-            or any(now.get(at) != self.described.get(at) for at in unsaved)
-        ):
+        resized_unsaved = any(now.get(at) != self.described.get(at) for at in unsaved)
+        if built is None or self._shapes_of(built) != now or resized_unsaved:
             yield False
             return
         pairs = {built.get_submodule(path): live for path, live in self._live.items()}

@@ -14,7 +14,7 @@ from .learning_curve import Curve, Point
 _LAST_STAGE = 0.3  # the share of the steps that the full-sized model gets
 _FIRST_TRIAL = 0.1  # the share of the run from which its learning curve is extrapolated at the earliest
 _MOST_SLOWDOWN = 2.0  # of one growth on trial
-_PATIENCE = 2  # the looks in a row that may find nothing before growth ends
+_PATIENCE = 2  # growth ends after more than so many empty offers in a row
 _SURE = 2.0  # standard errors, for a test at about 5%
 
 
@@ -58,7 +58,7 @@ class PacedPolicy(Policy):
         """Decide on the growth that is not free."""
 
     def _on_offer(self, evidence: Evidence) -> int:
-        """How many changes gain anything. Each growth step that finds none doubles the wait for the next look."""
+        """How many changes gain anything. Each growth step that finds none doubles the wait for the next."""
         if evidence.epoch < self.next_check:
             return 0
         count = _worthwhile(evidence)
@@ -167,7 +167,7 @@ class ForecastPolicy(PacedPolicy):
         elif left / self.slowdown < _LAST_STAGE * (steps + left / self.slowdown):
             yield Decision("finish")
         elif Curve(self.points).at(steps + left) <= 0 < self.points[-1][1]:
-            return  # the model is on its way to fit the rows as it is
+            return  # the forecast loss reaches zero without any growth
         elif self.smaller:
             gain, end = self._gain, steps + left / self.slowdown
             # A gain builds up with the logarithm of the steps, so a late growth brings less than the last one has.
@@ -180,7 +180,7 @@ class ForecastPolicy(PacedPolicy):
 
     @property
     def _gain(self) -> Estimate:
-        """That of the last growth. It builds up over time, so only the later points count."""
+        """The gain of the last growth. It builds up over time, so only the later points count."""
         return Curve(self.smaller).gain(self.points[len(self.points) // 2 :])
 
     def _try(self, evidence: Evidence, steps: int) -> Iterator[Decision]:

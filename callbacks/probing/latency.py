@@ -19,9 +19,9 @@ from ..trainer.internals import OperationWatch, unwatched
 from .batches import tensors_within
 from .probe import Probe
 
-# The standard error at which a ratio is known well enough, a tenth of what a budget may be off.
+# The standard error at which a ratio is known well enough, a third of the tolerance of a latency budget.
 _PRECISION = 0.01
-_LEAST_RUNS = 3  # the fewest whose median sets an outlier aside
+_LEAST_RUNS = 3  # the fewest runs whose median ignores one outlier
 # A few short runs may agree by chance, and a busy machine may never agree.
 _LEAST_SECONDS, _MOST_SECONDS = 0.05, 10.0
 _TIME_SLICE, _SHORT_RUNS = 0.02, 5  # a scheduler pauses a process for up to about so many seconds at a time
@@ -39,7 +39,7 @@ def _now(device: torch.device) -> float:
 
 
 class _Clock:
-    """Times the step, less the calls of the modules `apart`. Make it within a trial."""
+    """Times the step, without the time spent in the modules `apart`. Make it within a trial."""
 
     def __init__(self, probe: Probe, apart: Collection[nn.Module]) -> None:
         self._probe, self._seconds = probe, 0.0
@@ -75,7 +75,7 @@ class _Clock:
 
 class _OperationClock(OperationWatch):
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._last = device, 0.0
         self.seconds: dict[Hashable, list[float]] = {}
 
@@ -90,7 +90,10 @@ class _OperationClock(OperationWatch):
 
 
 def profile(probe: Probe, apart: Collection[nn.Module]) -> tuple[float, dict[Hashable, float]]:
-    """The seconds of the pass, and for each `signature` the seconds of such an operation beyond the quickest one's."""
+    """The seconds of the whole pass, and those of an operation of each `signature`.
+
+    The time of the quickest operation counts as the overhead of dispatch, and is subtracted from all of them.
+    """
     operations = _OperationClock(probe.module.device)
     with probe.inference_trial():
         clock = _Clock(probe, apart)
@@ -133,8 +136,6 @@ def _typical(measure: Callable[[], float], precision: float) -> float:
         if len(logs) >= _LEAST_RUNS and spent >= _LEAST_SECONDS:
             middle = median(logs)
             # A rare long pause hardly moves the median, so it must not count as noise.
-            spread = min(
-                stdev(logs), 2 * median(abs(each - middle) for each in logs) if logs[5:] else math.inf
-            )
-            if spread <= precision * math.sqrt(len(logs)) or spent >= _MOST_SECONDS:
+            robust = 2 * median(abs(each - middle) for each in logs) if len(logs) > 5 else math.inf
+            if min(stdev(logs), robust) <= precision * math.sqrt(len(logs)) or spent >= _MOST_SECONDS:
                 return math.exp(middle)

@@ -1,4 +1,6 @@
-"""Using a large model's weights without copying them: memory is copied only just before something writes to it."""
+"""Copy-on-write for a large model's weights: a trial shares their memory, and saves it only just before a write."""
+
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -12,28 +14,24 @@ def parameter_bytes(root: nn.Module) -> int:
     return sum(each.nbytes for each in root.parameters() if _is_plain(each))
 
 
-def _is_plain(tensor: object) -> bool:
-    return (
-        isinstance(tensor, Tensor)
-        and type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
-    )
+def _is_plain(tensor: Any) -> TypeGuard[Tensor]:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
 class Lender(WriteWatch):
     """An undo log for the memory of some tensors. It sees the writes that are made within `with`."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._lent: dict[int, UntypedStorage] = {}
         self._saved: dict[int, UntypedStorage] = {}
 
     def lends(self, tensor: object) -> bool:
         """Watch `tensor` from now on, unless it is of a kind that cannot be watched."""
-        if lent := isinstance(tensor, Tensor) and _is_plain(tensor):
-            assert isinstance(tensor, Tensor)
-            self._lent[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return lent
+        if not _is_plain(tensor):
+            return False
+        self._lent[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return True
 
     def before_write(self, tensor: Tensor) -> None:
         address = tensor.untyped_storage().data_ptr() if _is_plain(tensor) else None

@@ -72,7 +72,7 @@ class LayerTrace:
 
 
 class _Rehearsal(NamedTuple):
-    """The least of a batch on which the step runs, and whether the step takes gradients of its own."""
+    """The smallest cut of a batch on which the step still runs, and whether the step takes gradients of its own."""
 
     batch: Any
     differentiates: bool
@@ -171,7 +171,7 @@ class Probe:
 
     def inference_trial(self, edit: Edit = ()) -> AbstractContextManager[None]:
         """A trial in which to call `infer`."""
-        _ = self._rehearsal
+        _ = self._rehearsal  # now, since the caller's hooks must not see it
         return self.trial(edit)
 
     def infer(self, around: AbstractContextManager[Any] | None = None) -> None:
@@ -298,14 +298,12 @@ class Probe:
         return bool(watch.seen)
 
     def _mean_loss(self) -> float:
-        return self._mean(
-            [float(self.batch_loss(each)) for each in with_progress(self.batches, "Scoring batches")]
-        )
+        batches = with_progress(self.batches, "Scoring batches")
+        return self._mean([float(self.batch_loss(each)) for each in batches])
 
     def _mean(self, by_batch: Sequence[float]) -> float:
-        return (
-            sum(value * size for value, size in zip(by_batch, self.batch_sizes, strict=True)) / self.n_sampled
-        )
+        total = sum(value * size for value, size in zip(by_batch, self.batch_sizes, strict=True))
+        return total / self.n_sampled
 
 
 def _checkpoints(module: nn.Module) -> bool:

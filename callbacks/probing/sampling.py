@@ -23,7 +23,7 @@ from torch.utils.data import (
 
 from ..progress import with_progress
 from ..trainer.internals import prepare_batch
-from .batches import copied, count_bytes, count_rows, joined, shortened, tensors_in
+from .batches import copied, count_bytes, count_rows, joined, shortened, tensors_within
 from .probe import NoLossError, Probe, Scorable
 from .sandbox import is_hookable_leaf, own_randomness, sandbox
 
@@ -88,9 +88,8 @@ class RowSample:
         self._passed_batches += 1
         self._passed_rows += count_rows(batch)
         self._passed_bytes += count_bytes(batch)
-        if not self._reservoir or (
-            self._passed_rows <= self._own_rows and self._passed_bytes <= self._most_bytes
-        ):
+        has_room = self._passed_rows <= self._own_rows and self._passed_bytes <= self._most_bytes
+        if has_room or not self._reservoir:
             self._reservoir.append(copied(batch))
         elif (place := self._random.randrange(self._passed_batches)) < len(self._reservoir):
             self._reservoir[place] = copied(batch)
@@ -103,14 +102,26 @@ class RowSample:
                 with sandbox(module):  # its transfer hooks run
                     self._batches, self._n_rows = self._take()
                 if self._batches and not isinstance(module, Scorable):
-                    usable, activations, self._positions = _usable(
-                        module, self._batches, self._most_positions
-                    )
-                    self._example = usable[0]
-                    self._batches, self._summed = _fit_to_step(module, usable, activations)
-        return (
-            Probe(module, self._batches, self._n_rows, self._summed, self._example) if self._batches else None
-        )
+                    self._fit_to_step(module)
+        if not self._batches:
+            return None
+        return Probe(module, self._batches, self._n_rows, self._summed, self._example)
+
+    @torch.no_grad()
+    def _fit_to_step(self, module: LightningModule) -> None:
+        """Keep the batches that an unknown step can use, and find out whether its loss is a sum over their rows."""
+        batches, activations, self._positions = _usable(module, self._batches, self._most_positions)
+        self._batches, self._example = batches, batches[0]
+        short = Probe(module, batches[:1], 0).short_batch if shortened(batches[0]) else batches[0]
+        self._summed = _sums_its_loss(module, short)
+        # A small model's pass costs the same for many rows as for few, so join batches if that changes nothing.
+        count = _ACTIVATIONS_PER_PASS * len(batches) // max(activations, 1)
+        with suppress(Exception):  # batches of several shapes, or a step that takes only its own
+            if count > 1 and batches[1:]:
+                fewer = [joined(batches[start : start + count]) for start in range(0, len(batches), count)]
+                losses = (Probe(module, each, 0, self._summed).loss() for each in (fewer, batches))
+                if math.isclose(*losses, rel_tol=1e-5):
+                    self._batches = fewer
 
     def _take(self) -> tuple[list[Any], int]:
         """The batches, on the module's device, and the rows in the whole loader, over all ranks."""
@@ -120,9 +131,8 @@ class RowSample:
             return self._gathered(self._reservoir, self._passed_rows)
         indices, n_rows = _draw_indices(self.loader, self._own_rows, self._random)
         drawn = DataLoader(self.loader.dataset, batch_sampler=indices, collate_fn=self.loader.collate_fn)
-        return self._gathered(
-            [prepare_batch(self._trainer, batch) for batch in _within_memory(drawn, self._most_bytes)], n_rows
-        )
+        batches = [prepare_batch(self._trainer, batch) for batch in _within_memory(drawn, self._most_bytes)]
+        return self._gathered(batches, n_rows)
 
     def _gathered(self, batches: list[Any], n_rows: int) -> tuple[list[Any], int]:
         shares: list[Any] = [(batches, n_rows)] * self._trainer.world_size
@@ -177,24 +187,6 @@ def _within_memory(batches: Iterable[Any], most_bytes: float) -> Iterable[Any]:
             return
 
 
-@torch.no_grad()
-def _fit_to_step(module: LightningModule, batches: list[Any], activations: int) -> tuple[list[Any], bool]:
-    """The batches to probe the module with, and whether its loss is a sum over their rows."""
-    first = batches[0]
-    summed = _sums_its_loss(module, Probe(module, [first], 0).short_batch if shortened(first) else first)
-    # A small model's pass costs the same for many rows as for few, so join batches if that changes nothing.
-    count = _ACTIVATIONS_PER_PASS * len(batches) // max(activations, 1)
-    with suppress(Exception):  # batches of several shapes, or a step that takes only its own
-        if count > 1 and batches[1:]:
-            fewer = [joined(batches[start : start + count]) for start in range(0, len(batches), count)]
-            if math.isclose(
-                *(Probe(module, each, 0, summed).loss() for each in (fewer, batches)), rel_tol=1e-5
-            ):
-                return fewer, summed
-    return batches, summed
-
-
-@torch.no_grad()
 def _usable(
     module: LightningModule, batches: Sequence[Any], most_positions: float
 ) -> tuple[list[Any], int, int]:
@@ -209,7 +201,7 @@ def _usable(
 
     def count(layer: nn.Module, inputs: Any, output: Any) -> None:
         nonlocal activations
-        activations += sum(tensor.numel() for tensor in tensors_in(output))
+        activations += sum(tensor.numel() for tensor in tensors_within(output))
         if isinstance(layer, nn.Linear):
             positions[layer] = positions.get(layer, 0) + output.shape[:-1].numel()
 

@@ -39,12 +39,11 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[Callabl
     modules = _reachable_modules(root)
     steppers = [] if root.automatic_optimization else _steppers(root)
     with ExitStack() as stack:
-        lends: Callable[[object], bool] = _lends_nothing
-        if parameter_bytes(root) >= LEAST_LENT_BYTES:
-            lender = Lender()
+        lender = Lender() if parameter_bytes(root) >= LEAST_LENT_BYTES else None
+        if lender:
             stack.callback(lender.undo)
             stack.enter_context(lender)
-            lends = lender.lends
+        lends = lender.lends if lender else lambda _: False
         stack.enter_context(swapped_attributes(modules, partial(_disposable, lends)))
         stack.enter_context(swapped_attributes(steppers, dict.copy))
         for module in modules:
@@ -65,10 +64,6 @@ def sandbox(root: LightningModule, keep_modes: bool = False) -> Iterator[Callabl
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield lends
-
-
-def _lends_nothing(tensor: object) -> bool:
-    return False
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
@@ -93,9 +88,8 @@ def _reachable_modules(root: nn.Module) -> set[nn.Module]:
 def _disposable(lends: Callable[[object], bool], value: Any) -> Any:
     """A copy of a tensor or container that can be changed freely. Within dicts, it copies those too."""
     if isinstance(value, Tensor):
-        return successor(
-            value, value.data if isinstance(value, nn.Parameter) and lends(value) else value.detach().clone()
-        )
+        is_lent = isinstance(value, nn.Parameter) and lends(value)
+        return successor(value, value.data if is_lent else value.detach().clone())
     copy = value.copy()
     if value and type(value) in _DICTS:
         for key, inner in value.items():

@@ -12,7 +12,7 @@ from .round_schedule import round_schedules
 from .run_length import RunLength, StepLimit, timer_of
 
 _PLANNED_SHARE = 0.97  # of the time that is left at the start; the rest is for what follows the last step
-_MEMORY = 0.9  # of the running mean of a step's time, which must soon follow a model that has grown
+_DECAY = 0.9  # of the moving average of a step's time, which must soon follow a model that has grown
 
 
 class Deadline(StepLimit):
@@ -33,7 +33,7 @@ class Deadline(StepLimit):
         self.seconds_left = self._end = math.inf
 
     def seconds_to_train(self, trainer: Trainer) -> float:
-        """Before training starts, the time that is left for it. That of a resumed run's earlier part is gone."""
+        """The seconds that `max_time` leaves for training, after the set-up and a resumed run's earlier part."""
         timer, now = timer_of(trainer), time.monotonic()
         allowed = math.inf if timer is None else timer.time_remaining() or 0.0
         return (allowed - (now - (self._started or now))) * _PLANNED_SHARE
@@ -59,7 +59,7 @@ class Deadline(StepLimit):
             self._pause = max(0.0, seconds - self._step_seconds)
         elif step:  # the first step of all also pays for one-off work
             self._n_steps += 1
-            self._step_seconds += (seconds - self._step_seconds) * max(1 - _MEMORY, 1 / self._n_steps)
+            self._step_seconds += (seconds - self._step_seconds) * max(1 - _DECAY, 1 / self._n_steps)
         self.seconds_left = self._end - now
         steps_left = trainer.strategy.broadcast(self._steps_left(trainer))
         self.max_steps = trainer.global_step + steps_left
@@ -72,13 +72,15 @@ class Deadline(StepLimit):
         self._started, self.max_steps = None, math.inf
 
     def _steps_left(self, trainer: Trainer) -> float:
-        """Each step bears its share of the pauses, and the pruning and scoring at the end take about two."""
+        """The pause between epochs is spread over the steps. The last pruning and scoring take about two more."""
         if trainer.global_step >= self.max_steps:
             return 0
         fewest = 1 if round_schedules(trainer) else 0  # in which a schedule takes the rate to zero
         seconds = self.seconds_left - 2 * self._pause
         each = self._step_seconds + self._pause / RunLength.of(trainer).epoch_steps
-        return fewest if seconds <= 0 else max(fewest, int(seconds / each)) if each else math.inf
+        if seconds <= 0:
+            return fewest
+        return max(fewest, int(seconds / each)) if each else math.inf
 
 
 def deadline_of(trainer: Trainer) -> Deadline | None:

@@ -12,11 +12,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from ..checkpointing.pretrained import Changes, Field, build, numeric_fields, pretrained_models
+from ..edits import StackEdit
 from ..trainer.internals import uncompiled_path
 from .children import children, descriptions
 
 
-class Depth(NamedTuple):
+class DepthFields(NamedTuple):
     """The field that gives the number of blocks, and the lists beside it that have an entry for each."""
 
     field: Field
@@ -27,13 +28,12 @@ class Depth(NamedTuple):
 
     def changes(self, config: Any, sources: Sequence[int]) -> Changes:
         lists = zip(self.lists, self.entries(config), strict=True)
-        return {self.field: len(sources)} | {
-            field: type(old)(old[at] for at in sources) for field, old in lists
-        }
+        edited = {field: type(old)(old[at] for at in sources) for field, old in lists}
+        return {self.field: len(sources), **edited}
 
 
 # Building takes a tenth of a second, and each trial of an edit needs the answer.
-_found: WeakKeyDictionary[nn.Module, Depth | None] = WeakKeyDictionary()
+_found: WeakKeyDictionary[nn.Module, DepthFields | None] = WeakKeyDictionary()
 
 
 def model_holding(root: nn.Module, container: nn.Module) -> Any:
@@ -41,16 +41,23 @@ def model_holding(root: nn.Module, container: nn.Module) -> Any:
     return next((each for each in pretrained_models(root) if container in {*each.modules()}), None)
 
 
-def find_depth(model: Any, container: nn.Module) -> Depth | None:
-    if container not in _found:
+def find_depth(model: Any, container: nn.Module) -> DepthFields | None:
+    """None if there is no `model`, or if no field of its config gives the container's length."""
+    if model is not None and container not in _found:
         _found[container] = _search(model, container)
-    return _found[container]
+    return None if model is None else _found[container]
 
 
-def _search(model: Any, container: nn.Module) -> Depth | None:
+def depth_changes(model: Any, edit: StackEdit) -> Changes:
+    """The changes of the model's config that `edit` calls for."""
+    depth = find_depth(model, edit.module)
+    return depth.changes(model.config, edit.sources) if depth else {}
+
+
+def _search(model: Any, container: nn.Module) -> DepthFields | None:
     count, path = len(children(container)), _path(model, container)
 
-    def deepens(depth: Depth) -> bool:
+    def deepens(depth: DepthFields) -> bool:
         built = _within(build(model, depth.changes(model.config, [*range(count), count - 1])), path)
         return built is not None and len(children(built)) == count + 1
 
@@ -63,14 +70,14 @@ def _search(model: Any, container: nn.Module) -> Depth | None:
         )
         # A list may have that length by chance. It is per layer if its name says so, or if the build needs it longer.
         named = tuple(each for each in lists if "layer" in str(each[-1]))
-        if deepens(Depth(field, named)):
-            return Depth(field, named)
-        if lists != named and deepens(Depth(field, lists)):
+        if deepens(DepthFields(field, named)):
+            return DepthFields(field, named)
+        if lists != named and deepens(DepthFields(field, lists)):
             others = {each: tuple(other for other in lists if other != each) for each in lists}
-            return Depth(
-                field,
-                tuple(each for each in lists if each in named or not deepens(Depth(field, others[each]))),
+            needed = (
+                each for each in lists if each in named or not deepens(DepthFields(field, others[each]))
             )
+            return DepthFields(field, tuple(needed))
     return None
 
 

@@ -12,14 +12,14 @@ class Numbering:
     """Follows the edits of containers through a run.
 
     Attributes:
-        names: For the first path of each edited container, the first names of its children. A copy gets a new number.
+        names: For each edited container's original path, its children's original names. A copy gets a new number.
     """
 
     def __init__(self) -> None:
         self.names: dict[str, list[str]] = {}
 
     def paths(self, root: nn.Module) -> dict[nn.Module, str]:
-        """The first path of each submodule, in the order of `root.modules()`."""
+        """The original path of each submodule, in the order of `root.modules()`."""
         found: dict[nn.Module, str] = {}
 
         def visit(module: nn.Module, path: str) -> None:

@@ -16,7 +16,7 @@ from ..checkpointing.pretrained import configs_within, write_config
 from ..edits import StackEdit, own_tensors
 from ..trainer.internals import children_by_name, leave_unsaved, uncompiled_path
 from .children import CONTAINERS, children, descriptions, is_numbered, rearrange, recount
-from .depth import find_depth, model_holding
+from .depth import depth_changes, find_depth, model_holding
 
 ORIGINS = "block_origins"
 # The containers that have lost a child for which no copy of another can stand in.
@@ -27,12 +27,7 @@ def restack(edits: Sequence[tuple[nn.Module, StackEdit]]) -> dict[Tensor, Tensor
     """Apply each edit within its root, configs included. Returns, for each new parameter, the one that it copies."""
     # All changes are worked out first, since a model and its twin may share one config.
     models = [model_holding(root, edit.module) for root, edit in edits]
-    changes = [
-        depth.changes(model.config, edit.sources)
-        if model and (depth := find_depth(model, edit.module))
-        else {}
-        for model, (_, edit) in zip(models, edits, strict=True)
-    ]
+    changes = [depth_changes(model, edit) for model, (_, edit) in zip(models, edits, strict=True)]
     copies: dict[Tensor, Tensor] = {}
     for (root, edit), model, its_changes in zip(edits, models, changes, strict=True):
         container, count = edit.module, len(children(edit.module))
@@ -46,10 +41,9 @@ def restack(edits: Sequence[tuple[nn.Module, StackEdit]]) -> dict[Tensor, Tensor
                     recount(config, count, len(edit.sources))
         if edit.origins is not None:
             container.register_buffer(ORIGINS, next(root.parameters()).new_tensor(edit.origins))
-            for path in (
-                path for path, each in (model.named_modules() if model else ()) if each is container
-            ):
-                leave_unsaved(model, f"{uncompiled_path(path)}.{ORIGINS}")
+            for path, each in model.named_modules() if model else ():
+                if each is container:
+                    leave_unsaved(model, f"{uncompiled_path(path)}.{ORIGINS}")
         elif hasattr(container, ORIGINS):
             delattr(container, ORIGINS)
     return copies
@@ -64,8 +58,8 @@ def with_origins(root: nn.Module, edit: StackEdit) -> StackEdit:
     return replace(edit, origins=tuple(_origins(container)[at] for at in sources))
 
 
-def note_losses(root: nn.Module, edit: StackEdit) -> None:
-    """Remember if `edit` removes a child that is unlike the others, so that loading cannot bring it back."""
+def note_irreplaceable(root: nn.Module, edit: StackEdit) -> None:
+    """Record if `edit` removes a child that is unlike the others. Loading then refuses to replace it by a copy."""
     keys, kinds = [*map(_keys, children(edit.module))], _kinds(root, edit.module)
     for at in {*range(len(kinds))} - {*edit.sources}:
         like = [kinds[each] for each in edit.sources if keys[each] == keys[at]]
@@ -76,7 +70,7 @@ def note_losses(root: nn.Module, edit: StackEdit) -> None:
 def _kinds(root: nn.Module, container: nn.Module) -> list[object]:
     """Equal for children that differ only in their weights."""
     model = model_holding(root, container)
-    lists = depth.entries(model.config) if model and (depth := find_depth(model, container)) else []
+    lists = depth.entries(model.config) if (depth := find_depth(model, container)) else []
     return [*zip(descriptions(container), *lists, strict=True)]
 
 
@@ -126,6 +120,10 @@ def edits_to_fit(root: nn.Module, state_dict: Mapping[str, Any], prefix: str = "
 def _edit_to_fit(
     root: nn.Module, container: nn.Module, saved: Mapping[str, Any], path: str
 ) -> StackEdit | None:
+    """The edit that gives one container the children of `saved`, its part of a state dict, or None if it has them.
+
+    Where either side has `ORIGINS`, children are matched by those. Otherwise only their number can differ.
+    """
     held, have = children(container), _origins(container)
     is_marked = ORIGINS in own_tensors(container)
     saved_keys: dict[str, set[str]] = {}
@@ -135,11 +133,8 @@ def _edit_to_fit(
     if ORIGINS in saved:
         origins = wanted = tuple(_whole_numbers(saved[ORIGINS]))
         # The module may have been built at the saved depth, as from the saved model's config.
-        if (
-            len(wanted) == len(held)
-            and not is_marked
-            and (len({*wanted}) == len(held) or model_holding(root, container))
-        ):
+        has_depth = len(wanted) == len(held) and not is_marked
+        if has_depth and (len({*wanted}) == len(held) or model_holding(root, container)):
             return StackEdit(container, tuple(have), origins)
         if [*wanted] == have:
             return None

@@ -25,7 +25,7 @@ from ..edits import (
     tensor_edits,
 )
 from ..stacks.numbering import Numbering
-from ..stacks.restacking import edits_to_fit, note_losses, restack, with_origins
+from ..stacks.restacking import edits_to_fit, note_irreplaceable, restack, with_origins
 from .early_stopping import renew_patience
 from .internals import averaged_copies, is_compiled, reset_lbfgs, restart_averages
 from .optimizer_groups import follow_modules
@@ -87,7 +87,7 @@ def _restack(trainer: Trainer, changes: Sequence[StackEdit], twins: Twins) -> No
     paths, before = {module: path for path, module in root.named_modules()}, [*root.parameters()]
     edits: dict[nn.Module, tuple[nn.Module, StackEdit]] = {}
     for change in changes:
-        note_losses(root, change)
+        note_irreplaceable(root, change)
         for holder, container in [(root, change.module), *twins.containers_like(change.module)]:
             if holder in paths:
                 for copy in averaged_copies(trainer):
@@ -103,14 +103,9 @@ def take_snapshot(trainer: Trainer) -> dict[str, Any]:
     """A copy of the module's weights and of its optimizers' state, in a form that a checkpoint can hold."""
     root = trainer.lightning_module
     names: dict[Tensor, str] = {parameter: name for name, parameter in root.named_parameters()}
-    moments = [
-        {}
-        if isinstance(each, LBFGS)
-        else {
-            names[parameter]: _copied(state) for parameter, state in each.state.items() if parameter in names
-        }
-        for each in trainer.optimizers
-    ]
+    # The state of LBFGS is not per parameter, and restarts after every edit.
+    states = ({} if isinstance(each, LBFGS) else each.state for each in trainer.optimizers)
+    moments = [{names[each]: _copied(state[each]) for each in state if each in names} for state in states]
     return {"weights": _copied(root.state_dict()), "moments": moments}
 
 

@@ -90,6 +90,18 @@ def training_epochs(trainer: Trainer) -> int | None:
 # Optimizers
 
 
+# The attributes of torch's schedulers that are lists with an entry for each parameter group.
+_GROUP_SETTINGS = (
+    "base_lrs",
+    "max_lrs",
+    "min_lrs",
+    "lr_lambdas",
+    "base_momentums",
+    "max_momentums",
+    "_last_lr",
+)
+
+
 def reset_lbfgs(optimizer: LBFGS) -> None:
     """Forget curvature pairs, which are flat vectors over all parameters, and the cached size."""
     optimizer.state.clear()
@@ -100,15 +112,7 @@ def reset_lbfgs(optimizer: LBFGS) -> None:
 def drop_group_settings(scheduler: Any, at: int) -> None:
     """Have a scheduler, and those that it chains, forget the parameter group at that position."""
     kept = vars(scheduler)
-    for name in kept.keys() & {
-        "base_lrs",
-        "max_lrs",
-        "min_lrs",
-        "lr_lambdas",
-        "base_momentums",
-        "max_momentums",
-        "_last_lr",
-    }:
+    for name in kept.keys() & _GROUP_SETTINGS:
         kept[name] = [*kept[name][:at], *kept[name][at + 1 :]]
     for each in kept.get("_schedulers", ()):
         drop_group_settings(each, at)
@@ -200,9 +204,6 @@ def unwatched() -> AbstractContextManager[Any]:
 class WriteWatch(TorchDispatchMode):
     """Within `with`, sees each tensor that an operation is about to change in place."""
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     def before_write(self, tensor: Tensor) -> None:
         raise NotImplementedError
 
@@ -218,9 +219,6 @@ class WriteWatch(TorchDispatchMode):
 
 class OperationWatch(TorchDispatchMode):
     """Within `with`, sees each basic operation of a forward pass, beneath autograd and autocast."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
 
     def viewed(self, tensor: Tensor, result: Any) -> None:
         """Called before `after`, for an operation whose results share the memory of `tensor`."""

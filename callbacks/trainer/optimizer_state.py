@@ -21,12 +21,9 @@ def carry_state(state: dict[str, Any], old_shape: torch.Size, change: TensorEdit
     # Factored state, such as Adafactor's, has no slices to follow.
     if change.source is None or any(moment.shape != old_shape for moment in moments.values()):
         # Fused SGD cannot start one parameter's momentum alone, and leaves it unset if that step overflows.
-        only_momentum = moments.keys() - {"fresh"} == {"momentum_buffer"}
-        return (
-            {"momentum_buffer": moments["momentum_buffer"].new_zeros(change.value.shape)}
-            if only_momentum
-            else {}
-        )
+        if moments.keys() - {"fresh"} == {"momentum_buffer"}:
+            return {"momentum_buffer": moments["momentum_buffer"].new_zeros(change.value.shape)}
+        return {}
     state = state | {key: change.carry(moment) for key, moment in moments.items()}
     if moments and (change.source == NEW).any():
         fresh = 1 - change.carry(torch.ones_like(next(iter(moments.values()))))

@@ -1,6 +1,7 @@
 """Meeting a budget in a cost that is measured, by correcting the forecast against trial models."""
 
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from ...cost import Cost
 from ...edits import Offer
@@ -11,7 +12,7 @@ _MOST_TRIALS = 4  # interpolation has then come as near as the steps in a kernel
 
 @dataclass
 class Aim:
-    """A plan, and what a model of its sizes was `found` to cost."""
+    """A plan, and the cost that was `found` by measuring a model of its sizes. `plan.left` is the forecast."""
 
     cuts: Cuts
     plan: Plan
@@ -25,14 +26,13 @@ class Aim:
 
     def offer(self) -> Offer:
         offer, total = self.cuts.offer(self.plan.order), self.cuts.ledger.total
-        return replace(
-            offer, model_costs=[round(total - (total - each) * self.realised) for each in offer.model_costs]
-        )
+        corrected = [round(total - (total - each) * self.realised) for each in offer.model_costs]
+        return replace(offer, model_costs=corrected)
 
 
 def aim_at(goal: int, cuts: Cuts, cost: Cost) -> Aim:
     """The plan that comes nearest to `goal`, by the method of false position. An exact cost needs no trial."""
-    budget, total = float(goal), cuts.ledger.total
+    budget, total, forecast = float(goal), cuts.ledger.total, attrgetter("plan.left")
     tried = [Aim(cuts, Plan([], total), total)]
     for _ in range(_MOST_TRIALS):
         plan = cuts.towards(budget)
@@ -40,17 +40,13 @@ def aim_at(goal: int, cuts: Cuts, cost: Cost) -> Aim:
             return Aim(cuts, plan, plan.left)
         tried.append(last := Aim(cuts, plan, cost.total(cuts.edit(plan.order, refit=False))))
         if abs(last.found - goal) <= cost.tolerance * goal:
-            # As good as met, so the policy is to take all of this plan.
+            # Within the tolerance. Report the goal itself, so that the policy takes the whole plan.
             return replace(last, found=goal)
         if last.found > goal and plan.left > budget:  # nothing more is on offer
             return last
-        above = min(
-            (each for each in tried if each.found > goal), key=lambda each: each.plan.left, default=tried[0]
-        )
-        below = max(
-            (each for each in tried if each.found < goal), key=lambda each: each.plan.left, default=None
-        )
-        if below and above.found > goal:
+        above = min((each for each in tried if each.found > goal), key=forecast, default=None)
+        below = max((each for each in tried if each.found < goal), key=forecast, default=None)
+        if above and below:
             share = (above.found - goal) / (above.found - below.found)
             budget = above.plan.left + share * (below.plan.left - above.plan.left)
         else:

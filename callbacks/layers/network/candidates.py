@@ -1,4 +1,4 @@
-"""New units for any kind of width: draw some at random, and measure what each would buy.
+"""New units for any kind of width: draw some at random, and estimate how much loss each would remove.
 
 Candidates for all widths enter one trial together, with zero outgoing weights. A candidate is worth the share of the
 gradient at its readers that a regression on its activation explains, beyond what the present units do. Its slope is
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...edits import NEW, Edit, Offer
 from ...probing.probe import Probe
+from ..tracing.dims import Sizes
 from ..tracing.tally import Ledger, Tally
 from ..tracing.widths import Group, Values, Width, replacing, resize, select, values_of
-from .readings import TINY, Reading, measure
+from .readings import TINY, Reading, measure, whiten
 
 _LEAST_CANDIDATES = 16  # lets a very narrow layer more than double
 
@@ -46,8 +47,8 @@ def offer_units(
     if not counts:
         return Offer()
     by_width = {width: count * group.stride(width) for group, count in counts.items() for width in group}
-    values = _widened(by_width)
     sizes = {width.atom: width.size + count for width, count in by_width.items()}
+    values = _widened(by_width, sizes)
     readings = measure(probe, [*by_width], replacing(values), sizes, with_slopes=True)
     shares = {width: _shares(width, readings.get(width, ()), count) for width, count in by_width.items()}
     widened, slowed = Tally(cost, counts, sizes), Tally(work, counts)
@@ -102,13 +103,12 @@ def _best_first(
     return sorted(found, key=lambda each: -each[0])
 
 
-def _widened(counts: Mapping[Width, int]) -> Values:
-    """The widths' tensors with so many more units each, which nothing reads yet.
+def _widened(counts: Mapping[Width, int], sizes: Sizes) -> Values:
+    """The widths' tensors with `counts` more units, which nothing reads yet, and so with the new `sizes`.
 
     A new unit has random incoming weights, from new units too, and no bias. In all else, such as a norm's scale or a
     depthwise filter, it copies one of the old.
     """
-    sizes = {width.atom: width.size + count for width, count in counts.items()}
     units = {
         width: torch.cat([torch.arange(width.size), torch.randint(width.size, (count,))])
         for width, count in counts.items()
@@ -134,11 +134,11 @@ def _shares(width: Width, readings: Sequence[Reading], count: int) -> Tensor:
     found = torch.zeros(width.size + count)
     for reading in readings:
         correlation, spread = reading.covariance()
-        # The present units come first, so the Cholesky factor regresses all earlier units out of each candidate.
         slopes = reading.slopes / spread[:, :, None]
         if reading.bias:
             slopes = slopes - (reading.mean / spread)[:, :, None] * reading.drift[:, :, None]
-        first, second = torch.linalg.solve_triangular(torch.linalg.cholesky(correlation), slopes, upper=False)
+        # The present units come first, so they are regressed out of each candidate.
+        first, second = whiten(correlation, slopes)
         explained = (4 * first * second).sum(2) / (reading.rows + TINY)
         by_unit = explained.sum(0).view_as(reading.columns).sum(1)
         found.index_add_(0, reading.units.cpu(), by_unit.cpu())

@@ -138,7 +138,7 @@ class Cuts:
         smaller: Values = {}
         readers = self._readers(removed) if refit else {}
         for place, readings in with_progress([*readers.items()], "Refitting layers"):
-            surgeon.fold(values, readings)
+            surgeon.refit(values, readings)
             smaller |= select({place: values.pop(place)}, kept)
         return resize(smaller | select(values, kept), kept)
 
@@ -169,7 +169,7 @@ class Cuts:
         offer = self.offer(order)
         values: Values = {}
         for readings in self._readers(self._removed(order)).values():
-            surgeon.fold(values, readings)
+            surgeon.refit(values, readings)
         mirrored = {place: 2 * place.tensor - value for place, value in values.items()}
         now, there, opposite = (probe.noisy_loss(replacing(each)) for each in ({}, values, mirrored))
         curvature = ((there + opposite) / 2 - now) * probe.n_sampled

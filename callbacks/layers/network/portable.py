@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
 
 from ...checkpointing.pretrained import Changes, Effect, Pretrained, Shapes, pretrained_models, same_outputs
-from ..tracing.finding import Proof
-from ..tracing.widths import Group, Width, WidthKey, select, tensors_of, values_of
+from ..tracing.finding import Outputs, Proof
+from ..tracing.widths import Group, Width, WidthKey, replacing, select, tensors_of, values_of
 
 _NO_FIELD = "the model's config cannot describe another number of them"
 _ALTERED = "the model differs from the one that its config builds, even before any change"
@@ -39,6 +40,10 @@ class Setting:
 
     def changes(self, size: int) -> Changes:
         return self.effect.scaled(Fraction(size, self.size))
+
+    def shapes(self, size: int) -> Shapes:
+        """The shapes that the config gives if the group has that `size`. Empty if it refuses the size."""
+        return self.pretrained.shapes_with(self.changes(size))
 
 
 class Configs:
@@ -65,10 +70,10 @@ class Configs:
         for width in widths:
             if width.key in self._settings:
                 found.setdefault(self._settings[width.key], []).append(width)
-        groups = {
-            key: Group(tuple(each), each[0].size // key.strides[each[0].key]) for key, each in found.items()
-        }
-        return [_with_barred_sizes(group, setting) for setting, group in groups.items()]
+        return [
+            _with_barred_sizes(Group(tuple(its), its[0].size // setting.strides[its[0].key]), setting)
+            for setting, its in found.items()
+        ]
 
     def failures(self, proof: Proof, sizes: Mapping[Group, int]) -> list[Group]:
         """The groups that cannot have the given `sizes`, given that those before them have theirs."""
@@ -105,7 +110,7 @@ class Configs:
         changes = {
             each: self._changes(each, sizes) for each in self._models if widths_within(each.model, units)
         }
-        with proof.trial(select(values_of(units), units)) as outputs:
+        with proof.trial(replacing(select(values_of(units), units))) as outputs:
             expected, found = _outputs({}, outputs), _outputs(changes, outputs)
             if expected is None or found is None:
                 return _NO_FIELD
@@ -115,7 +120,7 @@ class Configs:
             if _outputs(changes, outputs, same_kernels=False) is not None:
                 return ""
         # A default kernel may need aligned sizes. That matters only if the model runs on it now.
-        with proof.trial({}) as outputs:
+        with proof.trial(()) as outputs:
             unchanged = _outputs({each: {} for each in changes}, outputs, same_kernels=False)
         return "" if unchanged is None else _NO_FIELD
 
@@ -144,10 +149,8 @@ class Configs:
             strides = {width.key: group.stride(width) for width in group}
             setting = Setting(pretrained, effect, group.size, strides)
             sizes = self._trial_sizes(_with_barred_sizes(group, setting))
-            if not sizes or any(
-                pretrained.shapes_with(setting.changes(size)) != _shapes_at(group, size, pretrained.described)
-                for size in sizes
-            ):
+            fits = (setting.shapes(size) == _shapes_at(group, size, pretrained.described) for size in sizes)
+            if not sizes or not all(fits):
                 continue
             self._settings |= dict.fromkeys(strides, setting)
             if not (reason := self._objection(proof, {group: sizes[-1]})):
@@ -170,19 +173,16 @@ def _with_barred_sizes(group: Group, setting: Setting) -> Group:
     """A config may take only some numbers of heads, such as the divisors of the hidden size. So each is tried."""
     if any(width.kind != "heads" for width in group):
         return group
-    refused = (
-        size for size in range(1, group.size) if not setting.pretrained.shapes_with(setting.changes(size))
-    )
-    return replace(group, barred=frozenset(refused))
+    return replace(group, barred=frozenset(filterfalse(setting.shapes, range(1, group.size))))
 
 
 def _outputs(
-    changes: Mapping[Pretrained, Changes], outputs: Callable[[], list[Tensor]], same_kernels: bool = True
+    changes: Mapping[Pretrained, Changes], outputs: Callable[[], Outputs], same_kernels: bool = True
 ) -> list[Tensor] | None:
     """The outputs with some models rebuilt from changed configs. None if the weights do not fit, or the step fails."""
     with suppress(Exception), ExitStack() as stack:
         if all(stack.enter_context(model.rebuilt(its, same_kernels)) for model, its in changes.items()):
-            return outputs()
+            return [sample for each in outputs().values() for _, sample in each]
     return None
 
 

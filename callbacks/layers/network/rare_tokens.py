@@ -1,8 +1,8 @@
 """Showing a model the tokens that a sample lacks, so that the units which serve them do not look idle.
 
-Some thousands of tokens hold a small part of a vocabulary. How much of other text they would miss shows in the share
-of a batch's tokens that no earlier batch has had, which is the idea of the Good-Turing estimate. In every other batch,
-that share of each embedding's lookups goes to random entries. A table that the sample covers, such as that of the
+A sample of some thousand tokens covers a small part of a vocabulary. As in the Good-Turing estimate, the chance of an
+unseen token is estimated by the share of a batch's tokens that no earlier batch has had. In every other batch, that
+share of each embedding's lookups is replaced by random entries. A table that the sample covers, such as that of the
 positions, is thus left alone.
 """
 
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 
 class RareTokens:
-    """Hooks the embeddings of `root`, so make it within a trial."""
-
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self) -> None:
         self._seen: dict[nn.Module, Tensor] = {}
         self._batch = 0
+
+    def hook_embeddings(self, root: nn.Module) -> None:
+        """Call it within a trial, whose end removes the hooks."""
         for each in root.modules():
             if isinstance(each, nn.Embedding):
                 each.register_forward_pre_hook(self._replace)
@@ -28,11 +29,8 @@ class RareTokens:
 
     def _replace(self, table: nn.Embedding, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         # A subclass may take something else, such as a mask from which it works out positions.
-        if (
-            len(arguments) != 1
-            or not isinstance(tokens := arguments[0], Tensor)
-            or tokens.is_floating_point()
-        ):
+        tokens = arguments[0] if len(arguments) == 1 else None
+        if not isinstance(tokens, Tensor) or tokens.is_floating_point():
             return None
         size, entries = len(table.weight), tokens.long()
         if not ((entries >= 0) & (entries < size)).all():

@@ -11,11 +11,14 @@ each of which takes at most the memory that the weights' gradients would. Finish
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import torch
@@ -33,7 +36,6 @@ from ..tracing.operations import PRODUCTS
 from ..tracing.tracer import WeightWatch
 from ..tracing.widths import Slot, Width
 from .rare_tokens import RareTokens
-from .shelf import Shelf
 
 # A wider reader is measured in parts, since the time that a part takes grows with the cube of its columns.
 MOST_COLUMNS = 4096
@@ -46,6 +48,20 @@ _ROUNDING = 1e-3  # a variance under this share of a column's mean square may be
 _GEOMETRY = "stride", "padding", "dilation"
 LEAST_ROOM = 2**28  # bytes; saving less memory than this is not worth a second pass
 TINY = 1e-30
+
+
+class _OnDisk:
+    """A tensor in a temporary file, which is deleted along with this object."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        with NamedTemporaryFile(prefix="growzoo-", suffix=".pt", delete=False) as file:
+            self._path = Path(file.name)
+        weakref.finalize(self, self._path.unlink, missing_ok=True)
+        torch.save(tensor, self._path)
+
+    def load(self) -> Tensor:
+        tensor: Tensor = torch.load(self._path, weights_only=True)
+        return tensor
 
 
 class Reading:
@@ -83,7 +99,7 @@ class Reading:
         self.bias = product.bias
         self.units = units
         self.columns = columns
-        self._large: dict[str, Tensor | Callable[[], Tensor]] = {}
+        self._large: dict[str, Tensor | _OnDisk] = {}
 
     @property
     def gram(self) -> Tensor:
@@ -94,10 +110,10 @@ class Reading:
         return self._fetched("slopes")
 
     def _fetched(self, name: str) -> Tensor:
-        return kept if isinstance(kept := self._large[name], Tensor) else kept()
+        return kept if isinstance(kept := self._large[name], Tensor) else kept.load()
 
-    def shelve(self, shelf: Shelf) -> None:
-        self._large = {name: shelf.put(self._fetched(name)) for name in self._large}
+    def move_to_disk(self) -> None:
+        self._large = {name: _OnDisk(self._fetched(name)) for name in self._large}
 
     def add(self, x: Tensor, gradient: Tensor, coverage: float, with_slopes: bool) -> None:
         """Take in inputs (stack, rows, in) and their gradients (stack, rows, out). Each stands for `coverage` rows."""
@@ -150,9 +166,14 @@ class Reading:
 
     def editable(self, weight: Tensor) -> Tensor:
         """A copy of the weight that `matrix` can view."""
-        return weight.clone(
-            memory_format=torch.contiguous_format if self.convolves else torch.preserve_format
-        )
+        layout = torch.contiguous_format if self.convolves else torch.preserve_format
+        return weight.clone(memory_format=layout)
+
+
+def whiten(covariance: Tensor, values: Tensor) -> Tensor:
+    """L⁻¹ `values`, for the Cholesky factor L of `covariance`. This regresses all earlier rows out of each row."""
+    whitened: Tensor = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), values, upper=False)
+    return whitened
 
 
 @dataclass
@@ -177,11 +198,8 @@ class _Product:
     inputs: Tensor
 
 
-@dataclass
-class _Composite:
-    """One call of a reader whose product is hidden in a device's own kernel. `in_parts` repeats it in the open."""
-
-    in_parts: Callable[[], Tensor]
+_Composite = Callable[[], Tensor]
+"""For a call whose product is hidden within a device's own kernel, a function that repeats it in basic operations."""
 
 
 class _Pass:
@@ -237,43 +255,40 @@ def measure(
                 found[width] += parts
         return by_matrix[key]
 
-    def take_in(share: float, is_blind: bool, call: _Product, gradient: Tensor) -> None:
+    def take_in(share: float, at_random: bool, call: _Product, gradient: Tensor) -> None:
         wanted = max(_LEAST_ROWS, _ROWS_PER_COLUMN * min(call.n_inputs, MOST_COLUMNS))
-        x, gradient, coverage = call.rows(
-            torch.randn_like(gradient) if is_blind else gradient, math.ceil(wanted * share)
-        )
+        gradient = torch.randn_like(gradient) if at_random else gradient
+        x, gradient, coverage = call.rows(gradient, math.ceil(wanted * share))
         for reading in readings_of(call):
             reading.add(x.float(), gradient.float(), coverage, with_slopes)
 
-    def run(chosen: _Pass, at: int, is_blind: bool) -> bool:
+    def run(chosen: _Pass, at: int, at_random: bool) -> bool:
         recorder = _Recorder(probe.module, chosen)
         with recorder:
             loss = probe.batch_loss(probe.batches[at]) * probe.batch_sizes[at]
-        take = partial(take_in, probe.batch_sizes[at] / probe.n_sampled, is_blind)
-        return recorder.backpropagate(loss, None, take, with_zeros=is_blind)
+        take = partial(take_in, probe.batch_sizes[at] / probe.n_sampled, at_random)
+        return recorder.backpropagate(loss, None, take, with_zeros=at_random)
 
-    waiting, has_gradient, shelf = {*readers}, set(), None
+    waiting, has_gradient, rare_tokens = {*readers}, set(), RareTokens()
     room, recomputes = max(LEAST_ROOM, parameter_bytes(probe.module)), probe.recomputes
     with probe.noisy_trial(edit), torch.enable_grad():
         for place in readers:
             place.tensor.requires_grad_()
-        # New units are to fit the rows as they are, and only a removal can lose what the sample does not show.
-        rare_tokens = RareTokens(nn.Module() if with_slopes else probe.module)
+        # Only a removal can harm tokens that the sample lacks. New units are measured on the rows as they are.
+        if not with_slopes:
+            rare_tokens.hook_embeddings(probe.module)
         for number in itertools.count(1):
             chosen = _Pass(waiting, room, recomputes, with_slopes)
             for at in with_progress(range(len(probe.batches)), f"Measuring batches, in pass {number}"):
                 rare_tokens.turn_to(at)
-                if run(chosen, at, is_blind=False):
+                if run(chosen, at, at_random=False):
                     has_gradient.add(at)
                 elif at not in has_gradient:
                     # A student that still equals its teacher has no gradient. A random one weighs all outputs equally.
-                    run(chosen, at, is_blind=True)
-            if chosen.is_full or shelf:
-                shelf = shelf or Shelf()
-                for reading in (
-                    each for own in found.values() for each in own if each.slot.place in chosen.taken
-                ):
-                    reading.shelve(shelf)
+                    run(chosen, at, at_random=True)
+            for reading in itertools.chain(*found.values()) if chosen.is_full or number > 1 else ():
+                if reading.slot.place in chosen.taken:
+                    reading.move_to_disk()
             waiting -= chosen.taken
             if not chosen.is_full:
                 break
@@ -309,10 +324,9 @@ class _Recorder(WeightWatch):
         # Autograd records only the whole kernel. The gradient at a product inside it is found later, by repeating it.
         self._hold_last_output()
         result = whole()
-        if isinstance(result, Tensor) and self._chosen.waiting & {
-            *map(self.place_of, tensors_within(inputs))
-        }:
-            self._last = _Composite(in_parts), result
+        weights = map(self.place_of, tensors_within(inputs))
+        if isinstance(result, Tensor) and not self._chosen.waiting.isdisjoint(weights):
+            self._last = in_parts, result
         return result
 
     def after(self, name: str, arguments: dict[str, Any], result: Any) -> None:
@@ -358,9 +372,11 @@ class _Recorder(WeightWatch):
         def arrive(at: int, gradients: Sequence[Tensor | None]) -> None:
             nonlocal taken
             call, found = calls.pop(at), gradients[edges[at].output_nr]
-            if found is not None and isinstance(call, _Composite):
+            if found is None:
+                return
+            if not isinstance(call, _Product):
                 composites.append((call, found))
-            elif found is not None and isinstance(call, _Product) and (with_zeros or found.any()):
+            elif with_zeros or found.any():
                 take(call, found)
                 taken = True
 
@@ -371,7 +387,7 @@ class _Recorder(WeightWatch):
                 torch.autograd.backward(output, gradient, inputs=edges)
         for composite, found in composites:
             with self, torch.enable_grad():
-                repeated = composite.in_parts()
+                repeated = composite()
             taken = self.backpropagate(repeated, found, take, with_zeros) or taken
         return taken
 
@@ -387,10 +403,8 @@ def _matrix_product(place: Place, x: Tensor, matrix: Tensor, swapped: bool) -> _
     layout = (stack, *matrix.shape[-2:]), (matrix.stride(0), *matrix.stride()[-2:]), matrix.storage_offset()
 
     def rows(gradient: Tensor, most: int) -> tuple[Tensor, Tensor, float]:
-        inputs, gradient = (
-            each.reshape(stack, -1, each.shape[-1])
-            for each in (x.detach(), gradient.mT if swapped else gradient)
-        )
+        inputs, gradient = x.detach(), gradient.mT if swapped else gradient
+        inputs, gradient = (each.reshape(stack, -1, each.shape[-1]) for each in (inputs, gradient))
         if inputs.shape[1] <= most:
             return inputs, gradient, 1.0
         chosen = _some(inputs.shape[1], most, x.device)
@@ -414,11 +428,11 @@ def _convolution(place: Place, arguments: dict[str, Any]) -> _Product:
         points = points.movedim(1, -1)
         count = points.shape[:-1].numel()
         chosen = torch.unravel_index(_some(count, most, x.device), points.shape[:-1])
-        patches = _patches(field, kernel, arguments).movedim(1, 1 + len(kernel))
-        both = [
-            each[chosen].reshape(len(chosen[0]), groups, -1).transpose(0, 1) for each in (patches, points)
-        ]
-        return both[transposed], both[not transposed], count / len(chosen[0])
+        patches, size = _patches(field, kernel, arguments).movedim(1, 1 + len(kernel)), len(chosen[0])
+        patches, points = (
+            each[chosen].reshape(size, groups, -1).transpose(0, 1) for each in (patches, points)
+        )
+        return (points, patches, count / size) if transposed else (patches, points, count / size)
 
     patch = 1 if transposed else kernel.numel()
     return _Product(place, None, matrix, rows, x.shape[1] // groups * patch, patch, True, None, x)

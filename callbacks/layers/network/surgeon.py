@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...edits import Ranking
 from ..tracing.widths import Values, Width
-from .readings import TINY, Reading
+from .readings import TINY, Reading, whiten
 
 _BLOCKS = 24  # a width is ranked in so many blocks of units, which is much faster than one unit at a time
 
@@ -84,9 +84,7 @@ class _Reader:
         """The units that are left, and what each would cost if it were the next to go."""
         columns = self.columns[self.alive]
         blocks, effect = self.inverse[:, columns[:, :, None], columns[:, None]], self.effect[:, columns]
-        whitened = (
-            effect / blocks.clamp_min(TINY).sqrt() if columns.shape[1] == 1 else _whiten(blocks, effect)
-        )
+        whitened = effect / blocks.clamp_min(TINY).sqrt() if columns.shape[1] == 1 else whiten(blocks, effect)
         return self.units[self.alive], whitened.square().sum((0, 2, 3)) / 2
 
     def remove(self, block: Tensor, on_trial: bool = False) -> Tensor:
@@ -95,24 +93,19 @@ class _Reader:
         here = places >= 0
         columns = self.columns[places[here]].flatten()
         rows = self.inverse[:, columns]
-        whitened = _whiten(rows[:, :, columns], self.effect[:, columns])
+        whitened = whiten(rows[:, :, columns], self.effect[:, columns])
         costs = torch.zeros(len(block), device=block.device)
         costs[here] = whitened.square().sum((0, 2)).view(-1, self.columns.shape[1]).sum(1) / 2
         if not on_trial:
-            stand_ins = _whiten(rows[:, :, columns], rows)
+            stand_ins = whiten(rows[:, :, columns], rows)
             self.effect.baddbmm_(stand_ins.mT, whitened, alpha=-1)
             self.inverse.baddbmm_(stand_ins.mT, stand_ins, alpha=-1)
             self.alive[places[here]] = False
         return costs
 
 
-def _whiten(square: Tensor, values: Tensor) -> Tensor:
-    whitened: Tensor = torch.linalg.solve_triangular(torch.linalg.cholesky(square), values, upper=False)
-    return whitened
-
-
-def fold(values: Values, readings: Sequence[tuple[Reading, Sequence[int]]]) -> None:
-    """Put into `values` the weight and the bias with which one reader best does without each reading's given units."""
+def refit(values: Values, readings: Sequence[tuple[Reading, Sequence[int]]]) -> None:
+    """Put into `values` a reader's weight and bias, refitted by least squares without each reading's given units."""
     weight = None
     for reading, removed in readings:
         place, bias = reading.slot.place, reading.bias
@@ -128,7 +121,7 @@ def fold(values: Values, readings: Sequence[tuple[Reading, Sequence[int]]]) -> N
         change, kept = -old, correlation[:, ~gone]
         lost = kept[:, :, gone] @ (old * spread[:, :, None])[:, gone]
         made_up = torch.cholesky_solve(lost, torch.linalg.cholesky(kept[:, :, ~gone]))
-        # A unit that was silent on every row has no spread, and stands in for nothing.
+        # A unit that was zero on every row has no variance, and so gets no share of the removed units' weights.
         change[:, ~gone] = made_up / spread[:, ~gone, None] * (spread[:, ~gone, None] > 2 * TINY**0.5)
         matrix[:, columns] = (old + change).to(matrix)
         if bias:

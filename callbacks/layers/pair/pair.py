@@ -5,6 +5,8 @@ activation is known as a function, new units can be fitted to the residual and v
 The whole-network engine cannot do that.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,7 @@ from .quadratic import LossOfOutputs, Quadratic, differentiate
 from .removal import cheapest_units
 
 
+@dataclass(eq=False)
 class LinearPair:
     """The hidden units that `writer` makes and `reader` reads.
 
@@ -31,21 +34,12 @@ class LinearPair:
 
     size_unit = "units"
 
-    def __init__(
-        self,
-        writer: nn.Linear,
-        reader: nn.Linear,
-        layout: Layout,
-        decay: float = 0.0,
-        full_rank: int = 1,
-        loss_of: LossOfOutputs | None = None,
-    ) -> None:
-        self.writer = writer
-        self.reader = reader
-        self.layout = layout
-        self.decay = decay
-        self.full_rank = full_rank
-        self.loss_of = loss_of
+    writer: nn.Linear
+    reader: nn.Linear
+    layout: Layout
+    decay: float = 0.0
+    full_rank: int = 1
+    loss_of: LossOfOutputs | None = None
 
     @property
     def size(self) -> int:
@@ -87,9 +81,8 @@ class LinearPair:
 
         def take(count: int) -> Edit:
             removed, outgoing = order[:count], self.reader.weight.detach()
-            return self._without(
-                removed, outgoing, outgoing[:, removed] @ hidden.mean(0)[removed].to(outgoing)
-            )
+            offset = outgoing[:, removed] @ hidden.mean(0)[removed].to(outgoing)
+            return self._without(removed, outgoing, offset)
 
         return Offer(values[order].tolist(), take)
 
@@ -98,9 +91,8 @@ class LinearPair:
             return Offer()
         # The quadratic model holds near the present weights only, so at most half of the units go at once.
         limit, spare = self.size // 2, max(self.size - self.full_rank, 0)
-        removals = cheapest_units(
-            loss, self.writer.weight.detach(), limit if limit <= spare else self.size - 1
-        )
+        ranked = limit if limit <= spare else self.size - 1
+        removals = cheapest_units(loss, self.writer.weight.detach(), ranked)
         costs = removals.costs[:spare] + _pooled(removals.costs[spare:])
 
         def take(count: int) -> Edit:
@@ -145,9 +137,7 @@ class LinearPair:
 
     def _quadratic(self, probe: Probe) -> Quadratic | None:
         sample = differentiate(probe, self.writer, self.reader, self.loss_of)
-        if sample is None:
-            return None
-        return Quadratic(sample, self.reader, self.layout.activation, self.decay)
+        return Quadratic(sample, self.reader, self.layout.activation, self.decay) if sample else None
 
 
 def _pooled(values: list[float]) -> list[float]:

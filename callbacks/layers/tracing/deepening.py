@@ -47,7 +47,7 @@ class Stack:
 
     @property
     def likeness(self) -> int:
-        """How many of its blocks have a like one beside them, or 1 for a lone block."""
+        """How many of its blocks have the same parameter names as another of them, or 1 for a lone block."""
         counts = Counter(map(_structure, self.blocks))
         return sum(count for count in counts.values() if count > 1) or int(len(self.blocks) == 1)
 

@@ -38,9 +38,7 @@ class Finder:
         trace: The last trace.
     """
 
-    def __init__(
-        self, objection: Callable[[Width], str], numbering: Numbering, ends_fixed: bool = True
-    ) -> None:
+    def __init__(self, objection: Callable[[Width], str], numbering: Numbering, ends_fixed: bool) -> None:
         self._numbering = numbering
         self._objection = objection
         self._ends_fixed = ends_fixed
@@ -167,18 +165,17 @@ class Proof:
         return self.outputs(())
 
     @contextmanager
-    def trial(self, values: Values) -> Iterator[Callable[[], list[Tensor]]]:
-        """A trial in which some tensors have other `values`. Gives a function for a sample of every output."""
+    def trial(self, edit: Edit) -> Iterator[Callable[[], Outputs]]:
+        """A trial of `edit`, within which hooks may be added. Gives a function that runs the step."""
         batch = self._probe.short_batch
-        with without_side_effects(self._probe), self._probe.trial(replacing(values)):
-            yield lambda: [sample for each in self._record(batch).values() for _, sample in each]
+        with without_side_effects(self._probe), self._probe.trial(edit):
+            yield lambda: self._record(batch)
 
     def outputs(self, edit: Edit, prepare: Callable[[], None] = lambda: None) -> Outputs:
         """The outputs in a trial of `edit`, to which `prepare` may add hooks."""
-        batch = self._probe.short_batch
-        with torch.no_grad(), self._probe.trial(edit):
+        with self.trial(edit) as run:
             prepare()
-            return self._record(batch)
+            return run()
 
     def train(self, edit: Edit) -> None:
         """Run the step as it trains, in a trial of `edit`."""

@@ -75,9 +75,8 @@ class Skips:
         if visit.input is None or (skip.sources ^ visit.input.sources) & self._all:
             return False
         if visit.module not in self._masks:
-            self._masks[visit.module] = sum(
-                {bit for each in visit.module.modules() for bit in self._bits.get(each, ())}
-            )
+            bits = {bit for each in visit.module.modules() for bit in self._bits.get(each, ())}
+            self._masks[visit.module] = sum(bits)
         passed = branch.sources & ~skip.sources & self._masks[visit.module]
         return bool(passed) and _sizes(skip) == _sizes(branch) == _sizes(visit.input)
 

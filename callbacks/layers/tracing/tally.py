@@ -51,7 +51,7 @@ class Ledger:
         return sum(term.cost for term in self.terms if term.module in modules)
 
     def atoms_of(self, width: Width) -> set[Dim]:
-        """What stands for `width` in this trace, which need not be the one that found it."""
+        """The dimensions of `width` in this ledger's trace, which may be another than the trace that found it."""
         found = set()
         for slot in width.own_slots:
             its, own = [*slot.dim.atoms()], [*self.tensors[slot.place].dims[slot.axis].atoms()]

@@ -103,7 +103,7 @@ class WeightWatch(OperationWatch):
     """Sees each operation, and recognises views and casts of a parameter. Make it within a trial."""
 
     def __init__(self, root: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # Each tensor is kept, so that its id is not used again.
         self._weights: dict[int, tuple[Place, Tensor]] = {
             id(each): (Place(module, name), each)
@@ -139,11 +139,8 @@ def trace(probe: Probe, ends_fixed: bool, twins: Mapping[Place, Place], numberin
     """
     if shortened(probe.example):
         found = _trace(probe, probe.short_batch, ends_fixed, twins, numbering)
-        if all(
-            each.used or each.tied or not each.dims[1:]
-            for at, each in found.tensors.items()
-            if at.tensor.requires_grad
-        ):
+        trained = (each for at, each in found.tensors.items() if at.tensor.requires_grad)
+        if all(each.used or each.tied for each in trained if each.dims[1:]):
             return found
     return _trace(probe, probe.batches[0], ends_fixed, twins, numbering)
 
@@ -177,7 +174,7 @@ def _trace(
 def trace_inference(probe: Probe) -> Trace:
     """The operations of the step on the probe's example, in eval mode."""
     found = _untraced(probe.module, Numbering())
-    with probe.inference_trial(), _Tracer(probe.module, found, probe.example, {}, with_operations=True):
+    with probe.inference_trial(), _Tracer(probe.module, found, probe.example, {}, with_work=True):
         probe.infer()
     return found
 
@@ -213,19 +210,14 @@ class _Tracer(WeightWatch):
     """Gives each tensor of a forward pass symbolic dimensions, and fills in `trace`."""
 
     def __init__(
-        self,
-        root: nn.Module,
-        trace: Trace,
-        batch: Any,
-        twins: Mapping[Place, Place],
-        with_operations: bool = False,
+        self, root: nn.Module, trace: Trace, batch: Any, twins: Mapping[Place, Place], with_work: bool = False
     ) -> None:
         super().__init__(root)
         self._found = found = trace.tensors
         self._inputs, self._uses = trace.inputs, trace.uses
         self._count = 0
         self._held = {id(place.tensor): traced for place, traced in found.items()}
-        self._operations = trace.operations if with_operations else None
+        self._operations = trace.operations if with_work else None
         self._viewed = False
         self._skips = Skips({at: each.bit for at, each in found.items() if each.dims[1:]}, trace.skips)
         # The references are weak, so that activations are freed. They tell whether an id has been used again.
@@ -241,9 +233,8 @@ class _Tracer(WeightWatch):
             operand.varies = True
             fix(operand.dims, "they are the module's input, or meet its batch")
         self._places: list[tuple[nn.Module, str]] = [(root, type(root).__name__)]
-        paths = {
-            id(module): path for module, path in trace.paths.items()
-        }  # a metric's hash follows its state
+        # By id, since the hash of a torchmetrics Metric changes with its state.
+        paths = {id(module): path for module, path in trace.paths.items()}
         for module in hookable(root)[1:]:
             name = f"{type(module).__name__} {paths.get(id(module))!r}"
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
@@ -301,9 +292,8 @@ class _Tracer(WeightWatch):
             self._note_layer(call, arguments)
             if self._operations is not None:
                 flops, dims = (0, []) if self._viewed else work_of(call, shapes)
-                self._operations.append(
-                    Operation(self._places[-1][0], signature(name, arguments, result), flops, dims)
-                )
+                kind = signature(name, arguments, result)
+                self._operations.append(Operation(self._places[-1][0], kind, flops, dims))
         except (LookupError, TypeError, ValueError):
             # A custom operation that shares the name of one of torch's.
             fix([dim for each in operands for dim in each.dims], call.obstacle)
@@ -316,10 +306,10 @@ class _Tracer(WeightWatch):
             for varies in (False, True)
         )
         self._uses.add((weights, sources))
+        varies = any(each.varies for each in operands)
         for tensor, dims in zip(outputs, shapes, strict=True):
             # A weight that is updated in place, as a twin's is, remains just that weight.
             held = self._held.get(id(tensor))
-            varies = any(each.varies for each in operands)
             self._remember(tensor, dims, varies, held.bit if held else weights | sources)
 
     def _note_layer(self, call: Call, arguments: dict[str, Any]) -> None:
