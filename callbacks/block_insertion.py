@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from .base import ArchitectureCallback, architecture_callbacks
 from .edits import Offer
 from .layers.network.depth import Depth
-from .layers.network.selection import Selection
+from .layers.network.scope.selection import Selection
 from .options import at_least
 from .policies import ForecastPolicy, Policy, StagedPolicy
 from .probing.probe import Probe

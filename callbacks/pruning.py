@@ -12,7 +12,7 @@ from .cost import CostName
 from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
-from .layers.network.selection import Selection
+from .layers.network.scope.selection import Selection
 from .options import at_least
 from .policies import BudgetPolicy, CostPolicy, Policy
 from .policies.base import DEFAULT_PRICE
@@ -72,6 +72,7 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     grows = False
     plain_state: ClassVar = [*ArchitectureCallback.plain_state, "summaries"]
+    summaries: list[dict[str, Any]]
 
     def __init__(
         self,
@@ -203,4 +204,4 @@ class Pruning(ArchitectureCallback[Prunable | Resizer]):
 
     def _reset(self) -> None:
         super()._reset()
-        self.summaries: list[dict[str, Any]] = []
+        self.summaries = []

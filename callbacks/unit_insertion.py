@@ -12,7 +12,7 @@ from .cost import CostName
 from .edits import Offer, Ranking
 from .layers.network.named import NamedWidth
 from .layers.network.network import Network
-from .layers.network.selection import Selection
+from .layers.network.scope.selection import Selection
 from .options import at_least, one_of
 from .policies import (
     ForecastPolicy,

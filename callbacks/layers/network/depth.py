@@ -18,7 +18,7 @@ from ..tracing.stacks import modules_of
 from ..tracing.tally import Ledger
 from .network import Network
 from .report import NO_BLOCKS, counted
-from .selection import Selection
+from .scope.selection import Selection
 
 
 @dataclass

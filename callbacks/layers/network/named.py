@@ -14,7 +14,7 @@ from ..pair.layout import Layout, discover_layout, is_per_unit
 from ..pair.pair import LinearPair
 from ..tracing.widths import Slot, Width
 from .network import Network
-from .selection import Selection
+from .scope.selection import Selection
 
 
 class NamedWidth(Network):

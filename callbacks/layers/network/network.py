@@ -21,14 +21,14 @@ from ..tracing.stacks import Block, find_removable_blocks, modules_of
 from ..tracing.tally import Ledger, Tally
 from ..tracing.tracer import Trace
 from ..tracing.widths import Group, Width
-from .aiming import aim_at
 from .candidates import offer_units
-from .cuts import Cuts
-from .dropping import offer_blocks_for_budget, offer_idle_block
-from .portable import Configs
+from .removal.aiming import aim_at
+from .removal.cuts import Cuts
+from .removal.dropping import offer_blocks_for_budget, offer_idle_block
 from .report import counted, describe, describe_blocks, warn_of_saving
-from .selection import Adapters, Selection
-from .teachers import find_teachers
+from .scope.portable import Configs
+from .scope.selection import Adapters, Selection
+from .scope.teachers import find_teachers
 from .work import Flops, Latency, StepWork, Work
 
 # The second-order estimate holds only near the present weights, so one cut takes at most this share of a width.

@@ -10,8 +10,8 @@ from ...summary import pattern
 from ..tracing.finding import Finder
 from ..tracing.stacks import Block
 from ..tracing.widths import Width, WidthKey
-from .portable import widths_within
-from .selection import Adapters, Selection
+from .scope.portable import widths_within
+from .scope.selection import Adapters, Selection
 
 NO_BLOCKS = "  no blocks: no child of a ModuleList or a Sequential has a skip connection round it"
 

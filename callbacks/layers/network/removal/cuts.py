@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...edits import Edit, Offer, Place, Ranking
-from ...probing.probe import Probe
-from ...progress import with_progress
-from ..tracing.tally import Ledger, Tally
-from ..tracing.widths import Group, Values, Width, replacing, resize, select, values_of
+from ....edits import Edit, Offer, Place, Ranking
+from ....probing.probe import Probe
+from ....progress import with_progress
+from ...tracing.tally import Ledger, Tally
+from ...tracing.widths import Group, Values, Width, replacing, resize, select, values_of
+from ..readings import TINY, Reading, measure
 from . import surgeon
-from .readings import TINY, Reading, measure
 
 BUDGET_TOLERANCE = 0.005  # a step that ends more than this share below the budget is a last resort
 _LARGE_OVERSHOOT = 0.02  # an order that ends more than this share below it is planned again

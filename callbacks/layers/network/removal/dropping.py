@@ -11,16 +11,16 @@ from itertools import pairwise
 
 from torch import nn
 
-from ...cost import Cost
-from ...edits import Edit, Offer
-from ...probing.probe import Probe
-from ...probing.sandbox import own_randomness
-from ...progress import with_progress
-from ..tracing.stacks import Block, modules_of, obstacle, without
-from ..tracing.tally import Ledger
+from ....cost import Cost
+from ....edits import Edit, Offer
+from ....probing.probe import Probe
+from ....probing.sandbox import own_randomness
+from ....progress import with_progress
+from ...tracing.stacks import Block, modules_of, obstacle, without
+from ...tracing.tally import Ledger
+from ..readings import TINY
 from .aiming import Aim
 from .cuts import BUDGET_TOLERANCE
-from .readings import TINY
 
 # Trying each block alone takes about so many passes over the sample, or one batch a block.
 _SCREENING_PASSES = 2

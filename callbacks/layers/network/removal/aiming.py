@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from ...cost import Cost
-from ...edits import Offer
+from ....cost import Cost
+from ....edits import Offer
 from .cuts import Cuts, Plan
 
 _MOST_TRIALS = 4  # interpolation has then come as near as the steps in a kernel's time allow

@@ -6,12 +6,12 @@ from typing import get_args
 
 from torch import nn
 
-from ...cost import CostName
-from ...options import one_of
-from ...protocols import T, find_part
-from ...stacks.numbering import Numbering
-from ...trainer.internals import uncompiled_path
-from ..tracing.widths import Slot, Width
+from ....cost import CostName
+from ....options import one_of
+from ....protocols import T, find_part
+from ....stacks.numbering import Numbering
+from ....trainer.internals import uncompiled_path
+from ...tracing.widths import Slot, Width
 
 Names = str | Sequence[str] | None
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...edits import Ranking
-from ..tracing.widths import Values, Width
-from .readings import TINY, Reading, whiten
+from ....edits import Ranking
+from ...tracing.widths import Values, Width
+from ..readings import TINY, Reading, whiten
 
 _BLOCKS = 24  # a width is ranked in so many blocks of units, which is much faster than one unit at a time
 

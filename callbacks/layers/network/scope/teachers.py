@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ...checkpointing.pretrained import pretrained_models
-from ...edits import submodules
-from ...trainer.twins import Twins, matched_places
-from ..tracing.tracer import Trace
+from ....checkpointing.pretrained import pretrained_models
+from ....edits import submodules
+from ....trainer.twins import Twins, matched_places
+from ...tracing.tracer import Trace
 from .selection import Selection, matches
 
 

@@ -15,9 +15,9 @@ from itertools import filterfalse
 import torch
 from torch import Tensor, nn
 
-from ...checkpointing.pretrained import Changes, Effect, Pretrained, Shapes, pretrained_models, same_outputs
-from ..tracing.finding import Outputs, Proof
-from ..tracing.widths import Group, Width, WidthKey, replacing, select, tensors_of, values_of
+from ....checkpointing.pretrained import Changes, Effect, Pretrained, Shapes, pretrained_models, same_outputs
+from ...tracing.finding import Outputs, Proof
+from ...tracing.widths import Group, Width, WidthKey, replacing, select, tensors_of, values_of
 
 _NO_FIELD = "the model's config cannot describe another number of them"
 _ALTERED = "the model differs from the one that its config builds, even before any change"
