@@ -55,7 +55,7 @@ class BlockInsertion(ArchitectureCallback[Depth]):
     """
 
     measures_on_sample = False
-    _saved_groups: Sequence[Groups] = ()
+    _saved_groups: list[Groups]
 
     def __init__(
         self,
@@ -101,9 +101,13 @@ class BlockInsertion(ArchitectureCallback[Depth]):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        self._saved_groups = checkpoint.get(_GROUPS_KEY, ()) if self._fitting else ()
+        self._saved_groups = checkpoint.get(_GROUPS_KEY, [])
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         regroup(trainer, self._saved_groups)
-        self._saved_groups = ()
+        self._saved_groups = []
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._saved_groups = []

@@ -36,7 +36,8 @@ class NamedWidth(Network):
                 raise ValueError(f"{type(root).__name__} has no layer {name!r}. It has {[*layers]}.")
         if writer == reader:
             raise self._refusal("name the layer that makes them and another that reads them")
-        self.held = self.writer, self.reader = layers[writer], layers[reader]
+        self.writer, self.reader = layers[writer], layers[reader]
+        self.held = self.writer, self.reader
         self._layout: Layout | None = None
         self._is_dense = selection.is_plain
         self._between: list[nn.Module] = []
