@@ -49,10 +49,10 @@ class Loopback(Callback):
     """Unpickling it makes a spawned worker import this module."""
 
 
-def on_two(*callbacks, strategy="ddp", max_epochs=5, checks=True, **options):
+def on_two(*callbacks, strategy="ddp", devices=2, max_epochs=5, checks=True, **options):
     """The `checks` go by the parameters' names, which the removal of a block changes."""
     callbacks = *callbacks, *[Invariants()] * checks, Loopback()
-    return quiet_trainer(*callbacks, strategy=strategy, devices=2, max_epochs=max_epochs, **options)
+    return quiet_trainer(*callbacks, strategy=strategy, devices=devices, max_epochs=max_epochs, **options)
 
 
 def outcome(module, *callbacks, **more):

@@ -71,6 +71,8 @@ def hugging_face(task, kind, data, **options):
 
 
 SIZES = {"hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Every pass takes time for each block, so only some families have a second one.
+ONE_BLOCK = {"num_hidden_layers": 1}
 TOKENS = {
     "vocab_size": 36,
     "pad_token_id": 0,
@@ -86,6 +88,13 @@ def decoder(kind, **options):
 
 def encoder(kind, **options):
     return hugging_face("SequenceClassification", kind, lambda: text(False), **SIZES | TOKENS | options)
+
+
+def t5(num_layers=2, **options):
+    options |= {"d_model": 16, "d_ff": 40, "d_kv": 4, "num_heads": 3, "num_layers": num_layers}
+    return hugging_face(
+        "Seq2SeqLM", "t5", lambda: text(True), vocab_size=36, decoder_start_token_id=0, **options
+    )
 
 
 def vision(kind, **options):
@@ -150,17 +159,14 @@ def normalised():
     )
 
 
-T5 = {"d_model": 16, "d_ff": 40, "d_kv": 4, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 0}
 FAMILIES = {
     "llama": decoder("llama", num_key_value_heads=2),
     "gpt2": hugging_face("CausalLM", "gpt2", lambda: text(True), n_embd=16, n_layer=2, n_head=4, **TOKENS),
-    "phi3": decoder("phi3"),
-    "gpt_neox": decoder("gpt_neox"),
+    "phi3": decoder("phi3", **ONE_BLOCK),
+    "gpt_neox": decoder("gpt_neox", **ONE_BLOCK),
     "bert": encoder("bert"),
-    "t5": hugging_face(
-        "Seq2SeqLM", "t5", lambda: text(True), vocab_size=36, feed_forward_proj="gated-gelu", **T5
-    ),
-    "vit": vision("vit", image_size=16, patch_size=8, **SIZES),
+    "t5": t5(feed_forward_proj="gated-gelu", num_decoder_layers=1),
+    "vit": vision("vit", image_size=16, patch_size=8, **SIZES | ONE_BLOCK),
     "resnet": vision("resnet", embedding_size=8, hidden_sizes=[8, 12], depths=[1, 1], layer_type="basic"),
     "convnext": vision("convnext", num_stages=2, hidden_sizes=[6, 8], depths=[1, 1]),
     "regnet": vision("regnet", embedding_size=8, hidden_sizes=[16], depths=[1], groups_width=8),

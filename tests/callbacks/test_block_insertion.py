@@ -130,6 +130,14 @@ def test_a_stack_whose_skips_are_in_its_owner_s_loop_grows():
     assert len(module.net.blocks) == module.net.n_layers == 5
 
 
+@pytest.mark.parametrize(("max_blocks", "recorded"), [(4, False), (None, True)])
+def test_the_losses_of_the_steps_are_recorded_only_for_a_policy_that_reads_them(max_blocks, recorded):
+    insertion = BlockInsertion(max_blocks, every_n_steps=3)
+    means = Record("on_train_batch_end", lambda *_: insertion.losses.last)
+    fit(Foreign(shallow()), insertion, means, max_epochs=2)
+    assert any(means.seen) == recorded
+
+
 def test_exclude_leaves_a_stack():
     module = Foreign(nn.Sequential(shallow()[:1], nn.Tanh(), shallow()))
     quiet_trainer(BlockInsertion(3, exclude="net.0"), max_epochs=2).fit(module, loader())

@@ -1,7 +1,10 @@
 """`prune`, and the budgets in FLOPs and latency that it shares with the callbacks."""
 
 import copy
+import gc
 import itertools
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -257,11 +260,14 @@ def test_measuring_a_few_layers_at_a_time_under_checkpointing_gives_the_same_mod
     monkeypatch.setattr(readings, "parameter_bytes", lambda _: 1)
     monkeypatch.setattr(sandbox, "LEAST_LENT_BYTES", 0)
     monkeypatch.setattr("zoo.callbacks.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
     piecewise.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):
         prune(piecewise, data, own_loss, **options)
     assert "Measured 1 of 2 layers" in caplog.text and "Ranking widths: 1 of 2" in caplog.text
     torch.testing.assert_close(piecewise.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-3)
+    gc.collect()
+    assert not [*Path.cwd().glob("growzoo-*")]
 
 
 def test_widths_are_found_on_short_rows():

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
-from tests.callbacks.families import FAMILIES, T5, decoder, hugging_face, text, vision
+from tests.callbacks.families import FAMILIES, decoder, hugging_face, t5, text, vision
 from tests.callbacks.support import (
     Foreign,
     Record,
@@ -119,9 +119,9 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers":
 DEEP = {
     "qwen2": decoder("qwen2", num_hidden_layers=4, **SLIDING),
     "gpt2": hugging_face(
-        "CausalLM", "gpt2", lambda: text(True), n_embd=16, n_layer=4, n_head=4, vocab_size=36
+        "CausalLM", "gpt2", lambda: text(True), n_embd=16, n_layer=3, n_head=4, vocab_size=36
     ),
-    "t5": hugging_face("Seq2SeqLM", "t5", lambda: text(True), vocab_size=36, **T5 | {"num_layers": 3}),
+    "t5": t5(num_layers=3),
     "bert": FAMILIES["bert"],
     "resnet": vision("resnet", embedding_size=8, hidden_sizes=[8, 12], depths=[2, 3], layer_type="basic"),
 }

@@ -67,7 +67,7 @@ def test_a_family_grows_and_computes_what_it_did(family):
     grower = UnitInsertion(growth_policy=Script({1: "grow"}, count=10**6), every_n_steps=1, sample_rows=8)
     hooks = "on_train_batch_end", "on_train_batch_start"
     before, after = (Record(hook, lambda *_: (count(module), loss(module, data))) for hook in hooks)
-    fit(module, grower, before, after, train=data, max_steps=3)
+    fit(module, grower, before, after, train=data, max_steps=2)
     (small, old), (large, new) = before.seen[0], after.seen[1]
     assert large > small
     if family not in NORMALISED_UNITS:

@@ -11,6 +11,7 @@ from torch import nn
 
 from tests.callbacks.families import (
     FAMILIES,
+    ONE_BLOCK,
     Wrapped,
     classify,
     decoder,
@@ -29,12 +30,15 @@ MARIAN = {"d_model": 16, "vocab_size": 36, "pad_token_id": 0, "decoder_start_tok
     for name, value in {"layers": 1, "attention_heads": 2, "ffn_dim": 24}.items()
 }
 MODELS = FAMILIES | {
+    "shallow llama": decoder("llama", num_key_value_heads=2, **ONE_BLOCK),
     "qwen2": decoder("qwen2", num_key_value_heads=2),
-    "phi": decoder("phi", hidden_size=64, intermediate_size=128),
-    "olmo2": decoder("olmo2", num_key_value_heads=2, hidden_size=64, intermediate_size=128),
-    "gemma": decoder("gemma", num_key_value_heads=2, head_dim=4),
+    "phi": decoder("phi", hidden_size=64, intermediate_size=128, **ONE_BLOCK),
+    "olmo2": decoder("olmo2", num_key_value_heads=2, hidden_size=64, intermediate_size=128, **ONE_BLOCK),
+    "gemma": decoder("gemma", num_key_value_heads=2, head_dim=4, **ONE_BLOCK),
     "marian": hugging_face("Seq2SeqLM", "marian", lambda: text(True), **MARIAN),
-    "experts": decoder("mixtral", num_key_value_heads=2, num_local_experts=2, experts_implementation="eager"),
+    "experts": decoder(
+        "mixtral", num_key_value_heads=2, num_local_experts=2, experts_implementation="eager", **ONE_BLOCK
+    ),
     "bottlenecks": vision("resnet", embedding_size=6, hidden_sizes=[16, 32], depths=[1, 1]),
     "swin": vision("swin", image_size=16, embed_dim=8, depths=[1], num_heads=[2], window_size=4),
 }
@@ -161,7 +165,7 @@ def test_each_cut_is_proved_and_one_that_fails_is_made_elsewhere(caplog):
 
 
 def test_a_teacher_that_shares_the_config_keeps_its_own():
-    module, data = MODELS["llama"]()
+    module, data = MODELS["shallow llama"]()
     module.teacher = type(module.model)(module.model.config).requires_grad_(False)
     module.loss = lambda model, batch: (
         (model(**batch).logits - module.teacher(**batch).logits).square().mean()
@@ -173,7 +177,7 @@ def test_a_teacher_that_shares_the_config_keeps_its_own():
 
 
 def test_an_averaged_copy_gets_the_config_of_its_model():
-    module, data = MODELS["llama"]()
+    module, data = MODELS["shallow llama"]()
     module.average = copy.deepcopy(module.model).requires_grad_(False)
 
     @torch.no_grad()
@@ -183,7 +187,7 @@ def test_an_averaged_copy_gets_the_config_of_its_model():
     fit(
         module, at_once(0.2, equal_widths=True), Record("on_train_batch_end", update), train=data, max_steps=3
     )
-    assert count(module.average) == count(module.model) <= 0.8 * count(MODELS["llama"]()[0])
+    assert count(module.average) == count(module.model) <= 0.8 * count(MODELS["shallow llama"]()[0])
     assert_comes_back(module.average, module.average, data)
 
 
@@ -198,7 +202,7 @@ def test_without_equal_widths_the_user_is_told_that_the_model_will_not_load():
 
 def test_loading_writes_no_config_under_which_the_model_would_answer_otherwise():
     narrow, fresh = (
-        decoder("gemma", num_key_value_heads=2, head_dim=4, hidden_size=12)()[0],
+        decoder("gemma", num_key_value_heads=2, head_dim=4, hidden_size=12, **ONE_BLOCK)()[0],
         MODELS["gemma"]()[0],
     )
     with pytest.warns(UserWarning, match="config of GemmaForCausalLM cannot describe"):

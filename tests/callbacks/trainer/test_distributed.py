@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 
 import zoo
 from tests.callbacks import distributed
@@ -108,14 +109,17 @@ def test_a_sharded_optimizer_is_refused(ranks):
     assert "ZeroRedundancyOptimizer has sharded" in ranks[0]["sharded_optimizer"]
 
 
-def test_the_parent_of_spawned_workers_gets_the_grown_module_and_the_history(monkeypatch):
+def test_the_parent_of_a_spawned_worker_gets_the_grown_module_and_the_history(monkeypatch):
+    """One worker, since each imports torch afresh. The next test has two under the same launcher."""
     os.environ.update(loopback())
     monkeypatch.syspath_prepend(ROOT)
     module, callback = Foreign(), scripted({1: "remember grow", 2: "grow"})
     saver = ModelCheckpoint("saved")
-    on_two(callback, saver, strategy="ddp_spawn", max_epochs=3, enable_checkpointing=True).fit(
-        module, loader()
+    trainer = on_two(
+        callback, saver, strategy="ddp_spawn", devices=1, max_epochs=3, enable_checkpointing=True
     )
+    trainer.fit(module, loader())
+    assert isinstance(trainer.strategy, DDPStrategy)
     assert sizes(callback) == [(4, 5), (5, 6)]
     assert_same_weights(module, load_resized(Foreign(), torch.load(saver.best_model_path)))
     assert b"zoo" not in pickle.dumps(module)
@@ -130,6 +134,7 @@ def test_the_parent_of_forked_workers_can_predict_raw_rows_and_test(growing):
     trainer = on_two(*callbacks, strategy="ddp_fork", max_epochs=3, enable_checkpointing=True)
     trainer.fit(module, data)
     assert (module.n_leaves, len(module.curve)) == (2 + growing, 3)
+    assert [sizes(each) for each in callbacks] == [[(2, 3)]] * growing
     features, labels = data.raw("test")
     accuracy = trainer.test(module, data, ckpt_path="best", verbose=False)[0]["test_accuracy"]
     assert (module.predict(features) == labels).mean() == pytest.approx(accuracy)
