@@ -64,12 +64,15 @@ def test_a_journal_is_neither_another_file_nor_the_output(zoo):
 def test_a_replaced_file_stays_private_a_link_stays_a_link_and_a_pipe_a_pipe():
     Path("private.csv").touch(0o600)
     Path("link.csv").symlink_to("private.csv")
-    with whole_file("link.csv") as partial:
-        partial.write_text("new")
+    with whole_file("link.csv") as file:
+        file.write(b"new")
     assert Path("link.csv").is_symlink() and Path("private.csv").read_text() == "new"
     assert stat.S_IMODE(Path("private.csv").stat().st_mode) == 0o600
     os.mkfifo("pipe")
-    with whole_file("pipe") as path:
-        assert path.is_fifo()
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    with whole_file("pipe") as file:
+        file.write(b"piped")
+    assert Path("pipe").is_fifo() and os.read(reader, 9) == b"piped"
+    os.close(reader)
     with pytest.raises(OSError, match=r"'\w+\.n+'"), whole_file(f"a.{'n' * 250}"):
         pass

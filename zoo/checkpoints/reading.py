@@ -47,10 +47,15 @@ def load_model(path: str | os.PathLike[str]) -> TabularModule:
     return Checkpoint(path).model
 
 
-def configured_callbacks(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """The callbacks of a command's configuration, each a `class_path` and perhaps `init_args`."""
+def configured_callbacks(config: Any) -> list[Any]:
+    """The callbacks of a command's configuration, as a list. A config may also give a single one, or none."""
     listed = config.get("trainer", {}).get("callbacks") or []
     return listed if isinstance(listed, list) else [listed]
+
+
+def class_name(spec: Any) -> str:
+    """The short name of the class that a config describes by its `class_path` and perhaps `init_args`."""
+    return str(spec["class_path"]).rpartition(".")[2]
 
 
 class Checkpoint:
@@ -61,6 +66,7 @@ class Checkpoint:
 
     Attributes:
         contents: What the file holds, in today's format.
+        run_config: The configuration of the `zoo fit` that wrote it. It is empty if something else did.
 
     Example:
         >>> from tempfile import TemporaryDirectory
@@ -85,6 +91,7 @@ class Checkpoint:
                 _check_tensor(name, tensor)
             migrate(self.contents)
             self.model_name: str | None = self.contents.get(CHECKPOINT_KEY, {}).get("model")
+            self.run_config: dict[str, Any] = self.contents.get(CONFIG_KEY) or {}
 
     @cached_property
     def model(self) -> TabularModule:
@@ -157,6 +164,22 @@ class Checkpoint:
             data.use_schema(schema)
         return data
 
+    def checked_datamodule(self, moved_to: str | os.PathLike[str] | None = None) -> TabularDataModule:
+        """`datamodule`, set up. Raises ValueError if its rows are not on disk, or are no longer those of the fit."""
+        options = self.data_options
+        was_a_frame = "path" in options and not (options["path"] or options.get("openml_id"))
+        if self.data_name is None or was_a_frame:
+            raise ValueError("The model was trained on rows in memory, which a checkpoint does not keep.")
+        data = self.datamodule()
+        if isinstance(data, TableDataModule) and data.path is not None:
+            data.path = Path(moved_to or data.path).expanduser()
+            if not self.was_trained_on(data.path):
+                raise ValueError(
+                    f"The training file {data.path} has gone or changed; name a copy with --data.path."
+                )
+        data.setup()
+        return data
+
     def was_trained_on(self, path: str | os.PathLike[str]) -> bool:
         """Whether a file has the rows of the training file, wherever it now is and however it was saved again."""
         if self.data_name != "TableDataModule":
@@ -171,7 +194,7 @@ class Checkpoint:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Report whatever goes wrong with the file's contents as one ValueError."""
+        """Turns any error inside the block into one ValueError, which says that the file is not usable, and why."""
         try:
             yield
         except NewerFormatError as error:

@@ -45,7 +45,7 @@ def replace_schema(path: Path, schema: Schema) -> None:
 
 
 def _write(contents: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    with whole_file(path) as partial, partial.open("wb") as file:
+    with whole_file(path) as file:
         write_checkpoint(contents, file)
 
 

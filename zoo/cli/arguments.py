@@ -35,7 +35,7 @@ class VerbParser(argparse.ArgumentParser):
 
 
 def column_names(options: Iterable[str], known: Collection[str]) -> list[str]:
-    """Commas part names, unless a known column has the whole for its name."""
+    """Splits each option at its commas, unless it is the name of a known column. Repeated names are dropped."""
     names = (name for each in options for name in ([each] if each in known else each.split(",")))
     return [*dict.fromkeys(names)]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import zoo
 from zoo import callbacks
-from zoo.checkpoints.reading import CONFIG_KEY, FILE_OPTIONS, Checkpoint, configured_callbacks
-from zoo.cli.decisions import THRESHOLD_OPTIONS
+from zoo.checkpoints.reading import FILE_OPTIONS, Checkpoint, class_name, configured_callbacks
+from zoo.decisions.steps import THRESHOLD_OPTIONS
 
 Config = dict[str, Any]
 
@@ -33,7 +33,7 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
         }
         config["data"] = {"class_path": f"zoo.datamodules.{name}", "init_args": options}
     with checkpoint.blamed():
-        if run := checkpoint.contents.get(CONFIG_KEY):
+        if run := checkpoint.run_config:
             config["seed_everything"] = run["seed_everything"]
         if run and resuming:
             config |= {name: run[name] for name in THRESHOLD_OPTIONS if run.get(name) is not None}
@@ -46,7 +46,7 @@ def recorded_config(checkpoint: Checkpoint, resuming: bool) -> Config:
 
 
 def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) -> None:
-    """Refuse a value that loading the checkpoint would overrule."""
+    """Raises ValueError for an option that differs from the checkpoint's, which would silently replace it."""
     if resuming and "optimizer_states" not in checkpoint.contents:
         raise ValueError(f"{checkpoint.path} holds only weights. Resume from a run's last.ckpt.")
     recorded = recorded_config(checkpoint, resuming)
@@ -72,16 +72,15 @@ def require_agreement(config: Config, checkpoint: Checkpoint, resuming: bool) ->
 
 
 def _training_pairs(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[Any, Any]]:
-    """By option, the given and the saved value of the optimizer, the scheduler and each of the run's callbacks."""
-    given = {_class_name(each): each for each in configured_callbacks(config)}
-    run = checkpoint.contents.get(CONFIG_KEY)
-    if not run:
+    """The (given, saved) values of the optimizer, the scheduler and each of the run's callbacks, by name."""
+    given = {class_name(each): each for each in configured_callbacks(config)}
+    if not (run := checkpoint.run_config):
         names = (key.partition("[")[0] for key in checkpoint.resizers)
         missing = [name for name in names if name not in given]
         return {"the callback": (None, missing[0])} if missing else {}
     pairs = {key: (config.get(key), run.get(key)) for key in ("optimizer", "lr_scheduler")}
     for saved in configured_callbacks(run):
-        if (name := _class_name(saved)) not in given:
+        if (name := class_name(saved)) not in given:
             pairs["the callback"] = None, name
         elif name in callbacks.__all__ and saved not in configured_callbacks(config):
             pairs[name] = given[name], saved
@@ -89,14 +88,14 @@ def _training_pairs(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[A
 
 
 def _first_difference(key: str, given: Any, saved: Any) -> str | None:
-    if _is_class(given) and _is_class(saved) and _class_name(given) == _class_name(saved):
+    if _is_class(given) and _is_class(saved) and class_name(given) == class_name(saved):
         options = _options(given)
         differences = (
             _first_difference(f"{key}.{name}", options.get(name, value), value)
             for name, value in _options(saved).items()
         )
         return next(filter(None, differences), None)
-    given, saved = (_class_name(each) if _is_class(each) else each for each in (given, saved))
+    given, saved = (class_name(each) if _is_class(each) else each for each in (given, saved))
     if given == (list(saved) if isinstance(saved, tuple) else saved):
         return None
     return f"{key} {saved}" + ("" if given is None else f", not {given}")
@@ -119,10 +118,6 @@ def _names_only_ours(value: Any) -> bool:
 
 def _is_class(value: Any) -> bool:
     return isinstance(value, dict) and "class_path" in value
-
-
-def _class_name(spec: Config) -> str:
-    return str(spec["class_path"]).rpartition(".")[2]
 
 
 def _options(spec: Config | None) -> Config:

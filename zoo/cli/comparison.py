@@ -14,11 +14,11 @@ from sklearn.pipeline import make_pipeline
 
 from zoo.cli import presets
 from zoo.cli.checkpoint_config import TRAINING_OPTIONS
-from zoo.cli.decisions import THRESHOLD_OPTIONS
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
 from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
 from zoo.datamodules.splitting.counters import COUNTER
+from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.estimators import TableEncoder
 from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
@@ -70,7 +70,7 @@ class Comparison:
         return metrics.pop() if len(metrics) == 1 else None
 
     def folds(self, seeds: list[int] | None, n_folds: int) -> list[Fold]:
-        """Folds that part the rows as the DataModule does. Those in time are the same for any seed, so one will do."""
+        """Folds that respect the DataModule's groups and times. Folds in time ignore the seed, so they get just one."""
         used, splitter, classes = self.data.positions(), self.data.splitter, None
         if self.data.classes is not None:
             classes = np.zeros(len(self.data.source.labels), np.intp)

@@ -10,6 +10,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from zoo.checkpoints.writing import replace_schema
 from zoo.datamodules import DataReport, TabularDataModule
 from zoo.decisions import Decisions, can_have_intervals, interval_scores
+from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import Predictions
 from zoo.models.scoreboard import own_weights
@@ -29,7 +30,6 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
         "The label that the threshold looks for. By default the rare one.",
     ),
 }
-THRESHOLD_OPTIONS = tuple(_OPTIONS)
 _REPORTED_COVERAGE = 0.9
 
 
@@ -53,7 +53,6 @@ def decisions_of(config: Any, model: LightningModule, data: Any) -> Decisions | 
 
 def decide(decisions: Decisions, model: TabularModule, data: TabularDataModule, files: list[Path]) -> None:
     """Gives the model its threshold or its intervals, and adds them to the checkpoints in `files`."""
-    data.setup()
     try:
         decisions.apply(model, data)
     except ValueError as error:

@@ -20,13 +20,14 @@ import zoo
 from zoo.callbacks import ArchitectureCallback
 from zoo.callbacks.checkpointing.saving import WholeFileIO
 from zoo.checkpoints import Checkpoint
-from zoo.checkpoints.reading import FILE_OPTIONS
+from zoo.checkpoints.reading import FILE_OPTIONS, configured_callbacks
 from zoo.cli import VERBS, presets
 from zoo.cli.checkpoint_config import Config, recorded_config, require_agreement
-from zoo.cli.decisions import THRESHOLD_OPTIONS, add_threshold_options
+from zoo.cli.decisions import add_threshold_options
 from zoo.cli.parser import ConfigOrPreset, Parser, first_cause
 from zoo.cli.text_options import arguments_keeping_text
 from zoo.datamodules import TabularDataModule
+from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.fitting import MAX_EPOCHS
 from zoo.models.losses import Loss
 from zoo.models.training import GradientModule
@@ -79,7 +80,7 @@ class ZooCLI(LightningCLI):
 
     @property
     def inputs(self) -> list[object]:
-        """The checkpoint's files, and each setting's value: any of them may name a file to read."""
+        """What an output must not replace: the checkpoint's files, and every setting, since any may name a file."""
         settings = [value for name, value in self.config.items() if name != "output"]
         listed = [each for value in settings for each in (value if isinstance(value, list) else [value])]
         return listed + (self.checkpoint.files if self.checkpoint else [])
@@ -171,8 +172,7 @@ class ZooCLI(LightningCLI):
         except (ValueError, TypeError, MisconfigurationException) as error:
             raise ValueError(first_cause(error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.get("data")
-        listed = self.config_init.trainer.callbacks or []
-        self.callbacks: list[Callback] = listed if isinstance(listed, list) else [listed]
+        self.callbacks: list[Callback] = configured_callbacks(self.config_init)
         self.has_progress_bar = any(isinstance(each, ProgressBar) for each in self.callbacks)
         if self.checkpoint and self.checkpoint.model_name in zoo.__all__:
             self.model = self.checkpoint.model.train()
@@ -180,7 +180,7 @@ class ZooCLI(LightningCLI):
                 self.datamodule.use_schema(self.model.schema)
         has_loss_for_numbers = isinstance(getattr(self.model, "loss", None), Loss)
         if has_loss_for_numbers and isinstance(self.datamodule, TabularDataModule):
-            self.datamodule.task = self.datamodule.task or "regression"  # a few counts would pass for classes
+            self.datamodule.task = self.datamodule.task or "regression"  # or counts may be taken for classes
         for callback in self.callbacks:
             if isinstance(callback, ArchitectureCallback):
                 callback.find_target(self.model)  # refuses a wrong pairing before the data is read
@@ -221,7 +221,9 @@ class ZooCLI(LightningCLI):
 
     def _replace_optimizer(self) -> None:
         if isinstance(self.model, GradientModule):
-            self.model.optimizer_name = "adam"  # for its plan, which has more steps than the model's own
+            self.model.optimizer_name = (
+                "adam"  # Adam's plan has more steps than that of the model's own optimizer
+            )
         # Lightning's own CLI would make it now, before the data has given the model its parameters.
         self.model.configure_optimizers = partial(_configure_optimizers, self.model, self.plain_config())
 
@@ -236,7 +238,7 @@ class ZooCLI(LightningCLI):
         self.config = self.parser.parse_args(argv, self.parser.parse_object(base, defaults=False))
 
     def _names_other_rows(self) -> bool:
-        """Whether the command names a file to which the way the training file was written need not apply."""
+        """Whether the command names another file, for which the saved separator, encoding and so on may be wrong."""
         if "data.path" in self.given:
             return not self.is_training_file(Path(self.given["data.path"]))
         return "data.val_path" in self.given or "data.test_path" in self.given

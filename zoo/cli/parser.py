@@ -17,7 +17,7 @@ from torch import optim
 
 import zoo
 from zoo import callbacks
-from zoo.checkpoints.reading import DATAMODULES
+from zoo.checkpoints.reading import DATAMODULES, class_name, configured_callbacks
 from zoo.cli import presets
 from zoo.cli.text_options import MANY_NAMES, ONE_NAME, keeping_text
 
@@ -122,9 +122,8 @@ class _CallbackOption(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
         name, _, option = str(option_string)[2:].partition(".")
-        listed = namespace[_CALLBACKS] or []
-        listed = listed if isinstance(listed, list) else [listed]
-        names = [each.class_path.rpartition(".")[2] for each in listed]
+        listed = configured_callbacks(namespace)
+        names = [*map(class_name, listed)]
         if name not in names:
             raise ValueError(
                 f"{option_string} names none of the callbacks before it ({', '.join(names) or 'there are none'}). "

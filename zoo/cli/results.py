@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from zoo.cli.terminal import progress_bar
-from zoo.output import printable, write_text
+from zoo.output import printable, write_file
 
 
 @contextmanager
@@ -51,4 +51,4 @@ def markdown_table(header: Sequence[str], *rows: Sequence[str]) -> str:
 
 def write_results(path: Path, blocks: Iterable[str], details: object) -> None:
     """The details as JSON if `path` ends in .json, and else the blocks of Markdown."""
-    write_text(path, (json.dumps(details, indent=1) if path.suffix == ".json" else "\n".join(blocks)) + "\n")
+    write_file(path, (json.dumps(details, indent=1) if path.suffix == ".json" else "\n".join(blocks)) + "\n")

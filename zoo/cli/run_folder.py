@@ -83,8 +83,8 @@ class RunCheckpoints(Checkpoint):
         if usable and self._fresh_loss is not None and self._fresh_loss < self._best_loss:
             self._best_loss = self._fresh_loss
             if trainer.is_global_zero:
-                with whole_file(self.best) as partial:
-                    shutil.copyfile(self.last, partial)
+                with self.last.open("rb") as last, whole_file(self.best) as best:
+                    shutil.copyfileobj(last, best)
         self._fresh_loss = None
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -9,7 +9,7 @@ import yaml
 ONE_NAME = ("data.target", "data.weight", "data.sheet", "data.group")
 MANY_NAMES = ("data.ignore", "data.categorical", "data.numeric", "data.text")
 _BY_LABEL = ("costs", "data.class_weight")
-# What YAML gives back as it was written. Such values keep their type, as in the configs of stored runs.
+# Values that YAML reads without changing their spelling. They get no quotes and keep their type, as in stored configs.
 _SAFE_NAME = r"-?(0|[1-9]\d*)|null|~|"
 _SAFE_LABEL = r"-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|true|false|<<"
 

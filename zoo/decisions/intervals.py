@@ -41,8 +41,8 @@ _KNOT_PRECISION = 4.0  # of the prior on a step between knots, which expects abo
 _FEATURE_PRECISIONS = 1e4, 1e3, 1e2, 1e1  # the ridge penalties that are tried on the features' weights
 _MOST_FACTORS = 1000  # bounds the size of a checkpoint
 _ROWS_PER_BAND, _MOST_BANDS = 500, 10  # 500 rows give a 90% coverage to about 1.3 points
-# The forecasts were chosen on these backtests, and the model has learnt its seasons from all years. On later dates
-# the squared errors rose about so many times as much.
+# The backtests are optimistic: the forecast was selected on them, and the model learnt its seasons from all years. On
+# later dates the squared errors grew about this many times as much as in the backtests.
 _OPTIMISM = 2.0
 _DISTANCES = 8  # at which the backtests' errors are measured, enough for a polynomial of three terms
 
@@ -115,16 +115,16 @@ def _growth(
 ) -> list[float]:
     """`Intervals.growth`, for factors that were measured `held_days` after the training dates.
 
-    A high quantile of the backtests' squared errors is fitted as a constant, plus a random walk's variance, which
-    grows with the days, plus a wrong slope's, which grows with their square. Only its rise counts, since the model
-    has learnt those rows.
+    A high quantile of the backtests' squared errors is fitted by a quadratic in the days ahead: a constant, the
+    variance of a random walk (linear), and that of an error in the trend's slope (quadratic). The model was trained on
+    the backtests' rows, so their errors are too small. Only the increase with the days is therefore used.
     """
     from scipy.optimize import nnls
 
     rows, days, errors, levels, weights = model.residuals_in_time(data).backtests(_MOST_BACKTESTED_ROWS)
     x, y = data.train_rows.x[rows], data.train_rows.y[rows]
     outputs = model.outputs_for(x)
-    # Where the series was lower than it is today, the same mistake would be larger now.
+    # Errors scale with the level of the series, so each width is scaled to the level at the time of its backtest.
     widths = intervals.half_widths(x, outputs).abs().mean(1).numpy() * levels
 
     def square(errors: Array, some: Array) -> float:
@@ -163,7 +163,7 @@ def _quantiles(ratios: Array, weight: Array) -> list[float]:
 
 
 def _fit_half_widths(x: Tensor, outputs: Tensor, y: Tensor) -> Intervals:
-    """On rows in random order. The penalty is lowered for as long as that helps on a quarter that is left out."""
+    """The rows must be shuffled. The ridge penalty is lowered while the loss falls on a held-out quarter of them."""
     predicted, errors = outputs[:, 0].double().numpy(), (y - outputs[:, 0]).double().numpy()
     n_knots = min(_MOST_KNOTS, 1 + len(y) // _ROWS_PER_KNOT)
     knots = np.unique(np.quantile(predicted, np.linspace(0.01, 0.99, n_knots)))
@@ -186,7 +186,7 @@ def _quantile_regression(design: Array, logs: Array, n_knots: int, precision: fl
     """Weights (columns, 2), under Gaussian priors on the steps between knots and on the features' weights."""
     from scipy.optimize import minimize
 
-    # Each weight is searched in units of about its standard error, which takes far fewer steps.
+    # Diagonal preconditioning: each weight is scaled by about its standard error, which saves most of the steps.
     precisions = np.where(np.arange(len(start)) < n_knots, _KNOT_PRECISION, precision)
     units = (np.einsum("ij,ij->j", design, design) * _TAIL / _SMOOTHING + precisions)[:, None] ** -0.5
 

@@ -7,6 +7,9 @@ from zoo.decisions.intervals import can_have_intervals, fit_intervals
 from zoo.decisions.thresholds import ThresholdRule
 from zoo.models.base import TabularModule
 
+THRESHOLD_OPTIONS = ("threshold", "costs", "positive")
+"""The arguments of `ThresholdRule`, in order. The command and the classifiers have options of these names."""
+
 
 class Decisions:
     """What is to be measured once a model is trained.

@@ -66,7 +66,7 @@ class ThresholdRule:
         if target.n_outputs != 2:
             what = f"has {target.n_outputs} classes" if target.classes else "is a number"
             raise ValueError(f"A threshold lies between two classes, and {target.name!r} {what}.")
-        _places([*(self.costs or ()), *[self.positive] * (self.positive is not None)], target)
+        _places([*(self.costs or ()), *([] if self.positive is None else [self.positive])], target)
         if self.needs_rows and not model.has_folds:
             _require_both_classes(data.val_rows.y)
 
@@ -138,6 +138,7 @@ def _merit_of(measure: str) -> Merit:
 
 
 def _places(labels: list[Any], target: Target) -> list[int]:
+    """The labels' positions among the classes. Raises ValueError for one that is no class."""
     found = positions(labels, target.classes or [])
     if -1 in found:
         raise ValueError(

@@ -14,12 +14,11 @@ import torch
 from lightning.pytorch import Callback
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, check_random_state
 from torch import Tensor
 
 from zoo.callbacks import ArchitectureCallback, Pruning
-from zoo.callbacks.history import Change, in_order
+from zoo.callbacks.history import in_order
 from zoo.callbacks.options import at_least
 from zoo.callbacks.scheduling.deadline import Deadline
 from zoo.checkpoints.writing import save_model
@@ -35,12 +34,14 @@ from zoo.datamodules import (
 )
 from zoo.decisions import Decisions
 from zoo.decisions.thresholds import ThresholdRule
-from zoo.estimators.encoding import accepting_any_table, prediction_rows, training_rows, training_targets
+from zoo.estimators.encoding import training_targets
 from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly, watches_validation
 from zoo.models.base import TabularModule, schema_of
+from zoo.models.importances import sampled_positions
 from zoo.models.losses import LossName
 from zoo.models.metrics import METRICS, Predictions
+from zoo.models.scoreboard import own_weights
 from zoo.models.training import GradientModule
 from zoo.output import printable
 
@@ -141,6 +142,7 @@ class ZooEstimator(Readable):
     )
     verbose: bool = option(False, "Print the data summary, then the size and the loss as the epochs pass.")
 
+    _fitted_attribute = "module_"
     _task: ClassVar[Task]
     _model: ClassVar[type[TabularModule]]
     _growth: ClassVar[type[Callback] | None] = None
@@ -170,8 +172,7 @@ class ZooEstimator(Readable):
         if X_val is None and sample_weight_val is not None:
             raise ValueError("sample_weight_val needs the rows that it weighs: give X_val and y_val.")
         clock = [] if self.max_time is None else [Deadline()]
-        self.__dict__.pop("module_", None)  # a failed fit must not leave the last model with new column names
-        rows, targets = training_rows(self, X), training_targets(y, classes=self._task == "classification")
+        rows, targets = self._training_rows(X), training_targets(y, classes=self._task == "classification")
         module, callbacks, seed = self._module(), self._callbacks(), _seed_from(self.random_state)
         decisions = self._build(Decisions)
         options = self._options_for(TabularDataModule)
@@ -194,15 +195,18 @@ class ZooEstimator(Readable):
         )
         decisions.apply(module, data)
         changes = [each.history for each in callbacks if isinstance(each, ArchitectureCallback)]
-        self.history_: list[Change] = in_order(changes)
-        self._remember(data)
+        self.history_ = in_order(changes)
+        self.data_summary_ = "\n".join(map(printable, data.summary()))
+        x = data.train_rows.x
+        self._importances = x[sampled_positions(data.schema.encoder, len(x), own_weights(data, "train"))]
         self._keep(module, targets if y_val is None else data.source.labels)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the checkpoint that `zoo.estimators.load` and the `zoo` command read, whole or not at all."""
         check_is_fitted(self)
-        save_model(self.module_, path, self.history_, self._plain_parameters(), self._findings())
+        findings = {"importances": self.feature_importances_.tolist(), "data_summary": self.data_summary_}
+        save_model(self.module_, path, self.history_, self._plain_parameters(), findings)
 
     @property
     def size_(self) -> int:
@@ -229,39 +233,29 @@ class ZooEstimator(Readable):
         return {name: value for name, value in self._plain_parameters().items() if name in known}
 
     def _plain_parameters(self) -> dict[str, Any]:
-        """Grid searches hand out numpy scalars, which a checkpoint cannot hold."""
+        """With Python numbers for the numpy scalars that grid searches give, which a checkpoint cannot hold."""
         given = self.get_params(deep=False)
         return {
             name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()
         }
 
     def _trainer_options(self) -> dict[str, Any]:
-        max_epochs = int(at_least("max_epochs", self.max_epochs, 1))
-        max_time = (
-            None
-            if self.max_time is None
-            else timedelta(seconds=at_least("max_time", float(self.max_time), 0))
-        )
+        max_epochs, max_time = int(at_least("max_epochs", self.max_epochs, 1)), None
+        if self.max_time is not None:
+            max_time = timedelta(seconds=at_least("max_time", float(self.max_time), 0))
         return {"max_epochs": max_epochs, "max_time": max_time, "accelerator": self.accelerator}
 
     def _keep(self, module: TabularModule, targets: NDArray[Any]) -> None:
+        """The last step of a fit, after which the estimator counts as fitted."""
         self.module_ = module
 
     def _outputs(self, X: Any) -> Tensor:
-        if not hasattr(self, "module_"):
-            check_is_fitted(self)
-        rows = prediction_rows(self, X)
+        rows = self._prediction_rows(X)
         with torch.inference_mode():
             outputs = self.module_.outputs_for_raw(rows, schema_of(self.module_).encoder)
             if self._task == "regression" or (isinstance(rows, np.ndarray) and rows.dtype == np.float32):
                 return outputs
             return outputs.double().log_softmax(1)  # so that they add up to 1 in float64 too
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "module_")
-
-    def __sklearn_tags__(self) -> Tags:
-        return accepting_any_table(super().__sklearn_tags__())
 
 
 @parameters
@@ -342,7 +336,7 @@ class ZooRegressor(RegressorMixin, ZooEstimator):  # type: ignore[misc]
         """Lower and upper ends (rows, 2), between which the share `coverage` of true values is expected."""
         check_is_fitted(self)
         schema_of(self.module_).require_intervals("Fit with intervals=True, or give fit X_val and y_val.")
-        return self.module_.predict_interval(prediction_rows(self, X), coverage)
+        return self.module_.predict_interval(self._prediction_rows(X), coverage)
 
 
 def _with_validation_weights(source: Source, given: Any) -> Source:

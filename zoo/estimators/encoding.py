@@ -5,11 +5,11 @@ labels into floats. It is called only on bad input, for the error that scikit-le
 """
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
@@ -17,7 +17,46 @@ from zoo.datamodules import Encoder, Raw, as_labels, as_raw, has_label
 from zoo.datamodules.encoding.target import declares_classes
 
 
-class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+class TableEstimator(BaseEstimator):  # type: ignore[misc]
+    """The base of the estimators that take any table: sparse, with text, or with missing cells."""
+
+    #: The attribute that only a finished fit sets.
+    _fitted_attribute: ClassVar[str]
+
+    def _training_rows(self, X: Any) -> Raw:
+        """Starts a fit. It records the number of columns, and their names if all are text."""
+        # A failed fit must not leave the last model with new column names.
+        for name in (self._fitted_attribute, "feature_names_in_"):
+            self.__dict__.pop(name, None)
+        rows = _checked_rows(X)
+        self.n_features_in_ = rows.shape[1]
+        if not isinstance(rows, np.ndarray) and all(isinstance(name, str) for name in rows.columns):
+            self.feature_names_in_ = np.array(rows.columns, object)
+        return rows
+
+    def _prediction_rows(self, X: Any) -> Raw:
+        """A frame passes unchecked: the encoder finds its columns, in any order, and names those that are missing."""
+        if (
+            not self.__sklearn_is_fitted__()
+        ):  # asked first, since `check_is_fitted` would slow down a single row
+            check_is_fitted(self)
+        rows = _checked_rows(X)
+        if isinstance(rows, np.ndarray) and (
+            rows.shape[1] != self.n_features_in_ or hasattr(self, "feature_names_in_")
+        ):
+            validate_data(self, rows, reset=False, skip_check_array=True)
+        return rows
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, self._fitted_attribute)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
+        return tags
+
+
+class TableEncoder(TransformerMixin, TableEstimator):  # type: ignore[misc]
     """Gives any estimator the zoo's features: scaled, with no text and no missing cell.
 
     It does not read `y`, so it derives no target statistics and no parts of dates.
@@ -35,65 +74,28 @@ class TableEncoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         (20, 3)
     """
 
+    _fitted_attribute = "encoder_"
+
     def __init__(self, encoder_options: dict[str, Any] | None = None) -> None:
         self.encoder_options = encoder_options
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        # A failed fit must not leave the last encoder with new column names.
-        self.__dict__.pop("encoder_", None)
-        self.encoder_ = Encoder.fit(training_rows(self, X), **self.encoder_options or {})
+        self.encoder_ = Encoder.fit(self._training_rows(X), **self.encoder_options or {})
         return self
 
     def transform(self, X: Any) -> NDArray[np.float64]:
-        check_is_fitted(self)
-        return self.encoder_.transform(prediction_rows(self, X)).double().numpy()
+        rows = self._prediction_rows(X)
+        return self.encoder_.transform(rows).double().numpy()
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         """The features' names. `input_features` names the columns of an array, and must equal those of a frame."""
         check_is_fitted(self)
-        encoder = self.encoder_
-        given = encoder.input_names if input_features is None else [*input_features]
-        if input_features is not None and [*getattr(self, "feature_names_in_", given)] != given:
-            raise ValueError(f"input_features is not equal to feature_names_in_: {given}.")
-        if len(given) != self.n_features_in_:
-            raise ValueError(
-                f"input_features should have length equal to number of features ({self.n_features_in_}), "
-                f"got {len(given)}."
-            )
+        encoder, given = self.encoder_, self.encoder_.input_names
+        if input_features is not None:
+            given = OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks them
         renamed = dict(zip(encoder.input_names, given, strict=True))
         features = (replace(each, column_name=str(renamed[each.column_name])) for each in encoder.features)
         return np.array([each.name for each in features], object)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "encoder_")
-
-    def __sklearn_tags__(self) -> Tags:
-        return accepting_any_table(super().__sklearn_tags__())
-
-
-def accepting_any_table(tags: Tags) -> Tags:
-    tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
-    return tags
-
-
-def training_rows(estimator: BaseEstimator, X: Any) -> Raw:
-    """Also records the number of columns on `estimator`, and their names if all are text."""
-    rows = _checked_rows(X)
-    estimator.n_features_in_ = rows.shape[1]
-    vars(estimator).pop("feature_names_in_", None)
-    if not isinstance(rows, np.ndarray) and all(isinstance(name, str) for name in rows.columns):
-        estimator.feature_names_in_ = np.array(rows.columns, object)
-    return rows
-
-
-def prediction_rows(estimator: BaseEstimator, X: Any) -> Raw:
-    """A frame passes unchecked: the encoder finds its columns, in any order, and names those that are missing."""
-    rows = _checked_rows(X)
-    if isinstance(rows, np.ndarray) and (
-        rows.shape[1] != estimator.n_features_in_ or hasattr(estimator, "feature_names_in_")
-    ):
-        validate_data(estimator, rows, reset=False, skip_check_array=True)
-    return rows
 
 
 def training_targets(y: Any, *, classes: bool) -> NDArray[Any]:

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from zoo.callbacks import Policy, policies
-from zoo.checkpoints.reading import CONFIG_KEY, ESTIMATOR_KEY, Checkpoint, configured_callbacks
+from zoo.checkpoints.reading import ESTIMATOR_KEY, Checkpoint, class_name, configured_callbacks
 from zoo.datamodules import Schema, as_labels
 from zoo.datamodules.names import resolve_columns
+from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.estimators import models
 from zoo.estimators.base import ZooClassifier, ZooEstimator, ZooRegressor
 from zoo.models.base import schema_of
+from zoo.output import printable_lines
 
 
 def load(path: str | os.PathLike[str]) -> ZooEstimator:
@@ -39,7 +41,8 @@ def load(path: str | os.PathLike[str]) -> ZooEstimator:
         saved = checkpoint.contents.get(ESTIMATOR_KEY)
         options = checkpoint.model_options | (saved or _trained_with(checkpoint, schema))
         estimator.set_params(**{name: options[name] for name in estimator.get_params() if name in options})
-    estimator._recall(*checkpoint.findings)
+    importances, summary = checkpoint.findings
+    estimator._importances, estimator.data_summary_ = importances or None, printable_lines(summary)
     estimator.module_, estimator.history_ = module, checkpoint.history
     estimator.n_features_in_ = len(encoder.input_names)
     if encoder.named:
@@ -51,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> ZooEstimator:
 
 def _trained_with(checkpoint: Checkpoint, schema: Schema) -> dict[str, Any]:
     """The settings of a run of `zoo fit` or of a Trainer, under the names of the estimators' parameters."""
-    run, data = checkpoint.contents.get(CONFIG_KEY, {}), checkpoint.data_options
+    run, data = checkpoint.run_config, checkpoint.data_options
     options = data | _callback_options(checkpoint) | checkpoint.model_options
     options["random_state"] = run.get("seed_everything", data.get("seed"))
     options["encoder_options"] = _encoder_options(data, schema) or None
@@ -59,15 +62,15 @@ def _trained_with(checkpoint: Checkpoint, schema: Schema) -> dict[str, Any]:
     if (max_epochs := run.get("trainer", {}).get("max_epochs") or 0) > 0:
         options["max_epochs"] = max_epochs
     # A rule such as "f1" is known only to a run's config. The schema has the threshold that came of it.
-    rule = {name: run[name] for name in ("threshold", "costs", "positive") if run.get(name) is not None}
+    rule = {name: run[name] for name in THRESHOLD_OPTIONS if run.get(name) is not None}
     return options | (rule or schema.target.threshold_record())
 
 
 def _callback_options(checkpoint: Checkpoint) -> dict[str, Any]:
     """An estimator gives one `price` to both its callbacks. Where the run's differ, that of growth stands."""
     used = {key.partition("[")[0]: state.get("options", {}) for key, state in checkpoint.resizers.items()}
-    for each in configured_callbacks(checkpoint.contents.get(CONFIG_KEY, {})):
-        used[each["class_path"].rpartition(".")[2]] = each.get("init_args") or {}
+    for each in configured_callbacks(checkpoint.run_config):
+        used[class_name(each)] = each.get("init_args") or {}
     growth = used.get("TreeDeepening", used.get("UnitInsertion"))
     options: dict[str, Any] = used.get("Pruning", {}) | (growth or {})
     if isinstance(policy := options.pop("growth_policy", None), dict):

@@ -5,22 +5,20 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from zoo.callbacks.history import Change
-from zoo.datamodules import TabularDataModule
+from zoo.estimators.encoding import TableEstimator
 from zoo.fitting import model_size
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import sampled_positions, shuffled_shares
-from zoo.models.scoreboard import own_weights
-from zoo.output import printable, printable_lines
+from zoo.models.importances import shuffled_shares
+from zoo.output import printable
 
 _SHOWN_COLUMNS = 10
 
 
-class Readable(BaseEstimator):  # type: ignore[misc]
+class Readable(TableEstimator):
     """The importances are measured lazily, to keep a fit quick.
 
     A sample of the encoded training rows is kept until they are first read, saved or pickled, and is then dropped.
@@ -40,23 +38,9 @@ class Readable(BaseEstimator):  # type: ignore[misc]
             self._importances = shares = [*shuffled_shares(self.module_, shares).values()]
         return np.array(shares)
 
-    def _remember(self, data: TabularDataModule) -> None:
-        x = data.train_rows.x
-        self._importances = x[sampled_positions(data.schema.encoder, len(x), own_weights(data, "train"))]
-        self.data_summary_ = "\n".join(map(printable, data.summary()))
-
-    def _findings(self) -> dict[str, Any]:
-        """What a checkpoint keeps, in place of any rows."""
-        return {"importances": self.feature_importances_.tolist(), "data_summary": self.data_summary_}
-
-    def _recall(self, importances: list[float], data_summary: str) -> None:
-        self._importances = importances or None
-        self.data_summary_ = printable_lines(data_summary)
-
     def __getstate__(self) -> Any:
-        if isinstance(sample := self._importances, Tensor):
-            fitted = hasattr(self, "module_")
-            self._importances = [*shuffled_shares(self.module_, sample).values()] if fitted else None
+        if isinstance(self._importances, Tensor):
+            self._importances = self.feature_importances_.tolist() if hasattr(self, "module_") else None
         return super().__getstate__()
 
     def _html_repr(self) -> str:

@@ -146,7 +146,7 @@ def score_folds(
     jobs: Sequence[tuple[BaseEstimator, Table, Fold]], measure: Measure | None, n_jobs: int | None
 ) -> Iterator[Record]:
     """Each job's record, in order, as soon as it is known."""
-    # Also limited out here. Else a worker that is a thread would, as it ends, lift the limit for the others.
+    # Each fit limits the threads too. But under the threading backend, the first to end would lift the others' limit.
     with one_thread():
         try:
             parallel = Parallel(n_jobs, return_as="generator")
@@ -196,7 +196,7 @@ def _prepared_clone(model: BaseEstimator, seed: int) -> BaseEstimator:
         owner, _, option = name.rpartition("__")
         if option == "random_state" and value is None:
             model.set_params(**{name: seed})
-        # To scikit-learn None means one, and some of its classes warn of any number.
+        # scikit-learn's own None is kept: it means one thread, and some of its classes warn if they get a number.
         elif option in _THREAD_OPTIONS and (
             value or not params.get(owner, model).__module__.startswith("sklearn.")
         ):

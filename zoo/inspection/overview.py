@@ -14,7 +14,7 @@ from zoo.callbacks import Change
 from zoo.callbacks.options import one_of
 from zoo.checkpoints import Checkpoint
 from zoo.checkpoints.reading import FILE_OPTIONS
-from zoo.datamodules import DataReport, TableDataModule, TabularDataModule, sampled, take
+from zoo.datamodules import DataReport, TabularDataModule, sampled, take
 from zoo.inspection import wording
 from zoo.inspection.explanations.effects import Effect, effect
 from zoo.inspection.explanations.importances import feature_importances
@@ -26,7 +26,7 @@ from zoo.models.base import TabularModule, schema_of
 from zoo.models.importances import made_up_values
 from zoo.models.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.output import counted, printable, spare_inputs, whole_file
+from zoo.output import counted, printable, spare_inputs, write_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,6 +50,7 @@ class Overview:
 
     Attributes:
         tree: A soft tree's hard form, or None for another model.
+        inputs: The files that the model and its rows were read from, which no output may replace.
 
     Example:
         >>> from zoo import GALNetwork
@@ -77,7 +78,7 @@ class Overview:
                 f"data is a DataModule, not a {type(data).__name__}. Give rows as held_out=(X, y)."
             )
         self.model, self.data, self.history = module_of(model), data, history
-        # An estimator or its checkpoint records these two during the fit, so they serve without the rows.
+        # The importances and data summary that an estimator recorded in its fit. They are used if there is no `data`.
         self._noted_shares: list[float] = []
         self._noted_summary = ""
         if not isinstance(model, TabularModule):
@@ -87,7 +88,7 @@ class Overview:
         self.schema = schema_of(self.model)
         self.tree = self.model.to_hard_tree() if isinstance(self.model, SoftDecisionTree) else None
         self._why_no_data = "No data was given: name some rows as held_out=(X, y)."
-        self._inputs: list[object] = [getattr(data, name, None) for name in FILE_OPTIONS]
+        self.inputs: list[object] = [getattr(data, name, None) for name in FILE_OPTIONS]
         if data is not None:
             data.use_schema(self.schema)
             data.setup()
@@ -102,8 +103,8 @@ class Overview:
                 f"{data_path} is not the file that {path} was trained on. `zoo test` scores others."
             )
         try:
-            data = training_data(checkpoint, data_path)
-            if schema := model.schema:  # if it lacks the class shares, the rows show which class is rare
+            data = checkpoint.checked_datamodule(data_path)
+            if schema := model.schema:  # an older one lacks the class shares, which tell the rare class
                 y = schema.target.encode(data.source.labels[data.indices["train"]])
                 model.schema = replace(schema, target=schema.target.with_base_rate(y))
             overview = cls(model, data, history)
@@ -111,7 +112,7 @@ class Overview:
             overview = cls(model, None, history)
             overview._why_no_data = str(error)
         overview._noted_shares, overview._noted_summary = checkpoint.findings
-        overview._inputs += [data_path, *checkpoint.files]
+        overview.inputs += [data_path, *checkpoint.files]
         return overview
 
     @property
@@ -140,7 +141,7 @@ class Overview:
         return None if weight is None else self._tally(weight.numpy())
 
     def sample(self, split: Literal["train", "held out"]) -> Labelled | None:
-        """Some of those rows, if there are any."""
+        """A random sample of the training rows or of the held-out rows, or None if there are none."""
         name = "train" if split == "train" else self._held_out_split
         if split == "held out" and self._given:
             at = sampled(len(self._given.labels), _SAMPLE_ROWS)
@@ -259,16 +260,14 @@ class Overview:
         """Writes the report as .html, one picture as .png or .svg, or the text as .txt, but over no input."""
         from zoo.inspection.plots.style import render
 
-        spare_inputs(path, self._inputs)
+        spare_inputs(path, self.inputs)
         suffix = one_of("The file's suffix", Path(path).suffix.lower(), (".html", ".png", ".svg", ".txt"))
         if suffix in (".png", ".svg"):
-            content = render(self.figure(picture, columns), suffix[1:])
+            write_file(path, render(self.figure(picture, columns), suffix[1:]))
         elif picture:
             raise ValueError(f"One picture goes in a .png or .svg file, not in {Path(path).name}.")
         else:
-            content = (self._html(columns) if suffix == ".html" else f"{self}\n").encode()
-        with whole_file(path) as partial:
-            partial.write_bytes(content)
+            write_file(path, self._html(columns) if suffix == ".html" else f"{self}\n")
 
     def _html(self, columns: Sequence[str] | None) -> str:
         from zoo.inspection.plots import html_page as html
@@ -311,22 +310,3 @@ class Overview:
     def _held_out_split(self) -> Literal["test", "val"] | None:
         splits: tuple[Literal["test", "val"], ...] = ("test", "val")
         return next((each for each in splits if self.data is not None and len(self.data.indices[each])), None)
-
-
-def training_data(
-    checkpoint: Checkpoint, moved_to: str | os.PathLike[str] | None = None
-) -> TabularDataModule:
-    """The data of a checkpoint's fit, set up. Raises ValueError if it cannot be had as it was."""
-    options = checkpoint.data_options
-    was_a_frame = "path" in options and not (options["path"] or options.get("openml_id"))
-    if checkpoint.data_name is None or was_a_frame:
-        raise ValueError("The model was trained on rows in memory, which a checkpoint does not keep.")
-    data = checkpoint.datamodule()
-    if isinstance(data, TableDataModule) and data.path is not None:
-        data.path = Path(moved_to or data.path).expanduser()
-        if not checkpoint.was_trained_on(data.path):
-            raise ValueError(
-                f"The training file {data.path} has gone or changed; name a copy with --data.path."
-            )
-    data.setup()
-    return data

@@ -105,7 +105,7 @@ class Scorecard:
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
-        """By their labels, the scores that are defined on these rows, the most telling first."""
+        """By their labels, the scores that are defined on these rows, the most informative first."""
         if self.target.classes:
             of_labels = ["accuracy", "balanced_accuracy"]
             names = ["average_precision", "auroc", "log_loss", "calibration_error"]
@@ -202,8 +202,8 @@ def binned(predicted: Array, observed: Array, weight: Array | None) -> Bins:
     bins = np.unique(np.searchsorted(edges, predicted), return_inverse=True)[1]
     totals = np.bincount(bins, weight)
     stated, seen = (np.bincount(bins, weight * each) / totals for each in (predicted, observed))
-    # The effective sample size of Korn and Graubard is a row's variance over that of the weighted mean. Where both
-    # are 0, Kish's stands in.
+    # Korn and Graubard's effective sample size: the variance of one row divided by the variance of the weighted
+    # mean. In a group where both are 0, Kish's effective sample size is used.
     counts = np.square(totals) / np.bincount(bins, np.square(weight))
     squares = weight * np.square(observed - seen[bins])
     spread = np.bincount(bins, weight * squares)

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
+from typing import BinaryIO
 
 
 @contextmanager
-def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A temporary path, with the same suffix, that replaces `path` if the block ends well."""
+def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """An atomic write: a temporary file, open for bytes, that replaces `path` unless the block raises an error."""
     given = Path(path).expanduser()
     if given.is_dir():
         raise IsADirectoryError(errno.EISDIR, "Is a folder; name a file", str(given))
     if given.exists() and not given.is_file():
-        yield given  # a pipe or a device, such as /dev/stdout, must stay what it is
+        with given.open("wb") as file:  # a pipe or a device, such as /dev/stdout, must stay what it is
+            yield file
         return
     final = given.resolve()
     final.parent.mkdir(parents=True, exist_ok=True)
@@ -23,7 +25,8 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     partial = final.with_name(f".partial-{token_hex(4)}{final.suffix}")
     try:
         partial.touch(final.stat().st_mode if final.exists() else 0o666, exist_ok=False)
-        yield partial
+        with partial.open("wb") as file:
+            yield file
         partial.replace(final)
     except OSError as error:
         # Name the user's file, and not the temporary one. A failed write names none.
@@ -35,9 +38,10 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
             partial.unlink()
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    with whole_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+def write_file(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """Writes it whole or not at all, and text as UTF-8."""
+    with whole_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def spare_inputs(output: str | os.PathLike[str] | None, inputs: Iterable[object]) -> None:

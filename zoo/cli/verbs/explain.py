@@ -44,7 +44,6 @@ def run(argv: list[str]) -> None:
     from zoo.cli.explained_rows import background_sample, first_held_out, numbered_blocks
     from zoo.datamodules import DataReport, read_rows
     from zoo.inspection.explanations.contributions import Explainer
-    from zoo.inspection.overview import training_data
     from zoo.models.base import schema_of
 
     checkpoint = Checkpoint(options.checkpoint)
@@ -65,7 +64,7 @@ def run(argv: list[str]) -> None:
     if options.path:
         chunks, spans = read(options.path), options.rows
     else:
-        data = training_data(checkpoint)
+        data = checkpoint.checked_datamodule()
         chunks, spans = data.source.table.chunks(), options.rows or first_held_out(data)
     blocks = numbered_blocks(chunks, spans)
     as_json = options.format == "json"

@@ -1,6 +1,6 @@
 """`zoo export`"""
 
-from pathlib import Path
+from typing import Any
 
 from zoo.cli.arguments import VerbParser
 from zoo.output import printable_lines, spare_inputs
@@ -17,18 +17,16 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--data.path", dest="data_path", help="The training file, if it has moved.")
     options = parser.parse_with_checkpoint(argv)
 
-    from zoo.checkpoints import Checkpoint
     from zoo.datamodules import TableDataModule
-    from zoo.inspection import Overview
+    from zoo.inspection import Overview, export
     from zoo.inspection.exports.sample import Sample
-    from zoo.inspection.exports.writing import export_sampled
 
-    spare_inputs(options.output, [options.data_path, *Checkpoint(options.checkpoint).files])
-    overview, sample = Overview.load(options.checkpoint, options.data_path), None
+    overview = Overview.load(options.checkpoint, options.data_path)
+    spare_inputs(options.output, overview.inputs)
+    rows: Any
     rows, labels, weights = overview.sample("held out") or overview.sample("train") or [None] * 3
-    if rows is not None:
-        sample = Sample.of(overview.schema.encoder, rows)
-        if isinstance(overview.data, TableDataModule):
-            sample.restore_cells(overview.schema, overview.data)
-    written = export_sampled(overview.model, Path(options.output), sample, labels, weights, options.interval)
+    if rows is not None and isinstance(overview.data, TableDataModule):
+        rows = Sample.of(overview.schema.encoder, rows)
+        rows.restore_cells(overview.schema, overview.data)
+    written = export(overview.model, options.output, rows, labels, weights, coverage=options.interval)
     print(printable_lines(written))

@@ -33,7 +33,7 @@ from zoo.datamodules import TabularDataModule
 from zoo.decisions import Decisions
 from zoo.fitting import interruptible, watches_validation
 from zoo.models.base import TabularModule
-from zoo.output import printable, write_text
+from zoo.output import printable, write_file
 
 _EXAMPLES = """
 zoo fit --config gal --data VehicleDataModule
@@ -61,7 +61,10 @@ def run(argv: list[str]) -> None:
 
 
 def _refit_arguments(cli: ZooCLI) -> list[str]:
-    """Those of the same run with no test rows. Any validation rows that it needs are random, so the latest train."""
+    """The arguments of the same run without test rows.
+
+    If it needs validation rows, they are drawn at random and not by time, so that it trains on the latest rows too.
+    """
     data, model = cli.datamodule, cli.model
     if not (isinstance(data, TabularDataModule) and isinstance(model, TabularModule)):
         raise ValueError("--refit needs one of growzoo's models, on one of zoo.datamodules.")
@@ -82,7 +85,8 @@ def _fit(cli: ZooCLI, clock: Deadline, *, scored: bool) -> Trainer:
     decisions, options = decisions_of(cli.config, cli.model, cli.datamodule), cli.config.trainer
     leaves_files = not (options.fast_dev_run or options.barebones)
     saves = leaves_files and options.enable_checkpointing is not False
-    saver = RunCheckpoints(cli.plain_config()) if saves else None
+    config_text = cli.config_text()
+    saver = RunCheckpoints(yaml.safe_load(config_text)) if saves else None
     default_logger, root = options.logger in (None, True), _root(cli)
     silent = options.barebones or options.enable_progress_bar is False
     log = None if silent or cli.has_progress_bar else TrainingLog()
@@ -102,7 +106,7 @@ def _fit(cli: ZooCLI, clock: Deadline, *, scored: bool) -> Trainer:
             trainer.logger = logger = CSVLogger(root, name="", version=folder.name)
             _ = logger.experiment  # opened while the folder is empty, or it warns
         if writes:
-            write_text(folder / "config.yaml", cli.config_text())
+            write_file(folder / "config.yaml", config_text)
         if saver:
             saver.folder = folder
         with _naming_last_checkpoint(saver, cli):

@@ -3,10 +3,10 @@
 import csv
 import io
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pandas as pd
 import pyarrow as pa
@@ -18,7 +18,7 @@ from torch import Tensor
 from zoo.cli.arguments import column_names
 from zoo.cli.lightning import OTHER_TABLE_SUFFIXES, SPLIT_OPTIONS, ZooCLI
 from zoo.cli.terminal import complain, say
-from zoo.datamodules import DataReport, Schema, TableDataModule, TabularDataModule, read_rows
+from zoo.datamodules import DataReport, TableDataModule, TabularDataModule, read_rows
 from zoo.models.base import TabularModule
 from zoo.output import counted, printable, spare_inputs, whole_file
 
@@ -80,9 +80,14 @@ def run(argv: list[str]) -> None:
 
     keep = column_names(cli.config.keep or (), schema.encoder.input_names)
     report = DataReport()
-    with _opened(output) as file, trainer.precision_plugin.forward_context():
+    opened = nullcontext(sys.stdout.buffer) if output is None else whole_file(output)
+    with opened as file, trainer.precision_plugin.forward_context():
         writer = PredictionWriter(file, model, keep, coverage)
-        for rows, kept in _chunks(data, schema, keep, report):
+        if isinstance(data, TableDataModule) and data.path is not None:
+            chunks = read_rows(data.path, schema, keep, report=report, **data.file_options)
+        else:
+            chunks = read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep, report=report)
+        for rows, kept in chunks:
             values = schema.encoder.values(rows, report)
             block = _BLOCK_CELLS // model.n_outputs
             for start in range(0, len(values), block):
@@ -91,23 +96,6 @@ def run(argv: list[str]) -> None:
         say(*report.lines(), f"Wrote {counted(writer.n_rows, 'predictions')} to {output}")
     else:
         complain("note", *report.lines())
-
-
-def _chunks(
-    data: TabularDataModule, schema: Schema, keep: list[str], report: DataReport
-) -> Iterator[tuple[Any, Any]]:
-    if isinstance(data, TableDataModule) and data.path is not None:
-        return read_rows(data.path, schema, keep, report=report, **data.file_options)
-    return read_rows(pd.DataFrame(data.raw("all")[0]), schema, keep, report=report)
-
-
-@contextmanager
-def _opened(output: str | None) -> Iterator[BinaryIO]:
-    if output is None:
-        yield sys.stdout.buffer
-        return
-    with whole_file(output) as partial, partial.open("wb") as file:
-        yield file
 
 
 def as_text(cells: pa.Array) -> pa.Array:

@@ -26,7 +26,7 @@ _LEAST_SQUARES, _LEAST_SIZE = 1e-3, 1e-30  # keep divisions away from zero
 
 
 class Shares(NamedTuple):
-    """Each row's score (..., rows), and the columns' `parts` (..., rows, columns), which sum to it less a constant."""
+    """Each row's score (..., rows), and its `parts` (..., rows, columns), which sum to the score minus a constant."""
 
     scores: Tensor
     parts: Tensor
@@ -50,7 +50,7 @@ class Attribution(ABC):
         return outputs.double().exp() if target.classes else target.choose(outputs.double())[:, None]
 
     def contributions(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Tensor:
-        """(rows, columns), to the answer of the `asked` one of each encoded row's `outputs`."""
+        """The columns' contributions (rows, columns) for encoded rows. `asked` is the output to explain in each."""
         differs = x.ne(self.background[0]) | self.background.ne(self.background[0]).any(0)
         total = self.answers(outputs).gather(1, asked[:, None])[:, 0] - self.baselines[asked]
         parts = self._estimate(x, outputs, asked)
@@ -62,7 +62,7 @@ class Attribution(ABC):
 
 
 class CentredAttribution(Attribution):
-    """Shares out a *score*, such as the log-odds, against a centre, and then converts the shares to the answer's."""
+    """Attributes a *score*, such as the log-odds, against one centre, and then converts that to the answer's scale."""
 
     def __init__(self, model: TabularModule, background: Tensor) -> None:
         super().__init__(model, background)
@@ -131,7 +131,10 @@ def _mean_differences(factors: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
 
 
 def adding_up(parts: Tensor, total: Tensor, differs: Tensor) -> Tensor:
-    """Makes `parts` (rows, columns) sum to `total`. The columns that differ share the gap, by size or else evenly."""
+    """Makes `parts` (rows, columns) sum to `total`. A column gets none unless it `differs` from the background.
+
+    The residual is spread in proportion to the parts' absolute values, or evenly if they are all 0.
+    """
     parts = parts * differs
     sizes = torch.where(parts.any(1, keepdim=True), parts.abs(), differs)
     return parts + sizes * ((total - parts.sum(1)) / sizes.sum(1).clamp_min(_LEAST_SIZE))[:, None]

@@ -128,7 +128,7 @@ class Explainer:
         return explanations
 
     def _with_contributions(self, x: Tensor, held: Tensor, outputs: Tensor) -> list[Explanation]:
-        """`held` are the outputs before they were `continued`."""
+        """`held` are the outputs with dates held at the end of training. `outputs` also have the forecast beyond it."""
         encoder, target, baselines = self._schema.encoder, self._schema.target, self._attribution.baselines
         asked = _predicted(target, outputs) if self._label is None else torch.full((len(x),), self._label)
         parts, answers = self._attribution.contributions(x, held, asked), _answers(self._schema, outputs)
@@ -242,10 +242,10 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
     if toward is not None:
         goal = _class_of(target, toward, "to go toward")
         wanted[wanted[:, goal].clone()] = torch.arange(len(target.classes)) == goal
-    # 0 or minus infinity, which mask the log-probabilities that they are added to.
+    # Additive masks of 0 or minus infinity, which keep the log-probabilities of the wanted classes or of the others.
     pro, contra = wanted.log()[:, None], (~wanted).log()[:, None]
     if target.positive is not None and target.threshold is not None:
-        lift = torch.zeros(2)  # makes the two classes level at the threshold
+        lift = torch.zeros(2)  # shifts the log-odds so that the margin is 0 at the threshold
         lift[target.positive] = -torch.tensor(target.threshold, dtype=torch.float64).logit(1e-12)
         pro, contra = pro + lift, contra + lift
     return lambda rows, tried: (tried + pro[rows]).amax(-1) - (tried + contra[rows]).amax(-1)

@@ -33,7 +33,7 @@ _FIRST_TRIES = 128  # of numbers in step 1, over all columns; each column gets a
 _REFINED = 6  # only the most promising flips are bisected, to save time
 _SWEEPS = 2  # of the climb, so that a column can react to the later ones
 _SINGLE_STEPS = 5  # after these, the columns taken at each step double, or a wide table would take too long
-_CLEAR_MARGIN = 1e-4  # outweighs rounding, so that predicting again gives the same answer
+_CLEAR_MARGIN = 1e-4  # above rounding error, so that predicting the changed row gives the same answer
 _BLOCK_CELLS = 1 << 20  # bounds the memory
 
 
@@ -56,7 +56,16 @@ class Options(NamedTuple):
 
 
 class CounterfactualSearch:
-    """The search that this file describes. It leaves the `frozen` columns alone."""
+    """The search that this file describes. It leaves the `frozen` columns alone.
+
+    It takes one block of rows at a time, whose state `_search` sets up. The methods' `rows` are positions in it.
+    """
+
+    _rows: Tensor  # the block's positions among all rows, as `margin` takes them
+    _chosen: Tensor  # the option that each cell has taken so far, or -1, (rows, columns)
+    _logits: Tensor  # the gates' logits with those options, (rows, gates)
+    _parts: Tensor  # what each cell's own value adds to each logit, (rows, columns, gates)
+    _nearest: Tensor  # the option that is nearest to each cell's own value, (rows, columns)
 
     def __init__(self, model: SoftDecisionTree, encoder: Encoder, frozen: Collection[str], margin: Margin):
         self.model, self.encoder, self.margin = model, encoder, margin
@@ -85,17 +94,17 @@ class CounterfactualSearch:
         for column in self.free:
             self._parts[:, column] = x[:, self.owners == column] @ weight[:, self.owners == column].T
         self._nearest, self._missing = self._nearest_options(values), values.isnan()
-        chosen, unchanged = torch.full(values.shape, -1), self._logits.clone()
+        self._chosen, unchanged = torch.full(values.shape, -1), self._logits.clone()
         wanted = self._wanted_leaves()
         active, found = torch.arange(len(rows)), torch.zeros(len(rows), dtype=torch.bool)
         columns = self.options.column[self.tries]
         for step in range(len(self.free)):
             logits = self._logits_with(active, self.tries.expand(len(active), -1))
-            taken = chosen[active][:, columns] >= 0
+            taken = self._chosen[active][:, columns] >= 0
             margins = self._margins(active, logits).masked_fill(taken, -torch.inf)
             flips = (margins > _CLEAR_MARGIN).any(1)
             if flips.any():
-                self._take(chosen, active[flips], self._cheapest_flip(active[flips], margins[flips]))
+                self._take(active[flips], self._cheapest_flip(active[flips], margins[flips]))
                 found[active[flips]] = True
                 active, logits, taken, margins = (each[~flips] for each in (active, logits, taken, margins))
             if not len(active):
@@ -107,24 +116,24 @@ class CounterfactualSearch:
             for _ in range(min(2 ** max(0, step - _SINGLE_STEPS), len(self.free))):
                 best, at = progress.max(1)
                 active, progress, at = (each[best.isfinite()] for each in (active, progress, at))
-                self._take(chosen, active, self.tries[at])
+                self._take(active, self.tries[at])
                 progress.masked_fill_(columns == columns[at, None], -torch.inf)
             if not len(active):
                 break
         for _ in range(2):  # from where those steps ended, and failing that from the row itself
             if len(stuck := (~found).nonzero()[:, 0]):
-                found[stuck] = self._climb(chosen, stuck)
-                chosen[~found], self._logits[~found] = -1, unchanged[~found]
-        self._take_back(chosen)
-        return chosen
+                found[stuck] = self._climb(stuck)
+                self._chosen[~found], self._logits[~found] = -1, unchanged[~found]
+        self._take_back()
+        return self._chosen
 
-    def _climb(self, chosen: Tensor, rows: Tensor) -> Tensor:
+    def _climb(self, rows: Tensor) -> Tensor:
         """Sets each column in turn to what brings the flip nearest. Says which rows then flip."""
         for column in self.free * _SWEEPS:
-            self._undo(chosen, rows[chosen[rows, column] >= 0], column)
+            self._undo(rows[self._chosen[rows, column] >= 0], column)
             tries = self.tries[self.options.column[self.tries] == column]
             margins = self._margins(rows, self._logits_with(rows, tries.expand(len(rows), -1)))
-            self._take(chosen, rows, tries[margins.argmax(1)])
+            self._take(rows, tries[margins.argmax(1)])
         return self._present_margins(rows)[:, 0] > _CLEAR_MARGIN
 
     def _wanted_leaves(self) -> Tensor:
@@ -142,7 +151,7 @@ class CounterfactualSearch:
         return torch.where(reachable.any(1, keepdim=True), reachable, wanted).log()
 
     def _cheapest_flip(self, rows: Tensor, margins: Tensor) -> Tensor:
-        """One option a row, from the `margins` (rows, tries) of the first tries."""
+        """For each row, the nearest option that flips its answer. `margins` (rows, tries) are those of step 1."""
         distance = self._distance(rows, self.tries.expand(len(rows), -1))
         distance[margins <= _CLEAR_MARGIN] = torch.inf
         # Of the tries that move one column one way, only the nearest is worth refining.
@@ -151,7 +160,7 @@ class CounterfactualSearch:
         nearest = distance.new_full((len(rows), 2 * len(self.encoder.columns)), torch.inf)
         distance[distance > nearest.scatter_reduce_(1, ways, distance, "amin").gather(1, ways)] = torch.inf
         before = self._present_margins(rows)
-        # Were the margin a straight line, the flip would come after this share of the way.
+        # Linear interpolation of the margin estimates at what share of the distance the answer flips.
         share = torch.where(self.options.ordered[self.tries], before / (before - margins), 1).clamp(0.01, 1)
         guess = (distance * share).nan_to_num(torch.inf, torch.inf)
         guess, at = guess.topk(min(_REFINED, len(self.tries)), largest=False)
@@ -159,19 +168,19 @@ class CounterfactualSearch:
         best = self._distance(rows, options).masked_fill(guess.isinf(), torch.inf).argmin(1)
         return options[torch.arange(len(rows)), best]
 
-    def _take_back(self, chosen: Tensor) -> None:
+    def _take_back(self) -> None:
         """Undoes each change in turn if the answer stays flipped, and else makes it as small as it can be."""
-        several = (chosen >= 0).sum(1) > 1
+        several = (self._chosen >= 0).sum(1) > 1
         for undoing in (True, False):
-            for column in (chosen[several] >= 0).any(0).nonzero()[:, 0].tolist():
-                rows = (several & (chosen[:, column] >= 0)).nonzero()[:, 0]
-                options = self._undo(chosen, rows, column)
+            for column in (self._chosen[several] >= 0).any(0).nonzero()[:, 0].tolist():
+                rows = (several & (self._chosen[:, column] >= 0)).nonzero()[:, 0]
+                options = self._undo(rows, column)
                 if undoing:
                     margins = self._present_margins(rows)[:, 0]
                     rows, options = rows[margins <= _CLEAR_MARGIN], options[margins <= _CLEAR_MARGIN]
                 else:
                     options = self._retreat(rows, options[:, None])[:, 0]
-                self._take(chosen, rows, options)
+                self._take(rows, options)
 
     def _retreat(self, rows: Tensor, far: Tensor) -> Tensor:
         """Bisects from options (rows, tries) that flip the answer towards the rows' own values."""
@@ -183,15 +192,15 @@ class CounterfactualSearch:
             far, near = torch.where(flips, middle, far), torch.where(flips, near, middle)
         return far
 
-    def _take(self, chosen: Tensor, rows: Tensor, options: Tensor) -> None:
+    def _take(self, rows: Tensor, options: Tensor) -> None:
         self._logits[rows] += self._shift(rows, options[:, None])[:, 0]
-        chosen[rows, self.options.column[options]] = options
+        self._chosen[rows, self.options.column[options]] = options
 
-    def _undo(self, chosen: Tensor, rows: Tensor, column: int) -> Tensor:
-        """Gives the options that were taken."""
-        options = chosen[rows, column]
+    def _undo(self, rows: Tensor, column: int) -> Tensor:
+        """Puts the rows' own values back in `column`, and returns the options that they had taken."""
+        options = self._chosen[rows, column]
         self._logits[rows] -= self._shift(rows, options[:, None])[:, 0]
-        chosen[rows, column] = -1
+        self._chosen[rows, column] = -1
         return options
 
     def _shift(self, rows: Tensor, options: Tensor) -> Tensor:
@@ -200,7 +209,7 @@ class CounterfactualSearch:
         return embedding(options, self.options.parts).sub_(embedding(cells, self._parts.flatten(0, 1)))
 
     def _logits_with(self, rows: Tensor, options: Tensor) -> Tensor:
-        """(rows, tries, gates)"""
+        """The logits (rows, tries, gates) if each of the options (rows, tries) were taken."""
         return self._shift(rows, options).add_(self._logits[rows, None])
 
     def _margins(self, rows: Tensor, logits: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ from zoo.models.blocks import blocks
 _ROWS = 256  # each is predicted once for each value that is tried
 _QUANTILES = np.linspace(0.02, 0.98, 15)  # without the ends, where outliers lie
 _CATEGORIES = 10  # as many as fit in a small picture
-_STEADY = 0.8  # the least share of a curve's ups and downs that goes one way, for it to have a direction
+_STEADY = 0.8  # a curve "rises" or "falls" if its net change is at least this share of its total variation
 _NO_EFFECT = "no effect on average over its usual values"
-_SLIGHT = 0.1  # of what a missing cell does: a curve that spans less gets no description
+_SLIGHT = 0.1  # a curve is not described if its range is under this share of the effect of a missing cell
 
 
 @dataclass

@@ -7,7 +7,7 @@ comes before those inputs, so the answer is smooth along the line and a few poin
 
 import math
 from copy import deepcopy
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from zoo.models.ensemble import GALEnsemble
 from zoo.models.inputs import Inputs, InputsModule
 
 _FEW_POINTS, _MORE_POINTS = 2, 8
-# What a row's parts may miss of their sum, as a share of their sizes, before it takes more points.
+# A row gets more quadrature points if its parts miss their known sum by over this share of their absolute values.
 _TOLERANCE = 0.05
 _LEAST_DISTANCE = 1e-4
 
@@ -46,21 +46,19 @@ class IntegratedGradients(CentredAttribution):
         self._layer = deepcopy(cast(Inputs, self._rest.inputs))
         vars(self._rest.inputs)["forward"] = lambda inputs: inputs  # so that the copy starts after that layer
         self._mean_row = background.mean(0, keepdim=True)
-        self._centre = self._layer(background).mean(0, keepdim=True)
+        inputs, *embeddings = self._first_half(background)
+        centre = inputs.mean(0, keepdim=True)
         # Inputs that read a principal component start at the mean row, from which `_by_feature` measures them.
         of_components = self._layer.source.round() >= self._layer.n_features
-        self._centre[:, of_components] = self._layer(self._mean_row)[:, of_components]
-        vectors = self._vectors(background)
-        self._mean_vectors = None if vectors is None else vectors.mean(-1, keepdim=True)
-        self._centre_outputs = self._outputs(self._centre, self._mean_vectors)
+        centre[:, of_components] = self._layer(self._mean_row)[:, of_components]
+        self._centre = [centre, *(each.mean(-1, keepdim=True) for each in embeddings)]
+        self._second_half = cast(GALEnsemble, self._rest).outputs_from if embeddings else self._rest
+        self._centre_outputs = self._second_half(*self._centre)
 
-    def _vectors(self, x: Tensor) -> Tensor | None:
-        """The ensemble's members have embeddings of their own, beside the inputs that they share."""
-        return self._rest.vectors(x) if isinstance(self._rest, GALEnsemble) else None
-
-    def _outputs(self, inputs: Tensor, vectors: Tensor | None) -> Tensor:
-        rest: Any = self._rest
-        return cast(Tensor, rest(inputs) if vectors is None else rest.outputs_from(inputs, vectors))
+    def _first_half(self, x: Tensor) -> list[Tensor]:
+        """The input layer's values. Then, for an ensemble whose members have embeddings of their own, those."""
+        embeddings = self._rest.vectors(x) if isinstance(self._rest, GALEnsemble) else None
+        return [self._layer(x)] if embeddings is None else [self._layer(x), embeddings]
 
     def _shares(self, x: Tensor, outputs: Tensor, asked: Tensor) -> Shares:
         scores, size = _score(outputs.float(), asked), self._rest.block_rows
@@ -80,21 +78,17 @@ class IntegratedGradients(CentredAttribution):
 
     @torch.enable_grad()
     def _integrate(self, x: Tensor, asked: Tensor, n_points: int) -> Tensor:
-        ends = [(self._centre, self._layer(x)), (self._mean_vectors, self._vectors(x))]
-        lines = [(start, end - start) for start, end in ends if start is not None and end is not None]
-        slopes = [torch.zeros_like(change) for _, change in lines]
+        moves = [end - start for start, end in zip(self._centre, self._first_half(x), strict=True)]
+        slopes = [*map(torch.zeros_like, moves)]
         for share, weight in quadrature(n_points):
-            inputs, *vectors = points = [
-                start.add(change, alpha=share).requires_grad_() for start, change in lines
-            ]
-            score = _score(self._outputs(inputs, next(iter(vectors), None)), asked).sum()
+            lines = zip(self._centre, moves, strict=True)
+            points = [start.add(move, alpha=share).requires_grad_() for start, move in lines]
+            score = _score(self._second_half(*points), asked).sum()
             for total, slope in zip(slopes, torch.autograd.grad(score, points), strict=True):
                 total.add_(slope, alpha=weight)
-        of_inputs, *of_vectors = (
-            total.mul_(change) for total, (_, change) in zip(slopes, lines, strict=True)
-        )
+        of_inputs, *of_embeddings = map(Tensor.mul_, slopes, moves)
         parts = _by_feature(self._layer, of_inputs, x - self._mean_row)
-        for each in of_vectors:
+        for each in of_embeddings:
             parts[:, self._layer.codes.digits.long()] += each.sum((0, 1)).unflatten(0, (-1, WIDTH)).sum(1).T
         return by_column(self.schema.encoder, parts)
 

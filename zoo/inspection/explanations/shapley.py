@@ -31,7 +31,7 @@ class SampledShapley(Attribution):
         order = _representative_first(background, answers.float()).repeat(repeats)
         groups = [order[at::_ORDERS] for at in range(_ORDERS)]
         self._starts, self._turns = order[:_ORDERS].tolist(), _turns(len(self.schema.encoder.columns))
-        # A start weighs as much as the background rows that walk from it, so that its own answer cancels.
+        # A start's weight is the share of background rows in its group, so that its answer cancels in the offsets.
         self._weights = [len(group) / len(order) for group in groups]
         self._offsets = torch.zeros(model.n_outputs, self._turns.shape[1], dtype=torch.float64)
         for group, start, turns in zip(groups, self._starts, self._turns, strict=True):
@@ -67,7 +67,7 @@ class SampledShapley(Attribution):
 
 
 def _representative_first(rows: Tensor, answers: Tensor) -> Tensor:
-    """An order whose first few rows represent all: each lowers their energy distance to all the most."""
+    """An order that starts with representative rows, chosen greedily to minimise their energy distance to all."""
     scaled = [normalize((each - each.mean(0)).flatten(), dim=0).view_as(each) for each in (rows, answers)]
     traits = torch.cat(scaled, 1)  # the features and the answers count alike
     distances = torch.cdist(traits, traits)

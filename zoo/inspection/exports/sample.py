@@ -85,7 +85,7 @@ class Sample:
         return cls.of(encoder, rows)
 
     def restore_cells(self, schema: Schema, data: TableDataModule) -> None:
-        """Rows of a DataModule have been parsed. This finds them in its files by their values, and takes their text."""
+        """Replaces the cells, which `data` has parsed, by their text in its files. Rows are matched by their values."""
         waiting = defaultdict(list)  # the rows that are not yet found, by the hash of their values
         for at, key in enumerate(_hashes(self.values).tolist()):
             waiting[key].append(at)
@@ -145,6 +145,6 @@ def _is_plain(cell: Any, value: float) -> bool:
 
 
 def _hashes(values: NDArray[np.float64]) -> NDArray[Any]:
-    # With one NaN and one zero, since the hash reads their bits.
+    # The hash reads the bits, so all NaNs are made the same, and -0.0 is made 0.0.
     alike = np.where(np.isnan(values), np.nan, values + 0.0)
     return pd.util.hash_pandas_object(pd.DataFrame(alike), index=False).to_numpy()

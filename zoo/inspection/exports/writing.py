@@ -24,10 +24,10 @@ from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.metrics import METRICS, Predictions, score
 from zoo.models.soft_tree import SoftDecisionTree
-from zoo.output import counted, whole_file
+from zoo.output import counted, write_file
 
 # Up to 1% of the rows may differ by over 0.001, since one on the very boundary of a hard gate may fall either way.
-_MOST_STRAYS, _STRAY = 0.01, 1e-3
+_MOST_MISMATCHED, _TOLERANCE = 0.01, 1e-3
 _COVERAGE = 0.9
 
 
@@ -98,17 +98,10 @@ def export(
         labels, weights: Those of `rows`, to score both the model and the export on.
         coverage: That of the intervals in an ONNX file. By default 0.9, if the model has such intervals.
     """
-    model = module_of(model)
-    sample = None if rows is None else Sample.of(schema_of(model).encoder, rows)
-    return export_sampled(model, Path(path), sample, labels, weights, coverage)
-
-
-def export_sampled(
-    model: TabularModule, path: Path, given: Sample | None, labels: Any, weights: Any, coverage: float | None
-) -> Export:
-    """`export`, for rows whose cells are already at hand."""
+    model, path = module_of(model), Path(path)
     schema = schema_of(model)
     encoder, target = schema.encoder, schema.target
+    given = rows if isinstance(rows, Sample | None) else Sample.of(encoder, rows)
     suffix = one_of("The file's suffix", path.suffix.lower(), (".onnx", ".json", ".py"))
     form = _format(suffix, model)
     made_up, coverage = Sample.made_up(encoder), _coverage(schema, suffix, coverage)
@@ -123,14 +116,14 @@ def export_sampled(
     of_file = [form.run(content, schema, each) for each in samples]
     gaps = np.abs(np.concatenate([each.expected for each in of_file]) - np.concatenate(wanted)).max(1)
     gaps /= target.scale or 1.0
-    if (strays := int((~(gaps <= _STRAY)).sum())) > _MOST_STRAYS * len(gaps) or np.isnan(gaps).any():
+    mismatched = int((~(gaps <= _TOLERANCE)).sum())
+    if mismatched > _MOST_MISMATCHED * len(gaps) or np.isnan(gaps).any():
         raise ValueError(
-            f"{path} was not written: it answers otherwise on {strays} of {len(gaps)} sample rows."
+            f"{path} was not written: it answers otherwise on {mismatched} of {len(gaps)} sample rows."
         )
     agreement = score(target, of_model[0].predictions, of_file[0].predictions)
     scores = _scores(target, labels, weights, of_model[0], of_file[0]) if given and labels is not None else {}
-    with whole_file(path) as partial:
-        partial.write_bytes(content)
+    write_file(path, content)
     n_rows, converted = len(samples[0].values), given.converted if given else {}
     return Export(path, n_rows, float(gaps.max()), agreement, given is None, scores, converted)
 

@@ -96,7 +96,7 @@ def label(value: Any, most: int = 36) -> str:
     while cell_len(shown) > most:
         keep = min(keep - 1, most)
         shown = f"{text[: keep - keep // 3]}…{text[len(text) - keep // 3 :]}"
-    # Without the marks, an Arabic or Hebrew name would turn the whole formula round.
+    # Without left-to-right marks, an Arabic or Hebrew name would reverse the direction of the formula around it.
     turns = any(unicodedata.bidirectional(each) in ("R", "AL") for each in shown)
     return f"{_LEFT_TO_RIGHT}{shown}{_LEFT_TO_RIGHT}" if turns else shown
 

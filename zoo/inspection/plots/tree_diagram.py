@@ -57,7 +57,7 @@ def draw(tree: HardTree, tallies: NDArray[Any] | None, weights: NDArray[Any] | N
     """Edges are as wide as their share of the rows, and equal without `tallies`. The arguments are as in `rules`."""
     boxes = _lay_out(tree)
     tips = [box for box in boxes if not box.children]
-    # Two questions are at least two tips apart.
+    # The distance between tips. A question's box may be twice as high, since boxes are at least two tips apart.
     pitch = max(26, (max(len(box.lines) for box in boxes) * _LINE_HEIGHT + 2 * _PADDING + 10) / 2)
     left = max(tip.x for tip in tips)
     for at, tip in enumerate(tips):
@@ -168,7 +168,7 @@ def _classes(tree: HardTree, box: _Box) -> list[int]:
 
 
 def _edge_colour(tree: HardTree, box: _Box) -> Any:
-    """A class's own, once every leaf below has that class."""
+    """The colour of a class if every leaf below predicts it, and else grey."""
     labels = {*_classes(tree, box)}
     return class_colour(labels.pop()) if len(labels) == 1 and tree.schema.target.classes else "#8896a6"
 
