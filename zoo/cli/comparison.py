@@ -164,8 +164,13 @@ def _adapted(name: str, model: BaseEstimator, data: TabularDataModule) -> BaseEs
         raise ValueError(f"The task is {data.schema.target.task}, which {name} does not do.")
     model = _class_weighted(model, data.class_weight or getattr(model, "class_weight", None), data)
     if isinstance(model, ZooEstimator):
-        options = _encoder_options(data) | (model.encoder_options or {})
-        return model.set_params(encoder_options=options, time=data.splitter.time, group=data.splitter.group)
+        return model.set_params(
+            encoder_options=_encoder_options(data) | (model.encoder_options or {}),
+            derive_features=model.derive_features and data.derive_features,
+            time=data.splitter.time,
+            season=model.season or data.season,
+            group=data.splitter.group,
+        )
     return make_pipeline(TableEncoder(_encoder_options(data)), model)
 
 

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from sklearn.datasets import load_iris
 from torch.utils.data import DataLoader, TensorDataset
 
+from zoo.cli.comparison import Comparison
 from zoo.datamodules import Encoder, WineDataModule
 from zoo.estimators import GALClassifier
 from zoo.evaluation import cross_validate, repeated_folds, t_test_of_scores
@@ -98,6 +99,15 @@ def test_a_users_table_is_preprocessed_inside_each_fold_as_the_options_say(compa
     assert fitted_on[1:] == [158] * 6
     assert all(0.8 < each["mean"] < 0.97 for each in models.values())
     assert f"{np.mean(scores_of(models[LINEAR], 'auroc')):.3f}" in printed
+
+
+@pytest.mark.parametrize(("name", "value"), [("derive_features", False), ("season", "year")])
+def test_the_options_for_features_reach_presets_and_our_estimators_alike(name, value):
+    days = pd.date_range("2024-01-01", periods=60)
+    pd.DataFrame({"day": days, "sold": np.arange(60) % 7 + 0.5}).to_csv("sales.csv", index=False)
+    options = f"--data.path sales.csv --data.target sold --data.{name} {str(value).lower()}"
+    models = Comparison(["gal", "zoo.estimators.GALRegressor"], options.split()).models
+    assert [getattr(each, name) for each in models.values()] == [value, value]
 
 
 def test_a_rare_class_is_ranked_by_auroc_where_no_model_ever_predicts_it(compare):
