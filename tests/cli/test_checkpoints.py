@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import zoo as growzoo
-from tests.cli.saved import FOLDER, new_rows, predictions
+from tests.cli.saved import FOLDER, SMALL, new_rows, predictions
 from tests.helpers import assert_same_weights, quiet_trainer
 from zoo import SoftDecisionTree
 from zoo.checkpoints import Checkpoint, load_model
@@ -168,7 +168,8 @@ def test_broken_files_get_one_clear_line(trained, contents):
 def test_a_checkpoint_holds_no_training_rows_but_for_the_neighbours(zoo, loans, name):
     frame = loans(120).assign(note=[f"secret remark number {n} of a customer" for n in range(120)])
     frame.to_csv("loans.csv", index=False)
-    zoo(f"fit --config {name} --data.path loans.csv --data.target status --trainer.max_epochs 3")
+    small = " ".join(SMALL.get(name, []))
+    zoo(f"fit --config {name} {small} --data.path loans.csv --data.target status --trainer.max_epochs 3")
     checkpoint = Checkpoint("runs/version_0/last.ckpt")
     data = checkpoint.path.read_bytes()
     encoded = checkpoint.model.schema.encoder.transform(frame)[:, 0].numpy()

@@ -1,6 +1,7 @@
 """Two one-process nodes under torchrun, on loopback. Each has a folder of its own, as a machine would."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,6 +28,27 @@ for preset in ("gal", "gal_ensemble"):
     os.rename("witness.pt", f"{preset}.pt")
 """
 
+# Both nodes, and their workers, are forked from one process, so that the large libraries are imported once. Lightning
+# is not among those, since it reads the rank when it is imported.
+LAUNCHER = """
+import multiprocessing, os, sys
+import pandas, torch._dynamo, torchmetrics
+from torch.distributed.run import main as torchrun
+
+def run_node(rank):
+    os.chdir(f"node{rank}")
+    os.dup2(os.open(f"../node{rank}.out", os.O_WRONLY | os.O_CREAT), 1)
+    options = f"--nnodes 2 --nproc_per_node 1 --node_rank {rank} --master_addr 127.0.0.1 --master_port {sys.argv[1]}"
+    torchrun([*options.split(), "--start-method", "fork", "--run-path", "../both.py"])
+
+nodes = [multiprocessing.get_context("fork").Process(target=run_node, args=[rank]) for rank in (0, 1)]
+for node in nodes:
+    node.start()
+for node in nodes:
+    node.join()
+assert [node.exitcode for node in nodes] == [0, 0]
+"""
+
 
 def test_two_nodes_grow_one_model_in_one_folder_and_resume_it():
     Path("both.py").write_text(SCRIPT)
@@ -37,23 +59,16 @@ def test_two_nodes_grow_one_model_in_one_folder_and_resume_it():
     environment["GLOO_SOCKET_IFNAME"] = next(
         name for _, name in socket.if_nameindex() if name.startswith("lo")
     )
-    nodes = []
     for rank in (0, 1):
         Path(f"node{rank}").mkdir()
-        launch = (
-            f"--nnodes 2 --nproc_per_node 1 --node_rank {rank} --master_addr 127.0.0.1 --master_port {port}"
-        )
-        command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "../both.py"]
-        nodes.append(
-            subprocess.Popen(command, cwd=f"node{rank}", env=environment, stdout=subprocess.PIPE, text=True)
-        )
+    launcher = subprocess.Popen([sys.executable, "-c", LAUNCHER, str(port)], env=environment, process_group=0)
     try:
-        first, second = (node.communicate(timeout=300)[0] for node in nodes)
+        assert launcher.wait(timeout=300) == 0
     finally:
-        for node in nodes:
-            node.terminate()
+        if launcher.poll() is None:
+            os.killpg(launcher.pid, signal.SIGTERM)
 
-    assert [node.returncode for node in nodes] == [0, 0]
+    first, second = (Path(f"node{rank}.out").read_text() for rank in (0, 1))
     assert second == "" and not Path("node1/runs").exists()
     assert first.count("Test accuracy") == 4 and "on 169 rows" in first
     for preset, run in (("gal", 0), ("gal_ensemble", 2)):

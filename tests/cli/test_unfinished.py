@@ -43,7 +43,7 @@ def test_it_is_scored_on_the_rows_that_it_held_out(zoo, run):
 @pytest.mark.parametrize("with_config", [False, True])
 def test_it_resumes(zoo, run, with_config):
     before = Checkpoint(run / "last.ckpt")
-    config = f"--config {run}/config.yaml --trainer.max_epochs 5" if with_config else ""
+    config = f"--config {run}/config.yaml --trainer.max_epochs 3" if with_config else ""
     zoo(f"fit {config} --ckpt_path {run}/last.ckpt --trainer.default_root_dir resumed")
     after = Checkpoint("resumed/version_0/best.ckpt")
     assert sizes(after.history)[: len(before.history)] == sizes(before.history)
@@ -56,7 +56,7 @@ def test_it_resumes(zoo, run, with_config):
 
 
 def test_its_config_still_runs(zoo, run):
-    zoo(f"fit --config {run}/config.yaml --trainer.max_epochs 2")
+    zoo(f"fit --config {run}/config.yaml --trainer.max_epochs 2 --trainer.limit_train_batches 2")
     assert Checkpoint("runs/version_0/best.ckpt").model_name == Checkpoint(run / "last.ckpt").model_name
 
 

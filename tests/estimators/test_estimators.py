@@ -19,6 +19,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
+from tests.estimators.sizes import small
 from tests.helpers import assert_same_weights, quiet_trainer
 from zoo import GALNetwork
 from zoo import estimators as e
@@ -180,7 +181,7 @@ def test_a_frame_needs_no_cleaning_and_its_columns_match_by_name(loans):
 )
 def test_a_regressor_answers_in_the_targets_units(loans, cls):
     frame, score = loans
-    assert quick(cls, max_epochs=4).fit(frame, score + 1e12).score(frame, score + 1e12) > 0.85
+    assert quick(cls, max_epochs=4, **small(cls)).fit(frame, score + 1e12).score(frame, score + 1e12) > 0.85
 
 
 def test_columns_can_be_ignored_or_taken_as_categories(loans):
@@ -241,7 +242,8 @@ def test_predicting_in_threads_leaves_the_warning_filters_alone(monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in e.__all__ if name not in ("TableEncoder", "load")])
 def test_an_estimator_fits_where_float64_is_the_default(name):
-    model = quick(getattr(e, name), **{"n_trees": 2} if "Forest" in name else {"max_epochs": 3})
+    cls = getattr(e, name)
+    model = quick(cls, max_epochs=2 if "Forest" in name else 3, **small(cls))
     torch.set_default_dtype(torch.float64)
     try:
         assert model.fit(X, Y).score(X, Y) > 0.8

@@ -5,6 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import root_mean_squared_error
 
+from tests.estimators.sizes import small
 from tests.helpers import quiet_trainer
 from zoo import (
     GALEnsemble,
@@ -52,7 +53,7 @@ def test_the_absolute_loss_ignores_one_huge_target(estimator):
     ("estimator", "max_hidden"), [(GALEnsembleRegressor, 8), (GALRegressor, 8), (GALRegressor, 1)]
 )
 def test_max_hidden_holds_from_the_first_epoch(estimator, max_hidden):
-    model = estimator(max_hidden=max_hidden, random_state=0).fit(*wavy())
+    model = estimator(max_hidden=max_hidden, random_state=0, **small(estimator)).fit(*wavy())
     assert max(record["size"] for record in model.module_.curve) <= max_hidden
 
 

@@ -8,6 +8,7 @@ import pytest
 from sklearn.base import clone
 
 from tests.cli.saved import FOLDER, new_rows, training_rows
+from tests.estimators.sizes import small
 from tests.helpers import quiet_trainer
 from zoo import GALNetwork, SoftDecisionTree, estimators
 from zoo.callbacks import GainPolicy, Pruning, TreeDeepening
@@ -24,9 +25,8 @@ X = ROWS[["size", "colour", "day"]]
     "name", [each for each in estimators.__all__ if each.endswith(("Classifier", "Regressor"))]
 )
 def test_an_estimator_comes_back_as_it_was_saved(name):
-    fitted = getattr(estimators, name)(
-        max_epochs=np.int64(2), random_state=3, encoder_options={"ignore": ["day"]}
-    )
+    kind = getattr(estimators, name)
+    fitted = kind(max_epochs=np.int64(2), random_state=3, encoder_options={"ignore": ["day"]}, **small(kind))
     fitted.fit(X, ROWS.amount if name.endswith("Regressor") else ROWS.grade).save("model.ckpt")
     loaded = load("model.ckpt")
     assert type(loaded) is type(fitted) and loaded.get_params() == fitted.get_params()

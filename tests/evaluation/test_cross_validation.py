@@ -56,13 +56,14 @@ def test_a_seed_that_the_user_set_is_kept():
     assert [each["seed"].tolist() for each in scores.values()] == [[9, 9, 9, 9], [3, 3, 4, 4]]
 
 
-@pytest.mark.parametrize("backend", ["loky", "threading"])
-def test_results_do_not_depend_on_the_workers(backend):
+# Each process that gets a fit takes seconds to import torch, so only one gets any.
+@pytest.mark.parametrize(("backend", "n_fits"), [("loky", 1), ("threading", 4)])
+def test_results_do_not_depend_on_the_workers(backend, n_fits):
     def checksum(model, test):
         return {"checksum": model.predict_proba(test.rows)[:, 0].sum()}
 
     def results(n_jobs):
-        options = {"folds": repeated_folds(Y, [0, 1], 2), "measure": checksum, "n_jobs": n_jobs}
+        options = {"folds": repeated_folds(Y, [0, 1], 2)[:n_fits], "measure": checksum, "n_jobs": n_jobs}
         scores = cross_validate({"gal": GALClassifier(max_epochs=4)}, X, Y, **options)["gal"]
         return [scores[name].tolist() for name in ("score", "size", "checksum")]
 

@@ -1,10 +1,16 @@
+from functools import cache
+
 import pytest
 import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from tests.helpers import quiet_trainer
 from tests.inspection.tables import messy_table
 from zoo import SoftDecisionTree
 from zoo.datamodules import TableDataModule
+
+# Each export to ONNX would build torch's table of operators again, which takes half a second.
+ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
 
 
 def _fitted(target):

@@ -9,6 +9,7 @@ import pytest
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
+from tests.estimators.sizes import small
 from tests.inspection.tables import messy_table, new_rows
 from zoo import GALNetwork, estimators
 from zoo.cli import main
@@ -29,7 +30,8 @@ class Formula(GALNetwork):
     "name", [each for each in estimators.__all__ if each.endswith(("Classifier", "Regressor"))]
 )
 def test_every_models_contributions_add_up_to_its_prediction(name):
-    model, numbers = getattr(estimators, name)(max_epochs=1, random_state=0), name.endswith("Regressor")
+    kind, numbers = getattr(estimators, name), name.endswith("Regressor")
+    model = kind(max_epochs=1, random_state=0, **small(kind))
     model.fit(X[:80], TABLE["amount" if numbers else "status"][:80])
     rows = new_rows(20)
     explanations = explain(model, rows)

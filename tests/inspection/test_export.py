@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score
 
 import zoo
 from tests.helpers import quiet_trainer
-from tests.inspection.tables import COLOUR, messy_table, new_rows, with_random_gates
+from tests.inspection.tables import COLOUR, INCOME, messy_table, new_rows, with_random_gates
 from zoo.callbacks import TreeDeepening
 from zoo.datamodules import ArrayDataModule, TableDataModule
 from zoo.datamodules.encoding.features import MissingFlag
@@ -59,7 +59,9 @@ def assert_same_in_onnx(model):
 def test_onnx_matches_on_raw_rows(name, target, options):
     model, table = getattr(zoo, name)(**options), messy_table()
     table["amount"] = 1.7e9 + 1234.5 + 50 * table.amount  # float32 would lose its digits
-    quiet_trainer().fit(model, TableDataModule(table[[*table.columns[:-2], target]], target))
+    # A date and a skewed column take long to trace. All models share the encoder, and the next test has both.
+    columns = table.columns[:-2].drop(["joined", INCOME])
+    quiet_trainer().fit(model, TableDataModule(table[[*columns, target]], target))
     assert_same_in_onnx(model)
 
 

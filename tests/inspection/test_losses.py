@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.estimators.sizes import small
 from tests.inspection.reader import follow
 from zoo import estimators
 from zoo.inspection import explain, export, rules
@@ -24,7 +25,9 @@ LOSSES = {"poisson": {}, "quantile": {"quantile": 0.9}}
 
 def fitted(name, loss, rows=X, max_epochs=2):
     kind = getattr(estimators, f"{name}Regressor")
-    return kind(loss=loss, **LOSSES[loss], max_epochs=max_epochs, random_state=0).fit(rows, SOLD)
+    return kind(loss=loss, **LOSSES[loss], max_epochs=max_epochs, random_state=0, **small(kind)).fit(
+        rows, SOLD
+    )
 
 
 @pytest.mark.parametrize("loss", LOSSES)

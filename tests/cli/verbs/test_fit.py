@@ -120,7 +120,7 @@ def test_overrides_reach_the_model_the_data_the_trainer_and_a_named_callback(zoo
 
 def test_a_logger_and_a_ranked_checkpoint_work_as_in_any_lightning_cli(zoo):
     zoo(
-        f"{IRIS} --trainer.logger CSVLogger --trainer.logger.save_dir logs "
+        f"{IRIS} --trainer.max_epochs 4 --trainer.logger CSVLogger --trainer.logger.save_dir logs "
         "--trainer.callbacks+=ModelCheckpoint --ModelCheckpoint.monitor val_loss"
     )
     metrics = pd.read_csv("logs/lightning_logs/version_0/metrics.csv")
