@@ -1,34 +1,40 @@
-"""What each tuned number of a model is worth: its scores with that number set to a plain value.
+"""What each tuned number of a model is worth: how much its error rises when that number is set to a plain value.
 
     python -m benchmarks.ablation --data-dir DIR --model gal --results FILE
     python -m benchmarks.ablation --data-dir DIR --model gal --results FILE --set "relevance._LARGEST_CHANGE=4"
 
-Without `--set`, it runs the model's entries in `benchmarks.plain_values`. A setting names constants of `zoo.models`,
-separated by semicolons. To judge a change of the code, give the old code's results as `--baseline`.
-
-Each setting is fitted on the same rows as the defaults, on four collections of tables:
+Without `--set`, it tries the model's entries in `benchmarks.plain_values`. A setting names constants of `zoo.models`,
+separated by semicolons. The tables come from four collections:
 
     suite     DIR/suite, by the protocol of `benchmarks.suite`
     six       the six built-in sets, by the same protocol
     public    DIR/bench, at most 6,000 rows of each, by the same protocol
     grid      the generated tables of `benchmarks.defaults`
 
-A cell is the mean rise in error, in percent, with its standard error. On the grid it is the fall in skill, in points.
-A number earns its place if its plain value is worse by two standard errors in some collection, fails a demand of the
-grid, or takes over 5% longer.
+All settings are tried at once, in a fold-over design. Each table and seed is fitted twice: with a random half of the
+settings, and with the other half. Regressing the difference on the halves gives each setting's effect. That takes
+several times as many pairs of fits as there are settings. One with a large effect adds noise to the others, so run
+those again without it. With a single setting, this is a plain paired comparison.
+
+A cell is an effect with its standard error: the rise in error, in time or in size, in percent, and on the grid the fall
+in skill, in points. A number earns its place if its plain value is worse by two standard errors, or takes over 5%
+longer. Many guard one kind of table, which a mean hides. After removing any, run `benchmarks.defaults` and the tests.
 """
 
 import argparse
 import ast
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from benchmarks import defaults, suite
 from benchmarks.common import REGRESSION_SETS, SIX_SETS, load, print_table
@@ -36,7 +42,8 @@ from benchmarks.default_tables import TABLES
 from benchmarks.plain_values import PLAIN_VALUES
 
 COLLECTIONS = "suite", "six", "public", "grid"
-COLUMNS = [*suite.FIT, "collection", "error", "seconds", "size", "failures"]
+MEASURES = ["error", "seconds", "size"]
+COLUMNS = [*suite.FIT, "collection", *MEASURES, "failures"]
 PUBLIC_ROWS = 6000
 _FEWEST_OF_A_CLASS = 4  # a stratified split needs some on each side
 
@@ -81,64 +88,64 @@ def constants_set(setting: str) -> Iterator[None]:
         yield
 
 
-def comparison(own: pd.DataFrame, baseline: pd.DataFrame, collections: list[str]) -> Iterator[str]:
-    """The cells of one setting: a change for each collection, the grid's failures, and the time on real tables."""
-    pairs = own.merge(baseline, on=["table", "seed", "collection"], suffixes=("", " before"))
-    for collection in collections:
-        fits = pairs[pairs["collection"] == collection]
-        if collection == "grid":
-            changes = fits["error"] - fits["error before"]
-        else:
-            changes = np.log((fits["error"] / fits["error before"]).clip(*suite.RATIO_LIMITS))
-        yield f"{100 * changes.mean():+.2f} ± {100 * changes.sem():.2f}"
-    yield str((own["failures"].fillna("") != "").sum())
-    real = pairs[pairs["collection"] != "grid"]
-    yield f"{np.exp(np.log(real['seconds'] / real['seconds before']).mean()):.2f}"
+def effects(halves: NDArray[np.bool_], differences: pd.Series) -> list[str]:
+    """Each setting's, by least squares. `halves` (pairs, settings) marks those that a pair's first fit had."""
+    signs, (n_pairs, n_settings) = np.where(halves, 1.0, -1.0), halves.shape
+    if n_pairs <= n_settings:
+        return [""] * n_settings
+    inverse = np.linalg.pinv(signs)
+    found = inverse @ differences
+    variance = np.square(differences - signs @ found).sum() / (n_pairs - n_settings)
+    errors = np.sqrt(variance * np.square(inverse).sum(1))
+    return [f"{100 * each:+.2f} ± {100 * error:.2f}" for each, error in zip(found, errors, strict=True)]
+
+
+def print_effects(settings: Sequence[str], halves: NDArray[np.bool_], fits: pd.DataFrame) -> None:
+    """`fits` has the two of each pair, one after the other."""
+    first, second = (fits[start::2].reset_index() for start in (0, 1))
+    real = (first["collection"] != "grid").to_numpy()
+    ratios = np.log(first[MEASURES][real] / second[MEASURES][real])
+    columns = {
+        "real tables": effects(halves[real], ratios["error"].clip(*np.log(suite.RATIO_LIMITS))),
+        "grid": effects(halves[~real], (first["error"] - second["error"])[~real]),
+        "time": effects(halves[real], ratios["seconds"]),
+        "size": effects(halves[real], ratios["size"]),
+    }
+    print_table(["setting", *columns], zip(settings, *columns.values(), strict=True))
 
 
 def arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data-dir", type=Path, required=True, help="holds the folders suite and bench")
     parser.add_argument("--model", choices=[*suite.MODELS], required=True)
-    parser.add_argument("--set", nargs="*", dest="settings", help="each is tried on its own")
+    parser.add_argument("--set", nargs="+", dest="settings", help="those to try")
     parser.add_argument("--collections", nargs="+", choices=COLLECTIONS, default=[*COLLECTIONS])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])
     parser.add_argument(
         "--results", type=Path, help="a CSV file that keeps the fits, so that a run continues"
-    )
-    parser.add_argument(
-        "--baseline", type=Path, help="the results of other code, whose defaults to compare with"
     )
     return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
     args = arguments(argv)
-    settings = ["", *(PLAIN_VALUES[args.model] if args.settings is None else args.settings)]
-    results = suite.Records(args.results, COLUMNS)
+    settings, results = args.settings or PLAIN_VALUES[args.model], suite.Records(args.results, COLUMNS)
     suite.warm_up(args.model)
-
-    def fits_of(records: suite.Records, setting: str) -> pd.DataFrame:
-        frame = records.frame
-        return frame[(frame["model"] == f"{args.model} {setting}".strip()) & frame["seed"].isin(args.seeds)]
-
     tables = [(each, name) for each in args.collections for name in tables_of(each, args.data_dir)]
-    # Settings take turns on each table, so that a change in the machine's speed affects them alike.
+    halves, keys = [], []
     for seed in args.seeds:
         for collection, name in tables:
-            for setting in settings:
-                if not results.has(name, label := f"{args.model} {setting}".strip(), seed):
+            halves.append(
+                np.random.default_rng([seed, zlib.crc32(name.encode())]).random(len(settings)) < 0.5
+            )
+            for half in halves[-1], ~halves[-1]:
+                setting = ";".join(compress(settings, half))
+                keys.append((name, f"{args.model} {setting}".strip(), seed))
+                if not results.has(*keys[-1]):
                     with constants_set(setting):
                         measured = fit(args.model, collection, name, seed, args.data_dir)
-                    results.add(name, label, seed, collection=collection, **measured)
-    baseline = fits_of(suite.Records(args.baseline, COLUMNS) if args.baseline else results, "")
-    print_table(
-        ["setting", *args.collections, "failures", "time"],
-        (
-            [each or "defaults", *comparison(fits_of(results, each), baseline, args.collections)]
-            for each in settings
-        ),
-    )
+                    results.add(*keys[-1], collection=collection, **measured)
+    print_effects(settings, np.array(halves), results.frame.set_index(suite.FIT).loc[keys])
 
 
 if __name__ == "__main__":
