@@ -11,11 +11,13 @@ from ..scheduling.losses import Estimate
 from .base import Decision, Evidence, Policy
 from .learning_curve import Curve, Point
 
-_LAST_STAGE = 0.3  # the share of the steps that the full-sized model gets
+_LAST_STAGE = (
+    0.3  # the share of the steps that the final size gets under both rules, since a gain builds up slowly
+)
 _FIRST_TRIAL = 0.1  # the share of the run from which its learning curve is extrapolated at the earliest
-_MOST_SLOWDOWN = 2.0  # of one growth on trial
-_PATIENCE = 2  # growth ends after more than so many empty offers in a row
-_SURE = 2.0  # standard errors, for a test at about 5%
+_MOST_SLOWDOWN = 2.0  # of one growth on trial, so that a mistake wastes at most half of the trial's time
+_PATIENCE = 2  # growth ends after more than so many empty offers in a row; one may be an unlucky sample
+_SURE = 2.0  # standard errors, for a one-sided test at about 2.5%
 
 
 @dataclass
@@ -128,12 +130,13 @@ class ForecastPolicy(PacedPolicy):
     """Grow only where the larger model will be ahead at the end of the run, as far as the learning curve can tell.
 
     The curve is that of the training steps' own losses (see learning_curve.py). The *cost* of a growth is the fall in
-    loss that it forecasts for the steps that a slower model cannot take. In a run that is limited in steps, the time is
-    charged all the same, as if the run had to end when it would have.
+    loss that is forgone because a slower model takes fewer steps. A limit on steps counts as a limit on time: that
+    which the present model would need for them.
 
-    The *gain* of the last growth is how far the loss now lies under the smaller model's curve. If as much again is sure
-    to exceed the cost, the model grows so that a step takes up to twice as long. The first growth has no such evidence,
-    and is tried early, while a mistake is cheap.
+    The *gain* of the last growth is how far the loss now lies under the smaller model's curve. The next gain is taken
+    to be its lower confidence bound, scaled by the steps that are left on a log scale. If that exceeds the cost, the
+    model grows so that a step takes up to twice as long. The first growth has no gain to go by, and is tried early,
+    while a mistake is cheap.
 
     Each growth is on trial until the steps have doubled, or for half of the rest of the run. If the loss has not fallen
     by then, or the smaller model is sure to be ahead at the end, it is undone and growth ends. It also ends when a
@@ -147,13 +150,13 @@ class ForecastPolicy(PacedPolicy):
     # The learning curves of the present size and of the one before.
     points: list[Point] = field(default_factory=list, init=False)
     smaller: list[Point] = field(default_factory=list, init=False)
-    # The factor by which the last growth slowed a step, and `_pace` before it.
+    # The factor by which the last growth slowed a step, and the run's projected steps before that growth.
     slowdown: float = field(default=_MOST_SLOWDOWN, init=False)
     pace: float = field(default=0.0, init=False)
-    # The optimizer steps at the last growth step, and at the last growth.
+    # The optimizer's step count when the policy was last asked, and when the model last grew.
     seen: int = field(default=0, init=False)
     grown_at: int = field(default=0, init=False)
-    holds_growth: bool = field(default=False, init=False)
+    holds_growth: bool = field(default=False, init=False)  # while a growth is on trial, other callbacks wait
 
     def plan(self, evidence: Evidence) -> Iterator[Decision]:
         steps, left = evidence.step, evidence.steps_left
@@ -195,13 +198,18 @@ class ForecastPolicy(PacedPolicy):
         if evidence.size == size:
             yield Decision("finish")
             return
-        self.smaller, self.points, self.slowdown, self.pace = self.points, [], slowdown, _pace(evidence)
+        self.smaller, self.points, self.slowdown, self.pace = (
+            self.points,
+            [],
+            slowdown,
+            _projected_steps(evidence),
+        )
         self.grown_at, self.holds_growth = steps, True
 
     def _judge(self, evidence: Evidence, steps: int) -> Iterator[Decision]:
         self.holds_growth, gain, left = False, self._gain, evidence.steps_left
         if evidence.timed:
-            self.slowdown = max(self.pace / _pace(evidence), 1.0)
+            self.slowdown = max(self.pace / _projected_steps(evidence), 1.0)
         # An undo loses the trial's steps, but leaves faster ones.
         lead = gain.mean - Curve(self.smaller).fall(steps + left, self.grown_at + left * self.slowdown)
         fall = Curve(self.smaller[-1:]).gain(self.points[-1:])
@@ -210,6 +218,6 @@ class ForecastPolicy(PacedPolicy):
             yield Decision("finish")
 
 
-def _pace(evidence: Evidence) -> float:
+def _projected_steps(evidence: Evidence) -> float:
     """The steps that the whole run would take at the present speed."""
     return max(evidence.steps_left, 1) / max(1 - evidence.progress, 1e-9)

@@ -2,7 +2,7 @@
 
 Each candidate groups the training rows, by category, weekday or the like. It is kept if a group's mean target in
 some folds predicts its rows in the other folds better than the overall mean does. Its *evidence* is that gain in
-standard errors.
+standard errors: a z-score.
 
 A statistic that is kept is fitted on all training rows, for prediction. The training rows themselves get it out of
 fold, so no row's own label reaches its features, and a model learns to trust it only as far as it holds for new rows.
@@ -85,7 +85,10 @@ def _with_embeddings(
     residuals: Floats,
     has_statistics: set[str],
 ) -> Iterator[Column]:
-    """The `categories` that pass the test in `entities`, with embeddings. `groups` has each column's partners."""
+    """With embeddings, those of the `categories` that interact with another column, by the test in `entities`.
+
+    `groups` has each column's *partners*: groupings of the rows by its values, which the others are tested against.
+    """
     of_sample = labels.take(sampled)
     for column in categories:
         own, most_cells = values[column.name], _MOST_TESTED_CELLS // len(categories)
@@ -125,7 +128,7 @@ def out_of_fold_features(
 
 
 def _unflagged(values: Floats, n_flags: int) -> Floats:
-    """Takes the categories that have a flag or an embedding for unseen ones, so that they get no effect.
+    """Maps the categories that have a one-hot flag or an embedding to `UNSEEN`, so that their statistic is zero.
 
     An out-of-fold mean is a little lower in the folds whose own labels are high. A model that also knew the category
     from its flag could read the labels from that.
@@ -138,7 +141,8 @@ def _least_kept(evidence: list[float]) -> float:
 
     Among many columns of noise some pass any fixed threshold, and would make every score on the same rows optimistic.
     So the best k are kept only if k columns would seldom have that much evidence by chance (the test of Berk and
-    Jones 1979), and if their false discovery rate is under a half.
+    Jones 1979), and if their false discovery rate is under a half. That is lax, since a useless statistic costs far
+    less than a lost one.
     """
     ranked, count = np.sort(evidence)[::-1], len(evidence)
     ranks, chances = np.arange(1, count + 1), norm.sf(ranked)
