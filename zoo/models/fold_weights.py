@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+N_FOLDS = 8
+"""By default. A part then trains on most of the rows, and still has enough to be judged on."""
+
 
 class FoldWeights:
     """Part p never learns from fold p, and its other rows weigh more to make up for that.

@@ -34,6 +34,7 @@ NUMBER, FLAG, RAMP = range(3)
 
 ROWS_PER_BIN = 30  # by default, over the bins of all features together
 _FEWEST_BINS, MOST_BINS = 6, 48  # for one feature: enough for a bend, and as fine as still lowers the error
+MOST_RAMPS = 768  # of all features together, which bounds the time of a step
 _NARROWEST_BIN = 2**-7  # a narrower one would magnify rounding errors
 _UNBOUNDED = 1e30  # finite, because weight averaging may blend it
 _PER_INPUT = "source", "low", "high", "centre", "slope", "scale", "spread", "kind", "group", "direction"
@@ -256,7 +257,7 @@ class InputsModule(GradientModule):
             for rule in self.sign_rules():
                 rule.project()
 
-    def fitted_inputs(self, n_features: int, bins: int | None, most_ramps: int) -> Inputs:
+    def fitted_inputs(self, n_features: int, bins: int | None, most_ramps: int = MOST_RAMPS) -> Inputs:
         """With `bins` for each number, or by default `default_bins`. Without a DataModule there are none."""
         if (data := self._datamodule()) is None:
             return Inputs(n_features)
@@ -264,17 +265,20 @@ class InputsModule(GradientModule):
         inputs, numbers = Inputs.of(
             sample, data.schema.encoder.features, feature_directions(self.monotonic_cst, data.schema)
         )
-        by_default = default_bins(
-            round(len(data.train_rows.x) * self.informative_share), len(numbers), _FEWEST_BINS, most_ramps
-        )
-        inputs.add_ramps(sample, numbers, by_default if bins is None else bins)
+        if bins is None:
+            bins = default_bins(
+                round(len(data.train_rows.x) * self.informative_share), len(numbers), most_ramps
+            )
+        inputs.add_ramps(sample, numbers, bins)
         inputs.centre_on(sample)
         inputs.add_embeddings()
         return inputs
 
 
-def default_bins(n_rows: int, n_numbers: int, fewest: int, most_ramps: int) -> int:
-    """The bins for each number: more on more rows, within `most_ramps` in all, which bounds the time of a step."""
+def default_bins(
+    n_rows: int, n_numbers: int, most_ramps: int = MOST_RAMPS, fewest: int = _FEWEST_BINS
+) -> int:
+    """The bins for each number: more on more rows, within `most_ramps` in all."""
     n_numbers = max(1, n_numbers)
     return min(max(fewest, n_rows // (ROWS_PER_BIN * n_numbers)), MOST_BINS, most_ramps // n_numbers)
 

@@ -11,12 +11,13 @@ from typing import Literal
 OptimizerName = Literal["adam", "sgd", "shampoo", "muon"]
 Schedule = Literal["rounds", "constant"]
 
-_BATCHES_PER_PASS = 32  # on a large table: larger batches are faster for each row, and learn less from it
+# On a large table. Larger batches are faster for each row, and learn less from it.
+_BATCHES_PER_PASS, MOST_CPU_BATCH = 32, 4096
 # A GPU takes a large step as quickly as a small one.
 _GPU_BATCHES_PER_PASS, MOST_GPU_BATCH = 12, 32_768
 # Adam moves every weight by about the rate, and so a sum of d inputs by about the rate times √d.
 _ADAM_STEP_OF_A_SUM = 0.4
-_ADAM_BATCH, _ADAM_STEPS = (256, 4096), 60
+_ADAM_BATCH, _ADAM_STEPS = 256, 60  # Adam needs many small steps
 # An epoch sees at most this many times the root of the rows: all of 400,000, and a fifth of 10 million.
 _EPOCH_ROWS_PER_SQRT_ROWS = 640
 
@@ -73,9 +74,8 @@ class Plan:
         return self.within(max(steps, self.min_steps), n_rows)
 
 
-def batch_size_for(n_rows: int, limits: tuple[int, int], for_gpu: bool) -> int:
-    """A fixed share of the rows, within a model's `limits` for a CPU."""
-    least, most = limits
+def batch_size_for(n_rows: int, least: int, for_gpu: bool, most: int = MOST_CPU_BATCH) -> int:
+    """A fixed share of the rows, but at `least` so many, and on a CPU at `most` so many."""
     if for_gpu:
         return min(max(least, n_rows // _GPU_BATCHES_PER_PASS), MOST_GPU_BATCH)
     return min(max(least, n_rows // _BATCHES_PER_PASS), most)

@@ -1,8 +1,9 @@
 """Automatic relevance determination: GAL and the mixture learn from the rows how far to trust each input.
 
 All first-layer weights have one Gaussian prior, of precision λ. Each input is multiplied by a scale s, so a small s
-acts as a tight prior on the weights that read it. Inputs share a scale in groups: a number, the ramps of a number, or
-the flags of a column. Before each round, each scale takes one step of MacKay's (1992) evidence maximisation,
+acts as a tight prior on the weights that read it. Inputs share a scale in groups: a numeric feature, its piecewise-
+linear encoding (its *ramps*), or the one-hot features (*flags*) of a column. Before each round but the first and the
+last, each scale takes one fixed-point step towards the maximum of the marginal likelihood (MacKay 1992),
 
     s² ← s² λ ‖W‖² / k
 
@@ -20,7 +21,7 @@ The same measurement gives the optimizer, `optimizers.shampoo`, the second momen
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -40,19 +41,21 @@ from zoo.models.precision import TINY, at_least_float32
 from zoo.models.recipe import Plan, batch_size_for
 
 _MOST_RAMPS = 256  # few, since these models are meant to be fast
-_RAMP_SPAN = 0.5  # beside a standardised feature's 1, so that a bend starts out less trusted than a line
-_ROWS_PER_RAMP = 10  # with fewer, the ramps start at a lower scale
-_SEARCHED_SHARE = 1 / 6  # of a large table's rows
+_SEARCHED_SHARE = 1 / 6  # of a large table's rows, so that a search for new parts costs less than a round
 _PSEUDO_WEIGHTS = 2.0  # a group's scale is shrunk towards that of its kind, as if by so many more weights
 _LARGEST_CHANGE = 2.0  # of a scale in one round, since each estimate is noisy
-_MULTICLASS_SLACK = 0.5  # the evidence overstates the right prior where many classes are well separated
-_LEAST_SCALE, _MOST_SCALE = 0.05, 4.0  # so that a faded input can recover, and none loses its prior
-# On noise, each degree of freedom explains up to about one nat. If the model does no better, the scales are divided.
+# The marginal likelihood over-regularises many well-separated classes. So there the estimate of a group's variance is
+# multiplied by this plus the explained share of the loss, if that is over 1.
+_MULTICLASS_SLACK = 0.5
+_LEAST_SCALE = 0.05  # so that a faded input can recover
+# On noise, each degree of freedom explains up to one nat, and this leaves a margin. If the model does no better, the
+# scales are divided by a factor that undoes more than one round's largest rise.
 _CHANCE_NATS, _FALL_BY_CHANCE = 1.2, 3.0
-# Whitening is damped by a floor plus this multiple of the prior's precision for a row.
-_LEAST_DAMPING, _PRIOR_DAMPING = 0.001, 60.0
-# A number that is fitted closely needs steps as fine as its residuals. With no floor, an exact fit would never end.
+_PRIOR_DAMPING = 60.0  # times the prior's precision for a row; with less damping, many classes overfit
+# A close regression needs steps as fine as its residuals, so its learning rate is multiplied by a *pace* that follows
+# their standard deviation. With no floor, an exact fit would never end.
 _PACE_PER_NOISE_SD, _LEAST_PACE = 1.5, 0.04
+_LEAST_STEPS = 12  # of a round: enough for a new part to settle
 _LARGE_TABLE, _LEAST_RATE_SHARE, _ROWS_PER_STEP = 20_000, 0.5, 1000  # see `shampoo_plan`
 
 
@@ -73,12 +76,12 @@ def _next_scale(inputs: Inputs, energy: Tensor, freedom: Tensor, by_chance: bool
     # The next layer grows to undo about half of any fall, so a fall is doubled on the log scale.
     change = scale / inputs.scale
     change = change.minimum(change.square()).clamp(1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
-    scale = (inputs.scale * change).clamp(_LEAST_SCALE, _MOST_SCALE) / (_FALL_BY_CHANCE if by_chance else 1)
+    scale = (inputs.scale * change).clamp_min(_LEAST_SCALE) / (_FALL_BY_CHANCE if by_chance else 1)
     return scale.where(scale.isfinite(), inputs.scale)
 
 
 class Measured(NamedTuple):
-    """The scales to go on with, the share of a constant's loss that is gone, and the arguments of `Shampoo.adapt`."""
+    """The next scales, 1 - loss / the loss of a constant, and the arguments of `Shampoo.adapt`."""
 
     scale: Tensor
     explained_share: float
@@ -93,6 +96,9 @@ class RelevanceModule(InputsModule):
         bins: The most piecewise-linear bins for a feature, fitted on the DataModule's training rows. By default,
             more the more rows there are for each feature. 0 switches them off.
     """
+
+    #: The prior's standard deviation for a feature's ramps together, as a multiple of that for its linear term.
+    ramp_span: ClassVar[float] = 1.0
 
     def __init__(self, bins: int | None = None, **training: Any) -> None:
         super().__init__(**training)
@@ -127,24 +133,26 @@ class RelevanceModule(InputsModule):
             if n_outputs > 2 and self.most_bins is None and rows_per_ramp < ROWS_PER_BIN:
                 self.inputs = self.fitted_inputs(n_features, 0, 0)
                 return self.inputs.width
-            # A feature's ramps together then span the same, however many there are.
+            # Divided by √count, so that the prior variance of a feature's effect does not depend on its bins.
             counts = inputs.sum_by_value(is_ramp.float())[inputs.source.long()]
-            inputs.slope *= torch.where(is_ramp, _RAMP_SPAN / counts.sqrt(), 1.0)
-            inputs.scale[is_ramp] = min(1.0, rows_per_ramp / _ROWS_PER_RAMP) ** 0.5
+            inputs.slope[is_ramp] *= self.ramp_span / counts[is_ramp].sqrt()
+            # With too few rows for each ramp, a bend starts out less trusted than a line.
+            inputs.scale[is_ramp] = min(1.0, rows_per_ramp / ROWS_PER_BIN) ** 0.5
         return inputs.width
 
     def sample_rows_for(self, n_rows: int) -> int:
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
         return min(int(n_rows * _SEARCHED_SHARE), LARGE_SAMPLE)
 
-    def shampoo_plan(self, n_rows: int, lr: float, batch: tuple[int, int], steps: tuple[int, int]) -> Plan:
-        """From the rate for a small table, and the limits of a batch and of a round's steps.
+    def shampoo_plan(self, n_rows: int, lr: float, least_batch: int, most_steps: int) -> Plan:
+        """From the rate and the batch size for a small table, and the most steps of a round on a large one.
 
-        A large table can be fitted more finely, so it gets more steps at a lower rate.
+        A large table can be fitted more finely. So its steps grow with its rows, and its rate falls slowly, with their
+        fourth root.
         """
         lr *= min(1.0, max(_LEAST_RATE_SHARE, (_LARGE_TABLE / max(n_rows, 1)) ** 0.25))
-        min_steps = min(max(n_rows // _ROWS_PER_STEP, steps[0]), steps[1])
-        return Plan(lr, batch_size_for(n_rows, batch, self.plans_for_gpu), min_steps, "shampoo")
+        min_steps = min(max(n_rows // _ROWS_PER_STEP, _LEAST_STEPS), most_steps)
+        return Plan(lr, batch_size_for(n_rows, least_batch, self.plans_for_gpu), min_steps, "shampoo")
 
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         if recipe.optimizer != "shampoo":
@@ -194,7 +202,7 @@ class RelevanceModule(InputsModule):
         slopes *= math.sqrt(residual / noise)
         spectrum = Spectrum.of(at_least_float32(inputs), slopes.square().sum(0))
         # Along an axis that the prior decides rather than the rows, longer steps would only fit noise sooner.
-        damping = _LEAST_DAMPING + _PRIOR_DAMPING * self.prior_strength * self.precision * noise / self.n_rows
+        damping = _PRIOR_DAMPING * self.prior_strength * self.precision * noise / self.n_rows
         whitening, scale = whitening_of(spectrum, damping), self.inputs.scale
         share = float((1 - loss / base_loss).nan_to_num().clamp(0, 1))
         if rescales:
@@ -206,7 +214,10 @@ class RelevanceModule(InputsModule):
         return Measured(scale, share, whitening, min(1.0, max(_LEAST_PACE, _PACE_PER_NOISE_SD * noise**0.5)))
 
     def _outputs_and_slopes(self, inputs: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The squares of the slopes (units, rows) sum to the curvature along each unit's sum, over all rows."""
+        """The slopes (units, rows) are random gradients with respect to the first layer's pre-activations.
+
+        Their squares, summed over the rows, estimate the diagonal of the Gauss-Newton matrix.
+        """
         shift = inputs.new_zeros(*self.input_weights[0].shape[:-1], len(inputs)).requires_grad_()
         with torch.enable_grad():
             outputs = self.shifted_outputs(inputs, shift)
@@ -216,7 +227,7 @@ class RelevanceModule(InputsModule):
         return outputs.detach(), slopes * math.sqrt(self.n_rows / len(inputs))
 
     def _updated_scale(self, spectrum: Spectrum, slopes: Tensor, explained: float, share: float) -> Tensor:
-        """For a model that has taken `explained` nats, which are that `share`, off the training loss of a constant."""
+        """`explained` is the gain in log-likelihood over a constant, and `share` is 1 - loss / the constant's loss."""
         precision, weight = self.prior_strength * self.precision, self.input_weights[0]
         freedom = _degrees_of_freedom(spectrum, slopes / math.sqrt(precision))[: self.inputs.width]
         total_freedom = float(freedom.sum())
@@ -225,8 +236,8 @@ class RelevanceModule(InputsModule):
             return self.inputs.scale  # what has just grown may find a signal that the rest has missed
         # A unit that has just been added has no effect yet, and its weights have not met the prior.
         energy = precision * at_least_float32(weight).flatten(0, -2)[slopes.any(1)].square().sum(0)
-        # Part of the weights' size is fitted noise. That part is the degrees of freedom for each row, or the share of
-        # the explained nats that chance accounts for, whichever is larger.
+        # Part of ‖W‖² is fitted noise. It is discounted by the larger of two shares: degrees of freedom / effective
+        # rows, and the gain that chance would bring / the gain.
         of_chance = 1.0 if by_chance else _CHANCE_NATS * total_freedom / explained
         energy *= max(0.0, 1 - max(total_freedom * self.design_effect / self.n_rows, of_chance))
         if self.n_outputs > 2:
@@ -245,9 +256,10 @@ def _degrees_of_freedom(inputs: Spectrum, slopes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _rescale(model: Any, scale: Tensor, kept: float) -> None:
+def _rescale(model: Any, scale: Tensor, explained_share: float) -> None:
+    """The weights make up for a rise of their scale in full, and for a fall by fall ** explained_share."""
     scale = scale.to(model.inputs.scale)
     fall = model.inputs.scale / scale
     for weight in model.input_weights:
-        weight.mul_(fall.minimum(fall**kept))
+        weight.mul_(fall.minimum(fall**explained_share))
     model.inputs.scale.copy_(scale)

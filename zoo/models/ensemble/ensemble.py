@@ -7,22 +7,24 @@ Each member is a weighted sum of P ReLU networks, its *parts*, which all read th
     score_m(x) = Σ_p blend_p · network_mp(z(x))
     outputs(x) = link(prior + mean over m of score_m(x))
 
-`prior` is the score of the base rate, and the link is log-softmax for classes and the identity for a number. The
-members are computed side by side, as batched matrix products (`networks`).
+A *score* is a logit, or in regression a standardised target. `prior` is that of the base rate, and the link is
+log-softmax for classes and the identity in regression. The members are computed side by side, as batched matrix
+products (`networks`).
 
 **The objective.** Only each member's last part, the *live* one, learns. Over the n training rows, it minimises
 
     mean over the rows outside fold m of loss(link(prior + network_m(z)), y)  +  λ σ² / √n · Σ_j ‖W_mj‖
 
 The second term is a group lasso: W_mj are the first layer's weights on input j, so whole inputs drop out. σ² is the
-variance of the residuals for a number, and 1 for classes. Columns are also hidden at random (dropout), and the
+variance of the residuals in regression, and 1 for classes. Columns are also hidden at random (dropout), and the
 optimizer, Muon, decays the weights. A member's embeddings (`zoo.models.embeddings`) add their Gaussian prior. The
 live part is trained as a whole model, and not on the other parts' residuals.
 
 **A fit** goes in rounds (`rounds`), and the learning rate falls to zero at the end of each.
 
-1. The first round sees no ramps, so it fits a smooth function. The second is regularised as strongly as a noisy table
-   needs, and each later one less. Each goes on from the weights of the one before.
+1. The first round sees none of the piecewise-linear inputs (the *ramps* of `zoo.models.inputs`), so it fits a smooth
+   function. The second is regularised as strongly as a noisy table needs, and each later one less. Each goes on from
+   the weights of the one before.
 2. After a round, every row is scored by the member that left it out. The `blend` is set to the non-negative factors
    that minimise this out-of-fold loss, as in stacking (`folds`). A round that has only fitted noise gets a factor of
    zero, and if all do, the model predicts the base rate.
@@ -65,7 +67,7 @@ from zoo.models.ensemble.rounds import (
     epoch_plan,
 )
 from zoo.models.ensemble.thinning import thinned_versions
-from zoo.models.fold_weights import FoldWeights
+from zoo.models.fold_weights import N_FOLDS, FoldWeights
 from zoo.models.inputs import Inputs, InputsModule
 from zoo.models.losses import LossName
 from zoo.models.monotone import Constraints, SignRule, checked, feature_directions
@@ -74,18 +76,17 @@ from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.scoreboard import own_weights, scores_of
 
-_CPU_FOLDS, _GPU_FOLDS = 8, 16  # more members are more accurate, and on a GPU cost little time
-# Averaging lowers the variance, which falls with the rows too. So on a CPU, members times rows stay near this number.
+_GPU_FOLDS = 16  # more members are more accurate, and on a GPU cost little time
+# A large table gains less from averaging, so a CPU gives it fewer members: their number times the rows stays near this.
 _MEMBER_ROWS, _FEWEST_MEMBERS = 400_000, 2
 _MOST_HELD_OUT_ROWS = 2**18  # for a threshold or intervals, where a rare class needs many
-_PRUNING_ROWS = 8192  # fewer than judge a round, since every thinner version is scored on them
-# The live part doubles, up to this width, after a round that gained this many nats for each weight of a hidden layer.
-_WIDEST_ROUND, _NATS_PER_WEIGHT = 48, 0.5
+_PRUNING_ROWS = 8192  # a small sample, since every pruned version is evaluated on it
+_MOST_DOUBLED_WIDTH = 48  # a wider live part costs more time than it saves in error
 _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limit on epochs
+_MOST_DROPOUT = 0.5  # however high `regularization` is, so that a row keeps half of its columns
 # From here a softmax is faster, up to twice, with the classes last in memory than with the rows.
 _MANY_CLASSES = 256
-# Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix.
-_FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 1.5, 2.0, 0.6
+_MUON_RATE = 2.0  # times the learning rate, since a step of Muon is spread over a whole matrix
 # With fewer rows the first layer's rate rises in proportion, up to a limit, or the lasso would leave columns of noise.
 _FEW_ROWS, _MOST_FIRST_RATE = 1000, 4.0
 
@@ -113,8 +114,8 @@ class GALEnsemble(InputsModule):
             rise (1) or only fall (-1), whatever the others hold: a dict by name, or a list with 0 for a free column.
 
     Attributes:
-        cv_scores: The scores of the training rows, each predicted by the one member that left it out. They are
-            taken when a fit ends or saves a checkpoint.
+        cv_scores: Out-of-fold metrics, such as the accuracy: each training row is predicted by the one member that
+            left it out. They are computed when a fit ends or saves a checkpoint.
         blend: Each part's factor. `blend_to_beat` has those from before this round, and `gain` the nats by which
             the round has lowered the out-of-fold loss.
 
@@ -175,7 +176,11 @@ class GALEnsemble(InputsModule):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
-        dropout = min(0.5, self._round_regularisation.dropout * self.regularization) if self.training else 0.0
+        dropout = (
+            min(_MOST_DROPOUT, self._round_regularisation.dropout * self.regularization)
+            if self.training
+            else 0.0
+        )
         live, task, inputs, lines = self.live.networks, self.task, self.inputs(x).T, self.inputs.codes(x)
         vectors = None if lines is None else looked_up(live.table, lines)
         if dropout:
@@ -193,7 +198,7 @@ class GALEnsemble(InputsModule):
         return (losses if weight is None else losses * weight).mean()
 
     def penalty(self) -> Tensor:
-        """A group lasso: each member pays for each input that it reads."""
+        """The group lasso λ √n Σ_j ‖W_mj‖, averaged over the members. `training_step` multiplies it by σ² / n."""
         first = self.live.first
         lengths = (first * first).sum(1).add(1e-8).sqrt()
         lasso = lengths.sum() * (self._round_regularisation.lasso * math.sqrt(self.n_rows) / self.n_members)
@@ -210,7 +215,7 @@ class GALEnsemble(InputsModule):
 
     @property
     def _folds_wanted(self) -> int:
-        return self._given_members or (_GPU_FOLDS if self.plans_for_gpu else _CPU_FOLDS)
+        return self._given_members or (_GPU_FOLDS if self.plans_for_gpu else N_FOLDS)
 
     def _members_for(self, data: TabularDataModule) -> int:
         folds = Folds.of(data, self._folds_wanted)
@@ -268,14 +273,13 @@ class GALEnsemble(InputsModule):
 
     @torch.no_grad()
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
-        """One change: to keep the live units, and go on with wider ones. Its value is what they gained out of fold."""
+        """One change: to freeze a copy of the live part, and perhaps widen it. Its value is the round's gain."""
         live = self.live.networks
         if limit < live.width:
             return Offer()
-        # The first round's gain is over the base rate, and says nothing of the width that is needed.
-        earned = (
-            self.kept.widths and live.width < _WIDEST_ROUND and self.gain > _NATS_PER_WEIGHT * live.width**2
-        )
+        # The width doubles after a gain of one nat for each weight of a hidden layer. The first round does not count:
+        # its gain is over the base rate, and says nothing of the width that is needed.
+        earned = self.kept.widths and live.width < _MOST_DOUBLED_WIDTH and self.gain > live.width**2
         width = min(limit, 2 * live.width) if earned else live.width
         wider = live.widened(width, self.inputs)
         for rule in wider.sign_rules(self.inputs) if self.monotonic_cst else ():
@@ -299,7 +303,7 @@ class GALEnsemble(InputsModule):
 
         def take(count: int) -> Edit:
             parts, stays, _ = versions[count - 1]
-            # The blend is fitted once more, and its factors should again add up to 1.
+            # Rescaled so that equal factors with a sum of 1 give this model, since the refit penalises a larger sum.
             parts = [part._replace(first=part.first[..., stays]).times(len(parts)) for part in parts]
             return [*self._edit(parts, [1 / len(parts)] * len(parts)), *self.inputs.keeping(stays)]
 
@@ -331,10 +335,10 @@ class GALEnsemble(InputsModule):
 
     @torch.inference_mode(False)
     def _update_cv_scores(self) -> None:
-        """Computes the scores of the last judging. That is put off until they are needed, since it is slow.
+        """Computes `cv_scores` from the last `_judge`. That is put off until they are needed, since it is slow.
 
-        No row's score may gain from a choice that it helped to make. So the blend is cross-fitted, and pruning, which
-        chooses on all rows, can lower the scores but not raise them.
+        No row may be scored under a choice that it helped to make. So the blend is cross-fitted. Pruning chooses on
+        all rows, so the pruned model's metrics replace the earlier ones only if its loss is no better.
         """
         if self._unscored is None:
             return
@@ -390,16 +394,16 @@ class GALEnsemble(InputsModule):
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         """A group's weight decay is its "decay" times that of the round."""
         lr, live = recipe.lr, self.live.networks
-        first_rate = min(_FIRST_RATE * max(1.0, _FEW_ROWS / self.n_rows), _MOST_FIRST_RATE)
+        first_rate = min(_MUON_RATE * max(1.0, _FEW_ROWS / self.n_rows), _MOST_FIRST_RATE)
         matrices = [
             {"params": [weight], "lr": lr * rate, "orthogonal": True, "decay": 1 / rate}
             for weight, rate in (
                 (live.first, first_rate),
-                (live.hidden, _HIDDEN_RATE),
-                (live.reader, _HIDDEN_RATE),
+                (live.hidden, _MUON_RATE),
+                (live.reader, _MUON_RATE),
             )
         ]
-        output = {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0}
+        output = {"params": [live.output], "lr": lr, "decay": 1.0}
         undecayed = {"params": [live.bias, live.offset, live.table], "lr": lr, "decay": 0.0}
         return StackedMuon([*matrices, output, undecayed])
 

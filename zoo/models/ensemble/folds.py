@@ -18,7 +18,6 @@ from zoo.models.precision import TINY
 from zoo.models.task import Task
 from zoo.models.threads import thread_pools
 
-_OVERSHOOT_NATS = 4.0  # the penalty on the square by which the blend's factors sum to more than 1
 _PRECISION_NATS = 0.01  # to which the blend is fitted
 _LEAST_SHARE = 0.1  # of the blend, under which a kept part is not worth its time in each prediction
 
@@ -28,7 +27,7 @@ class Folds(NamedTuple):
 
     Attributes:
         of_rows: Each row's, (rows,).
-        n_folds: How many there are. The rows of any later fold are never judged.
+        n_folds: How many folds are scored. Rows with a higher fold number are only trained on.
         independent_rows: How many distinct rows of equal weight would tell as much as these rows do.
     """
 
@@ -55,7 +54,7 @@ class OutOfFold(NamedTuple):
     Attributes:
         x: The features of all training rows.
         by_fold: (folds, most rows in one) The positions in `x` of each fold's rows, padded with any others.
-        places: (rows,) Where each row lies in `by_fold`, counted along it.
+        places: (rows,) Each row's index in `by_fold.flatten()`.
         y, weight: Of these rows.
         prior: The scores of the base rate, to which the networks' scores are added.
         n_rows: How many independent training rows these stand for.
@@ -78,9 +77,11 @@ class OutOfFold(NamedTuple):
         drawn = np.random.default_rng(0).choice(left_out, count, replace=False, shuffle=False)
         chosen = torch.from_numpy(np.sort(drawn))
         fold, order = folds.of_rows[chosen].sort(stable=True)
-        turn = torch.arange(len(fold)) - torch.searchsorted(fold, fold)
-        by_fold = chosen.new_zeros(folds.n_folds, int(turn.max()) + 1).index_put_((fold, turn), chosen[order])
-        places = torch.empty_like(order).index_put_((order,), fold * by_fold.shape[1] + turn)
+        in_fold = torch.arange(len(fold)) - torch.searchsorted(fold, fold)
+        by_fold = chosen.new_zeros(folds.n_folds, int(in_fold.max()) + 1).index_put_(
+            (fold, in_fold), chosen[order]
+        )
+        places = torch.empty_like(order).index_put_((order,), fold * by_fold.shape[1] + in_fold)
         y, weight = rows.y[chosen], None if rows.weight is None else rows.weight[chosen]
         return cls(rows.x, by_fold, places, y, weight, task, prior.float().cpu(), folds.independent_rows)
 
@@ -93,10 +94,11 @@ class OutOfFold(NamedTuple):
     def scores(self, inputs: Inputs, *parts: Networks) -> Tensor:
         """What each part's members say of the rows that they left out, (parts, rows, outputs)."""
         device = inputs.scale.device
+        # A CPU is fastest on blocks that stay near its cache, and a GPU on few, large ones.
         budget = 2 * CACHE if device.type == "cpu" else 16 * MEMORY
-        turns = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
+        block_rows = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
         pieces = []
-        for block in self.by_fold.split(turns, 1):
+        for block in self.by_fold.split(block_rows, 1):
             x = self.x.index_select(0, block.flatten()).to(device)
             read, lines = inputs(x).T.unflatten(1, block.shape).transpose(0, 1), inputs.codes(x)
             vectors = (
@@ -138,7 +140,7 @@ class OutOfFold(NamedTuple):
         A kept part whose factor would be very small gets zero, and the others are fitted again without it.
         """
         nats = self.nats_per_loss(parts.mean(0))
-        # The solver's first step takes the curvature to be 1. In nats it is about the loss of all rows.
+        # L-BFGS-B starts from an identity Hessian. So the objective is divided by the total loss, about its curvature.
         scale = 1 / max(1.0, nats * float(self.loss(parts.mean(0))))
         parts = parts.mT.contiguous()  # with the rows last, a softmax is several times as fast
 
@@ -148,10 +150,9 @@ class OutOfFold(NamedTuple):
             losses = self.task.true_class_losses(self.task.true_class(outputs[None], self.y), self.y)
             loss = weighted_mean(losses.double(), self.weight)
             slopes = torch.autograd.grad(loss, factors)[0].double().numpy()
-            # Without a price on a sum over 1, classes that never overlap would drive it to infinity.
+            # A sum of factors over 1 is penalised, or classes that never overlap would drive it to infinity.
             over = max(0.0, values.sum() - 1)
-            total = loss.item() * nats + _OVERSHOOT_NATS * over**2
-            return total * scale, (slopes * nats + 2 * _OVERSHOOT_NATS * over) * scale
+            return (loss.item() * nats + over**2) * scale, (slopes * nats + 2 * over) * scale
 
         factors, unwanted = np.full(len(parts), 1 / len(parts)), np.zeros(len(parts), bool)
         # scipy's solver would wake threads of its own, which then spin on the cores that torch needs.

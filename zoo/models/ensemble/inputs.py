@@ -6,8 +6,8 @@ dropout prevent. So such a component, scaled to a variance of 1, becomes an inpu
 related to the target.
 
 **Triangular basis functions.** Along some column the target may jump from value to value, as delays do from day to
-day. Ramps are too coarse for that. So on a large table the column with the most such jumps gets one input for each
-value, which is highest there and falls to zero at its neighbours.
+day. The ramps of the piecewise-linear encoding are too coarse for that. So on a large table the column with the most
+such jumps gets one input for each value, which is highest there and falls to zero at its neighbours.
 """
 
 from collections.abc import Sequence
@@ -21,18 +21,17 @@ from zoo.datamodules import Feature
 from zoo.models.blocks import LARGE_SAMPLE, evenly_spaced
 from zoo.models.inputs import FLAG, MOST_BINS, RAMP, ROWS_PER_BIN, Inputs, default_bins
 
-# More than other models take, since the lasso drops those that do not help.
-_FEWEST_BINS, _MOST_RAMPS = 20, 800
-# A larger input needs a smaller weight, and so pays less of the lasso. These favour steps over straight lines.
-_NUMBER_SCALE, _FLAG_SCALE, _TRIANGLE_SCALE = 0.5, 1.4, 3.0
-# Of a component, where a feature's is 1. Below the least, it would magnify rounding errors.
-_LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
+_FEWEST_BINS = 20  # more than other models take, since the lasso drops those that do not help
+# A larger input needs a smaller weight, and so pays less of the lasso. Scaling the linear inputs down and the
+# triangles up makes it penalise local effects less.
+_NUMBER_SCALE, _TRIANGLE_SCALE = 0.5, 3.0
+_LEAST_VARIANCE = 1e-4  # of a component, where a feature's is 1; less would magnify rounding errors
 _MOST_ANALYSED, _ROWS_PER_ANALYSED = 256, 5  # numbers: more would be slow, or give components that are noise
 _COMPONENT_ALPHA = 0.05  # the chance that a table of noise gets any component
 # Where a component is clipped, since a row that breaks the correlation lies very far out.
 _COMPONENT_SDS = 4.0
 _MOST_TRIANGLES = 400  # one for each day of a year
-_LEAST_ROUGHNESS = 3.0  # times what chance gives
+_LEAST_ROUGHNESS = 3.0  # times what chance gives, so that no column of noise gets triangles
 
 
 def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature], directions: Tensor) -> Inputs:
@@ -40,17 +39,17 @@ def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature], direction
     sample = evenly_spaced(x, LARGE_SAMPLE)
     inputs, numbers = Inputs.of(sample, features, directions)
     free = [at for at in numbers if not directions[at]]  # neither added kind of input is monotone
-    inputs.slope = torch.where(inputs.is_kind(FLAG), _FLAG_SCALE, _NUMBER_SCALE)
+    inputs.slope = torch.where(inputs.is_kind(FLAG), 1.0, _NUMBER_SCALE)
 
     inputs.components, means = _telling_components(sample, evenly_spaced(y, LARGE_SAMPLE), free)
     added, bounds = torch.arange(len(means)), {"low": means - _COMPONENT_SDS, "high": means + _COMPONENT_SDS}
     inputs.add(len(features) + added, **bounds, slope=_NUMBER_SCALE, group=inputs.group.max() + 1 + added)
 
-    inputs.add_ramps(sample, numbers, default_bins(len(x), len(numbers), _FEWEST_BINS, _MOST_RAMPS))
+    inputs.add_ramps(sample, numbers, default_bins(len(x), len(numbers), fewest=_FEWEST_BINS))
 
     if rough := _roughest(x, y, free):
         feature, values = rough
-        # None at the ends, where it would also answer for all values beyond them.
+        # The least and the largest value get no triangle, since it would also cover all values beyond them.
         inputs.peaks, half_widths = values[1:-1], (values[2:] - values[:-2]) / 2
         terms = {"high": half_widths, "slope": -_TRIANGLE_SCALE / half_widths, "group": inputs.group[feature]}
         inputs.add(torch.full_like(half_widths, feature), low=0, kind=RAMP, **terms)
@@ -64,10 +63,10 @@ def _telling_components(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[T
         return torch.zeros(0, x.shape[1]), torch.zeros(0)
     values = x[:, numbers].double()
     variances, axes = torch.linalg.eigh(values.T.cov())
-    small = (variances > _LEAST_VARIANCE) & (variances < _MOST_VARIANCE)
+    small = (variances > _LEAST_VARIANCE) & (variances < 1)
     axes = axes[:, small] / variances[small].sqrt()
     means, components = values.mean(0) @ axes, (values - values.mean(0)) @ axes
-    # The rows times the share of a component that the target explains is chi-squared, if they are unrelated.
+    # If a component is unrelated to the target, n R² is about chi-squared. The threshold is Bonferroni-corrected.
     targets = (y - y.mean())[:, None] if y.is_floating_point() else nn.functional.one_hot(y)
     explained = (normalize(targets.double(), dim=0).T @ components).square().sum(0)
     telling = explained > chdtri(max(1, targets.shape[1] - 1), _COMPONENT_ALPHA / max(1, len(means)))
@@ -80,7 +79,7 @@ def _roughest(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[int, Tensor
     """The feature along which the target jumps most, and the values at which to measure it.
 
     Roughness is the mean squared second difference of the target's means at those values, as a multiple of what
-    chance gives. A feature with few values is left to the ramps.
+    chance gives. A feature is left to the ramps unless it has over twice as many values as they have bins.
     """
     n_values = min(_MOST_TRIANGLES, len(x) // ROWS_PER_BIN)
     if n_values <= 2 * MOST_BINS:

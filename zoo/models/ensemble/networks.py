@@ -14,7 +14,8 @@ from zoo.models.inputs import Inputs
 from zoo.models.monotone import SignRule, output_directions
 from zoo.models.precision import exact_affine
 
-_FIRST_SUM_SD, _BIAS_SD = 0.5, 0.3  # of a new unit: small, but enough for the units to start out different
+_FIRST_SUM_SD = 0.5  # of a new unit's weighted sum: small, so that the lasso can clear the weights on noise
+_BIAS_SD = 0.3  # embeddings start at zero, so with no bias a unit that reads only them would get no gradient
 
 
 class Networks(NamedTuple):
@@ -26,8 +27,8 @@ class Networks(NamedTuple):
         bias: (L, M, H, 1)
         output: (M, outputs, H)
         offset: (M, outputs, 1)
-        table: (M, lines, embedding width) Each member's own embeddings, which have not seen its fold either.
-        reader: (M, H, columns with codes * embedding width) The first layer's weights on those.
+        table: (M, categories, embedding width) Each member's own embedding table, which has not seen its fold either.
+        reader: (M, H, embedded columns * embedding width) The first layer's weights on the embeddings.
     """
 
     first: Tensor
@@ -41,7 +42,7 @@ class Networks(NamedTuple):
     def __call__(self, inputs: Tensor, vectors: Tensor | None) -> Tensor:
         """Scores (M, outputs, rows). All members read `inputs` (inputs, rows), or each its own (M, inputs, rows).
 
-        `vectors` are the rows' embeddings, as `looked_up` in the `table`, if any column has codes.
+        `vectors` are the rows' embeddings, as `looked_up` in the `table`, if any column is embedded.
         """
         return exact_affine(self.offset, self.output, self.last_units(inputs, vectors))
 
@@ -106,7 +107,7 @@ class Networks(NamedTuple):
         return wider
 
     def sign_rules(self, inputs: Inputs) -> list[SignRule]:
-        """In each layer the units take turns to rise, to be free and to fall, which holds when it is widened."""
+        """A unit is increasing, free or decreasing by its index modulo 3, which widening does not change."""
         units = 1 - torch.arange(self.width, device=self.first.device) % 3
         return [
             SignRule(self.first, units, inputs.direction),

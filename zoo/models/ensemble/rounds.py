@@ -15,32 +15,33 @@ from zoo.callbacks.policies.base import PRUNING_MARGIN
 from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.models.recipe import MOST_GPU_BATCH, Plan
 
-_LR = 0.08
+# The values in this file were chosen on the tables of `benchmarks.ablation`, which shows what each is worth.
+_LR = 0.08  # high, since a round has only some dozens of steps
 # The steps of an epoch and the rows of a batch both grow with the square root of the table's rows, within these limits.
+# The time of an epoch is then about in proportion to the rows, and a small table still gets enough steps to converge.
 _STEPS_PER_SQRT_ROWS, _STEPS = 0.75, (22, 80)
 _BATCH_PER_SQRT_ROWS, _GPU_BATCH_PER_SQRT_ROWS, _BATCH = 4.5, 24, (256, 2048)
 
 LEAST_ROUNDS = 3  # the smooth one, the strongly regularised one, and one more
 # Growth goes on this long whatever the gains: an interaction may only show under a later round's weaker regularisation.
 _ROUNDS_OF_PATIENCE = 4
-_LENGTHS = 1, 1, 1, 2, 2, 3  # of the rounds, in epochs: with less regularisation there is more to learn
-_WARM_UP_SHARE = 0.05  # of a round, so that a restart does not undo the last one
-# A large table needs less regularisation. Beyond this size, each such factor in the rows counts as one more round.
-_SMALL_TABLE, _ROWS_FACTOR_PER_ROUND = 3000, 5
-# The second round's lasso, dropout and weight decay, and the factors by which each later round divides them.
-_LASSO, _DROPOUT, _DECAY = (0.12, 3.5), (0.2, 2.8), (4.2, 2.2)
+_WARM_UP_SHARE = 0.05  # of a round, so that its first step, which may follow pruning, moves nothing
+# A large table needs less regularisation. Beyond the rows of a small one, it is divided by `_EASING` each time that
+# the rows grow by the factor.
+_SMALL_TABLE, _ROWS_FACTOR_PER_EASING = 3000, 5
+_LASSO, _DROPOUT, _DECAY = 0.12, 0.2, 4.2  # in the second round, as strong as a small, noisy table needs
+_EASING = 3  # each later round divides them by this, so that a few rounds span the useful range
 _LEAST_DROPOUT = 0.01  # less changes nothing, and still takes a tenth of a step's time
-_FIRST_LASSO_SHARE, _FIRST_DECAY = 0.2, 1.5  # the first round has no ramps, and so needs less of both
 # With about as many features as rows a network can fit any labels, and only a strong lasso finds the few that matter.
 _LASSO_PER_FEATURE_PER_ROW = 8
 _MOST_PASSES_PER_STEP = 1 / 6  # see `step_decay`
-# The summed loss has a standard error of about the root of the rows. To earn another round, a round must gain this
-# share of it, and this many times more for each later one, which costs more and gains less.
+# To earn another round, round r must gain `_LEAST_PROGRESS` · `_RISE`^(r - `_ROUNDS_OF_PATIENCE`) · √rows nats.
+# √rows is about the standard error of the summed loss. The threshold rises since later rounds cost more and gain less.
 _LEAST_PROGRESS, _RISE = 0.3, 3
 
 
 def epoch_plan(n_rows: int, for_gpu: bool) -> Plan:
-    """Few and large steps, which Muon makes good use of, in a whole number of passes over the rows."""
+    """Few and large steps, which Muon makes good use of, in whole passes or, on a very large table, part of one."""
     root = math.sqrt(n_rows)
     per_root, most_rows = (
         (_GPU_BATCH_PER_SQRT_ROWS, MOST_GPU_BATCH) if for_gpu else (_BATCH_PER_SQRT_ROWS, _BATCH[1])
@@ -70,12 +71,12 @@ class Regularisation(NamedTuple):
     @classmethod
     def of_round(cls, index: int, n_rows: int, n_features: int = 0) -> "Regularisation":
         """A smooth function first. Then from what suits a noisy table of this size, down to almost none."""
-        for_width = 1 + _LASSO_PER_FEATURE_PER_ROW * n_features / max(n_rows, 1)
-        if index == 0:
-            return cls(_LASSO[0] * for_width * _FIRST_LASSO_SHARE, 0.0, _FIRST_DECAY, smooth=True)
-        easings = index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_FACTOR_PER_ROUND)
-        lasso, dropout, decay = (start / factor**easings for start, factor in (_LASSO, _DROPOUT, _DECAY))
-        return cls(lasso * for_width, dropout if dropout >= _LEAST_DROPOUT else 0.0, decay)
+        lasso = _LASSO * (1 + _LASSO_PER_FEATURE_PER_ROW * n_features / max(n_rows, 1))
+        if index == 0:  # without ramps there is less to overfit
+            return cls(lasso / _EASING, 0.0, _DECAY / _EASING, smooth=True)
+        share = _EASING ** -(index - 1 + math.log(max(1, n_rows / _SMALL_TABLE), _ROWS_FACTOR_PER_EASING))
+        dropout = _DROPOUT * share
+        return cls(lasso * share, dropout if dropout >= _LEAST_DROPOUT else 0.0, _DECAY * share)
 
     def step_decay(self, passes_per_step: float) -> float:
         """The weight decay of a step. It is capped, or on a table of a few batches it would wipe out the weights."""
@@ -84,16 +85,16 @@ class Regularisation(NamedTuple):
 
 @dataclass(frozen=True)
 class Rounds:
-    """Rounds of growing length, the first of `unit` epochs."""
+    """Rounds of 1, 1, 1, 2, 2, 3, 3... times `unit` epochs: with less regularisation there is more to learn."""
 
     unit: int = 1
 
     def at(self, epoch: int) -> tuple[int, range]:
         """The index of the round that `epoch` belongs to, and that round's epochs."""
-        index, epochs = 0, range(self.unit * _LENGTHS[0])
+        index, epochs = 0, range(self.unit)
         while epoch not in epochs:
             index += 1
-            epochs = range(epochs.stop, epochs.stop + self.unit * _LENGTHS[min(index, len(_LENGTHS) - 1)])
+            epochs = range(epochs.stop, epochs.stop + self.unit * math.ceil(index / 2))
         return index, epochs
 
     def just_ended(self, epoch: int) -> int:
@@ -103,7 +104,7 @@ class Rounds:
 
 
 class RestartSchedule(RoundSchedule):
-    """Raises the rate quickly in each round, and lowers it to zero by the round's end or the Trainer's limit.
+    """Raises the rate from zero in each round, and lowers it to zero by the round's end or the Trainer's limit.
 
     Nothing is left to learn once the callbacks have finished. One last step, at a rate of zero, has Lightning
     validate and save the pruned model.
@@ -134,7 +135,10 @@ class RestartSchedule(RoundSchedule):
 
 @dataclass
 class OutOfFoldGrowth(Policy):
-    """After each round, keep its units and train wider networks, if it lowered the out-of-fold loss by `price` nats."""
+    """Keeps a snapshot of each round that lowers the out-of-fold loss by more than `price` nats.
+
+    From the fourth round on, growth ends at the first gain under a threshold that rises with each round.
+    """
 
     state_keys = ()
 

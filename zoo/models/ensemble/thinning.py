@@ -12,6 +12,7 @@ from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
 
 # Each version drops the weakest units and inputs that together hold this share of `Networks.strengths`.
+# They run from no loss to a clear one, and the out-of-fold rows choose among them.
 _SHARES = 1e-4, 1e-3, 1e-2, 0.1
 
 
@@ -24,7 +25,7 @@ class Thinned(NamedTuple):
 
 
 def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold) -> list[Thinned]:
-    """The sum of `parts`, then without ever more weak units and inputs, and last the base rate.
+    """The sum of `parts`, then versions with fewer and fewer of the weak units and inputs, and last the base rate.
 
     Each member gives up its own weakest inputs, and an input goes once no member reads it. A ranking that the members
     shared would be feature selection on all rows, and would bias their out-of-fold loss downwards.

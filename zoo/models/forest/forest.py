@@ -32,15 +32,15 @@ from zoo.models.blocks import blocks
 from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
 from zoo.models.inputs import NUMBER
-from zoo.models.precision import at_least_float32, exact_affine, exact_product
+from zoo.models.precision import TINY, at_least_float32, exact_affine, exact_product
 from zoo.models.recipe import Plan, batch_size_for
 from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 
-_MOST_RAMPS = 768
-_LR, _BATCH, _STEPS = 0.06, (256, 2048), 40  # small batches, whose noise makes the trees differ
+_LR, _LEAST_BATCH, _MOST_BATCH = 0.06, 256, 2048  # small batches, whose noise makes the trees differ
+_STEPS = 40  # of a round: enough for the new gates to settle
 _LEAF_RATE = 3.0  # each leaf is one of many in a blend, so it must move far to have an effect
 # The gates' prior regularises, and the leaves' only keeps them finite.
 _GATE_PRECISION, _LEAF_PRECISION = 3.0, 0.005
@@ -53,7 +53,6 @@ _MOST_DROPOUT = 0.3
 _MOST_LEAVES_PER_TREE = 512  # beyond which a step takes too long
 # Training holds about a dozen copies of the weights. Beyond a floor, they must stay small beside the table.
 _WEIGHTS_PER_TREE, _CELLS_PER_WEIGHT = 2**16, 64
-_TINY = 1e-8
 
 
 class SoftForest(LinearTrees):
@@ -105,7 +104,7 @@ class SoftForest(LinearTrees):
         self.build(n_features, n_outputs)
 
     def build(self, n_features: int, n_outputs: int) -> None:
-        self.inputs = self.fitted_inputs(n_features, self.most_bins, _MOST_RAMPS)
+        self.inputs = self.fitted_inputs(n_features, self.most_bins)
         topology = self.starting_topology(self.initial_depth, self.initial_trees)
         inputs, bound = self.n_inputs, math.sqrt(3 / max(n_features, 1))
         self.router = Router(topology)
@@ -151,7 +150,9 @@ class SoftForest(LinearTrees):
         return trees * (self._prior_factor / self.n_trees) + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(_LR, batch_size_for(n_rows, _BATCH, self.plans_for_gpu), _STEPS, "shampoo")
+        return Plan(
+            _LR, batch_size_for(n_rows, _LEAST_BATCH, self.plans_for_gpu, _MOST_BATCH), _STEPS, "shampoo"
+        )
 
     @property
     def relative_rates(self) -> tuple[float, float]:
@@ -239,7 +240,7 @@ def _gates_of_trees(topology: Topology, like: Tensor) -> Tensor:
 
 def _tightening(use: Tensor) -> Tensor:
     """The factor on each feature's prior: how many times less it is used than the features that the gates rely on."""
-    use = use + _TINY
+    use = use + TINY
     typical = use.square().sum(-1, keepdim=True) / use.sum(-1, keepdim=True)  # the mean use, weighted by use
     return (typical / use).clamp(1.0, _MOST_TIGHTENING)
 
@@ -326,12 +327,12 @@ class ForestSearch(LeafSearch[SoftForest]):
         The gate takes the direction in which the loss's slope varies most, along a random mix of the outputs. The
         children then take one Newton step.
         """
-        inputs, mass = self.inputs.to(path_prob), path_prob.sum(-1, keepdim=True) + _TINY
+        inputs, mass = self.inputs.to(path_prob), path_prob.sum(-1, keepdim=True) + TINY
         shares = path_prob / mass
         step = torch.randn(len(path_prob), self.model.n_outputs).to(inputs)
         pull = -step @ self.slope[tree]
         weight = pull.sub_(_row_sums(shares, pull)).mul_(shares) @ inputs
-        weight = weight / (weight.norm(dim=-1, keepdim=True) + _TINY**2)
+        weight = weight / (weight.norm(dim=-1, keepdim=True) + TINY)
         logits = weight @ inputs.T
         bias = -_row_sums(shares, logits)
         sharpen = 2 * (_row_sums(shares, logits.add_(bias).square()) + 0.01).rsqrt()

@@ -13,13 +13,11 @@ from torch import Tensor
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.blocks import SMALL_SAMPLE
-from zoo.models.fold_weights import FoldWeights
+from zoo.models.fold_weights import N_FOLDS, FoldWeights
 from zoo.models.task import Task
 from zoo.models.trees.search import draw_rows
 
-_LEAST_FOLDS = 8  # so that a forest of few trees does not lose a large share of its rows
-_BLENDS = 21
-_CHANCE_NATS = 1.0  # what choosing the best blend gains by luck, with room to spare
+_BLENDS = 21  # the shares of the base rate that are tried
 
 
 class OutOfBag:
@@ -27,7 +25,7 @@ class OutOfBag:
 
     def __init__(self, data: TabularDataModule, task: Task, n_trees: int, device: torch.device) -> None:
         x, y, weight = data.train_rows
-        weight, n_folds = torch.ones(len(y)) if weight is None else weight, max(n_trees, _LEAST_FOLDS)
+        weight, n_folds = torch.ones(len(y)) if weight is None else weight, max(n_trees, N_FOLDS)
         constant = task.constant_for(y, weight)
         losses = task.losses(constant.expand(len(y), -1), y)
         folds = torch.as_tensor(data.train_folds(n_folds))
@@ -57,5 +55,4 @@ class OutOfBag:
         own, base = (task.mean(task.true_class(each, y)) for each in (outputs, constant))
         shares = torch.linspace(0, 1, _BLENDS).square().to(own)[:, None]
         totals = task.true_class_losses(task.from_mean(own.lerp(base, shares)), y) @ weight.to(own)
-        by_chance = _CHANCE_NATS * task.dispersion(totals.min() / weight.sum())
-        return float(((totals[0] - totals.min() - by_chance) / totals[-1]).nan_to_num(0, 0, 0))
+        return float(((totals[0] - totals.min()) / totals[-1]).nan_to_num(0, 0, 0))

@@ -38,7 +38,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 # A small network's step is cheap, and mostly overhead on fewer rows.
-_LR, _BATCH, _STEPS = 0.06, (2048, 4096), (12, 30)
+_LR, _LEAST_BATCH, _MOST_STEPS = 0.06, 2048, 30
 _PRECISION_PER_INPUT = 0.03  # keeps the prior variance of a unit's sum the same for any number of features
 _FEW_ROWS = 450  # on a table of this size the prior is twice as tight
 _MOST_PRECISION = 5.0  # under a tighter prior, no signal could get started
@@ -74,6 +74,9 @@ class GALNetwork(RelevanceModule):
     """
 
     size_unit = "units"
+    ramp_span = (
+        0.5  # each new unit is chosen for its fit, and with a wider span it would fit noise in the ramps
+    )
 
     def __init__(
         self,
@@ -159,7 +162,7 @@ class GALNetwork(RelevanceModule):
         return squares * (self.precision / 2) + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        return self.shampoo_plan(n_rows, _LR, _BATCH, _STEPS)
+        return self.shampoo_plan(n_rows, _LR, _LEAST_BATCH, _MOST_STEPS)
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)
@@ -170,11 +173,8 @@ class GALNetwork(RelevanceModule):
     @property
     def precision(self) -> float:
         """Of the Gaussian prior on a weight: tighter the more inputs a unit sums, and on a small table."""
-        precision = (
-            _PRECISION_PER_INPUT
-            * max(self.n_features - 1, 1)
-            * (1 + _FEW_ROWS / max(self.n_rows * self.informative_share, 1))
-        )
+        for_few_rows = 1 + _FEW_ROWS / max(self.n_rows * self.informative_share, 1)
+        precision = _PRECISION_PER_INPUT * max(self.n_features - 1, 1) * for_few_rows
         return min(precision * (_REGRESSION_PRECISION if self.n_outputs == 1 else 1), _MOST_PRECISION)
 
     def growth_policy(self, price: float) -> GainPolicy:

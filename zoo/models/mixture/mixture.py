@@ -22,7 +22,7 @@ from zoo.models.optimizers.short_fit import minimise
 from zoo.models.precision import CERTAIN_LOGIT, TINY, at_least_float32
 from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
-from zoo.models.trees.gated import GatedTree
+from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import Cut, LeafSearch, Splits
 from zoo.models.trees.topology import Topology
@@ -30,15 +30,18 @@ from zoo.models.trees.topology import Topology
 MOST_DEPTH = 10
 MOST_HIDDEN = 1024
 
-_LR, _BATCH, _STEPS = 0.1, (1024, 4096), (10, 150)
+_LR, _LEAST_BATCH, _MOST_STEPS = (
+    0.1,
+    1024,
+    150,
+)  # it starts with far more weights than GAL, and takes more steps
 # The precisions of the Gaussian priors on a weight. A row tells less with two classes than with more, and a
 # standardised number spans less than logits do.
 _EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
 _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sharp
 
 # The trial fit of a split, which takes as many steps as a round of training.
-_TRIAL_LR, _TRIAL_BATCH = 0.03, 256
-_SHARPNESS = 5.0  # the sd of a new gate's logit: softer than a tree's, since its direction is drawn at random
+_TRIAL_BATCH = 256
 _LINEAR_TRIES, _LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
 _HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64  # each one is priced afresh, which takes time
@@ -183,7 +186,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return of_parts.sum() + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        return self.shampoo_plan(n_rows, _LR, _BATCH, _STEPS)
+        return self.shampoo_plan(n_rows, _LR, _LEAST_BATCH, _MOST_STEPS)
 
     def growth_policy(self, price: float) -> GainPolicy:
         """Linear experts may need a second split before the first one pays."""
@@ -298,7 +301,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         batches = [*zip(draws.split(_TRIAL_BATCH, 1), weights.split(_TRIAL_BATCH, 1), strict=True)]
         every = torch.arange(len(leaves), device=leaves.device)[:, None]
         self._aim(named(tensors)[0], self.inputs[batches[0][0]])
-        minimise(tensors, objective, steps, _TRIAL_LR)
+        minimise(tensors, objective, steps, _LR)
         by_row = [changes((each[one] for each in tensors), one[None], held_out[None]) for one in every]
         gains: Tensor = torch.cat(by_row) * self.weight[held_out] / -_HELD_OUT_SHARE
         return gains.sum(1) - gains.square().sum(1).sqrt()
@@ -307,6 +310,6 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""
         gates["weight"].normal_()
         logits = self.model.gates.forward(x, gates)
-        scale = _SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
+        scale = NEW_GATE_SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
         gates["weight"].mul_(scale)
         gates["bias"].copy_(-logits[..., :2].mean(2, keepdim=True) * scale)

@@ -13,6 +13,9 @@ from torch import Tensor
 
 Number = float | Tensor
 
+MOMENTUM = 0.8
+"""Lower than the usual 0.9, since a round has only some dozens of steps."""
+
 
 class Capturable(torch.optim.Optimizer, ABC):
     """A subclass says which `numbers` of a group change, and how to `update` one weight."""

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.models.optimizers.capturable import Capturable, Number, blend_in, count_step, descend
+from zoo.models.optimizers.capturable import MOMENTUM, Capturable, Number, blend_in, count_step, descend
 from zoo.models.precision import at_least_float32
 
-_MOMENTUM, _SQUARE_MOMENTUM = 0.75, 0.99
+_SQUARE_MEMORY = 0.99  # Adam's β₂
 # Two odd polynomials, each a minimax fit. One after the other, they take singular values from 0.03 to 1 to 1 ± 0.39.
 _POLYNOMIALS = (7.2994, -20.1711, 14.4541), (2.9251, -2.1883, 0.4762)
 _LEAST_SIZE = 1e-17  # the square of anything smaller underflows
@@ -38,8 +38,8 @@ class StackedMuon(Capturable):
 def _muon(gradient: Tensor, state: dict[str, Any]) -> Tensor:
     if not state:
         state["momentum"] = torch.zeros_like(gradient)
-    momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-    ahead = at_least_float32(gradient.lerp(momentum, _MOMENTUM))
+    momentum = state["momentum"].lerp_(gradient, 1 - MOMENTUM)
+    ahead = at_least_float32(gradient.lerp(momentum, MOMENTUM))
     return orthogonalised(ahead.flatten(0, -3)).view_as(gradient)
 
 
@@ -47,8 +47,8 @@ def _adam(gradient: Tensor, state: dict[str, Any]) -> Tensor:
     if not state:
         state.update(steps=0, momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
     share = count_step(state, gradient)
-    momentum = blend_in(state["momentum"], gradient, share, _MOMENTUM)
-    square = blend_in(state["square"], gradient * gradient, share, _SQUARE_MOMENTUM)
+    momentum = blend_in(state["momentum"], gradient, share, MOMENTUM)
+    square = blend_in(state["square"], gradient * gradient, share, _SQUARE_MEMORY)
     return momentum / square.sqrt().clamp_min_(1e-9)
 
 

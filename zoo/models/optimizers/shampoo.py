@@ -18,11 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum, times_blocks
-from zoo.models.optimizers.capturable import Capturable, Number, blend_in, count_step, descend
+from zoo.models.optimizers.capturable import MOMENTUM, Capturable, Number, blend_in, count_step, descend
 from zoo.models.precision import at_least_float32
 
-_MOMENTUM = 0.8
-_DIAGONAL_MEMORY = 0.95  # of a diagonal L, so that a gate's steps shrink as its gradient does
+_LEAST_DAMPING = 0.001  # keeps M finite where inputs are collinear
 _UNIT_STEP = 5.0  # how far a unit's weights move together, where a lone weight moves by the learning rate
 _MOST_UNITS = 256  # beyond them, a full L would cost more than the steps that it saves
 _NODES = 0.15, 0.7, 3.0  # of the quadrature in `_inverse_root`
@@ -78,7 +77,7 @@ class Shampoo(Capturable):
 
 def whitening_of(inputs: Spectrum, damping: float) -> Tensor:
     """M, for `Shampoo.adapt`. Damping beyond a standardised feature's variance would only shorten every step."""
-    return inputs.inverse(min(damping, 1.0), centred=False)
+    return inputs.inverse(min(_LEAST_DAMPING + damping, 1.0), centred=False)
 
 
 def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whitening: Tensor | None) -> Tensor:
@@ -97,8 +96,8 @@ def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whiten
     elif state["square"].dtype != square.dtype:  # loading casts the state like the weights
         state.update(momentum=state["momentum"].to(square), square=state["square"].to(square))
     share = count_step(state, gradient)
-    ahead = whitened.lerp(blend_in(state["momentum"], whitened, share, _MOMENTUM), _MOMENTUM)
-    square = blend_in(state["square"], square, share, _DIAGONAL_MEMORY if group["diagonal"] else _MOMENTUM)
+    ahead = whitened.lerp(blend_in(state["momentum"], whitened, share, MOMENTUM), MOMENTUM)
+    square = blend_in(state["square"], square, share, MOMENTUM)
     move: Tensor = _inverse_root(square) @ ahead if jointly else ahead * (square + _TINY).rsqrt_()
     return move.mT if group["units"] == -1 else move
 

@@ -8,8 +8,8 @@ children (`newton`). The gain of a split is then an estimate of its rise in log-
 
 - O is the gate's optimism: how much better it fits the training rows than it would new ones. C is that of the two
   children, less the parent's. The share s is under 1, because a split gains more once the gates above it can adapt.
-- O leaves out the optimism of having picked the best of many cuts, for which O + a stands in. That matters most on
-  noise, so it is weighted by D = (the tree's loss / a single leaf's loss)², which is near 1 on random labels.
+- Picking the best of many cuts adds more optimism, which is taken to be O + a. That matters most on noise, so it is
+  weighted by D = (the tree's loss / a single leaf's loss)², which is near 1 on random labels.
 - The overlap is the part of the rise that better splits, which share rows with this one, have already taken.
 - The sampling optimism is how much more the drawn rows gain than all rows do.
 
@@ -35,10 +35,8 @@ from zoo.models.trees.topology import ROOT, Topology
 
 _OPTIMISM_SHARE, _CUT_OPTIMISM = 0.7, 4.0  # s and a
 _NEWTON_STEPS = 5  # training refines the gate further
-_CUTS = 512  # screened for each leaf
+_CUTS = 512  # screened for each leaf, and so the fewest rows that are drawn for it
 _LEAST_REGULARIZATION = 0.01  # with none, a gate that parts its rows has no optimum
-_LEAST_LOSS = 3.0  # nats, under which a leaf is not searched
-_LEAST_ROWS = 400  # drawn for a leaf, if so many reach it
 # With fewer, what looks like a gain on a sample of the table is mostly chance.
 _SAMPLED_ROWS_PER_LEAF = 16
 
@@ -76,7 +74,7 @@ class TreeSearch(LeafSearch[GatedTree]):
     def fit_splits(self, leaves: Tensor) -> Splits | None:
         sample, path_prob = self.sample, self.path_prob
         losses = -self.task.log_likelihood(self.predicted, sample.y)
-        leaves = leaves[(path_prob @ (sample.weight * losses)[0])[leaves] > _LEAST_LOSS]
+        leaves = leaves[(path_prob @ (sample.weight * losses)[0])[leaves] > 1]  # a split costs about a nat
         if not len(leaves):
             return None
         # The rows that the tree gets wrong say most about where a cut belongs.
@@ -84,7 +82,7 @@ class TreeSearch(LeafSearch[GatedTree]):
         most_reaching = max(
             int((path_prob[some] > 0.01).sum(1).max()) for some in blocks(leaves, len(self.y))
         )
-        n_rows = min(max(_LEAST_ROWS, 2 * int(path_prob.sum(1)[leaves].mean())), 1 + most_reaching)
+        n_rows = min(max(_CUTS, 2 * int(path_prob.sum(1)[leaves].mean())), 1 + most_reaching)
         unexplained = sample.unexplained_share(sample.log_likelihood(self.predicted))
         found = [
             self._best_stumps(some, *draw_rows(path_prob[some] * importance, n_rows), unexplained)

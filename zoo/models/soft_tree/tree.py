@@ -24,7 +24,7 @@ from zoo.models.base import schema_of, weighted_mean
 from zoo.models.blocks import CACHE, LARGE_SAMPLE
 from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
-from zoo.models.recipe import Plan, batch_size_for
+from zoo.models.recipe import MOST_CPU_BATCH, Plan, batch_size_for
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
 from zoo.models.soft_tree.search import TreeSearch
@@ -34,13 +34,13 @@ from zoo.models.trees.routing import Router
 
 # A number is fitted by blending leaves, which takes finer steps than parting them, above all for the gates.
 _LR, _REGRESSION_LR = 0.2, 0.1
-_GATE_RATE, _REGRESSION_GATE_RATE = 0.8, 0.4
-_BATCH, _STEPS = (1024, 4096), 20
+_REGRESSION_GATE_RATE = 0.4
+_LEAST_BATCH = 1024  # a smaller step is mostly overhead
+_STEPS = 20  # of a round: enough for the new gates to settle
 _LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08  # see `_leaf_ridge`
 _REGRESSION_PRIOR = 3.0  # on the gates, since blending needs soft ones
 # Where many classes overlap, a leaf has few rows for each. Softer gates then let neighbouring leaves share theirs.
 _PRIOR_PER_NAT = 1.5
-_FEW_CLASSES = 12  # up to which mixing all classes is quicker than picking out each row's own
 
 
 class SoftDecisionTree(LinearTrees):
@@ -102,10 +102,7 @@ class SoftDecisionTree(LinearTrees):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         task, path_prob = self.task, self.path_probabilities(x)
-        if self.n_outputs <= _FEW_CLASSES:
-            losses = task.losses(task.mix(path_prob, self.leaf_values), y)
-        else:
-            losses = task.mixture_losses(path_prob, self.leaf_values, y)
+        losses = task.mixture_losses(path_prob, self.leaf_values, y)
         if self.sparse:
             # Half is the loss of following one path at random, under which blending leaves earns nothing.
             losses = (losses + (path_prob * task.leaf_losses(self.leaf_values, y)).sum(0)) / 2
@@ -121,12 +118,12 @@ class SoftDecisionTree(LinearTrees):
     def plan(self, n_rows: int) -> Plan:
         lr = _REGRESSION_LR if self.n_outputs == 1 else _LR
         # A step holds several numbers for each row and leaf, so a tree that starts large takes smaller batches.
-        most = max(_BATCH[0], min(_BATCH[1], 4 * CACHE >> self.initial_depth))
-        return Plan(lr, batch_size_for(n_rows, (_BATCH[0], most), self.plans_for_gpu), _STEPS, "shampoo")
+        most = max(_LEAST_BATCH, min(MOST_CPU_BATCH, 4 * CACHE >> self.initial_depth))
+        return Plan(lr, batch_size_for(n_rows, _LEAST_BATCH, self.plans_for_gpu, most), _STEPS, "shampoo")
 
     @property
     def relative_rates(self) -> tuple[float, float]:
-        return (_REGRESSION_GATE_RATE if self.n_outputs == 1 else _GATE_RATE), 1.0
+        return (_REGRESSION_GATE_RATE if self.n_outputs == 1 else 1.0), 1.0
 
     @property
     def learns_embeddings(self) -> bool:

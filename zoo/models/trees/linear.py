@@ -12,9 +12,9 @@ from zoo.models.precision import at_least_float32, exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.trees.gated import GatedTree
 
-# Whitening is damped by a floor plus these rows' share of the table. About so many rows hold a gate as firmly as its
+# Whitening is damped by these rows' share of the table. About so many rows hold a gate as firmly as its
 # prior does, and in a direction that the prior decides, long steps would only fit noise.
-_LEAST_DAMPING, _PRIOR_ROWS = 0.02, 200
+_PRIOR_ROWS = 200
 
 
 class LinearTrees(GatedTree):
@@ -63,5 +63,5 @@ class LinearTrees(GatedTree):
                     return
                 inputs = at_least_float32(self.inputs(rows.x))
             spectrum = Spectrum.of(inputs, torch.ones_like(inputs[:, 0]))
-            whitening = whitening_of(spectrum, _LEAST_DAMPING + _PRIOR_ROWS / self.n_rows)
+            whitening = whitening_of(spectrum, _PRIOR_ROWS / self.n_rows)
             optimizer.adapt(self.trainer.strategy.broadcast(whitening.cpu()).to(self.device), pace=1.0)
