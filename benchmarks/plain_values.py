@@ -23,6 +23,7 @@ PLAIN_VALUES: dict[str, list[str]] = {
         "gal.network._REGRESSION_PRECISION=1",
         "gal.network._FIRST_WEIGHTS=1",
         "callbacks.layers.pair.new_units._SHARPEST_ON_ONE_INPUT=0",
+        "callbacks.layers.pair.new_units._DRAWS_PER_CANDIDATE=1",
     ],
     "hme": [
         *_RELEVANCE,

@@ -136,8 +136,8 @@ class RelevanceModule(InputsModule):
             # Divided by √count, so that the prior variance of a feature's effect does not depend on its bins.
             counts = inputs.sum_by_value(is_ramp.float())[inputs.source.long()]
             inputs.slope[is_ramp] *= self.ramp_span / counts[is_ramp].sqrt()
-            # With too few rows for each ramp, a bend starts out less trusted than a line.
-            inputs.scale[is_ramp] = min(1.0, rows_per_ramp / ROWS_PER_BIN) ** 0.5
+            # With few rows for each ramp, they start with a smaller span, which the rows may later raise.
+            inputs.scale[is_ramp] = min(1.0, math.sqrt(rows_per_ramp / ROWS_PER_BIN) / self.ramp_span)
         return inputs.width
 
     def sample_rows_for(self, n_rows: int) -> int:

@@ -20,9 +20,11 @@ from .spectrum import times_blocks
 
 # Half the layer's width within these bounds, which limit the time.
 _LEAST_CANDIDATES, _MOST_CANDIDATES = 16, 128
+_DRAWS_PER_CANDIDATE = 2  # screening a random unit is cheaper than fitting one
 # A unit's sharpness is the sd of its pre-activation. This range goes from nearly linear to nearly a step.
 _BLUNTEST, _SHARPEST = 0.3, 3.0
 _SHARPEST_ON_ONE_INPUT = 8.0  # with one or two inputs a sharp unit often points the right way by chance
+_DIRECTION_NOISE = 0.07  # separates candidates that were drawn from the same two rows
 _LEAST_SPREAD = 0.05  # keeps the weights finite along a direction in which the rows hardly vary
 _STEPS, _STEP_LENGTH = 5, 0.5  # a few long steps of ascent are enough, since training goes on to fit the unit
 # Training could not reach the huge weights that exploit a slight difference between two units.
@@ -64,7 +66,7 @@ def best_units(loss: Quadratic, limit: int, least: int, biased: bool) -> tuple[l
 
 
 def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
-    """Draw random units, and improve them in parallel by gradient ascent on their gains."""
+    """Screen many random units, then improve the best ones in parallel by gradient ascent on their gains."""
     spectrum = loss.input_spectrum
     whitening = spectrum.inverse(spectrum.variances.mean() + _TINY, centred=biased)
     inputs = loss.sample.inputs
@@ -77,8 +79,10 @@ def _fit_candidates(loss: Quadratic, count: int, biased: bool) -> Units:
         stiffness = novel.square().T @ loss.curvature + (loss.decay + _TINY)
         return _gains(loss, novel.T @ loss.gradient, stiffness, weight)
 
-    weight, bias = _draw_candidates(inputs, loss.sample.gradient, count)
+    weight, bias = _draw_candidates(inputs, loss.sample.gradient, count * _DRAWS_PER_CANDIDATE)
     bias = (bias + weight @ centre) * biased
+    best = gains(weight, bias).topk(count).indices
+    weight, bias = weight[best], bias[best]
     for step in range(_STEPS):
         with torch.enable_grad():
             tensors = weight.detach().requires_grad_(), bias.detach().requires_grad_()
@@ -97,6 +101,7 @@ def _draw_candidates(inputs: Tensor, gradient: Tensor, count: int) -> Units:
     anchors, others = inputs[rows].chunk(2)
     weight = anchors - others
     spread = weight.square().mean().sqrt().clamp_min(_TINY)
+    weight = weight + _DIRECTION_NOISE * spread * torch.randn_like(weight)
     sharpest = max(_SHARPEST, _SHARPEST_ON_ONE_INPUT / inputs.shape[1])
     wanted = _BLUNTEST * (sharpest / _BLUNTEST) ** torch.rand_like(weight[:, 0])
     weight *= (wanted / (others @ weight.T).std(0).clamp_min(_LEAST_SPREAD * spread**2)).unsqueeze(1)
