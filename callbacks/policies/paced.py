@@ -11,9 +11,8 @@ from ..scheduling.losses import Estimate
 from .base import Decision, Evidence, Policy
 from .learning_curve import Curve, Point
 
-_LAST_STAGE = (
-    0.3  # the share of the steps that the final size gets under both rules, since a gain builds up slowly
-)
+# The share of the steps that the final size gets under both rules, since a gain builds up slowly.
+_LAST_STAGE = 0.3
 _FIRST_TRIAL = 0.1  # the share of the run from which its learning curve is extrapolated at the earliest
 _MOST_SLOWDOWN = 2.0  # of one growth on trial, so that a mistake wastes at most half of the trial's time
 _PATIENCE = 2  # growth ends after more than so many empty offers in a row; one may be an unlucky sample
@@ -198,12 +197,8 @@ class ForecastPolicy(PacedPolicy):
         if evidence.size == size:
             yield Decision("finish")
             return
-        self.smaller, self.points, self.slowdown, self.pace = (
-            self.points,
-            [],
-            slowdown,
-            _projected_steps(evidence),
-        )
+        self.smaller, self.points = self.points, []
+        self.slowdown, self.pace = slowdown, _projected_steps(evidence)
         self.grown_at, self.holds_growth = steps, True
 
     def _judge(self, evidence: Evidence, steps: int) -> Iterator[Decision]:

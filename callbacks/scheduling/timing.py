@@ -12,9 +12,8 @@ from .run_length import RunLength, planned_steps, timer_of
 _CHECKS_PER_RUN = 50  # the growth steps of a paced policy
 _FEWEST_EPOCHS = 20  # in a run of at least so many epochs, one growth step an epoch is enough
 _STEPS_TO_TIME = 10  # the steps from which the pace under `max_time` is first measured
-_EPOCHS_AHEAD = (
-    7  # the least that an open-ended run is assumed to go on; staged growth then takes about 20 epochs
-)
+# The least that an open-ended run is assumed to go on; staged growth then takes about 20 epochs.
+_EPOCHS_AHEAD = 7
 # A budget's first cut comes after this share of the run, so that it ranks trained units.
 _SHARE_BEFORE_CUTS = 0.2
 # The cuts are this share of the remaining run apart, so that three of them leave most of it for recovery.

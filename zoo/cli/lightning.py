@@ -221,9 +221,8 @@ class ZooCLI(LightningCLI):
 
     def _replace_optimizer(self) -> None:
         if isinstance(self.model, GradientModule):
-            self.model.optimizer_name = (
-                "adam"  # Adam's plan has more steps than that of the model's own optimizer
-            )
+            # Adam's plan has more steps than that of the model's own optimizer.
+            self.model.optimizer_name = "adam"
         # Lightning's own CLI would make it now, before the data has given the model its parameters.
         self.model.configure_optimizers = partial(_configure_optimizers, self.model, self.plain_config())
 

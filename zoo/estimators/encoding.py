@@ -36,9 +36,7 @@ class TableEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _prediction_rows(self, X: Any) -> Raw:
         """A frame passes unchecked: the encoder finds its columns, in any order, and names those that are missing."""
-        if (
-            not self.__sklearn_is_fitted__()
-        ):  # asked first, since `check_is_fitted` would slow down a single row
+        if not self.__sklearn_is_fitted__():  # `check_is_fitted` alone would slow down a single row
             check_is_fitted(self)
         rows = _checked_rows(X)
         if isinstance(rows, np.ndarray) and (

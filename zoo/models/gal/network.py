@@ -74,9 +74,8 @@ class GALNetwork(RelevanceModule):
     """
 
     size_unit = "units"
-    ramp_span = (
-        0.5  # each new unit is chosen for its fit, and with a wider span it would fit noise in the ramps
-    )
+    # Each new unit is chosen for its fit, and with a wider span it would fit noise in the ramps.
+    ramp_span = 0.5
 
     def __init__(
         self,

@@ -30,18 +30,15 @@ from zoo.models.trees.topology import Topology
 MOST_DEPTH = 10
 MOST_HIDDEN = 1024
 
-_LR, _LEAST_BATCH, _MOST_STEPS = (
-    0.1,
-    1024,
-    150,
-)  # it starts with far more weights than GAL, and takes more steps
+# It starts with far more weights than GAL, and so takes more steps on a large table.
+_LR, _LEAST_BATCH, _MOST_STEPS = 0.1, 1024, 150
 # The precisions of the Gaussian priors on a weight. A row tells less with two classes than with more, and a
 # standardised number spans less than logits do.
 _EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
 _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sharp
 
-# The trial fit of a split, which takes as many steps as a round of training.
-_TRIAL_BATCH = 256
+# The trial fit of a split takes as many steps as a round. At a higher rate, a gate with hidden units may lose its cut.
+_TRIAL_LR, _TRIAL_BATCH = 0.03, 256
 _LINEAR_TRIES, _LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
 _HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64  # each one is priced afresh, which takes time
@@ -301,7 +298,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         batches = [*zip(draws.split(_TRIAL_BATCH, 1), weights.split(_TRIAL_BATCH, 1), strict=True)]
         every = torch.arange(len(leaves), device=leaves.device)[:, None]
         self._aim(named(tensors)[0], self.inputs[batches[0][0]])
-        minimise(tensors, objective, steps, _LR)
+        minimise(tensors, objective, steps, _TRIAL_LR)
         by_row = [changes((each[one] for each in tensors), one[None], held_out[None]) for one in every]
         gains: Tensor = torch.cat(by_row) * self.weight[held_out] / -_HELD_OUT_SHARE
         return gains.sum(1) - gains.square().sum(1).sqrt()
