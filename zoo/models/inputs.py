@@ -34,7 +34,7 @@ NUMBER, FLAG, RAMP = range(3)
 
 ROWS_PER_BIN = 30  # by default, over the bins of all features together
 _FEWEST_BINS, MOST_BINS = 6, 48  # for one feature: enough for a bend, and as fine as still lowers the error
-MOST_RAMPS = 768  # of all features together, which bounds the time of a step
+MOST_RAMPS = 800  # of all features together, which bounds the time of a step
 _NARROWEST_BIN = 2**-7  # a narrower one would magnify rounding errors
 _UNBOUNDED = 1e30  # finite, because weight averaging may blend it
 _PER_INPUT = "source", "low", "high", "centre", "slope", "scale", "spread", "kind", "group", "direction"
@@ -266,9 +266,8 @@ class InputsModule(GradientModule):
             sample, data.schema.encoder.features, feature_directions(self.monotonic_cst, data.schema)
         )
         if bins is None:
-            bins = default_bins(
-                round(len(data.train_rows.x) * self.informative_share), len(numbers), most_ramps
-            )
+            n_rows = round(len(data.train_rows.x) * self.informative_share)
+            bins = default_bins(n_rows, len(numbers), most_ramps)
         inputs.add_ramps(sample, numbers, bins)
         inputs.centre_on(sample)
         inputs.add_embeddings()

@@ -176,14 +176,10 @@ class GALEnsemble(InputsModule):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
-        dropout = (
-            min(_MOST_DROPOUT, self._round_regularisation.dropout * self.regularization)
-            if self.training
-            else 0.0
-        )
+        dropout = min(_MOST_DROPOUT, self._round_regularisation.dropout * self.regularization)
         live, task, inputs, lines = self.live.networks, self.task, self.inputs(x).T, self.inputs.codes(x)
         vectors = None if lines is None else looked_up(live.table, lines)
-        if dropout:
+        if dropout and self.training:
             present = nn.functional.dropout(inputs.new_ones(self._n_groups, len(x)), dropout)
             inputs *= present.index_select(0, self.inputs.group.round().long())
         if self._round_regularisation.smooth:

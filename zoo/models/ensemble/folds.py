@@ -78,9 +78,8 @@ class OutOfFold(NamedTuple):
         chosen = torch.from_numpy(np.sort(drawn))
         fold, order = folds.of_rows[chosen].sort(stable=True)
         in_fold = torch.arange(len(fold)) - torch.searchsorted(fold, fold)
-        by_fold = chosen.new_zeros(folds.n_folds, int(in_fold.max()) + 1).index_put_(
-            (fold, in_fold), chosen[order]
-        )
+        by_fold = chosen.new_zeros(folds.n_folds, int(in_fold.max()) + 1)
+        by_fold[fold, in_fold] = chosen[order]
         places = torch.empty_like(order).index_put_((order,), fold * by_fold.shape[1] + in_fold)
         y, weight = rows.y[chosen], None if rows.weight is None else rows.weight[chosen]
         return cls(rows.x, by_fold, places, y, weight, task, prior.float().cpu(), folds.independent_rows)

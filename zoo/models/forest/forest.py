@@ -150,9 +150,8 @@ class SoftForest(LinearTrees):
         return trees * (self._prior_factor / self.n_trees) + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        return Plan(
-            _LR, batch_size_for(n_rows, _LEAST_BATCH, self.plans_for_gpu, _MOST_BATCH), _STEPS, "shampoo"
-        )
+        batch_size = batch_size_for(n_rows, _LEAST_BATCH, self.plans_for_gpu, _MOST_BATCH)
+        return Plan(_LR, batch_size, _STEPS, "shampoo")
 
     @property
     def relative_rates(self) -> tuple[float, float]:
