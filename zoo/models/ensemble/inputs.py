@@ -25,7 +25,8 @@ _FEWEST_BINS = 20  # more than other models take, since the lasso drops those th
 # A larger input needs a smaller weight, and so pays less of the lasso. Scaling the linear inputs down and the
 # triangles up makes it penalise local effects less.
 _NUMBER_SCALE, _TRIANGLE_SCALE = 0.5, 3.0
-_LEAST_VARIANCE = 1e-4  # of a component, where a feature's is 1; less would magnify rounding errors
+# Of a component, where a feature's is 1. Less would magnify rounding errors, and more needs no strong correlation.
+_LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
 _MOST_ANALYSED, _ROWS_PER_ANALYSED = 256, 5  # numbers: more would be slow, or give components that are noise
 _COMPONENT_ALPHA = 0.05  # the chance that a table of noise gets any component
 # Where a component is clipped, since a row that breaks the correlation lies very far out.
@@ -63,7 +64,7 @@ def _telling_components(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[T
         return torch.zeros(0, x.shape[1]), torch.zeros(0)
     values = x[:, numbers].double()
     variances, axes = torch.linalg.eigh(values.T.cov())
-    small = (variances > _LEAST_VARIANCE) & (variances < 1)
+    small = (variances > _LEAST_VARIANCE) & (variances < _MOST_VARIANCE)
     axes = axes[:, small] / variances[small].sqrt()
     means, components = values.mean(0) @ axes, (values - values.mean(0)) @ axes
     # If a component is unrelated to the target, n R² is about chi-squared. The threshold is Bonferroni-corrected.
