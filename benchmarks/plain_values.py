@@ -67,7 +67,7 @@ PLAIN_VALUES: dict[str, list[str]] = {
         "ensemble.rounds._LASSO_PER_FEATURE_PER_ROW=0",
         "ensemble.rounds._MOST_PASSES_PER_STEP=1e9",
         "ensemble.rounds._RISE=1",
-        "ensemble.ensemble._MUON_RATE=1",
+        "ensemble.ensemble._FIRST_RATE=2; ensemble.ensemble._OUTPUT_RATE=1",
         "ensemble.ensemble._FEW_ROWS=0",
         "ensemble.networks._FIRST_SUM_SD=1",
     ],

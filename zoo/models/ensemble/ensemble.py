@@ -86,7 +86,9 @@ _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limi
 _MOST_DROPOUT = 0.5  # however high `regularization` is, so that a row keeps half of its columns
 # From here a softmax is faster, up to twice, with the classes last in memory than with the rows.
 _MANY_CLASSES = 256
-_MUON_RATE = 2.0  # times the learning rate, since a step of Muon is spread over a whole matrix
+# Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix. With equal
+# rates, the lasso leaves more weights on columns of noise.
+_FIRST_RATE, _HIDDEN_RATE, _OUTPUT_RATE = 1.5, 2.0, 0.6
 # With fewer rows the first layer's rate rises in proportion, up to a limit, or the lasso would leave columns of noise.
 _FEW_ROWS, _MOST_FIRST_RATE = 1000, 4.0
 
@@ -390,16 +392,16 @@ class GALEnsemble(InputsModule):
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         """A group's weight decay is its "decay" times that of the round."""
         lr, live = recipe.lr, self.live.networks
-        first_rate = min(_MUON_RATE * max(1.0, _FEW_ROWS / self.n_rows), _MOST_FIRST_RATE)
+        first_rate = min(_FIRST_RATE * max(1.0, _FEW_ROWS / self.n_rows), _MOST_FIRST_RATE)
         matrices = [
             {"params": [weight], "lr": lr * rate, "orthogonal": True, "decay": 1 / rate}
             for weight, rate in (
                 (live.first, first_rate),
-                (live.hidden, _MUON_RATE),
-                (live.reader, _MUON_RATE),
+                (live.hidden, _HIDDEN_RATE),
+                (live.reader, _HIDDEN_RATE),
             )
         ]
-        output = {"params": [live.output], "lr": lr, "decay": 1.0}
+        output = {"params": [live.output], "lr": lr * _OUTPUT_RATE, "decay": 1.0}
         undecayed = {"params": [live.bias, live.offset, live.table], "lr": lr, "decay": 0.0}
         return StackedMuon([*matrices, output, undecayed])
 
