@@ -31,13 +31,9 @@ from zoo.datamodules import (
     as_raw,
 )
 from zoo.datamodules.encoding.columns import NumberColumn
-from zoo.models.blocks import CACHE, block_size
+from zoo.models.blocks import CACHE, LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH, block_size
 from zoo.models.scoreboard import Scoreboard, own_weights
 from zoo.models.task import Task
-
-_LEAST_BLOCK_ROWS = 256  # in smaller blocks, reading the weights would cost more than the rows do
-_LEAST_ROW_CELLS = 64  # a small model's inputs and temporaries fill the cache too
-_GPU_BLOCK_ROWS = 16_384  # enough for the arithmetic to take longer than the host's calls
 
 Batch = Sequence[Tensor]
 """`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""
@@ -111,8 +107,8 @@ class TabularModule(LightningModule, ABC):
     def block_rows(self) -> int:
         """How many rows to take at once: on a CPU, as many as stay in its cache."""
         if self.device.type != "cpu":
-            return _GPU_BLOCK_ROWS
-        return max(_LEAST_BLOCK_ROWS, block_size(max(_LEAST_ROW_CELLS, self.row_cells), CACHE))
+            return MOST_GPU_BATCH
+        return min(max(LEAST_BATCH, block_size(self.row_cells, CACHE)), MOST_CPU_BATCH)
 
     def rows_of(self, batch: Batch) -> Rows:
         """A batch with features of this model's dtype, and targets and weights of shape (rows,)."""

@@ -15,6 +15,12 @@ CACHE = 2**18
 MEMORY = 2**22
 """The cells that a temporary tensor may take, where the only aim is to bound the memory."""
 
+GPU_MEMORY = 16 * MEMORY
+"""The same on a GPU, where a block's arithmetic should take longer than the host's calls."""
+LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH = 256, 4096, 32_768
+"""The rows to take at once. With fewer, a call is mostly overhead, and with more, a row gets no cheaper."""
+MOST_DENSE = 256
+"""The side of the largest matrix that is cheap to invert or decompose, at a cost of its cube."""
 SMALL_SAMPLE, LARGE_SAMPLE = 2048, 65_536
 """The rows that show a mean or a covariance well enough, and the most on which anything is measured."""
 

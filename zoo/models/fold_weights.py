@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-N_FOLDS = 8
-"""By default. A part then trains on most of the rows, and still has enough to be judged on."""
+DEFAULT_FOLDS = 8
+"""A part then trains on most of the rows, and still has enough to be judged on."""
 
 
 class FoldWeights:

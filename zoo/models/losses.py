@@ -25,16 +25,14 @@ from torch import Tensor, nn
 
 from zoo.callbacks.options import one_of
 from zoo.datamodules import Target
-from zoo.models.precision import at_least_float32
-from zoo.models.task import Regression
+from zoo.models.precision import ROUNDING, UNDERFLOW, at_least_float32
+from zoo.models.task import OUTLIER_SDS, Regression
 
 LossName = Literal["squared", "absolute", "quantile", "poisson", "tweedie"]
 
 _MEDIAN = 0.5
 _DEFAULT_POWER = 1.5  # halfway from Poisson to gamma, as in LightGBM
-_LINEAR_UNITS = 4.0  # how far g is linear: normal targets almost never lie further out
 _WINSORISED_AT = 0.9  # the quantile at which distances are capped, so that a tenth may be outliers
-_LEAST_SHARE = 1e-6  # of the mean: float32 cannot tell less from zero
 _LEAST_LEAF_SHARE = 1e-3  # of the mean, so that a leaf of zeros has a finite score and can still learn
 _LONGEST_LEAF_STEP = 4.0  # as a factor; a Newton step from a mean near zero overshoots
 
@@ -74,17 +72,15 @@ class Pinball(Regression):
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         scores = at_least_float32(raw)
-        logs = (scores.abs() / _LINEAR_UNITS - 1).clamp(0.0, math.log1p(self.reach))
-        return self.start + scores.clamp(-_LINEAR_UNITS, _LINEAR_UNITS) * logs.exp() * self.unit
+        logs = (scores.abs() / OUTLIER_SDS - 1).clamp(0.0, math.log1p(self.reach))
+        return self.start + scores.clamp(-OUTLIER_SDS, OUTLIER_SDS) * logs.exp() * self.unit
 
     def leaf_values(self, means: Tensor) -> Tensor:
         units = (means - self.start) / self.unit
-        return units.clamp(-_LINEAR_UNITS, _LINEAR_UNITS) * (
-            1 + (units.abs() / _LINEAR_UNITS).clamp_min(1).log()
-        )
+        return units.clamp(-OUTLIER_SDS, OUTLIER_SDS) * (1 + (units.abs() / OUTLIER_SDS).clamp_min(1).log())
 
     def link_slope(self, outputs: Tensor) -> Tensor:
-        return ((outputs - self.start).abs() / _LINEAR_UNITS).clamp_min(self.unit)
+        return ((outputs - self.start).abs() / OUTLIER_SDS).clamp_min(self.unit)
 
     def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         miss = self.leaf_values(y) - self.leaf_values(outputs)
@@ -138,7 +134,9 @@ class Tweedie(Regression):
             return replace(self, zero=mean - 1, start=mean)
         task = replace(self, zero=zero, start=mean, top=float(y.max()))
         losses = task.true_class_losses(torch.full_like(y, mean), y)
-        return replace(task, spread=float((y - mean).square() @ weight / (losses @ weight).clamp_min(1e-30)))
+        return replace(
+            task, spread=float((y - mean).square() @ weight / (losses @ weight).clamp_min(UNDERFLOW))
+        )
 
     def link(self, raw: Tensor, dim: int = -1) -> Tensor:
         logs = at_least_float32(raw) / self._unit
@@ -156,7 +154,7 @@ class Tweedie(Regression):
     def true_class_losses(self, outputs: Tensor, y: Tensor) -> Tensor:
         # In differences of logarithms, which stay exact where the target varies little beside its mean.
         seen, expected = (
-            ((each - self.start) / self._level).clamp_min(_LEAST_SHARE - 1) for each in (y, outputs)
+            ((each - self.start) / self._level).clamp_min(ROUNDING - 1) for each in (y, outputs)
         )
         logs = seen.log1p(), expected.log1p()
         linear, square = (_power_difference(*logs, degree - self.power) for degree in (1, 2))
@@ -189,7 +187,7 @@ class Tweedie(Regression):
         return (self.top - self.zero) / self._level
 
     def _share(self, means: Tensor) -> Tensor:
-        return ((means - self.zero) / self._level).clamp_min(_LEAST_SHARE)
+        return ((means - self.zero) / self._level).clamp_min(ROUNDING)
 
 
 def _power_difference(log_a: Tensor, log_b: Tensor, degree: float) -> Tensor:
@@ -243,7 +241,7 @@ class Loss(nn.Module):
         if not isinstance(self.task, Tweedie):
             return
         least = float(y.min()) * target.scale + target.origin
-        if least < -_LEAST_SHARE * abs(target.origin):  # a standardised 0 is not exact
+        if least < -ROUNDING * abs(target.origin):  # a standardised 0 is not exact
             raise ValueError(
                 f"loss={self.name!r} needs a target that is never negative, and {target.name!r} holds {least:.4g}."
             )

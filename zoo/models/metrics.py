@@ -16,12 +16,12 @@ from torch import Tensor
 from zoo.datamodules import Target, as_labels
 from zoo.datamodules.encoding.target import are_uneven
 from zoo.models.losses import Pinball, Tweedie
+from zoo.models.precision import ROUNDING
 from zoo.models.task import Task
 
 Array = NDArray[Any]
 
 LEAST_PROBABILITY = 1e-15  # keeps the log loss finite
-_LEAST_PREDICTION = 1e-6  # of the mean target. It keeps the deviance finite.
 _CALIBRATION_BINS = 15  # the usual number for the expected calibration error
 
 
@@ -204,7 +204,7 @@ def _deviance(rows: Predictions, power: float) -> float:
     y = rows.truth
     if y.min() < 0:
         return math.nan
-    mean = np.where(rows.predicted > 0, rows.predicted, _LEAST_PREDICTION * (rows.mean(y) or 1.0))
+    mean = np.where(rows.predicted > 0, rows.predicted, ROUNDING * (rows.mean(y) or 1.0))
     # In the logarithm of the ratio, which stays exact where the target varies little beside its mean.
     ratio = y / mean
     logs = np.log(np.where(y > 0, ratio, 1.0))

@@ -5,9 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+ROUNDING = 1e-6
+"""The least share of a number that float32 still tells from its rounding errors."""
 TINY = 1e-12
 """Keeps a quotient or a logarithm finite, and is too small to change any other."""
 
+UNDERFLOW = 1e-30
+"""The same where any scale is possible, as for a squared gradient. It is near the least that float32 holds."""
 CERTAIN_LOGIT = 20.0
 """Sends a row one way at a gate, while float32 still holds the probability of the other."""
 

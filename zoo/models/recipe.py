@@ -8,16 +8,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from zoo.models.blocks import LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH
+
 OptimizerName = Literal["adam", "sgd", "shampoo", "muon"]
 Schedule = Literal["rounds", "constant"]
 
-# On a large table. Larger batches are faster for each row, and learn less from it.
-_BATCHES_PER_PASS, MOST_CPU_BATCH = 32, 4096
-# A GPU takes a large step as quickly as a small one.
-_GPU_BATCHES_PER_PASS, MOST_GPU_BATCH = 12, 32_768
+# On a large table. A larger batch learns less from each row, but a GPU takes it as quickly as a small one.
+_BATCHES_PER_PASS, _GPU_BATCHES_PER_PASS = 32, 12
 # Adam moves every weight by about the rate, and so a sum of d inputs by about the rate times √d.
 _ADAM_STEP_OF_A_SUM = 0.4
-_ADAM_BATCH, _ADAM_STEPS = 256, 60  # Adam needs many small steps
+_ADAM_STEPS = 60  # Adam needs many small steps
 # An epoch sees at most this many times the root of the rows: all of 400,000, and a fifth of 10 million.
 _EPOCH_ROWS_PER_SQRT_ROWS = 640
 
@@ -83,8 +83,5 @@ def batch_size_for(n_rows: int, least: int, for_gpu: bool, most: int = MOST_CPU_
 
 def plain_plan(n_rows: int, n_inputs: int, for_gpu: bool) -> Plan:
     """For any of our models, where the user has asked for a standard optimizer, a rate or a constant schedule."""
-    return Plan(
-        _ADAM_STEP_OF_A_SUM / math.sqrt(n_inputs + 1),
-        batch_size_for(n_rows, _ADAM_BATCH, for_gpu),
-        _ADAM_STEPS,
-    )
+    lr = _ADAM_STEP_OF_A_SUM / math.sqrt(n_inputs + 1)
+    return Plan(lr, batch_size_for(n_rows, LEAST_BATCH, for_gpu), _ADAM_STEPS)

@@ -15,8 +15,12 @@ from torch.nn.functional import nll_loss, normalize, one_hot
 
 from zoo.models.precision import TINY, at_least_float32, exact_product
 
+ALPHA = 0.05  # the usual level of significance
+OUTLIER_SDS = 4.0  # a normal variable almost never lies further out
+# Those that are tried in a blend with an overconfident answer. They are finest near 0, where the loss is steepest.
+BASE_RATE_SHARES = torch.linspace(0, 1, 201, device="cpu").square()
 _PSEUDO_ROWS = 0.2  # keeps a leaf that almost no row reaches from getting an extreme value
-_LEAST_PROBABILITY = 1e-8  # keeps the logarithm and its derivatives finite in float32
+PROBABILITY_FLOOR = 1e-8  # keeps the logarithm and its derivatives finite in float32
 
 
 @dataclass(frozen=True)
@@ -203,10 +207,10 @@ class Classification(Task):
         return weight.new_zeros(self.n_outputs).index_add_(0, y, weight)
 
     def log_likelihood(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return predicted.clamp_min(_LEAST_PROBABILITY).log()
+        return predicted.clamp_min(PROBABILITY_FLOOR).log()
 
     def slope(self, predicted: Tensor, y: Tensor) -> Tensor:
-        return predicted.clamp_min(_LEAST_PROBABILITY).reciprocal()
+        return predicted.clamp_min(PROBABILITY_FLOOR).reciprocal()
 
     def curvature(self, predicted: Tensor) -> Tensor:
         return self.slope(predicted, predicted).square()
@@ -221,7 +225,7 @@ class Classification(Task):
         return (observed * (self.average(observed, mass) / self.average(expected, mass)).log()).sum(-1)
 
     def leaf_values(self, means: Tensor) -> Tensor:
-        logits = means.clamp_min(_LEAST_PROBABILITY).log()
+        logits = means.clamp_min(PROBABILITY_FLOOR).log()
         return logits - logits.mean(-1, keepdim=True)
 
 

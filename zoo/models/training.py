@@ -23,15 +23,15 @@ from zoo.callbacks.scheduling.deadline import deadline_of
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import Rows, Schema, TabularDataModule
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
-from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE
+from zoo.models.blocks import LARGE_SAMPLE, MOST_GPU_BATCH, SMALL_SAMPLE
 from zoo.models.design_effect import design_effect
 from zoo.models.fold_weights import FoldWeights
 from zoo.models.future import Residuals
 from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.monotone import Constraints
-from zoo.models.optimizers.capturable import Capturable
+from zoo.models.optimizers.capturable import SQUARE_MEMORY, Capturable
 from zoo.models.precision import TINY
-from zoo.models.recipe import MOST_GPU_BATCH, Plan, plain_plan
+from zoo.models.recipe import Plan, plain_plan
 from zoo.models.task import Task
 
 __all__ = ["GradientModule", "Plan"]
@@ -265,8 +265,7 @@ class GradientModule(TabularModule):
         if recipe.optimizer == "sgd":
             # Not fused: that kernel reads unset momentum if the first step overflows in half precision.
             return torch.optim.SGD(self.parameters(), recipe.lr, momentum=0.9)
-        # A round is too short for Adam's usual memory of a thousand steps.
-        betas = 0.9, 0.99 if recipe.schedule == "rounds" else 0.999
+        betas = 0.9, SQUARE_MEMORY if recipe.schedule == "rounds" else 0.999
         # Lightning cannot clip for a fused optimizer under mixed precision.
         return torch.optim.Adam(self.parameters(), recipe.lr, betas, fused=not self.trainer.gradient_clip_val)
 

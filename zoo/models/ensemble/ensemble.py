@@ -66,8 +66,8 @@ from zoo.models.ensemble.rounds import (
     Rounds,
     epoch_plan,
 )
-from zoo.models.ensemble.thinning import thinned_versions
-from zoo.models.fold_weights import N_FOLDS, FoldWeights
+from zoo.models.ensemble.thinning import N_VERSIONS, thinned_versions
+from zoo.models.fold_weights import DEFAULT_FOLDS, FoldWeights
 from zoo.models.inputs import Inputs, InputsModule
 from zoo.models.losses import LossName
 from zoo.models.monotone import Constraints, SignRule, checked, feature_directions
@@ -79,11 +79,8 @@ from zoo.models.scoreboard import own_weights, scores_of
 _GPU_FOLDS = 16  # more members are more accurate, and on a GPU cost little time
 # A large table gains less from averaging, so a CPU gives it fewer members: their number times the rows stays near this.
 _MEMBER_ROWS, _FEWEST_MEMBERS = 400_000, 2
-_MOST_HELD_OUT_ROWS = 2**18  # for a threshold or intervals, where a rare class needs many
-_PRUNING_ROWS = 8192  # a small sample, since every pruned version is evaluated on it
 _MOST_DOUBLED_WIDTH = 48  # a wider live part costs more time than it saves in error
 _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limit on epochs
-_MOST_DROPOUT = 0.5  # however high `regularization` is, so that a row keeps half of its columns
 # From here a softmax is faster, up to twice, with the classes last in memory than with the rows.
 _MANY_CLASSES = 256
 # Each layer's learning rate, as a multiple of the biases'. A step of Muon is spread over a whole matrix. With equal
@@ -178,7 +175,7 @@ class GALEnsemble(InputsModule):
 
     def batch_loss(self, x: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
         """The live part's loss, with a `weight` for each member and row."""
-        dropout = min(_MOST_DROPOUT, self._round_regularisation.dropout * self.regularization)
+        dropout = 1 - (1 - self._round_regularisation.dropout) ** self.regularization
         live, task, inputs, lines = self.live.networks, self.task, self.inputs(x).T, self.inputs.codes(x)
         vectors = None if lines is None else looked_up(live.table, lines)
         if dropout and self.training:
@@ -213,7 +210,7 @@ class GALEnsemble(InputsModule):
 
     @property
     def _folds_wanted(self) -> int:
-        return self._given_members or (_GPU_FOLDS if self.plans_for_gpu else N_FOLDS)
+        return self._given_members or (_GPU_FOLDS if self.plans_for_gpu else DEFAULT_FOLDS)
 
     def _members_for(self, data: TabularDataModule) -> int:
         folds = Folds.of(data, self._folds_wanted)
@@ -293,9 +290,8 @@ class GALEnsemble(InputsModule):
         self._update_cv_scores()
         shares = zip(self.parts, self.blend.tolist(), strict=True)
         parts = [part.times(factor) for part, factor in shares if factor] or [self.live.networks.times(0.0)]
-        versions = thinned_versions(
-            parts, self.inputs, self._out_of_fold(self.affordable_rows(_PRUNING_ROWS))
-        )
+        rows = self._out_of_fold(self.affordable_rows(LARGE_SAMPLE // N_VERSIONS))
+        versions = thinned_versions(parts, self.inputs, rows)
         if len(parts) == len(self.blend):  # the first version is then the model as it is
             del versions[0]
 
@@ -361,7 +357,8 @@ class GALEnsemble(InputsModule):
 
     def out_of_fold_outputs(self, data: TabularDataModule) -> tuple[Tensor, Tensor]:
         folds = self._folds_of(data).first(self.n_members)
-        rows = OutOfFold.draw(data.train_rows, folds, _MOST_HELD_OUT_ROWS, self.task, self.prior)
+        most_rows = round(LARGE_SAMPLE / self.informative_share)
+        rows = OutOfFold.draw(data.train_rows, folds, most_rows, self.task, self.prior)
         scores = torch.tensordot(self.blend.float().cpu(), rows.scores(self.inputs, *self.parts), 1)
         return rows.positions, rows.outputs(scores)
 

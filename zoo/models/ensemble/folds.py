@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zoo.datamodules import Rows, TabularDataModule, effective_rows
 from zoo.models.base import weighted_mean
-from zoo.models.blocks import CACHE, MEMORY, block_size
+from zoo.models.blocks import CACHE, GPU_MEMORY, block_size
 from zoo.models.embeddings import looked_up
 from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
@@ -93,8 +93,7 @@ class OutOfFold(NamedTuple):
     def scores(self, inputs: Inputs, *parts: Networks) -> Tensor:
         """What each part's members say of the rows that they left out, (parts, rows, outputs)."""
         device = inputs.scale.device
-        # A CPU is fastest on blocks that stay near its cache, and a GPU on few, large ones.
-        budget = 2 * CACHE if device.type == "cpu" else 16 * MEMORY
+        budget = 2 * CACHE if device.type == "cpu" else GPU_MEMORY
         block_rows = block_size(len(self.by_fold) * max(len(inputs.source), inputs.n_features), budget)
         pieces = []
         for block in self.by_fold.split(block_rows, 1):

@@ -18,19 +18,17 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from zoo.datamodules import Feature
-from zoo.models.blocks import LARGE_SAMPLE, evenly_spaced
+from zoo.models.blocks import LARGE_SAMPLE, MOST_DENSE, evenly_spaced
 from zoo.models.inputs import FLAG, MOST_BINS, RAMP, ROWS_PER_BIN, Inputs, default_bins
+from zoo.models.task import ALPHA, OUTLIER_SDS
 
-_FEWEST_BINS = 20  # more than other models take, since the lasso drops those that do not help
+_BINS_UNDER_LASSO = 20  # the fewest: more than other models take, since it drops those that do not help
 # A larger input needs a smaller weight, and so pays less of the lasso. Scaling the linear inputs down and the
 # triangles up makes it penalise local effects less.
 _NUMBER_SCALE, _TRIANGLE_SCALE = 0.5, 3.0
 # Of a component, where a feature's is 1. Less would magnify rounding errors, and more needs no strong correlation.
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
-_MOST_ANALYSED, _ROWS_PER_ANALYSED = 256, 5  # numbers: more would be slow, or give components that are noise
-_COMPONENT_ALPHA = 0.05  # the chance that a table of noise gets any component
-# Where a component is clipped, since a row that breaks the correlation lies very far out.
-_COMPONENT_SDS = 4.0
+_ROWS_PER_ANALYSED = 5  # for each number, or the components are noise
 _MOST_TRIANGLES = 400  # one for each day of a year
 _LEAST_ROUGHNESS = 3.0  # times what chance gives, so that no column of noise gets triangles
 
@@ -43,10 +41,11 @@ def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature], direction
     inputs.slope = torch.where(inputs.is_kind(FLAG), 1.0, _NUMBER_SCALE)
 
     inputs.components, means = _telling_components(sample, evenly_spaced(y, LARGE_SAMPLE), free)
-    added, bounds = torch.arange(len(means)), {"low": means - _COMPONENT_SDS, "high": means + _COMPONENT_SDS}
+    # A component is clipped, since a row that breaks the correlation lies very far out.
+    added, bounds = torch.arange(len(means)), {"low": means - OUTLIER_SDS, "high": means + OUTLIER_SDS}
     inputs.add(len(features) + added, **bounds, slope=_NUMBER_SCALE, group=inputs.group.max() + 1 + added)
 
-    inputs.add_ramps(sample, numbers, default_bins(len(x), len(numbers), fewest=_FEWEST_BINS))
+    inputs.add_ramps(sample, numbers, default_bins(len(x), len(numbers), fewest=_BINS_UNDER_LASSO))
 
     if rough := _roughest(x, y, free):
         feature, values = rough
@@ -60,7 +59,7 @@ def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature], direction
 
 def _telling_components(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The weights (components, features) and the means of the low-variance components that predict the target."""
-    if not 1 < len(numbers) <= min(_MOST_ANALYSED, len(x) / _ROWS_PER_ANALYSED):
+    if not 1 < len(numbers) <= min(MOST_DENSE, len(x) / _ROWS_PER_ANALYSED):
         return torch.zeros(0, x.shape[1]), torch.zeros(0)
     values = x[:, numbers].double()
     variances, axes = torch.linalg.eigh(values.T.cov())
@@ -70,7 +69,7 @@ def _telling_components(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[T
     # If a component is unrelated to the target, n R² is about chi-squared. The threshold is Bonferroni-corrected.
     targets = (y - y.mean())[:, None] if y.is_floating_point() else nn.functional.one_hot(y)
     explained = (normalize(targets.double(), dim=0).T @ components).square().sum(0)
-    telling = explained > chdtri(max(1, targets.shape[1] - 1), _COMPONENT_ALPHA / max(1, len(means)))
+    telling = explained > chdtri(max(1, targets.shape[1] - 1), ALPHA / max(1, len(means)))
     weights = torch.zeros(int(telling.sum()), x.shape[1])
     weights[:, numbers] = axes.T[telling].to(weights)
     return weights, means[telling].to(weights)

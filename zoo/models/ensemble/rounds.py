@@ -13,7 +13,8 @@ from zoo.callbacks import RoundSchedule
 from zoo.callbacks.policies import Decision, Evidence, Policy
 from zoo.callbacks.policies.base import PRUNING_MARGIN
 from zoo.callbacks.scheduling.run_length import RunLength
-from zoo.models.recipe import MOST_GPU_BATCH, Plan
+from zoo.models.blocks import MOST_GPU_BATCH
+from zoo.models.recipe import Plan
 
 # The values in this file were chosen on the tables of `benchmarks.ablation`, which shows what each is worth.
 _LR = 0.08  # high, since a round has only some dozens of steps

@@ -11,9 +11,8 @@ from zoo.models.ensemble.folds import OutOfFold
 from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
 
-# Each version drops the weakest units and inputs that together hold this share of `Networks.strengths`.
-# They run from no loss to a clear one, and the out-of-fold rows choose among them.
-_SHARES = 1e-4, 1e-3, 1e-2, 0.1
+N_VERSIONS = 6
+"""With the whole model and the base rate. They run from no loss to a clear one, and the out-of-fold rows choose."""
 
 
 class Thinned(NamedTuple):
@@ -27,12 +26,13 @@ class Thinned(NamedTuple):
 def thinned_versions(parts: Sequence[Networks], inputs: Inputs, rows: OutOfFold) -> list[Thinned]:
     """The sum of `parts`, then versions with fewer and fewer of the weak units and inputs, and last the base rate.
 
+    The last version before the base rate lacks a tenth of `Networks.strengths`, and each earlier one ten times less.
     Each member gives up its own weakest inputs, and an input goes once no member reads it. A ranking that the members
     shared would be feature selection on all rows, and would bias their out-of-fold loss downwards.
     """
     of_inputs, of_units = _strengths(parts, inputs)
     versions, staying = [parts], [torch.ones_like(inputs.source, dtype=torch.bool)]
-    for share in _SHARES:
+    for share in (0.1**power for power in range(N_VERSIONS - 2, 0, -1)):
         reads = _order(of_inputs).argsort() < _needed(of_inputs, share)
         staying.append(reads.any(0))
         versions.append(

@@ -13,11 +13,9 @@ from torch import Tensor
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.datamodules import Rows, TabularDataModule
 from zoo.models.blocks import SMALL_SAMPLE
-from zoo.models.fold_weights import N_FOLDS, FoldWeights
-from zoo.models.task import Task
+from zoo.models.fold_weights import DEFAULT_FOLDS, FoldWeights
+from zoo.models.task import BASE_RATE_SHARES, Task
 from zoo.models.trees.search import draw_rows
-
-_BLENDS = 21  # the shares of the base rate that are tried
 
 
 class OutOfBag:
@@ -25,7 +23,7 @@ class OutOfBag:
 
     def __init__(self, data: TabularDataModule, task: Task, n_trees: int, device: torch.device) -> None:
         x, y, weight = data.train_rows
-        weight, n_folds = torch.ones(len(y)) if weight is None else weight, max(n_trees, N_FOLDS)
+        weight, n_folds = torch.ones(len(y)) if weight is None else weight, max(n_trees, DEFAULT_FOLDS)
         constant = task.constant_for(y, weight)
         losses = task.losses(constant.expand(len(y), -1), y)
         folds = torch.as_tensor(data.train_folds(n_folds))
@@ -53,6 +51,6 @@ class OutOfBag:
         outputs = outputs.gather(0, self._sample_trees.expand_as(outputs[:1]))
         constant = self._constant[..., None].expand_as(outputs).to(outputs)
         own, base = (task.mean(task.true_class(each, y)) for each in (outputs, constant))
-        shares = torch.linspace(0, 1, _BLENDS).square().to(own)[:, None]
+        shares = BASE_RATE_SHARES.to(own)[:, None]
         totals = task.true_class_losses(task.from_mean(own.lerp(base, shares)), y) @ weight.to(own)
         return float(((totals[0] - totals.min()) / totals[-1]).nan_to_num(0, 0, 0))

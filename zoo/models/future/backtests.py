@@ -23,6 +23,7 @@ import numpy as np
 
 from zoo.datamodules.encoding.scaling import Floats
 from zoo.datamodules.source import Indices
+from zoo.models.precision import UNDERFLOW
 
 _SEASON_WIDTHS = 0.01, 0.03, 0.09  # of the smoothing kernel, in years: from half a week to a month
 _SEASON_HALF_LIFE = 3.0  # years, since seasons drift
@@ -37,7 +38,6 @@ _CUT_OFF_HALF_LIFE = 0.25  # in lengths of the history, since the latest cut-off
 _SHARPNESS = 16  # a candidate with 4% more error than the best gets half of its weight
 _LEAST_GAIN = 8.0  # nats over the plain mean; on noise the luckiest candidate seldom gains as much
 _CUT_OFFS, _SERIES_JUDGED, _CELLS_JUDGED = 16, 64, 512  # bound the time
-_TINY = 1e-30
 
 
 class Estimates(NamedTuple):
@@ -136,7 +136,7 @@ class Series:
     def _weights(self) -> Floats:
         """(seasons, levels, slopes, forms), adding up to 1."""
         found = [self._sample._errors(*each) for each in self._at_cut_offs.items()]
-        errors = _TINY + np.average(found, 0, [*map(self.recency, self._at_cut_offs)])
+        errors = UNDERFLOW + np.average(found, 0, [*map(self.recency, self._at_cut_offs)])
         plain = errors[0, -1, 0].min()  # the mean of all steps
         proven = errors < plain * np.exp(-_LEAST_GAIN / np.count_nonzero(self._sample.counts))
         proven[0, -1, 0] |= errors[0, -1, 0] == plain
@@ -148,7 +148,7 @@ class Series:
         end = cut_off + 1 + int(_HORIZON * self.n_steps)
         steps = cut_off + np.flatnonzero(self.counts[:, cut_off:end].any(0))
         steps = steps[:: 1 + self.sums[..., steps].size // _CELLS_JUDGED]
-        ahead, roots = steps - cut_off + 1, np.sqrt(self.counts[:, steps]).clip(_TINY)
+        ahead, roots = steps - cut_off + 1, np.sqrt(self.counts[:, steps]).clip(UNDERFLOW)
         sums, sizes = self.sums[..., steps] / roots, self.sizes[..., steps] / roots
         left = sums - sizes * (
             estimates.seasons[:, None][..., ahead % self.period] + estimates.levels[..., None]
@@ -168,7 +168,9 @@ class Series:
     def _estimates(self, cut_off: int) -> Estimates:
         sums, sizes, ages = self.sums[..., :cut_off], self.sizes[..., :cut_off], np.arange(cut_off)[::-1]
         # What the rows that are added to each entity weigh.
-        prior = self.shrinkage * _ratio(sizes.sum(-1), self.counts[:, :cut_off].sum(-1))[..., None] + _TINY
+        prior = (
+            self.shrinkage * _ratio(sizes.sum(-1), self.counts[:, :cut_off].sum(-1))[..., None] + UNDERFLOW
+        )
         seasons = self._seasons(sums, sizes, prior, ages)
         left = sums - sizes * seasons[..., -ages % self.period]
 
@@ -210,7 +212,7 @@ def bounded_level(rate: Floats) -> Floats:
 
 
 def _ratio(above: Floats, below: Floats) -> Floats:
-    return np.asarray(above / below.clip(_TINY))
+    return np.asarray(above / below.clip(UNDERFLOW))
 
 
 def _pooled(above: Floats, below: Floats) -> Floats:
@@ -219,4 +221,4 @@ def _pooled(above: Floats, below: Floats) -> Floats:
 
 
 def _shrunk(above: Floats, below: Floats, prior: Floats) -> Floats:
-    return np.asarray((above + prior * _pooled(above, below)) / (below + prior).clip(_TINY**2))
+    return np.asarray((above + prior * _pooled(above, below)) / (below + prior).clip(UNDERFLOW**2))

@@ -23,6 +23,7 @@ from zoo.datamodules.encoding.future import Future, Key, entities
 from zoo.datamodules.encoding.out_of_fold import N_FOLDS, SlotMeans
 from zoo.datamodules.encoding.scaling import Floats
 from zoo.datamodules.source import Indices
+from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.future.backtests import Series, bounded_level
 
 _LEAST_STEPS = 8  # fewer leave too little to backtest on
@@ -33,7 +34,7 @@ _LEAST_SIZE = 0.005  # of the mean, so that a rate can lift an entity for which 
 _FAR_DAY = 1e7  # later than any training date
 # These bound the time and the memory. Of a longer history, the latest steps count.
 _MOST_ROWS, _MOST_CELLS, _MOST_STEPS, _MOST_SERIES, _MOST_CLASSES = 300_000, 30_000_000, 320, 4096, 16
-_MOST_KEYS_TRIED, _MOST_TESTED_ROWS = 32, 50_000
+_MOST_KEYS_TRIED = 32
 
 
 class Backtests(NamedTuple):
@@ -205,7 +206,7 @@ class Residuals:
         A column is added as long as its mean residuals in each stretch of time predict held-out rows better than
         those of the columns before it do.
         """
-        some = self._some(len(values), _MOST_TESTED_ROWS)
+        some = self._some(len(values), LARGE_SAMPLE)
         stretches = (
             self._steps[some]
             * min(_STRETCHES, len(np.unique(self._steps)) // _LEAST_STRETCH)

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from zoo.callbacks import ArchitectureCallback, Decision, Evidence, Offer, Policy, Probe
 from zoo.callbacks.protocols import Resizable
+from zoo.models.blocks import LEAST_BATCH
 from zoo.models.knn.neighbours import Store, Voting, point_ids
 
-_SWEEP_BLOCK = 256  # rows that are searched for at once; the distances among them cost its square
 _SPARE_NEIGHBOURS = 16  # known beyond k, to take the places of dropped ones without a new search
 
 
 def sweep(store: Store, rows: Store, voting: Voting) -> Store:
     """Goes through `rows` in a random order, and adds to `store` each one that the store so far gets wrong."""
     known = len(store)
-    for turn in torch.randperm(len(rows)).to(rows.labels.device).split(_SWEEP_BLOCK):
+    for turn in torch.randperm(len(rows)).to(rows.labels.device).split(LEAST_BATCH):
         block = rows[turn]
         store += block[_missed(store, block, voting)]
     # Rows too close for the search to tell apart stay wrong even when stored. They must not be added twice.

@@ -15,7 +15,6 @@ several stores win some of that back.
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,12 +26,11 @@ from zoo.models.blocks import SMALL_SAMPLE
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
+from zoo.models.task import BASE_RATE_SHARES, PROBABILITY_FLOOR
 
 _MOST_STORES = 100  # so that an absurd checkpoint cannot exhaust the memory
-_LEAST_SHARE = 1e-9  # keeps the logarithm finite for a class that gets no vote
 # Rows are left out to choose the blend for as long as the search is cheap, since a rare class needs many.
 _LEFT_OUT_PAIRS = 2**26
-_BLENDS = np.linspace(0, 1, 200, endpoint=False) ** 2  # finest near 0, where the loss is steepest
 _TRUSTING_ROWS = 2  # imagined rows on which the vote was right, so that a few real ones cannot overrule it
 
 
@@ -135,7 +133,7 @@ class WeightedKNN(GradientFreeModule):
     def forward(self, x: Tensor) -> Tensor:
         votes = [self._blended_vote(store, x) for store in self.stores]
         shares = torch.stack(votes).mean(0) if votes else self.class_shares.expand(x.shape[0], -1)
-        return shares.clamp_min(_LEAST_SHARE).log()
+        return shares.clamp_min(PROBABILITY_FLOOR).log()
 
     def _blended_vote(self, store: Store, x: Tensor) -> Tensor:
         index, distances = self.voting.nearest(store, x, self.k, ordered=False)
@@ -226,6 +224,6 @@ class WeightedKNN(GradientFreeModule):
 
 def _likeliest_blend(votes: Tensor, base_rates: Tensor, weights: Tensor) -> Tensor:
     """The best blend (1,), from the probabilities (rows,) that the vote and the base rate give the true classes."""
-    blends = votes.new_tensor(_BLENDS)[:, None]
-    fit = votes.lerp(base_rates.to(votes), blends).clamp_min(_LEAST_SHARE).log() @ weights.to(votes)
+    blends = BASE_RATE_SHARES[:-1].to(votes)[:, None]
+    fit = votes.lerp(base_rates.to(votes), blends).clamp_min(PROBABILITY_FLOOR).log() @ weights.to(votes)
     return blends[(fit + _TRUSTING_ROWS * (1 - blends[:, 0]).log()).argmax()]

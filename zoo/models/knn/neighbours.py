@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.blocks import MEMORY, blocks
+from zoo.models.blocks import GPU_MEMORY, MEMORY, blocks
 from zoo.models.gradient_free import sum_by
 from zoo.models.precision import at_least_float32, without_autocast
 
@@ -22,7 +22,6 @@ NORMS = {"euclidean": 2, "manhattan": 1}
 _GROUPS = 500  # of stored rows, for `_lowest_columns`; the best number is about √(k × stored rows)
 _LEAST_GROUP = 5  # stored rows; with smaller groups a plain `topk` is faster
 _CPU_BLOCK_ROWS = 64  # queries at once, so that their scores stay in the cache
-_GPU_CELLS = 16 * MEMORY  # so that a block's arithmetic takes longer than the host's calls
 _FEW_CELLS = 2**15  # a search this small costs less in float64 than checking float32's rounding would
 
 
@@ -127,7 +126,7 @@ def _lowest_scores(x: Tensor, points: Tensor, count: int, norm: int) -> tuple[Te
         # With one more column, a single product gives the scores.
         x, points = pad(-2 * x, (0, 1), value=1.0), torch.cat([points, (lengths + offsets)[:, None]], 1)
     lowest, places, spent = [], [], None
-    budget = min(MEMORY, _CPU_BLOCK_ROWS * len(points)) if x.is_cpu else _GPU_CELLS
+    budget = min(MEMORY, _CPU_BLOCK_ROWS * len(points)) if x.is_cpu else GPU_MEMORY
     for block in blocks(x, len(points), budget):
         if norm == 2:
             # Fresh memory for each block would cost about as much as the product.

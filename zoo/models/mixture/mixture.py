@@ -16,6 +16,7 @@ from torch.nn.functional import logsigmoid
 
 from zoo.callbacks import GainPolicy, Offer, Probe
 from zoo.callbacks.protocols import Ranking
+from zoo.models.blocks import LEAST_BATCH
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
 from zoo.models.optimizers.short_fit import minimise
@@ -38,7 +39,7 @@ _EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
 _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sharp
 
 # The trial fit of a split takes as many steps as a round. At a higher rate, a gate with hidden units may lose its cut.
-_TRIAL_LR, _TRIAL_BATCH = 0.03, 256
+_TRIAL_LR = 0.03
 _LINEAR_TRIES, _LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
 _HELD_OUT_SHARE = 0.25
 _MOST_CUTS = 64  # each one is priced afresh, which takes time
@@ -293,9 +294,9 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         fitting = self.weight.index_fill(0, held_out, 0) / (1 - _HELD_OUT_SHARE)
         # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
         reach = log_path_prob.exp() + 1e-3
-        draws = (reach * fitting + TINY).multinomial(steps * _TRIAL_BATCH, replacement=True)
-        weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / _TRIAL_BATCH
-        batches = [*zip(draws.split(_TRIAL_BATCH, 1), weights.split(_TRIAL_BATCH, 1), strict=True)]
+        draws = (reach * fitting + TINY).multinomial(steps * LEAST_BATCH, replacement=True)
+        weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / LEAST_BATCH
+        batches = [*zip(draws.split(LEAST_BATCH, 1), weights.split(LEAST_BATCH, 1), strict=True)]
         every = torch.arange(len(leaves), device=leaves.device)[:, None]
         self._aim(named(tensors)[0], self.inputs[batches[0][0]])
         minimise(tensors, objective, steps, _TRIAL_LR)

@@ -16,11 +16,11 @@ from zoo.models.gradient_free import sum_by
 from zoo.models.omnivariate.f_test import combined_f
 from zoo.models.omnivariate.splitters import SPLITTERS, Gates, Kind
 from zoo.models.precision import TINY
+from zoo.models.task import ALPHA
 
 Rule = Literal["accuracy", "test"]
 RULES: tuple[Rule, ...] = ("accuracy", "test")
 
-_ALPHA = 0.05  # the usual level of significance, for the F test
 _LEAST_GROUP_FOR_TEST = 50  # rows; each of the F test's fits sees only half of them
 _PRIOR_ROWS = 4.0  # the weight of the prior on class shares, so that a leaf of a few rows gains little
 _LEAST_SHARE_OF_GAIN = 0.1  # of the best kind's; with a rare class, a gate can be accurate and gain nothing
@@ -68,7 +68,7 @@ def choose_gate(x: Tensor, y: Tensor, weight: Tensor, kinds: Sequence[Kind], sel
     if tested:
         gaps = (torch.stack(errors) - errors[chosen]) / held_out.sum(1)
         _, p_values = combined_f(gaps.view(-1, 5, 2).cpu().numpy())
-        chosen = next(at for at in useful if p_values[at] >= _ALPHA)
+        chosen = next(at for at in useful if p_values[at] >= ALPHA)
     gate = Gates(*(each[-1:] for each in fits[chosen]))
     return Choice(gate, kinds[chosen], "test" if tested else "accuracy", gains[chosen], counts[chosen])
 

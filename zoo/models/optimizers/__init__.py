@@ -1,1 +1,1 @@
-"""The optimizers that see through correlated inputs: one each for GAL and the mixture, the trees, and the ensemble."""
+"""Two optimizers that see through correlated inputs: Muon for the ensemble, and Shampoo for the other models."""

@@ -13,8 +13,8 @@ from torch import Tensor
 
 Number = float | Tensor
 
-MOMENTUM = 0.8
-"""Lower than the usual 0.9, since a round has only some dozens of steps."""
+MOMENTUM, SQUARE_MEMORY = 0.8, 0.99
+"""Adam's β₁ and β₂. They are lower than the usual 0.9 and 0.999, since a round has only some dozens of steps."""
 
 
 class Capturable(torch.optim.Optimizer, ABC):

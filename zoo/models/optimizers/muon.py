@@ -5,13 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.models.optimizers.capturable import MOMENTUM, Capturable, Number, blend_in, count_step, descend
-from zoo.models.precision import at_least_float32
+from zoo.models.optimizers.capturable import (
+    MOMENTUM,
+    SQUARE_MEMORY,
+    Capturable,
+    Number,
+    blend_in,
+    count_step,
+    descend,
+)
+from zoo.models.precision import UNDERFLOW, at_least_float32
 
-_SQUARE_MEMORY = 0.99  # Adam's β₂
 # Two odd polynomials, each a minimax fit. One after the other, they take singular values from 0.03 to 1 to 1 ± 0.39.
 _POLYNOMIALS = (7.2994, -20.1711, 14.4541), (2.9251, -2.1883, 0.4762)
-_LEAST_SIZE = 1e-17  # the square of anything smaller underflows
 
 
 class StackedMuon(Capturable):
@@ -48,7 +54,7 @@ def _adam(gradient: Tensor, state: dict[str, Any]) -> Tensor:
         state.update(steps=0, momentum=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
     share = count_step(state, gradient)
     momentum = blend_in(state["momentum"], gradient, share, MOMENTUM)
-    square = blend_in(state["square"], gradient * gradient, share, _SQUARE_MEMORY)
+    square = blend_in(state["square"], gradient * gradient, share, SQUARE_MEMORY)
     return momentum / square.sqrt().clamp_min_(1e-9)
 
 
@@ -58,7 +64,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         return orthogonalised(matrices.mT).mT
     # The polynomials are taken of the small Gram matrix, so the wide one is read only twice.
     gram = matrices.bmm(matrices.mT)
-    size = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True).clamp_min_(_LEAST_SIZE)
+    size = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True).clamp_min_(UNDERFLOW**0.5)
     first = _factor(gram.div_(size), *_POLYNOMIALS[0])
     second = _factor(first.bmm(gram).bmm(first), *_POLYNOMIALS[1])
     return second.bmm(first).mul_(size.rsqrt_()).bmm(matrices)

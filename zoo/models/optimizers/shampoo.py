@@ -18,14 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum, times_blocks
+from zoo.models.blocks import MOST_DENSE
 from zoo.models.optimizers.capturable import MOMENTUM, Capturable, Number, blend_in, count_step, descend
-from zoo.models.precision import at_least_float32
+from zoo.models.precision import UNDERFLOW, at_least_float32
 
 _LEAST_DAMPING = 0.001  # keeps M finite where inputs are collinear
 _UNIT_STEP = 5.0  # how far a unit's weights move together, where a lone weight moves by the learning rate
-_MOST_UNITS = 256  # beyond them, a full L would cost more than the steps that it saves
 _NODES = 0.15, 0.7, 3.0  # of the quadrature in `_inverse_root`
-_TINY = 1e-30
 
 
 class Shampoo(Capturable):
@@ -83,7 +82,7 @@ def whitening_of(inputs: Spectrum, damping: float) -> Tensor:
 def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whitening: Tensor | None) -> Tensor:
     gradient = gradient.mT if group["units"] == -1 else gradient
     whitened = gradient if whitening is None else times_blocks(gradient, whitening.to(gradient))
-    jointly = group["units"] and not group["diagonal"] and 1 < gradient.shape[-2] <= _MOST_UNITS
+    jointly = group["units"] and not group["diagonal"] and 1 < gradient.shape[-2] <= MOST_DENSE
     if jointly:
         square = whitened @ gradient.mT
     elif not group["units"]:
@@ -98,7 +97,7 @@ def _move(gradient: Tensor, state: dict[str, Any], group: dict[str, Any], whiten
     share = count_step(state, gradient)
     ahead = whitened.lerp(blend_in(state["momentum"], whitened, share, MOMENTUM), MOMENTUM)
     square = blend_in(state["square"], square, share, MOMENTUM)
-    move: Tensor = _inverse_root(square) @ ahead if jointly else ahead * (square + _TINY).rsqrt_()
+    move: Tensor = _inverse_root(square) @ ahead if jointly else ahead * (square + UNDERFLOW).rsqrt_()
     return move.mT if group["units"] == -1 else move
 
 
@@ -108,7 +107,7 @@ def _inverse_root(squares: Tensor) -> Tensor:
     x^(-1/2) is the integral of 2 / (π (x + t²)) over t > 0. Three terms of it are near enough, and unlike an
     eigendecomposition they do not make a GPU wait for the host.
     """
-    size = squares.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).abs_().add_(_TINY).sqrt_()
+    size = squares.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).abs_().add_(UNDERFLOW).sqrt_()
     nodes = size * _nodes(size.ndim, size.dtype, size.device)
     shifted = squares / nodes[..., None]
     shifted.diagonal(dim1=-2, dim2=-1).add_(nodes)

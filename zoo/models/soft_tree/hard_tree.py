@@ -16,7 +16,7 @@ from zoo.datamodules.encoding.features import CategoryFlag, DerivedFeature, Miss
 from zoo.datamodules.encoding.scaling import shortest
 from zoo.datamodules.report import reporting
 from zoo.models.base import TabularModule
-from zoo.models.blocks import CACHE, block_size, block_slices
+from zoo.models.blocks import CACHE, LEAST_BATCH, block_size, block_slices
 from zoo.models.metrics import score
 from zoo.models.soft_tree.questions import Question, question_of
 from zoo.models.trees.topology import ROOT, Topology
@@ -111,7 +111,7 @@ class HardTree:
         with reporting(report) as report:
             for run in block_slices(len(rows), 8 * len(encoder.columns)):
                 values = encoder.values(take(rows, run), report)
-                blocks = values.split(max(256, block_size(4 * max(self._weights.shape), CACHE)))
+                blocks = values.split(max(LEAST_BATCH, block_size(4 * max(self._weights.shape), CACHE)))
                 leaves += [self._descend(block.numpy()) for block in blocks]
         return np.concatenate(leaves)
 

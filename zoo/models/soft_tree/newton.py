@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from zoo.models.precision import ROUNDING, TINY
 from zoo.models.soft_tree.curvature import Coordinates, InverseHessians
 from zoo.models.soft_tree.prior import gate_precision
 from zoo.models.task import Task
@@ -32,7 +33,6 @@ _BIAS_PRECISION = 1e-3
 _MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well before that
 _DIRECTIONS = 12  # of each kind
 _RIDGE_PER_FEATURE = 0.25
-_LEAST_SPREAD = 1e-6
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _newton_step(space: Tensor, x: Tensor, pull: Tensor, curvature: Tensor, prec
     along = (space.flatten(1, 2) @ x.mT).unflatten(1, space.shape[1:3])
     hessian = (along * curvature[:, :, None]) @ along.mT + (space * precision[:, :, None]) @ space.mT
     # The directions may coincide, or be zero.
-    hessian.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-4).add_(1e-12)
+    hessian.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-4).add_(TINY)
     lengths: Tensor = torch.linalg.solve_ex(hessian, space @ pull[..., None]).result
     return (lengths * space).sum(-2)
 
@@ -205,7 +205,7 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: in
     fitted = _discriminants(sample, covariance, total[:, 0].split(sizes, -1)[0])
     directions = pad(torch.cat([fitted, _blind_directions(covariance)], 1)[..., :-1], (0, 1))
     positions = directions @ sample.x.mT
-    spread = ((positions - positions @ shares.mT).square_() @ shares.mT).sqrt().clamp_min(_LEAST_SPREAD)
+    spread = ((positions - positions @ shares.mT).square_() @ shares.mT).sqrt().clamp_min(ROUNDING)
 
     thresholds = positions[..., : cuts // directions.shape[1]]
     beyond = positions.new_empty(*thresholds.shape, positions.shape[-1])

@@ -22,6 +22,7 @@ from zoo.callbacks import CostPolicy, Decision, Edit, Evidence, Offer, Probe, Te
 from zoo.callbacks.edits import NEW
 from zoo.datamodules import Encoder
 from zoo.models.base import schema_of
+from zoo.models.blocks import MOST_DENSE
 from zoo.models.precision import CERTAIN_LOGIT, at_least_float32
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.head import rows_from_host
@@ -30,7 +31,6 @@ from zoo.models.trees.routing import both_sides
 RIDGE = 0.02
 """The penalty in nats on a squared weight of a sparse gate: slight, so that the gate can grow sharp."""
 
-_MOST_FOR_NEWTON = 256  # features, as a step costs their cube; a wider gate first drops its smallest weights
 _NEWTON_STEPS = 3  # the gate starts near its optimum, and trains on afterwards
 _TERM_PRICE = 0.3  # nats; a category's term that is worth less only clutters the printed rule
 _LEAST_STAKE = 0.01  # of the largest; rows with less hardly move the fit, and are left out for speed
@@ -156,10 +156,10 @@ def _stakes(tree: GatedTree, logits: Tensor, mass: Tensor, y: Tensor) -> Tensor:
 
 def _thinned(gate: Tensor, rows: _Rows, owners: Tensor, most: int, spared: int) -> Tensor:
     """`gate` (features + 1,), refitted on at most `most` of its columns, the `spared` one among them."""
-    if gate.count_nonzero() > _MOST_FOR_NEWTON:
+    if gate.count_nonzero() > MOST_DENSE:  # too wide for Newton steps, so its smallest weights go first
         sizes = owners.bincount(gate[:-1].square() * (1e-9 + rows.stake.abs() @ rows.x[:, :-1].square()))
         ranked = sizes.masked_fill(torch.arange(len(sizes)) == spared, torch.inf).argsort(descending=True)
-        fitting = int((owners.bincount()[ranked].cumsum(0) < _MOST_FOR_NEWTON).sum())
+        fitting = int((owners.bincount()[ranked].cumsum(0) < MOST_DENSE).sum())
         gate = gate * pad(torch.isin(owners, ranked[: max(most, fitting)]), (0, 1), value=True)
         if fitting < most:
             return gate
@@ -171,7 +171,7 @@ def _thinned(gate: Tensor, rows: _Rows, owners: Tensor, most: int, spared: int) 
 def _tidied(gate: Tensor, rows: _Rows, encoder: Encoder) -> Tensor:
     """`gate` without the terms for categories and missing cells that hardly matter, such as "no" beside "yes"."""
     terms = torch.tensor([0 if each.role == "value" else at + 1 for at, each in enumerate(encoder.features)])
-    while 1 < (count := int(gate[:-1].count_nonzero())) < _MOST_FOR_NEWTON:
+    while 1 < (count := int(gate[:-1].count_nonzero())) < MOST_DENSE:
         gate = _dropped(gate, rows, terms, max(1, count // 3), spared=0, most_cost=_TERM_PRICE)
         if gate[:-1].count_nonzero() == count:
             break

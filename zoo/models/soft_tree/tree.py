@@ -21,10 +21,10 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.datamodules import sampled
 from zoo.models.base import schema_of, weighted_mean
-from zoo.models.blocks import CACHE, LARGE_SAMPLE
+from zoo.models.blocks import CACHE, LARGE_SAMPLE, MOST_CPU_BATCH
 from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
-from zoo.models.recipe import MOST_CPU_BATCH, Plan, batch_size_for
+from zoo.models.recipe import Plan, batch_size_for
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
 from zoo.models.soft_tree.search import TreeSearch

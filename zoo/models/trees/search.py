@@ -18,15 +18,13 @@ from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe
 from zoo.models.blocks import block_slices
-from zoo.models.precision import TINY, at_least_float32
+from zoo.models.precision import ROUNDING, TINY, at_least_float32
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.head import rows_from_host
 from zoo.models.trees.routing import Router, both_sides
 from zoo.models.trees.topology import Topology
 
 ModelT = TypeVar("ModelT", bound=GatedTree)
-
-_LEAST_NOISE = 1e-6
 
 
 class Splits(NamedTuple):
@@ -95,7 +93,7 @@ class LeafSearch(ABC, Generic[ModelT]):
         # As a head, the model has neither its own prior nor a standardised target.
         own = self.probe.module is self.model
         noise = self.model.noise_of(mean_loss, self.probe.n_rows) if own else self.task.dispersion(mean_loss)
-        self.task = replace(self.task, noise=max(float(noise), _LEAST_NOISE))
+        self.task = replace(self.task, noise=max(float(noise), ROUNDING))
 
     # Growing
 
