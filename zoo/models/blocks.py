@@ -21,6 +21,8 @@ LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH = 256, 4096, 32_768
 """The rows to take at once. With fewer, a call is mostly overhead, and with more, a row gets no cheaper."""
 MOST_DENSE = 256
 """The side of the largest matrix that is cheap to invert or decompose, at a cost of its cube."""
+MOST_PARTS = 2**16
+"""The units or leaves that a model may start with, so that an absurd option cannot exhaust the memory."""
 SMALL_SAMPLE, LARGE_SAMPLE = 2048, 65_536
 """The rows that show a mean or a covariance well enough, and the most on which anything is measured."""
 

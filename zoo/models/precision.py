@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+NEGLIGIBLE = 0.01
+"""A share that hardly moves a fit, such as that of a row which barely reaches a gate."""
 ROUNDING = 1e-6
 """The least share of a number that float32 still tells from its rounding errors."""
 TINY = 1e-12

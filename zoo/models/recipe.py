@@ -15,6 +15,9 @@ Schedule = Literal["rounds", "constant"]
 
 # On a large table. A larger batch learns less from each row, but a GPU takes it as quickly as a small one.
 _BATCHES_PER_PASS, _GPU_BATCHES_PER_PASS = 32, 12
+SMALL_BATCHES, LARGE_BATCHES = (LEAST_BATCH, 2048), (1024, MOST_CPU_BATCH)
+"""The fewest and, on a CPU, the most rows of a batch. The noise of small ones makes the parts of an average differ.
+A single model's step is so cheap that on fewer rows it would be mostly overhead."""
 # Adam moves every weight by about the rate, and so a sum of d inputs by about the rate times √d.
 _ADAM_STEP_OF_A_SUM = 0.4
 _ADAM_STEPS = 60  # Adam needs many small steps
@@ -74,14 +77,14 @@ class Plan:
         return self.within(max(steps, self.min_steps), n_rows)
 
 
-def batch_size_for(n_rows: int, least: int, for_gpu: bool, most: int = MOST_CPU_BATCH) -> int:
-    """A fixed share of the rows, but at `least` so many, and on a CPU at `most` so many."""
+def batch_size_for(n_rows: int, limits: tuple[int, int], for_gpu: bool) -> int:
+    """A fixed share of the rows, within the `limits`."""
     if for_gpu:
-        return min(max(least, n_rows // _GPU_BATCHES_PER_PASS), MOST_GPU_BATCH)
-    return min(max(least, n_rows // _BATCHES_PER_PASS), most)
+        return min(max(limits[0], n_rows // _GPU_BATCHES_PER_PASS), MOST_GPU_BATCH)
+    return min(max(limits[0], n_rows // _BATCHES_PER_PASS), limits[1])
 
 
 def plain_plan(n_rows: int, n_inputs: int, for_gpu: bool) -> Plan:
     """For any of our models, where the user has asked for a standard optimizer, a rate or a constant schedule."""
     lr = _ADAM_STEP_OF_A_SUM / math.sqrt(n_inputs + 1)
-    return Plan(lr, batch_size_for(n_rows, LEAST_BATCH, for_gpu), _ADAM_STEPS)
+    return Plan(lr, batch_size_for(n_rows, SMALL_BATCHES, for_gpu), _ADAM_STEPS)

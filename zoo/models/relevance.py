@@ -144,15 +144,15 @@ class RelevanceModule(InputsModule):
         """The rows on which the callbacks should measure: a search on few of them cannot see a small gain."""
         return min(int(n_rows * _SEARCHED_SHARE), LARGE_SAMPLE)
 
-    def shampoo_plan(self, n_rows: int, lr: float, least_batch: int, most_steps: int) -> Plan:
-        """From the rate and the batch size for a small table, and the most steps of a round on a large one.
+    def shampoo_plan(self, n_rows: int, lr: float, batches: tuple[int, int], most_steps: int) -> Plan:
+        """From the rate for a small table, the limits on a batch, and the most steps of a round on a large one.
 
         A large table can be fitted more finely. So its steps grow with its rows, and its rate falls slowly, with their
         fourth root.
         """
         lr *= min(1.0, max(_LEAST_RATE_SHARE, (_LARGE_TABLE / max(n_rows, 1)) ** 0.25))
         min_steps = min(max(n_rows // _ROWS_PER_STEP, _LEAST_STEPS), most_steps)
-        return Plan(lr, batch_size_for(n_rows, least_batch, self.plans_for_gpu), min_steps, "shampoo")
+        return Plan(lr, batch_size_for(n_rows, batches, self.plans_for_gpu), min_steps, "shampoo")
 
     def make_optimizer(self, recipe: Plan) -> torch.optim.Optimizer:
         if recipe.optimizer != "shampoo":

@@ -19,7 +19,7 @@ ALPHA = 0.05  # the usual level of significance
 OUTLIER_SDS = 4.0  # a normal variable almost never lies further out
 # Those that are tried in a blend with an overconfident answer. They are finest near 0, where the loss is steepest.
 BASE_RATE_SHARES = torch.linspace(0, 1, 201, device="cpu").square()
-_PSEUDO_ROWS = 0.2  # keeps a leaf that almost no row reaches from getting an extreme value
+PSEUDO_ROWS = 0.2  # keeps a leaf that almost no row reaches from getting an extreme value
 PROBABILITY_FLOOR = 1e-8  # keeps the logarithm and its derivatives finite in float32
 
 
@@ -216,7 +216,7 @@ class Classification(Task):
         return self.slope(predicted, predicted).square()
 
     def average(self, sums: Tensor, mass: Tensor) -> Tensor:
-        return normalize(sums.clamp_min(0) + _PSEUDO_ROWS / self.n_outputs, p=1, dim=-1)
+        return normalize(sums.clamp_min(0) + PSEUDO_ROWS / self.n_outputs, p=1, dim=-1)
 
     def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
         return self.average(means * gradient, mass)
@@ -288,14 +288,14 @@ class Regression(Task):
         return 1 / self.noise
 
     def average(self, sums: Tensor, mass: Tensor) -> Tensor:
-        return sums / mass.clamp_min(_PSEUDO_ROWS)
+        return sums / mass.clamp_min(PSEUDO_ROWS)
 
     def em_step(self, means: Tensor, gradient: Tensor, mass: Tensor) -> Tensor:
-        return means + gradient / self.curvature(means) / mass.clamp_min(_PSEUDO_ROWS)
+        return means + gradient / self.curvature(means) / mass.clamp_min(PSEUDO_ROWS)
 
     def misfit(self, observed: Tensor, expected: Tensor, mass: Tensor) -> Tensor:
         curvature = self.curvature(self.average(observed + expected, 2 * mass))
-        return ((observed - expected).square() * curvature / (2 * mass.clamp_min(_PSEUDO_ROWS))).sum(-1)
+        return ((observed - expected).square() * curvature / (2 * mass.clamp_min(PSEUDO_ROWS))).sum(-1)
 
     def leaf_values(self, means: Tensor) -> Tensor:
         return means

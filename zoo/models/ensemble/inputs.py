@@ -28,7 +28,6 @@ _BINS_UNDER_LASSO = 20  # the fewest: more than other models take, since it drop
 _NUMBER_SCALE, _TRIANGLE_SCALE = 0.5, 3.0
 # Of a component, where a feature's is 1. Less would magnify rounding errors, and more needs no strong correlation.
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-4, 0.3
-_ROWS_PER_ANALYSED = 5  # for each number, or the components are noise
 _MOST_TRIANGLES = 400  # one for each day of a year
 _LEAST_ROUGHNESS = 3.0  # times what chance gives, so that no column of noise gets triangles
 
@@ -59,7 +58,7 @@ def ensemble_inputs(x: Tensor, y: Tensor, features: Sequence[Feature], direction
 
 def _telling_components(x: Tensor, y: Tensor, numbers: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The weights (components, features) and the means of the low-variance components that predict the target."""
-    if not 1 < len(numbers) <= min(MOST_DENSE, len(x) / _ROWS_PER_ANALYSED):
+    if not 1 < len(numbers) <= min(MOST_DENSE, len(x)):
         return torch.zeros(0, x.shape[1]), torch.zeros(0)
     values = x[:, numbers].double()
     variances, axes = torch.linalg.eigh(values.T.cov())

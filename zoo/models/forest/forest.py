@@ -5,13 +5,13 @@
     s_t(x)   = Σ π_l(x) v_l                            over the leaves of tree t: it blends scores, not probabilities
     P(y | x) = mean over t of softmax(s_t(x))          for a number, the mean of s_t(x)
 
-Each tree minimises its own loss, under Gaussian priors on its gates and leaves. Every other tree selects
+Each tree minimises its own loss, under a Gaussian prior on its gates. Every other tree selects
 features: its prior is tighter on those that it hardly uses. That wins where most columns are noise, and the
 plain trees win where many columns each say a little.
 
-The forest starts large, and is regularised by its priors, by dropout of its inputs and by averaging. Each tree also
-leaves out a fold of the rows. After each round the priors are tightened as far as the trees are overconfident there
-(`out_of_bag`), so on pure noise all leaves come to give the base rate. `ForestSearch` finds the leaves to split and
+The forest starts large, and is regularised by its prior, by dropout of its inputs and by averaging. Each tree also
+leaves out a fold of the rows. After each round the prior is tightened as far as the trees are overconfident there
+(`out_of_bag`), so on pure noise the gates go blank and give the base rate. `ForestSearch` finds the leaves to split and
 to merge.
 """
 
@@ -32,23 +32,22 @@ from zoo.models.blocks import blocks
 from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
 from zoo.models.inputs import NUMBER
-from zoo.models.precision import TINY, at_least_float32, exact_affine, exact_product
-from zoo.models.recipe import Plan, batch_size_for
+from zoo.models.precision import NEGLIGIBLE, TINY, at_least_float32, exact_affine, exact_product
+from zoo.models.recipe import SMALL_BATCHES, Plan, batch_size_for
 from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router
 from zoo.models.trees.search import LeafSearch, Splits, Twins
 from zoo.models.trees.topology import Topology
 
-_LR, _LEAST_BATCH, _MOST_BATCH = 0.06, 256, 2048  # small batches, whose noise makes the trees differ
-_STEPS = 40  # of a round: enough for the new gates to settle
+_LR, _STEPS = 0.06, 40  # of a round: slow enough, and long enough, for the new gates to settle
 _LEAF_RATE = 3.0  # each leaf is one of many in a blend, so it must move far to have an effect
-# The gates' prior regularises, and the leaves' only keeps them finite.
-_GATE_PRECISION, _LEAF_PRECISION = 3.0, 0.005
-# Overconfidence may cost this share of the base rate's loss. At k times as much, the priors get k times as tight.
+_PRECISION = 3.0  # of the prior on a gate's weights, which keeps the gates soft
+# Overconfidence may cost this share of the base rate's loss. At k times as much, the prior gets k times as tight.
 _TOLERATED_OVERCONFIDENCE = 0.005
 _LOGITS_PER_VALUE = 3.0  # a class's logit has further to go than a standardised number
 _MOST_TIGHTENING = 30.0  # so that a feature that was dropped early can come back
-_MOST_DROPOUT = 0.3
+_GATE_SHARPNESS = 2.0  # the sd of a new gate's logit, as soft as the trained ones are
+_MOST_DROPOUT = 0.3  # the rate of a table with about as many inputs as rows
 
 _MOST_LEAVES_PER_TREE = 512  # beyond which a step takes too long
 # Training holds about a dozen copies of the weights. Beyond a floor, they must stay small beside the table.
@@ -143,15 +142,11 @@ class SoftForest(LinearTrees):
         # Each tree selects by its own weights. Those of the others would tell it of the rows that it leaves out.
         use = self.inputs.sum_by_value(by_tree[::2])
         squares = (use * _tightening(use.detach())).sum() + by_tree[1::2].sum()
-        gates: Tensor = squares * (_GATE_PRECISION / 2)
-        # Towards their mean, so that a tight prior leaves the base rate and not even odds.
-        spread = (self.leaf_values - self.leaf_values.mean(0)).square().sum() * self.leaf_scale**2
-        trees = gates + spread * (_LEAF_PRECISION / 2)
-        return trees * (self._prior_factor / self.n_trees) + self.inputs.penalty()
+        gates: Tensor = squares * (_PRECISION / 2 * self._prior_factor / self.n_trees)
+        return gates + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        batch_size = batch_size_for(n_rows, _LEAST_BATCH, self.plans_for_gpu, _MOST_BATCH)
-        return Plan(_LR, batch_size, _STEPS, "shampoo")
+        return Plan(_LR, batch_size_for(n_rows, SMALL_BATCHES, self.plans_for_gpu), _STEPS, "shampoo")
 
     @property
     def relative_rates(self) -> tuple[float, float]:
@@ -259,12 +254,10 @@ class ForestSearch(LeafSearch[SoftForest]):
         self.loss_scale /= forest.n_trees  # the forest's loss is the mean of its trees'
         self.rows_per_sample = probe.n_rows / len(self.y)
         weight = self.weight / self.rows_per_sample
-        if (
-            probe.module is forest and forest.fold_weights
-        ):  # no tree's split is fitted to the rows that it leaves out
-            own = [
-                each.weight for each in map(forest.training_rows, probe.batches) if each.weight is not None
-            ]
+        # No tree's split is fitted to the rows that it leaves out.
+        if probe.module is forest and forest.fold_weights:
+            batches = map(forest.training_rows, probe.batches)
+            own = [each.weight for each in batches if each.weight is not None]
             weight = torch.cat(own, -1).unsqueeze(-2) if own else weight
         scale = weight / self.task.noise
         derivatives = self.task.score_derivatives(outputs, self.y)
@@ -334,11 +327,10 @@ class ForestSearch(LeafSearch[SoftForest]):
         weight = weight / (weight.norm(dim=-1, keepdim=True) + TINY)
         logits = weight @ inputs.T
         bias = -_row_sums(shares, logits)
-        sharpen = 2 * (_row_sums(shares, logits.add_(bias).square()) + 0.01).rsqrt()
+        sharpen = _GATE_SHARPNESS * (_row_sums(shares, logits.add_(bias).square()) + NEGLIGIBLE).rsqrt()
         u = logits.mul_(sharpen).sigmoid_().mul_(2).sub_(1).mul_(path_prob)
         slope, curvature = self._sums(tree, u)
-        # A prior of sd 2 on the step keeps it where the second-order picture holds.
-        curvature = curvature + 0.25
+        curvature = curvature + 1  # a standard normal prior keeps the step where the second order holds
         step = -slope / curvature
         weight, bias = sharpen * weight, sharpen * bias
         # What one free weight would gain from noise alone; the gate has as many as it has inputs, or rows.

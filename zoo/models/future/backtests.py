@@ -25,16 +25,17 @@ from zoo.datamodules.encoding.scaling import Floats
 from zoo.datamodules.source import Indices
 from zoo.models.precision import UNDERFLOW
 
-_SEASON_WIDTHS = 0.01, 0.03, 0.09  # of the smoothing kernel, in years: from half a week to a month
+_LADDER = 4.0 ** np.arange(3)  # each memory is tried at three lengths
+_SEASON_WIDTHS = 0.0075 * _LADDER  # of the smoothing kernel, in years: from three days to six weeks
+_LEVEL_HALF_LIVES = np.append(
+    0.75 * _LADDER, np.inf
+)  # in steps: from nearly the last value to the mean of all
+_SLOPE_HALF_LIVES = _LADDER / 32  # as shares of the history. The shortest can follow a trend that has turned.
 _SEASON_HALF_LIFE = 3.0  # years, since seasons drift
-_LEAST_YEARS = 1.2  # a season learnt in the first year can then be checked on ten weeks of the next
-_LEVEL_HALF_LIVES = 0.7, 3.0, 12.0, np.inf  # in steps: from nearly the last value to the mean of all
-# As shares of the history. The shortest can follow a trend that has turned.
-_SLOPE_HALF_LIVES = 1 / 32, 1 / 16, 1 / 8, 1 / 2
 _MOST_GROWTH = 2.0  # a level that was near 0 must not blow up what is divided by it
-_MOST_CARRIED = 0.5  # a slope adds at most what it did in this share of the history
-_HORIZON = 0.15  # of the history, ahead; a longer one leaves too few forecasts that do not overlap
-_CUT_OFF_HALF_LIFE = 0.25  # in lengths of the history, since the latest cut-offs are most like the present
+# How far ahead a backtest looks, as a share of the history. A longer one leaves too few that do not overlap. The latest
+# cut-offs are most like the present, so a cut-off's weight also halves with each horizon that it lies back.
+_HORIZON = 0.15
 _SHARPNESS = 16  # a candidate with 4% more error than the best gets half of its weight
 _LEAST_GAIN = 8.0  # nats over the plain mean; on noise the luckiest candidate seldom gains as much
 _CUT_OFFS, _SERIES_JUDGED, _CELLS_JUDGED = 16, 64, 512  # bound the time
@@ -86,10 +87,6 @@ class Series:
     def n_steps(self) -> int:
         return int(self.counts.shape[1])
 
-    @property
-    def most_steps(self) -> float:
-        return _MOST_CARRIED * self.n_steps
-
     @cached_property
     def judged(self) -> Indices:
         """The entities that backtests look at: an even sample of those that have rows."""
@@ -113,11 +110,12 @@ class Series:
 
     def recency(self, cut_off: int) -> float:
         """How much the backtests from that cut-off count."""
-        return float(0.5 ** ((1 - cut_off / self.n_steps) / _CUT_OFF_HALF_LIFE))
+        return float(0.5 ** ((1 - cut_off / self.n_steps) / _HORIZON))
 
     @property
     def _can_prove_season(self) -> bool:
-        return self.period > 1 and self.n_steps >= _LEAST_YEARS * self.period
+        """A season that was learnt in the first year must be checked on some weeks of the next."""
+        return self.period > 1 and self.n_steps >= (1 + _HORIZON) * self.period
 
     @cached_property
     def _sample(self) -> Self:
@@ -163,7 +161,8 @@ class Series:
         return np.asarray(np.sqrt(errors.clip(0) / len(steps)))
 
     def _damped(self, ahead: Indices) -> Floats:
-        return np.asarray(self.most_steps * -np.expm1(-ahead / self.most_steps))
+        """A slope adds at most what it would have over the whole history."""
+        return np.asarray(self.n_steps * -np.expm1(-ahead / self.n_steps))
 
     def _estimates(self, cut_off: int) -> Estimates:
         sums, sizes, ages = self.sums[..., :cut_off], self.sizes[..., :cut_off], np.arange(cut_off)[::-1]
@@ -174,10 +173,10 @@ class Series:
         seasons = self._seasons(sums, sizes, prior, ages)
         left = sums - sizes * seasons[..., -ages % self.period]
 
-        memory = 0.5 ** (ages[:, None] / np.array(_LEVEL_HALF_LIVES))
+        memory = 0.5 ** (ages[:, None] / _LEVEL_HALF_LIVES)
         levels = _shrunk(left @ memory, sizes @ memory, prior)
 
-        memory = 0.5 ** (ages[:, None] / np.array(_SLOPE_HALF_LIVES) / self.n_steps)
+        memory = 0.5 ** (ages[:, None] / _SLOPE_HALF_LIVES / self.n_steps)
         total, first, second = (sizes @ (memory * ages[:, None] ** power) for power in range(3))
         mean_age = _ratio(first, total)
         covariance = mean_age * (left @ memory) - left @ (memory * ages[:, None])

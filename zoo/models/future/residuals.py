@@ -116,7 +116,7 @@ class Residuals:
         found = np.concatenate([slopes[..., None], levels], -1).transpose(2, 3, 0, 1)
         table = np.zeros((*found.shape[:2], 2, found.shape[3]), "<f4")
         table[:, :, self._forms] = found
-        dates = self._first, self._last, self._origin, self._step, self.series.most_steps
+        dates = self._first, self._last, self._origin, self._step, self.series.n_steps
         return Future(
             self._time, self._keys, *dates, self._zero, self._least_size, table.shape, table.tobytes()
         )

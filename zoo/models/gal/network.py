@@ -23,12 +23,11 @@ from zoo.callbacks.layers.pair.pair import LinearPair
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
+from zoo.models.blocks import MOST_CPU_BATCH, MOST_PARTS
 from zoo.models.monotone import Constraints, SignRule, checked, output_directions
 from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
-
-MAX_INITIAL_HIDDEN = 65_536
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": torch.nn.functional.silu,
@@ -38,7 +37,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 # A small network's step is cheap, and mostly overhead on fewer rows.
-_LR, _LEAST_BATCH, _MOST_STEPS = 0.06, 2048, 30
+_LR, _BATCHES, _MOST_STEPS = 0.06, (2048, MOST_CPU_BATCH), 30
 _PRECISION_PER_INPUT = 0.03  # keeps the prior variance of a unit's sum the same for any number of features
 _FEW_ROWS = 450  # on a table of this size the prior is twice as tight
 _MOST_PRECISION = 5.0  # under a tighter prior, no signal could get started
@@ -91,10 +90,8 @@ class GALNetwork(RelevanceModule):
         self.monotonic_cst = monotonic_cst = checked(monotonic_cst)
         self.save_hyperparameters()
         self.initial_hidden = at_least("initial_hidden", initial_hidden, 1)
-        if initial_hidden > MAX_INITIAL_HIDDEN:
-            raise ValueError(
-                f"initial_hidden must be at most {MAX_INITIAL_HIDDEN:,}, not {initial_hidden!r}."
-            )
+        if initial_hidden > MOST_PARTS:
+            raise ValueError(f"initial_hidden must be at most {MOST_PARTS:,}, not {initial_hidden!r}.")
         self.activation = _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
         if monotonic_cst and n_features:
             raise ValueError(
@@ -161,7 +158,7 @@ class GALNetwork(RelevanceModule):
         return squares * (self.precision / 2) + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        return self.shampoo_plan(n_rows, _LR, _LEAST_BATCH, _MOST_STEPS)
+        return self.shampoo_plan(n_rows, _LR, _BATCHES, _MOST_STEPS)
 
     def propose_units(self, probe: Probe, *, limit: int, init: GrowthInit, priced: bool) -> Offer:
         return self._pair(probe).propose_units(probe, limit=limit, init=init, priced=priced)
@@ -195,8 +192,8 @@ class GALNetwork(RelevanceModule):
         def loss_of(scores: Tensor) -> Tensor:
             return weighted_mean(self.task.losses(self.task.link(scores), y), weight) * len(y)
 
-        dispersion = float(self.noise_of(torch.tensor(probe.score().loss), probe.n_rows))
-        return pair(self.prior_strength * self.precision * dispersion, loss_of=loss_of)
+        noise = self.noise_of(torch.tensor(probe.score().loss), probe.n_rows) if self.n_outputs == 1 else 1.0
+        return pair(self.prior_strength * self.precision * float(noise), loss_of=loss_of)
 
 
 class RowsLastLinear(nn.Linear):

@@ -31,7 +31,6 @@ from zoo.models.task import BASE_RATE_SHARES, PROBABILITY_FLOOR
 _MOST_STORES = 100  # so that an absurd checkpoint cannot exhaust the memory
 # Rows are left out to choose the blend for as long as the search is cheap, since a rare class needs many.
 _LEFT_OUT_PAIRS = 2**26
-_TRUSTING_ROWS = 2  # imagined rows on which the vote was right, so that a few real ones cannot overrule it
 
 
 class WeightedKNN(GradientFreeModule):
@@ -226,4 +225,4 @@ def _likeliest_blend(votes: Tensor, base_rates: Tensor, weights: Tensor) -> Tens
     """The best blend (1,), from the probabilities (rows,) that the vote and the base rate give the true classes."""
     blends = BASE_RATE_SHARES[:-1].to(votes)[:, None]
     fit = votes.lerp(base_rates.to(votes), blends).clamp_min(PROBABILITY_FLOOR).log() @ weights.to(votes)
-    return blends[(fit + _TRUSTING_ROWS * (1 - blends[:, 0]).log()).argmax()]
+    return blends[fit.argmax()]

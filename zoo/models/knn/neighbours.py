@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.blocks import GPU_MEMORY, MEMORY, blocks
+from zoo.models.blocks import CACHE, GPU_MEMORY, MEMORY, blocks
 from zoo.models.gradient_free import sum_by
 from zoo.models.precision import at_least_float32, without_autocast
 
@@ -22,7 +22,6 @@ NORMS = {"euclidean": 2, "manhattan": 1}
 _GROUPS = 500  # of stored rows, for `_lowest_columns`; the best number is about √(k × stored rows)
 _LEAST_GROUP = 5  # stored rows; with smaller groups a plain `topk` is faster
 _CPU_BLOCK_ROWS = 64  # queries at once, so that their scores stay in the cache
-_FEW_CELLS = 2**15  # a search this small costs less in float64 than checking float32's rounding would
 
 
 @dataclass(frozen=True)
@@ -103,9 +102,10 @@ def _search(x: Tensor, points: Tensor, count: int, norm: int, ordered: bool) -> 
     """The positions of the nearest `points`, as float64 ranks them.
 
     On a CPU, float32 is twice as fast. It goes first, and only the queries with a near tie are repeated in float64.
+    A search that fits the cache costs less in float64 than that check would.
     """
     widest = torch.float32 if x.is_mps else torch.float64
-    if not x.is_cpu or torch.compiler.is_exporting() or len(x) * points.numel() < _FEW_CELLS:
+    if not x.is_cpu or torch.compiler.is_exporting() or len(x) * points.numel() < CACHE:
         return _lowest_scores(x.to(widest), points.to(widest), count, norm)[1]
     scores, index = _lowest_scores(x.float(), points.float(), min(count + 1, len(points)), norm)
     rounding = 32 * torch.finfo(torch.float32).eps * (x.square().sum(1) + scores[:, -1].abs())

@@ -20,8 +20,8 @@ from zoo.models.blocks import LEAST_BATCH
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
 from zoo.models.optimizers.short_fit import minimise
-from zoo.models.precision import CERTAIN_LOGIT, TINY, at_least_float32
-from zoo.models.recipe import Plan
+from zoo.models.precision import CERTAIN_LOGIT, NEGLIGIBLE, TINY, at_least_float32
+from zoo.models.recipe import LARGE_BATCHES, Plan
 from zoo.models.relevance import RelevanceModule
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.routing import Router
@@ -32,7 +32,7 @@ MOST_DEPTH = 10
 MOST_HIDDEN = 1024
 
 # It starts with far more weights than GAL, and so takes more steps on a large table.
-_LR, _LEAST_BATCH, _MOST_STEPS = 0.1, 1024, 150
+_LR, _MOST_STEPS = 0.1, 150
 # The precisions of the Gaussian priors on a weight. A row tells less with two classes than with more, and a
 # standardised number spans less than logits do.
 _EXPERT_PRECISION, _TWO_CLASS_PRECISION, _REGRESSION_PRECISION = 0.5, 1.5, 12.0
@@ -41,7 +41,7 @@ _GATE_SHARE = 0.25  # of the experts' precision: a gate must be able to grow sha
 # The trial fit of a split takes as many steps as a round. At a higher rate, a gate with hidden units may lose its cut.
 _TRIAL_LR = 0.03
 _LINEAR_TRIES, _LINEAR_STEPS = 4, 25  # linear experts depend more on their gate, and are cheap to fit
-_HELD_OUT_SHARE = 0.25
+_HELD_OUT_SHARE = 0.25  # of the rows, on which a trial split is judged
 _MOST_CUTS = 64  # each one is priced afresh, which takes time
 
 
@@ -184,7 +184,7 @@ class HierarchicalMixtureOfExperts(RelevanceModule, GatedTree):
         return of_parts.sum() + self.inputs.penalty()
 
     def plan(self, n_rows: int) -> Plan:
-        return self.shampoo_plan(n_rows, _LR, _LEAST_BATCH, _MOST_STEPS)
+        return self.shampoo_plan(n_rows, _LR, LARGE_BATCHES, _MOST_STEPS)
 
     def growth_policy(self, price: float) -> GainPolicy:
         """Linear experts may need a second split before the first one pays."""
@@ -293,7 +293,7 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         held_out = torch.randperm(len(self.y), device=leaves.device)[: int(_HELD_OUT_SHARE * len(self.y))]
         fitting = self.weight.index_fill(0, held_out, 0) / (1 - _HELD_OUT_SHARE)
         # Each split's batches come mostly from the rows that reach it, and are weighted to make up for that.
-        reach = log_path_prob.exp() + 1e-3
+        reach = log_path_prob.exp() + NEGLIGIBLE
         draws = (reach * fitting + TINY).multinomial(steps * LEAST_BATCH, replacement=True)
         weights = (reach @ fitting)[:, None] / reach.gather(1, draws) / LEAST_BATCH
         batches = [*zip(draws.split(LEAST_BATCH, 1), weights.split(LEAST_BATCH, 1), strict=True)]
@@ -308,6 +308,6 @@ class MixtureSearch(LeafSearch[HierarchicalMixtureOfExperts]):
         """Turns each gate in a random direction, through a point among its rows (gates, rows, features)."""
         gates["weight"].normal_()
         logits = self.model.gates.forward(x, gates)
-        scale = NEW_GATE_SHARPNESS / (logits.std(2, keepdim=True) + 1e-3)
+        scale = NEW_GATE_SHARPNESS / (logits.std(2, keepdim=True) + NEGLIGIBLE)
         gates["weight"].mul_(scale)
         gates["bias"].copy_(-logits[..., :2].mean(2, keepdim=True) * scale)

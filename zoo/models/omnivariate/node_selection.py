@@ -22,7 +22,6 @@ Rule = Literal["accuracy", "test"]
 RULES: tuple[Rule, ...] = ("accuracy", "test")
 
 _LEAST_GROUP_FOR_TEST = 50  # rows; each of the F test's fits sees only half of them
-_PRIOR_ROWS = 4.0  # the weight of the prior on class shares, so that a leaf of a few rows gains little
 _LEAST_SHARE_OF_GAIN = 0.1  # of the best kind's; with a rare class, a gate can be accurate and gain nothing
 
 
@@ -98,11 +97,11 @@ def group_classes(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
 def split_gain(counts: Tensor) -> Tensor:
     """The log Bayes factor, in nats, of two leaves against one, for class counts (..., 2, classes).
 
-    A leaf's class shares have a Dirichlet prior, centred on the shares of both leaves together. The marginal
+    A leaf's class shares have a Dirichlet prior of one row, with the shares of both leaves together. The marginal
     likelihood charges each leaf for its own shares, so a split of pure noise gains less than zero.
     """
     together = counts.sum(-2, keepdim=True)
-    prior = (together / together.sum(-1, keepdim=True)).clamp_min(TINY) * _PRIOR_ROWS
+    prior = (together / together.sum(-1, keepdim=True)).clamp_min(TINY)
 
     def log_beta(alpha: Tensor) -> Tensor:
         return alpha.lgamma().sum(-1) - alpha.sum(-1).lgamma()

@@ -14,7 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
 
 from zoo.models.blocks import blocks
 from zoo.models.optimizers.short_fit import minimise
-from zoo.models.precision import TINY
+from zoo.models.precision import ROUNDING, TINY
 
 Kind = Literal["univariate", "linear", "nonlinear"]
 
@@ -24,7 +24,6 @@ UNITS = 10
 _RIDGES = np.logspace(0, 5, 21)  # in rows; a coarser grid loses accuracy on wide tables
 _LEAST_RIDGE = 1e-4  # of the rows' weight, so that float32 can solve for the discriminant
 _STEPS, _LEARNING_RATE = 100, 0.2  # of full-batch Adam: enough for a gate to find the parity of three columns
-_WEIGHT_DECAY = 0.3  # on the summed loss, which makes it a normal prior of variance about 3
 
 
 class Gates(NamedTuple):
@@ -63,7 +62,7 @@ def univariate(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
         values, order = columns.contiguous().sort()
         below, surplus = (each[:, order[:, :-1]].cumsum(2) for each in (weights, excess))
         # Proportional to the fall in impurity. The floor keeps rounding from making an empty side look good.
-        merit = surplus.square() / (below * (total - below)).clamp_min(1e-6 * total.square())
+        merit = surplus.square() / (below * (total - below)).clamp_min(ROUNDING * total.square())
         merit, place = (merit * (values.diff() > 0)).max(2, keepdim=True)
         cut = values.expand(len(weights), -1, -1).gather(2, place)
         best.append(torch.cat([merit, cut, surplus.gather(2, place)], 2))
@@ -99,7 +98,7 @@ def linear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
 
 
 def nonlinear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
-    """A perceptron with one layer of tanh units, fitted to the penalised logistic loss."""
+    """A perceptron with one layer of tanh units, fitted to the logistic loss under a standard normal prior."""
     z, to_raw = _normalised(x, weights[-1])
     fits, width = len(weights), z.shape[1]
     hidden = torch.randn(UNITS, width).to(z).repeat(fits, 1) / width**0.5
@@ -112,7 +111,7 @@ def nonlinear(x: Tensor, right: Tensor, weights: Tensor) -> Gates:
         logits = torch.baddbmm(offset, output, units).squeeze(1)
         return binary_cross_entropy_with_logits(logits, target, weights, reduction="sum")
 
-    minimise((hidden, bias, output, offset), loss_at, _STEPS, _LEARNING_RATE, _WEIGHT_DECAY)
+    minimise((hidden, bias, output, offset), loss_at, _STEPS, _LEARNING_RATE, decay=1.0)
     weight = pad(hidden.view(fits, UNITS, width), (0, 0, 1, 0))
     return to_raw(Gates(weight, torch.cat([offset[:, 0], bias.view(fits, UNITS)], 1), output[:, 0]))
 

@@ -25,14 +25,13 @@ from torch.nn.functional import one_hot, pad
 
 from zoo.models.precision import ROUNDING, TINY
 from zoo.models.soft_tree.curvature import Coordinates, InverseHessians
-from zoo.models.soft_tree.prior import gate_precision
+from zoo.models.soft_tree.prior import BIAS_PRECISION, gate_precision
 from zoo.models.task import Task
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS
 
-_BIAS_PRECISION = 1e-3
 _MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well before that
-_DIRECTIONS = 12  # of each kind
-_RIDGE_PER_FEATURE = 0.25
+_DIRECTIONS = 12  # of each kind, along which cuts are screened; the time is in proportion
+_RIDGE_PER_FEATURE = 0.25  # of a discriminant, which in a leaf of few rows would else fit noise
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Sample:
     def precision(self, gates: Tensor) -> Tensor:
         """The prior's, for `gates` (..., n, features + 1)."""
         precision = self.regularization * gate_precision(gates[..., :-1])
-        return pad(precision, (0, 1), value=_BIAS_PRECISION)
+        return pad(precision, (0, 1), value=BIAS_PRECISION)
 
     def gate_derivatives(self, predicted: Tensor, right: Tensor, contrast: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's gradient and curvature in a gate's logit, (..., n, rows). The curvature is never negative.
@@ -228,7 +227,7 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: in
 def _discriminants(sample: Sample, covariance: Tensor, class_mass: Tensor) -> Tensor:
     """Ridge regressions on the target: on each large class against the rest, and on random halves of the classes."""
     ridge = torch.full_like(sample.x[:, :1], _RIDGE_PER_FEATURE * sample.x.shape[-1])
-    ridge[..., -1] = _BIAS_PRECISION
+    ridge[..., -1] = BIAS_PRECISION
     by_class = sample.inverse_hessians(sample.weight, ridge).times(covariance)
     n_leaves, n_outputs = class_mass.shape
     if n_outputs <= 2:

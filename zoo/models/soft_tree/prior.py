@@ -11,7 +11,9 @@ from torch import Tensor
 
 _DENSE_SCALE = 16.0  # of the squared norm, whatever the width: the more weights, the smaller each
 _SPARSE_SCALE = 0.3  # of one squared weight
-_SPARSE_TAIL = 1.3
+_SPARSE_TAIL = 1.3  # c; at 1, gates take up columns of noise
+BIAS_PRECISION = 1e-3
+"""Training leaves a gate's bias free. In a Newton step, this slight prior keeps it finite."""
 
 
 def gate_penalty(weight: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 
 from zoo.callbacks import Probe
 from zoo.models.blocks import block_slices, blocks
-from zoo.models.precision import CERTAIN_LOGIT, at_least_float32
+from zoo.models.precision import CERTAIN_LOGIT, NEGLIGIBLE, at_least_float32
 from zoo.models.soft_tree.curvature import Coordinates
 from zoo.models.soft_tree.newton import Sample, Stumps, starting_stumps
 from zoo.models.trees.gated import GatedTree
@@ -36,7 +36,6 @@ from zoo.models.trees.topology import ROOT, Topology
 _OPTIMISM_SHARE, _CUT_OPTIMISM = 0.7, 4.0  # s and a
 _NEWTON_STEPS = 5  # training refines the gate further
 _CUTS = 512  # screened for each leaf, and so the fewest rows that are drawn for it
-_LEAST_REGULARIZATION = 0.01  # with none, a gate that parts its rows has no optimum
 # With fewer, what looks like a gain on a sample of the table is mostly chance.
 _SAMPLED_ROWS_PER_LEAF = 16
 
@@ -59,7 +58,8 @@ class TreeSearch(LeafSearch[GatedTree]):
         self.y = self.y.to(x) if regression else self.y
         self.measure_noise(self.task.losses(self.task.from_mean(self.predictions), self.y))
         columns = x.new_ones(len(x), 1) if regression else self.task.targets(self.y).to(x)
-        prior = max(tree.prior_strength, _LEAST_REGULARIZATION) * prior_weight
+        # With no prior at all, a gate that parts its rows would have no optimum.
+        prior = max(tree.prior_strength, NEGLIGIBLE) * prior_weight
         coordinates = Coordinates(x)
         x, squares = pad(x, (0, 1), value=1), coordinates.turn(x).square_()
         rows = x, squares, self.y[None], self.weight[None], columns
@@ -78,9 +78,9 @@ class TreeSearch(LeafSearch[GatedTree]):
         if not len(leaves):
             return None
         # The rows that the tree gets wrong say most about where a cut belongs.
-        importance = sample.weight * (0.3 + losses).clamp_max(3)
+        importance = sample.weight * (losses + losses.mean())
         most_reaching = max(
-            int((path_prob[some] > 0.01).sum(1).max()) for some in blocks(leaves, len(self.y))
+            int((path_prob[some] > NEGLIGIBLE).sum(1).max()) for some in blocks(leaves, len(self.y))
         )
         n_rows = min(max(_CUTS, 2 * int(path_prob.sum(1)[leaves].mean())), 1 + most_reaching)
         unexplained = sample.unexplained_share(sample.log_likelihood(self.predicted))

@@ -23,7 +23,9 @@ from zoo.callbacks.edits import NEW
 from zoo.datamodules import Encoder
 from zoo.models.base import schema_of
 from zoo.models.blocks import MOST_DENSE
-from zoo.models.precision import CERTAIN_LOGIT, at_least_float32
+from zoo.models.precision import CERTAIN_LOGIT, NEGLIGIBLE, ROUNDING, TINY, at_least_float32
+from zoo.models.soft_tree.prior import BIAS_PRECISION
+from zoo.models.task import PSEUDO_ROWS
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.head import rows_from_host
 from zoo.models.trees.routing import both_sides
@@ -33,10 +35,6 @@ RIDGE = 0.02
 
 _NEWTON_STEPS = 3  # the gate starts near its optimum, and trains on afterwards
 _TERM_PRICE = 0.3  # nats; a category's term that is worth less only clutters the printed rule
-_LEAST_STAKE = 0.01  # of the largest; rows with less hardly move the fit, and are left out for speed
-_LEAST_CURVATURE = 0.003  # keeps a step finite where the gate is sure of every row
-_LEAST_MASS = 0.02  # of the heaviest row's; a row with less is not counted as reaching the gate
-_PSEUDO_ROWS = 0.5  # shrinks a stump's leaves to their parent, so that no class gets a probability of zero
 _NARROWING = 2.5  # the most by which a step divides a gate's width, so that training can recover
 _EPOCHS_PER_STEP = 8  # left in the run for each narrowing step; with fewer, the steps are larger
 
@@ -80,11 +78,11 @@ class _Rows(NamedTuple):
 
     def refit(self, gate: Tensor) -> tuple[Tensor, Tensor]:
         """The gate after some damped Newton steps, and the last Hessian."""
-        ridge = pad(torch.full_like(gate[:-1], 2 * RIDGE), (0, 1), value=1e-3)
+        ridge = pad(torch.full_like(gate[:-1], 2 * RIDGE), (0, 1), value=BIAS_PRECISION)
         weight, lengths = self.stake.abs(), gate.new_tensor([1, 0.25, 0.05, 0])
         for _ in range(_NEWTON_STEPS):
             right = (self.x @ gate).sigmoid()
-            hessian = (self.x.T * (weight * (right * (1 - right) + _LEAST_CURVATURE))) @ self.x + ridge.diag()
+            hessian = (self.x.T * (weight * right * (1 - right))) @ self.x + ridge.diag()
             gradient = (weight * right - self.stake.relu()) @ self.x + ridge * gate
             tries = gate - lengths[:, None] * torch.linalg.solve(hessian, gradient)
             losses = tries.square() @ ridge / 2 - logsigmoid(tries @ self.x.T * self.stake.sign()) @ weight
@@ -132,7 +130,7 @@ def _thinning(tree: GatedTree, probe: Probe, most: int, final: int) -> Edit:
         if stump and most == 1:
             gates[at], leaves[twins] = stump.gate, tree.task.leaf_values(stump.means)
         else:
-            affected = stakes[at].abs() > _LEAST_STAKE * stakes[at].abs().max()
+            affected = stakes[at].abs() > NEGLIGIBLE * stakes[at].abs().max()
             rows = _Rows(x[affected], stakes[at, affected])
             gates[at] = _thinned(gates[at], rows, owners, most, stump.column if stump else -1)
             if most == final:
@@ -148,7 +146,9 @@ def _stakes(tree: GatedTree, logits: Tensor, mass: Tensor, y: Tensor) -> Tensor:
     """Each row's stake at each gate, (gates, rows): in true-class probability, or in loss relative to the mean."""
     losses = tree.task.leaf_losses(tree.leaf_tensors[0], y).to(mass)
     rewards = (
-        (-losses).exp() if tree.n_outputs > 1 else -losses / (4 * (mass * losses).sum() / mass.sum() + 1e-6)
+        (-losses).exp()
+        if tree.n_outputs > 1
+        else -losses / (4 * (mass * losses).sum() / mass.sum() + ROUNDING)
     )
     by_side = tree.router.sum_by_side(mass * rewards) / both_sides(logits)
     return by_side[1] - by_side[0]
@@ -157,7 +157,7 @@ def _stakes(tree: GatedTree, logits: Tensor, mass: Tensor, y: Tensor) -> Tensor:
 def _thinned(gate: Tensor, rows: _Rows, owners: Tensor, most: int, spared: int) -> Tensor:
     """`gate` (features + 1,), refitted on at most `most` of its columns, the `spared` one among them."""
     if gate.count_nonzero() > MOST_DENSE:  # too wide for Newton steps, so its smallest weights go first
-        sizes = owners.bincount(gate[:-1].square() * (1e-9 + rows.stake.abs() @ rows.x[:, :-1].square()))
+        sizes = owners.bincount(gate[:-1].square() * (TINY + rows.stake.abs() @ rows.x[:, :-1].square()))
         ranked = sizes.masked_fill(torch.arange(len(sizes)) == spared, torch.inf).argsort(descending=True)
         fitting = int((owners.bincount()[ranked].cumsum(0) < MOST_DENSE).sum())
         gate = gate * pad(torch.isin(owners, ranked[: max(most, fitting)]), (0, 1), value=True)
@@ -211,7 +211,7 @@ def _purest_stump(gate: Tensor, x: Tensor, targets: Tensor, mass: Tensor, owners
     A column's rows are ordered by its part of the gate's logit, which also places categories and missing cells.
     `x` (rows, features + 1) ends in a 1, and `mass` (rows,) weighs the rows.
     """
-    arriving = mass > _LEAST_MASS * mass.max()
+    arriving = mass > NEGLIGIBLE * mass.max()
     x, targets, mass = x[arriving, :-1], targets[arriving], mass[arriving, None]
     overall = (mass * targets).sum(0) / mass.sum()
     deviations, best, stump = mass * (targets - overall), 0.0, None
@@ -224,6 +224,6 @@ def _purest_stump(gate: Tensor, x: Tensor, targets: Tensor, mass: Tensor, owners
         if len(gains) and (gain := float(gains[cut := int(gains.argmax())])) > best:
             alone = torch.zeros_like(gate)
             alone[own], alone[-1] = gate[own], -parts[cut : cut + 2].mean()
-            means = overall + torch.stack([sums[cut], -sums[cut]]) / (sides[:, cut] + _PSEUDO_ROWS)
+            means = overall + torch.stack([sums[cut], -sums[cut]]) / (sides[:, cut] + PSEUDO_ROWS)
             best, stump = gain, _Stump(column, alone * NEW_GATE_SHARPNESS / parts.std(), means)
     return stump

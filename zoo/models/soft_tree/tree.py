@@ -21,10 +21,10 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.datamodules import sampled
 from zoo.models.base import schema_of, weighted_mean
-from zoo.models.blocks import CACHE, LARGE_SAMPLE, MOST_CPU_BATCH
+from zoo.models.blocks import CACHE, LARGE_SAMPLE
 from zoo.models.inputs import Inputs
 from zoo.models.precision import exact_affine
-from zoo.models.recipe import Plan, batch_size_for
+from zoo.models.recipe import LARGE_BATCHES, Plan, batch_size_for
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty
 from zoo.models.soft_tree.search import TreeSearch
@@ -35,7 +35,6 @@ from zoo.models.trees.routing import Router
 # A number is fitted by blending leaves, which takes finer steps than parting them, above all for the gates.
 _LR, _REGRESSION_LR = 0.2, 0.1
 _REGRESSION_GATE_RATE = 0.4
-_LEAST_BATCH = 1024  # a smaller step is mostly overhead
 _STEPS = 20  # of a round: enough for the new gates to settle
 _LEAF_RIDGE, _WIDE_LEAF_RIDGE = 0.05, 0.08  # see `_leaf_ridge`
 _REGRESSION_PRIOR = 3.0  # on the gates, since blending needs soft ones
@@ -118,8 +117,9 @@ class SoftDecisionTree(LinearTrees):
     def plan(self, n_rows: int) -> Plan:
         lr = _REGRESSION_LR if self.n_outputs == 1 else _LR
         # A step holds several numbers for each row and leaf, so a tree that starts large takes smaller batches.
-        most = max(_LEAST_BATCH, min(MOST_CPU_BATCH, 4 * CACHE >> self.initial_depth))
-        return Plan(lr, batch_size_for(n_rows, _LEAST_BATCH, self.plans_for_gpu, most), _STEPS, "shampoo")
+        least, most = LARGE_BATCHES
+        limits = least, max(least, min(most, 4 * CACHE >> self.initial_depth))
+        return Plan(lr, batch_size_for(n_rows, limits, self.plans_for_gpu), _STEPS, "shampoo")
 
     @property
     def relative_rates(self) -> tuple[float, float]:

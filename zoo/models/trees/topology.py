@@ -8,9 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from zoo.models.blocks import MOST_PARTS
+
 ROOT = -1
-# Both limits only keep an absurd option or checkpoint from exhausting the memory.
-MAX_DEPTH, MAX_INITIAL_LEAVES = 256, 2**16
+MAX_DEPTH = 256  # so that an absurd checkpoint cannot exhaust the memory
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,9 @@ class Topology:
 
     @classmethod
     def complete(cls, depth: int, n_trees: int = 1) -> "Topology":
-        if depth > MAX_DEPTH or n_trees * 2**depth > MAX_INITIAL_LEAVES:
+        if depth > MAX_DEPTH or n_trees * 2**depth > MOST_PARTS:
             trees = f"{n_trees} trees of depth {depth} have" if n_trees > 1 else f"depth {depth} gives"
-            raise ValueError(f"{trees} more than the limit of {MAX_INITIAL_LEAVES:,} leaves.")
+            raise ValueError(f"{trees} more than the limit of {MOST_PARTS:,} leaves.")
         topology = Topology((), (ROOT,) * n_trees)
         for _ in range(depth):
             topology = topology.split(range(topology.n_leaves))
