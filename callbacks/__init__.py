@@ -9,7 +9,6 @@ from .block_insertion import BlockInsertion
 from .checkpointing.exact_resume import ExactResume
 from .checkpointing.loading import load_resized, resize_on_load
 from .edits import Edit, Offer, StackEdit, TensorEdit, reslice
-from .history import Change
 from .one_shot import prune
 from .policies import (
     BudgetPolicy,
@@ -27,8 +26,9 @@ from .policies import (
 from .probing.probe import Probe, Score
 from .protocols import Deepenable, Prunable, Widenable
 from .pruning import Pruning
+from .records.history import Change
+from .records.summary import PruningReport, Summary
 from .scheduling.round_schedule import RoundSchedule
-from .summary import PruningReport, Summary
 from .tree_deepening import TreeDeepening
 from .unit_insertion import UnitInsertion
 

@@ -1,7 +1,7 @@
 """The base of the callbacks that resize a model. `take_growth_steps` is the rule by which they take turns.
 
 A *growth step* is a pause in training at which a callback measures the model on a sample of rows, shows the numbers to
-its policy, and carries out what the policy decides (growth_step.py). What it remembers is in state.py.
+its policy, and carries out what the policy decides (growth_step.py). What it remembers is in records/state.py.
 """
 
 import math
@@ -24,10 +24,10 @@ from .probing.probe import Probe
 from .probing.sampling import RowSample, Sampleable
 from .probing.sandbox import own_randomness
 from .protocols import HasSampleSize, Part, Resizable, Resizer
+from .records.state import ResizingState, one_for_each_part, resizing_callbacks
 from .scheduling.round_schedule import round_schedules
 from .scheduling.run_length import RunLength
 from .scheduling.timing import Timing
-from .state import ResizingState, one_for_each_part, resizing_callbacks
 from .trainer.applying import align_averages
 from .trainer.early_stopping import on_last_patience, renew_patience
 from .trainer.internals import loop_stage, validation_loaders

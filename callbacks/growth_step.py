@@ -8,14 +8,14 @@ from typing import Any, TypeVar, get_args
 from lightning.pytorch import Trainer
 
 from .edits import Edit, Offer, Ranking
-from .history import Change
 from .options import one_of
 from .policies.base import Action, Decision, Policy
 from .probing.probe import Probe, Score
 from .protocols import MayNotTrain
+from .records.history import Change
+from .records.state import ResizingState, one_for_each_part, resizing_callbacks
 from .scheduling.losses import Estimate
 from .scheduling.round_schedule import round_schedules
-from .state import ResizingState, one_for_each_part, resizing_callbacks
 from .trainer.applying import apply_edit, restore_snapshot, take_snapshot
 from .trainer.early_stopping import demote_checkpoints
 

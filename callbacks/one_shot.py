@@ -24,7 +24,7 @@ from .probing.probe import Probe
 from .probing.sampling import RowSample
 from .probing.sandbox import own_randomness
 from .pruning import Pruning
-from .summary import PruningReport
+from .records.summary import PruningReport
 from .trainer.applying import apply_edit
 from .trainer.internals import WRAPPED, connect
 

@@ -25,7 +25,7 @@ from .edits import Edit, Offer, submodules
 from .edits import Ranking as Ranking
 from .policies import Policy
 from .probing.probe import Probe
-from .summary import Summary
+from .records.summary import Summary
 
 GrowthInit = Literal["residual", "random"]
 T = TypeVar("T")

@@ -18,9 +18,9 @@ from .policies import BudgetPolicy, CostPolicy, Policy
 from .policies.base import DEFAULT_PRICE
 from .probing.probe import Probe
 from .protocols import HasFeatureLimit, HasPruningPolicy, Prunable, Resizer
+from .records.summary import PruningReport, Summary
 from .scheduling.round_schedule import round_schedules
 from .scheduling.timing import Timing
-from .summary import PruningReport, Summary
 
 
 class Pruning(ArchitectureCallback[Prunable | Resizer]):

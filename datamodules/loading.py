@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from .encoding.schema import Schema
 from .encoding.target import Task, distinct, has_label, infer_task
 from .names import match_columns, quote, resolve_columns
-from .reading.archives import parts_of
 from .reading.cells import as_written, factorize, merge_spellings, to_arrow
 from .reading.column_types import decide_types, is_key_name, read_columns, refuse_unreadable
 from .reading.files import arrays_of, data_chunks, open_like, open_table
-from .reading.numbers import read_numbers
+from .reading.formats.archives import parts_of
 from .reading.opened import CHUNK_CELLS, ROW_WEIGHT, FileOptions, Opened, Origin
+from .reading.parsing.numbers import read_numbers
 from .reading.spelling import MISSING, ColumnType, Kind, label_key, positions
 from .reading.spool import Spool
 from .reading.totals import Totals

@@ -9,14 +9,15 @@ import pandas as pd
 from torch import Tensor
 
 from .encoding.columns import Column
-from .encoding.date_parts import with_time_axis
-from .encoding.deriving import derive_features, out_of_fold_features
+from .encoding.derived.date_parts import with_time_axis
+from .encoding.derived.deriving import derive_features, out_of_fold_features
+from .encoding.derived.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.encoder import Encoder
-from .encoding.out_of_fold import N_FOLDS, TrainingLabels
 from .encoding.profile import Profile
 from .encoding.scaling import Floats
 from .encoding.schema import Schema
 from .encoding.target import Target
+from .encoding.text.choosing import TrainingText, may_be_text
 from .names import own_names
 from .report import DataReport
 from .source import Indices, Raw, Source, whole_columns
@@ -24,7 +25,6 @@ from .splitting.counters import COUNTER, row_counters
 from .splitting.hashes import Hashes
 from .splitting.splits import with_rare_groups
 from .splitting.splitter import Splitter
-from .training_text import TrainingText, may_be_text
 from .weights import sampled, truncated_weights
 
 FIT_CELLS = 3_000_000  # the encoder of a larger table is fitted on a sample of its training rows

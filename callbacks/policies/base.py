@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
 
 from ..edits import Ranking
-from ..history import Change
 from ..options import one_of
 from ..probing.probe import Score
+from ..records.history import Change
 from ..scheduling.losses import Estimate
 
 DEFAULT_PRICE = 2.0

@@ -18,10 +18,10 @@ from torch.utils import checkpoint
 
 from ..checkpointing.pretrained import configs_within
 from ..edits import Edit, assign, stack_edits, tensor_edits
-from ..progress import with_progress
 from ..stacks.restacking import restack
 from ..trainer.internals import without_recomputation, without_reentrancy
 from .batches import copied, count_rows, has_long_rows, shortened, some_rows
+from .progress import with_progress
 from .sandbox import own_randomness, sandbox, swapped_attributes
 
 _GROUPS = 16  # the means of so many groups estimate the sd of a row's loss to about a fifth

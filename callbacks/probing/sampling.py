@@ -21,10 +21,10 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from ..progress import with_progress
 from ..trainer.internals import prepare_batch
 from .batches import copied, count_bytes, count_rows, joined, shortened, tensors_within
 from .probe import NoLossError, Probe, Scorable
+from .progress import with_progress
 from .sandbox import is_hookable_leaf, own_randomness, sandbox
 
 MOST_BYTES = 2**28  # the sample stays in memory for the whole run

@@ -28,11 +28,11 @@ row. Here a file has a column of prices, written "$10", "$20", "$30" and "?", an
    >>> encoder.expand(values).double().round(decimals=2).tolist()
    [[0.61, 0.0, 0.0, 1.0], [0.0, 1.0, 1.0, 0.0]]
 
-4. **Derived features** join those where the labels show that they help (``deriving``): a date's weekday, hour and
+4. **Derived features** join those where the labels show that they help (``derived``): a date's weekday, hour and
    season, and *target statistics*, which replace a day or one of many categories by the mean target of its rows
-   (``statistics``). A training row gets its statistic from other rows only (``out_of_fold``). This step needs the
+   (``statistics``). A training row gets its statistic from other rows only (out of fold). This step needs the
    labels, so a DataModule does it (``zoo.datamodules.training_rows``), and ``Encoder.fit`` alone does not.
-   Free text joins here too. A cell's value is then a score of its n-grams (``text``, ``text_ridge``, ``ngrams``).
+   Free text joins here too. A cell's value is then a score of its n-grams (``text``).
 
 5. **The model's input layer** (``zoo.models.inputs``) takes the features from there. It adds a piecewise-linear
    encoding of each number, so that even a linear gate can bend along it, and gives each input a scale. That layer is

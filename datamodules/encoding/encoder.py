@@ -32,7 +32,7 @@ from .columns import COLUMN_KINDS, CategoryColumn, Column, NumberColumn, as_stat
 from .expansion import Expansion, in_blocks
 from .features import DerivedFeature, Feature
 from .scaling import Floats
-from .text import TextColumn, read_scores
+from .text.column import TextColumn, read_scores
 
 MAX_FEATURES = 50_000
 FREE_TEXT = "free text"  # the reason to leave a column out until labels give it scores

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from ..report import DataReport
 from .cells import MIXED, as_categories, as_written, count, is_number, is_text, spread_sample, text_part
-from .dates import date_spelling, declared_spelling, is_date, read_dates, to_days
-from .numbers import decimal_by_separator, decimal_mark, number_spelling, read_numbers
 from .opened import Origin
+from .parsing.dates import date_spelling, declared_spelling, is_date, read_dates, to_days
+from .parsing.numbers import decimal_by_separator, decimal_mark, number_spelling, read_numbers
 from .spelling import DAYS, MISSING, ColumnType, Kind, Spelling
 
 _KEY_NAME = re.compile(

@@ -15,14 +15,14 @@ import pyarrow.compute as pc
 from ..names import check_width, find_columns
 from ..report import DataReport
 from ..source import as_raw, column_names
-from .archives import ARCHIVE_ERRORS, PARQUET_SUFFIXES, format_suffix, read_head
-from .arff import open_arff
 from .cells import MIXED, as_written, is_text, to_arrow
-from .delimited import open_delimited
-from .json_records import JSON_START, open_json
+from .formats.archives import ARCHIVE_ERRORS, PARQUET_SUFFIXES, format_suffix, read_head
+from .formats.arff import open_arff
+from .formats.delimited import open_delimited
+from .formats.json_records import JSON_START, open_json
+from .formats.parquet import open_parquet, open_parts
+from .formats.workbook import open_sheet
 from .opened import CHUNK_CELLS, FileOptions, Opened
-from .parquet import open_parquet, open_parts
-from .workbook import open_sheet
 
 
 def open_table(source: Any, expected: Collection[str], options: FileOptions, report: DataReport) -> Opened:

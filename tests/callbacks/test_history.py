@@ -1,6 +1,6 @@
 """Merging the histories of several callbacks."""
 
-from zoo.callbacks.history import Change, in_order
+from zoo.callbacks.records.history import Change, in_order
 
 
 def change(epoch, action, size_before, size_after):

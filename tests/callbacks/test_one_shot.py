@@ -259,7 +259,7 @@ def test_measuring_a_few_layers_at_a_time_under_checkpointing_gives_the_same_mod
     monkeypatch.setattr(readings, "LEAST_ROOM", 0)
     monkeypatch.setattr(readings, "parameter_bytes", lambda _: 1)
     monkeypatch.setattr(sandbox, "LEAST_LENT_BYTES", 0)
-    monkeypatch.setattr("zoo.callbacks.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("zoo.callbacks.probing.progress.QUIET_SECONDS", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
     piecewise.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):

@@ -26,8 +26,8 @@ from zoo.estimators import (
 )
 from zoo.fitting import fit_quietly
 from zoo.inspection import export
-from zoo.models.scoreboard import Scoreboard
-from zoo.models.task import Task
+from zoo.models.objectives.task import Task
+from zoo.models.scoring.scoreboard import Scoreboard
 
 QUICK = {"max_epochs": 3, "random_state": 0}
 UNIT_WIDTH = Intervals([0.0], [[0.0, 0.0]] * 2, [], 0)

@@ -6,7 +6,7 @@ from sklearn.svm import LinearSVC
 from zoo.evaluation import Scores, cross_validate, t_test_of_scores
 from zoo.evaluation.measures import auroc
 from zoo.evaluation.significance import rank
-from zoo.models.metrics import is_imbalanced
+from zoo.models.scoring.metrics import is_imbalanced
 
 
 def as_scores(table):

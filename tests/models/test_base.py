@@ -27,7 +27,7 @@ from zoo import (
 )
 from zoo.callbacks import Pruning, TreeDeepening, UnitInsertion
 from zoo.datamodules import ArrayDataModule, DataWarning
-from zoo.models import blocks
+from zoo.models.numerics import blocks
 
 GRADIENT = [
     SoftDecisionTree,

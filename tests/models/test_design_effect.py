@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from zoo.datamodules import Rows
-from zoo.models.design_effect import design_effect
-from zoo.models.task import Task
+from zoo.models.objectives.design_effect import design_effect
+from zoo.models.objectives.task import Task
 
 N_ROWS = 4000
 

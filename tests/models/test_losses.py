@@ -16,8 +16,8 @@ from zoo import GALNetwork, estimators
 from zoo.datamodules import ArrayDataModule, Target
 from zoo.estimators import GALRegressor, SoftTreeRegressor, load
 from zoo.inspection import Overview
-from zoo.models.losses import Loss
-from zoo.models.scoreboard import scores_of
+from zoo.models.objectives.losses import Loss
+from zoo.models.scoring.scoreboard import scores_of
 
 LOSSES = {
     "absolute": ({}, "mae", mean_absolute_error),

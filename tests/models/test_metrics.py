@@ -20,7 +20,7 @@ from tests.helpers import quiet_trainer
 from zoo import GALNetwork
 from zoo.datamodules import ArrayDataModule, Target
 from zoo.estimators import GALClassifier, GALEnsembleClassifier, WeightedKNNClassifier
-from zoo.models.metrics import METRICS, Predictions
+from zoo.models.scoring.metrics import METRICS, Predictions
 
 DRAWS = {"seed": st.integers(0, 9999), "n_rows": st.integers(8, 60), "weighted": st.booleans()}
 

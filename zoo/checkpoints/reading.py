@@ -22,8 +22,8 @@ import torch
 
 import zoo
 from zoo import datamodules
-from zoo.callbacks.history import Change, in_order
 from zoo.callbacks.migrations import CHECKPOINT_KEY, NewerFormatError, migrate
+from zoo.callbacks.records.history import Change, in_order
 from zoo.datamodules import TableDataModule, TabularDataModule
 from zoo.models.base import TabularModule
 

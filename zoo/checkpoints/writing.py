@@ -9,8 +9,8 @@ from typing import Any
 import lightning
 
 from zoo.callbacks.checkpointing.saving import write_checkpoint
-from zoo.callbacks.history import Change
 from zoo.callbacks.migrations import CHECKPOINT_KEY
+from zoo.callbacks.records.history import Change
 from zoo.checkpoints.reading import ESTIMATOR_KEY, FINDINGS_KEY, Checkpoint
 from zoo.datamodules import Schema
 from zoo.models.base import TabularModule

@@ -24,7 +24,7 @@ from zoo.estimators.base import ZooEstimator
 from zoo.estimators.module import ModuleClassifier, ModuleRegressor
 from zoo.evaluation.cross_validation import Table
 from zoo.evaluation.folds import SEEDS, Fold, checked_seeds
-from zoo.models.losses import Loss
+from zoo.models.objectives.losses import Loss
 
 _SPLIT_OPTIONS = ("data.test_fraction", "data.fold", "data.n_folds", "data.seed", "seed_everything")
 _OUTPUT_CALLBACKS = (Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar)

@@ -12,8 +12,8 @@ from zoo.datamodules import DataReport, TabularDataModule
 from zoo.decisions import Decisions, can_have_intervals, interval_scores
 from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.metrics import Predictions
-from zoo.models.scoreboard import own_weights
+from zoo.models.scoring.metrics import Predictions
+from zoo.models.scoring.scoreboard import own_weights
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "threshold": (

@@ -29,7 +29,7 @@ from zoo.cli.text_options import arguments_keeping_text
 from zoo.datamodules import TabularDataModule
 from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.fitting import MAX_EPOCHS
-from zoo.models.losses import Loss
+from zoo.models.objectives.losses import Loss
 from zoo.models.training import GradientModule
 
 TABLE = "zoo.datamodules.TableDataModule"

@@ -13,8 +13,8 @@ from zoo.cli.terminal import progress_bar
 from zoo.datamodules import TabularDataModule
 from zoo.fitting import EpochLog, model_size
 from zoo.fitting.epoch_log import time_left
-from zoo.models.metrics import METRICS, is_imbalanced
-from zoo.models.scoreboard import own_weights
+from zoo.models.scoring.metrics import METRICS, is_imbalanced
+from zoo.models.scoring.scoreboard import own_weights
 
 Split = Literal["val", "test"]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zoo.datamodules import DataReport, Schema, TabularDataModule
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.scoreboard import own_weights
+from zoo.models.scoring.scoreboard import own_weights
 
 
 class HeldOut(NamedTuple):

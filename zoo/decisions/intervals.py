@@ -25,7 +25,7 @@ from zoo.datamodules import Intervals, TabularDataModule, effective_rows
 from zoo.datamodules.encoding.intervals import design_matrix
 from zoo.decisions.held_out import HeldOut, shared_schema
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.metrics import Predictions
+from zoo.models.scoring.metrics import Predictions
 from zoo.models.training import GradientModule
 
 Array = NDArray[Any]

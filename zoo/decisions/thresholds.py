@@ -12,7 +12,7 @@ from torch import Tensor
 from zoo.datamodules import TabularDataModule, Target, positions, quote
 from zoo.decisions.held_out import HeldOut, shared_schema
 from zoo.models.base import TabularModule
-from zoo.models.metrics import Outcomes
+from zoo.models.scoring.metrics import Outcomes
 
 Counts = NDArray[np.float64]
 Merit = Callable[[Outcomes], Counts]

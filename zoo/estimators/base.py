@@ -18,8 +18,8 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from torch import Tensor
 
 from zoo.callbacks import ArchitectureCallback, Pruning
-from zoo.callbacks.history import in_order
 from zoo.callbacks.options import at_least
+from zoo.callbacks.records.history import in_order
 from zoo.callbacks.scheduling.deadline import Deadline
 from zoo.checkpoints.writing import save_model
 from zoo.datamodules import (
@@ -38,10 +38,10 @@ from zoo.estimators.encoding import training_targets
 from zoo.estimators.readable import Readable
 from zoo.fitting import MAX_EPOCHS, fit_quietly, watches_validation
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import sampled_positions
-from zoo.models.losses import LossName
-from zoo.models.metrics import METRICS, Predictions
-from zoo.models.scoreboard import own_weights
+from zoo.models.objectives.losses import LossName
+from zoo.models.scoring.importances import sampled_positions
+from zoo.models.scoring.metrics import METRICS, Predictions
+from zoo.models.scoring.scoreboard import own_weights
 from zoo.models.training import GradientModule
 from zoo.output import printable
 

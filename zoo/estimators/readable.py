@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from zoo.callbacks.history import Change
+from zoo.callbacks.records.history import Change
 from zoo.estimators.encoding import TableEstimator
 from zoo.fitting import model_size
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import shuffled_shares
+from zoo.models.scoring.importances import shuffled_shares
 from zoo.output import printable
 
 _SHOWN_COLUMNS = 10

@@ -16,8 +16,8 @@ from sklearn.utils.validation import has_fit_parameter
 
 from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, copy_groups, distinct, take
 from zoo.evaluation.folds import N_FOLDS, SEEDS, Fold, label_vector, repeated_folds
-from zoo.models.metrics import METRICS, Predictions
-from zoo.models.threads import thread_pools
+from zoo.models.numerics.threads import thread_pools
+from zoo.models.scoring.metrics import METRICS, Predictions
 
 Record: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Any, "Table"], Record]

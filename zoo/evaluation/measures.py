@@ -8,7 +8,7 @@ from typing import Any
 from zoo.callbacks.options import one_of
 from zoo.datamodules import Target
 from zoo.evaluation.cross_validation import RECORDED, Record, Table, predictions_of
-from zoo.models.metrics import METRICS, Metric, is_imbalanced
+from zoo.models.scoring.metrics import METRICS, Metric, is_imbalanced
 
 _RANKING = {
     "classification": ("accuracy", "balanced_accuracy", "auroc", "average_precision", "log_loss"),

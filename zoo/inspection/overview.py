@@ -23,8 +23,8 @@ from zoo.inspection.rules import rules
 from zoo.inspection.scorecard import Labelled, Scorecard
 from zoo.inspection.structure import structure
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import made_up_values
-from zoo.models.scoreboard import own_weights
+from zoo.models.scoring.importances import made_up_values
+from zoo.models.scoring.scoreboard import own_weights
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.output import counted, printable, spare_inputs, write_file
 

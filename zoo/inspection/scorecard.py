@@ -13,8 +13,8 @@ from zoo.datamodules import DataReport, Raw, TabularDataModule, as_labels, as_ra
 from zoo.decisions import interval_scores
 from zoo.inspection import wording
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.metrics import METRICS, Array, Metric, Predictions, main_metric, metrics_of, score
-from zoo.models.scoreboard import own_weights
+from zoo.models.scoring.metrics import METRICS, Array, Metric, Predictions, main_metric, metrics_of, score
+from zoo.models.scoring.scoreboard import own_weights
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.output import counted
 

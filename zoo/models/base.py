@@ -31,9 +31,9 @@ from zoo.datamodules import (
     as_raw,
 )
 from zoo.datamodules.encoding.columns import NumberColumn
-from zoo.models.blocks import CACHE, LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH, block_size
-from zoo.models.scoreboard import Scoreboard, own_weights
-from zoo.models.task import Task
+from zoo.models.numerics.blocks import CACHE, LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH, block_size
+from zoo.models.objectives.task import Task
+from zoo.models.scoring.scoreboard import Scoreboard, own_weights
 
 Batch = Sequence[Tensor]
 """`(x, y)` or `(x, y, weight)`: encoded features, class indices or standardised numbers, and row weights."""

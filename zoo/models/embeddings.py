@@ -1,8 +1,8 @@
 """Entity embeddings (Guo and Berkhahn 2016): a short learnt vector for each category of a column of many.
 
-The encoder gives such a column a code in place of flags (`zoo.datamodules.encoding.entities`). The code picks a line
-of a table, and the model's first layer reads that line as so many more inputs. Memory thus follows the categories, and
-the time of a step hardly depends on them.
+The encoder gives such a column a code in place of flags (`zoo.datamodules.encoding.derived.entities`). The code picks
+a line of a table, and the model's first layer reads that line as so many more inputs. Memory thus follows the
+categories, and the time of a step hardly depends on them.
 
 Every line starts at zero and has a Gaussian prior, so a category of few rows stays near the average one. A cell with
 no code of its own, such as an unseen category, reads its column's first line.

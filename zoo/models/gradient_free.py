@@ -12,7 +12,7 @@ from zoo.callbacks import ArchitectureCallback, Edit, architecture_callbacks
 from zoo.callbacks.probing.sampling import RowSample
 from zoo.callbacks.trainer.applying import apply_edit
 from zoo.models.base import Batch, TabularModule
-from zoo.models.precision import at_least_float32
+from zoo.models.numerics.precision import at_least_float32
 
 
 class WeightedRows(NamedTuple):

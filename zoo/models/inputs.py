@@ -23,10 +23,10 @@ from torch import Tensor, nn
 
 from zoo.callbacks.edits import Edit, reslice
 from zoo.datamodules import Feature
-from zoo.models.blocks import CACHE, LARGE_SAMPLE, blocks, evenly_spaced
 from zoo.models.embeddings import WIDTH, Codes, looked_up, prior_penalty
 from zoo.models.monotone import SignRule, feature_directions
-from zoo.models.precision import exact_product
+from zoo.models.numerics.blocks import CACHE, LARGE_SAMPLE, blocks, evenly_spaced
+from zoo.models.numerics.precision import exact_product
 from zoo.models.training import GradientModule
 
 NUMBER, FLAG, RAMP = range(3)

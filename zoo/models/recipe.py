@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from zoo.models.blocks import LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH
+from zoo.models.numerics.blocks import LEAST_BATCH, MOST_CPU_BATCH, MOST_GPU_BATCH
 
 OptimizerName = Literal["adam", "sgd", "shampoo", "muon"]
 Schedule = Literal["rounds", "constant"]

@@ -34,10 +34,10 @@ from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.trainer.internals import averaged_copies
 from zoo.datamodules import Rows
 from zoo.models.base import Batch, weighted_mean
-from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.inputs import RAMP, ROWS_PER_BIN, Inputs, InputsModule
+from zoo.models.numerics.blocks import LARGE_SAMPLE
+from zoo.models.numerics.precision import TINY, at_least_float32
 from zoo.models.optimizers.shampoo import Shampoo, whitening_of
-from zoo.models.precision import TINY, at_least_float32
 from zoo.models.recipe import Plan, batch_size_for
 
 _MOST_RAMPS = 256  # few, since these models are meant to be fast

@@ -23,16 +23,16 @@ from zoo.callbacks.scheduling.deadline import deadline_of
 from zoo.callbacks.trainer.internals import callbacks_of
 from zoo.datamodules import Rows, Schema, TabularDataModule
 from zoo.models.base import Batch, TabularModule, schema_of, weighted_mean
-from zoo.models.blocks import LARGE_SAMPLE, MOST_GPU_BATCH, SMALL_SAMPLE
-from zoo.models.design_effect import design_effect
 from zoo.models.fold_weights import FoldWeights
 from zoo.models.future import Residuals
-from zoo.models.losses import Loss, LossName, Pinball
 from zoo.models.monotone import Constraints
+from zoo.models.numerics.blocks import LARGE_SAMPLE, MOST_GPU_BATCH, SMALL_SAMPLE
+from zoo.models.numerics.precision import TINY
+from zoo.models.objectives.design_effect import design_effect
+from zoo.models.objectives.losses import Loss, LossName, Pinball
+from zoo.models.objectives.task import Task
 from zoo.models.optimizers.capturable import SQUARE_MEMORY, Capturable
-from zoo.models.precision import TINY
 from zoo.models.recipe import Plan, plain_plan
-from zoo.models.task import Task
 
 __all__ = ["GradientModule", "Plan"]
 

@@ -11,8 +11,8 @@ from torch import nn
 from ...cost import Cost
 from ...edits import Edit, Offer, StackEdit, TensorEdit, reslice, stack_edits, submodules
 from ...probing.probe import Probe
+from ...records.state import ResizingState
 from ...stacks.children import children
-from ...state import ResizingState
 from ..tracing.deepening import Stack, deepened, find_growing_stacks
 from ..tracing.stacks import modules_of
 from ..tracing.tally import Ledger

@@ -8,7 +8,7 @@ from ...edits import Offer, Ranking, submodules
 from ...probing.probe import Probe
 from ...probing.sandbox import is_hookable_leaf
 from ...protocols import Part, Widening
-from ...state import ResizingState
+from ...records.state import ResizingState
 from ...trainer.internals import uncompiled_path
 from ..pair.layout import Layout, discover_layout, is_per_unit
 from ..pair.pair import LinearPair

@@ -13,9 +13,9 @@ from ...edits import Edit, Offer, Ranking, submodules
 from ...policies.base import DEFAULT_PRICE
 from ...probing.probe import Probe
 from ...protocols import Deepenable, Resizer, Widening
+from ...records.state import ResizingState
+from ...records.summary import Ruler, Summary, pattern
 from ...stacks.children import children
-from ...state import ResizingState
-from ...summary import Ruler, Summary, pattern
 from ..tracing.finding import Finder, Proof, without_side_effects
 from ..tracing.stacks import Block, find_removable_blocks, modules_of
 from ..tracing.tally import Ledger, Tally

@@ -30,7 +30,7 @@ from ...edits import Edit, Place
 from ...probing.batches import tensors_within
 from ...probing.lending import parameter_bytes
 from ...probing.probe import Probe
-from ...progress import with_progress
+from ...probing.progress import with_progress
 from ..tracing.dims import Sizes
 from ..tracing.operations import PRODUCTS
 from ..tracing.tracer import WeightWatch

@@ -6,7 +6,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from ...checkpointing.pretrained import pretrained_models
-from ...summary import pattern
+from ...records.summary import pattern
 from ..tracing.finding import Finder
 from ..tracing.stacks import Block
 from ..tracing.widths import Width, WidthKey

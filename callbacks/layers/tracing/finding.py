@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ...edits import Edit, Place
 from ...probing.batches import is_close, spaced, tensors_within
 from ...probing.probe import Probe
+from ...probing.progress import with_progress
 from ...probing.sandbox import own_randomness
-from ...progress import with_progress
+from ...records.summary import pattern
 from ...stacks.numbering import Numbering
-from ...summary import pattern
 from .dims import Dim
 from .tracer import Trace, Traced, hookable, trace
 from .widths import Slot, Values, Width, replacing, select, values_of

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 import torch
 
-from zoo.datamodules import ArrayDataModule, DataReport, Schema, TableDataModule, training_text
+from zoo.datamodules import ArrayDataModule, DataReport, Schema, TableDataModule
+from zoo.datamodules.encoding.text import choosing
 from zoo.estimators import GALEnsembleRegressor, SoftTreeClassifier, TableEncoder, load
 from zoo.inspection import Overview, explain, export
 
@@ -124,7 +125,7 @@ def test_rare_prose_is_not_kept_where_only_its_repeats_help():
 
 
 def test_rows_beyond_the_fitted_sample_get_scores(monkeypatch):
-    monkeypatch.setattr(training_text, "_MOST_ROWS", 150)
+    monkeypatch.setattr(choosing, "_MOST_ROWS", 150)
     assert correlation(prepared(*remarks()).train_rows) > 0.8
 
 

@@ -9,7 +9,8 @@ import torch
 
 from tests.datamodules.support import features, loaded, write
 from zoo.datamodules import ArrayDataModule, DataReport, TableDataModule, read_rows
-from zoo.datamodules.reading import delimited, spool
+from zoo.datamodules.reading import spool
+from zoo.datamodules.reading.formats import delimited
 
 RNG = np.random.default_rng(0)
 LOANS = pd.DataFrame(

@@ -164,15 +164,15 @@ def test_a_very_wide_file_names_the_limit_on_columns(separator):
 
 
 def test_a_columns_kind_goes_by_the_whole_file(monkeypatch):
-    monkeypatch.setattr("zoo.datamodules.reading.delimited.HEAD_BYTES", 2048)
-    monkeypatch.setattr("zoo.datamodules.reading.delimited.CHUNK_CELLS", 200)
+    monkeypatch.setattr("zoo.datamodules.reading.formats.delimited.HEAD_BYTES", 2048)
+    monkeypatch.setattr("zoo.datamodules.reading.formats.delimited.CHUNK_CELLS", 200)
     frame = pd.DataFrame({"a": np.repeat(["1", "2", "x", "y"], 2000), "status": ["p", "q"] * 4000})
     assert sorted(loaded(write(frame.to_csv(index=False))).feature_names) == ["a=1", "a=2", "a=x", "a=y"]
 
 
 def test_the_order_of_dates_may_show_late_in_a_file(monkeypatch):
-    monkeypatch.setattr("zoo.datamodules.reading.delimited.HEAD_BYTES", 2048)
-    monkeypatch.setattr("zoo.datamodules.reading.delimited.CHUNK_CELLS", 200)
+    monkeypatch.setattr("zoo.datamodules.reading.formats.delimited.HEAD_BYTES", 2048)
+    monkeypatch.setattr("zoo.datamodules.reading.formats.delimited.CHUNK_CELLS", 200)
     days = pd.date_range("2024-02-01", periods=20).repeat(200)
     frame = pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "status": ["p", "q"] * 2000})
     data = loaded(write(frame.to_csv(index=False) + "# checked\n"))

@@ -150,8 +150,8 @@ def test_a_byte_order_mark_is_no_part_of_the_first_cell(encoding):
 
 
 def test_a_short_row_late_in_a_long_file(monkeypatch):
-    monkeypatch.setattr("zoo.datamodules.reading.delimited.HEAD_BYTES", 2048)
-    monkeypatch.setattr("zoo.datamodules.reading.delimited.CHUNK_CELLS", 200)
+    monkeypatch.setattr("zoo.datamodules.reading.formats.delimited.HEAD_BYTES", 2048)
+    monkeypatch.setattr("zoo.datamodules.reading.formats.delimited.CHUNK_CELLS", 200)
     expected = pd.concat([ROWS.fillna("fine")] * 10 + [ROWS])
     text = expected.to_csv(index=False).replace(",\n", "\n").replace("note\n", "note\n# checked\n")
     assert assert_has_rows(write(text), expected).report.dropped["of comments"] == 1

@@ -14,7 +14,7 @@ from zoo.models.ensemble.inputs import ensemble_inputs
 from zoo.models.ensemble.networks import Kept, Networks
 from zoo.models.ensemble.thinning import thinned_versions
 from zoo.models.inputs import Inputs
-from zoo.models.task import Task
+from zoo.models.objectives.task import Task
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from zoo import SoftForest
 from zoo.callbacks import Probe, Pruning, TreeDeepening, load_resized
 from zoo.datamodules import ArrayDataModule, IrisDataModule
 from zoo.estimators import SoftForestClassifier
-from zoo.models import blocks
+from zoo.models.numerics import blocks
 
 
 def ragged_forest(n_outputs):

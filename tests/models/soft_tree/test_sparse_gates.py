@@ -19,7 +19,7 @@ from zoo.cli import main
 from zoo.datamodules import ArrayDataModule, DigitsDataModule, TableDataModule, WineDataModule
 from zoo.estimators import SoftTreeClassifier
 from zoo.inspection import rules
-from zoo.models.metrics import score
+from zoo.models.scoring.metrics import score
 
 
 class Widths(Callback):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from zoo.datamodules import Encoder
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.blocks import CACHE, block_size
+from zoo.models.numerics.blocks import CACHE, block_size
 
 # Over all classes the background is explained at most 3 times, but each class gets at least 16 of its rows.
 _BACKGROUND_PASSES, _FEWEST_ROWS = 3, 16

@@ -40,7 +40,7 @@ from zoo.inspection.explanations.gradients import IntegratedGradients, has_input
 from zoo.inspection.explanations.shapley import SampledShapley
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import made_up_values
+from zoo.models.scoring.importances import made_up_values
 from zoo.models.soft_tree import SoftDecisionTree
 
 _ROWS_AT_ONCE = 8192  # bounds the memory

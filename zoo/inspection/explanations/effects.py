@@ -12,7 +12,7 @@ from zoo.datamodules.encoding.columns import NumberColumn
 from zoo.datamodules.encoding.scaling import all_digits
 from zoo.inspection import wording
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.blocks import blocks
+from zoo.models.numerics.blocks import blocks
 
 _ROWS = 256  # each is predicted once for each value that is tried
 _QUANTILES = np.linspace(0.02, 0.98, 15)  # without the ends, where outliers lie

@@ -15,7 +15,7 @@ from zoo.inspection.explanations.attribution import (
     through_sigmoid,
 )
 from zoo.inspection.fitted import frozen_copy
-from zoo.models.blocks import CACHE, block_size
+from zoo.models.numerics.blocks import CACHE, block_size
 from zoo.models.soft_tree import SoftDecisionTree
 
 

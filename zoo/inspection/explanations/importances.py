@@ -5,7 +5,7 @@ from typing import Any
 from zoo.datamodules import DataReport, as_raw, checked_weights, take
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import sampled_positions, shuffled_shares
+from zoo.models.scoring.importances import sampled_positions, shuffled_shares
 
 
 def feature_importances(

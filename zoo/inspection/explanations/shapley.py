@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from zoo.inspection.explanations.attribution import Attribution
 from zoo.models.base import TabularModule
-from zoo.models.blocks import block_slices
+from zoo.models.numerics.blocks import block_slices
 
 _ORDERS = 24  # with their reverses, these hold every order of up to `_EXACT_COLUMNS` columns equally often
 _EXACT_COLUMNS = 4

@@ -25,7 +25,7 @@ from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn
 from zoo.inspection.exports.sample import Answers, Sample, spellings
 from zoo.inspection.fitted import frozen_copy
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.importances import made_up_values
+from zoo.models.scoring.importances import made_up_values
 
 _OUTPUTS = ("probabilities", "label", "prediction", "interval")
 _INPUT_TYPES = {"number": TensorProto.DOUBLE, "date": TensorProto.DOUBLE, "category": TensorProto.STRING}

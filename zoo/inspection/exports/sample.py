@@ -26,7 +26,7 @@ from zoo.datamodules import (
 from zoo.datamodules.encoding.columns import CategoryColumn
 from zoo.datamodules.names import fold
 from zoo.datamodules.source import column_names, columns_of
-from zoo.models.importances import made_up_values
+from zoo.models.scoring.importances import made_up_values
 
 _MADE_UP_ROWS = 256
 

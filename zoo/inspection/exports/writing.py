@@ -22,7 +22,7 @@ from zoo.inspection.exports import tree_json, tree_python
 from zoo.inspection.exports.sample import Answers, Sample
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.metrics import METRICS, Predictions, score
+from zoo.models.scoring.metrics import METRICS, Predictions, score
 from zoo.models.soft_tree import SoftDecisionTree
 from zoo.output import counted, write_file
 

@@ -15,7 +15,7 @@ from zoo.inspection.explanations.effects import Effect
 from zoo.inspection.plots.charts import name_axis
 from zoo.inspection.plots.style import FAINT, LINE, class_colour, label, styled
 from zoo.inspection.scorecard import Bins, binned
-from zoo.models.metrics import Outcomes, Predictions
+from zoo.models.scoring.metrics import Outcomes, Predictions
 
 _MOST_POINTS, _LARGEST_POINT = 1500, 400
 _STEPS = [1, 2, 5, 10]

@@ -52,7 +52,6 @@ from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.callbacks.scheduling.run_length import RunLength
 from zoo.datamodules import TabularDataModule
 from zoo.models.base import Batch
-from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.embeddings import looked_up, prior_penalty
 from zoo.models.ensemble.folds import Folds, OutOfFold
 from zoo.models.ensemble.inputs import ensemble_inputs
@@ -69,12 +68,13 @@ from zoo.models.ensemble.rounds import (
 from zoo.models.ensemble.thinning import N_VERSIONS, thinned_versions
 from zoo.models.fold_weights import DEFAULT_FOLDS, FoldWeights
 from zoo.models.inputs import Inputs, InputsModule
-from zoo.models.losses import LossName
 from zoo.models.monotone import Constraints, SignRule, checked, feature_directions
+from zoo.models.numerics.blocks import LARGE_SAMPLE
+from zoo.models.numerics.precision import exact_affine
+from zoo.models.objectives.losses import LossName
 from zoo.models.optimizers.muon import StackedMuon
-from zoo.models.precision import exact_affine
 from zoo.models.recipe import Plan
-from zoo.models.scoreboard import own_weights, scores_of
+from zoo.models.scoring.scoreboard import own_weights, scores_of
 
 _GPU_FOLDS = 16  # more members are more accurate, and on a GPU cost little time
 # A large table gains less from averaging, so a CPU gives it fewer members: their number times the rows stays near this.

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from zoo.datamodules import Rows, TabularDataModule, effective_rows
 from zoo.models.base import weighted_mean
-from zoo.models.blocks import CACHE, GPU_MEMORY, block_size
 from zoo.models.embeddings import looked_up
 from zoo.models.ensemble.networks import Networks
 from zoo.models.inputs import Inputs
-from zoo.models.precision import TINY
-from zoo.models.task import Task
-from zoo.models.threads import thread_pools
+from zoo.models.numerics.blocks import CACHE, GPU_MEMORY, block_size
+from zoo.models.numerics.precision import TINY
+from zoo.models.numerics.threads import thread_pools
+from zoo.models.objectives.task import Task
 
 _PRECISION_NATS = 0.01  # to which the blend is fitted
 _LEAST_SHARE = 0.1  # of the blend, under which a kept part is not worth its time in each prediction

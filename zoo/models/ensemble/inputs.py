@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from zoo.datamodules import Feature
-from zoo.models.blocks import LARGE_SAMPLE, MOST_DENSE, evenly_spaced
 from zoo.models.inputs import FLAG, MOST_BINS, RAMP, ROWS_PER_BIN, Inputs, default_bins
-from zoo.models.task import ALPHA, OUTLIER_SDS
+from zoo.models.numerics.blocks import LARGE_SAMPLE, MOST_DENSE, evenly_spaced
+from zoo.models.objectives.task import ALPHA, OUTLIER_SDS
 
 _BINS_UNDER_LASSO = 20  # the fewest: more than other models take, since it drops those that do not help
 # A larger input needs a smaller weight, and so pays less of the lasso. Scaling the linear inputs down and the

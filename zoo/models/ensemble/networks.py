@@ -12,7 +12,7 @@ from zoo.callbacks.edits import EXTRA_STATE, Edit, TensorEdit
 from zoo.models.embeddings import WIDTH, Codes
 from zoo.models.inputs import Inputs
 from zoo.models.monotone import SignRule, output_directions
-from zoo.models.precision import exact_affine
+from zoo.models.numerics.precision import exact_affine
 
 # Of a new unit's weighted sum, and of its bias. It is small, so that the lasso can clear the weights on noise.
 # Embeddings start at zero, so with no bias a unit that reads only them would get no gradient.

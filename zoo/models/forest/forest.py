@@ -28,11 +28,11 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.callbacks.scheduling.round_schedule import round_schedules
 from zoo.models.base import Batch, weighted_mean
-from zoo.models.blocks import blocks
 from zoo.models.forest.out_of_bag import OutOfBag
 from zoo.models.forest.policy import ForestPolicy
 from zoo.models.inputs import NUMBER
-from zoo.models.precision import NEGLIGIBLE, TINY, at_least_float32, exact_affine, exact_product
+from zoo.models.numerics.blocks import blocks
+from zoo.models.numerics.precision import NEGLIGIBLE, TINY, at_least_float32, exact_affine, exact_product
 from zoo.models.recipe import SMALL_BATCHES, Plan, batch_size_for
 from zoo.models.trees.linear import LinearTrees
 from zoo.models.trees.routing import Router

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from zoo.callbacks.probing.sandbox import own_randomness
 from zoo.datamodules import Rows, TabularDataModule
-from zoo.models.blocks import SMALL_SAMPLE
 from zoo.models.fold_weights import DEFAULT_FOLDS, FoldWeights
-from zoo.models.task import BASE_RATE_SHARES, Task
+from zoo.models.numerics.blocks import SMALL_SAMPLE
+from zoo.models.objectives.task import BASE_RATE_SHARES, Task
 from zoo.models.trees.search import draw_rows
 
 

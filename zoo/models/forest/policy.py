@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from zoo.callbacks import Evidence, GainPolicy
-from zoo.models.blocks import LARGE_SAMPLE
+from zoo.models.numerics.blocks import LARGE_SAMPLE
 
 _STANDARD_ERRORS = 3.5
 

@@ -23,7 +23,7 @@ import numpy as np
 
 from zoo.datamodules.encoding.scaling import Floats
 from zoo.datamodules.source import Indices
-from zoo.models.precision import UNDERFLOW
+from zoo.models.numerics.precision import UNDERFLOW
 
 _LADDER = 4.0 ** np.arange(3)  # each memory is tried at three lengths
 _SEASON_WIDTHS = 0.0075 * _LADDER  # of the smoothing kernel, in years: from three days to six weeks

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from zoo.datamodules import DataReport, TabularDataModule, Target
 from zoo.datamodules.encoding.columns import Column, DateColumn, NumberColumn
-from zoo.datamodules.encoding.date_parts import MOVES_WITH_TIME, YEAR
-from zoo.datamodules.encoding.evidence import evidence_needed
+from zoo.datamodules.encoding.derived.date_parts import MOVES_WITH_TIME, YEAR
+from zoo.datamodules.encoding.derived.evidence import evidence_needed
+from zoo.datamodules.encoding.derived.out_of_fold import N_FOLDS, SlotMeans
 from zoo.datamodules.encoding.features import TargetStatistic, Value
 from zoo.datamodules.encoding.future import Future, Key, entities
-from zoo.datamodules.encoding.out_of_fold import N_FOLDS, SlotMeans
 from zoo.datamodules.encoding.scaling import Floats
 from zoo.datamodules.source import Indices
-from zoo.models.blocks import LARGE_SAMPLE
 from zoo.models.future.backtests import Series, bounded_level
+from zoo.models.numerics.blocks import LARGE_SAMPLE
 
 _LEAST_STEPS = 8  # fewer leave too little to backtest on
 _MOST_DAILY_STEPS = 150  # a longer history goes by weeks

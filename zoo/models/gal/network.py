@@ -23,9 +23,9 @@ from zoo.callbacks.layers.pair.pair import LinearPair
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import GrowthInit, Ranking
 from zoo.models.base import weighted_mean
-from zoo.models.blocks import MOST_CPU_BATCH, MOST_PARTS
 from zoo.models.monotone import Constraints, SignRule, checked, output_directions
-from zoo.models.precision import exact_affine
+from zoo.models.numerics.blocks import MOST_CPU_BATCH, MOST_PARTS
+from zoo.models.numerics.precision import exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.relevance import RelevanceModule
 

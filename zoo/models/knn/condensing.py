@@ -12,8 +12,8 @@ from torch import Tensor
 
 from zoo.callbacks import ArchitectureCallback, Decision, Evidence, Offer, Policy, Probe
 from zoo.callbacks.protocols import Resizable
-from zoo.models.blocks import LEAST_BATCH
 from zoo.models.knn.neighbours import Store, Voting, point_ids
+from zoo.models.numerics.blocks import LEAST_BATCH
 
 _SPARE_NEIGHBOURS = 16  # known beyond k, to take the places of dropped ones without a new search
 

@@ -22,11 +22,11 @@ from zoo.callbacks import Edit, Offer, Probe, TensorEdit
 from zoo.callbacks.edits import EXTRA_STATE
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
-from zoo.models.blocks import SMALL_SAMPLE
 from zoo.models.gradient_free import GradientFreeModule, sum_by
 from zoo.models.knn.condensing import Condensing, sweep, unneeded
 from zoo.models.knn.neighbours import NORMS, Metric, Store, Voting, point_ids
-from zoo.models.task import BASE_RATE_SHARES, PROBABILITY_FLOOR
+from zoo.models.numerics.blocks import SMALL_SAMPLE
+from zoo.models.objectives.task import BASE_RATE_SHARES, PROBABILITY_FLOOR
 
 _MOST_STORES = 100  # so that an absurd checkpoint cannot exhaust the memory
 # Rows are left out to choose the blend for as long as the search is cheap, since a rare class needs many.

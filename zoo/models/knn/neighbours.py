@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.blocks import CACHE, GPU_MEMORY, MEMORY, blocks
 from zoo.models.gradient_free import sum_by
-from zoo.models.precision import at_least_float32, without_autocast
+from zoo.models.numerics.blocks import CACHE, GPU_MEMORY, MEMORY, blocks
+from zoo.models.numerics.precision import at_least_float32, without_autocast
 
 Metric = Literal["euclidean", "manhattan"]
 NORMS = {"euclidean": 2, "manhattan": 1}

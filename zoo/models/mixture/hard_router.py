@@ -10,8 +10,8 @@ from torch import Tensor
 from zoo.callbacks import load_resized
 from zoo.datamodules import DataReport
 from zoo.models.base import over_raw_rows, schema_of
-from zoo.models.blocks import blocks
-from zoo.models.metrics import score
+from zoo.models.numerics.blocks import blocks
+from zoo.models.scoring.metrics import score
 from zoo.models.trees.gated import GatedTree
 
 

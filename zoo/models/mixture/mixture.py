@@ -16,11 +16,11 @@ from torch.nn.functional import logsigmoid
 
 from zoo.callbacks import GainPolicy, Offer, Probe
 from zoo.callbacks.protocols import Ranking
-from zoo.models.blocks import LEAST_BATCH
 from zoo.models.mixture.hard_router import HardRouter
 from zoo.models.mixture.perceptrons import Perceptrons, Weights, random_weights, squares
+from zoo.models.numerics.blocks import LEAST_BATCH
+from zoo.models.numerics.precision import CERTAIN_LOGIT, NEGLIGIBLE, TINY, at_least_float32
 from zoo.models.optimizers.short_fit import minimise
-from zoo.models.precision import CERTAIN_LOGIT, NEGLIGIBLE, TINY, at_least_float32
 from zoo.models.recipe import LARGE_BATCHES, Plan
 from zoo.models.relevance import RelevanceModule
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree

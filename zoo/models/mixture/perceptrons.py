@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from zoo.models.precision import exact_affine
+from zoo.models.numerics.precision import exact_affine
 
 Weights = Mapping[str, Tensor]
 

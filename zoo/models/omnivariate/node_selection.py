@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from zoo.models.gradient_free import sum_by
+from zoo.models.numerics.precision import TINY
+from zoo.models.objectives.task import ALPHA
 from zoo.models.omnivariate.f_test import combined_f
 from zoo.models.omnivariate.splitters import SPLITTERS, Gates, Kind
-from zoo.models.precision import TINY
-from zoo.models.task import ALPHA
 
 Rule = Literal["accuracy", "test"]
 RULES: tuple[Rule, ...] = ("accuracy", "test")

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, one_hot, pad
 
-from zoo.models.blocks import blocks
+from zoo.models.numerics.blocks import blocks
+from zoo.models.numerics.precision import ROUNDING, TINY
 from zoo.models.optimizers.short_fit import minimise
-from zoo.models.precision import ROUNDING, TINY
 
 Kind = Literal["univariate", "linear", "nonlinear"]
 

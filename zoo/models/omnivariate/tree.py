@@ -25,11 +25,11 @@ from torch.nn.functional import pad
 from zoo.callbacks import Edit, Offer, Probe, TensorEdit, TreeDeepening, reslice
 from zoo.callbacks.options import at_least, one_of
 from zoo.callbacks.protocols import Ranking
-from zoo.models.blocks import CACHE, blocks
 from zoo.models.gradient_free import GradientFreeModule, sum_by
+from zoo.models.numerics.blocks import CACHE, blocks
+from zoo.models.numerics.precision import at_least_float32, without_autocast
 from zoo.models.omnivariate.node_selection import RULES, Choice, Rule, choose_gate, split_gain
 from zoo.models.omnivariate.splitters import SPLITTERS, UNITS, Gates, Kind
-from zoo.models.precision import at_least_float32, without_autocast
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 

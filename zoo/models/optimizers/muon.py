@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.models.numerics.precision import UNDERFLOW, at_least_float32
 from zoo.models.optimizers.capturable import (
     MOMENTUM,
     SQUARE_MEMORY,
@@ -14,7 +15,6 @@ from zoo.models.optimizers.capturable import (
     count_step,
     descend,
 )
-from zoo.models.precision import UNDERFLOW, at_least_float32
 
 # Two odd polynomials, each a minimax fit. One after the other, they take singular values from 0.03 to 1 to 1 ± 0.39.
 _POLYNOMIALS = (7.2994, -20.1711, 14.4541), (2.9251, -2.1883, 0.4762)

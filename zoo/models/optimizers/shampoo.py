@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum, times_blocks
-from zoo.models.blocks import MOST_DENSE
+from zoo.models.numerics.blocks import MOST_DENSE
+from zoo.models.numerics.precision import UNDERFLOW, at_least_float32
 from zoo.models.optimizers.capturable import MOMENTUM, Capturable, Number, blend_in, count_step, descend
-from zoo.models.precision import UNDERFLOW, at_least_float32
 
 _LEAST_DAMPING = 0.001  # keeps M finite where inputs are collinear
 _UNIT_STEP = 5.0  # how far a unit's weights move together, where a lone weight moves by the learning rate

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from zoo.models.blocks import SMALL_SAMPLE, evenly_spaced
+from zoo.models.numerics.blocks import SMALL_SAMPLE, evenly_spaced
 
 _AXES = 64  # the strongest axes hold most of the correlation
 _ROUNDING = 1e-5  # of a sum of squares: what the centring may leave of it by mistake

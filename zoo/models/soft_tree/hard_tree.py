@@ -16,8 +16,8 @@ from zoo.datamodules.encoding.features import CategoryFlag, DerivedFeature, Miss
 from zoo.datamodules.encoding.scaling import shortest
 from zoo.datamodules.report import reporting
 from zoo.models.base import TabularModule
-from zoo.models.blocks import CACHE, LEAST_BATCH, block_size, block_slices
-from zoo.models.metrics import score
+from zoo.models.numerics.blocks import CACHE, LEAST_BATCH, block_size, block_slices
+from zoo.models.scoring.metrics import score
 from zoo.models.soft_tree.questions import Question, question_of
 from zoo.models.trees.topology import ROOT, Topology
 

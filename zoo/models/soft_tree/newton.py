@@ -23,10 +23,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from zoo.models.precision import ROUNDING, TINY
+from zoo.models.numerics.precision import ROUNDING, TINY
+from zoo.models.objectives.task import Task
 from zoo.models.soft_tree.curvature import Coordinates, InverseHessians
 from zoo.models.soft_tree.prior import BIAS_PRECISION, gate_precision
-from zoo.models.task import Task
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS
 
 _MOST_LEVERAGE = 0.5  # an approximate one may pass 1, and is too large well before that

@@ -24,8 +24,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks import Probe
-from zoo.models.blocks import block_slices, blocks
-from zoo.models.precision import CERTAIN_LOGIT, NEGLIGIBLE, at_least_float32
+from zoo.models.numerics.blocks import block_slices, blocks
+from zoo.models.numerics.precision import CERTAIN_LOGIT, NEGLIGIBLE, at_least_float32
 from zoo.models.soft_tree.curvature import Coordinates
 from zoo.models.soft_tree.newton import Sample, Stumps, starting_stumps
 from zoo.models.trees.gated import GatedTree

@@ -22,10 +22,10 @@ from zoo.callbacks import CostPolicy, Decision, Edit, Evidence, Offer, Probe, Te
 from zoo.callbacks.edits import NEW
 from zoo.datamodules import Encoder
 from zoo.models.base import schema_of
-from zoo.models.blocks import MOST_DENSE
-from zoo.models.precision import CERTAIN_LOGIT, NEGLIGIBLE, ROUNDING, TINY, at_least_float32
+from zoo.models.numerics.blocks import MOST_DENSE
+from zoo.models.numerics.precision import CERTAIN_LOGIT, NEGLIGIBLE, ROUNDING, TINY, at_least_float32
+from zoo.models.objectives.task import PSEUDO_ROWS
 from zoo.models.soft_tree.prior import BIAS_PRECISION
-from zoo.models.task import PSEUDO_ROWS
 from zoo.models.trees.gated import NEW_GATE_SHARPNESS, GatedTree
 from zoo.models.trees.head import rows_from_host
 from zoo.models.trees.routing import both_sides

@@ -21,9 +21,9 @@ from zoo.callbacks.options import at_least
 from zoo.callbacks.protocols import Ranking
 from zoo.datamodules import sampled
 from zoo.models.base import schema_of, weighted_mean
-from zoo.models.blocks import CACHE, LARGE_SAMPLE
 from zoo.models.inputs import Inputs
-from zoo.models.precision import exact_affine
+from zoo.models.numerics.blocks import CACHE, LARGE_SAMPLE
+from zoo.models.numerics.precision import exact_affine
 from zoo.models.recipe import LARGE_BATCHES, Plan, batch_size_for
 from zoo.models.soft_tree.hard_tree import HardTree
 from zoo.models.soft_tree.prior import gate_penalty

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from zoo.callbacks import Edit, TreeDeepening, reslice
 from zoo.models.inputs import InputsModule
-from zoo.models.precision import at_least_float32
+from zoo.models.numerics.precision import at_least_float32
 from zoo.models.trees.routing import Router
 from zoo.models.trees.topology import Topology
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from zoo.callbacks.layers.pair.spectrum import Spectrum
 from zoo.models.base import Batch
+from zoo.models.numerics.precision import at_least_float32, exact_affine
 from zoo.models.optimizers.shampoo import Shampoo, whitening_of
-from zoo.models.precision import at_least_float32, exact_affine
 from zoo.models.recipe import Plan
 from zoo.models.trees.gated import GatedTree
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, logsigmoid, pad
 
 from zoo.callbacks.edits import EXTRA_STATE, TensorEdit
-from zoo.models.precision import TINY, at_least_float32, exact_product
+from zoo.models.numerics.precision import TINY, at_least_float32, exact_product
 from zoo.models.trees.topology import Topology
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from zoo.callbacks import Edit, Offer, Probe
-from zoo.models.blocks import block_slices
-from zoo.models.precision import ROUNDING, TINY, at_least_float32
+from zoo.models.numerics.blocks import block_slices
+from zoo.models.numerics.precision import ROUNDING, TINY, at_least_float32
 from zoo.models.trees.gated import GatedTree
 from zoo.models.trees.head import rows_from_host
 from zoo.models.trees.routing import Router, both_sides

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from zoo.models.blocks import MOST_PARTS
+from zoo.models.numerics.blocks import MOST_PARTS
 
 ROOT = -1
 MAX_DEPTH = 256  # so that an absurd checkpoint cannot exhaust the memory

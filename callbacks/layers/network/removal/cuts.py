@@ -13,7 +13,7 @@ from torch import nn
 
 from ....edits import Edit, Offer, Place, Ranking
 from ....probing.probe import Probe
-from ....progress import with_progress
+from ....probing.progress import with_progress
 from ...tracing.tally import Ledger, Tally
 from ...tracing.widths import Group, Values, Width, replacing, resize, select, values_of
 from ..readings import TINY, Reading, measure

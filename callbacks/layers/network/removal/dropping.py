@@ -14,8 +14,8 @@ from torch import nn
 from ....cost import Cost
 from ....edits import Edit, Offer
 from ....probing.probe import Probe
+from ....probing.progress import with_progress
 from ....probing.sandbox import own_randomness
-from ....progress import with_progress
 from ...tracing.stacks import Block, modules_of, obstacle, without
 from ...tracing.tally import Ledger
 from ..readings import TINY

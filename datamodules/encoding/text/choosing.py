@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .encoding.columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, n_frequent
-from .encoding.encoder import FREE_TEXT, Encoder
-from .encoding.evidence import evidence_needed
-from .encoding.features import CategoryFlag, MissingFlag, Value
-from .encoding.ngrams import FEWEST_TEXTS, distinct_texts
-from .encoding.out_of_fold import TrainingLabels
-from .encoding.scaling import Floats
-from .encoding.text import TextColumn
-from .encoding.text_ridge import MOST_SCORES, TextRidge, is_new
-from .names import own_names
-from .reading.column_types import is_key_name
-from .report import DataReport
-from .source import Indices, Raw, RowStore, columns_by_name
+from ...names import own_names
+from ...reading.column_types import is_key_name
+from ...report import DataReport
+from ...source import Indices, Raw, RowStore, columns_by_name
+from ..columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, n_frequent
+from ..derived.evidence import evidence_needed
+from ..derived.out_of_fold import TrainingLabels
+from ..encoder import FREE_TEXT, Encoder
+from ..features import CategoryFlag, MissingFlag, Value
+from ..scaling import Floats
+from .column import TextColumn
+from .ngrams import FEWEST_TEXTS, distinct_texts
+from .ridge import MOST_SCORES, TextRidge, is_new
 
 # A larger table's scores are fitted on a sample, which keeps the n-grams and the solver within 1 or 2 GB.
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_ROW_SCORES = 100_000, 12_000_000, 8_000_000

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from zoo.datamodules import Target, as_labels
 from zoo.datamodules.encoding.target import are_uneven
-from zoo.models.losses import Pinball, Tweedie
-from zoo.models.precision import ROUNDING
-from zoo.models.task import Task
+from zoo.models.numerics.precision import ROUNDING
+from zoo.models.objectives.losses import Pinball, Tweedie
+from zoo.models.objectives.task import Task
 
 Array = NDArray[Any]
 

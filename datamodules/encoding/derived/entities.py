@@ -15,12 +15,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..source import Indices
-from .calendar import day_of_year, weekday
-from .columns import Column, DateColumn, n_frequent
-from .features import CategoryCode
+from ...source import Indices
+from ..calendar import day_of_year, weekday
+from ..columns import Column, DateColumn, n_frequent
+from ..features import CategoryCode
+from ..scaling import Floats
 from .out_of_fold import SlotMeans, TrainingLabels, without_group_means
-from .scaling import Floats
 
 _BINS = 3  # for a numeric partner: the fewest that show both a slope and a bend
 _LEAST_ROWS = 3  # that a category needs for an embedding; fewer rows show nothing but their mean

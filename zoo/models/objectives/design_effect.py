@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from zoo.datamodules import Rows
-from zoo.models.precision import TINY
-from zoo.models.task import Task
+from zoo.models.numerics.precision import TINY
+from zoo.models.objectives.task import Task
 
 
 def design_effect(task: Task, outputs: Tensor, rows: Rows) -> float:

@@ -4,9 +4,9 @@ import math
 
 import torch
 
+from ..scaling import CLIP, Floats
+from ..statistics import Key, Statistic, table_slots
 from .out_of_fold import TrainingLabels
-from .scaling import CLIP, Floats
-from .statistics import Key, Statistic, table_slots
 
 LEAST_EVIDENCE = 2.0  # the usual two standard errors; a table with several candidates needs more
 _RECENT_DAYS = 28  # four whole weeks give the level that is held after the training dates

@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from ..cells import to_arrow
+from ..opened import ROW_WEIGHT, FileOptions, Opened
 from .archives import text_lines
-from .cells import to_arrow
-from .opened import ROW_WEIGHT, FileOptions, Opened
 
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|%.*|[{}]|[^\s,{}%]+""")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..reading.cells import as_written, factorize, to_arrow
-from ..source import Indices
+from ...reading.cells import as_written, factorize, to_arrow
+from ...source import Indices
 
 _LONGEST_NGRAM = 5  # spans a short word, or the end of one word and the start of the next
 FEWEST_TEXTS = 3  # the least document frequency: a rarer n-gram may be private, and could only be memorised

@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..source import Indices
-from .scaling import Floats
-from .target import Target
+from ...source import Indices
+from ..scaling import Floats
+from ..target import Target
 
 Gains = Callable[[Floats], Floats]
 """From each row's shrinkage factor, 1 / (weight + smoothing), to how much its effect then lowers its loss."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss, normalize, one_hot
 
-from zoo.models.precision import TINY, at_least_float32, exact_product
+from zoo.models.numerics.precision import TINY, at_least_float32, exact_product
 
 ALPHA = 0.05  # the usual level of significance
 OUTLIER_SDS = 4.0  # a normal variable almost never lies further out

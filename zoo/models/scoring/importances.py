@@ -7,7 +7,7 @@ from torch import Tensor
 
 from zoo.datamodules import Encoder, sampled
 from zoo.models.base import TabularModule, schema_of
-from zoo.models.blocks import LARGE_SAMPLE, SMALL_SAMPLE
+from zoo.models.numerics.blocks import LARGE_SAMPLE, SMALL_SAMPLE
 
 
 def shuffled_shares(model: TabularModule, sample: Tensor | None = None) -> dict[str, float]:

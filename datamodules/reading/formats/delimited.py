@@ -16,12 +16,12 @@ import pyarrow.csv
 from clevercsv.consistency import ConsistencyDetector
 from clevercsv.dialect import SimpleDialect
 
-from ..names import check_width, fold
-from ..report import DataReport
+from ...names import check_width, fold
+from ...report import DataReport
+from ..cells import matching
+from ..header import HEAD_ROWS, Row, find_header, lacks_last_cells, numeric_columns, usual_width
+from ..opened import CHUNK_CELLS, FileOptions, Opened
 from .archives import HEAD_BYTES, find_encoding, open_bytes, read_head, text_lines
-from .cells import matching
-from .header import HEAD_ROWS, Row, find_header, lacks_last_cells, numeric_columns, usual_width
-from .opened import CHUNK_CELLS, FileOptions, Opened
 
 # A tie goes to the first, since the later ones also occur inside cells.
 _SEPARATORS = ("\t", ";", "|", ",", " ")

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..names import check_width
+from ...names import check_width
+from ..cells import to_arrow
+from ..opened import FileOptions, Opened
 from .archives import text_lines
-from .cells import to_arrow
-from .opened import FileOptions, Opened
 
 #: How such a file starts, whatever its name. A CSV would have quotes round such a cell.
 JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"]*"\s*:')

@@ -25,8 +25,8 @@ from torch import Tensor, nn
 
 from zoo.callbacks.options import one_of
 from zoo.datamodules import Target
-from zoo.models.precision import ROUNDING, UNDERFLOW, at_least_float32
-from zoo.models.task import OUTLIER_SDS, Regression
+from zoo.models.numerics.precision import ROUNDING, UNDERFLOW, at_least_float32
+from zoo.models.objectives.task import OUTLIER_SDS, Regression
 
 LossName = Literal["squared", "absolute", "quantile", "poisson", "tweedie"]
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..names import quote
-from ..source import Indices
-from .calendar import day_of_year, weekday
-from .columns import Column, DateColumn, DatePart
-from .encoder import Encoder
+from ...names import quote
+from ...source import Indices
+from ..calendar import day_of_year, weekday
+from ..columns import Column, DateColumn, DatePart
+from ..encoder import Encoder
+from ..scaling import Floats
+from ..statistics import Key, Statistic
 from .evidence import evidence_needed, fit_statistics
 from .out_of_fold import N_FOLDS, SlotMeans, TrainingLabels, without_group_means
-from .scaling import Floats
-from .statistics import Key, Statistic
 
 _BINS = 16  # of a number, when its effect on weekends is compared with that on other days
 _MOST_RIDGE_FEATURES = 256  # bounds the time that a wide table takes

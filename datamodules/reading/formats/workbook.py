@@ -14,12 +14,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from ..names import fold, quote
-from ..report import DataReport
+from ...names import fold, quote
+from ...report import DataReport
+from ..cells import cell_text, to_arrow
+from ..header import HEAD_ROWS, find_header
+from ..opened import FileOptions, Opened
 from .archives import format_suffix, open_bytes
-from .cells import cell_text, to_arrow
-from .header import HEAD_ROWS, find_header
-from .opened import FileOptions, Opened
 
 # calamine lays out the whole rectangle round a sheet's cells, at 32 bytes a place.
 _MOST_EMPTY_PLACES = 5_000_000

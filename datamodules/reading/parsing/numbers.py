@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..names import quote
-from .cells import (
+from ...names import quote
+from ..cells import (
     MIXED,
     as_floats,
     as_text,
@@ -25,10 +25,10 @@ from .cells import (
     spread_sample,
     text_part,
 )
+from ..opened import Origin
+from ..spelling import DAYS, LARGE_DIGITS, Spelling
 from .durations import find_short_times, read_days
 from .locales import is_currency
-from .opened import Origin
-from .spelling import DAYS, LARGE_DIGITS, Spelling
 
 Floats = NDArray[np.float64]
 

@@ -10,18 +10,18 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.hooks import RemovableHandle
 
-from .checkpointing.exact_resume import ExactResume
-from .checkpointing.loading import adopt_next_shapes, resize_on_load
-from .edits import Offer, Ranking
+from ..checkpointing.exact_resume import ExactResume
+from ..checkpointing.loading import adopt_next_shapes, resize_on_load
+from ..edits import Offer, Ranking
+from ..policies import Policy
+from ..probing.probe import Probe
+from ..protocols import Resizer
+from ..scheduling.losses import StepLosses
+from ..scheduling.timing import Timing
+from ..stacks.numbering import Numbering
+from ..trainer.internals import averaged_copies, callbacks_of
+from ..trainer.twins import Twins
 from .history import Change
-from .policies import Policy
-from .probing.probe import Probe
-from .protocols import Resizer
-from .scheduling.losses import StepLosses
-from .scheduling.timing import Timing
-from .stacks.numbering import Numbering
-from .trainer.internals import averaged_copies, callbacks_of
-from .trainer.twins import Twins
 
 
 class ResizingState(ExactResume):

@@ -20,11 +20,11 @@ from scipy.sparse import csr_array, vstack
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from ..source import Indices
+from ...source import Indices
+from ..derived.out_of_fold import TrainingLabels
+from ..scaling import Scaling
+from .column import TextColumn
 from .ngrams import Vocabulary, are_numbered, distinct_texts
-from .out_of_fold import TrainingLabels
-from .scaling import Scaling
-from .text import TextColumn
 
 Matrix = NDArray[np.float32]
 

@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from scipy.stats import binom, norm
 
-from ..report import DataReport
-from ..source import Indices, Raw
-from .columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, DateColumn, n_frequent
+from ...report import DataReport
+from ...source import Indices, Raw
+from ..columns import FEW_CATEGORIES, UNSEEN, CategoryColumn, Column, DateColumn, n_frequent
+from ..encoder import Encoder
+from ..features import TargetStatistic, Value
+from ..scaling import CLIP, Floats
 from .date_parts import ridge_residuals, with_date_parts
-from .encoder import Encoder
 from .entities import n_to_embed, own_behaviour, partners_of
 from .evidence import LEAST_EVIDENCE, evidence_needed, fit_statistics
-from .features import TargetStatistic, Value
 from .out_of_fold import TrainingLabels
-from .scaling import CLIP, Floats
 
 _ROWS_FOR_A_FLAG = 200  # enough to show how a category interacts with another column
 # These only bound the time that a wide table takes.

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet
 
+from ..cells import to_arrow
+from ..opened import CHUNK_CELLS, Opened
 from .archives import is_packed, open_bytes, parts_of
-from .cells import to_arrow
-from .opened import CHUNK_CELLS, Opened
 
 # Without these options a whole row group is held at once, however large.
 _STREAMING = {"pre_buffer": False, "buffer_size": 1 << 16}

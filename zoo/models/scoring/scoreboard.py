@@ -12,8 +12,8 @@ from torch.utils.data import DistributedSampler
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from zoo.datamodules import Batches, Rows, TabularDataModule, Target
-from zoo.models.metrics import LEAST_PROBABILITY, Array, Predictions, metrics_of
-from zoo.models.task import Task
+from zoo.models.objectives.task import Task
+from zoo.models.scoring.metrics import LEAST_PROBABILITY, Array, Predictions, metrics_of
 
 
 class Scoreboard:

@@ -1,4 +1,4 @@
-"""A column of free text, as the model sees it: a linear score of each cell's n-grams. ``text_ridge`` fits it.
+"""A column of free text, as the model sees it: a linear score of each cell's n-grams. ``ridge`` fits it.
 
 A value is one float, and many classes need a score each. So a table's column may stand among the encoder's several
 times under one name: once for each score, and before those as a category if its texts often repeat.
@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..reading.cells import to_arrow
-from ..reading.spelling import ColumnType
-from .columns import COLUMN_KINDS, NumberColumn
-from .features import DerivedFeature, Feature, Quote
+from ...reading.cells import to_arrow
+from ...reading.spelling import ColumnType
+from ..columns import COLUMN_KINDS, NumberColumn
+from ..features import DerivedFeature, Feature, Quote
+from ..scaling import CLIP, Floats, Scaling
 from .ngrams import Vocabulary, distinct_texts
-from .scaling import CLIP, Floats, Scaling
 
 _CELLS_AT_ONCE = 10_000  # bounds how many are held as Python strings
 

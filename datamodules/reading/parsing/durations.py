@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .cells import count, matching
-from .spelling import ShortTimes
+from ..cells import count, matching
+from ..spelling import ShortTimes
 
 _DURATION = r"^-?(\d+ days?,? ?)?\+?\d+:\d+(:\d\d(\.\d+)?)?$|^\d+ days?$"
 _SHORT = r"^(-?)(\d+):(\d\d)$"

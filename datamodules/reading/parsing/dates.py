@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 from dateutil import parser
 from numpy.typing import NDArray
 
-from .cells import MIXED, MOMENT, count, fill_cells, is_text, matching, mostly_read, spread_sample, text_part
+from ..cells import MIXED, MOMENT, count, fill_cells, is_text, matching, mostly_read, spread_sample, text_part
+from ..spelling import PLAIN, Spelling
 from .durations import are_lengths
 from .locales import in_english
-from .spelling import PLAIN, Spelling
 from .zones import Moments, Offsets, find_zone, hours_ahead, offsets_in, on_clock, shifted
 
 _CLOCK = (

@@ -1,0 +1,1 @@
+"""Features that need the labels: target statistics, the parts of a date, and embeddings. Start at `deriving`."""

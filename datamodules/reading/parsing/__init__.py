@@ -1,0 +1,1 @@
+"""Numbers, dates and durations from the ways in which people write them."""
