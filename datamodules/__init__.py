@@ -26,7 +26,7 @@ from .report import DataReport, DataWarning
 from .source import MemoryTable, Raw, Source, as_raw, take
 from .splitting.copies import copy_groups
 from .table import TableDataModule
-from .weights import ClassWeight, checked_weights, effective_rows, sampled
+from .weights import ClassWeight, checked_weights, effective_rows, sample_weights, sampled
 
 __all__ = [
     "MISSING",
@@ -72,6 +72,7 @@ __all__ = [
     "positions",
     "quote",
     "read_rows",
+    "sample_weights",
     "sampled",
     "take",
 ]

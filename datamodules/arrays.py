@@ -11,7 +11,7 @@ from .encoding.target import as_labels, declares_classes
 from .names import match_columns
 from .source import MemoryTable, Raw, Source, as_raw, column_names
 from .splitting.splitter import group_numbers
-from .weights import checked_weights
+from .weights import sample_weights
 
 
 class ArrayDataModule(TabularDataModule):
@@ -49,11 +49,10 @@ class ArrayDataModule(TabularDataModule):
         self.groups, self.validation = groups, validation
 
     def load(self) -> Source:
-        rows, labels, weights = as_raw(self.X), as_labels(self.y), self.sample_weight
+        rows, labels = as_raw(self.X), as_labels(self.y)
         if len(rows) != len(labels):
             raise ValueError(f"X has {len(rows)} rows, but y has {len(labels)} labels.")
-        if weights is not None:
-            weights = checked_weights(weights, len(rows), "sample_weight")
+        weights = sample_weights(self.sample_weight, len(rows))
         name = str(getattr(self.y, "name", None) or "target")
         groups = None if self.groups is None else group_numbers(self.groups)
         if groups is not None and len(groups) != len(rows):

@@ -28,6 +28,11 @@ def checked_weights(weights: Any, count: int, what: str) -> NDArray[np.float64]:
     return values
 
 
+def sample_weights(weights: Any, count: int) -> NDArray[np.float64] | None:
+    """`checked_weights` for the optional argument `sample_weight`."""
+    return None if weights is None else checked_weights(weights, count, "sample_weight")
+
+
 def row_weights(
     own: list[NDArray[np.float64] | None],
     ys: list[Tensor],

@@ -391,7 +391,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A config that is only being tried must not warn the user."""
+    """Hides other libraries' logs and warnings, about work that the user has not asked for."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -134,6 +134,17 @@ class Target:
         uneven = (each for each in (self.weighted, self.shares) if each and are_uneven(each))
         return next((int(np.argmin(each)) for each in uneven), 1)
 
+    def place_of(self, label: Any, purpose: str) -> int:
+        """A class's position. Raises ValueError for any other label, saying for what `purpose` it was given."""
+        if not self.classes:
+            raise ValueError(
+                f"{self.name!r} is a number, so there is no class {label!r} {purpose}: leave it out."
+            )
+        (at,) = positions([label], self.classes)
+        if at < 0:
+            raise ValueError(f"There is no class {label!r} {purpose}: choose from {quote(self.classes)}.")
+        return at
+
     def threshold_record(self) -> dict[str, Any]:
         """The "positive" label and its "threshold", or nothing."""
         if self.classes is None or self.positive is None:

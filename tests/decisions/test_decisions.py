@@ -173,7 +173,7 @@ def test_the_ensemble_decides_out_of_fold_and_so_trains_on_every_row():
         ({"threshold": "recall"}, "recall=0.9"),
         ({"threshold": 0.2, "costs": {"ok": 1}}, "either"),
         ({"costs": {"ok": -1}}, "above 0"),
-        ({"costs": {"fruad": 9}}, "'fruad' is no class"),
+        ({"costs": {"fruad": 9}}, "no class 'fruad' to give a cost"),
         ({"threshold": "f1", "val_fraction": 0}, "Raise val_fraction"),
     ],
 )

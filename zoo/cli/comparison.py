@@ -16,7 +16,7 @@ from zoo.cli import presets
 from zoo.cli.checkpoint_config import TRAINING_OPTIONS
 from zoo.cli.lightning import ZooCLI
 from zoo.cli.training_log import device_line
-from zoo.datamodules import ArrayDataModule, TabularDataModule, positions, quote
+from zoo.datamodules import ArrayDataModule, TabularDataModule
 from zoo.datamodules.splitting.counters import COUNTER
 from zoo.decisions.steps import THRESHOLD_OPTIONS
 from zoo.estimators import TableEncoder
@@ -133,8 +133,7 @@ def _tabular(data: LightningDataModule | None) -> TabularDataModule:
 def _table(data: TabularDataModule) -> Table:
     rows, labels = data.raw("all")
     targets = labels.astype(np.float64) if data.classes is None else data.schema.target.encode(labels).numpy()
-    weights = data.source.weights
-    return Table.of(rows, targets, None if weights is None else weights[data.positions()])
+    return Table.of(rows, targets, data.source.weights_of(data.positions()))
 
 
 def _of_config(cli: ZooCLI, data: TabularDataModule) -> BaseEstimator:
@@ -187,8 +186,6 @@ def _class_weighted(model: BaseEstimator, class_weight: Any, data: TabularDataMo
     if "class_weight" not in model.get_params():
         raise ValueError(f"{type(model).__name__} takes no class_weight. Leave out one or the other.")
     if isinstance(class_weight, dict):
-        numbers = positions(class_weight, data.classes or [])
-        if -1 in numbers:
-            raise ValueError(f"class_weight names {quote(class_weight)}, but the classes are {data.classes}.")
-        class_weight = dict(zip(numbers, class_weight.values(), strict=True))
+        target = data.schema.target
+        class_weight = {target.place_of(label, "to weigh"): each for label, each in class_weight.items()}
     return model.set_params(class_weight=class_weight)

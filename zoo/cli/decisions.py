@@ -35,7 +35,8 @@ _REPORTED_COVERAGE = 0.9
 
 def add_threshold_options(parser: LightningArgumentParser, shown: bool) -> None:
     """Every verb that reads a run's config.yaml must know them."""
-    for name, (kind, text) in _OPTIONS.items():
+    for name in THRESHOLD_OPTIONS:
+        kind, text = _OPTIONS[name]
         parser.add_argument(f"--{name}", type=kind, help=text if shown else SUPPRESS)
 
 

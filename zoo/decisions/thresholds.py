@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from zoo.datamodules import TabularDataModule, Target, positions, quote
+from zoo.datamodules import TabularDataModule, Target
 from zoo.decisions.held_out import HeldOut, shared_schema
 from zoo.models.base import TabularModule
 from zoo.models.scoring.metrics import Outcomes
@@ -66,7 +66,9 @@ class ThresholdRule:
         if target.n_outputs != 2:
             what = f"has {target.n_outputs} classes" if target.classes else "is a number"
             raise ValueError(f"A threshold lies between two classes, and {target.name!r} {what}.")
-        _places([*(self.costs or ()), *([] if self.positive is None else [self.positive])], target)
+        self._class_costs(target)
+        if self.positive is not None:
+            target.place_of(self.positive, "to look for")
         if self.needs_rows and not model.has_folds:
             _require_both_classes(data.val_rows.y)
 
@@ -79,7 +81,7 @@ class ThresholdRule:
             target = replace(schema.target, positive=None).with_base_rate(data.train_rows.y)
             positive = target.positive_class or 0
         else:
-            (positive,) = _places([self.positive], schema.target)
+            positive = schema.target.place_of(self.positive, "to look for")
         if self.needs_rows:
             rows = HeldOut.of(model, data)
             _require_both_classes(rows.y)
@@ -95,10 +97,13 @@ class ThresholdRule:
         model.schema = replace(schema, target=replace(schema.target, positive=positive, threshold=threshold))
         return threshold
 
+    def _class_costs(self, target: Target) -> list[float]:
+        given = {target.place_of(label, "to give a cost"): cost for label, cost in (self.costs or {}).items()}
+        return [given.get(at, 1.0) for at in range(2)]
+
     def _merits(self, outcomes: Outcomes, target: Target, positive: int) -> Counts:
         if self.costs is not None:
-            cost = np.ones(2)
-            cost[_places([*self.costs], target)] = [*self.costs.values()]
+            cost = self._class_costs(target)
             return np.asarray(-cost[positive] * outcomes.missed - cost[1 - positive] * outcomes.false_alarms)
         merits = _merit_of(str(self.threshold))(outcomes)
         if merits.max() < 0:
@@ -135,16 +140,6 @@ def _merit_of(measure: str) -> Merit:
         f"The threshold must be a probability, one of {', '.join(MEASURES)}, or a level such as recall=0.9 or "
         f"precision=0.5, not {measure!r}."
     )
-
-
-def _places(labels: list[Any], target: Target) -> list[int]:
-    """The labels' positions among the classes. Raises ValueError for one that is no class."""
-    found = positions(labels, target.classes or [])
-    if -1 in found:
-        raise ValueError(
-            f"{labels[found.index(-1)]!r} is no class of {target.name!r}, which has {quote(target.classes or [])}."
-        )
-    return found
 
 
 def _require_both_classes(y: Tensor) -> None:

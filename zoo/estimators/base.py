@@ -31,6 +31,7 @@ from zoo.datamodules import (
     checked_weights,
     distinct,
     positions,
+    sample_weights,
 )
 from zoo.decisions import Decisions
 from zoo.decisions.thresholds import ThresholdRule
@@ -299,9 +300,7 @@ class ZooClassifier(ClassifierMixin, ZooEstimator):  # type: ignore[misc]
         predicted = target.choose(probabilities).numpy()
         labels, numbers = distinct(training_targets(y, classes=True))
         check_consistent_length(numbers, predicted)
-        weight = (
-            None if sample_weight is None else checked_weights(sample_weight, len(numbers), "sample_weight")
-        )
+        weight = sample_weights(sample_weight, len(numbers))
         truth = np.array(positions(labels, target.classes or []))[numbers]
         return METRICS["accuracy"](Predictions(truth, predicted, weight))
 

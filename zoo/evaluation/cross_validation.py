@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator, clone, is_regressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from zoo.datamodules import Raw, as_labels, as_raw, checked_weights, copy_groups, distinct, take
+from zoo.datamodules import Raw, as_labels, as_raw, copy_groups, distinct, sample_weights, take
 from zoo.evaluation.folds import N_FOLDS, SEEDS, Fold, label_vector, repeated_folds
 from zoo.models.numerics.threads import thread_pools
 from zoo.models.scoring.metrics import METRICS, Predictions
@@ -79,9 +79,7 @@ class Table:
         rows, targets = as_raw(X), label_vector(y, "y")
         if len(rows) != len(targets):
             raise ValueError(f"X has {len(rows)} rows, but y has {len(targets)} labels.")
-        if sample_weight is None:
-            return cls(rows, targets)
-        return cls(rows, targets, checked_weights(sample_weight, len(rows), "sample_weight"))
+        return cls(rows, targets, sample_weights(sample_weight, len(rows)))
 
     def folds(self, seeds: Iterable[int] = SEEDS, n_folds: int = N_FOLDS, *, stratify: bool) -> list[Fold]:
         """Those of `repeated_folds`, with the copies of a row kept together."""

@@ -15,9 +15,9 @@ from sklearn.base import BaseEstimator
 from zoo.datamodules import distinct, quote
 from zoo.evaluation.cross_validation import Scores, Table, are_regressors, cross_validate
 from zoo.evaluation.folds import label_vector
+from zoo.models.objectives.task import ALPHA
 from zoo.models.omnivariate.f_test import combined_f
 
-ALPHA = 0.05
 EXACT_BELOW = 25  # with fewer disagreements than this, chi-squared is a poor stand-in for the binomial
 
 Vector = NDArray[np.float64]

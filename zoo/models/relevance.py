@@ -41,7 +41,7 @@ from zoo.models.optimizers.shampoo import Shampoo, whitening_of
 from zoo.models.recipe import Plan, batch_size_for
 
 _MOST_RAMPS = 256  # few, since these models are meant to be fast
-_SEARCHED_SHARE = 1 / 6  # of a large table's rows, so that a search for new parts costs less than a round
+_SEARCHED_SHARE = 1 / 6  # of a large table's rows, for the search for new parts: on fewer, growth ends early
 _PSEUDO_WEIGHTS = 2.0  # a group's scale is shrunk towards that of its kind, as if by so many more weights
 _LARGEST_CHANGE = 2.0  # of a scale in one round, since each estimate is noisy
 # The marginal likelihood over-regularises many well-separated classes. So there the estimate of a group's variance is

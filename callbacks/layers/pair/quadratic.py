@@ -222,7 +222,7 @@ class Quadratic:
         real = optimism < self.sample.explained and left < 1
         unexplained = left + (1 - left) * optimism / self.sample.explained if real else 1.0
         share = min(unexplained, self._chance_share())
-        return max(share + share**6, _LEAST_PENALTY if self.decay else _LEAST_PENALTY_WITHOUT_PRIOR)
+        return max(share * (1 + share), _LEAST_PENALTY if self.decay else _LEAST_PENALTY_WITHOUT_PRIOR)
 
     def _chance_share(self) -> float:
         """An upper bound on the share of the residuals' covariance with the inputs that is due to chance.

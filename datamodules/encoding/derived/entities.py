@@ -23,6 +23,7 @@ from ..scaling import Floats
 from .out_of_fold import SlotMeans, TrainingLabels, without_group_means
 
 _BINS = 3  # for a numeric partner: the fewest that show both a slope and a bend
+_LEAST_TESTED_CELLS = 1000  # for one partner: fewer could show nothing, and would take as long
 _LEAST_ROWS = 3  # that a category needs for an embedding; fewer rows show nothing but their mean
 
 
@@ -40,8 +41,9 @@ def own_behaviour(
     """The best partner's evidence, and the smoothing of its groups' means, for a column with these `values`.
 
     `residuals` are (outputs, rows). Where they and the partners exceed `most_cells`, only every few categories are
-    tried, each with all its rows.
+    tried, each with all its rows. Where that would leave too few rows, only the first partners are tried.
     """
+    partners = partners[: math.ceil(most_cells / min(residuals.size, _LEAST_TESTED_CELLS))]
     stride = max(1, math.ceil(len(partners) * residuals.size / most_cells))
     if not len(rows := np.flatnonzero((values >= 0) & (values % stride == 0))):
         return 0.0, 0.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,7 @@ class TrainingText:
         In a table that is sorted by label, the first characters of a key would leak the label.
         """
         # Numbers are masked, so that "order 17" and "order 18" are one pattern.
-        patterns = distinct_texts(self._cells(name, self._order[:_PROBED_ROWS]), numbered=True)[0]
+        patterns = distinct_texts(self._probed[name], numbered=True)[0]
         patterns = [text for text in patterns if text]
         codes = sum(text.isascii() and " " not in text for text in patterns)
         if is_key_name(name) or len(patterns) <= FEW_CATEGORIES or 2 * codes > len(patterns):
@@ -105,7 +106,7 @@ class TrainingText:
 
     def _fit(self, encoder: Encoder, name: str) -> tuple[Indices, TextRidge]:
         """The positions of a sample of the training rows, and the ridge regressions that were fitted on it."""
-        texts, codes = distinct_texts(self._cells(name, self._order[:_PROBED_ROWS]))
+        texts, codes = distinct_texts(self._probed[name])
         length = np.array([*map(len, texts)])[codes].mean()
         some = np.sort(self._order[: int(_MOST_CHARACTERS / (1 + length))])
         rows = self._take(some)
@@ -118,6 +119,10 @@ class TrainingText:
             # They also exclude the flags that `_without_rare` may remove, which a resumed run would lack.
             others = others[:, np.count_nonzero(others, 0) >= FEWEST_TEXTS]
         return some, TextRidge(columns_by_name(rows)[name], others, self._labels.take(some))
+
+    @cached_property
+    def _probed(self) -> dict[str, Any]:
+        return columns_by_name(self._take(self._order[:_PROBED_ROWS]))
 
     def _cells(self, name: str, some: Indices) -> object:
         return columns_by_name(self._take(some))[name]

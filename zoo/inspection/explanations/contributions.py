@@ -19,18 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.datamodules import (
-    DataReport,
-    Encoder,
-    Schema,
-    Target,
-    as_raw,
-    match_columns,
-    positions,
-    quote,
-    sampled,
-    take,
-)
+from zoo.datamodules import DataReport, Encoder, Schema, Target, as_raw, match_columns, sampled, take
 from zoo.inspection import wording
 from zoo.inspection.explanations.attribution import Attribution, by_column
 from zoo.inspection.explanations.counterfactuals import CounterfactualSearch, Margin
@@ -102,7 +91,7 @@ class Explainer:
         names = self._schema.encoder.input_names
         self._frozen = {names[at] for at in match_columns(freeze, names, "The model")}
         self._frozen.update(self._schema.encoder.texts)  # no text can be written to have a given score
-        self._label = None if label is None else _class_of(self._schema.target, label, "to explain")
+        self._label = None if label is None else self._schema.target.place_of(label, "to explain")
         self._attribution = _attribution(model, _background(self._schema, background, report))
 
     @torch.no_grad()
@@ -175,17 +164,6 @@ def _attribution(model: TabularModule, background: Tensor) -> Attribution:
     return SampledShapley(model, background)
 
 
-def _class_of(target: Target, label: Any, purpose: str) -> int:
-    if not target.classes:
-        raise ValueError(
-            f"{target.name!r} is a number, so there is no class {label!r} {purpose}: leave it out."
-        )
-    (at,) = positions([label], target.classes)
-    if at < 0:
-        raise ValueError(f"There is no class {label!r} {purpose}: choose from {quote(target.classes)}.")
-    return at
-
-
 def _predicted(target: Target, outputs: Tensor) -> Tensor:
     """Each row's output: the predicted class's, or the only one."""
     return target.choose(outputs.exp()) if target.classes else torch.zeros(len(outputs), dtype=torch.long)
@@ -240,7 +218,7 @@ def _margin(schema: Schema, outputs: Tensor, toward: Any) -> Margin:
         return lambda rows, tried: signs[rows] * (tried[..., 0] - level)
     wanted = torch.arange(len(target.classes)) != _predicted(target, outputs)[:, None]
     if toward is not None:
-        goal = _class_of(target, toward, "to go toward")
+        goal = target.place_of(toward, "to go toward")
         wanted[wanted[:, goal].clone()] = torch.arange(len(target.classes)) == goal
     # Additive masks of 0 or minus infinity, which keep the log-probabilities of the wanted classes or of the others.
     pro, contra = wanted.log()[:, None], (~wanted).log()[:, None]

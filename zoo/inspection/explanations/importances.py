@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zoo.datamodules import DataReport, as_raw, checked_weights, take
+from zoo.datamodules import DataReport, as_raw, sample_weights, take
 from zoo.inspection.fitted import Fitted, module_of
 from zoo.models.base import TabularModule, schema_of
 from zoo.models.scoring.importances import sampled_positions, shuffled_shares
@@ -37,6 +37,6 @@ def feature_importances(
         return dict(zip(encoder.input_names, model.feature_importances_.tolist(), strict=True))
     if len(rows := as_raw(rows)) < 2:
         raise ValueError(f"Shuffling a column takes at least 2 rows, not {len(rows)}.")
-    weight = None if sample_weight is None else checked_weights(sample_weight, len(rows), "sample_weight")
+    weight = sample_weights(sample_weight, len(rows))
     sample = take(rows, sampled_positions(encoder, len(rows), weight))
     return shuffled_shares(module, encoder.transform(sample, report))

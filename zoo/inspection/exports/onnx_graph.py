@@ -5,8 +5,6 @@ front to look categories up, and behind to give the labels.
 """
 
 import json
-import logging
-import warnings
 from copy import deepcopy
 from functools import reduce
 from typing import Any
@@ -20,6 +18,7 @@ from onnx.helper import make_tensor_value_info
 from onnxscript import opset20
 from torch import Tensor, nn
 
+from zoo.callbacks.checkpointing.pretrained import quietly
 from zoo.datamodules import UNSEEN, Column, Encoder, Feature, Schema, Target
 from zoo.datamodules.encoding.columns import CategoryColumn, DateColumn
 from zoo.inspection.exports.sample import Answers, Sample, spellings
@@ -113,25 +112,20 @@ def _traced(model: TabularModule, coverage: float | None) -> onnx.ModelProto:
     )
     with torch.no_grad():
         module(example)  # fills the routers' caches with real tensors
-    quiet = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                module,
-                (example,),
-                input_names=["values"],
-                output_names=["answer", "ends"][: 1 + bool(coverage)],
-                dynamic_shapes=[{0: torch.export.Dim("batch")}],
-                custom_translation_table={
-                    torch.ops.aten.log_sigmoid.default: _log_sigmoid,
-                    torch.ops.aten._cdist_forward.default: _manhattan,
-                },
-                opset_version=20,
-                verbose=False,
-            )
-    finally:
-        logging.disable(quiet)
+    with quietly():
+        program = torch.onnx.export(
+            module,
+            (example,),
+            input_names=["values"],
+            output_names=["answer", "ends"][: 1 + bool(coverage)],
+            dynamic_shapes=[{0: torch.export.Dim("batch")}],
+            custom_translation_table={
+                torch.ops.aten.log_sigmoid.default: _log_sigmoid,
+                torch.ops.aten._cdist_forward.default: _manhattan,
+            },
+            opset_version=20,
+            verbose=False,
+        )
     assert program is not None
     return program.model_proto
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from zoo.callbacks import Change
 from zoo.datamodules import Column, DataReport, match_columns, sampled
 from zoo.datamodules.encoding.columns import DateColumn, NumberColumn
+from zoo.datamodules.encoding.scaling import Floats
 from zoo.inspection.explanations.effects import means_with
 from zoo.inspection.plots.style import FAINT, INK, LINE, class_colour, label, styled
 from zoo.inspection.scorecard import Labelled
@@ -75,13 +76,7 @@ def regions(model: TabularModule, names: Sequence[str], sample: Labelled | None)
     if len({*pair}) != 2 or len(pair) != 2:
         raise ValueError(f"The regions need two different columns, not {[*names]}.")
     columns = [encoder.columns[at] for at in pair]
-    edges = [_edges(column) for column in columns]
-    middles = [each[:-1] / 2 + each[1:] / 2 for each in edges]
-    for at, column in enumerate(columns):
-        if column.flag_missing:  # a strip of its own, at the end of the axis
-            width = 1 if column.categories else np.ptp(edges[at]) * _MISSING_STRIP
-            edges[at] = np.append(edges[at], edges[at][-1] + width)
-            middles[at] = np.append(middles[at], np.nan)
+    edges, middles = zip(*map(_cells_along, columns), strict=True)
     centers = torch.meshgrid([*map(torch.from_numpy, middles)], indexing="xy")
     grid = torch.stack(centers, 2).flatten(0, 1)
     typical = torch.tensor([[column.typical for column in encoder.columns]], dtype=torch.float64)
@@ -102,17 +97,9 @@ def regions(model: TabularModule, names: Sequence[str], sample: Labelled | None)
         mesh = axes.pcolormesh(*edges, target.decode(expected[..., 0]), rasterized=True, cmap="viridis")
         figure.colorbar(mesh, label=label(target.name), extend="both")
     if sample is not None:
-        rng, (rows, labels, weights) = np.random.default_rng(0), sample
-        shown = sampled(len(labels), _MOST_POINTS, weights)
-        points = encoder.values(rows, DataReport())[:, pair].numpy()[shown]
-        y = target.encode(labels[shown])
-        # Rows of one category are jittered, and those with a missing cell are spread over its strip.
-        points += rng.uniform(-0.3, 0.3, points.shape) * [bool(column.categories) for column in columns]
-        for at, (start, end) in enumerate(each[-2:] for each in edges):
-            if columns[at].flag_missing:
-                cells = points[:, at]
-                in_strip = start + (end - start) * rng.uniform(0.2, 0.8, len(cells))
-                points[:, at] = np.where(np.isnan(cells), in_strip, np.where(cells < start, cells, np.nan))
+        shown = sampled(len(sample.labels), _MOST_POINTS, sample.weights)
+        points = _scattered(encoder.values(sample.rows, DataReport())[:, pair].numpy()[shown], columns, edges)
+        y = target.encode(sample.labels[shown])
         colours = palette[y.numpy()] if target.classes else mesh.to_rgba(target.decode(y))
         axes.scatter(points[:, 0], points[:, 1], s=16, c=colours, edgecolors="white", linewidths=0.5)
     axes.set(xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
@@ -126,6 +113,28 @@ def regions(model: TabularModule, names: Sequence[str], sample: Labelled | None)
     if len(places) > 2:
         axes.set_title("The other columns are held at typical values", loc="left", size=8, color=FAINT)
     return figure
+
+
+def _cells_along(column: Column) -> tuple[Floats, Floats]:
+    """The edges and the middles of the cells along one axis. A missing value gets a strip of its own, at the end."""
+    edges = _edges(column)
+    middles = edges[:-1] / 2 + edges[1:] / 2
+    if not column.flag_missing:
+        return edges, middles
+    width = 1 if column.categories else np.ptp(edges) * _MISSING_STRIP
+    return np.append(edges, edges[-1] + width), np.append(middles, np.nan)
+
+
+def _scattered(points: Floats, columns: Sequence[Column], edges: Sequence[Floats]) -> Floats:
+    """Rows of one category are jittered, and those with a missing cell are spread over its strip."""
+    rng = np.random.default_rng(0)
+    points += rng.uniform(-0.3, 0.3, points.shape) * [bool(column.categories) for column in columns]
+    for at, (start, end) in enumerate(each[-2:] for each in edges):
+        if columns[at].flag_missing:
+            cells = points[:, at]
+            in_strip = start + (end - start) * rng.uniform(0.2, 0.8, len(cells))
+            points[:, at] = np.where(np.isnan(cells), in_strip, np.where(cells < start, cells, np.nan))
+    return points
 
 
 def _kind(change: Change, model: TabularModule) -> str:
