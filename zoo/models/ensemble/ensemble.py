@@ -79,7 +79,6 @@ from zoo.models.scoring.scoreboard import own_weights, scores_of
 _GPU_FOLDS = 16  # more members are more accurate, and on a GPU cost little time
 # A large table gains less from averaging, so a CPU gives it fewer members: their number times the rows stays near this.
 _MEMBER_ROWS, _FEWEST_MEMBERS = 400_000, 2
-_MOST_DOUBLED_WIDTH = 48  # a wider live part costs more time than it saves in error
 _MOST_EPOCHS_IN_FIRST_ROUND = 14  # so that the rounds fit into the default limit on epochs
 # From here a softmax is faster, up to twice, with the classes last in memory than with the rows.
 _MANY_CLASSES = 256
@@ -274,7 +273,7 @@ class GALEnsemble(InputsModule):
             return Offer()
         # The width doubles after a gain of one nat for each weight of a hidden layer. The first round does not count:
         # its gain is over the base rate, and says nothing of the width that is needed.
-        earned = self.kept.widths and live.width < _MOST_DOUBLED_WIDTH and self.gain > live.width**2
+        earned = self.kept.widths and self.gain > live.width**2
         width = min(limit, 2 * live.width) if earned else live.width
         wider = live.widened(width, self.inputs)
         for rule in wider.sign_rules(self.inputs) if self.monotonic_cst else ():
