@@ -215,14 +215,14 @@ class Quadratic:
         Where the layer explains nothing it is 2: Akaike's one nat, and as much again for picking the best of many
         candidates. The more the layer explains, the likelier a further gain is real, and the lower the penalty.
         Akaike's penalty throughout stops far too early, because a frozen network's gain understates what retraining
-        brings. This schedule is tuned, not derived.
+        brings. This schedule is tuned, not derived: a lower power leaves many classes of few rows without their units.
         """
         # Optimism: each degree of freedom lowers the training loss by about half a nat, even on noise.
         optimism, left = float(self.present_degrees_of_freedom.sum()) / 2, self.sample.residual_share
         real = optimism < self.sample.explained and left < 1
         unexplained = left + (1 - left) * optimism / self.sample.explained if real else 1.0
         share = min(unexplained, self._chance_share())
-        return max(share * (1 + share), _LEAST_PENALTY if self.decay else _LEAST_PENALTY_WITHOUT_PRIOR)
+        return max(share + share**6, _LEAST_PENALTY if self.decay else _LEAST_PENALTY_WITHOUT_PRIOR)
 
     def _chance_share(self) -> float:
         """An upper bound on the share of the residuals' covariance with the inputs that is due to chance.
