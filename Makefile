@@ -2,6 +2,9 @@ PYTHON ?= python3
 # The release that the tests are run on. Any torch from 2.11 up will do: make test TORCH=torch
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Most installed modules are never imported, so Python compiles and caches each on first use.
+INSTALL := $(BIN)/pip install --quiet --no-compile '$(TORCH)'
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test coverage lint
 
@@ -22,9 +25,10 @@ lint: .venv/.dev-installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/.dev-installed: .venv/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+.venv/.dev-installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[dev]'
+	touch .venv/.installed $@
