@@ -68,6 +68,6 @@ PLAIN_VALUES: dict[str, list[str]] = {
         "ensemble.rounds._MOST_PASSES_PER_STEP=1e9",
         "ensemble.ensemble._FIRST_RATE=2; ensemble.ensemble._OUTPUT_RATE=1",
         "ensemble.ensemble._FEW_ROWS=0",
-        "ensemble.networks._START_SD=1",
+        "ensemble.networks._FIRST_SUM_SD=1",
     ],
 }

@@ -14,9 +14,8 @@ from zoo.models.inputs import Inputs
 from zoo.models.monotone import SignRule, output_directions
 from zoo.models.numerics.precision import exact_affine
 
-# Of a new unit's weighted sum, and of its bias. It is small, so that the lasso can clear the weights on noise.
-# Embeddings start at zero, so with no bias a unit that reads only them would get no gradient.
-_START_SD = 0.4
+_FIRST_SUM_SD = 0.5  # of a new unit's weighted sum: small, so that the lasso can clear the weights on noise
+_BIAS_SD = 0.3  # embeddings start at zero, so with no bias a unit that reads only them would get no gradient
 
 
 class Networks(NamedTuple):
@@ -68,9 +67,9 @@ class Networks(NamedTuple):
     ) -> Self:
         """Random units that no output reads yet, for inputs whose standard deviations are `spread`."""
         return cls(
-            torch.randn(members, width, len(spread)) * _START_SD / float(spread.norm().clamp_min(1e-3)),
+            torch.randn(members, width, len(spread)) * _FIRST_SUM_SD / float(spread.norm().clamp_min(1e-3)),
             torch.randn(layers - 1, members, width, width) / max(width, 1) ** 0.5,
-            torch.randn(layers, members, width, 1) * _START_SD,
+            torch.randn(layers, members, width, 1) * _BIAS_SD,
             torch.zeros(members, n_outputs, width),
             torch.zeros(members, n_outputs, 1),
             torch.zeros(members, codes.n_lines, WIDTH),
