@@ -15,7 +15,7 @@ from .learning_curve import Curve, Point
 _LAST_STAGE = 0.3
 _FIRST_TRIAL = 0.1  # the share of the run from which its learning curve is extrapolated at the earliest
 _MOST_SLOWDOWN = 2.0  # of one growth on trial, so that a mistake wastes at most half of the trial's time
-_PATIENCE = 2  # growth ends after more than so many empty offers in a row; one may be an unlucky sample
+_PATIENCE = 2  # growth ends after more than so many empty offers in a row, since each rests on one sample
 _SURE = 2.0  # standard errors, for a one-sided test at about 2.5%
 
 

@@ -27,9 +27,7 @@ from zoo.models.numerics.precision import UNDERFLOW
 
 _LADDER = 4.0 ** np.arange(3)  # each memory is tried at three lengths
 _SEASON_WIDTHS = 0.0075 * _LADDER  # of the smoothing kernel, in years: from three days to six weeks
-_LEVEL_HALF_LIVES = np.append(
-    0.75 * _LADDER, np.inf
-)  # in steps: from nearly the last value to the mean of all
+_LEVEL_HALF_LIVES = np.append(0.75 * _LADDER, np.inf)  # in steps: from nearly the last value to the mean
 _SLOPE_HALF_LIVES = _LADDER / 32  # as shares of the history. The shortest can follow a trend that has turned.
 _SEASON_HALF_LIFE = 3.0  # years, since seasons drift
 _MOST_GROWTH = 2.0  # a level that was near 0 must not blow up what is divided by it
