@@ -13,13 +13,16 @@ from zoo.callbacks import RoundSchedule
 from zoo.callbacks.policies import Decision, Evidence, Policy
 from zoo.callbacks.policies.base import PRUNING_MARGIN
 from zoo.callbacks.scheduling.run_length import RunLength
-from zoo.models.recipe import LARGE_BATCHES, SMALL_BATCHES, Plan, batch_size_for
+from zoo.models.numerics.blocks import MOST_GPU_BATCH
+from zoo.models.recipe import SMALL_BATCHES, Plan
 
 # The values in this file were chosen on the tables of `benchmarks.ablation`, which shows what each is worth.
 _LR = 0.08  # high, since a round has only some dozens of steps
-# The steps of an epoch grow with the square root of the rows, within limits: a small table still needs enough to
-# converge, and a large one gains more from larger batches.
+# The steps of an epoch and the rows of a batch both grow with the square root of the table's rows, within these limits.
+# The time of an epoch is then about in proportion to the rows, and a small table still gets enough steps to converge.
 _STEPS_PER_SQRT_ROWS, _STEPS = 0.75, (22, 80)
+_BATCH_PER_SQRT_ROWS, _GPU_BATCH_PER_SQRT_ROWS = 4.5, 24
+
 LEAST_ROUNDS = 3  # the smooth one, the strongly regularised one, and one more
 # Growth goes on this long whatever the gains: an interaction may only show under a later round's weaker regularisation.
 _ROUNDS_OF_PATIENCE = 4
@@ -40,11 +43,15 @@ _LEAST_PROGRESS = 0.3
 
 def epoch_plan(n_rows: int, for_gpu: bool) -> Plan:
     """Few and large steps, which Muon makes good use of, in whole passes or, on a very large table, part of one."""
-    steps = min(max(_STEPS_PER_SQRT_ROWS * math.sqrt(n_rows), _STEPS[0]), _STEPS[1])
-    batch_size = batch_size_for(n_rows, LARGE_BATCHES if for_gpu else SMALL_BATCHES, for_gpu)
-    passes = max(1, math.floor(steps * min(1, batch_size / n_rows)))
+    root = math.sqrt(n_rows)
+    per_root, (least_rows, most_rows) = _BATCH_PER_SQRT_ROWS, SMALL_BATCHES
+    if for_gpu:
+        per_root, most_rows = _GPU_BATCH_PER_SQRT_ROWS, MOST_GPU_BATCH
+    steps = min(max(_STEPS_PER_SQRT_ROWS * root, _STEPS[0]), _STEPS[1])
+    batches = max(1, n_rows / max(per_root * root, least_rows))
+    passes = max(1, round(steps / batches))
     steps_per_pass = round(steps / passes)
-    return Plan(_LR, min(math.ceil(n_rows / steps_per_pass), batch_size), passes * steps_per_pass, "muon")
+    return Plan(_LR, min(math.ceil(n_rows / steps_per_pass), most_rows), passes * steps_per_pass, "muon")
 
 
 class Regularisation(NamedTuple):
