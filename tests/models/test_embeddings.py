@@ -90,6 +90,14 @@ def test_two_columns_that_act_together_both_get_them():
     assert embedded(X, y) == {"shop": 40, "product": 40}
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_wide_table_finds_the_partner_wherever_it_stands(order):
+    X, y = stores()
+    noise = pd.DataFrame(np.random.default_rng(1).integers(40, size=(len(y), 70)), dtype="category")
+    wide = pd.concat([X.store, noise.add_prefix("noise"), X.price], axis=1).iloc[:, ::order]
+    assert {name for name, count in embedded(wide, y + X.price).items() if count} == {"store"}
+
+
 def test_any_number_of_classes_can_follow_a_category():
     shop = np.random.default_rng(0).integers(120, size=2000)
     X, y = pd.DataFrame({"shop": [f"shop {each}" for each in shop]}), shop % 40

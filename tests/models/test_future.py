@@ -45,6 +45,14 @@ def test_each_entity_carries_on_its_own_trend(trending):
     assert rmse(model.predict(rows), y) < 2.5  # holding the level gives 4.9
 
 
+def test_the_entity_is_found_after_many_other_columns():
+    rows, years, noise = panel(5)
+    others = pd.DataFrame(np.random.default_rng(1).integers(3, size=(len(rows), 40))).add_prefix("other")
+    y = 100 + np.where(rows.shop == "a", 10, -6) * years + noise
+    model = fitted(others.join(rows), y)
+    assert [at for at, _, _ in model.module_.schema.future.keys] == [41]
+
+
 def test_any_date_and_entity_get_a_bounded_answer_whatever_rows_are_beside_them(trending):
     rows = pd.DataFrame(
         {"date": ["9999-12-31", "2019-06-01", None, "1990-01-01"], "shop": ["b", "new", "a", "a"]}

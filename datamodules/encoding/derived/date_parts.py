@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +58,7 @@ def with_date_parts(
     labels: TrainingLabels,
     sampled: Indices,
     residuals: Floats,
-    numbers: NDArray[Any],
+    numbers: list[Floats],
     n_dates: int,
 ) -> tuple[Column, Floats]:
     """The column with the parts and statistics that help, and the residuals that they leave.
@@ -74,7 +73,7 @@ def with_date_parts(
         values: The column's values, for all training rows.
         sampled: The positions of the rows that ``residuals`` and ``numbers`` are for.
         residuals: (outputs, rows), the part of the targets that is still unexplained.
-        numbers: Other columns (columns, rows), whose effects may differ on weekends.
+        numbers: Other columns, whose effects may differ on weekends.
         n_dates: How many columns of dates the table has.
     """
     first, last = _usual_range(values)

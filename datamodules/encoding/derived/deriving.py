@@ -23,7 +23,7 @@ from ..encoder import Encoder
 from ..features import TargetStatistic, Value
 from ..scaling import CLIP, Floats
 from .date_parts import ridge_residuals, with_date_parts
-from .entities import n_to_embed, own_behaviour, partners_of
+from .entities import main_effect, n_to_embed, own_behaviour, partners_of, thirds
 from .evidence import LEAST_EVIDENCE, evidence_needed, fit_statistics
 from .out_of_fold import TrainingLabels
 
@@ -60,7 +60,8 @@ def derive_features(
     ys = np.array([labels.column(output)[sampled] for output in labels.outputs()])
     residuals = ridge_residuals(x, ys, [values[name][sampled] for name in dates])
     is_number = [isinstance(each, Value) and each.name not in dates for each in with_statistics.features]
-    numbers, changed = x.T[np.flatnonzero(is_number)[:_MOST_PARTNERS]], []
+    numbers, changed = [*x.T[is_number]] if dates else [], []
+    numbers = sorted(numbers, key=lambda each: -main_effect(thirds(each), ys))[:_MOST_PARTNERS]
     for name, column in dates.items():
         derived, residuals = with_date_parts(
             column, values[name], labels, sampled, residuals, numbers, len(dates)
@@ -68,17 +69,20 @@ def derive_features(
         changed.append(derived)
     if embed and categories:
         cells = encoder.values(sample, DataReport()).numpy().T
-        groups = {
-            each.name: [*partners_of(each, own)] for each, own in zip(encoder.columns, cells, strict=True)
-        }
+        partners = [
+            (each.name, groups)
+            for each, own in zip(encoder.columns, cells, strict=True)
+            for groups in partners_of(each, own)
+        ]
+        partners.sort(key=lambda each: -main_effect(each[1], ys))
         has_statistics = {each.name for each in with_statistics.columns if each.statistics}
-        changed += _with_embeddings(categories, groups, values, labels, sampled, residuals, has_statistics)
+        changed += _with_embeddings(categories, partners, values, labels, sampled, residuals, has_statistics)
     return with_statistics.with_columns(changed)
 
 
 def _with_embeddings(
     categories: list[CategoryColumn],
-    groups: dict[str, list[Indices]],
+    partners: list[tuple[str, Indices]],
     values: dict[str, Floats],
     labels: TrainingLabels,
     sampled: Indices,
@@ -87,14 +91,14 @@ def _with_embeddings(
 ) -> Iterator[Column]:
     """With embeddings, those of the `categories` that interact with another column, by the test in `entities`.
 
-    `groups` has each column's *partners*: groupings of the rows by its values, which the others are tested against.
+    `partners` has the groupings of the rows that a column is tested against, each with the name of its own column.
     """
     of_sample = labels.take(sampled)
     for column in categories:
         own, most_cells = values[column.name], _MOST_TESTED_CELLS // len(categories)
-        partners = [each for name, of_one in groups.items() if name != column.name for each in of_one]
-        evidence, smoothing = own_behaviour(own[sampled], partners, residuals, of_sample, most_cells)
-        if evidence > evidence_needed(max(1, len(partners)) * len(categories)):
+        others = [groups for name, groups in partners if name != column.name]
+        evidence, smoothing = own_behaviour(own[sampled], others, residuals, of_sample, most_cells)
+        if evidence > evidence_needed(max(1, len(others)) * len(categories)):
             yield _embedded(column, own, labels, smoothing)
         elif column.name in has_statistics and len(labels.outputs()) < labels.target.n_outputs - 1:
             # Only the most frequent classes have statistics, which say nothing of the others.

@@ -29,10 +29,21 @@ _LEAST_ROWS = 3  # that a category needs for an embedding; fewer rows show nothi
 
 def partners_of(column: Column, values: Floats) -> Iterator[Indices]:
     """Each row's group by this column, counted from 0. A date also groups them by weekday and by season."""
-    yield _thirds(values) if column.scaling else np.unique(values, return_inverse=True)[1]
+    yield thirds(values) if column.scaling else np.unique(values, return_inverse=True)[1]
     if isinstance(column, DateColumn):
         yield weekday(torch.from_numpy(values)).numpy() + 1
-        yield _thirds(day_of_year(torch.from_numpy(values)).numpy())
+        yield thirds(day_of_year(torch.from_numpy(values)).numpy())
+
+
+def main_effect(groups: Indices, ys: Floats) -> float:
+    """How much the groups' means of `ys` (outputs, rows) differ, as a z-score of their chi-squared statistic.
+
+    A wide table has no time for every partner. Those with a main effect are tried first, since they are the likeliest
+    to interact too (the heredity principle).
+    """
+    explained = 1 - without_group_means(ys, groups).var(1).sum() / max(ys.var(1).sum(), 1e-300)
+    n_groups = np.count_nonzero(np.bincount(groups))
+    return float((len(groups) * explained - (n_groups - 1)) / math.sqrt(2 * n_groups))
 
 
 def own_behaviour(
@@ -41,7 +52,8 @@ def own_behaviour(
     """The best partner's evidence, and the smoothing of its groups' means, for a column with these `values`.
 
     `residuals` are (outputs, rows). Where they and the partners exceed `most_cells`, only every few categories are
-    tried, each with all its rows. Where that would leave too few rows, only the first partners are tried.
+    tried, each with all its rows. Where that would leave too few rows, only the first partners are tried, so
+    they should come in order of their `main_effect`.
     """
     partners = partners[: math.ceil(most_cells / min(residuals.size, _LEAST_TESTED_CELLS))]
     stride = max(1, math.ceil(len(partners) * residuals.size / most_cells))
@@ -68,7 +80,7 @@ def n_to_embed(values: Floats, smoothing: float) -> int:
     return min(n_frequent(values, max(_LEAST_ROWS, smoothing)), CategoryCode.BASE**2 - 1)
 
 
-def _thirds(values: Floats) -> Indices:
+def thirds(values: Floats) -> Indices:
     """Each value's tercile. Missing values form their own group, and so do those at a cut point, which may be many."""
     known = ~np.isnan(values)
     edges = (

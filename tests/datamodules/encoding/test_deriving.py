@@ -156,6 +156,14 @@ def test_a_weekday_that_only_reshapes_another_column_is_kept():
     ]
 
 
+def test_the_column_that_a_weekend_reshapes_is_found_after_many_others():
+    rng = np.random.default_rng(0)
+    at, hour = moments(400).dt.floor("D"), rng.integers(0, 24, 4000)
+    y = np.sin(hour * np.pi / 6) * np.where(at.dt.weekday > 4, -1, 1) + rng.normal(size=4000)
+    frame = pd.DataFrame(rng.normal(size=(4000, 50))).add_prefix("noise").assign(hour=hour, at=at)
+    assert ready(frame, y).schema.encoder.columns[-1].parts == ("weekday",)
+
+
 def test_a_season_that_was_seen_once_is_not_trusted():
     at = moments(420)
     (column,) = ready(pd.DataFrame({"at": at}), np.sin(at.dt.dayofyear / 58)).schema.encoder.columns

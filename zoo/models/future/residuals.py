@@ -34,7 +34,6 @@ _LEAST_SIZE = 0.005  # of the mean, so that a rate can lift an entity for which 
 _FAR_DAY = 1e7  # later than any training date
 # These bound the time and the memory. Of a longer history, the latest steps count.
 _MOST_ROWS, _MOST_CELLS, _MOST_STEPS, _MOST_SERIES, _MOST_CLASSES = 300_000, 30_000_000, 320, 4096, 16
-_MOST_KEYS_TRIED = 32
 
 
 class Backtests(NamedTuple):
@@ -87,7 +86,7 @@ class Residuals:
         assert isinstance(axis, DateColumn) and axis.scaling
         most_series = min(_MOST_SERIES // target.n_outputs, 2 + len(train.y) // _LEAST_STEPS)
         keys = (_key(at, each, most_series, number_keys) for at, each in enumerate(self._encoder.columns))
-        tried = [*filter(None, keys)][:_MOST_KEYS_TRIED]
+        tried = [*filter(None, keys)]
         self._rows = self._some(len(train.y), min(most_rows, _MOST_ROWS, _MOST_CELLS // train.x.shape[1]))
         values = self._read(data, tried)
         self._first, self._last = math.floor(axis.scaling.lower), math.floor(axis.scaling.upper)
