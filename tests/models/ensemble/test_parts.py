@@ -89,6 +89,15 @@ def test_the_blend_finds_each_factor_but_none_below_zero_nor_a_slight_one_of_an_
     assert rows.best_blend(parts).tolist() == pytest.approx(blend, abs=0.01)
 
 
+@pytest.mark.parametrize("noise", [0.03, 0.003])
+def test_the_blend_finds_the_best_of_parts_that_are_nearly_equal(noise):
+    y = torch.randn(700)
+    worse = noise * (torch.tensor([[2.0], [3], [2], [1]]) * torch.randn(700) + 0.5 * torch.randn(4, 700))
+    parts = (y + torch.cat([worse, torch.zeros(1, 700)]) + 0.3 * worse[-1])[..., None]
+    rows = OutOfFold.draw(Rows(y, y), Folds(torch.arange(700) % 2, 2, 700), 700, Task.of(1), torch.zeros(1))
+    assert rows.best_blend(parts).tolist() == pytest.approx([0, 0, 0, 0, 1], abs=0.01)
+
+
 @pytest.mark.parametrize("telling", [False, True])
 def test_a_small_difference_between_two_numbers_is_an_input_only_where_it_tells_of_the_target(telling):
     size, shape = torch.randn(2, 500)

@@ -1,11 +1,11 @@
 """Each row's fold, and what the rows show when only the member that left them out predicts them."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.optimize import minimize
+from scipy.optimize import LinearConstraint, minimize
 from torch import Tensor
 
 from zoo.datamodules import Rows, TabularDataModule, effective_rows
@@ -137,29 +137,47 @@ class OutOfFold(NamedTuple):
 
         A kept part whose factor would be very small gets zero, and the others are fitted again without it.
         """
-        nats = self.nats_per_loss(parts.mean(0))
-        # L-BFGS-B starts from an identity Hessian. So the objective is divided by the total loss, about its curvature.
-        scale = 1 / max(1.0, nats * float(self.loss(parts.mean(0))))
-        parts = parts.mT.contiguous()  # with the rows last, a softmax is several times as fast
-
-        def objective(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            factors = torch.tensor(values, dtype=parts.dtype, requires_grad=True)
-            outputs = self.task.link(torch.tensordot(factors, parts, 1) + self.prior[:, None], 0)
-            losses = self.task.true_class_losses(self.task.true_class(outputs[None], self.y), self.y)
-            loss = weighted_mean(losses.double(), self.weight)
-            slopes = torch.autograd.grad(loss, factors)[0].double().numpy()
-            # A sum of factors over 1 is penalised, or classes that never overlap would drive it to infinity.
-            over = max(0.0, values.sum() - 1)
-            return (loss.item() * nats + over**2) * scale, (slopes * nats + 2 * over) * scale
-
-        factors, unwanted = np.full(len(parts), 1 / len(parts)), np.zeros(len(parts), bool)
+        factors, wanted = parts.new_zeros(len(parts)), torch.ones(len(parts), dtype=torch.bool)
         # scipy's solver would wake threads of its own, which then spin on the cores that torch needs.
         with torch.enable_grad(), thread_pools().limit(limits=1, user_api="blas"):
             while True:
-                bounds = [(0, 0 if each else None) for each in unwanted]
-                options: Any = {"ftol": _PRECISION_NATS * scale, "gtol": 0}
-                factors = minimize(objective, factors, jac=True, bounds=bounds, options=options).x
-                slight = (factors[:-1] > 0) & (factors[:-1] < _LEAST_SHARE * factors.sum())
-                if not slight.any():
-                    return torch.from_numpy(factors).to(parts)
-                unwanted[:-1] |= factors[:-1] < _LEAST_SHARE * factors.sum()
+                factors[wanted] = self._fit_factors(parts[wanted])
+                slight = factors[:-1] < _LEAST_SHARE * factors.sum()
+                if not factors[:-1][slight].any():
+                    return factors
+                wanted[:-1], factors = ~slight, factors * 0
+
+    def _fit_factors(self, parts: Tensor) -> Tensor:
+        """Minimises the loss in nats by SLSQP, starting from equal factors.
+
+        On a table with little noise the parts are nearly collinear, and a solver would stop far from the least loss.
+        So it works on whitened factors, whose curvature is about the identity by the empirical Fisher information.
+        """
+        nats, start = self.nats_per_loss(parts.mean(0)), np.full(len(parts), 1 / len(parts))
+        parts = parts.mT.contiguous()  # with the rows last, a softmax is several times as fast
+
+        def loss_and_slopes(factors: NDArray[np.float64]) -> tuple[float, Tensor]:
+            """The slopes are each row's share of the gradient, (parts, rows)."""
+            scores = torch.tensordot(torch.from_numpy(factors).to(parts), parts, 1).requires_grad_()
+            outputs = self.task.link(scores + self.prior[:, None], 0)
+            losses = self.task.true_class_losses(self.task.true_class(outputs[None], self.y), self.y)
+            loss = weighted_mean(losses.double(), self.weight) * nats
+            return loss.item(), (parts * torch.autograd.grad(loss, scores)[0]).sum(1).double()
+
+        slopes = loss_and_slopes(start)[1]
+        curvatures, directions = np.linalg.eigh((slopes @ slopes.T).numpy() * len(self.y) / self.n_rows)
+        to_factors = directions / np.sqrt(curvatures.clip(0) + 1)
+
+        def objective(whitened: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+            factors = start + to_factors @ whitened
+            loss, slopes = loss_and_slopes(factors)
+            # A sum of factors over 1 is penalised, or classes that never overlap would drive it to infinity.
+            over = max(0.0, factors.sum() - 1)
+            return loss + over**2, (slopes.sum(1).numpy() + 2 * over) @ to_factors
+
+        positive = LinearConstraint(to_factors, lb=-start)
+        found = minimize(
+            objective, 0 * start, method="SLSQP", jac=True, constraints=positive, tol=_PRECISION_NATS
+        )
+        # Rounded, so that a factor at its bound is exactly zero.
+        return torch.from_numpy(start + to_factors @ found.x).round(decimals=7).clamp(min=0).to(parts)
