@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # Most installed modules are never imported, so Python compiles and caches each on first use.
-INSTALL := $(BIN)/pip install --quiet --no-compile '$(TORCH)'
+PIP := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test coverage lint
@@ -25,10 +25,12 @@ lint: .venv/.dev-installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable .
+	$(PIP) '$(TORCH)' --editable .
 	touch $@
 
+# uv installs the many tools in a fraction of pip's time. pip installs torch, since its settings may choose the build.
 .venv/.dev-installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[dev]'
+	$(PIP) --no-deps '$(TORCH)' uv
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python '$(TORCH)' --editable '.[dev]'
 	touch .venv/.installed $@

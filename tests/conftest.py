@@ -12,6 +12,7 @@ from lightning.fabric.utilities import registry
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # searching the imported libraries for cycles would take much of the time
 # Each new Trainer would search all installed packages for plug-ins, which takes as long as a small fit.
 registry.entry_points = cache(registry.entry_points)
 
@@ -32,6 +33,11 @@ def pytest_fixture_setup(fixturedef):
     if fixturedef.scope != "function":
         seed_all()
     return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """A long test at the end would keep one worker busy while the other has nothing left to do."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
 def pytest_collection_finish():

@@ -13,10 +13,18 @@ OBSTACLE = obstacle_to_claiming_gpus()
 
 
 @pytest.mark.skipif(OBSTACLE is not None, reason=str(OBSTACLE))
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_the_device_tests_pass_on_a_simulated_gpu(kind, tmp_path):
-    tests, name = Path(__file__).with_name("test_devices.py"), f"simulated-{kind}"
-    options = ["-k", name, "-v", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
+@pytest.mark.long
+def test_the_device_tests_pass_on_each_simulated_gpu(tmp_path):
+    tests = Path(__file__).with_name("test_devices.py")
+    options = [
+        "-k",
+        "simulated-cuda or simulated-mps",
+        "-v",
+        "--tb=short",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+    ]
     command = [
         sys.executable,
         "-m",
@@ -28,4 +36,4 @@ def test_the_device_tests_pass_on_a_simulated_gpu(kind, tmp_path):
     ]
     result = subprocess.run(command, cwd=tests.parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(f"{name}.* PASSED", result.stdout)
+    assert set(re.findall("simulated-(cuda|mps).* PASSED", result.stdout)) == {"cuda", "mps"}

@@ -115,13 +115,14 @@ def test_averaged_weights_keep_the_limit():
     assert fit(WineDataModule(), 2, EMAWeightAveraging(decay=0.9)).widest_gate == 2
 
 
-@pytest.mark.parametrize("epoch", [0, 1, 3])
-def test_resuming_between_two_steps_changes_nothing(epoch):
+def test_resuming_between_two_steps_changes_nothing():
     saver = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
-    whole, resumed = fit(WineDataModule(), 2, saver, enable_checkpointing=True), SoftDecisionTree()
-    trainer = quiet_trainer(TreeDeepening(max_leaves=16), Pruning(max_features=2), max_epochs=150)
-    trainer.fit(resumed, WineDataModule(), ckpt_path=f"epoch={epoch}.ckpt")
-    assert_same_weights(whole, resumed)
+    whole = fit(WineDataModule(), 2, saver, enable_checkpointing=True)
+    for epoch in (0, 1, 3):
+        resumed = SoftDecisionTree()
+        trainer = quiet_trainer(TreeDeepening(max_leaves=16), Pruning(max_features=2), max_epochs=150)
+        trainer.fit(resumed, WineDataModule(), ckpt_path=f"epoch={epoch}.ckpt")
+        assert_same_weights(whole, resumed)
 
 
 def test_zeros_outlast_a_reload_and_more_training_without_pruning():
