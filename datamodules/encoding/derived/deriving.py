@@ -60,8 +60,9 @@ def derive_features(
     ys = np.array([labels.column(output)[sampled] for output in labels.outputs()])
     residuals = ridge_residuals(x, ys, [values[name][sampled] for name in dates])
     is_number = [isinstance(each, Value) and each.name not in dates for each in with_statistics.features]
-    numbers, changed = [*x.T[is_number]] if dates else [], []
+    numbers = [*x.T[is_number]] if dates else []
     numbers = sorted(numbers, key=lambda each: -main_effect(thirds(each), ys))[:_MOST_PARTNERS]
+    changed = []
     for name, column in dates.items():
         derived, residuals = with_date_parts(
             column, values[name], labels, sampled, residuals, numbers, len(dates)

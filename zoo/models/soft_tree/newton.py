@@ -208,7 +208,9 @@ def starting_stumps(sample: Sample, predictions: Tensor, means: Tensor, cuts: in
 
     thresholds = positions[..., : cuts // directions.shape[1]]
     beyond = positions.new_empty(*thresholds.shape, positions.shape[-1])
-    right = torch.ge(positions[:, :, None], thresholds[..., None], out=beyond).flatten(1, 2) @ terms
+    torch.ge(positions[:, :, None], thresholds[..., None], out=beyond)
+    # With few terms, this product is several times as fast transposed.
+    right = (terms.mT.contiguous() @ beyond.flatten(1, 2).mT).mT
     sides = torch.stack([total - right, right]).unflatten(2, thresholds.shape[1:])
     misfit, threshold = task.misfit(*sides.split(sizes, -1)).sum(0).max(-1)
 
