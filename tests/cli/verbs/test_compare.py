@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 from sklearn.datasets import load_iris
 from torch.utils.data import DataLoader, TensorDataset
 
-from zoo.cli.comparison import Comparison
+from zoo.cli.comparing.comparison import Comparison
 from zoo.datamodules import Encoder, WineDataModule
 from zoo.estimators import GALClassifier
 from zoo.evaluation import cross_validate, repeated_folds, t_test_of_scores

@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 
 from zoo.cli.arguments import VerbParser
-from zoo.cli.results import counting_fits
+from zoo.cli.comparing.results import counting_fits
 from zoo.cli.terminal import say
 from zoo.output import spare_inputs
 
@@ -33,8 +33,8 @@ def run(argv: list[str]) -> None:
 def _compare(options: Namespace, fit_options: list[str]) -> None:
     from joblib import parallel_config
 
-    from zoo.cli.comparison import Comparison
-    from zoo.cli.ranking import Ranking
+    from zoo.cli.comparing.comparison import Comparison
+    from zoo.cli.comparing.ranking import Ranking
     from zoo.datamodules import DataWarning
     from zoo.evaluation.cross_validation import cross_validate, last_step
     from zoo.evaluation.folds import N_FOLDS
@@ -43,9 +43,8 @@ def _compare(options: Namespace, fit_options: list[str]) -> None:
     spare_inputs(options.output, comparison.inputs)
     models, data, table = comparison.models, comparison.data, comparison.table
     folds = comparison.folds(options.seeds, N_FOLDS if options.folds is None else options.folds)
-    if options.metric == "log_loss" and (
-        bare := [name for name, each in models.items() if not hasattr(each, "predict_proba")]
-    ):
+    bare = [name for name, model in models.items() if not hasattr(model, "predict_proba")]
+    if options.metric == "log_loss" and bare:
         raise ValueError(f"{bare[0]} gives no probabilities, so it has no log loss. Choose another --metric.")
     ranking = Ranking(data.schema.target, table, folds, options.metric or comparison.metric_of_loss())
     say(ranking.title, *data.splitter.describe(), *data.report.lines(), *comparison.devices)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.cli import presets
 from zoo.cli.arguments import VerbParser
-from zoo.cli.results import counting_fits, format_p, markdown_table, print_table, write_results
+from zoo.cli.comparing.results import counting_fits, format_p, markdown_table, print_table, write_results
 from zoo.output import spare_inputs
 
 if TYPE_CHECKING:

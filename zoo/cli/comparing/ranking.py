@@ -8,7 +8,7 @@ from typing import Any
 
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
-from zoo.cli.results import format_p, markdown_table, print_table, write_results
+from zoo.cli.comparing.results import format_p, markdown_table, print_table, write_results
 from zoo.cli.terminal import say
 from zoo.datamodules import Target
 from zoo.evaluation.cross_validation import Record, Scores, Table, cross_validate, last_step
@@ -32,7 +32,8 @@ class Ranking:
     def __init__(self, target: Target, table: Table, folds: list[Fold], metric: str | None) -> None:
         what = f"{target.n_outputs} classes" if target.classes else "regression"
         self.title = f"{len(table.targets):,} rows, target {target.name!r} ({what}), {len(folds)} folds."
-        self._target, self._n_folds = target, len(folds) // len({fold.seed for fold in folds})
+        self._target = target
+        self._n_folds = len(folds) // len({fold.seed for fold in folds})  # few groups give fewer than asked
         asked = named_metric(metric, target, table) if metric else None
         metrics = {record_key(each): each for each in (*usual_metrics(target, table), asked) if each}
         self.measure = partial(_size_and_scores, [*metrics.values()], target.positive_class)
